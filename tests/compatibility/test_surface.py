@@ -1,0 +1,21 @@
+"""A program written against a release keeps working."""
+
+from tests.compatibility import surface
+from tests.support import read
+
+
+def test_every_released_flag_keeps_its_type_and_default(release):
+    """A flag's default is part of cache keys. One that may change is None, and set in its step."""
+    now = surface.flags()
+    for command, flags in read("surface.json")["flags"].items():
+        assert {name: now[command].get(name) for name in flags} == flags, command
+
+
+def test_every_released_python_name_takes_the_same_calls(release):
+    now = surface.python_names()
+    for name, then in read("surface.json")["python"].items():
+        positional = [p for p in then if p[1] == "POSITIONAL_OR_KEYWORD"]
+        assert now[name][: len(positional)] == positional, name
+        assert [p for p in then if p not in now[name]] == [], name
+        added = [p for p in now[name] if p not in then and not p[1].startswith("VAR_")]
+        assert [p for p in added if p[2] == "required"] == [], name
