@@ -18,6 +18,7 @@ from tfdpsc.privacy.events import BestOf, Spend
 from tfdpsc.privacy.report_text import render_text
 from tfdpsc.privacy.settings import ACCOUNTANTS
 
+FORMAT_VERSION = 1
 REPORT_PATH = "assets.extra/privacy.json"
 TEXT_PATH = "assets.extra/privacy.txt"
 _PACKAGES = ("tensorflow", "keras", "tensorflow-privacy", "dp-accounting", "numpy", "cryptography")
@@ -190,7 +191,7 @@ def shipped_hashes(model_dir: Path) -> dict[str, str]:
 
 def seal(report: Mapping[str, Any], model_dir: Path | None = None) -> dict[str, Any]:
     """Adds the checksum. Given a SavedModel, also hashes its files and writes the report in it."""
-    sealed = {"format_version": 1, **report, "files": {}}
+    sealed = {"format_version": FORMAT_VERSION, **report, "files": {}}
     if model_dir is not None:
         (model_dir / TEXT_PATH).parent.mkdir(exist_ok=True)
         (model_dir / TEXT_PATH).write_text(render_text(report), encoding="utf-8")
@@ -199,3 +200,8 @@ def seal(report: Mapping[str, Any], model_dir: Path | None = None) -> dict[str, 
     if model_dir is not None:
         files.write_json(model_dir / REPORT_PATH, sealed)
     return sealed
+
+
+def read_report(path: Path) -> dict[str, Any]:
+    """Reads a `privacy.json` of this release or an earlier one, as it was stored."""
+    return files.read_json(path, newest_version=FORMAT_VERSION)

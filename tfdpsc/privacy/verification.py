@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from tfdpsc import files
 from tfdpsc.errors import InputError, UnmetError
 from tfdpsc.privacy import accounting, report
 from tfdpsc.privacy.aggregation import Aggregation
@@ -28,7 +27,7 @@ def verify(model_dir: Path) -> dict[str, Any]:
     problems: list[str] = []
     stored: dict[str, Any] = {}
     try:
-        stored = files.read_json(model_dir / report.REPORT_PATH)
+        stored = report.read_report(model_dir / report.REPORT_PATH)
         if stored["checksum"] != report.checksum(stored):
             problems.append("the report was changed after it was written")
         problems.extend(_file_problems(stored["files"], model_dir))

@@ -34,7 +34,7 @@ def require_versions(base: Path, version: int | None = None) -> list[Path]:
 
 def privacy_of(folder: Path) -> report.Privacy:
     """Returns the guarantee that a version's own report states."""
-    return report.Privacy(**files.read_json(folder / report.REPORT_PATH)["privacy"])
+    return report.Privacy(**report.read_report(folder / report.REPORT_PATH)["privacy"])
 
 
 def push(export: Path, base: Path) -> Path:
