@@ -7,7 +7,7 @@ import pytest
 
 PACKAGE = Path(__file__).parents[1] / "tfdpsc"
 TIERS = [
-    {"errors", "files", "runtime"},
+    {"errors", "files", "fingerprints", "runtime"},
     {"privacy"},
     {"data"},
     {"models", "evaluation"},

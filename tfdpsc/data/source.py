@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tfdpsc import files
+from tfdpsc import files, fingerprints
 from tfdpsc.data import arrays, cells, examples, grids, limits, readers, tables, tfds_sets
 from tfdpsc.data.arrays import ArraySplit
 from tfdpsc.data.grids import Grid
@@ -22,6 +22,10 @@ from tfdpsc.data.schema_file import SchemaFile, read_schema_file
 from tfdpsc.errors import InputError, require_count
 
 _LOG = logging.getLogger(__name__)
+_FIRST_FIELDS = (
+    *("data", "test_data", "label", "classes", "schema", "drop_columns", "group_column"),
+    *("image_size", "header", "decimal", "date_order", "sheet"),
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,11 +69,9 @@ class Source:
 
     def fingerprint(self) -> str:
         """Hashes the options and the content of the files, but not their paths."""
-        content = dataclasses.asdict(self)
-        for field in ("data", "test_data", "schema"):
-            if content[field] is not None:
-                content[field] = _content_hash(content[field])
-        return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+        paths = {"data": self.data, "test_data": self.test_data, "schema": self.schema}
+        contents = {name: _content_hash(path) for name, path in paths.items() if path is not None}
+        return fingerprints.of_settings(self, _FIRST_FIELDS, **contents)
 
 
 def read_dataset(source: Source, scratch: Path) -> Dataset:

@@ -1,15 +1,14 @@
 """Which model to train. Imports no TensorFlow."""
 
 import dataclasses
-import hashlib
 import importlib.machinery
-import json
 import numbers
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from tfdpsc import fingerprints
 from tfdpsc.errors import InputError, require_choice, require_fraction
 from tfdpsc.files import hash_tree
 
@@ -17,6 +16,10 @@ BUILT_IN = ("linear", "mlp", "cnn", "scatter", "resnet18")
 HUB_PREFIX = "hf://"
 _SMALLEST_SCATTER_SIDE = 16
 _MOST_COLOURS = 4
+_FIRST_FIELDS = (
+    *("model", "weights", "batch_norm", "trust_code", "dropout", "unfreeze", "rescale", "seed"),
+    "backbone",
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,13 +116,13 @@ class ModelChoice:
 
     def fingerprint(self) -> str:
         """Hashes the options, and the content of a model file or module instead of its path."""
-        facts: dict[str, Any] = dataclasses.asdict(self)
+        content: Any = self.model
         if self.source() == "file":
-            facts["model"] = hash_tree(Path(str(self.model)).expanduser())
+            content = hash_tree(Path(str(self.model)).expanduser())
         elif self.source() == "function":
             module, _, function = str(self.model).rpartition(":")
-            facts["model"] = [function, hash_tree(find_module_file(module))]
-        return hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).hexdigest()
+            content = [function, hash_tree(find_module_file(module))]
+        return fingerprints.of_settings(self, _FIRST_FIELDS, model=content)
 
     def public_facts(self) -> tuple[str, ...]:
         """Names what the privacy guarantee takes as public about the model."""

@@ -1,0 +1,23 @@
+"""Hashes of settings for cache keys. A key that changes makes a finished run train and pay again."""
+
+import dataclasses
+import hashlib
+import json
+from collections.abc import Collection
+from typing import Any
+
+
+def of_settings(settings: Any, always: Collection[str], **contents: Any) -> str:
+    """Hashes a settings dataclass so that a field added later changes no earlier hash.
+
+    Args:
+        settings: The dataclass.
+        always: The fields that the first release hashed. Any other counts only where it is set.
+        **contents: Stand-ins for fields, such as a file's hash for its path.
+    """
+    values = {
+        field.name: contents.get(field.name, value)
+        for field in dataclasses.fields(settings)
+        if (value := getattr(settings, field.name)) != field.default or field.name in always
+    }
+    return hashlib.sha256(json.dumps(values, sort_keys=True, default=str).encode()).hexdigest()
