@@ -21,6 +21,7 @@ class Exporter(Component):
 
     OUTPUTS = {"export": "Export"}
     ACTIVITY = "Exporting"
+    VERSION = 2
 
     schema: Annotated[Input, Takes("Schema")]
     models: Annotated[tuple[Input, ...], Takes("Model")]

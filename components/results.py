@@ -1,6 +1,7 @@
 """The files at the top of an output folder."""
 
 import dataclasses
+import hashlib
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,6 +16,7 @@ from tfdpsc.components.scorer import scores_of
 from tfdpsc.components.settings import Settings
 from tfdpsc.components.thresholder import decision_of
 from tfdpsc.errors import InputError
+from tfdpsc.models import stored
 from tfdpsc.privacy import report
 from tfdpsc.privacy.plan import Plan
 from tfdpsc.selection import candidates
@@ -31,9 +33,9 @@ def privacy_report(runner: Runner, graph: Graph) -> dict[str, Any]:
     later = [runner.get(source) for source in (graph.methods, graph.release) if source]
     public = [fact for source in (examples, models[0], *later) for fact in source["public_facts"]]
     if graph.test_is_public:
-        public.append("the test split: its records have NO protection")
+        public.append("the test split, from a file of its own: its records have NO protection")
     decision = graph.decision and decision_of(runner.get(graph.decision))
-    return report.build_report(
+    built = report.build_report(
         dataclasses.replace(budget_of(runner.get(graph.budget)), plan=Plan(**models[0]["plan"])),
         list(spends.values()),
         [entry.spend for entry in entries.values() if entry.id not in spends],
@@ -43,6 +45,11 @@ def privacy_report(runner: Runner, graph: Graph) -> dict[str, Any]:
         public=list(dict.fromkeys(public)),
         selection=dataclasses.asdict(decision) if decision else None,
     )
+    return {**built, "model_keras_sha256": hashlib.sha256(_model_keras(runner, graph)).hexdigest()}
+
+
+def _model_keras(runner: Runner, graph: Graph) -> bytes:
+    return stored.shareable_model(runner.get(graph.models[0]).path / "network")
 
 
 def publish(
@@ -61,12 +68,12 @@ def publish(
     (runner.root / _MANIFEST).unlink(missing_ok=True)
 
     if pushed:
-        sealed = files.read_json(pushed / report.REPORT_PATH)
+        sealed = report.read_report(pushed / report.REPORT_PATH)
     else:
         sealed = report.seal(privacy_report(runner, graph))
     summary = _summary(runner, graph, settings, sealed, state)
     with files.atomic_write(folder / "model.keras") as file:
-        file.write((runner.get(graph.models[0]).path / "network" / "model.keras").read_bytes())
+        file.write(_model_keras(runner, graph))
     files.write_json(folder / "privacy.json", sealed)
     files.write_json(folder / "summary.json", summary, files.OWNER_ONLY)
     if graph.test_scores is None:
@@ -90,11 +97,11 @@ def latest(output_dir: Path) -> tuple[Graph, Settings]:
             f"{output_dir} holds no finished run, or its pipeline folder is gone. Check the path, "
             "or finish the run."
         )
-    stored = files.read_json(path)
-    options = stored["options"]
+    manifest = files.read_json(path)
+    options = manifest["options"]
     if options.get("epsilon") == "inf":
         options["epsilon"] = math.inf
-    return Graph.from_json(stored["graph"], path.parent), Settings.of(options)
+    return Graph.from_json(manifest["graph"], path.parent), Settings.of(options)
 
 
 def _is_current(runner: Runner, state: dict[str, Any]) -> bool:
@@ -106,6 +113,8 @@ def _is_current(runner: Runner, state: dict[str, Any]) -> bool:
     names += ["report.html"] if last["graph"]["test_scores"] else []
     if not all((runner.output_dir / name).exists() for name in names):
         return False
+    if "model_keras_sha256" not in report.read_report(runner.output_dir / "privacy.json"):
+        return False  # The first release's model.keras holds a date.
     if last["ledger"] != state["ledger"] or last["graph"]["models"] != state["graph"]["models"]:
         return False
     if state["graph"]["decision"] is None:

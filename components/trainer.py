@@ -40,10 +40,10 @@ if TYPE_CHECKING:
     from tfdpsc.training.units import Units
 
 
-def network_of(model: Artifact) -> "Network":
+def network_of(model: Artifact, shipped: bool = False) -> "Network":
     from tfdpsc.models.network import Network
 
-    return Network.load(model.path / "network")
+    return Network.load(model.path / "network", shipped=shipped)
 
 
 def member_of(model: Artifact) -> "Member":
@@ -58,7 +58,7 @@ def member_of(model: Artifact) -> "Member":
                 f"Restore it from a backup, or delete {model.path} to train, and pay, again."
             )
         checkpoints.append(checkpoint)
-    return Member(network_of(model), checkpoints)
+    return Member(network_of(model, shipped=True), checkpoints)
 
 
 def units_of(
@@ -183,13 +183,13 @@ class Trainer(Component):
         from tfdpsc.models.network import Network
         from tfdpsc.selection import registry
 
-        if (folder / "network.json").exists():
-            return Network.load(folder)
-        network = self.model.build(schema, self.member)
-        if count := registry.extra_outputs(self.training, network.num_classes):
-            network = network.with_extra_outputs(count, self.model.choice.seed)
-        network.save(folder)
-        return network
+        if not (folder / "network.json").exists():
+            network = self.model.build(schema, self.member)
+            if count := registry.extra_outputs(self.training, network.num_classes):
+                network = network.with_extra_outputs(count, self.model.choice.seed)
+            network.save(folder)
+        # A loaded model saves other bytes than a new one, which would mark a search's first trial.
+        return Network.load(folder)
 
     def _units(self, job: Job, network: "Network", schema: Schema, part: Part) -> "Units":
         from tfdpsc.models.inputs import front_fingerprint

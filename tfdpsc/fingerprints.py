@@ -1,4 +1,4 @@
-"""Hashes of settings for cache keys. A key that changes makes a finished run train and pay again."""
+"""Hashes of settings for cache keys. A key that changes makes a finished run pay again."""
 
 import dataclasses
 import hashlib

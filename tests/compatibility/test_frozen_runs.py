@@ -45,7 +45,7 @@ def assert_predicts_as_released(name):
 def keys(value, path=""):
     if isinstance(value, list):
         return {key for item in value for key in keys(item, path)}
-    if isinstance(value, dict):
+    if isinstance(value, dict) and path != "/files":
         return {found for key, item in value.items() for found in keys(item, f"{path}/{key}")}
     return {path}
 

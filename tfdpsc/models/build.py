@@ -1,5 +1,6 @@
 """From a choice or a Keras model to a checked Network."""
 
+import dataclasses
 import math
 from pathlib import Path
 from typing import Any
@@ -16,9 +17,10 @@ from tfdpsc.models.copying import copy_model
 from tfdpsc.models.grouped import without_grouped_convolutions
 from tfdpsc.models.network import Network, Wiring
 from tfdpsc.models.safety import require_safe
-from tfdpsc.models.seeding import seeded
+from tfdpsc.models.seeding import fresh_names, seeded
 
 
+@fresh_names()
 def build_network(choice: ModelChoice, schema: Schema, *, teacher: bool = False) -> Network:
     """Builds or imports the chosen model for the data, and checks that it is safe to train.
 
@@ -41,9 +43,12 @@ def build_network(choice: ModelChoice, schema: Schema, *, teacher: bool = False)
             model = importing.load_file(Path(str(choice.model)).expanduser(), choice.trust_code)
         else:
             model = importing.call_function(str(choice.model))
-    return _imported(model, schema, choice, choice.trust_code or source != "file", teacher)
+    network = _imported(model, schema, choice, choice.trust_code or source != "file", teacher)
+    network.wiring = dataclasses.replace(network.wiring, public_names=source == "file")
+    return network
 
 
+@fresh_names()
 def network_from_model(
     model: keras.Model, schema: Schema, choice: ModelChoice, *, teacher: bool = False
 ) -> Network:

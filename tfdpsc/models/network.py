@@ -11,9 +11,9 @@ import keras
 import numpy as np
 
 from tfdpsc.errors import InputError, require_count
-from tfdpsc.files import atomic_write, read_json, write_json
-from tfdpsc.models import copying, custom_code, feeding, graph, logits
-from tfdpsc.models.seeding import refresh_masks, seeded
+from tfdpsc.files import atomic_write, write_json
+from tfdpsc.models import copying, custom_code, feeding, graph, logits, stored
+from tfdpsc.models.seeding import fresh_names, refresh_masks, seeded
 from tfdpsc.models.splitting import split
 
 
@@ -27,6 +27,7 @@ class Wiring:
         dropout: The rate of the Dropout layers added to the head.
         trusted: Whether the model may hold the user's own code.
         probabilities: Whether the logits are logarithms of the model's output. None finds out.
+        public_names: Whether the layers' names are those of a public file, counters and all.
     """
 
     input_shape: tuple[int, ...] | None
@@ -34,6 +35,7 @@ class Wiring:
     dropout: float | None = None
     trusted: bool = False
     probabilities: bool | None = None
+    public_names: bool = False
 
 
 class Network:
@@ -52,7 +54,7 @@ class Network:
     ) -> None:
         self.model = model
         self.extra_outputs = extra_outputs
-        with seeded(seed):
+        with seeded(seed), fresh_names():
             self._extra = None
             if extra_outputs:
                 self._extra = keras.layers.Dense(extra_outputs, name="extra_outputs")
@@ -101,26 +103,29 @@ class Network:
             "head_shapes": self._head_shapes(),
             "code": custom_code.source_files(self.model) if self.wiring.trusted else {},
         }
-        write_json(folder / "network.json", record)
+        write_json(folder / "network.json", record, version=stored.NETWORK_VERSION)
 
     @classmethod
-    def load(cls, folder: Path | str, allow_code: bool = True) -> "Network":
+    def load(cls, folder: Path | str, allow_code: bool = True, shipped: bool = False) -> "Network":
         """Reads what `save` wrote.
 
         Args:
             folder: The folder.
             allow_code: Whether code that was trusted when the network was built may run again.
                 Pass False for a folder that someone else wrote.
+            shipped: Whether to name the layers as in the shareable model.keras.
         """
         folder = Path(folder)
-        record = read_json(folder / "network.json")
+        record = stored.read_record(folder)
         wiring = Wiring(**record["wiring"])
         if wiring.input_shape is not None:
             wiring = dataclasses.replace(wiring, input_shape=tuple(wiring.input_shape))
-        with seeded(None):
-            model = custom_code.load_keras_file(
-                folder / "model.keras", wiring.trusted and allow_code, record["code"]
-            )
+        with seeded(None), fresh_names(), tempfile.TemporaryDirectory() as scratch:
+            path = folder / "model.keras"
+            if shipped:
+                path = Path(scratch, path.name)
+                path.write_bytes(stored.shareable_model(folder))
+            model = custom_code.load_keras_file(path, wiring.trusted and allow_code, record["code"])
         copying.set_trainable_flags(model, record["trainable"])
         network = cls(model, wiring, record["extra_outputs"])
         if network._head_shapes() != record["head_shapes"]:

@@ -1,4 +1,4 @@
-"""Seeds for initial weights, kept apart from every other use of randomness."""
+"""Seeds and names for new layers, kept apart from all else that the process has done."""
 
 import contextlib
 import random
@@ -6,6 +6,7 @@ import secrets
 from collections.abc import Iterator
 
 import keras
+from keras.src.backend.common import global_state
 
 
 @contextlib.contextmanager
@@ -20,6 +21,17 @@ def seeded(seed: int | None) -> Iterator[None]:
         yield
     finally:
         random.setstate(state)
+
+
+@contextlib.contextmanager
+def fresh_names() -> Iterator[None]:
+    """Has Keras name the layers made inside as a new process would, and puts its counters back."""
+    counters = global_state.get_global_attribute("object_name_uids")
+    global_state.set_global_attribute("object_name_uids", None)
+    try:
+        yield
+    finally:
+        global_state.set_global_attribute("object_name_uids", counters)
 
 
 def seed_states(layer: keras.Layer) -> list[keras.Variable]:

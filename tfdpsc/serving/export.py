@@ -4,19 +4,17 @@ import contextlib
 import errno
 import gc
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.core.protobuf import saved_model_pb2
 
 from tfdpsc import files
 from tfdpsc.models.inputs import input_spec
-from tfdpsc.models.operations import nodes_of
 from tfdpsc.selection.method import Method
 from tfdpsc.selection.selector import Selector, accepts
-from tfdpsc.serving import contract, examples, pictures, scan, warmup
+from tfdpsc.serving import canonical, contract, examples, pictures, warmup
 
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -39,12 +37,11 @@ def save_signatures(signatures: dict[str, Any], folder: Path) -> None:
     # A module that held the Keras models would ship every weight, and would load in Python only
     # to fail in the C++ runtime.
     module = tf.Module()
-    variables = {id(v): v for function in signatures.values() for v in function.variables}
-    module.kept = [*variables.values(), *_resources(signatures.values(), variables.values())]
+    module.kept = _captured(signatures.values())
     # A server needs no gradients, and tracing them takes time.
     options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
     tf.saved_model.save(module, str(folder), signatures, options)
-    _allow_without_xla(folder)
+    canonical.rewrite(folder)
 
 
 def traced(function: Callable[..., Any], *specs: Any) -> Any:
@@ -85,37 +82,19 @@ def _signatures(selector: Selector, method: Method, threshold: float) -> dict[st
     return signatures
 
 
-def _resources(functions: Iterable[Any], variables: Iterable[tf.Variable]) -> list[Any]:
-    """Finds the owners of captured lookup tables and the like, which set them up at loading."""
-    handles = {id(t) for f in functions for t in f.captured_inputs if t.dtype == tf.resource}
-    handles -= {id(variable.handle) for variable in variables}
-    if not handles:
-        return []
-    # A handle does not know its owner, and an imported layer may keep that anywhere, even in a
-    # closure.
-    return [
-        candidate
-        for candidate in gc.get_objects()
-        if issubclass(type(candidate), tf.saved_model.experimental.TrackableResource)
-        and id(getattr(candidate, "_resource_handle", None)) in handles
-    ]
-
-
-def _allow_without_xla(folder: Path) -> None:
-    """Drops demands for XLA, which the server lacks. Keras makes one for grouped convolutions.
-
-    Validation shows whether the plain kernels can do the work.
-    """
-    path = folder / "saved_model.pb"
-    content = path.read_bytes()
-    if scan.MUST_COMPILE.encode() not in content:
-        return
-    saved = saved_model_pb2.SavedModel.FromString(content)
-    graph = saved.meta_graphs[0].graph_def
-    for part in (*nodes_of(graph), *graph.library.function):
-        part.attr.pop(scan.MUST_COMPILE, None)
-    path.write_bytes(saved.SerializeToString(deterministic=True))
-    (folder / "fingerprint.pb").unlink(missing_ok=True)  # It is optional, and would be stale.
+def _captured(functions: Collection[Any]) -> list[Any]:
+    """Finds the variables and lookup tables that the functions read, in the order of first use."""
+    handles = [t for f in functions for t in f.captured_inputs if t.dtype == tf.resource]
+    owners = {id(variable.handle): variable for f in functions for variable in f.variables}
+    if any(id(handle) not in owners for handle in handles):
+        # A handle does not know its owner, and an imported layer may keep that anywhere, even in
+        # a closure.
+        owners |= {
+            id(getattr(candidate, "_resource_handle", None)): candidate
+            for candidate in gc.get_objects()
+            if issubclass(type(candidate), tf.saved_model.experimental.TrackableResource)
+        }
+    return [owners[key] for key in dict.fromkeys(map(id, handles)) if key in owners]
 
 
 @contextlib.contextmanager
