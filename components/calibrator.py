@@ -8,7 +8,8 @@ from tfdpsc import files
 from tfdpsc.components.artifact import Artifact
 from tfdpsc.components.budget_splitter import budget_of
 from tfdpsc.components.component import UNCACHED, Component, Input, Job, Properties, Takes
-from tfdpsc.components.example_gen import nominal_size, part_of, randomness_for
+from tfdpsc.components.example_gen import part_of, randomness_for
+from tfdpsc.components.held_out import calibration_rows
 from tfdpsc.components.scorer import scores_of
 from tfdpsc.privacy.events import Gaussian, Spend
 from tfdpsc.privacy.releases import GaussianBudget
@@ -61,12 +62,14 @@ class Calibrator(Component):
         path, facts = job.folders["release"] / "release.json", list(examples["public_facts"])
         if self.public:
             files.write_json(path, tally_all(), files.OWNER_ONLY)
-            facts.append("the calibration split: its records have NO protection")
+            facts.append(
+                "the calibration split, from a file of its own: its records have NO protection"
+            )
         else:
             job.release_once(path, tally_all)
         properties = {
             "names": list(scores["bounds"]),
-            "nominal_rows": nominal_size(examples, "calibration"),
+            "nominal_rows": calibration_rows(examples),
             "public_facts": facts,
         }
         return {"release": properties}

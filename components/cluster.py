@@ -22,7 +22,10 @@ from tfdpsc.training.shared_checkpoints import packed, unpacked
 from tfdpsc.training.team import Team
 
 # These may differ between machines. The content behind the paths is compared instead.
-_LOCAL_FLAGS = ("data", "test_data", "schema", "model", "public_data", "ledger", "total_epsilon")
+_LOCAL_FLAGS = (
+    *("data", "test_data", "schema", "model", "public_data"),
+    *("calibration_data", "ledger", "total_epsilon"),  # Only the chief reads these.
+)
 _SHARE_BUCKETS = 1 << 20
 _ERRORS: dict[str, type[Exception]] = {"InputError": InputError, "UnmetError": UnmetError}
 

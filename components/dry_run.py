@@ -5,7 +5,7 @@ import time
 
 import numpy as np
 
-from tfdpsc.components import pipeline
+from tfdpsc.components import held_out, pipeline
 from tfdpsc.components.budget_splitter import budget_of
 from tfdpsc.components.example_gen import nominal_size
 from tfdpsc.components.graph import Graph
@@ -41,7 +41,7 @@ def forecast(
     if stage != "train":
         graph = pipeline.wire_calibration(runner, graph, settings)
         try:
-            pipeline.require_certifiable(runner, graph, settings, graph.examples)
+            pipeline.require_certifiable(runner, graph, settings)
         except UnmetError as error:
             problems.append(str(error))
     try:
@@ -57,7 +57,7 @@ def forecast(
         runner.get(graph.budget)["family"],
         engine,
         front_seconds * bool(untrained) + run_seconds * untrained,
-        nominal_size(runner.get(graph.examples), "calibration"),
+        held_out.calibration_rows(runner.get(graph.calibration_examples)),
         problems,
     )
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tfdpsc.components.component import Input
+from tfdpsc.components.example_gen import has_own_test
 from tfdpsc.components.runner import Runner, address_of, stored_artifact
 
 _SINGLE = ("examples", "budget", "schema", "methods", "release", "decision")
@@ -18,6 +19,7 @@ class Graph:
 
     Attributes:
         names: The scores that the models offer.
+        held_out: Calibration records that are no part of `examples`.
     """
 
     examples: Input
@@ -31,6 +33,12 @@ class Graph:
     test_scores: Input | None = None
     evaluation: Input | None = None
     test_is_public: bool = False
+    held_out: Input | None = None
+
+    @property
+    def calibration_examples(self) -> Input:
+        """The examples that hold the calibration split."""
+        return self.held_out or self.examples
 
     def ends(self) -> tuple[Input, ...]:
         """Returns the outputs that all of the model's spends lie behind."""
@@ -45,6 +53,7 @@ class Graph:
             "models": models,
             "names": list(self.names),
             "test_is_public": self.test_is_public,
+            **({"held_out": address_of(runner.get(self.held_out))} if self.held_out else {}),
         }
 
     @classmethod
@@ -54,5 +63,7 @@ class Graph:
             **single,
             models=tuple(stored_artifact(root, address) for address in stored["models"]),
             names=tuple(stored["names"]),
-            test_is_public=stored["test_is_public"],
+            # An older folder may call a random part of the private file public.
+            test_is_public=stored["test_is_public"] and has_own_test(single["examples"]),
+            held_out=stored_artifact(root, stored["held_out"]) if "held_out" in stored else None,
         )

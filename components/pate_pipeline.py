@@ -10,6 +10,7 @@ from tfdpsc.components.artifact import Artifact
 from tfdpsc.components.component import Input
 from tfdpsc.components.example_gen import nominal_size
 from tfdpsc.components.graph import Graph
+from tfdpsc.components.held_out import wire_held_out
 from tfdpsc.components.model_check import exact_schema
 from tfdpsc.components.runner import Runner
 from tfdpsc.components.schema_gen import SchemaGen
@@ -41,7 +42,9 @@ def wire_pate(
         source.fingerprint()  # A missing file is refused before the data is read.
     examples, privacy = pipeline.read_examples(runner, data, settings)
     names, classes = pipeline.check_model(runner, examples, model, settings)
-    rows = runner.get(PublicCheck(examples, public).outputs["description"])["rows"]
+    held_out = wire_held_out(examples, data, settings)
+    protected = (held_out,) if held_out and "calibration" not in settings.public.public else ()
+    rows = runner.get(PublicCheck(examples, public, protected).outputs["description"])["rows"]
     family = model.family(examples["declared"]["kind"], examples["declared"]["input_shape"])
     budget, schema = wire_teachers(
         runner, examples, privacy, voting, teacher, family, rows, classes

@@ -1,15 +1,17 @@
 """The standard wiring of the components, in three stages: training, calibration and shipping."""
 
 import dataclasses
+import logging
+from collections.abc import Callable
 from pathlib import Path
 
-from tfdpsc.components import results
+from tfdpsc.components import held_out, results
 from tfdpsc.components.artifact import Artifact
 from tfdpsc.components.budget_splitter import BudgetSplitter, budget_of
 from tfdpsc.components.calibrator import Calibrator
 from tfdpsc.components.component import Input
 from tfdpsc.components.evaluator import Evaluator
-from tfdpsc.components.example_gen import ExampleGen, nominal_size
+from tfdpsc.components.example_gen import ExampleGen
 from tfdpsc.components.exporter import Exporter
 from tfdpsc.components.graph import Graph
 from tfdpsc.components.infra_validator import InfraValidator
@@ -29,14 +31,20 @@ from tfdpsc.errors import InputError, UnmetError
 from tfdpsc.privacy.settings import PrivacySettings, SearchSpace
 from tfdpsc.selection import candidates, threshold
 
+_LOG = logging.getLogger(__name__)
+
+
+def _example_gen(data: Source | GivenData, settings: Settings) -> Input:
+    privacy = settings.privacy
+    generator = ExampleGen(data, settings.fractions, privacy.insecure_seed, privacy.replace_one)
+    return generator.outputs["examples"]
+
 
 def read_examples(
     runner: Runner, data: Source | GivenData, settings: Settings
 ) -> tuple[Artifact, PrivacySettings]:
     """Splits the data. Returns the examples, and the privacy settings with their δ filled in."""
-    privacy = settings.privacy
-    generator = ExampleGen(data, settings.fractions, privacy.insecure_seed, privacy.replace_one)
-    examples = runner.get(generator.outputs["examples"])
+    examples, privacy = runner.get(_example_gen(data, settings)), settings.privacy
     privacy = dataclasses.replace(privacy, delta=privacy.delta or runner.account.delta)
     return examples, dataclasses.replace(privacy, delta=privacy.delta_for(examples["num_units"]))
 
@@ -95,15 +103,49 @@ def wire_training(
     return Graph(examples, budget, schema, tuple(t.outputs["model"] for t in trainers), names)
 
 
-def wire_calibration(
-    runner: Runner, graph: Graph, settings: Settings, held_out: Input | None = None
+def wire_with_held_out(
+    wire: Callable[..., Graph], runner: Runner, data: Source, model: ModelSource, settings: Settings
 ) -> Graph:
-    """Wires scoring, the release and the threshold, on the calibration split or `held_out`."""
-    examples = runner.get(held_out or graph.examples)
-    if nominal_size(examples, "calibration") == 0:
+    """Wires a training stage such as `wire_training`, and reads any --calibration_data.
+
+    That file takes the place of the default calibration fraction, whose records go to training.
+    A training that is already paid for keeps the split that it has.
+    """
+    path, fractions = settings.held_out.calibration_data, settings.fractions
+    if path is None:
+        return wire(runner, data, model, settings)
+    fractions = dataclasses.replace(
+        fractions, calibration_fraction=fractions.calibration_fraction or 0.0
+    )
+    choices = (dataclasses.replace(settings, fractions=fractions), settings)
+    known = (
+        wire(runner, data, model, choice)
+        for choice in choices
+        if runner.is_cached(_example_gen(data, choice))
+    )
+    graph = next((graph for graph in known if _is_paid_for(runner, graph)), None)
+    graph = graph or wire(runner, data, model, choices[0])
+    if fractions.calibration_fraction:
+        _LOG.warning("With --calibration_data, nothing reads the --calibration_fraction held out.")
+    examples = held_out.wire_held_out(graph.examples, data, settings)
+    assert examples is not None
+    return dataclasses.replace(graph, held_out=runner.get(examples))
+
+
+def _is_paid_for(runner: Runner, graph: Graph) -> bool:
+    """Whether the ledger holds a spend of these very models, whether finished or interrupted."""
+    own = {entry.id for entry in runner.entries(*graph.models)}
+    own -= {entry.id for entry in runner.entries(graph.schema)}
+    return not own.isdisjoint(runner.account.own().entries)
+
+
+def wire_calibration(runner: Runner, graph: Graph, settings: Settings) -> Graph:
+    """Wires scoring, the release and the threshold, on the graph's calibration examples."""
+    examples = runner.get(graph.calibration_examples)
+    if held_out.calibration_rows(examples) == 0:
         raise InputError(
-            "There is no calibration data. Set calibration_fraction above 0 or, in Python, pass "
-            "held-out data to `calibrate`."
+            "There is no calibration data. Give --calibration_data, set calibration_fraction above "
+            "0 or, in Python, pass held-out data to `calibrate`."
         )
     public_data = None
     if settings.scoring.sctd_weighting == "empirical":
@@ -113,14 +155,26 @@ def wire_calibration(
     ).outputs["methods"]
     seed = settings.privacy.insecure_seed
     scorer = Scorer(examples, graph.schema, graph.models, methods, "calibration", seed)
-    release = Calibrator(
-        examples,
-        scorer.outputs["scores"],
-        graph.budget,
-        candidates.eligible(settings.method, graph.names, settings.target)[0],
-        "calibration" in settings.public.public,
-    ).outputs["release"]
-    graph = dataclasses.replace(graph, methods=methods, release=release)
+    favoured = candidates.eligible(settings.method, graph.names, settings.target)[0]
+    protected, exact = (
+        Calibrator(examples, scorer.outputs["scores"], graph.budget, favoured, is_public)
+        for is_public in (False, True)
+    )
+    asked, public = settings.public.public, held_out.public_splits(runner, graph, settings)
+    release = (exact if "calibration" in public else protected).outputs["release"]
+    if "calibration" in {*asked} - public and runner.is_cached(exact.outputs["release"]):
+        # An older release made it. Another one would cost more, and take nothing back.
+        release, public = exact.outputs["release"], public | {"calibration"}
+        _LOG.warning(
+            "This run's threshold was read without noise from a random part of the private data, "
+            "whose records have NO protection. Leave --public out to calibrate it privately."
+        )
+    for split in sorted({*asked} - public):
+        held_out.warn_still_protected(split)
+    held_out.warn_of_repeats(examples)
+    graph = dataclasses.replace(
+        graph, methods=methods, release=release, test_is_public="test" in public
+    )
     return wire_decision(graph, settings)
 
 
@@ -131,13 +185,13 @@ def wire_decision(graph: Graph, settings: Settings) -> Graph:
     return dataclasses.replace(graph, decision=thresholder.outputs["decision"])
 
 
-def require_certifiable(runner: Runner, graph: Graph, settings: Settings, examples: Input) -> None:
+def require_certifiable(runner: Runner, graph: Graph, settings: Settings) -> None:
     """Refuses a target risk for which the calibration data is plainly too little."""
     noise = budget_of(runner.get(graph.budget)).calibration.noise_multiplier
     threshold.require_enough_rows(
         settings.target,
-        nominal_size(runner.get(examples), "calibration"),
-        0.0 if "calibration" in settings.public.public else noise,
+        held_out.calibration_rows(runner.get(graph.calibration_examples)),
+        0.0 if "calibration" in held_out.public_splits(runner, graph, settings) else noise,
     )
 
 
@@ -167,7 +221,7 @@ def commit(runner: Runner, graph: Graph, settings: Settings, stage: str) -> Grap
     if stage != "train":
         graph = wire_calibration(runner, graph, settings)
         if not runner.is_cached(graph.ends()[-1]):
-            require_certifiable(runner, graph, settings, graph.examples)
+            require_certifiable(runner, graph, settings)
     pay_for(runner, graph)
     return graph
 
@@ -182,15 +236,17 @@ def finish(runner: Runner, graph: Graph, settings: Settings, stage: str) -> resu
     assert graph.methods is not None and graph.decision is not None
     runner.get(graph.decision)
     scores = Scorer(graph.examples, graph.schema, graph.models, graph.methods, "test")
-    test_is_public = "test" in settings.public.public
     evaluator = Evaluator(
-        graph.schema, scores.outputs["scores"], graph.decision, settings.limits, test_is_public
+        graph.schema,
+        scores.outputs["scores"],
+        graph.decision,
+        settings.limits,
+        graph.test_is_public,
     )
     graph = dataclasses.replace(
         graph,
         test_scores=scores.outputs["scores"],
         evaluation=evaluator.outputs["evaluation"],
-        test_is_public=test_is_public,
     )
     blessing = runner.get(evaluator.outputs["blessing"])
     unmet, pushed = list(blessing["problems"]), None

@@ -22,7 +22,7 @@ def scores_of(scores: Artifact) -> tuple[np.ndarray, dict[str, tuple[np.ndarray,
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Scorer(Component):
-    """On the calibration split it scores one random row of each person."""
+    """Scores the labelled rows; on the calibration split, one random such row of each person."""
 
     OUTPUTS = {"scores": "Scores"}
     ACTIVITY = "Scoring"
@@ -40,6 +40,8 @@ class Scorer(Component):
         selector = shared_selector(job, self.schema, self.models)
         methods = methods_of(job.artifact(self.methods), selector)
         records = split_of(job.artifact(self.examples), self.split)
+        if not records.has_label.all():  # No answer to such a row is right or wrong.
+            records = records.take(records.has_label)
         if self.split == "calibration" and records.groups is not None:
             randomness = randomness_for(self.insecure_seed, "rows")
             records = records.take(splits.one_row_per_unit(records, randomness))

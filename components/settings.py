@@ -21,7 +21,7 @@ class Fractions:
 
     Attributes:
         calibration_fraction: The share held out to choose the threshold. By default enough for
-            8,000 records, from 0.05 to 0.2.
+            8,000 records, from 0.05 to 0.2, and none with --calibration_data.
         test_fraction: The share held out for testing where the data has no test split, 0.15 by
             default.
     """
@@ -49,11 +49,24 @@ class Fractions:
 
 
 @dataclasses.dataclass(frozen=True)
+class HeldOut:
+    """Records that are kept apart from the training data.
+
+    Attributes:
+        calibration_data: Labelled records to choose the threshold on, in the form of --data. They
+            are protected like the rest, unless --public says otherwise.
+    """
+
+    calibration_data: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
 class PublicData:
     """What needs no protection.
 
     Attributes:
-        public: Splits that are public: calibration, test or both.
+        public: Splits that are public: calibration, test or both. Only a split from a file of its
+            own can be: --calibration_data, --test_data or the data's own test split.
         public_data: Public inputs, which need no labels.
     """
 
@@ -88,6 +101,7 @@ class Settings:
     privacy: PrivacySettings = dataclasses.field(default_factory=PrivacySettings)
     allowance: Allowance = dataclasses.field(default_factory=Allowance)
     fractions: Fractions = dataclasses.field(default_factory=Fractions)
+    held_out: HeldOut = dataclasses.field(default_factory=HeldOut)
     public: PublicData = dataclasses.field(default_factory=PublicData)
     recipe: Recipe = dataclasses.field(default_factory=Recipe)
     method: MethodChoice = dataclasses.field(default_factory=MethodChoice)

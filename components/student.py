@@ -11,12 +11,14 @@ from tfdpsc import files
 from tfdpsc.components.artifact import Artifact
 from tfdpsc.components.budget_splitter import budget_of
 from tfdpsc.components.component import Component, Input, Job, Properties, Takes
-from tfdpsc.components.example_gen import overlaps, randomness_for
+from tfdpsc.components.example_gen import randomness_for, split_of
+from tfdpsc.components.held_out import hashed_splits
 from tfdpsc.components.model_check import exact_schema
 from tfdpsc.components.schema_gen import schema_of
 from tfdpsc.components.sources import GivenInputs, ModelSource
 from tfdpsc.components.teaching import aggregation_of
 from tfdpsc.components.trainer import Trainer, units_of
+from tfdpsc.data.overlap import Rows
 from tfdpsc.data.records import Records, load_records, save_records
 from tfdpsc.data.schema import Schema
 from tfdpsc.data.source import Source, read_for_prediction, records_from_memory
@@ -45,6 +47,7 @@ class PublicCheck(Component):
 
     examples: Annotated[Input, Takes("Examples")]
     public: Source | GivenInputs
+    held_out: Annotated[tuple[Input, ...], Takes("Examples")] = ()
 
     def run(self, job: Job) -> Properties:
         examples = job.artifact(self.examples)
@@ -54,7 +57,9 @@ class PublicCheck(Component):
                 f"The public data has {len(records):,} rows. Give from {_FEWEST_ROWS} to "
                 f"{_MOST_ROWS:,}: a few thousand are enough."
             )
-        if overlaps(examples, records):
+        private = [split_of(examples, name) for name in hashed_splits(examples)]
+        private += [split_of(job.artifact(source), "calibration") for source in self.held_out]
+        if Rows.of(records).overlap_with(*map(Rows.of, private)):
             raise InputError(
                 "The public data repeats the private data, and the student would learn those rows "
                 "without any protection. Give --public_data that is really public."

@@ -47,6 +47,9 @@ class _Share:
         records = read_dataset(data, scratch).train
         positions = splits.unit_positions(records, bytes.fromhex(assignment["key"]))
         is_trained = positions < assignment["train_edge"]
+        # Only the splits of an older folder hold unlabelled rows.
+        if cluster.digest_of(positions[is_trained]) != assignment["positions"]:
+            is_trained &= records.has_label
         if cluster.digest_of(positions[is_trained]) != assignment["positions"]:
             raise InputError(
                 "This worker reads other records from the files than the chief does, so a record "

@@ -18,7 +18,10 @@ from tfdpsc.training.cluster import Distribution
 from tfdpsc.training.team import Team
 
 _REMEMBERED = "flags.json"
-_PATH_FLAGS = ("data", "test_data", "schema", "model", "ledger", "public_data")
+_PATH_FLAGS = (
+    *("data", "test_data", "calibration_data", "public_data"),
+    *("schema", "model", "ledger"),
+)
 _EITHER_OR = (
     {"epsilon", "noise_multiplier"},
     {"epochs", "steps"},
@@ -89,7 +92,8 @@ def run_stage(stage: str, inherits: bool, options: Options, wire: Wire | None = 
             open_folder(folder, allowance.ledger, allowance.total_epsilon, progress, chief)
         )
         model = ModelSource(settings.model)
-        graph = (wire or pipeline.wire_training)(runner, data, model, settings)
+        training = wire or pipeline.wire_training
+        graph = pipeline.wire_with_held_out(training, runner, data, model, settings)
         if is_dry:
             forecast = dry_run.forecast(runner, graph, model, settings, stage)
         else:

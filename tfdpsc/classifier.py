@@ -15,8 +15,8 @@ import tensorflow as tf
 from tfdpsc.components import pipeline, results
 from tfdpsc.components.artifact import Artifact
 from tfdpsc.components.cluster import Chief
-from tfdpsc.components.example_gen import HeldOutGen
 from tfdpsc.components.graph import Graph
+from tfdpsc.components.held_out import HeldOutGen, warn_still_protected
 from tfdpsc.components.method_gen import load_selector, methods_of
 from tfdpsc.components.runner import Runner, open_folder
 from tfdpsc.components.schema_gen import schema_of
@@ -96,7 +96,7 @@ class Classifier:
             confidence: The least chance that the certificate holds.
             method: Another method that needs no further training.
             groups: Each row's person, if training had them.
-            public: Whether the data that this call reads needs no protection.
+            public: Whether `x` needs no protection. A part of the training data always keeps it.
 
         Raises:
             UnmetError: The risk cannot be certified. The classifier stays as it was.
@@ -112,16 +112,20 @@ class Classifier:
         if (x is None) != (y is None):
             raise InputError("Calibration needs both x and y, or neither.")
         with self._opened() as runner:
-            if x is None and self._graph.release is not None:
-                graph = pipeline.wire_decision(self._graph, settings)
+            graph = self._graph
+            if x is None and graph.release is not None:
+                spends = _stored(graph.release).spends.values()
+                if public and any(spend.purpose == "calibration" for spend in spends):
+                    warn_still_protected("calibration")
+                graph = pipeline.wire_decision(graph, settings)
             else:
-                examples = self._graph.examples
                 if x is not None:
                     records = GivenRecords(records_from_memory(x, y, self._schema, groups))
-                    examples = HeldOutGen(examples, records).outputs["examples"]
-                graph = pipeline.wire_calibration(runner, self._graph, settings, examples)
+                    held_out = HeldOutGen(graph.examples, records).outputs["examples"]
+                    graph = dataclasses.replace(graph, held_out=held_out)
+                graph = pipeline.wire_calibration(runner, graph, settings)
                 if not runner.is_cached(graph.ends()[-1]):
-                    pipeline.require_certifiable(runner, graph, settings, examples)
+                    pipeline.require_certifiable(runner, graph, settings)
                 pipeline.pay_for(runner, graph)
             graph = Graph.from_json(graph.to_json(runner), runner.root)
         if problems := _stored(graph.decision)["problems"]:
@@ -210,6 +214,8 @@ def prepared(model: Any, options: Mapping[str, Any]) -> tuple[ModelSource, Setti
     settings = Settings.of({"calibration_fraction": 0.0, "test_fraction": 0.0, **given})
     if settings.target != Target() or any(vars(settings.limits).values()):
         raise InputError("`fit` only trains. Give the target to the classifier's `calibrate`.")
+    if settings.held_out.calibration_data is not None:
+        raise InputError("`fit` only trains. Give held-out data to the classifier's `calibrate`.")
     if settings.distribution.distribute == "multi_worker":
         raise InputError("Several workers need the command line. Use `tfdpsc train` on each.")
     return ModelSource(settings.model, None if is_named else model), settings

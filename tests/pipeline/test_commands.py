@@ -131,7 +131,7 @@ def test_unmet_targets_and_limits_push_nothing_and_keep_the_model(quick, capsys)
     assert tfdpsc("run", **quick, min_accuracy=0.9) == 3
     assert "calibration release" in capsys.readouterr().err
     assert tfdpsc("run", **quick, min_coverage=0.99, public="test") == 3
-    assert "public test split" in capsys.readouterr().err
+    assert "calibration release" in capsys.readouterr().err  # A random part is never public.
     assert list(out.glob("pipeline/Evaluator/blessing/*/BLESSED")) == []
     assert (out / "model.keras").exists()
     assert not (out / "serving").exists()
@@ -153,12 +153,6 @@ def test_a_run_without_privacy_says_so_everywhere(quick, capsys):
     assert tfdpsc("train", **quick) == 0
     privacy = read(out / "privacy.json")["privacy"]
     assert (privacy["private"], privacy["ledger_epsilon"]) == (True, None)
-
-
-def test_public_calibration_costs_nothing_and_is_named(quick):
-    assert tfdpsc("evaluate", **quick, public="calibration", target_risk=0.1) == 0
-    assert spends(quick["output_dir"]) == ["training"]
-    assert "calibration split" in str(read(quick["output_dir"] / "privacy.json")["public"])
 
 
 def test_other_scores_read_the_calibration_split_again_and_pay(quick):

@@ -26,6 +26,7 @@ class ArraySplit:
         groups: The person behind each record.
         names: The file of each record.
         facts: What the reader took as public beyond the shape and the classes.
+        left_out: How many more records there are, which have no label.
     """
 
     where: str
@@ -35,6 +36,7 @@ class ArraySplit:
     groups: Any = None
     names: np.ndarray | None = None
     facts: tuple[str, ...] = ()
+    left_out: int = 0
 
 
 def stored_dtype(dtype: np.dtype, where: str) -> str:
@@ -106,7 +108,7 @@ def array_dataset(
     facts = ["the shape and type of the inputs", *train.facts]
     if known is not None:
         facts.append("the class names")
-    return Dataset(train_records, test_records, declared, tuple(facts))
+    return Dataset(train_records, test_records, declared, tuple(facts), train.left_out)
 
 
 def array_records(split: ArraySplit, schema: Schema) -> Records:

@@ -2,7 +2,6 @@
 
 import codecs
 import collections
-import csv
 import dataclasses
 import gzip
 import io
@@ -15,7 +14,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from tfdpsc.data import cells, limits
+from tfdpsc.data import cells, limits, quoting
 from tfdpsc.errors import InputError
 
 _LOG = logging.getLogger(__name__)
@@ -64,7 +63,7 @@ def read_text(path: Path) -> Grid:
         separator, lines[0] = hint[1], "\n"
     else:
         separator = _separator(list(itertools.islice(filter(str.strip, lines), HEAD_ROWS)))
-    rows, numbers = _tidy_rows(_split(lines, separator, path), str(path))
+    rows, numbers = _tidy_rows(quoting.split_rows(lines, separator, path), str(path))
     facts = ("the file's encoding and separator, and which row is its header",)
     return Grid(str(path), rows, numbers, separator=separator, facts=facts)
 
@@ -185,30 +184,6 @@ def _separator(head: list[str]) -> str:
 
     best = max(_SEPARATORS, key=evenness)
     return " " if evenness(None) == len(lines) > 4 * evenness(best) else best
-
-
-def _split(lines: list[str], separator: str, path: Path) -> Iterator[tuple[int, list[str]]]:
-    after_quote = re.compile(f'" +(?={re.escape(separator)}|$)')
-    source = (after_quote.sub('"', line) if '" ' in line else line for line in lines)
-    if separator == " ":
-        source = (line.strip(" \n") + "\n" for line in lines)
-    # Strict, or one stray quote would swallow the rows after it.
-    reader = csv.reader(source, delimiter=separator, skipinitialspace=True, strict=True)
-    start = 1
-    try:
-        for row in reader:
-            yield start, row
-            start = reader.line_num + 1
-    except csv.Error as error:
-        if "field limit" in str(error):
-            raise InputError(
-                f"{path}, row {start}: a cell has more than {csv.field_size_limit():,} characters, "
-                "the limit. Shorten it, or close its quote."
-            ) from error
-        raise InputError(
-            f"{path}, row {start}: a quote is not closed where it should be ({error}). Close it, "
-            'and write a quote inside a quoted cell as "".'
-        ) from error
 
 
 def _tidy_rows(

@@ -123,7 +123,9 @@ def _read_folder(folder: Path, request: Request) -> ArraySplit:
         _LOG.warning("%s: %d images are in no class folder and are left out.", folder, len(loose))
     by_value = all(name.isdecimal() for name in classes)
     names = sorted(map(_class_name, classes), key=lambda name: int(name) if by_value else name)
-    return _read_files(folder, [path for path in paths if path not in loose], names, request)
+    split = _read_files(folder, [path for path in paths if path not in loose], names, request)
+    # A loose image names no person.
+    return dataclasses.replace(split, left_out=len(loose) if request.group is None else 0)
 
 
 def _class_name(folder_name: str) -> str:

@@ -46,6 +46,11 @@ class Records:
     def __len__(self) -> int:
         return len(next(iter(self.x.values())) if isinstance(self.x, dict) else self.x)
 
+    @property
+    def has_label(self) -> np.ndarray:
+        """Marks the rows that have a label."""
+        return np.zeros(len(self), bool) if self.labels is None else self.labels != ""
+
     def take(self, rows: np.ndarray | Sequence[int] | slice) -> "Records":
         """Returns some rows: a view for a slice, a copy in memory for indices or a mask."""
         chosen = rows if isinstance(rows, slice) else _as_indices(rows)
@@ -97,12 +102,20 @@ class Declared:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Dataset:
-    """Labelled records, with short phrases that name what was taken as public about them."""
+    """Labelled records, with short phrases that name what was taken as public about them.
+
+    Attributes:
+        left_out: How many units of the training data have no label and no row in `train`. They
+            count in N all the same, or N would tell whether one label is blank.
+        test_left_out: The same for `test`.
+    """
 
     train: Records
     test: Records | None
     declared: Declared
     public_facts: tuple[str, ...]
+    left_out: int = 0
+    test_left_out: int = 0
 
 
 def save_records(records: Records, rows: np.ndarray, folder: Path) -> None:

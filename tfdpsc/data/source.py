@@ -106,7 +106,9 @@ def read_dataset(source: Source, scratch: Path) -> Dataset:
         _check_array_options(source, train, given)
         dataset = arrays.array_dataset(train, test, given.classes)
     else:
-        raise InputError("Only one of --data and --test_data is a table. Give both in one form.")
+        raise InputError(
+            f"Only one of {source.data} and {source.test_data} is a table. Give both in one form."
+        )
     if dataset.test is not None:
         _check_people(dataset.train, dataset.test)
     return dataset
@@ -248,8 +250,8 @@ def _check_people(train: Records, test: Records) -> None:
         shared = len(set(train.groups) & set(test.groups))
         if shared:
             _LOG.warning(
-                "%d people are in both the training and the test data, so test results will be "
-                "optimistic, and the test data must not be declared public.",
+                "%d people are in both the training and the held-out data, so what is measured "
+                "on the latter will be optimistic.",
                 shared,
             )
 

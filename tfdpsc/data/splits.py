@@ -17,6 +17,27 @@ def count_units(records: Records) -> int:
     return len(records) if records.groups is None else len(set(records.groups))
 
 
+def with_blank_units(records: Records, count: int) -> Records:
+    """Appends `count` units, each one row with no label and no content."""
+    if count == 0:
+        return records
+    blanks = np.full(count, "", dtype=object)
+
+    def padded(texts: np.ndarray | None, more: np.ndarray = blanks) -> np.ndarray | None:
+        return None if texts is None else np.concatenate([texts, more])
+
+    x = records.x
+    if isinstance(x, dict):
+        x = {name: np.concatenate([column, blanks]) for name, column in x.items()}
+    else:
+        x = np.concatenate([x, np.zeros((count, *x.shape[1:]), x.dtype)])
+    # No person's name starts with a space.
+    nobodies = np.array([f" {n}" for n in range(count)], dtype=object)
+    return Records(
+        x, padded(records.labels), padded(records.groups, nobodies), padded(records.names)
+    )
+
+
 def unit_index(records: Records) -> np.ndarray:
     """Returns each row's unit number, from 0 to `count_units` − 1."""
     if records.groups is None:

@@ -58,11 +58,11 @@ def table_dataset(
     declared = Declared(
         "table", given.classes, columns=columns, label=label, file_columns=table.names
     )
-    train_records = _labelled(table, declared, roles, style, least_classes=2)
-    test_records = None
+    train_records, left_out = _labelled(table, declared, roles, style, least_classes=2)
+    test_records, test_left_out = None, 0
     if test is not None:
         test_table = _known_table(test, declared, style)
-        test_records = _labelled(test_table, declared, roles, style, least_classes=1)
+        test_records, test_left_out = _labelled(test_table, declared, roles, style, least_classes=1)
     facts = ["the column names", *train.facts]
     if train.names is None:
         facts.append("the file's decimal mark and date order")
@@ -70,7 +70,7 @@ def table_dataset(
         facts.append("the types, ranges and categories in the schema")
     if given.classes:
         facts.append("the class names")
-    return Dataset(train_records, test_records, declared, tuple(facts))
+    return Dataset(train_records, test_records, declared, tuple(facts), left_out, test_left_out)
 
 
 def table_records(grid: Grid, schema: Schema, roles: Roles, style: Notation) -> Records:
@@ -128,13 +128,15 @@ def _input_columns(table: Table, roles: Roles, given: SchemaFile) -> tuple[Colum
 
 def _labelled(
     table: Table, declared: Declared, roles: Roles, style: Notation, least_classes: int
-) -> Records:
+) -> tuple[Records, int]:
+    """Returns the records, and the number of units that are left out for want of a label."""
     found = _labels(table, roles, declared.classes)
     assert found is not None
+    whole = table
     if _is_name(roles.label) and table.grid.names is None and 0 < (found == "").sum() < len(found):
         # Rows of units, notes and subtotals have no label either.
         _LOG.warning(
-            "%s has no label. Such rows are left out: %d in all.",
+            "%s has no label. Such rows teach the model nothing: %d in all.",
             *(table.place(int((found == "").argmax()), roles.label), (found == "").sum()),
         )
         table, found = table.keep(found != ""), found[found != ""]
@@ -146,7 +148,11 @@ def _labelled(
         )
     labels.check_labels(found, declared.classes, table.grid.where, least_classes)
     x = _inputs(table, declared.columns, style, is_declared=True)
-    return Records(x, found, _people(table, roles))
+    records = Records(x, found, _people(table, roles))
+    if records.groups is None or table is whole:
+        return records, len(whole.body) - len(table.body)
+    named = cells.each(cells.key_of, whole.column(whole.require(roles.group, "Add it.")))
+    return records, len(set(named) - {"", *records.groups})
 
 
 def _labels(table: Table, roles: Roles, classes: Sequence[str] | None) -> np.ndarray | None:

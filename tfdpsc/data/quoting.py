@@ -1,0 +1,115 @@
+"""Splits delimited text into rows, so that no stray quote can swallow other records.
+
+A quoted cell may hold line breaks, so two stray quotes make one well-formed cell of all the lines
+between them. The quotes cannot tell that from an honest cell. The lines can: they read as records.
+"""
+
+import collections
+import csv
+import re
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from tfdpsc.data import cells
+from tfdpsc.errors import InputError
+
+_FIGURE = re.compile(r"\W{0,2}\d")
+_EVIDENCE_ROWS = 5000
+
+
+def split_rows(lines: list[str], separator: str, path: Path) -> Iterator[tuple[int, list[str]]]:
+    """Yields each row's first line number and its cells.
+
+    Raises:
+        InputError: A quote is not closed, or a quoted cell holds lines that read as records.
+    """
+    if separator == " ":
+        lines = [line.strip(" \n") + "\n" for line in lines]
+    else:
+        after_quote = re.compile(f'" +(?={re.escape(separator)}|$)')
+        lines = [after_quote.sub('"', line) if '" ' in line else line for line in lines]
+    evidence: list[list[str]] = []
+    spans = []
+    for start, end, row in _spans(lines, separator, path):
+        if len(evidence) < _EVIDENCE_ROWS:
+            evidence.append(row)
+        if end - start > 1:
+            spans.append((start, end, next(i for i, cell in enumerate(row) if "\n" in cell)))
+        yield start + 1, row
+    if not spans:
+        return
+    is_record = _record_test(evidence)
+    for start, end, quoted in spans:
+        first, *inner, last = (is_record(_alone(s, separator), quoted) for s in lines[start:end])
+        if any(inner) or (first and last):
+            raise InputError(
+                f"{path}, rows {start + 1} to {end}: a quote opens in the first and closes in the "
+                "last, which makes one cell of lines that look like records. Remove the stray "
+                "quotes or, if it is one cell, save the table as Parquet or .xlsx."
+            )
+
+
+def _spans(lines: list[str], separator: str, path: Path) -> Iterator[tuple[int, int, list[str]]]:
+    """Yields each row with the indices of its first line and of the line after it."""
+    start = 0
+    while start < len(lines):
+        offset, rest = start, map(lines.__getitem__, range(start, len(lines)))
+        reader = csv.reader(rest, delimiter=separator, skipinitialspace=True, strict=True)
+        try:
+            for row in reader:
+                yield start, offset + reader.line_num, row
+                start = offset + reader.line_num
+        except csv.Error as error:
+            if separator != "\t":
+                raise _refusal(error, f"{path}, row {start + 1}") from error
+            # Tab-separated text need not quote at all, so here the quote is part of the text.
+            yield start, start + 1, _alone(lines[start], separator)
+            start += 1
+
+
+def _refusal(error: csv.Error, place: str) -> InputError:
+    if "field limit" in str(error):
+        return InputError(
+            f"{place}: a cell has more than {csv.field_size_limit():,} characters, the limit. "
+            "Shorten it, or close its quote."
+        )
+    return InputError(
+        f"{place}: a quote is not closed where it should be ({error}). Close it, and write a "
+        'quote inside a quoted cell as "".'
+    )
+
+
+def _alone(line: str, separator: str) -> list[str]:
+    """Splits one line. A quote that does not enclose a whole cell of this line is text."""
+    mark = re.escape(separator)
+    found = re.findall(
+        f' *"((?:[^"]|"")*)"{mark}|([^{mark}]*){mark}', line.rstrip("\n") + separator
+    )
+    row = [quoted.replace('""', '"') or bare for quoted, bare in found]
+    return list(filter(None, row)) if separator == " " else row
+
+
+def _record_test(rows: Sequence[list[str]]) -> Callable[[list[str], int], bool]:
+    """Returns a test of whether a row is like these, in its width and all but one given column."""
+    width = collections.Counter(len(row) for row in rows if row).most_common(1)[0][0]
+    columns = zip(*(row for row in rows if len(row) == width), strict=True)
+    tests = [_cell_test(cells.each(cells.key_of, column).tolist()) for column in columns]
+
+    def is_record(row: list[str], quoted: int) -> bool:
+        if len(row) != width:
+            return False
+        keys = ("" if i == quoted else cells.key_of(cell.strip('" ')) for i, cell in enumerate(row))
+        odd = sum(bool(key) and not fits(key) for key, fits in zip(keys, tests, strict=True))
+        return odd <= (width - 1) // 3
+
+    return is_record
+
+
+def _cell_test(keys: list[str]) -> Callable[[str], bool]:
+    """Figures stand among figures, anything in free text, and else only the column's values."""
+    present = list(filter(None, keys))
+    known = set(present)
+    if sum(bool(_FIGURE.match(key)) for key in present) > len(present) / 2:
+        return lambda key: key in known or bool(_FIGURE.match(key))
+    is_free_text = len(known) >= len(present) / 2
+    return lambda key: is_free_text or key in known
