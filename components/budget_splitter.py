@@ -8,6 +8,7 @@ from tfdpsc.components.component import Component, Input, Job, Properties, Takes
 from tfdpsc.components.example_gen import nominal_size
 from tfdpsc.data.discovery import wanted_noise_multiplier
 from tfdpsc.data.records import Declared
+from tfdpsc.privacy import moments
 from tfdpsc.privacy.budget import Budget, split_budget
 from tfdpsc.privacy.settings import PrivacySettings, SearchSpace
 from tfdpsc.privacy.tuning import plan_search
@@ -44,14 +45,22 @@ class BudgetSplitter(Component):
     statistic_share: float = 0.0
     classes: tuple[str, ...] | None = None
     space: SearchSpace | None = None
+    features_to_adapt: int = 0
 
     def run(self, job: Job) -> Properties:
         examples = job.artifact(self.examples)
+        noise, share = discovery_noise_of(examples, self.classes), 0.0
+        if self.features_to_adapt:
+            units = nominal_size(examples, "train")
+            own = moments.wanted_noise_multiplier(self.features_to_adapt, units)
+            # Gaussian releases compose by adding 1/σ². Neither may crowd the other out.
+            share = min(max(noise**2 / (noise**2 + own**2), 0.3), 0.7) if noise else 1.0
+            noise = min(own * share**0.5, noise * (1 - share) ** 0.5 if noise else own)
         data: dict[str, Any] = {
             "num_units": examples["num_units"],
             "train_fraction": examples["edges"]["train"][1],
             "family": self.family,
-            "discovery_noise": discovery_noise_of(examples, self.classes),
+            "discovery_noise": noise,
         }
         if self.space is not None:
             budget = plan_search(self.privacy, self.space, **data)
@@ -63,4 +72,5 @@ class BudgetSplitter(Component):
                 statistic_share=self.statistic_share,
                 **data,
             )
-        return {"budget": {"budget": budget.to_json(), "family": self.family}}
+        properties = {"budget": budget.to_json(), "family": self.family, "adaptation_share": share}
+        return {"budget": properties}

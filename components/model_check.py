@@ -1,7 +1,10 @@
 """Refuses a model that cannot be trained privately on this data, before anything is spent."""
 
 import dataclasses
-from typing import Annotated
+import logging
+from typing import TYPE_CHECKING, Annotated
+
+import numpy as np
 
 from tfdpsc.components.artifact import Artifact
 from tfdpsc.components.component import Component, Input, Job, Properties, Takes
@@ -11,10 +14,17 @@ from tfdpsc.data.discovery import discover_schema
 from tfdpsc.data.records import Declared
 from tfdpsc.data.schema import Schema
 from tfdpsc.errors import InputError
+from tfdpsc.models.choice import image_shape
 from tfdpsc.privacy.randomness import Randomness
 from tfdpsc.privacy.releases import GaussianBudget
+from tfdpsc.selection import candidates
 from tfdpsc.selection.settings import LossSettings
 from tfdpsc.training.recipe import Recipe
+
+if TYPE_CHECKING:
+    from tfdpsc.models.network import Network
+
+_LOG = logging.getLogger(__name__)
 
 
 def exact_schema(examples: Artifact) -> Schema:
@@ -27,6 +37,52 @@ def exact_schema(examples: Artifact) -> Schema:
         nominal_size(examples, "train"),
         randomness,
     )
+
+
+def check_preprocessing(
+    network: "Network", model: ModelSource, examples: Artifact, schema: Schema
+) -> None:
+    """Refuses statistics and vocabularies that come from this data, and warns of any others."""
+    from tfdpsc.models.preprocessing import adaptable_layers
+    from tfdpsc.training import provenance
+
+    layers = adaptable_layers(network)
+    splits = [name for name in examples["edges"] if nominal_size(examples, name)]
+    provenance.require_public(layers, [split_of(examples, name) for name in splits], schema)
+    filled = [found.layer.name for found in layers if not found.is_blank]
+    if filled and model.choice.weights is None and model.choice.source() != "hub":
+        _LOG.warning(
+            "%s: the statistics, vocabulary or bins will ship with NO protection. Pass "
+            "weights=public if no private data went into them. A Normalization layer that was "
+            "never adapted is adapted privately instead.",
+            ", ".join(filled),
+        )
+    if idle := [found.layer.name for found in layers if found.is_blank and found.feed is None]:
+        _LOG.warning(
+            "%s: never adapted, and so does nothing. To have it adapted privately, put it before "
+            "the first trained layer and outside any layer of your own.",
+            ", ".join(idle),
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Description:
+    """What later steps' cache keys take from the model. It says nothing of the data.
+
+    It is stored, so that a release with another default model or another free score finds a
+    finished run's steps under their old keys.
+
+    Attributes:
+        family: A built-in model's name, `backbone` or `imported`.
+        scores: Those that the trained model will offer.
+        classes: The classes, if the model fixes them.
+        features_to_adapt: About how many means its blank Normalization layers need.
+    """
+
+    family: str
+    scores: tuple[str, ...]
+    classes: tuple[str, ...] | None
+    features_to_adapt: int
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -44,6 +100,7 @@ class ModelCheck(Component):
 
     def run(self, job: Job) -> Properties:
         from tfdpsc.selection import member, registry
+        from tfdpsc.training import adaptation
 
         examples = job.artifact(self.examples)
         declared, schema = Declared.from_json(examples["declared"]), exact_schema(examples)
@@ -53,11 +110,38 @@ class ModelCheck(Component):
         for name, index in zip(weighted, schema.label_indices(weighted), strict=True):
             if index < 0:
                 raise InputError(f"class_weights names {name!r}, which is not one of the classes.")
+        check_preprocessing(network, self.model, examples, schema)
+        features = sum(np.size(found.layer.mean) for found in adaptation.blank_layers(network))
+        family = self.model.family(declared.kind, declared.input_shape)
         # An imported model's outputs are public, and they say which integer labels there are.
-        is_imported = self.model.family(declared.kind, declared.input_shape) == "imported"
-        gives_classes = is_imported and declared.indexed_labels and declared.classes is None
+        gives_classes = family == "imported" and declared.indexed_labels and not declared.classes
+        has_dropout = bool(member.dropout_layers(network.head))
         properties = {
-            "has_dropout": bool(member.dropout_layers(network.head)),
+            "family": family,
+            "scores": candidates.offered(self.training, self.loss, has_dropout),
             "classes": [str(i) for i in range(network.num_classes)] if gives_classes else None,
+            # A table's encoded width comes from the exact schema here, and must not steer the plan.
+            "features_to_adapt": int(features and (len(declared.columns) or features)),
         }
         return {"description": properties}
+
+    def description(self, examples: Artifact, found: Artifact) -> Description:
+        """Reads this step's output."""
+        stored = dict(found.properties)
+        if "family" not in stored:
+            stored |= self._as_first_released(Declared.from_json(examples["declared"]), found)
+        classes = stored["classes"] and tuple(stored["classes"])
+        return Description(
+            stored["family"], tuple(stored["scores"]), classes, stored.get("features_to_adapt", 0)
+        )
+
+    def _as_first_released(self, declared: Declared, found: Artifact) -> dict[str, object]:
+        """The first release stored neither of these, so its defaults are spelled out."""
+        family = self.model.family(declared.kind, declared.input_shape)
+        if self.model.given is None and self.model.choice.model is None:
+            image = image_shape(declared.input_shape)
+            family = "scatter" if image and min(image[:2]) >= 16 else "linear"
+        scores = ("sr", "sctd", "sctd_soft", "mcdo")[: 3 + found["has_dropout"]]
+        if self.training != "plain":
+            scores = candidates.offered(self.training, self.loss, found["has_dropout"])
+        return {"family": family, "scores": scores}

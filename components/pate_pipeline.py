@@ -11,7 +11,7 @@ from tfdpsc.components.component import Input
 from tfdpsc.components.example_gen import nominal_size
 from tfdpsc.components.graph import Graph
 from tfdpsc.components.held_out import wire_held_out
-from tfdpsc.components.model_check import exact_schema
+from tfdpsc.components.model_check import check_preprocessing, exact_schema
 from tfdpsc.components.runner import Runner
 from tfdpsc.components.schema_gen import SchemaGen
 from tfdpsc.components.settings import Settings
@@ -41,11 +41,11 @@ def wire_pate(
     for source in (model, teacher, public):
         source.fingerprint()  # A missing file is refused before the data is read.
     examples, privacy = pipeline.read_examples(runner, data, settings)
-    names, classes = pipeline.check_model(runner, examples, model, settings)
+    found = pipeline.check_model(runner, examples, model, settings)
+    names, classes, family = found.scores, found.classes, found.family
     held_out = wire_held_out(examples, data, settings)
     protected = (held_out,) if held_out and "calibration" not in settings.public.public else ()
     rows = runner.get(PublicCheck(examples, public, protected).outputs["description"])["rows"]
-    family = model.family(examples["declared"]["kind"], examples["declared"]["input_shape"])
     budget, schema = wire_teachers(
         runner, examples, privacy, voting, teacher, family, rows, classes
     )
@@ -78,5 +78,8 @@ def wire_teachers(
     budget = runner.get(splitter.outputs["budget"])
     exact = exact_schema(examples)
     count = voting.count_for(nominal_size(examples, "train"))
-    teacher.prototype(exact).require_usable(exact, count)
+    prototype = teacher.prototype(exact)
+    prototype.require_usable(exact, count)
+    # Through statistics of all the shards, one unit would sway every teacher.
+    check_preprocessing(prototype.network, teacher.model, examples, exact)
     return budget, SchemaGen(examples, budget, classes).outputs["schema"]

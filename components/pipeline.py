@@ -16,7 +16,7 @@ from tfdpsc.components.exporter import Exporter
 from tfdpsc.components.graph import Graph
 from tfdpsc.components.infra_validator import InfraValidator
 from tfdpsc.components.method_gen import MethodGen
-from tfdpsc.components.model_check import ModelCheck
+from tfdpsc.components.model_check import Description, ModelCheck
 from tfdpsc.components.pusher import Pusher
 from tfdpsc.components.runner import Runner
 from tfdpsc.components.schema_gen import SchemaGen
@@ -51,14 +51,13 @@ def read_examples(
 
 def check_model(
     runner: Runner, examples: Artifact, model: ModelSource, settings: Settings
-) -> tuple[tuple[str, ...], tuple[str, ...] | None]:
-    """Returns the scores that the model will offer, and the classes if it fixes them."""
+) -> Description:
+    """Tries the model, and the choice of method, on this data."""
     method, loss = settings.method, settings.loss
     check = ModelCheck(examples, model, method.training, loss, settings.recipe.class_weights)
-    description = runner.get(check.outputs["description"])
-    names = candidates.offered(method.training, loss, description["has_dropout"])
-    candidates.eligible(method, names, settings.target)
-    return names, description["classes"] and tuple(description["classes"])
+    description = check.description(examples, runner.get(check.outputs["description"]))
+    candidates.eligible(method, description.scores, settings.target)
+    return description
 
 
 def wire_training(
@@ -73,19 +72,21 @@ def wire_training(
     model.fingerprint()  # A missing model is refused before the data is read.
     examples, privacy = read_examples(runner, data, settings)
 
-    names, classes = check_model(runner, examples, model, settings)
+    found = check_model(runner, examples, model, settings)
+    names, classes, features = found.scores, found.classes, found.features_to_adapt
     splitter = BudgetSplitter(
         examples,
         privacy,
-        model.family(examples["declared"]["kind"], examples["declared"]["input_shape"]),
+        found.family,
         method.members(loss),
         method.ensemble_mode,
         method.statistic_share,
         classes,
         space,
+        features,
     )
     budget = runner.get(splitter.outputs["budget"])
-    schema = SchemaGen(examples, budget, classes).outputs["schema"]
+    schema = SchemaGen(examples, budget, classes, model if features else None).outputs["schema"]
     recipe = dataclasses.replace(settings.recipe, engine="auto")
     shared = (
         examples,

@@ -9,6 +9,7 @@ from tfdpsc.components.artifact import Artifact
 from tfdpsc.components.budget_splitter import budget_of, declared_of
 from tfdpsc.components.component import Component, Input, Job, Properties, Takes
 from tfdpsc.components.example_gen import nominal_size, part_of, randomness_for, split_of
+from tfdpsc.components.sources import ModelSource
 from tfdpsc.data.discovery import discover_schema
 from tfdpsc.data.schema import Schema
 from tfdpsc.errors import InputError
@@ -17,17 +18,26 @@ from tfdpsc.privacy.releases import GaussianBudget
 
 
 def schema_of(artifact: Artifact) -> Schema:
-    return Schema.from_json(files.read_json(artifact.path / "schema.json"))
+    stored = files.read_json(artifact.path / "schema.json")
+    return Schema.from_json({key: value for key, value in stored.items() if key != "statistics"})
+
+
+def statistics_of(artifact: Artifact) -> list[Any] | None:
+    """Returns what the model's blank Normalization layers were adapted to, if they were."""
+    return files.read_json(artifact.path / "schema.json").get("statistics")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class SchemaGen(Component):
+    """With a `model`, the same spend also adapts that model's blank Normalization layers."""
+
     OUTPUTS = {"schema": "Schema"}
     ACTIVITY = "Fixing the classes and the encoding"
 
     examples: Annotated[Input, Takes("Examples")]
     budget: Annotated[Input, Takes("Budget")]
     classes: tuple[str, ...] | None = None
+    model: ModelSource | None = None
 
     def spend(self, artifact: Callable[[Input], Artifact]) -> Spend | None:
         budget = budget_of(artifact(self.budget))
@@ -44,10 +54,22 @@ class SchemaGen(Component):
         def discover() -> dict[str, Any]:
             declared, units = declared_of(examples, self.classes), nominal_size(examples, "train")
             train = split_of(examples, "train")
+            share = job.artifact(self.budget)["adaptation_share"] if self.model else 0.0
             try:
-                return discover_schema(train, declared, allowed, units, randomness).to_json()
+                own = allowed.part(1 - share) if 0 < share < 1 else allowed
+                schema = discover_schema(train, declared, own, units, randomness)
+                network = self.model.build(schema) if self.model else None
             except InputError as error:  # A result too: trying until it passes would not be free.
                 return {"failure": str(error)}
+            if network is None:
+                return schema.to_json()
+            from tfdpsc.training.adaptation import noisy_statistics
+
+            paid = (allowed.part(share), units, randomness, job.scratch)
+            return {
+                **schema.to_json(),
+                "statistics": noisy_statistics(network, train, schema, *paid),
+            }
 
         path = job.folders["schema"] / "schema.json"
         if event is None:

@@ -113,7 +113,7 @@ class StudentTrainer(Trainer):
 
         folder, schema = job.folders["model"], schema_of(job.artifact(self.schema))
         budget, labels = budget_of(job.artifact(self.budget)), job.artifact(self.labels)
-        network = self._initial_network(folder / "initial", schema)
+        network = self._initial_network(job, schema)
         records = self._labelled(job.artifact(self.queries).path, labels.path, schema)
         features = compute_features(network.front, records, schema, job.scratch)
         units = units_of(features, records, np.zeros(len(records)), Part(""), schema, self.recipe)

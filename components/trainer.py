@@ -3,7 +3,6 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
@@ -19,7 +18,7 @@ from tfdpsc.components.example_gen import (
     split_of,
     train_positions,
 )
-from tfdpsc.components.schema_gen import schema_of
+from tfdpsc.components.schema_gen import schema_of, statistics_of
 from tfdpsc.components.sources import ModelSource
 from tfdpsc.data import splits
 from tfdpsc.data.records import Records
@@ -117,7 +116,7 @@ class Trainer(Component):
 
         folder, schema = job.folders["model"], schema_of(job.artifact(self.schema))
         budget, team = budget_of(job.artifact(self.budget)), job.chief.team
-        network = self._initial_network(folder / "initial", schema)
+        network = self._initial_network(job, schema)
         own = checkpoints = CheckpointManager(folder / "checkpoints")
         if team.size > 1:
             checkpoints = SharedCheckpoints(own.folder, team)
@@ -178,13 +177,17 @@ class Trainer(Component):
             "public_facts": list(self.model.public_facts()),
         }
 
-    def _initial_network(self, folder: Path, schema: Schema) -> "Network":
+    def _initial_network(self, job: Job, schema: Schema) -> "Network":
         """Builds the network once: checkpoints fit only the frozen weights they grew up with."""
         from tfdpsc.models.network import Network
         from tfdpsc.selection import registry
+        from tfdpsc.training import adaptation
 
+        folder = job.folders["model"] / "initial"
         if not (folder / "network.json").exists():
             network = self.model.build(schema, self.member)
+            if statistics := statistics_of(job.artifact(self.schema)):
+                adaptation.assign(network, statistics)
             if count := registry.extra_outputs(self.training, network.num_classes):
                 network = network.with_extra_outputs(count, self.model.choice.seed)
             network.save(folder)

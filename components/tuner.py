@@ -79,7 +79,7 @@ class Tuner(Trainer):
 
         examples, budget = job.artifact(self.examples), budget_of(job.artifact(self.budget))
         schema, family = schema_of(job.artifact(self.schema)), job.artifact(self.budget)["family"]
-        network = self._initial_network(job.folders["model"] / "initial", schema)
+        network = self._initial_network(job, schema)
         training, validation = (
             self._units(job, network, schema, part)
             for part in tuning.search_parts(part_of(examples, "train"))

@@ -10,7 +10,7 @@ from tfdpsc.models import custom_code, graph, probing
 from tfdpsc.models.safety import cause_of
 
 _OTHER_PRECISIONS = ("mixed_float16", "mixed_bfloat16", "float16", "bfloat16", "float64")
-_LOOKUPS = (keras.layers.StringLookup, keras.layers.IntegerLookup, keras.layers.TextVectorization)
+LOOKUPS = (keras.layers.StringLookup, keras.layers.IntegerLookup, keras.layers.TextVectorization)
 
 
 def copy_model(model: keras.Model, inputs: Any, reset: bool) -> keras.Model:
@@ -86,7 +86,7 @@ def _copy_state(model: keras.Model, copy: keras.Model) -> None:
             target.trainable = source.trainable
         if isinstance(old, keras.layers.Normalization) and old.built:
             new.finalize_state()
-        elif isinstance(old, _LOOKUPS[:2]) and not old._has_input_vocabulary:
+        elif isinstance(old, LOOKUPS[:2]) and not old._has_input_vocabulary:
             weights = old.idf_weights.numpy() if old.output_mode == "tf_idf" else None
             new.set_vocabulary(old.get_vocabulary(), idf_weights=weights)
 
@@ -130,7 +130,7 @@ def _require_resettable(model: keras.Model) -> None:
     problems = []
     for layer in _layers(model):
         constants = [v for v in vars(layer).values() if isinstance(v, keras.initializers.Constant)]
-        if isinstance(layer, (*_LOOKUPS, keras.layers.Discretization)):
+        if isinstance(layer, (*LOOKUPS, keras.layers.Discretization)):
             problems.append(f"{layer.name} holds a vocabulary or bins")
         elif any(np.size(constant.value) > 1 for constant in constants):
             problems.append(f"{layer.name} starts from stored values")

@@ -45,10 +45,18 @@ class GaussianBudget:
 
     def noisy(self, values: np.ndarray, share: float, sensitivity: float = 1.0) -> np.ndarray:
         """Releases `values`, which one record moves by at most `sensitivity` in L2 norm."""
+        self._take(share)
+        return values + self.stddev(share, sensitivity) * self._randomness.normal(values.shape)
+
+    def part(self, share: float) -> "GaussianBudget":
+        """Takes a share out, as a whole budget of its own."""
+        self._take(share)
+        return GaussianBudget(self.stddev(share), self._delta * share, self._randomness)
+
+    def _take(self, share: float) -> None:
         if not 0 < share <= self.share_left + 1e-12:
             raise ValueError(f"A share of {share} was asked for, and {self.share_left} is left.")
         self.share_left -= share
-        return values + self.stddev(share, sensitivity) * self._randomness.normal(values.shape)
 
     def frequent_threshold(self, share: float) -> float:
         """Returns the noisy count that a key needs to pass `frequent`."""

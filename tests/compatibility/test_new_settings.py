@@ -1,0 +1,48 @@
+"""A later release may add settings and change defaults. No finished run may notice."""
+
+import dataclasses
+
+import pytest
+
+from tests.compatibility import runs
+from tests.support import read, tfdpsc
+from tfdpsc.components import settings
+from tfdpsc.components.component import _identity
+from tfdpsc.data.source import Source
+from tfdpsc.launch.main import main
+from tfdpsc.models.choice import ModelChoice
+from tfdpsc.privacy import defaults
+from tfdpsc.selection import candidates
+from tfdpsc.training import recipe
+
+
+@pytest.mark.parametrize("group", [Source, *settings.Settings.groups().values()])
+def test_a_new_field_enters_a_cache_key_only_when_it_is_set(group):
+    wider = dataclasses.make_dataclass("Wider", [("new", float, 0.1)], bases=(group,), frozen=True)
+    given = {"data": "digits"} if group is Source else {}
+    assert (
+        _identity(wider(**given)) == _identity(group(**given)) != _identity(wider(**given, new=0.2))
+    )
+
+
+def change_the_defaults(monkeypatch):
+    monkeypatch.setattr(candidates, "FREE_METHODS", ("sr", "sctd"))
+    monkeypatch.setattr(ModelChoice, "family", lambda *_: "mlp")
+    monkeypatch.setattr(settings, "_WANTED_CALIBRATION_UNITS", 1)
+    monkeypatch.setattr(defaults, "batch_size", lambda *_: 7)
+    monkeypatch.setattr(recipe, "_DRIFT_AND_LARGEST_STEP", {})
+
+
+def test_new_defaults_leave_a_released_run_finished(release, monkeypatch):
+    before = read("arrays/ledger.json")["entries"]
+    change_the_defaults(monkeypatch)
+    assert main(["evaluate", *runs.arguments("arrays")[1:]]) == 0
+    assert read("arrays/ledger.json")["entries"] == before
+
+
+def test_new_defaults_leave_a_run_of_today_finished(quick, monkeypatch):
+    assert tfdpsc("evaluate", **quick) == 0
+    before = read(quick["output_dir"] / "ledger.json")["entries"]
+    change_the_defaults(monkeypatch)
+    assert tfdpsc("evaluate", **quick) == 0
+    assert read(quick["output_dir"] / "ledger.json")["entries"] == before
