@@ -1,14 +1,20 @@
 """`tfdpsc audit`."""
 
 import dataclasses
+import functools
 import json
 import sys
 from pathlib import Path
+from typing import TYPE_CHECKING, cast
 
 from tfdpsc.errors import InputError, UnmetError, require_count, require_fraction
 from tfdpsc.launch.command import Command, Group, Options
 from tfdpsc.privacy.settings import PrivacySettings
 from tfdpsc.training.recipe import Recipe
+
+if TYPE_CHECKING:
+    from tfdpsc.privacy.budget import Budget
+    from tfdpsc.training.measurement import Subject
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,7 +22,8 @@ class Trial:
     """The audit.
 
     Attributes:
-        output_dir: Audit the plan of this finished run, in place of the flags below.
+        output_dir: Audit this finished run's own network, loss and plan, in place of the
+            privacy flags.
         num_examples: The N to plan for.
         canaries: How many to plant. More can prove a larger epsilon.
         confidence: The least chance that the lower bound holds.
@@ -35,39 +42,97 @@ class Trial:
 
 
 def _act(options: Options) -> None:
-    from tfdpsc.components import results
-    from tfdpsc.components.budget_splitter import budget_of
-    from tfdpsc.components.settings import fill
-    from tfdpsc.privacy.budget import split_budget
+    from tfdpsc.privacy.randomness import Randomness
     from tfdpsc.privacy.report import finite_or_none
 
-    trial, recipe = fill(Trial, options), fill(Recipe, options)
-    if trial.output_dir is None:
-        budget = split_budget(fill(PrivacySettings, options), trial.num_examples)
-    else:
-        graph, _ = results.latest(Path(trial.output_dir).expanduser())
-        budget = budget_of(graph.budget)  # type: ignore[arg-type]
-        if budget.aggregation:
-            raise InputError("The audit tests DP-SGD, and this run used PATE. Give another run.")
+    trial, budget, subject = _prepare(options)
+    from tfdpsc.training import measurement
     from tfdpsc.training.audit import audit
 
-    found = audit(budget.plan, budget.delta, trial.canaries, trial.confidence, recipe.engine)
-    claim = budget.epsilon
+    plan, claim, noise, clip = budget.plan, budget.epsilon, None, None
+    if plan.noise_multiplier > 0:
+        noise = measurement.measure_noise(subject, plan, Randomness())
+    if plan.l2_norm_clip is not None:
+        clip = measurement.measure_clipping(subject, plan, Randomness())
+    found = audit(plan, budget.delta, trial.canaries, trial.confidence, subject.recipe.engine)
+    problems = [measured.problem for measured in (noise, clip) if measured and measured.problem]
+    if found.epsilon_lower_bound > claim:
+        problems.append("the canaries show more leakage than is claimed")
+
     if trial.json:
-        result = {**dataclasses.asdict(found), "claimed_epsilon": finite_or_none(claim)}
+        result = {
+            **dataclasses.asdict(found),
+            "claimed_epsilon": finite_or_none(claim),
+            "noise_ratio": noise and finite_or_none(noise.ratio),
+            "clip_ratio": clip and finite_or_none(clip.ratio),
+            "problems": problems,
+        }
         print(json.dumps({"format_version": 1, **result}, indent=2))
     else:
+        network = f"the network of {trial.output_dir}" if trial.output_dir else "a stand-in network"
+        if noise:
+            print(
+                f"Noise in {network}: {noise.ratio:.3f} times the claim, from {noise.samples:,} "
+                f"samples (chance of a false alarm: {measurement.FALSE_ALARM:g})"
+            )
+        if clip:
+            print(f"Clipping in {network}: one unit adds at most {clip.ratio:.4f} clip norms")
         print(f"Guessed {found.correct:,} of {found.guesses:,} canaries' membership right.")
         print(f"Lower bound: ε ≥ {found.epsilon_lower_bound:.3f} (confidence {trial.confidence:g})")
         print(f"Claim: ε ≤ {claim:g}" if budget.private else "Claim: none, NOT PRIVATE")
-    if found.epsilon_lower_bound > claim:
-        raise UnmetError("The trainer leaks more than it claims. Do not use it; report this.")
+    if problems:
+        raise UnmetError(
+            f"The trainer FAILED the audit: {'; '.join(problems)}. Do not use it; report this."
+        )
+
+
+def _prepare(options: Options) -> "tuple[Trial, Budget, Subject]":
+    from tfdpsc.components.settings import fill
+    from tfdpsc.privacy.budget import split_budget
+
+    trial, recipe = fill(Trial, options), fill(Recipe, options)
+    if trial.output_dir is not None:
+        return trial, *_finished_run(Path(trial.output_dir).expanduser())
+    budget = split_budget(fill(PrivacySettings, options), trial.num_examples)
+    from tfdpsc.training.audit import stand_in
+
+    return trial, budget, stand_in(recipe)
+
+
+def _finished_run(folder: Path) -> "tuple[Budget, Subject]":
+    """Returns the budget, with the plan that was really run, and what the first member trained."""
+    from tfdpsc.components import results
+    from tfdpsc.components.artifact import Artifact
+    from tfdpsc.components.budget_splitter import budget_of
+    from tfdpsc.components.settings import fill
+    from tfdpsc.components.trainer import network_of
+    from tfdpsc.privacy.plan import Plan
+
+    graph, settings = results.latest(folder)
+    examples, planned, model = (
+        cast(Artifact, source) for source in (graph.examples, graph.budget, graph.models[0])
+    )
+    budget = dataclasses.replace(budget_of(planned), plan=Plan(**model["plan"]))
+    if budget.aggregation:
+        raise InputError("The audit tests DP-SGD, and this run used PATE. Give another run.")
+    from tfdpsc.selection.registry import make_objective
+    from tfdpsc.training.measurement import Subject
+
+    network, recipe = network_of(model), fill(Recipe, model["recipe"])
+    training = "plain" if budget.search else settings.method.training
+    return budget, Subject(
+        network.head,
+        network.num_classes,
+        functools.partial(make_objective, training, settings.loss, 0, network.num_classes),
+        dataclasses.replace(recipe, engine=model["engine"]),
+        recipe.max_rows_per_group if examples["unit"] == "person" else 1,
+    )
 
 
 COMMAND = Command(
     "audit",
-    "Plants gradient canaries in one run of the real trainer, and bounds epsilon from below. "
-    "It reads no data and spends nothing.",
+    "Measures the real trainer's noise and clipping, and bounds epsilon from below with gradient "
+    "canaries. It reads no data and spends nothing.",
     [
         Group(Trial),
         Group(PrivacySettings, without=("insecure_seed",)),

@@ -170,11 +170,3 @@ def test_the_audit_catches_too_little_noise(monkeypatch):
     normal = Randomness.normal
     monkeypatch.setattr(Randomness, "normal", lambda *a: normal(*a) / 10)
     assert audited().epsilon_lower_bound > 2.0
-
-
-def test_the_audit_command_catches_a_trainer_without_clipping(monkeypatch, capsys):
-    assert support.tfdpsc("audit", steps=30, batch_size=3000) == 0
-    make = loop.make_engine
-    monkeypatch.setattr(loop, "make_engine", lambda n, m, f, _, **k: make(n, m, f, None, **k))
-    assert support.tfdpsc("audit", steps=30, batch_size=3000) == 3
-    assert "leaks more than it claims" in capsys.readouterr().err

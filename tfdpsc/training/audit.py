@@ -19,6 +19,7 @@ from tfdpsc.privacy.plan import Plan
 from tfdpsc.privacy.randomness import Randomness
 from tfdpsc.training import loop
 from tfdpsc.training.checkpoints import CheckpointManager
+from tfdpsc.training.measurement import Subject
 from tfdpsc.training.objective import Objective
 from tfdpsc.training.recipe import Recipe
 from tfdpsc.training.units import Units
@@ -44,6 +45,12 @@ class _RaiseOwnOutput(Objective):
 
     def statistic(self, outputs: np.ndarray) -> np.ndarray:
         return np.zeros(outputs.shape[:-1])
+
+
+def stand_in(recipe: Recipe) -> Subject:
+    """Returns a small network to measure, for an audit that is given no run."""
+    layers = [keras.Input((32,)), keras.layers.Dense(32, "tanh"), keras.layers.Dense(10)]
+    return Subject(keras.Sequential(layers), 10, lambda rows: _RaiseOwnOutput(), recipe)
 
 
 def audit(

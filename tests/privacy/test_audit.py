@@ -1,0 +1,134 @@
+"""`tfdpsc audit` fails a trainer whose noise or clipping is not what it claims."""
+
+import json
+import shutil
+import tarfile
+
+import keras
+import pytest
+
+from tests.support import ROOT, read, tfdpsc
+from tfdpsc.privacy.plan import Plan
+from tfdpsc.privacy.randomness import Randomness
+from tfdpsc.selection.cross_entropy import CrossEntropy
+from tfdpsc.training import loop, measurement
+from tfdpsc.training.audit import stand_in
+from tfdpsc.training.optimizer import PrivateOptimizer
+from tfdpsc.training.recipe import Recipe
+
+PLAN = Plan(0.1, 30, 0.5, 2.0, 100.0)
+
+
+def noise(plan=PLAN):
+    return measurement.measure_noise(stand_in(Recipe()), plan, Randomness("0"))
+
+
+def scale_noise(monkeypatch, factor):
+    normal = Randomness.normal
+    monkeypatch.setattr(Randomness, "normal", lambda *a: normal(*a) * factor)
+
+
+def scale_clip(monkeypatch, factor):
+    make = loop.make_engine
+    monkeypatch.setattr(
+        loop, "make_engine", lambda n, m, f, c, **k: make(n, m, f, factor and c * factor, **k)
+    )
+
+
+@pytest.mark.parametrize(
+    "plan",
+    [
+        Plan(0.1, 30, 0.5, 2.0, 100.0, sampling="fixed"),
+        Plan(0.1, 30, 0.5, 2.0, 100.0, 0.2, "shuffle", 0.5, 0.1),
+    ],
+)
+def test_the_right_noise_passes(plan):
+    found = noise(plan)
+    assert (found.problem, found.ratio) == (None, pytest.approx(1, abs=0.03))
+
+
+@pytest.mark.parametrize("factor", [0.9, 0.5])
+def test_too_little_noise_fails(monkeypatch, factor):
+    scale_noise(monkeypatch, factor)
+    found = noise()
+    assert found.ratio == pytest.approx(factor, abs=0.03)
+    assert "noise on the weights" in found.problem
+
+
+def test_noise_that_repeats_fails(monkeypatch):
+    normal = Randomness.normal
+    monkeypatch.setattr(Randomness, "normal", lambda _, shape: normal(Randomness("1"), shape))
+    assert noise().problem
+
+
+def test_one_small_variable_without_noise_fails(monkeypatch):
+    step = PrivateOptimizer.step
+
+    def spare_last_bias(self, *arguments):
+        step(self, *arguments)
+        self._model.trainable_variables[-1].assign([0.0] * 10)
+
+    monkeypatch.setattr(PrivateOptimizer, "step", spare_last_bias)
+    assert "bias is 0.000 times" in noise().problem
+
+
+@pytest.mark.parametrize(("factor", "least"), [(1.02, 1.019), (None, 1000)])
+def test_a_loose_or_missing_clip_fails(monkeypatch, factor, least):
+    scale_clip(monkeypatch, factor)
+    found = measurement.measure_clipping(stand_in(Recipe()), PLAN, Randomness("0"))
+    assert found.ratio > least
+    assert "moved the summed gradient" in found.problem
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["float32", "mixed_float16", "mixed_bfloat16"])
+def test_tokens_dropout_and_constraints_raise_no_false_alarm(precision):
+    layers = keras.layers
+    keras.utils.set_random_seed(0)
+    last = layers.Dense(3, kernel_constraint="max_norm", kernel_regularizer="l2")
+    hidden = [layers.Embedding(50, 16), layers.Flatten(), layers.Dense(16), layers.Dropout(0.5)]
+    model = keras.Sequential([keras.Input((4,)), *hidden, last])
+    recipe = Recipe(precision=precision)
+    subject = measurement.Subject(model, 3, lambda rows: CrossEntropy(3), recipe, 3)
+    for measure in (measurement.measure_noise, measurement.measure_clipping):
+        assert measure(subject, PLAN, Randomness("0")).problem is None
+
+
+@pytest.mark.slow
+def test_the_command_passes_the_trainer_and_fails_a_broken_one(monkeypatch, capsys):
+    flags = {"steps": 30, "batch_size": 3000}
+    assert tfdpsc("audit", **flags) == 0
+    scale_noise(monkeypatch, 0.9)
+    scale_clip(monkeypatch, None)
+    assert tfdpsc("audit", **flags) == 3
+    shown = capsys.readouterr().err
+    assert all(words in shown for words in ("the noise on", "the clip norm", "the canaries show"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "objective", "outputs", "rows"),
+    [("people", "SelfAdaptiveTraining", 3, 4), ("tuned", "CrossEntropy", 3, 1)],
+)
+def test_a_folders_own_run_is_audited_without_its_data(
+    tmp_path, monkeypatch, capsys, name, objective, outputs, rows
+):
+    with tarfile.open(ROOT / "tests/compatibility/frozen/feddd52.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="tar")
+    out, train, runs = tmp_path / name, loop.train, []
+    for split in out.glob("pipeline/ExampleGen/examples/*/Split-*"):
+        shutil.rmtree(split)
+    ledger, summary = read(out / "ledger.json"), read(out / "summary.json")
+    monkeypatch.setattr(loop, "train", lambda *a: runs.append(a) or train(*a))
+    scale_noise(monkeypatch, 0.9)
+
+    assert tfdpsc("audit", output_dir=out, canaries=100, json=True) == 3
+    result = json.loads(capsys.readouterr().out)
+    assert result["noise_ratio"] == pytest.approx(0.9, abs=0.045)
+    assert result["clip_ratio"] == pytest.approx(1, abs=1e-3)
+    model, units, loss, plan, recipe = runs[0][:5]
+    assert (type(loss).__name__, model.output_shape[-1]) == (objective, outputs)
+    assert (units.rows_per_unit, recipe.engine) == (rows, summary["training"]["engine"])
+    for field in ("noise_multiplier", "l2_norm_clip", "sampling_prob"):
+        assert getattr(plan, field) == getattr(runs[2][3], field) == summary["privacy"][field]
+    assert read(out / "ledger.json") == ledger
