@@ -73,9 +73,13 @@ def _compare_schemes(budget: "Budget") -> None:
     terminal.show_table(
         ["Sampling", "Adjacency", *comparison.COLUMNS],
         (
-            [name, "replace" if name == "fixed" else "add/remove", *row]
+            [name, "replace one" if name == "fixed" else "zero out one", *row]
             for name, row in rows.items()
         ),
+    )
+    print(
+        "\nN is public, so a neighbouring data set has one record replaced, or its contribution "
+        "zeroed out.\npld has no figure of its own for fixed batches, or above ε = 200."
     )
 
 

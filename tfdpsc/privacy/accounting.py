@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import dp_accounting
 import numpy as np
 from dp_accounting.rdp import rdp_privacy_accountant
+from scipy import special
 
 from tfdpsc.errors import InputError, require_choice, require_fraction, require_positive
 from tfdpsc.privacy import tf_privacy
@@ -47,20 +48,50 @@ def total_epsilon(spends: Iterable[Spend], delta: float, accountant: str = "rdp"
     require_common_total(spends)
     if any(_lacks_noise(spend.event) for spend in spends):
         return math.inf
-    by_partition = collections.defaultdict(list)
-    for spend in spends:
-        by_partition[spend.part.partition].append(spend)
-    fates = [_fates(group) for group in by_partition.values()]
-    if len(fates) <= 1 or math.prod(map(len, fates)) <= _MOST_COMBINATIONS:
-        return max(
-            epsilon_of(itertools.chain(*combination), delta, accountant)
-            for combination in itertools.product(*fates)
-        )
-    # Too many to list: take each partition's worst Rényi divergence at every order.
-    delta -= sum(max(sum(event.delta for event in fate) for fate in group) for group in fates)
+    if combinations := _combinations(spends):
+        return max(epsilon_of(events, delta, accountant) for events in combinations)
     orders = _MOMENTS_ORDERS if accountant == "moments" else _RDP_ORDERS
-    curve = np.sum([np.max([_curve(fate, orders) for fate in group], 0) for group in fates], 0)
-    return _round_up(_convert(curve, orders, delta)) if delta > 0 else math.inf
+    curve, own_delta = _worst_curve(spends, orders)
+    return _round_up(_convert(curve, orders, delta - own_delta)) if delta > own_delta else math.inf
+
+
+def pld_falls_back(spends: Sequence[Spend], delta: float) -> bool:
+    """Says whether the `pld` total is finite, and takes the Rényi bound for some unit.
+
+    It does so above ε = 200, for events other than Poisson-sampled Gaussians, and for a ledger
+    with many split keys. Whoever shows that total must say so.
+    """
+    if not 0 < total_epsilon(spends, delta, "pld") < math.inf:
+        return False
+    combinations = _combinations(spends)
+    return not combinations or any(
+        epsilon_of(events, delta, "pld") == epsilon_of(events, delta, "rdp")
+        for events in combinations
+    )
+
+
+def replace_one_epsilon(spends: Sequence[Spend], delta: float, accountant: str = "rdp") -> float:
+    """Returns an ε at `delta` for replacing one unit by another, or infinity if none is found.
+
+    Spends under replace-one adjacency give their own total. For the others, a replacement is two
+    steps: zero one unit out, and put the other in its place. By group privacy, (e, d) for one step
+    gives (2e, (1 + exp(e))·d) for two. This finds the least e that the Rényi curves allow at
+    d = delta / (1 + exp(e)). The events' own δ must fit into d, so there may be none.
+    """
+    total = total_epsilon(spends, delta, accountant)
+    if not 0 < total < math.inf or spends[0].event.replace_one:
+        return total
+    curve, own_delta = _worst_curve(spends, _RDP_ORDERS)
+    allowed = 0.0
+    for _ in range(1000):  # Rises to the least fixed point, and ends just above it.
+        left = delta * special.expit(-allowed) - own_delta
+        if left <= 0:
+            break
+        needed = _convert(curve, _RDP_ORDERS, left)
+        if needed <= allowed:
+            return _round_up(2 * allowed)
+        allowed = needed + 1e-8
+    return math.inf
 
 
 def require_common_total(spends: Sequence[Spend]) -> None:
@@ -76,7 +107,7 @@ def require_common_total(spends: Sequence[Spend]) -> None:
 def require_one_adjacency(events: Iterable[Event]) -> None:
     if len({event.replace_one for event in events}) > 1:
         raise InputError(
-            "Spends under add-or-remove adjacency (--sampling=poisson or shuffle) and under "
+            "Spends under zero-out adjacency (--sampling=poisson or shuffle) and under "
             "replace-one adjacency (--sampling=fixed) have no common total. Keep to the sampling "
             "that the ledger began with, or use another output folder and ledger."
         )
@@ -118,6 +149,28 @@ def least_noise(suffices: Callable[[float], bool]) -> float | None:
         middle = math.sqrt(low * high)
         low, high = (low, middle) if suffices(middle) else (middle, high)
     return high
+
+
+def _fates_by_partition(spends: Sequence[Spend]) -> list[set[tuple[Event, ...]]]:
+    by_partition = collections.defaultdict(list)
+    for spend in spends:
+        by_partition[spend.part.partition].append(spend)
+    return [_fates(group) for group in by_partition.values()]
+
+
+def _combinations(spends: Sequence[Spend]) -> list[tuple[Event, ...]]:
+    """Lists all that one unit can meet under all split keys, or nothing if that is too much."""
+    fates = _fates_by_partition(spends)
+    if len(fates) > 1 and math.prod(map(len, fates)) > _MOST_COMBINATIONS:
+        return []
+    return [tuple(itertools.chain(*combination)) for combination in itertools.product(*fates)]
+
+
+def _worst_curve(spends: Sequence[Spend], orders: tuple[float, ...]) -> tuple[np.ndarray, float]:
+    """Sums each partition's worst Rényi divergence at every order, and its worst own δ."""
+    fates = _fates_by_partition(spends)
+    curve = np.sum([np.max([_curve(fate, orders) for fate in group], 0) for group in fates], 0)
+    return curve, sum(max(sum(event.delta for event in fate) for fate in group) for group in fates)
 
 
 def _fates(spends: Sequence[Spend]) -> set[tuple[Event, ...]]:

@@ -16,9 +16,9 @@ def _epsilon(budget: Budget, sampling: str, column: str, steps: int) -> float | 
     event = dataclasses.replace(event, steps=event.steps * budget.runs)
     if column == "advanced composition":
         return accounting.advanced_composition(event, budget.delta)
-    if (sampling, column) == ("fixed", "pld"):
-        return None
-    return accounting.epsilon_of([event], budget.delta, column)
+    epsilon = accounting.epsilon_of([event], budget.delta, column)
+    is_renyi = column == "pld" and epsilon == accounting.epsilon_of([event], budget.delta, "rdp")
+    return None if is_renyi else epsilon
 
 
 def table(budget: Budget) -> dict[str, list[float | None]]:
@@ -33,4 +33,4 @@ def growth(budget: Budget) -> tuple[list[int], dict[str, list[float]]]:
     own = budget.plan.sampling
     lines = [(own, c) for c in COLUMNS] + [(name, "rdp") for name in SAMPLERS if name != own]
     curves = {f"{s}, {c}": [_epsilon(budget, s, c, n) for n in steps] for s, c in lines}
-    return steps, {name: [e or 0.0 for e in found] for name, found in curves.items() if found[0]}
+    return steps, {name: [e or np.nan for e in found] for name, found in curves.items() if found[0]}

@@ -10,15 +10,15 @@ from tfdpsc.errors import InputError, require_count, require_fraction, require_p
 
 @dataclasses.dataclass(frozen=True)
 class Gaussian:
-    """`steps` Gaussian mechanisms, each on its own sample. Adding a unit moves each by at most 1.
+    """`steps` Gaussian mechanisms, each on its own sample. A unit adds at most 1 to each.
 
     Attributes:
         noise_multiplier: σ. Zero stands for a use of the data without privacy.
         sampling_prob: Each unit's chance to take part in one step.
         steps: How many there are.
         delta: The chance that a thresholded release shows a key that one unit alone holds.
-        replace_one: Whether neighbouring data sets differ by replacing a unit, and not by adding
-            or removing one. Samples then have a fixed size, and a release moves by up to 2.
+        replace_one: Whether neighbouring data sets differ by replacing a unit, and not by zeroing
+            one out. Samples then have a fixed size, and a release moves by up to 2.
     """
 
     KIND: ClassVar[str] = "gaussian"

@@ -15,16 +15,18 @@ from tfdpsc import files
 from tfdpsc.privacy import accounting, tf_privacy
 from tfdpsc.privacy.budget import Budget
 from tfdpsc.privacy.events import BestOf, Spend
-from tfdpsc.privacy.report_text import render_text
+from tfdpsc.privacy.report_text import name_accountant, render_text
 from tfdpsc.privacy.settings import ACCOUNTANTS
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 REPORT_PATH = "assets.extra/privacy.json"
 TEXT_PATH = "assets.extra/privacy.txt"
 _PACKAGES = ("tensorflow", "keras", "tensorflow-privacy", "dp-accounting", "numpy", "cryptography")
-_NOT_COVERED = (
-    "summary.json, report.html, pipeline/ and the terminal's output, which hold exact figures "
-    "and are for the data's owner only",
+# Verification requires these of the present format, so a change needs a new format version.
+NOT_COVERED = (
+    "summary.json, report.html, ledger.json, pipeline/ and the terminal's output, which hold "
+    "exact figures, times or paths, and are for the data's owner only",
+    "the dates that the file system gives to files",
     "settings, models or data chosen by hand after looking at the data or at test results",
     "uses of the same data that are not in this ledger",
     "whether input was refused as malformed, and how long the run took",
@@ -43,6 +45,8 @@ class Privacy:
         ledger_epsilon: Adds the ledger's other spends. None if one of them had no privacy.
         steps: Charged for each run.
         runs: How many runs compose on the same unit.
+        renyi_fallback: Whether the accountant is `pld`, and either ε rests on the Rényi bound
+            because `pld` cannot count those spends.
     """
 
     private: bool
@@ -56,6 +60,7 @@ class Privacy:
     l2_norm_clip: float | None
     expected_batch_size: float | None
     runs: int
+    renyi_fallback: bool = False
 
     @classmethod
     def of(cls, budget: Budget, epsilon: float, ledger_epsilon: float) -> "Privacy":
@@ -72,12 +77,16 @@ class Privacy:
             l2_norm_clip=plan.l2_norm_clip if plan else None,
             expected_batch_size=plan.expected_batch_size if plan else None,
             runs=budget.runs,
+            renyi_fallback=budget.accountant == "pld"
+            and budget.private
+            and budget.epsilon == dataclasses.replace(budget, accountant="rdp").epsilon,
         )
 
     def __str__(self) -> str:
         if not self.private:
             return "NOT PRIVATE: this model has no privacy guarantee."
-        text = f"ε = {self.epsilon:g} at δ = {self.delta:g} ({self.accountant} accountant)"
+        accountant = name_accountant(self.accountant, self.renyi_fallback)
+        text = f"ε = {self.epsilon:g} at δ = {self.delta:g} ({accountant})"
         if self.ledger_epsilon is None:
             return f"{text}; the ledger also holds a run that is NOT PRIVATE"
         if self.ledger_epsilon != self.epsilon:
@@ -114,17 +123,21 @@ def build_report(
     """
     epsilons = {name: accounting.total_epsilon(spends, budget.delta, name) for name in ACCOUNTANTS}
     total = accounting.total_epsilon([*spends, *other_spends], budget.delta, budget.accountant)
-    privacy = Privacy.of(budget, epsilons[budget.accountant], total)
-    change = "replace" if budget.calibration.replace_one else "add or remove"
+    privacy = dataclasses.replace(
+        Privacy.of(budget, epsilons[budget.accountant], total),
+        renyi_fallback=renyi_fallback(spends, other_spends, budget.delta, budget.accountant),
+    )
+    replace_one = accounting.replace_one_epsilon(spends, budget.delta, budget.accountant)
     sampler = None if budget.aggregation else budget.plan.sampling
-    not_covered = list(_NOT_COVERED)
+    not_covered = list(NOT_COVERED)
     if unit == "record":
         not_covered.append("a person with several records, whose loss grows with their number")
     return {
         "privacy": dataclasses.asdict(privacy),
         "target_epsilon": budget.target_epsilon,
         "unit": unit,
-        "adjacency": f"{change} one {unit}",
+        "adjacency": adjacency(unit, budget.calibration.replace_one),
+        "replace_one_epsilon": finite_or_none(replace_one),
         "sampler": sampler,
         "num_examples": num_units,
         "training": {
@@ -140,9 +153,10 @@ def build_report(
         "spends": [spend.to_json() for spend in spends],
         "other_spends": [spend.to_json() for spend in other_spends],
         "epsilon_by_accountant": {name: finite_or_none(e) for name, e in epsilons.items()},
-        "tensorflow_privacy_statement": statement(privacy, sampler, spends),
+        "pld_falls_back": accounting.pld_falls_back(spends, budget.delta),
+        "tensorflow_privacy_statement": excerpt(statement(privacy, sampler, spends), unit),
         "selection": selection,
-        "public": [f"N = {num_units}, the number of {_plural(unit)}", *public],
+        "public": [size_fact(num_units, unit), *public],
         "not_covered": not_covered,
         "versions": {
             "tfdpsc": tfdpsc.__version__,
@@ -152,8 +166,36 @@ def build_report(
     }
 
 
-def _plural(unit: str) -> str:
-    return "people" if unit == "person" else "records"
+def adjacency(unit: str, replace_one: bool) -> str:
+    """Names how neighbouring data sets differ. N is public, so both have N units."""
+    return f"replace one {unit}" if replace_one else f"zero out one {unit}"
+
+
+def size_fact(num_units: int, unit: str) -> str:
+    """Returns the sentence that declares N public."""
+    return f"N = {num_units}, the number of {'people' if unit == 'person' else 'records'}"
+
+
+def renyi_fallback(
+    spends: Sequence[Spend], other_spends: Sequence[Spend], delta: float, accountant: str
+) -> bool:
+    """Returns `Privacy.renyi_fallback` for a model's spends and the rest of its ledger."""
+    return accountant == "pld" and any(
+        accounting.pld_falls_back(group, delta) for group in (spends, [*spends, *other_spends])
+    )
+
+
+def excerpt(whole: str | None, unit: str) -> str | None:
+    """Keeps the lines of tensorflow-privacy's statement that apply to this trainer.
+
+    The rest is about shuffled batches, and about users with several examples. Where the unit is a
+    person, each of its examples is a whole person, and its opening would deny that.
+    """
+    if whole is None:
+        return None
+    opening, scope, figures, *_ = whole.split("\n\n")
+    poisson = "\n".join(line for line in figures.splitlines() if "once per epoch" not in line)
+    return "\n\n".join([scope, poisson] if unit == "person" else [opening, scope, poisson]) + "\n"
 
 
 def statement(privacy: Privacy, sampler: str | None, spends: Sequence[Spend]) -> str | None:
@@ -194,7 +236,7 @@ def seal(report: Mapping[str, Any], model_dir: Path | None = None) -> dict[str, 
     sealed = {"format_version": FORMAT_VERSION, **report, "files": {}}
     if model_dir is not None:
         (model_dir / TEXT_PATH).parent.mkdir(exist_ok=True)
-        (model_dir / TEXT_PATH).write_text(render_text(report), encoding="utf-8")
+        (model_dir / TEXT_PATH).write_text(render_text(sealed), encoding="utf-8")
         sealed["files"] = shipped_hashes(model_dir)
     sealed["checksum"] = checksum(sealed)
     if model_dir is not None:

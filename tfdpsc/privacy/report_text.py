@@ -1,4 +1,8 @@
-"""The privacy report as plain text."""
+"""The privacy report as plain text.
+
+Verification renders a shipped report again and compares the bytes. So the text of a released
+format never changes: new words need a new key in the report, or a new format version.
+"""
 
 import textwrap
 from collections.abc import Iterable, Mapping
@@ -12,10 +16,27 @@ _SAMPLERS = {
     "fixed": "Batches of one size, without replacement,",
     "shuffle": "Shuffled epochs, with no amplification,",
 }
+# Format 1 could declare a random part of the private file public, in these words.
+_UNPROTECTED = "the {} split: its records have NO protection"
+
+
+def name_accountant(accountant: str, renyi_fallback: bool) -> str:
+    """Names the accountant behind a figure, and any bound that stood in for it."""
+    return f"{accountant} accountant" + (", falling back on rdp" if renyi_fallback else "")
+
+
+def exclusions(report: Mapping[str, Any]) -> list[str]:
+    """Returns a sentence for each split whose protection was taken off."""
+    return [
+        f"The stated ε does NOT cover the records of the {split} split, which was declared "
+        "public. If it was drawn from the private file, any record may be among them."
+        for split in ("calibration", "test")
+        if _UNPROTECTED.format(split) in report["public"]
+    ]
 
 
 def render_text(report: Mapping[str, Any]) -> str:
-    """Says in words what `privacy.json` holds."""
+    """Says in words what a sealed `privacy.json` holds."""
     sections = {
         "Guarantee": _guarantee(report),
         "Training": _training(report),
@@ -37,12 +58,20 @@ def render_text(report: Mapping[str, Any]) -> str:
         if bullets:
             blocks.append("\n".join([title, *bullets]))
     if statement := report["tensorflow_privacy_statement"]:
-        blocks.append(
-            "tensorflow-privacy's statement on the training steps alone. Batches here are true\n"
-            "Poisson samples, so its Poisson line is the one that applies.\n\n"
-            + textwrap.indent(statement.rstrip(), "    ")
-        )
+        blocks.append(f"{_preface(report)}\n\n{textwrap.indent(statement.rstrip(), '    ')}")
     return "\n\n".join(blocks) + "\n"
+
+
+def _preface(report: Mapping[str, Any]) -> str:
+    if report["format_version"] == 1:
+        return (
+            "tensorflow-privacy's statement on the training steps alone. Batches here are true\n"
+            "Poisson samples, so its Poisson line is the one that applies."
+        )
+    return (
+        "From tensorflow-privacy's statement on the training steps alone. Each of its examples is\n"
+        f"one {report['unit']}, and its assumption (*) holds: batches are true Poisson samples."
+    )
 
 
 def _epsilon(value: float | None) -> str:
@@ -54,13 +83,34 @@ def _guarantee(report: Mapping[str, Any]) -> list[str]:
     if not privacy["private"]:
         cause = "a seeded generator" if report["training"]["insecure_seed"] else "no noise"
         return [f"None. This model was trained with {cause}, and may reveal its training data."]
-    by_accountant = report["epsilon_by_accountant"].items()
-    return [
+    accountant = name_accountant(privacy["accountant"], privacy.get("renyi_fallback", False))
+    figures = [f"{name} {_epsilon(e)}" for name, e in report["epsilon_by_accountant"].items()]
+    claim = (
         f"This model is differentially private with ε = {privacy['epsilon']:g} and "
-        f"δ = {privacy['delta']:g} ({privacy['accountant']} accountant).",
-        f"Unit of privacy: one {report['unit']}. Adjacency: {report['adjacency']}.",
+        f"δ = {privacy['delta']:g} ({accountant})."
+    )
+    unit = f"Unit of privacy: one {report['unit']}. Adjacency: {report['adjacency']}."
+    totals = [
         f"With all other spends in its ledger, ε is {_epsilon(privacy['ledger_epsilon'])}.",
-        "ε by accountant: " + ", ".join(f"{name} {_epsilon(e)}" for name, e in by_accountant) + ".",
+        f"ε by accountant: {', '.join(figures)}.",
+    ]
+    if report["format_version"] == 1:
+        return [claim, unit, *totals]
+    if report["pld_falls_back"]:
+        totals[-1] += " pld cannot count all of these spends, and falls back on rdp for those."
+    return [claim, *exclusions(report), unit, *_neighbours(report), *totals]
+
+
+def _neighbours(report: Mapping[str, Any]) -> list[str]:
+    if report["sampler"] == "fixed":
+        return []
+    unit, epsilon = report["unit"], report["replace_one_epsilon"]
+    bound = "no ε was found" if epsilon is None else f"ε is at most {epsilon:g}"
+    return [
+        f"N is public. The claim compares this data with the same data in which one {unit} still "
+        "counts in N and contributes nothing else.",
+        f"For replacing one {unit} by any other, {bound} at the same δ (by group privacy, from "
+        "the Rényi curves).",
     ]
 
 
