@@ -39,7 +39,7 @@ def shipped(released, tmp_path, monkeypatch):
         if version == 2:
             with open_folder(out) as runner:
                 fresh = results.privacy_report(runner, results.latest(out)[0])
-            fresh["model_keras_sha256"] = files.sha256_of(out / "model.keras")
+            fresh["model_keras_sha256"] = files.sha256_of(out / "model.keras")  # The old file.
             files.write_json(out / "privacy.json", report.seal(fresh, out / "serving/1"))
         return out / "serving/1"
 
@@ -85,6 +85,7 @@ FORGERIES = [
     ("arrays", section("privacy", accountant="pld"), "epsilon is given as"),
     ("tuned", section("privacy", accountant="pld"), "headline names the pld"),
     ("scatter", lambda r: r["spends"].pop(0), "classes are neither"),
+    ("people", lambda r: r["public"].pop(4), "encodings are neither"),
     ("scatter", part(0, low=2.0, high=3.0), "discovery spend is on the wrong part"),
     ("scatter", event(0, delta=0.0), "δ of its threshold"),
     ("ensemble", section("training", partitioned=False), "one training split"),

@@ -174,14 +174,18 @@ def _release_problems(stored: Mapping[str, Any], spends: list[Spend], split: Par
 
 
 def _may_calibrate(part: Part, split: Part, public: list[str]) -> bool:
-    """Says whether calibration on `part` is charged in sequence, or in parallel with a reason."""
-    if part.low == 0 and part.high >= (split.high if part.partition == split.partition else 1):
-        return True
+    """Says whether `part` is the split after training, or held-out data that is declared so.
+
+    Held-out data lies beyond 1, and reaches back over the splits that it may repeat.
+    """
     if part.partition != split.partition:
         return False
-    if part.low >= 1:  # Data of its own, which the report must declare to share no unit.
-        return any("calibration" in fact and "shares no" in fact for fact in public)
-    return part.low == split.high and part.high <= 1
+    if part.high <= 1:
+        return part.low == split.high
+    declared = [fact for fact in public if "held-out calibration" in fact]
+    if part.low >= 1:
+        return any("shares no" in fact for fact in declared)
+    return bool(declared) and not 0 < part.low < split.high
 
 
 def _unpaid_problems(stored: Mapping[str, Any], purposes: set[str]) -> Iterator[str]:
@@ -191,6 +195,9 @@ def _unpaid_problems(stored: Mapping[str, Any], purposes: set[str]) -> Iterator[
     has_classes = any("class names" in fact or "model's architecture" in fact for fact in public)
     if not has_classes and "schema discovery" not in purposes:
         yield "the classes are neither declared public nor paid for by schema discovery"
+    has_encodings = "the column names" not in public or any("schema" in fact for fact in public)
+    if not has_encodings and "schema discovery" not in purposes:
+        yield "the columns' encodings are neither declared public nor paid for by schema discovery"
     if selection is None:
         return
     is_public = any("calibration" in fact and "NO protection" in fact for fact in public)
