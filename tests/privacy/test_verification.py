@@ -184,6 +184,22 @@ def test_public_calibration_data_from_its_own_file_takes_nothing_from_the_claim(
     assert "NOT cover" not in capsys.readouterr().out
 
 
+def test_calibration_charged_in_sequence_verifies_with_a_warning(shipped, monkeypatch, capsys):
+    build = report.build_report
+
+    def repeating(budget, spends, others, **facts):
+        training, calibration = spends
+        whole = Part(training.part.partition, 0.0, 2.0)
+        facts["public"].append("the size of the held-out calibration set, and that it repeats")
+        return build(
+            budget, [training, Spend("calibration", calibration.event, whole)], [], **facts
+        )
+
+    monkeypatch.setattr(report, "build_report", repeating)
+    assert tfdpsc("verify", model_dir=shipped("arrays")) == 0
+    assert "ε is above its target of 3" in capsys.readouterr().out
+
+
 @pytest.mark.slow
 def test_verify_imports_no_tensorflow(shipped):
     code = (

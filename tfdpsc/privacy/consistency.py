@@ -79,8 +79,12 @@ def _claim_problems(
         yield "`private` contradicts epsilon"
     if privacy.private and stored["training"]["insecure_seed"]:
         yield "it is called private, but its noise was seeded"
-    if target is not None and not (privacy.epsilon or 0) <= target:
-        yield "epsilon is above its target"
+    if privacy.private and target is not None:
+        # Held-out data that repeats the training data is charged on top of the target.
+        planned = [spend for spend in spends if spend.part.low > 0 or spend.part.high <= 1]
+        spent = accounting.total_epsilon(planned, privacy.delta, privacy.accountant)
+        if not spent <= target * (1 + _TOLERANCE):
+            yield "epsilon is above its target"
     if not 0 < privacy.delta * size < 1:
         yield "delta is not below 1/N"
     if report.size_fact(size, unit) not in stored["public"]:

@@ -110,6 +110,10 @@ def warnings(stored: Mapping[str, Any]) -> list[str]:
     if not stored["privacy"]["private"]:
         return ["The model is NOT PRIVATE."]
     found = report_text.exclusions(stored)
+    if (target := stored["target_epsilon"]) and stored["privacy"]["epsilon"] > target:
+        found.append(
+            f"ε is above its target of {target:g}. See the held-out data under 'Taken as public'."
+        )
     if stored["format_version"] == 1:
         found.append(
             "This report has format 1. The bytes of such an export can hold counters and dates "

@@ -143,7 +143,7 @@ class _Neighbours(Units):
             twin, self._twin = self._twin, None
             return twin
         # Below 2, so that they are also valid token ids.
-        self._values.flat = 1.99 * randomness.uniform(self._values.size)
+        self._values[:] = 1.99 * randomness.uniform(self._values.size).reshape(self._values.shape)
         self.labels[:] = self._num_classes * randomness.uniform(len(self.labels))
         batch = super().batch(units, objective, progress, randomness)
         batch = dataclasses.replace(batch, row_weights=batch.row_weights * next(self._gains))
