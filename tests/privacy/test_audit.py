@@ -12,7 +12,7 @@ from tfdpsc.privacy.plan import Plan
 from tfdpsc.privacy.randomness import Randomness
 from tfdpsc.selection.cross_entropy import CrossEntropy
 from tfdpsc.training import loop, measurement
-from tfdpsc.training.audit import stand_in
+from tfdpsc.training.audit import audit, stand_in
 from tfdpsc.training.optimizer import PrivateOptimizer
 from tfdpsc.training.recipe import Recipe
 
@@ -78,6 +78,11 @@ def test_a_loose_or_missing_clip_fails(monkeypatch, factor, least):
     found = measurement.measure_clipping(stand_in(Recipe()), PLAN, Randomness("0"))
     assert found.ratio > least
     assert "moved the summed gradient" in found.problem
+
+
+def test_canaries_are_found_in_fixed_batches_that_were_planned_for_more_units():
+    plan = Plan(0.5, 10, 1.0, 0.1, 5000.0, sampling="fixed")
+    assert audit(plan, 1e-5, 400, 0.95, "auto", Randomness("0")).epsilon_lower_bound > 2
 
 
 @pytest.mark.slow

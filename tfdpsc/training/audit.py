@@ -65,6 +65,12 @@ def audit(
     randomness, side = randomness or Randomness(), math.ceil(math.sqrt(canaries))
     is_member = randomness.coins(side**2, 0.5)
     feature, label = np.divmod(np.flatnonzero(is_member), side)
+    if plan.sampling == "fixed":
+        # Blank units replace the absent canaries, and the batch shrinks with the data to keep q.
+        count = max(side**2, math.ceil(2 / plan.sampling_prob))
+        blanks = (0, count - len(label))
+        feature, label = np.pad(feature, blanks), np.pad(label, blanks, constant_values=-1)
+        plan = dataclasses.replace(plan, expected_batch_size=math.floor(count * plan.sampling_prob))
     features = np.eye(side, dtype=np.float32)[feature] * _OVERSHOOT * (plan.l2_norm_clip or 1.0)
     layer = keras.layers.Dense(side, use_bias=False, kernel_initializer="zeros")
     model = keras.Sequential([keras.Input((side,)), layer])
