@@ -2,7 +2,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from keras import layers
+from keras import layers, ops
 
 from tfdpsc.errors import InputError
 from tfdpsc.models.safety import find_problems
@@ -94,6 +94,47 @@ def test_scaling_by_the_number_of_rows_is_found():
 def test_mixing_by_bare_operations_in_a_nested_model_is_found():
     x = keras.Input((6,))
     assert find_problems(around(keras.Model(x, x - keras.ops.mean(x, axis=0))))
+
+
+BATCH_WIDE = {
+    "max": lambda x: x / ops.max(x),
+    "min": lambda x: x - ops.min(x),
+    "mean": lambda x: x - ops.mean(x),
+    "std": lambda x: x / ops.std(x),
+    "norm": lambda x: x / ops.sqrt(ops.sum(x * x)),
+    "softmax": lambda x: ops.softmax(x, axis=0),
+    "clipped_max": lambda x: x / ops.clip(ops.max(x), 0.1, 1.0),
+    "floored_max": lambda x: x / ops.maximum(ops.max(x), 255.0),
+    "sign_of_max": lambda x: x * ops.sign(ops.max(x)),
+    "sign_of_min": lambda x: x * ops.sign(ops.min(x) + 1e-3),
+    "bright_only": lambda x: ops.relu(x - 100) / ops.max(x),
+    "guessed_range": lambda x: ops.where(ops.max(x) > 2, x / 255, x),
+}
+
+
+@pytest.mark.parametrize("name", BATCH_WIDE)
+def test_a_statistic_of_the_whole_batch_is_found_in_large_images(name):
+    scaling = layers.Lambda(BATCH_WIDE[name], output_shape=(64, 64, 3), name=name)
+    model = keras.Sequential([keras.Input((64, 64, 3)), scaling, layers.GlobalMaxPooling2D()])
+    [problem] = find_problems(model)
+    assert problem.startswith(f"{name} (Lambda) lets one row change")
+
+
+def test_a_bare_maximum_without_an_axis_is_found():
+    x = keras.Input((64, 64, 3))
+    [problem] = find_problems(keras.Model(x, x / ops.max(x)))
+    assert "Divide) lets one row change" in problem
+
+
+def test_mixing_behind_an_embedding_is_found_with_ids_from_its_whole_range():
+    def embedded(forward):
+        table = layers.Embedding(50, 2, weights=[np.arange(100.0).reshape(50, 2)])
+        scaling = layers.Lambda(forward, output_shape=(300, 2), name="scaling")
+        return keras.Sequential([keras.Input((300,), dtype="int32"), table, scaling])
+
+    assert find_problems(embedded(lambda x: x / ops.max(x, axis=1, keepdims=True))) == []
+    [problem] = find_problems(embedded(BATCH_WIDE["max"]))
+    assert problem.startswith("scaling")
 
 
 def test_a_stateful_layer_is_found():

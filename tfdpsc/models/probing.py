@@ -12,15 +12,15 @@ import tensorflow as tf
 _UNKNOWN_SIDE = 32
 
 
-def probe_rows(inputs: Any, rows: int, seed: int = 0) -> Any:
-    """Makes tensors for symbolic inputs. Numbers lie in [0, 2), so they are valid token ids."""
+def probe_rows(inputs: Any, rows: int, seed: int = 0, scale: float = 1.0) -> Any:
+    """Makes tensors for symbolic inputs. Unscaled, numbers lie in [0, 2): valid token ids."""
     generator = np.random.default_rng(seed)
 
     def draw(like: Any) -> tf.Tensor:
         shape = [rows, *(size or _UNKNOWN_SIDE for size in like.shape[1:])]
         if like.dtype == "string":
             return tf.constant(generator.choice(["0", "1", "a", "b"], shape))
-        return tf.cast(generator.uniform(0, 1.99, shape), like.dtype)
+        return tf.cast(scale * generator.uniform(0, 1.99, shape), like.dtype)
 
     return keras.tree.map_structure(draw, inputs)
 
@@ -44,6 +44,16 @@ def intercepted(operations: Iterable[Any], hook: Callable[..., Any]) -> Iterator
             del vars(operation)["call"]
             if call is not None:
                 vars(operation)["call"] = call
+
+
+def any_ids_allowed(model: keras.Layer) -> contextlib.AbstractContextManager[None]:
+    """Inside, every Embedding layer wraps its ids around into its own range."""
+
+    def wrap(layer: Any, call: Any, /, inputs: Any) -> Any:
+        return call(tf.cast(inputs, tf.int64) % layer.input_dim)
+
+    tables = [layer for layer in model._flatten_layers() if type(layer) is keras.layers.Embedding]
+    return intercepted(tables, wrap)
 
 
 def operations_in(model: keras.Layer) -> list[Any]:

@@ -1,5 +1,6 @@
 """Finds what would break the privacy guarantee: mixed rows, statistics and foreign randomness."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,9 +11,13 @@ import tensorflow as tf
 
 from tfdpsc.errors import InputError
 from tfdpsc.models import graph, operations, probing
+from tfdpsc.models.row_wise import is_row_wise
 from tfdpsc.models.seeding import seed_states
 
-_MIXES = "lets one row change another row's output. Make it work on each row alone."
+_MIXES = (
+    "lets one row change another row's output. Make it work on each row alone: a max, mean or sum "
+    "in it or just before it needs an axis that leaves out the first."
+)
 _DRAWS = (
     "draws random numbers outside Keras, which would tie one record's draws to the others. "
     + operations.USE_KERAS_DRAWS
@@ -25,6 +30,10 @@ _ADDS_LOSS = (
     "adds a loss of its own (an activity regularizer or add_loss), which is not clipped per "
     "example. Remove it, or use a weight regularizer."
 )
+
+# (The scale of the row that is watched, the scale that the other rows change to.) Among rows that
+# are alike, a maximum over the batch hardly moves, and a sign or a clipped value not at all.
+_SCALES = ((1.0, -1e3), (1e-2, 1e3), (-1e-2, 1e3), (2e2, 1e-2), (2e2, 1e4))
 
 Found = dict[int, tuple[Any, str]]
 
@@ -58,6 +67,8 @@ def find_problems(model: keras.Model, inputs: Any = None) -> list[str]:
     for training in (True, False):
         try:
             _probe(model, inputs, rows, training, found)
+            if not is_row_wise(model):
+                _probe_scales(model, inputs, rows, training, found)
         except Exception as error:  # the user's code can raise anything
             if not found:
                 raise InputError(
@@ -104,9 +115,6 @@ def _probe(model: keras.Model, inputs: Any, rows: int, training: bool, found: Fo
     """Runs two batches that share only their middle row, from the same dropout state."""
     kept = rows // 2
     first = probing.probe_rows(inputs, rows, seed=0)
-    others = probing.probe_rows(inputs, rows, seed=1)
-    second = keras.tree.map_structure(lambda a, b: _with_row(b, a, kept), first, others)
-
     expected, updated = _watch(model, first, training, found)
     for layer in model._flatten_layers():
         if any(
@@ -114,11 +122,10 @@ def _probe(model: keras.Model, inputs: Any, rows: int, training: bool, found: Fo
         ):
             found.setdefault(id(layer), (layer, _UPDATES))
 
-    if mixers := _differing(model, second, training, rows, expected):
-        unrepeatable = {id(layer) for layer in _differing(model, first, training, rows, expected)}
-        for layer in mixers:
-            found.setdefault(id(layer), (layer, _DRAWS if id(layer) in unrepeatable else _MIXES))
-    elif not training and rows > 1 and keras.tree.flatten(inputs)[0].shape[0] is None:
+    _blame_mixing(model, first, probing.probe_rows(inputs, rows, 1), training, expected, found)
+    is_free = rows > 1 and keras.tree.flatten(inputs)[0].shape[0] is None
+    is_blamed = any(text in (_MIXES, _DRAWS) for _, text in found.values())
+    if is_free and not (is_blamed or training):
         # Scaling by the number of rows shows only when that number changes.
         fewer = keras.tree.map_structure(lambda x: x[: kept + 1], first)
         outputs = [keras.tree.flatten(probing.run(model, x))[0] for x in (first, first, fewer)]
@@ -126,6 +133,37 @@ def _probe(model: keras.Model, inputs: Any, rows: int, training: bool, found: Fo
             outputs[2][kept], outputs[0][kept]
         ):
             found.setdefault(id(model), (model, _MIXES))
+
+
+def _probe_scales(model: keras.Model, inputs: Any, rows: int, training: bool, found: Found) -> None:
+    """Does the same with rows of very different sizes and signs."""
+    expected: list[Any] = []
+
+    def record(_: Any, call: Any, /, *args: Any, **kwargs: Any) -> Any:
+        expected.append(call(*args, **kwargs))
+        return expected[-1]
+
+    for own, other in _SCALES:
+        first = probing.probe_rows(inputs, rows, 0, own)
+        others = probing.probe_rows(inputs, rows, 1, other)
+        expected.clear()
+        # A model may refuse such values, and is none the less safe for it.
+        with contextlib.suppress(Exception), probing.any_ids_allowed(model):
+            with probing.intercepted(probing.operations_in(model), record):
+                probing.run(model, first, training)
+            _blame_mixing(model, first, others, training, expected, found)
+
+
+def _blame_mixing(
+    model: keras.Model, first: Any, others: Any, training: bool, expected: list[Any], found: Found
+) -> None:
+    """Notes the layers whose output for the middle row of `first` changes among `others`."""
+    rows = len(keras.tree.flatten(first)[0])
+    second = keras.tree.map_structure(lambda a, b: _with_row(b, a, rows // 2), first, others)
+    if mixers := _differing(model, second, training, rows, expected):
+        unrepeatable = {id(layer) for layer in _differing(model, first, training, rows, expected)}
+        for layer in mixers:
+            found.setdefault(id(layer), (layer, _DRAWS if id(layer) in unrepeatable else _MIXES))
 
 
 def _watch(

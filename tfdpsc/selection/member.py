@@ -10,7 +10,9 @@ import numpy as np
 import tensorflow as tf
 
 from tfdpsc.models.network import Network
+from tfdpsc.models.row_wise import is_row_wise
 from tfdpsc.training.checkpoints import Checkpoint
+from tfdpsc.training.isolation import isolated_call
 
 _CHAIN_PARTS = (
     keras.layers.InputLayer,
@@ -55,7 +57,7 @@ class Member:
             return self._run_chain(features, chosen)
         stacked = self._kept(("stack", *chosen), lambda: [w[chosen] for w in self._history])
         outputs = tf.map_fn(
-            lambda weights: self._run(features, weights),
+            lambda weights: isolated_call(self.network.head, features, weights),
             [tf.convert_to_tensor(variable) for variable in stacked],
             fn_output_signature=tf.float32,
         )
@@ -66,16 +68,10 @@ class Member:
 
         def one_pass(index: tf.Tensor) -> tf.Tensor:
             with _fixed_masks(dropout_layers(self.network.head), passes, index):
-                return tf.cast(self.network.head(features, training=False), tf.float32)
+                return isolated_call(self.network.head, features)
 
         outputs = tf.map_fn(one_pass, tf.range(passes), fn_output_signature=tf.float32)
         return tf.transpose(outputs, [1, 0, 2])
-
-    def _run(self, features: tf.Tensor, weights: Sequence[tf.Tensor]) -> tf.Tensor:
-        head = self.network.head
-        # Unlike `stateless_call`, this reads no variable that inference does not need.
-        with keras.StatelessScope(list(zip(head.trainable_variables, weights, strict=True))):
-            return tf.cast(head(features, training=False), tf.float32)
 
     def _run_chain(self, features: tf.Tensor, chosen: np.ndarray) -> tf.Tensor:
         """Runs all checkpoints of plain Dense layers as one matrix product a layer."""
@@ -119,7 +115,7 @@ class Evidence:
     @functools.cached_property
     def outputs(self) -> tf.Tensor:
         """The last network's logits and extra outputs."""
-        return tf.cast(self.member.network.head(self._features, training=False), tf.float32)
+        return isolated_call(self.member.network.head, self._features)
 
     @property
     def logits(self) -> tf.Tensor:
@@ -145,7 +141,8 @@ def _dense_chain(head: keras.Model) -> list[keras.layers.Dense] | None:
     expected = [id(weight) for layer in layers for weight in (layer.kernel, layer.bias)]
     calls = sum(len(nodes) for nodes in head._nodes_by_depth.values())
     is_plain = (
-        calls == len(operations)
+        is_row_wise(head)  # An activation may be any function.
+        and calls == len(operations)
         and expected == [id(variable) for variable in head.trainable_variables]
         and all(
             layer.compute_dtype == "float32" and len(layer.input.shape) == 2 for layer in layers

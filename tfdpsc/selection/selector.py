@@ -12,6 +12,7 @@ from tfdpsc.models.inputs import front_fingerprint, input_spec, made_finite, val
 from tfdpsc.selection import sctd
 from tfdpsc.selection.member import Evidence, Member
 from tfdpsc.selection.method import Method
+from tfdpsc.training.isolation import isolated_call
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,7 +28,10 @@ def accepts(score: tf.Tensor, threshold: float) -> tf.Tensor:
 
 
 class Selector:
-    """Runs each distinct frozen front once, and then the methods on the members' heads."""
+    """Runs each distinct frozen front once, and then the methods on the members' heads.
+
+    A row's results depend on no other row, whatever the members' layers do.
+    """
 
     def __init__(self, schema: Schema, members: Sequence[Member]) -> None:
         self.schema, self.members = schema, members
@@ -87,7 +91,7 @@ class Selector:
         features: dict[str, tf.Tensor] = {}
         for key, member in zip(self._front_keys, self.members, strict=True):
             if key not in features:
-                computed = tf.cast(member.network.front(inputs, training=False), tf.float32)
+                computed = isolated_call(member.network.front, inputs)
                 features[key], is_known = valid_ids(computed, member.network.head)
                 is_valid &= is_known
         pairs = zip(self.members, self._front_keys, strict=True)

@@ -14,6 +14,7 @@ from tfdpsc.data.records import Records
 from tfdpsc.data.schema import ModelInputs, Schema
 from tfdpsc.models.inputs import input_spec, made_finite
 from tfdpsc.training.engines import RowSource
+from tfdpsc.training.isolation import isolated_call
 
 # Larger features go to a file: at most a quarter of the machine's memory, and at most 3 GiB.
 IN_MEMORY_BYTES = min(3 << 30, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4)
@@ -51,12 +52,15 @@ class FeatureFile:
 def compute_features(
     front: keras.Model, records: Records, schema: Schema, scratch: Path
 ) -> RowSource:
-    """Returns each row's features: NaN for a row with non-finite input, which then adds zero."""
+    """Returns each row's features, which depend on no other row, whatever the front's layers do.
+
+    A row with non-finite input gets NaN, and then adds zero.
+    """
 
     @tf.function(input_signature=[input_spec(schema)], autograph=False)
     def features_of(inputs: ModelInputs) -> tf.Tensor:
         inputs, is_valid = made_finite(inputs)
-        features = tf.cast(front(inputs, training=False), tf.float32)
+        features = isolated_call(front, inputs)
         is_valid = tf.reshape(is_valid, [-1] + [1] * (features.shape.rank - 1))
         return tf.where(is_valid, features, np.nan)
 

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from tfdpsc.privacy.plan import Plan
 from tfdpsc.privacy.randomness import Randomness
+from tfdpsc.training.isolation import isolated_call
 from tfdpsc.training.objective import Objective
 from tfdpsc.training.recipe import Recipe
 from tfdpsc.training.units import Units
@@ -38,7 +39,14 @@ def count_right(
     head: keras.Model, units: Units, objective: Objective, randomness: Randomness
 ) -> float:
     """Counts right answers. Each unit adds its class's weight at most, which is at most 1."""
-    forward, total = tf.function(head, reduce_retracing=True, autograph=False), 0.0
+
+    @tf.function(
+        input_signature=[tf.TensorSpec([None, *units.features.shape[1:]])], autograph=False
+    )
+    def forward(features: tf.Tensor) -> tf.Tensor:
+        return isolated_call(head, features)
+
+    total = 0.0
     for start in range(0, len(units), _BLOCK):
         drawn = np.arange(start, min(start + _BLOCK, len(units)))
         batch = units.batch(drawn, objective, 1.0, randomness)

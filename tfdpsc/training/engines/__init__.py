@@ -10,15 +10,11 @@ carry one unit's data into another's gradient. They differ in how they hold thos
 To review the guarantee, read `clipping.py`, `forms.py`, `unit.py` and `vectoriser.py`.
 """
 
-import contextlib
-import logging
-from collections.abc import Iterator
-
 import keras
 import tensorflow as tf
 
 from tfdpsc import errors
-from tfdpsc.training.engines import mapped, tfp
+from tfdpsc.training.engines import mapped, tfp, vectoriser
 from tfdpsc.training.engines.contract import Batch, ClippedSum, Engine, Loss, RowSource
 from tfdpsc.training.engines.unit import UnitLoss
 
@@ -72,7 +68,7 @@ def make_engine(
 
     for candidate in ("layerwise", "vectorized") if name == "auto" else (name,):
         try:
-            with _quiet_tracing():
+            with vectoriser.quiet():
                 if candidate == "tfp":
                     return tfp.build(unit, clip_norm, chunk_size)
                 return mapped.build(candidate, unit, clip_norm, chunk_size, expected_batch_size)
@@ -88,18 +84,6 @@ def make_engine(
     raise errors.InputError(
         f"The {candidate} engine cannot train the model {model.name!r}: {_cause(failure)} {cure}"
     ) from failure
-
-
-@contextlib.contextmanager
-def _quiet_tracing() -> Iterator[None]:
-    """The vectoriser logs pages for a failure that the next attempt makes good."""
-    logger = tf.get_logger()
-    level = logger.level
-    logger.setLevel(logging.CRITICAL)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)
 
 
 def _cause(error: Exception) -> str:

@@ -4,19 +4,54 @@ It lays all units' segments end to end, unchecked. An index past one unit's last
 lets through, would then write into the next unit's gradient.
 """
 
-from collections.abc import Callable
+import contextlib
+import logging
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.ops.parallel_for import pfor
 
 from tfdpsc.models.operations import nodes_of
-from tfdpsc.training.engines.unit import Unit
 
 _CONFINED = "tfdpsc_confined_segments"
+_STOCK_BATCH_PRODUCT = pfor._pfor_converter_registry["BatchMatMulV2"]
 
 
-def mapped(function: Callable[[Unit], Any], chunk: Unit) -> Any:
-    return tf.vectorized_map(function, chunk, warn=False)
+def mapped(function: Callable[[Any], Any], chunk: Any) -> Any:
+    converters = pfor._pfor_converter_registry
+    converters["BatchMatMulV2"] = _batch_product
+    try:
+        return tf.vectorized_map(function, chunk, warn=False)
+    finally:
+        converters["BatchMatMulV2"] = _STOCK_BATCH_PRODUCT
+
+
+def _batch_product(node: Any) -> Any:
+    """Multiplies by one shared matrix without broadcasting it.
+
+    For [units, 1, m, k] times [k, n], oneDNN gives wrong values and writes out of bounds.
+    """
+    (left, _, _), (right, is_stacked, _) = node.inputs
+    if is_stacked or right.shape.rank is None or right.shape[:-2].num_elements() != 1:
+        return _STOCK_BATCH_PRODUCT(node)
+    node.expanddim_inputs_for_broadcast()
+    left, right = node.input(0)[0], tf.reshape(right, tf.shape(right)[-2:])
+    left = tf.linalg.matrix_transpose(left) if node.get_attr("adj_x") else left
+    right = tf.transpose(right) if node.get_attr("adj_y") else right
+    return pfor.wrap(tf.tensordot(left, right, 1), True)
+
+
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """Silences the pages that the vectoriser logs for a failure that a next attempt makes good."""
+    logger = tf.get_logger()
+    level = logger.level
+    logger.setLevel(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
 
 
 def densified(gradient: tf.Tensor | tf.IndexedSlices) -> tf.Tensor:

@@ -1,0 +1,96 @@
+"""The layers and operations that are known to work on each row alone, in inference.
+
+This list only saves time. `training/isolation.py` runs all else one row at a time.
+"""
+
+from typing import Any
+
+import keras
+import numpy as np
+from keras import layers
+from keras.src.models.functional import Functional
+from keras.src.ops import core, nn, numpy
+
+from tfdpsc.models import graph
+from tfdpsc.models.scattering import Scattering
+from tfdpsc.models.standardize import Standardize
+from tfdpsc.models.table_encoder import TableEncoder
+
+# Exact classes throughout: a subclass may do anything.
+_SPATIAL = (
+    *("Conv", "DepthwiseConv", "SeparableConv", "ZeroPadding", "Cropping", "MaxPooling"),
+    *("AveragePooling", "GlobalMaxPooling", "GlobalAveragePooling"),
+)
+_WITHIN_ROWS = {
+    *(Scattering, Standardize, TableEncoder),
+    *(getattr(layers, f"{name}{rank}D") for name in _SPATIAL for rank in (1, 2)),
+    *(layers.Dense, layers.Embedding, layers.Flatten, layers.Reshape, layers.Identity),
+    *(layers.Rescaling, layers.Resizing, layers.Normalization, layers.BatchNormalization),
+    *(layers.Activation, layers.ReLU, layers.LeakyReLU, layers.ELU, layers.PReLU),
+    *(layers.RandomFlip, layers.RandomRotation, layers.RandomZoom, layers.RandomTranslation),
+    *(layers.Dropout, layers.SpatialDropout1D, layers.SpatialDropout2D),
+    *(layers.Add, layers.Subtract, layers.Multiply, layers.Average),
+    *(layers.SimpleRNN, layers.LSTM, layers.GRU, layers.Bidirectional),
+    *(numpy.Add, numpy.Subtract, numpy.Multiply, numpy.Divide, numpy.TrueDivide, numpy.Log),
+    *(numpy.Maximum, numpy.Minimum, numpy.Greater, numpy.NotEqual, numpy.Isfinite, numpy.Where),
+    *(core.Cast, nn.Relu),
+}
+_ALONG_AN_AXIS = {
+    *(layers.Concatenate, layers.Softmax, layers.LayerNormalization, layers.GroupNormalization),
+    *(numpy.Concatenate, numpy.Stack, numpy.Split, numpy.ExpandDims, numpy.Mean),
+}
+_CELLS = {layers.SimpleRNNCell, layers.LSTMCell, layers.GRUCell}
+
+
+def is_row_wise(model: keras.Model) -> bool:
+    """Whether the model is a graph in which every step is known to keep rows apart."""
+    if type(model) is keras.Sequential:
+        model = model._functional
+    return type(model) is Functional and all(map(is_row_wise_step, graph.steps_of(model)))
+
+
+def is_row_wise_step(step: graph.Step) -> bool:
+    """Whether each row of the step's outputs is known to come from that row of its inputs alone.
+
+    Every tensor must have the rows as its first axis, which is the only one of unknown size.
+    """
+    operation, tensors = step.operation, [*step.inputs, *step.outputs]
+    if any(x.shape[:1] != (None,) or None in x.shape[1:] for x in tensors):
+        return False
+    if step.arguments.kwargs.get("training"):
+        return False
+    if isinstance(operation, keras.Model):
+        return is_row_wise(operation)
+    arguments = keras.tree.flatten(step.arguments.args)
+    ranks = {len(x.shape) for x in arguments if isinstance(x, keras.KerasTensor)}
+    # Broadcasting would line one tensor's rows up with another's columns. And `where` without its
+    # two choices lists positions in the whole batch.
+    if len(ranks) != 1 or any(x is None for x in arguments):
+        return False
+    rank = max(len(x.shape) for x in tensors)
+    if type(operation) in _ALONG_AN_AXIS:
+        axes = keras.tree.flatten(operation.axis)
+        return bool(axes) and all(axis is not None and axis % rank for axis in axes)
+    parts = operation._flatten_layers() if isinstance(operation, keras.Layer) else [operation]
+    return all(_is_plain(part, rank) for part in parts)
+
+
+def _is_plain(part: Any, rank: int) -> bool:
+    """Whether a listed class is used without a setting that could reach across rows."""
+    if type(part) not in _WITHIN_ROWS | _CELLS:
+        return False
+    if type(part) is layers.Dense and rank > 3:
+        return False  # oneDNN can get this product wrong, which the vectoriser works around.
+    functions = [getattr(part, name, None) for name in ("activation", "recurrent_activation")]
+    constants = [getattr(part, name, 0) for name in ("scale", "offset")]
+    return (
+        all(rank > 1 and _is_stock(function) for function in functions if function is not None)
+        and all(np.ndim(constant) < rank for constant in constants)
+        and not getattr(part, "stateful", False)
+        and getattr(part, "quantization_mode", None) is None
+    )
+
+
+def _is_stock(activation: Any) -> bool:
+    """Keras's own activations read the last axis at most."""
+    return getattr(keras.activations, getattr(activation, "__name__", ""), None) is activation

@@ -1,0 +1,124 @@
+"""Runs a model in inference so that no row can change another row's output.
+
+Every bound on what one record can do assumes this of the cached features, the calibration scores
+and a trial's score. It holds by construction: a layer that is not known to keep rows apart is only
+ever shown a batch of one row.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+from keras.src.backend import get_keras_mask
+from keras.src.models.functional import operation_fn
+
+from tfdpsc.models import graph
+from tfdpsc.models.operations import nodes_of
+from tfdpsc.models.row_wise import is_row_wise, is_row_wise_step
+from tfdpsc.training.engines import vectoriser
+
+_BRANCHES = ("If", "StatelessIf", "Case", "StatelessCase")
+
+
+def isolated_call(
+    model: keras.Model, inputs: Any, weights: Sequence[tf.Tensor] | None = None
+) -> tf.Tensor:
+    """Gives, for each row, the float32 output that the model gives for that row alone.
+
+    Call it inside a `tf.function`. The graph needs neither XLA nor Python, so it can be served.
+    What the model assigns to its variables is thrown away.
+
+    Args:
+        model: A functional model with one output, such as a network's front or head.
+        inputs: Tensors [rows, ...], in the structure and the types that the model takes.
+        weights: Values to use in place of the model's trainable variables.
+    """
+    model = model._functional if type(model) is keras.Sequential else model
+    values = [] if weights is None else list(zip(model.trainable_variables, weights, strict=True))
+    # Unlike `stateless_call`, a scope reads no variable that inference does not need.
+    if is_row_wise(model):
+        with keras.StatelessScope(values):
+            return tf.cast(model(inputs, training=False), tf.float32)
+
+    # Only the stretch from the first unknown step to the last is mapped.
+    steps = graph.steps_of(model)
+    unknown = [
+        i for i, step in enumerate(steps) if not is_row_wise_step(step) or _masks(step.outputs)
+    ]
+    start, end = unknown[0], unknown[-1] + 1
+    known = dict(zip(map(id, model.inputs), keras.tree.flatten(inputs), strict=True))
+    _run(steps[:start], known, values)
+    if not _run_by_row(steps[start:end], known, values, _inputs(steps[end:]) + model.outputs):
+        end = len(steps)
+        _run_by_row(steps[start:], known, values, model.outputs)
+    _run(steps[end:], known, values)
+    return tf.cast(known[id(model.outputs[0])], tf.float32)
+
+
+def _run(steps: list[graph.Step], known: dict[int, Any], values: list[Any]) -> None:
+    def call(operation: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return operation_fn(operation, training=False)(*args, **kwargs)
+
+    with keras.StatelessScope(values):
+        graph.replay(steps, known, call)
+
+
+def _run_by_row(
+    steps: list[graph.Step], known: dict[int, Any], values: list[Any], wanted: list[Any]
+) -> bool:
+    """Adds the wanted tensors that the steps make to `known`, each row computed alone.
+
+    Returns False, and adds nothing, if that would lose a mask that later steps may read.
+    """
+    sources = list(dict.fromkeys(id(x) for x in _inputs(steps) if id(x) in known))
+    targets = [x for step in steps for x in step.outputs if any(x is each for each in wanted)]
+    masked = []
+
+    def one_row(row: list[tf.Tensor]) -> list[tf.Tensor]:
+        own = {key: x[None] for key, x in zip(sources, row, strict=True)}
+        _run(steps, own, values)
+        results = [own[id(x)] for x in targets]
+        masked.append(_masks(results))
+        # What is known of later steps rests on the rank that was declared.
+        shapes = [[1, *[None] * (len(x.shape) - 1)] for x in targets]
+        return [tf.squeeze(x, 0) for x in map(tf.ensure_shape, results, shapes)]
+
+    tensors = [known[key] for key in sources]
+    row = [tf.TensorSpec(x.shape[1:], x.dtype) for x in tensors]
+    traced = tf.function(one_row, autograph=False).get_concrete_function(row)
+    if any(masked) and len(wanted) > 1:  # The model's output is always among them.
+        return False
+    for target, x, like in zip(targets, _map_rows(traced, tensors), traced.outputs, strict=True):
+        known[id(target)] = tf.ensure_shape(x, [None, *like.shape])
+    return True
+
+
+def _inputs(steps: list[graph.Step]) -> list[Any]:
+    return [x for step in steps for x in step.inputs]
+
+
+def _masks(tensors: list[Any]) -> bool:
+    """Keras hangs a mask on the tensor object, so it does not pass into a map or out of one."""
+    return any(get_keras_mask(x) is not None for x in tensors)
+
+
+def _map_rows(traced: Any, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
+    """Maps over the first axis: vectorised where that is faithful, and otherwise in a loop."""
+
+    def looped() -> list[tf.Tensor]:
+        spec = list(map(tf.TensorSpec.from_tensor, traced.outputs))
+        return tf.map_fn(traced, tensors, fn_output_signature=spec)
+
+    # The vectoriser is wrong for a lone row, whose axis a `squeeze` takes away. A branch can leave
+    # it with one.
+    nodes = nodes_of(traced.graph.as_graph_def())
+    if not vectoriser.is_faithful_to(traced.graph) or any(n.op in _BRANCHES for n in nodes):
+        return looped()
+    vectorised = tf.function(lambda: vectoriser.mapped(traced, tensors), autograph=False)
+    try:
+        with vectoriser.quiet():
+            together = vectorised.get_concrete_function()
+    except Exception:  # The vectoriser fails in many ways.
+        return looped()
+    return tf.nest.flatten(tf.cond(tf.shape(tensors[0])[0] > 1, together, looped))
