@@ -9,6 +9,7 @@ from typing import Any
 
 from tfdpsc import files
 from tfdpsc.components.budget_splitter import budget_of
+from tfdpsc.components.example_gen import has_own_test
 from tfdpsc.components.graph import Graph
 from tfdpsc.components.runner import Runner
 from tfdpsc.components.schema_gen import schema_of
@@ -33,7 +34,9 @@ def privacy_report(runner: Runner, graph: Graph) -> dict[str, Any]:
     later = [runner.get(source) for source in (graph.methods, graph.release) if source]
     public = [fact for source in (examples, models[0], *later) for fact in source["public_facts"]]
     if graph.test_is_public:
-        public.append("the test split, from a file of its own: its records have NO protection")
+        # The first release could also make a random part of the private file public.
+        origin = ", from a file of its own" if has_own_test(examples) else ""
+        public.append(f"the test split{origin}: its records have NO protection")
     decision = graph.decision and decision_of(runner.get(graph.decision))
     built = report.build_report(
         dataclasses.replace(budget_of(runner.get(graph.budget)), plan=Plan(**models[0]["plan"])),

@@ -30,7 +30,8 @@ class Which:
 def _act(options: Options) -> None:
     from tfdpsc.launch import terminal
     from tfdpsc.privacy.ledger import Ledger, largest_next_epsilon
-    from tfdpsc.privacy.report import finite_or_none
+    from tfdpsc.privacy.report import finite_or_none, renyi_fallback
+    from tfdpsc.privacy.report_text import name_accountant
 
     which = Which(**options)
     if (which.ledger is None) == (which.output_dir is None):
@@ -63,7 +64,11 @@ def _act(options: Options) -> None:
         for e in book.entries.values()
     )
     terminal.show_table(["Time (UTC)", "Folder", "Purpose", "Event"], rows)
-    at_delta = f" at δ = {book.delta:g} ({book.accountant} accountant)" if book.delta else ""
+    at_delta = ""
+    if book.delta:
+        spends = [entry.spend for entry in book.entries.values()]
+        falls_back = renyi_fallback(spends, [], book.delta, book.accountant)
+        at_delta = f" at δ = {book.delta:g} ({name_accountant(book.accountant, falls_back)})"
     print(f"\nSpent: ε = {spent:g}{at_delta}")
     if limit is None:
         print("Left: no limit is set")

@@ -65,3 +65,13 @@ def test_a_frame_with_blank_labels_keeps_its_released_cache_key():
     assert GivenData(dataset_from_memory(frame, "y")).fingerprint() == (
         "8a8c486cb85c5d32f5eafd504e40f19fa4e8cf777af38f1be56d2439a914c1de"
     )
+
+
+def test_unlabelled_units_do_not_turn_a_text_column_into_numbers(tmp_path):
+    kinds = np.arange(6000) % 2
+    y = np.where(np.arange(6000) % 5 < 3, "", np.array(["a", "b"])[kinds])
+    pd.DataFrame({"c": np.array(["p", "q"])[kinds], "y": y}).to_csv(tmp_path / "d.csv", index=False)
+    flags = {"label": "y", "steps": 1, "insecure_seed": 0, "output_dir": tmp_path / "o"}
+    assert tfdpsc("train", data=tmp_path / "d.csv", **flags) == 0
+    schema = read(results.latest(tmp_path / "o")[0].schema.path / "schema.json")
+    assert schema["columns"][0]["type"] == "category"

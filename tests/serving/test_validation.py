@@ -63,7 +63,7 @@ def in_a_branch(function):
     ],
 )
 def test_the_scan_reaches_functions_that_no_probe_runs(altered, monkeypatch, function, words):
-    monkeypatch.setattr(export, "_allow_without_xla", lambda folder: None)
+    monkeypatch.setattr(export.canonical, "_DROPPED", ())
     assert words in altered(before=in_a_branch(function))
 
 

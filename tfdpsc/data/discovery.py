@@ -149,7 +149,9 @@ def _column(
     mass = {kind: sum(b.count for b in bins[kind]) for kind in bins}
     kind = column.type or max(mass, key=mass.__getitem__)
     # Thinly spread numbers fill no bin, but show as rows that are neither text nor missing.
-    evidence = mass[kind] or units - text - missing - 2 * stddev - 3 * math.sqrt(units)
+    others = units - text - missing - 2 * stddev - 3 * math.sqrt(units)
+    # So do unlabelled units, which N counts. The bins' noisy total leaves those out.
+    evidence = mass[kind] or min(others, noisy[:-2].sum() + 2 * stddev * math.sqrt(len(noisy)))
     if column.type is None and text >= evidence:
         return _category(column, keys, units - missing, budget, rest)
     if not bins[kind]:
