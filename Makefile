@@ -16,7 +16,7 @@ test: $(READY)
 
 # The slow tests, and the engines' again, compiled as they are for users.
 test-slow: $(READY)
-	$(PYTEST) -k 'slow or engines'
+	$(PYTEST) -k 'slow or clipping'
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -14,19 +14,20 @@ from absl import app, flags
 
 from tfdpsc.data.schema import Schema
 from tfdpsc.models.build import build_network
-from tfdpsc.models.choice import ModelChoice
-from tfdpsc.selection import registry
-from tfdpsc.selection.member import Member
+from tfdpsc.models.settings import ModelChoice
+from tfdpsc.selection.methods import registry
+from tfdpsc.selection.methods.trained_model import Member
 from tfdpsc.selection.selector import Selector
 from tfdpsc.selection.settings import LossSettings, ScoreSettings
-from tfdpsc.serving import contract, cost, export
+from tfdpsc.serving import cost, signatures
+from tfdpsc.serving.export import saved_model
 from tfdpsc.serving.session import Session
 from tfdpsc.training.checkpoints import Checkpoint
 
 _SECONDS = flags.DEFINE_float("seconds", 3.0, "How long to time each row of the table.")
 _CHECKPOINTS = 50
 _SHAPES = ((28, 28, 1), (32, 32, 3))
-_ROWS = (1, 32, contract.BATCH_ROWS)
+_ROWS = (1, 32, signatures.BATCH_ROWS)
 _METHODS = ("sr", "sctd", "sctd_soft")
 
 
@@ -44,7 +45,7 @@ def _selector(shape: tuple[int, ...]) -> Selector:
 def _served(selector: Selector, name: str) -> Session:
     method = registry.make_method(name, selector.members, LossSettings(), ScoreSettings())
     with tempfile.TemporaryDirectory() as folder:
-        export.write_saved_model(selector, method, method.bound / 2, Path(folder))
+        saved_model.write_saved_model(selector, method, method.bound / 2, Path(folder))
         return Session(Path(folder))
 
 
@@ -55,7 +56,7 @@ def main(_: list[str]) -> None:
         selector = _selector(shape)
         sessions = [_served(selector, name) for name in _METHODS]
         for rows in _ROWS:
-            inputs = contract.by_name(selector.schema.synthetic_inputs(rows))
+            inputs = signatures.by_name(selector.schema.synthetic_inputs(rows))
             sr, *others = cost.latencies(sessions, inputs, _SECONDS.value)
             ratios = " | ".join(f"{seconds / sr:.2f}" for seconds in others)
             print(f"| {'×'.join(map(str, shape))} | {rows} | {sr * 1e3:.2f} | {ratios} |")

@@ -3,15 +3,15 @@
 import dataclasses
 from typing import Annotated, Any
 
-from tfdpsc.components.artifact import Artifact
-from tfdpsc.components.component import Component, Input, Job, Properties, Takes
 from tfdpsc.components.example_gen import nominal_size
-from tfdpsc.data.discovery import wanted_noise_multiplier
+from tfdpsc.components.orchestration.artifact import Artifact
+from tfdpsc.components.orchestration.component import Component, Input, Job, Properties, Takes
+from tfdpsc.data.discovery.noisy_schema import wanted_noise_multiplier
 from tfdpsc.data.records import Declared
 from tfdpsc.privacy import moments
-from tfdpsc.privacy.budget import Budget, split_budget
+from tfdpsc.privacy.planning.budget import Budget, split_budget
+from tfdpsc.privacy.planning.tuning import plan_search
 from tfdpsc.privacy.settings import PrivacySettings, SearchSpace
-from tfdpsc.privacy.tuning import plan_search
 
 
 def budget_of(artifact: Artifact) -> Budget:

@@ -5,20 +5,27 @@ from collections.abc import Callable
 from typing import Annotated, Any
 
 from tfdpsc import files
-from tfdpsc.components.artifact import Artifact
 from tfdpsc.components.budget_splitter import budget_of
-from tfdpsc.components.component import UNCACHED, Component, Input, Job, Properties, Takes
 from tfdpsc.components.example_gen import part_of, randomness_for
 from tfdpsc.components.held_out import calibration_rows
+from tfdpsc.components.orchestration.artifact import Artifact
+from tfdpsc.components.orchestration.component import (
+    UNCACHED,
+    Component,
+    Input,
+    Job,
+    Properties,
+    Takes,
+)
 from tfdpsc.components.scorer import scores_of
 from tfdpsc.privacy.events import Gaussian, Spend
-from tfdpsc.privacy.releases import GaussianBudget
-from tfdpsc.selection import release
+from tfdpsc.privacy.histograms import GaussianBudget
+from tfdpsc.selection.calibration import noisy_counts
 
 
-def tallies_of(artifact: Artifact) -> dict[str, release.Tally]:
+def tallies_of(artifact: Artifact) -> dict[str, noisy_counts.NoisyCounts]:
     stored = files.read_json(artifact.path / "release.json")["tallies"]
-    return {name: release.Tally.from_json(tally) for name, tally in stored.items()}
+    return {name: noisy_counts.NoisyCounts.from_json(tally) for name, tally in stored.items()}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -52,10 +59,10 @@ class Calibrator(Component):
         def tally_all() -> dict[str, Any]:
             _, results = scores_of(scores)
             tallies = {
-                name: release.release_tally(
+                name: noisy_counts.release_tally(
                     *results[name], scores["bounds"][name], allowed, share, randomness
                 ).to_json()
-                for name, share in release.shares(list(results), self.favoured).items()
+                for name, share in noisy_counts.shares(list(results), self.favoured).items()
             }
             return {"tallies": tallies}
 

@@ -3,8 +3,8 @@
 import dataclasses
 from typing import Annotated
 
-from tfdpsc.components.artifact import bless
-from tfdpsc.components.component import Component, Input, Job, Properties, Takes
+from tfdpsc.components.orchestration.artifact import bless
+from tfdpsc.components.orchestration.component import Component, Input, Job, Properties, Takes
 from tfdpsc.components.schema_gen import schema_of
 from tfdpsc.components.scorer import scores_of
 from tfdpsc.components.thresholder import decision_of

@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 
 from tfdpsc import files
-from tfdpsc.components.artifact import Artifact
-from tfdpsc.components.component import Component, Job, Properties
-from tfdpsc.components.settings import Fractions
-from tfdpsc.components.sources import GivenData
+from tfdpsc.components.orchestration.artifact import Artifact
+from tfdpsc.components.orchestration.component import Component, Job, Properties
+from tfdpsc.components.orchestration.inputs import GivenData
+from tfdpsc.components.orchestration.settings import Fractions
 from tfdpsc.data import splits
 from tfdpsc.data.records import Records, load_records, save_records
 from tfdpsc.data.source import Source, read_dataset

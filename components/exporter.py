@@ -4,10 +4,17 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Annotated, Any
 
-from tfdpsc.components.component import UNCACHED, Component, Input, Job, Properties, Takes
 from tfdpsc.components.method_gen import methods_of, shared_selector
+from tfdpsc.components.orchestration.component import (
+    UNCACHED,
+    Component,
+    Input,
+    Job,
+    Properties,
+    Takes,
+)
 from tfdpsc.components.thresholder import decision_of
-from tfdpsc.privacy import report
+from tfdpsc.privacy.reporting import report
 
 SERVING_FOLDER = "Format-Serving"
 
@@ -31,13 +38,13 @@ class Exporter(Component):
     report_key: tuple[str, ...]
 
     def run(self, job: Job) -> Properties:
-        from tfdpsc.serving import export
+        from tfdpsc.serving.export import saved_model
 
         selector = shared_selector(job, self.schema, self.models)
         decision = decision_of(job.artifact(self.decision))
         assert decision is not None
         method = methods_of(job.artifact(self.methods), selector)[decision.score]
         folder = job.folders["export"] / SERVING_FOLDER
-        export.write_saved_model(selector, method, decision.threshold, folder)
+        saved_model.write_saved_model(selector, method, decision.threshold, folder)
         report.seal(self.privacy_report, folder)
         return {}

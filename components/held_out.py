@@ -4,13 +4,13 @@ import dataclasses
 import logging
 from typing import Annotated
 
-from tfdpsc.components.artifact import Artifact
-from tfdpsc.components.component import Component, Input, Job, Properties, Takes
 from tfdpsc.components.example_gen import has_own_test, nominal_size, save_all, split_of
-from tfdpsc.components.graph import Graph
-from tfdpsc.components.runner import Runner
-from tfdpsc.components.settings import Settings
-from tfdpsc.components.sources import GivenData, GivenRecords
+from tfdpsc.components.orchestration.artifact import Artifact
+from tfdpsc.components.orchestration.component import Component, Input, Job, Properties, Takes
+from tfdpsc.components.orchestration.inputs import GivenData, GivenRecords
+from tfdpsc.components.orchestration.runner import Runner
+from tfdpsc.components.orchestration.settings import Settings
+from tfdpsc.components.pipelines.run_state import Graph
 from tfdpsc.data import splits
 from tfdpsc.data.overlap import Overlap, Rows
 from tfdpsc.data.source import Source, read_dataset

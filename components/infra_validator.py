@@ -3,10 +3,10 @@
 import dataclasses
 from typing import Annotated
 
-from tfdpsc.components.artifact import bless
-from tfdpsc.components.component import Component, Input, Job, Properties, Takes
 from tfdpsc.components.exporter import SERVING_FOLDER
 from tfdpsc.components.method_gen import methods_of, shared_selector
+from tfdpsc.components.orchestration.artifact import bless
+from tfdpsc.components.orchestration.component import Component, Input, Job, Properties, Takes
 from tfdpsc.components.thresholder import decision_of
 
 
@@ -24,12 +24,12 @@ class InfraValidator(Component):
     decision: Annotated[Input, Takes("Decision")]
 
     def run(self, job: Job) -> Properties:
-        from tfdpsc.serving import validation
+        from tfdpsc.serving.validation import checks
 
         selector = shared_selector(job, self.schema, self.models)
         decision = decision_of(job.artifact(self.decision))
         assert decision is not None
         method = methods_of(job.artifact(self.methods), selector)[decision.score]
         folder = job.artifact(self.export).path / SERVING_FOLDER
-        problems = validation.find_problems(folder, selector, method, decision.threshold)
+        problems = checks.find_problems(folder, selector, method, decision.threshold)
         return {"blessing": bless(job.folders["blessing"], problems)}

@@ -4,16 +4,16 @@ import dataclasses
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated
 
-from tfdpsc.components.artifact import Artifact
-from tfdpsc.components.component import Component, Input, Job, Properties, Takes
+from tfdpsc.components.orchestration.artifact import Artifact
+from tfdpsc.components.orchestration.component import Component, Input, Job, Properties, Takes
+from tfdpsc.components.orchestration.settings import fill
 from tfdpsc.components.schema_gen import schema_of
-from tfdpsc.components.settings import fill
 from tfdpsc.components.trainer import member_of
 from tfdpsc.data.source import Source, read_for_prediction
 from tfdpsc.selection.settings import LossSettings, ScoreSettings
 
 if TYPE_CHECKING:
-    from tfdpsc.selection.method import Method
+    from tfdpsc.selection.methods.base import Method
     from tfdpsc.selection.selector import Selector
 
 
@@ -31,7 +31,7 @@ def shared_selector(job: Job, schema: Input, models: Sequence[Input]) -> "Select
 
 
 def methods_of(methods: Artifact, selector: "Selector") -> dict[str, "Method"]:
-    from tfdpsc.selection import registry
+    from tfdpsc.selection.methods import registry
 
     loss, scoring = fill(LossSettings, methods["loss"]), fill(ScoreSettings, methods["scoring"])
     return {

@@ -6,20 +6,20 @@ from typing import TYPE_CHECKING, Annotated
 
 import numpy as np
 
-from tfdpsc.components.artifact import Artifact
-from tfdpsc.components.component import Component, Input, Job, Properties, Takes
 from tfdpsc.components.example_gen import nominal_size, split_of
-from tfdpsc.components.sources import ModelSource
-from tfdpsc.data.discovery import discover_schema
+from tfdpsc.components.orchestration.artifact import Artifact
+from tfdpsc.components.orchestration.component import Component, Input, Job, Properties, Takes
+from tfdpsc.components.orchestration.inputs import ModelSource
+from tfdpsc.data.discovery.noisy_schema import discover_schema
 from tfdpsc.data.records import Declared
 from tfdpsc.data.schema import Schema
 from tfdpsc.errors import InputError
-from tfdpsc.models.choice import image_shape
+from tfdpsc.models.settings import image_shape
+from tfdpsc.privacy.histograms import GaussianBudget
 from tfdpsc.privacy.randomness import Randomness
-from tfdpsc.privacy.releases import GaussianBudget
 from tfdpsc.selection import candidates
 from tfdpsc.selection.settings import LossSettings
-from tfdpsc.training.recipe import Recipe
+from tfdpsc.training.settings import TrainingSettings
 
 if TYPE_CHECKING:
     from tfdpsc.models.network import Network
@@ -99,14 +99,14 @@ class ModelCheck(Component):
     class_weights: tuple[str, ...] = ()
 
     def run(self, job: Job) -> Properties:
-        from tfdpsc.selection import member, registry
+        from tfdpsc.selection.methods import registry, trained_model
         from tfdpsc.training import adaptation
 
         examples = job.artifact(self.examples)
         declared, schema = Declared.from_json(examples["declared"]), exact_schema(examples)
         network = self.model.build(schema)
         registry.make_objective(self.training, self.loss, 0, network.num_classes, 0)
-        weighted = list(Recipe(class_weights=self.class_weights).weight_by_class())
+        weighted = list(TrainingSettings(class_weights=self.class_weights).weight_by_class())
         for name, index in zip(weighted, schema.label_indices(weighted), strict=True):
             if index < 0:
                 raise InputError(f"class_weights names {name!r}, which is not one of the classes.")
@@ -115,7 +115,7 @@ class ModelCheck(Component):
         family = self.model.family(declared.kind, declared.input_shape)
         # An imported model's outputs are public, and they say which integer labels there are.
         gives_classes = family == "imported" and declared.indexed_labels and not declared.classes
-        has_dropout = bool(member.dropout_layers(network.head))
+        has_dropout = bool(trained_model.dropout_layers(network.head))
         properties = {
             "family": family,
             "scores": candidates.offered(self.training, self.loss, has_dropout),

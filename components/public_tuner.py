@@ -8,17 +8,17 @@ from typing import Annotated, Any
 
 import numpy as np
 
-from tfdpsc.components.component import Component, Input, Job, Properties, Takes
 from tfdpsc.components.example_gen import split_of
 from tfdpsc.components.model_check import exact_schema
-from tfdpsc.components.sources import ModelSource
+from tfdpsc.components.orchestration.component import Component, Input, Job, Properties, Takes
+from tfdpsc.components.orchestration.inputs import ModelSource
 from tfdpsc.data import splits
 from tfdpsc.errors import InputError, UnmetError
-from tfdpsc.privacy import tuning
+from tfdpsc.privacy.planning import tuning
 from tfdpsc.privacy.randomness import Randomness
 from tfdpsc.privacy.settings import PrivacySettings, SearchSpace
 from tfdpsc.training.checkpoints import CheckpointManager
-from tfdpsc.training.recipe import Recipe
+from tfdpsc.training.settings import TrainingSettings
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -34,16 +34,16 @@ class PublicTuner(Component):
     examples: Annotated[Input, Takes("Examples")]
     model: ModelSource
     privacy: PrivacySettings
-    recipe: Recipe
+    recipe: TrainingSettings
     space: SearchSpace
     num_units: int
     train_fraction: float
 
     def run(self, job: Job) -> Properties:
-        from tfdpsc.selection.cross_entropy import CrossEntropy
+        from tfdpsc.selection.methods.cross_entropy import CrossEntropy
         from tfdpsc.training import loop, trials
+        from tfdpsc.training.batches import Units
         from tfdpsc.training.features import compute_features
-        from tfdpsc.training.units import Units
 
         examples, randomness = job.artifact(self.examples), Randomness()
         schema = exact_schema(examples)
@@ -57,7 +57,7 @@ class PublicTuner(Component):
             records = split_of(examples, split)
             assert records.labels is not None
             return Units(
-                compute_features(network.front, records, schema, job.scratch),
+                compute_features(network.frozen_features, records, schema, job.scratch),
                 schema.label_indices(records.labels),
                 np.ones(len(schema.classes)),
                 splits.unit_index(records),

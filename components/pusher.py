@@ -5,10 +5,10 @@ import secrets
 from pathlib import Path
 from typing import Annotated
 
-from tfdpsc.components.component import Component, Input, Job, Properties, Takes
 from tfdpsc.components.exporter import SERVING_FOLDER
+from tfdpsc.components.orchestration.component import Component, Input, Job, Properties, Takes
 from tfdpsc.errors import UnmetError
-from tfdpsc.serving import versions
+from tfdpsc.serving.export import versions
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -5,16 +5,16 @@ from collections.abc import Callable
 from typing import Annotated, Any
 
 from tfdpsc import files
-from tfdpsc.components.artifact import Artifact
 from tfdpsc.components.budget_splitter import budget_of, declared_of
-from tfdpsc.components.component import Component, Input, Job, Properties, Takes
 from tfdpsc.components.example_gen import nominal_size, part_of, randomness_for, split_of
-from tfdpsc.components.sources import ModelSource
-from tfdpsc.data.discovery import discover_schema
+from tfdpsc.components.orchestration.artifact import Artifact
+from tfdpsc.components.orchestration.component import Component, Input, Job, Properties, Takes
+from tfdpsc.components.orchestration.inputs import ModelSource
+from tfdpsc.data.discovery.noisy_schema import discover_schema
 from tfdpsc.data.schema import Schema
 from tfdpsc.errors import InputError
 from tfdpsc.privacy.events import Spend
-from tfdpsc.privacy.releases import GaussianBudget
+from tfdpsc.privacy.histograms import GaussianBudget
 
 
 def schema_of(artifact: Artifact) -> Schema:

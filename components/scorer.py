@@ -5,10 +5,10 @@ from typing import Annotated
 
 import numpy as np
 
-from tfdpsc.components.artifact import Artifact
-from tfdpsc.components.component import Component, Input, Job, Properties, Takes
 from tfdpsc.components.example_gen import randomness_for, split_of
 from tfdpsc.components.method_gen import methods_of, shared_selector
+from tfdpsc.components.orchestration.artifact import Artifact
+from tfdpsc.components.orchestration.component import Component, Input, Job, Properties, Takes
 from tfdpsc.data import splits
 
 

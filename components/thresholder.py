@@ -3,11 +3,12 @@
 import dataclasses
 from typing import Annotated
 
-from tfdpsc.components.artifact import Artifact
 from tfdpsc.components.calibrator import tallies_of
-from tfdpsc.components.component import Component, Input, Job, Properties, Takes
+from tfdpsc.components.orchestration.artifact import Artifact
+from tfdpsc.components.orchestration.component import Component, Input, Job, Properties, Takes
 from tfdpsc.errors import UnmetError
-from tfdpsc.selection import candidates, threshold
+from tfdpsc.selection import candidates
+from tfdpsc.selection.calibration import threshold
 from tfdpsc.selection.settings import MethodChoice, Target
 
 

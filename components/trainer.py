@@ -7,10 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
 
-from tfdpsc.components.artifact import Artifact
 from tfdpsc.components.budget_splitter import budget_of
-from tfdpsc.components.cluster import digest_of, is_in_share
-from tfdpsc.components.component import UNCACHED, Component, Input, Job, Properties, Takes
+from tfdpsc.components.distributed.chief import digest_of, is_in_share
 from tfdpsc.components.example_gen import (
     part_of,
     randomness_for,
@@ -18,8 +16,17 @@ from tfdpsc.components.example_gen import (
     split_of,
     train_positions,
 )
+from tfdpsc.components.orchestration.artifact import Artifact
+from tfdpsc.components.orchestration.component import (
+    UNCACHED,
+    Component,
+    Input,
+    Job,
+    Properties,
+    Takes,
+)
+from tfdpsc.components.orchestration.inputs import ModelSource
 from tfdpsc.components.schema_gen import schema_of, statistics_of
-from tfdpsc.components.sources import ModelSource
 from tfdpsc.data import splits
 from tfdpsc.data.records import Records
 from tfdpsc.data.schema import Schema
@@ -28,15 +35,15 @@ from tfdpsc.privacy.events import Part, Spend
 from tfdpsc.privacy.plan import Plan
 from tfdpsc.selection.settings import LossSettings
 from tfdpsc.training.checkpoints import CheckpointManager
-from tfdpsc.training.recipe import Recipe
-from tfdpsc.training.shared_checkpoints import SharedCheckpoints
+from tfdpsc.training.distributed.checkpoints import SharedCheckpoints
+from tfdpsc.training.settings import TrainingSettings
 
 if TYPE_CHECKING:
     from tfdpsc.models.network import Network
-    from tfdpsc.selection.member import Member
-    from tfdpsc.training.engines import RowSource
+    from tfdpsc.selection.methods.trained_model import Member
+    from tfdpsc.training.batches import Units
+    from tfdpsc.training.clipping.engines import RowSource
     from tfdpsc.training.loop import Outcome
-    from tfdpsc.training.units import Units
 
 
 def network_of(model: Artifact, shipped: bool = False) -> "Network":
@@ -47,7 +54,7 @@ def network_of(model: Artifact, shipped: bool = False) -> "Network":
 
 def member_of(model: Artifact) -> "Member":
     """Loads a finished model with exactly the checkpoints that it had when it finished."""
-    from tfdpsc.selection.member import Member
+    from tfdpsc.selection.methods.trained_model import Member
 
     manager, checkpoints = CheckpointManager(model.path / "checkpoints"), []
     for step in model["checkpoints"]:
@@ -66,10 +73,10 @@ def units_of(
     positions: np.ndarray,
     part: Part,
     schema: Schema,
-    recipe: Recipe,
+    recipe: TrainingSettings,
 ) -> "Units":
     """Returns the units whose positions lie in `part`."""
-    from tfdpsc.training.units import Units
+    from tfdpsc.training.batches import Units
 
     assert records.labels is not None
     class_weights, given = np.ones(len(schema.classes)), recipe.weight_by_class()
@@ -98,7 +105,7 @@ class Trainer(Component):
     budget: Annotated[Input, Takes("Budget")]
     engine: Annotated[str, UNCACHED]
     model: ModelSource
-    recipe: Recipe = dataclasses.field(default_factory=Recipe)
+    recipe: TrainingSettings = dataclasses.field(default_factory=TrainingSettings)
     training: str = "plain"
     loss: LossSettings = dataclasses.field(default_factory=LossSettings)
     member: int = 0
@@ -111,7 +118,7 @@ class Trainer(Component):
 
     def run(self, job: Job) -> Properties:
         from tfdpsc.models.network import Network
-        from tfdpsc.selection import registry
+        from tfdpsc.selection.methods import registry
         from tfdpsc.training import loop
 
         folder, schema = job.folders["model"], schema_of(job.artifact(self.schema))
@@ -159,7 +166,9 @@ class Trainer(Component):
             "released": max([job.released(), *checkpoints.steps()]),
         }
 
-    def _completed(self, job: Job, recipe: Recipe, plan: Plan, units: "Units") -> Recipe:
+    def _completed(
+        self, job: Job, recipe: TrainingSettings, plan: Plan, units: "Units"
+    ) -> TrainingSettings:
         family, num_features = (
             job.artifact(self.budget)["family"],
             math.prod(units.features.shape[1:]),
@@ -167,7 +176,11 @@ class Trainer(Component):
         return dataclasses.replace(recipe, engine=self.engine).completed(plan, family, num_features)
 
     def _properties(
-        self, outcome: "Outcome", checkpoints: CheckpointManager, plan: Plan, recipe: Recipe
+        self,
+        outcome: "Outcome",
+        checkpoints: CheckpointManager,
+        plan: Plan,
+        recipe: TrainingSettings,
     ) -> dict[str, Any]:
         return {
             **dataclasses.asdict(outcome),
@@ -180,7 +193,7 @@ class Trainer(Component):
     def _initial_network(self, job: Job, schema: Schema) -> "Network":
         """Builds the network once: checkpoints fit only the frozen weights they grew up with."""
         from tfdpsc.models.network import Network
-        from tfdpsc.selection import registry
+        from tfdpsc.selection.methods import registry
         from tfdpsc.training import adaptation
 
         folder = job.folders["model"] / "initial"
@@ -195,7 +208,7 @@ class Trainer(Component):
         return Network.load(folder)
 
     def _units(self, job: Job, network: "Network", schema: Schema, part: Part) -> "Units":
-        from tfdpsc.models.inputs import front_fingerprint
+        from tfdpsc.models.input_spec import frozen_fingerprint
         from tfdpsc.training.features import compute_features
 
         examples, team = job.artifact(self.examples), job.chief.team
@@ -203,8 +216,14 @@ class Trainer(Component):
         if team.size > 1:
             is_own = is_in_share(positions, team)
             records, positions = records.take(is_own), positions[is_own]
-        key = (job.artifact(self.schema).token, self.model, front_fingerprint(network.front))
+        key = (
+            job.artifact(self.schema).token,
+            self.model,
+            frozen_fingerprint(network.frozen_features),
+        )
         features = job.shared(
-            "large", key, lambda: compute_features(network.front, records, schema, job.scratch)
+            "large",
+            key,
+            lambda: compute_features(network.frozen_features, records, schema, job.scratch),
         )
         return units_of(features, records, positions, part, schema, self.recipe)

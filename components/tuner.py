@@ -8,15 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from tfdpsc import files
-from tfdpsc.components.artifact import Artifact
 from tfdpsc.components.budget_splitter import budget_of
-from tfdpsc.components.component import Input, Job, Properties
 from tfdpsc.components.example_gen import part_of, randomness_for, secret_of
+from tfdpsc.components.orchestration.artifact import Artifact
+from tfdpsc.components.orchestration.component import Input, Job, Properties
 from tfdpsc.components.schema_gen import schema_of
 from tfdpsc.components.trainer import Trainer
 from tfdpsc.errors import UnmetError
-from tfdpsc.privacy import tuning
 from tfdpsc.privacy.events import Spend
+from tfdpsc.privacy.planning import tuning
 from tfdpsc.training.checkpoints import CheckpointManager
 
 
@@ -74,7 +74,7 @@ class Tuner(Trainer):
         return {"model": files.read_json(best / "result.json")["model"]}
 
     def _trial(self, job: Job, folder: Path, draws: list[float]) -> dict[str, Any]:
-        from tfdpsc.selection import registry
+        from tfdpsc.selection.methods import registry
         from tfdpsc.training import loop, trials
 
         examples, budget = job.artifact(self.examples), budget_of(job.artifact(self.budget))

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
 from tfdpsc.errors import InputError, UnmetError, require_count, require_fraction
-from tfdpsc.launch.command import Command, Group, Options
+from tfdpsc.launch.cli.command import Command, Group, Options
 from tfdpsc.privacy.settings import PrivacySettings
-from tfdpsc.training.recipe import Recipe
+from tfdpsc.training.settings import TrainingSettings
 
 if TYPE_CHECKING:
-    from tfdpsc.privacy.budget import Budget
-    from tfdpsc.training.measurement import Subject
+    from tfdpsc.privacy.planning.budget import Budget
+    from tfdpsc.training.audit.measurement import Subject
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,11 +43,11 @@ class Trial:
 
 def _act(options: Options) -> None:
     from tfdpsc.privacy.randomness import Randomness
-    from tfdpsc.privacy.report import finite_or_none
+    from tfdpsc.privacy.reporting.report import finite_or_none
 
     trial, budget, subject = _prepare(options)
-    from tfdpsc.training import measurement
-    from tfdpsc.training.audit import audit
+    from tfdpsc.training.audit import measurement
+    from tfdpsc.training.audit.canaries import audit
 
     plan, claim, noise, clip = budget.plan, budget.epsilon, None, None
     if plan.noise_multiplier > 0:
@@ -87,38 +87,38 @@ def _act(options: Options) -> None:
 
 
 def _prepare(options: Options) -> "tuple[Trial, Budget, Subject]":
-    from tfdpsc.components.settings import fill
-    from tfdpsc.privacy.budget import split_budget
+    from tfdpsc.components.orchestration.settings import fill
+    from tfdpsc.privacy.planning.budget import split_budget
 
-    trial, recipe = fill(Trial, options), fill(Recipe, options)
+    trial, recipe = fill(Trial, options), fill(TrainingSettings, options)
     if trial.output_dir is not None:
         return trial, *_finished_run(Path(trial.output_dir).expanduser())
     budget = split_budget(fill(PrivacySettings, options), trial.num_examples)
-    from tfdpsc.training.audit import stand_in
+    from tfdpsc.training.audit.canaries import stand_in
 
     return trial, budget, stand_in(recipe)
 
 
 def _finished_run(folder: Path) -> "tuple[Budget, Subject]":
     """Returns the budget, with the plan that was really run, and what the first member trained."""
-    from tfdpsc.components import results
-    from tfdpsc.components.artifact import Artifact
     from tfdpsc.components.budget_splitter import budget_of
-    from tfdpsc.components.settings import fill
+    from tfdpsc.components.orchestration.artifact import Artifact
+    from tfdpsc.components.orchestration.settings import fill
+    from tfdpsc.components.pipelines import outputs
     from tfdpsc.components.trainer import network_of
     from tfdpsc.privacy.plan import Plan
 
-    graph, settings = results.latest(folder)
+    graph, settings = outputs.latest(folder)
     examples, planned, model = (
         cast(Artifact, source) for source in (graph.examples, graph.budget, graph.models[0])
     )
     budget = dataclasses.replace(budget_of(planned), plan=Plan(**model["plan"]))
     if budget.aggregation:
         raise InputError("The audit tests DP-SGD, and this run used PATE. Give another run.")
-    from tfdpsc.selection.registry import make_objective
-    from tfdpsc.training.measurement import Subject
+    from tfdpsc.selection.methods.registry import make_objective
+    from tfdpsc.training.audit.measurement import Subject
 
-    network, recipe = network_of(model), fill(Recipe, model["recipe"])
+    network, recipe = network_of(model), fill(TrainingSettings, model["recipe"])
     training = "plain" if budget.search else settings.method.training
     return budget, Subject(
         network.head,
@@ -136,7 +136,7 @@ COMMAND = Command(
     [
         Group(Trial),
         Group(PrivacySettings, without=("insecure_seed",)),
-        Group(Recipe, only=("engine",)),
+        Group(TrainingSettings, only=("engine",)),
     ],
     _act,
 )

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from tfdpsc.errors import InputError, require_positive
-from tfdpsc.launch.command import Command, Group, Options
+from tfdpsc.launch.cli.command import Command, Group, Options
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,10 +28,10 @@ class Which:
 
 
 def _act(options: Options) -> None:
-    from tfdpsc.launch import terminal
+    from tfdpsc.launch.cli import terminal
     from tfdpsc.privacy.ledger import Ledger, largest_next_epsilon
-    from tfdpsc.privacy.report import finite_or_none, renyi_fallback
-    from tfdpsc.privacy.report_text import name_accountant
+    from tfdpsc.privacy.reporting.report import finite_or_none, renyi_fallback
+    from tfdpsc.privacy.reporting.report_text import name_accountant
 
     which = Which(**options)
     if (which.ledger is None) == (which.output_dir is None):

@@ -2,7 +2,7 @@
 
 import sys
 
-from tfdpsc.launch.stages import stage_command
+from tfdpsc.launch.cli.stages import stage_command
 
 COMMAND = stage_command(
     "evaluate", "Trains if need be, chooses the threshold and evaluates.", "evaluate", inherits=True

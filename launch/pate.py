@@ -4,10 +4,10 @@ import dataclasses
 import sys
 from typing import Any
 
-from tfdpsc.components.settings import Settings, peel
+from tfdpsc.components.orchestration.settings import Settings, peel
 from tfdpsc.data.source import Source
-from tfdpsc.launch.command import Command, Group, Options, require
-from tfdpsc.launch.stages import Output, run_stage
+from tfdpsc.launch.cli.command import Command, Group, Options, require
+from tfdpsc.launch.cli.stages import Output, run_stage
 from tfdpsc.pate.settings import Voting
 
 _NOT_FOR_PATE = (
@@ -21,8 +21,8 @@ def _act(options: Options) -> None:
     voting, others = peel(Voting, options)
 
     def wire(runner: Any, data: Source, model: Any, settings: Settings) -> Any:
-        from tfdpsc.components.pate_pipeline import wire_pate
-        from tfdpsc.components.sources import TeacherSource
+        from tfdpsc.components.orchestration.inputs import TeacherSource
+        from tfdpsc.components.pipelines.pate import wire_pate
 
         public = dataclasses.replace(data, data=location, test_data=None, schema=None)
         teacher = TeacherSource.of(voting.teacher, model, voting)

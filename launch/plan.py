@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 
 from tfdpsc import files
 from tfdpsc.errors import InputError, require_choice
-from tfdpsc.launch.command import Command, Group, Options, require
-from tfdpsc.models.choice import BUILT_IN
+from tfdpsc.launch.cli.command import Command, Group, Options, require
+from tfdpsc.models.settings import BUILT_IN
 from tfdpsc.privacy.settings import ENSEMBLE_MODES, PrivacySettings
 
 if TYPE_CHECKING:
-    from tfdpsc.privacy.budget import Budget
+    from tfdpsc.privacy.planning.budget import Budget
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,8 +40,8 @@ class Question:
 
 
 def _act(options: Options) -> None:
-    from tfdpsc.launch import terminal
-    from tfdpsc.privacy.report import Privacy
+    from tfdpsc.launch.cli import terminal
+    from tfdpsc.privacy.reporting.report import Privacy
 
     require(options, "num_examples", "the number of training records")
     own = {field.name for field in dataclasses.fields(Question)}
@@ -65,8 +65,8 @@ def _act(options: Options) -> None:
 
 
 def _compare_schemes(budget: "Budget") -> None:
-    from tfdpsc.launch import terminal
-    from tfdpsc.privacy import comparison
+    from tfdpsc.launch.cli import terminal
+    from tfdpsc.privacy.reporting import comparison
 
     rows = comparison.table(budget)
     print()
@@ -85,7 +85,7 @@ def _compare_schemes(budget: "Budget") -> None:
 
 def _plot(budget: "Budget", path: Path) -> None:
     from tfdpsc.evaluation import plots
-    from tfdpsc.privacy import comparison
+    from tfdpsc.privacy.reporting import comparison
 
     figure = plots.epsilon_figure(*comparison.growth(budget), budget.delta)
     with files.atomic_write(path) as file:
@@ -93,7 +93,7 @@ def _plot(budget: "Budget", path: Path) -> None:
 
 
 def _budget(question: Question, settings: PrivacySettings, mode: str) -> "Budget":
-    from tfdpsc.privacy.budget import split_budget
+    from tfdpsc.privacy.planning.budget import split_budget
 
     return split_budget(
         settings,
@@ -105,8 +105,8 @@ def _budget(question: Question, settings: PrivacySettings, mode: str) -> "Budget
 
 
 def _compare_splits(question: Question, settings: PrivacySettings) -> None:
-    from tfdpsc.launch import terminal
-    from tfdpsc.privacy.budget import rule_of_thumb
+    from tfdpsc.launch.cli import terminal
+    from tfdpsc.privacy.planning.budget import rule_of_thumb
 
     shard = question.num_examples // question.ensemble_size
     fits = dataclasses.replace(

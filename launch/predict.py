@@ -11,7 +11,7 @@ from tfdpsc import files
 from tfdpsc.data.source import Source, read_for_prediction
 from tfdpsc.errors import InputError
 from tfdpsc.evaluation.page import as_text
-from tfdpsc.launch.command import Command, Group, Options, require
+from tfdpsc.launch.cli.command import Command, Group, Options, require
 
 _NOTATION = ("header", "decimal", "date_order", "sheet")
 

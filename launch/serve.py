@@ -8,8 +8,10 @@ import sys
 from pathlib import Path
 
 from tfdpsc.errors import InputError, require_choice, require_count
-from tfdpsc.launch.command import Command, Group, Options, require
-from tfdpsc.serving import contract, model_server, versions
+from tfdpsc.launch.cli.command import Command, Group, Options, require
+from tfdpsc.serving import signatures
+from tfdpsc.serving.export import versions
+from tfdpsc.serving.server import model_server
 
 _LOOPBACK = "127.0.0.1"
 _EVERYWHERE = "0.0.0.0"
@@ -98,7 +100,7 @@ def _model_server(service: Service, _: list[Path]) -> None:
 
 
 def _preview(service: Service, described: list[Path]) -> None:
-    from tfdpsc.serving.preview import Preview
+    from tfdpsc.serving.server.preview import Preview
 
     def announce(folder: Path) -> None:
         if folder not in described:
@@ -128,7 +130,7 @@ def _free_port(port: int) -> int:
 
 
 def _address(host: str, port: int) -> str:
-    return f"http://{f'[{host}]' if ':' in host else host}:{port}/v1/models/{contract.MODEL_NAME}"
+    return f"http://{f'[{host}]' if ':' in host else host}:{port}/v1/models/{signatures.MODEL_NAME}"
 
 
 COMMAND = Command(

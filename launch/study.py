@@ -5,16 +5,16 @@ import shlex
 import sys
 from pathlib import Path
 
-from tfdpsc.components.settings import fill
+from tfdpsc.components.orchestration.settings import fill
 from tfdpsc.data.source import Source
 from tfdpsc.errors import InputError
-from tfdpsc.launch.command import Command, Group, Options, require
-from tfdpsc.launch.stages import Output
-from tfdpsc.models.choice import ModelChoice
+from tfdpsc.launch.cli.command import Command, Group, Options, require
+from tfdpsc.launch.cli.stages import Output
+from tfdpsc.models.settings import ModelChoice
 from tfdpsc.privacy.settings import PrivacySettings
 from tfdpsc.selection.settings import LossSettings, ScoreSettings
 from tfdpsc.study.settings import NOTICE, Study, Training
-from tfdpsc.training.recipe import Recipe
+from tfdpsc.training.settings import TrainingSettings
 
 _SHOWN = ("accuracy", "normalized_score", "auc")
 
@@ -28,8 +28,8 @@ def _act(options: Options) -> None:
     reading = fill(Source, {**options, "data": ""})
     print(NOTICE, file=sys.stderr)
 
-    from tfdpsc.launch import terminal
-    from tfdpsc.study.conduct import conduct
+    from tfdpsc.launch.cli import terminal
+    from tfdpsc.study.runner import conduct
 
     def announce(text: str) -> None:
         print(f"Training {text}", file=sys.stderr)
@@ -59,7 +59,7 @@ COMMAND = Command(
         Group(Source, without=("data", "test_data", "group_column")),
         Group(ModelChoice, without=("seed",)),
         Group(PrivacySettings, without=("epsilon", "noise_multiplier", "insecure_seed")),
-        Group(Recipe, without=("class_weights", "max_rows_per_group")),
+        Group(TrainingSettings, without=("class_weights", "max_rows_per_group")),
         Group(LossSettings),
         Group(ScoreSettings),
     ],

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from tfdpsc.errors import InputError, require_count
-from tfdpsc.launch.command import Command, Group, Options, require
-from tfdpsc.serving import contract
+from tfdpsc.launch.cli.command import Command, Group, Options, require
+from tfdpsc.serving import signatures
 
 _READ_CHECKPOINTS = ("sctd", "sctd_soft", "de_sctd")
 _CAVEAT = """\
@@ -34,7 +34,7 @@ class Comparison:
     rows: int = 32
 
     def __post_init__(self) -> None:
-        require_count("--rows", self.rows, contract.MOST_ROWS)
+        require_count("--rows", self.rows, signatures.MOST_ROWS)
         for count in self.keep:
             require_count("Each of --keep", count)
 
@@ -42,11 +42,11 @@ class Comparison:
 def _act(options: Options) -> None:
     require(options, "output_dir", "the folder of a run that has finished training")
     wanted = Comparison(**options)
-    from tfdpsc.components import results
+    from tfdpsc.components.pipelines import outputs
 
     # Every field of a stored graph is an artifact on disk, so nothing here can run a step.
     graph: Any
-    graph, settings = results.latest(Path(wanted.output_dir).expanduser())
+    graph, settings = outputs.latest(Path(wanted.output_dir).expanduser())
     own = graph.decision["score"] if graph.decision else settings.method.method
     name = _method_name(wanted.method, own, graph.names)
     rates = graph.methods and graph.methods["rates"]
@@ -61,7 +61,7 @@ def _act(options: Options) -> None:
             "--test_fraction above 0."
         )
     from tfdpsc.components.method_gen import load_selector
-    from tfdpsc.selection import registry
+    from tfdpsc.selection.methods import registry
     from tfdpsc.serving import thinning
 
     selector = load_selector(graph.schema, graph.models)

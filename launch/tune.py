@@ -5,18 +5,18 @@ import functools
 import sys
 from pathlib import Path
 
-from tfdpsc.components.settings import Fractions, Settings, peel
+from tfdpsc.components.orchestration.settings import Fractions, Settings, peel
 from tfdpsc.data.source import Source
 from tfdpsc.errors import InputError
-from tfdpsc.launch.command import Command, Group, Options, require
-from tfdpsc.launch.stages import PIPELINE_GROUPS, Output, run_stage
+from tfdpsc.launch.cli.command import Command, Group, Options, require
+from tfdpsc.launch.cli.stages import PIPELINE_GROUPS, Output, run_stage
 from tfdpsc.privacy.settings import SearchSpace
 
 _BEST_FLAGS = "best.flags"
 
 
 def _act(options: Options) -> None:
-    from tfdpsc.components import pipeline
+    from tfdpsc.components.pipelines import standard
 
     folder = Path(require(options, "output_dir", "a folder for the results")).expanduser()
     space, options = peel(SearchSpace, options)
@@ -25,7 +25,7 @@ def _act(options: Options) -> None:
     if settings.method.training != "plain":
         raise InputError("A search trains one plain model. Use a method that needs no other.")
     if settings.public.public_data is None:
-        run_stage("export", False, options, functools.partial(pipeline.wire_training, space=space))
+        run_stage("export", False, options, functools.partial(standard.wire_training, space=space))
         return
 
     best = _search_in_public(folder, data if "data" in options else None, data, settings, space)
@@ -40,12 +40,12 @@ def _search_in_public(
     folder: Path, private: Source | None, reading: Source, settings: Settings, space: SearchSpace
 ) -> Options:
     """Shows the trials, and returns the best one's flags. Of the private data it uses only N."""
-    from tfdpsc.components import pipeline
     from tfdpsc.components.example_gen import ExampleGen
+    from tfdpsc.components.orchestration.inputs import ModelSource
+    from tfdpsc.components.orchestration.runner import open_folder
+    from tfdpsc.components.pipelines import standard
     from tfdpsc.components.public_tuner import PublicTuner
-    from tfdpsc.components.runner import open_folder
-    from tfdpsc.components.sources import ModelSource
-    from tfdpsc.launch import terminal
+    from tfdpsc.launch.cli import terminal
 
     public = dataclasses.replace(reading, data=str(settings.public.public_data), test_data=None)
     allowance = settings.allowance
@@ -56,7 +56,7 @@ def _search_in_public(
         examples = runner.get(ExampleGen(public, Fractions(0.2, 0.0)).outputs["examples"])
         sized, privacy = examples, settings.privacy
         if private is not None:
-            sized, privacy = pipeline.read_examples(runner, private, settings)
+            sized, privacy = standard.read_examples(runner, private, settings)
         size = (sized["num_units"], sized["edges"]["train"][1])
         tuner = PublicTuner(
             examples, ModelSource(settings.model), privacy, settings.recipe, space, *size

@@ -4,7 +4,7 @@ import dataclasses
 import sys
 from pathlib import Path
 
-from tfdpsc.launch.command import Command, Group, Options, require
+from tfdpsc.launch.cli.command import Command, Group, Options, require
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Shipped:
 
 
 def _act(options: Options) -> None:
-    from tfdpsc.privacy import report_text, verification
+    from tfdpsc.privacy.reporting import report_text, verification
 
     folder = Path(require(options, "model_dir", "a folder such as out/serving/1")).expanduser()
     named = Shipped(**options).keras_file

@@ -4,10 +4,10 @@ import json
 import os
 import sys
 
-import tfdpsc.components.pipeline
-import tfdpsc.components.worker
+import tfdpsc.components.distributed.worker
+import tfdpsc.components.pipelines.standard
 import tfdpsc.evaluation.run_report
-import tfdpsc.launch.terminal  # noqa: F401
+import tfdpsc.launch.cli.terminal  # noqa: F401
 
 
 def serve(attempt):

@@ -9,11 +9,11 @@ import numpy as np
 
 from tfdpsc.launch.main import main
 from tfdpsc.privacy.randomness import Randomness
-from tfdpsc.selection.cross_entropy import CrossEntropy
+from tfdpsc.selection.methods.cross_entropy import CrossEntropy
 from tfdpsc.training import loop
+from tfdpsc.training.batches import Units
 from tfdpsc.training.checkpoints import CheckpointManager
-from tfdpsc.training.recipe import Recipe
-from tfdpsc.training.units import Units
+from tfdpsc.training.settings import TrainingSettings
 
 ROOT = Path(__file__).parents[1]
 
@@ -51,7 +51,7 @@ def trajectory(model, units, plan, objective=None, randomness=None, team=None, *
             units,
             objective or CrossEntropy(model.output_shape[-1]),
             plan,
-            Recipe(num_checkpoints=plan.steps, **settings).completed(plan, "linear"),
+            TrainingSettings(num_checkpoints=plan.steps, **settings).completed(plan, "linear"),
             manager,
             loop.Unmetered(),
             randomness or Randomness(),

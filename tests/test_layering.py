@@ -16,7 +16,7 @@ TIERS = [
     {"serving", "pate", "study"},
     {"components"},
     {"launch", "classifier"},
-    {"committee"},
+    {"teacher_ensemble"},
 ]
 RANK = {name: rank for rank, tier in enumerate(TIERS) for name in tier}
 

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 from tfdpsc import runtime
 from tfdpsc.errors import InputError, UnmetError
-from tfdpsc.models import registration
+from tfdpsc.models.layers import registration
 
 if TYPE_CHECKING:
     from tfdpsc.classifier import Classifier, fit, load
-    from tfdpsc.committee import Committee, fit_pate, fit_teachers
-    from tfdpsc.privacy.report import Privacy
-    from tfdpsc.serving.answers import Predictions
+    from tfdpsc.privacy.reporting.report import Privacy
+    from tfdpsc.serving.predictions import Predictions
+    from tfdpsc.teacher_ensemble import Committee, fit_pate, fit_teachers
 
 __version__ = "0.1.0"
 __all__ = [
@@ -34,11 +34,11 @@ _HOMES = {
     "Classifier": "tfdpsc.classifier",
     "fit": "tfdpsc.classifier",
     "load": "tfdpsc.classifier",
-    "Committee": "tfdpsc.committee",
-    "fit_pate": "tfdpsc.committee",
-    "fit_teachers": "tfdpsc.committee",
-    "Privacy": "tfdpsc.privacy.report",
-    "Predictions": "tfdpsc.serving.answers",
+    "Committee": "tfdpsc.teacher_ensemble",
+    "fit_pate": "tfdpsc.teacher_ensemble",
+    "fit_teachers": "tfdpsc.teacher_ensemble",
+    "Privacy": "tfdpsc.privacy.reporting.report",
+    "Predictions": "tfdpsc.serving.predictions",
 }
 
 runtime.set_defaults()

@@ -12,25 +12,25 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfdpsc.components import pipeline, results
-from tfdpsc.components.artifact import Artifact
-from tfdpsc.components.cluster import Chief
-from tfdpsc.components.graph import Graph
+from tfdpsc.components.distributed.chief import Chief
 from tfdpsc.components.held_out import HeldOutGen, warn_still_protected
 from tfdpsc.components.method_gen import load_selector, methods_of
-from tfdpsc.components.runner import Runner, open_folder
+from tfdpsc.components.orchestration.artifact import Artifact
+from tfdpsc.components.orchestration.inputs import GivenData, GivenRecords, ModelSource
+from tfdpsc.components.orchestration.runner import Runner, open_folder
+from tfdpsc.components.orchestration.settings import Settings
+from tfdpsc.components.pipelines import outputs, standard
+from tfdpsc.components.pipelines.run_state import Graph
 from tfdpsc.components.schema_gen import schema_of
-from tfdpsc.components.settings import Settings
-from tfdpsc.components.sources import GivenData, GivenRecords, ModelSource
 from tfdpsc.components.thresholder import decision_of
 from tfdpsc.components.trainer import network_of
 from tfdpsc.data.source import dataset_from_memory, records_from_memory
 from tfdpsc.errors import InputError, UnmetError
-from tfdpsc.models.inputs import input_spec
-from tfdpsc.privacy.report import Privacy
+from tfdpsc.models.input_spec import input_spec
+from tfdpsc.privacy.reporting.report import Privacy
+from tfdpsc.selection.calibration.threshold import Decision
 from tfdpsc.selection.settings import Target
-from tfdpsc.selection.threshold import Decision
-from tfdpsc.serving.answers import Predictions, answer_all
+from tfdpsc.serving.predictions import Predictions, answer_all
 
 Location = str | os.PathLike[str]
 
@@ -40,7 +40,7 @@ class Classifier:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder.absolute()
-        self._graph, self._settings = results.latest(self._folder)
+        self._graph, self._settings = outputs.latest(self._folder)
         self._schema = schema_of(_stored(self._graph.schema))
         self._decide: Any = None
 
@@ -58,7 +58,7 @@ class Classifier:
     def privacy(self) -> Privacy:
         """The guarantee for the model as it now stands."""
         with self._opened() as runner:
-            return Privacy(**results.privacy_report(runner, self._graph)["privacy"])
+            return Privacy(**outputs.privacy_report(runner, self._graph)["privacy"])
 
     @property
     def method(self) -> str:
@@ -117,16 +117,16 @@ class Classifier:
                 spends = _stored(graph.release).spends.values()
                 if public and any(spend.purpose == "calibration" for spend in spends):
                     warn_still_protected("calibration")
-                graph = pipeline.wire_decision(graph, settings)
+                graph = standard.wire_decision(graph, settings)
             else:
                 if x is not None:
                     records = GivenRecords(records_from_memory(x, y, self._schema, groups))
                     held_out = HeldOutGen(graph.examples, records).outputs["examples"]
                     graph = dataclasses.replace(graph, held_out=held_out)
-                graph = pipeline.wire_calibration(runner, graph, settings)
+                graph = standard.wire_calibration(runner, graph, settings)
                 if not runner.is_cached(graph.ends()[-1]):
-                    pipeline.require_certifiable(runner, graph, settings)
-                pipeline.pay_for(runner, graph)
+                    standard.require_certifiable(runner, graph, settings)
+                standard.pay_for(runner, graph)
             graph = Graph.from_json(graph.to_json(runner), runner.root)
         if problems := _stored(graph.decision)["problems"]:
             if self._graph.decision is None:  # Keep the release, which is paid for.
@@ -152,8 +152,8 @@ class Classifier:
         """Pushes a validated SavedModel as `directory/<next version>`, and returns that path."""
         self._decision()
         with self._opened() as runner:
-            pipeline.pay_for(runner, self._graph)
-            return pipeline.ship(runner, self._graph, Path(directory).expanduser())
+            standard.pay_for(runner, self._graph)
+            return standard.ship(runner, self._graph, Path(directory).expanduser())
 
     def _decision(self) -> Decision:
         decision = self._graph.decision and decision_of(_stored(self._graph.decision))
@@ -200,7 +200,7 @@ def fit(
     """
     source, settings = prepared(model, options)
     data = GivenData(dataset_from_memory(x, y, classes=classes, schema=schema, groups=groups))
-    return trained(pipeline.wire_training, data, source, settings, output_dir)
+    return trained(standard.wire_training, data, source, settings, output_dir)
 
 
 def prepared(model: Any, options: Mapping[str, Any]) -> tuple[ModelSource, Settings]:
@@ -237,8 +237,8 @@ def trained(
         chief = Chief(settings.distribution.team())
         with open_folder(folder, allowance.ledger, allowance.total_epsilon, None, chief) as runner:
             graph = wire(runner, data, source, settings)
-            graph = pipeline.commit(runner, graph, settings, "train")
-            pipeline.finish(runner, graph, settings, "train")
+            graph = standard.commit(runner, graph, settings, "train")
+            standard.finish(runner, graph, settings, "train")
         classifier = Classifier(folder)
         weakref.finalize(classifier, cleanup.pop_all().close)
     return classifier

@@ -12,11 +12,11 @@ from benchmarks.keras_networks import keras_model, training_flops
 from benchmarks.networks import Network
 from tfdpsc.privacy.plan import Plan
 from tfdpsc.privacy.randomness import Randomness
-from tfdpsc.selection.cross_entropy import CrossEntropy
+from tfdpsc.selection.methods.cross_entropy import CrossEntropy
 from tfdpsc.training import loop
+from tfdpsc.training.batches import Units
 from tfdpsc.training.checkpoints import CheckpointManager
-from tfdpsc.training.recipe import Recipe
-from tfdpsc.training.units import Units
+from tfdpsc.training.settings import TrainingSettings
 
 _CHECKPOINTS, _STEPS_APART = 10_000, 20
 
@@ -35,7 +35,7 @@ def measure(network: Network, seconds: float) -> timing.Result:
         noise_multiplier=timing.NOISE_MULTIPLIER,
         expected_batch_size=network.batch,
     )
-    recipe = Recipe(
+    recipe = TrainingSettings(
         learning_rate=timing.LEARNING_RATE, momentum=timing.MOMENTUM, num_checkpoints=_CHECKPOINTS
     ).completed(plan, "benchmark")
     model = keras_model(network)

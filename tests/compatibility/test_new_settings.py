@@ -6,14 +6,14 @@ import pytest
 
 from tests.compatibility import runs
 from tests.support import read, tfdpsc
-from tfdpsc.components import settings
-from tfdpsc.components.component import _identity
+from tfdpsc.components.orchestration import settings
+from tfdpsc.components.orchestration.component import _identity
 from tfdpsc.data.source import Source
 from tfdpsc.launch.main import main
-from tfdpsc.models.choice import ModelChoice
-from tfdpsc.privacy import defaults
+from tfdpsc.models.settings import ModelChoice
+from tfdpsc.privacy.planning import defaults
 from tfdpsc.selection import candidates
-from tfdpsc.training import recipe
+from tfdpsc.training import settings as recipe
 
 
 @pytest.mark.parametrize("group", [Source, *settings.Settings.groups().values()])

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from tfdpsc.data import discovery
+from tfdpsc.data.discovery import noisy_schema
 from tfdpsc.data.source import Source, read_dataset, read_for_prediction
+from tfdpsc.privacy.histograms import GaussianBudget
 from tfdpsc.privacy.randomness import Randomness
-from tfdpsc.privacy.releases import GaussianBudget
 
 
 @dataclasses.dataclass
@@ -47,6 +47,8 @@ def discover():
         randomness = Randomness(seed)
         budget = GaussianBudget(sigma, 5e-8, randomness)
         units = len(dataset.train if dataset.train.groups is None else set(dataset.train.groups))
-        return discovery.discover_schema(dataset.train, dataset.declared, budget, units, randomness)
+        return noisy_schema.discover_schema(
+            dataset.train, dataset.declared, budget, units, randomness
+        )
 
     return discover

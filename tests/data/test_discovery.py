@@ -3,12 +3,12 @@ import json
 import numpy as np
 import pytest
 
-from tfdpsc.data import discovery
+from tfdpsc.data.discovery import noisy_schema
 from tfdpsc.data.schema import Schema
 from tfdpsc.data.source import dataset_from_memory
 from tfdpsc.errors import InputError
+from tfdpsc.privacy.histograms import GaussianBudget
 from tfdpsc.privacy.randomness import Randomness
-from tfdpsc.privacy.releases import GaussianBudget
 
 ROWS = 3000
 RANDOM = np.random.default_rng(0)
@@ -49,7 +49,7 @@ class Replay(GaussianBudget):
 
 def schema_with(budget, table, groups=None):
     dataset = dataset_from_memory(table, "y", groups=groups)
-    return discovery.discover_schema(dataset.train, dataset.declared, budget, ROWS, Randomness())
+    return noisy_schema.discover_schema(dataset.train, dataset.declared, budget, ROWS, Randomness())
 
 
 @pytest.mark.parametrize("copies", [1, 400])
@@ -151,7 +151,9 @@ def test_declarations_cost_nothing():
     }
     dataset = dataset_from_memory(TABLE, "y", classes=["Yes", "No"], schema={"columns": declared})
     budget = GaussianBudget(1.0, 5e-8, Randomness())
-    schema = discovery.discover_schema(dataset.train, dataset.declared, budget, ROWS, Randomness())
+    schema = noisy_schema.discover_schema(
+        dataset.train, dataset.declared, budget, ROWS, Randomness()
+    )
     assert budget.share_left == 1
     assert schema.classes == ("Yes", "No")
     assert [c.knots or c.categories for c in schema.columns] == [
@@ -163,6 +165,6 @@ def test_declarations_cost_nothing():
 def test_the_wanted_noise_finds_a_category_of_three_percent(discover):
     table = {**TABLE, "colour": ["pink"] * 90 + TABLE["colour"][90:]}
     dataset = dataset_from_memory(table, "y")
-    sigma = discovery.wanted_noise_multiplier(dataset.declared, ROWS)
+    sigma = noisy_schema.wanted_noise_multiplier(dataset.declared, ROWS)
     assert "pink" in discover(dataset, sigma).columns[1].categories
     assert "pink" not in discover(dataset, 20 * sigma).columns[1].categories

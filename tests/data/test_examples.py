@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tfdpsc.data import tfds_sets
+from tfdpsc.data.readers import tfds_sets
 from tfdpsc.data.source import Source
 from tfdpsc.errors import InputError
 

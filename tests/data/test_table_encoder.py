@@ -8,7 +8,7 @@ import tensorflow as tf
 from tfdpsc.data import cells
 from tfdpsc.data.columns import Column, columns_named
 from tfdpsc.data.schema import Schema
-from tfdpsc.models.table_encoder import TableEncoder, table_inputs
+from tfdpsc.models.layers.table_encoder import TableEncoder, table_inputs
 
 
 def encode(values, **column):

@@ -7,10 +7,11 @@ import openpyxl
 import pandas as pd
 import pytest
 
-from tfdpsc.data import limits, notation
+from tfdpsc.data import limits
 from tfdpsc.data.draft import draft_schema
 from tfdpsc.data.records import load_records, save_records
 from tfdpsc.data.source import Source, dataset_from_memory, records_from_memory
+from tfdpsc.data.tables import numbers_and_dates
 from tfdpsc.errors import InputError
 
 HEADER = ["age", "net pay", "seen", "city", "outcome"]
@@ -190,7 +191,7 @@ def test_ambiguous_cells_need_an_option(files, cell, option, value):
 
 @pytest.mark.parametrize("cell", ["1.2.3", "10-20", "1,2,3", "31/02/2024", "5 Apples 20", "1_000"])
 def test_other_text_is_left_alone(cell):
-    assert notation.readings(cell) == {}
+    assert numbers_and_dates.readings(cell) == {}
 
 
 @pytest.mark.parametrize(

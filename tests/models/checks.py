@@ -12,7 +12,7 @@ def raw_rows(schema, rows=4):
 
 
 def outputs(network, x):
-    return network.head(network.front(x)).numpy()
+    return network.head(network.frozen_features(x)).numpy()
 
 
 def probabilities(network, x):
@@ -30,7 +30,7 @@ def assert_usable(network, schema, folder):
     head, expected = wider.head, outputs(wider, x)
     assert expected.shape == (4, len(schema.classes) + 2)
     np.testing.assert_allclose(expected[:, :-2], outputs(network, x), atol=1e-5)
-    assert not wider.front.trainable_variables
+    assert not wider.frozen_features.trainable_variables
     assert {id(v) for v in network.head.trainable_variables} == {
         id(v) for v in network.model.trainable_variables
     }
@@ -43,7 +43,7 @@ def assert_usable(network, schema, folder):
         fixed = [v.value for v in head.non_trainable_variables]
         with tf.GradientTape() as tape:
             tape.watch(weights)
-            result = head.stateless_call(weights, fixed, wider.front(inputs))[0]
+            result = head.stateless_call(weights, fixed, wider.frozen_features(inputs))[0]
         return result, tape.gradient(result, weights)
 
     result, gradients = moved(x)

@@ -11,8 +11,8 @@ from tests.models.checks import assert_usable, names, outputs, raw_rows
 from tfdpsc.data.schema import Schema
 from tfdpsc.errors import InputError
 from tfdpsc.models.build import build_network
-from tfdpsc.models.choice import ModelChoice
-from tfdpsc.models.scattering import Scattering, scatter
+from tfdpsc.models.layers.scattering import Scattering, scatter
+from tfdpsc.models.settings import ModelChoice
 
 DIGITS = tuple("0123456789")
 
@@ -34,7 +34,7 @@ def test_built_in_models_are_usable(name, shape, tmp_path):
 
 def test_a_table_is_encoded_in_the_front(table, tmp_path):
     network = build_network(ModelChoice(), table)
-    assert (names(network.front), names(network.head)) == (["TableEncoder"], ["Dense"])
+    assert (names(network.frozen_features), names(network.head)) == (["TableEncoder"], ["Dense"])
     assert_usable(network, table, tmp_path)
 
 
@@ -59,9 +59,9 @@ def test_image_models_refuse_other_data(vectors):
 
 def test_floats_arrive_unchanged_unless_they_are_small_images(vectors):
     x = raw_rows(vectors)
-    np.testing.assert_array_equal(build_network(ModelChoice(), vectors).front(x), x)
+    np.testing.assert_array_equal(build_network(ModelChoice(), vectors).frozen_features(x), x)
     small = Schema("array", DIGITS, (8, 8))
-    features = build_network(ModelChoice(), small).front(16 * raw_rows(small)).numpy()
+    features = build_network(ModelChoice(), small).frozen_features(16 * raw_rows(small)).numpy()
     np.testing.assert_allclose(features.std(axis=1), 1, atol=1e-4)
 
 
@@ -119,7 +119,7 @@ def test_more_extra_outputs_keep_the_earlier_ones(vectors):
 def test_plain_keras_loads_a_front_end_after_a_light_import(tmp_path):
     build_network(ModelChoice("scatter"), pictures(8, 8, 1)).save_model(tmp_path / "model.keras")
     script = (
-        "import sys, tfdpsc.models.choice;"
+        "import sys, tfdpsc.models.settings;"
         "assert not {'tensorflow', 'keras'} & set(sys.modules);"
         "import tensorflow, keras; print(keras.saving.load_model(sys.argv[1]).output_shape)"
     )

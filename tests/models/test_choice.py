@@ -1,7 +1,7 @@
 import pytest
 
 from tfdpsc.errors import InputError
-from tfdpsc.models.choice import ModelChoice
+from tfdpsc.models.settings import ModelChoice
 
 
 @pytest.mark.parametrize(

@@ -12,10 +12,10 @@ import tf_keras
 from tests.models.checks import assert_usable, names, outputs, probabilities, raw_rows
 from tfdpsc.data.schema import Schema
 from tfdpsc.errors import InputError
-from tfdpsc.models import custom_code
 from tfdpsc.models.build import build_network
-from tfdpsc.models.choice import ModelChoice
+from tfdpsc.models.loading import custom_code
 from tfdpsc.models.network import Network
+from tfdpsc.models.settings import ModelChoice
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -67,7 +67,7 @@ def test_keras2_sequence_layers(vectors, tmp_path):
     model.save(tmp_path / "m.h5")
     network, x = imported(tmp_path / "m.h5", vectors), np.float32([[0, 1, 2, 3, 4, 1]])
     np.testing.assert_allclose(outputs(network, x), model(x), atol=1e-4)
-    assert "Embedding" in names(network.front)
+    assert "Embedding" in names(network.frozen_features)
 
 
 def test_a_subclassed_keras2_model_is_trained_as_a_graph(vectors, tmp_path):
@@ -198,4 +198,4 @@ def test_a_hub_backbone_gets_its_own_normalisation():
     normalised = (x / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
     pooled = np.mean(keras_hub.models.Backbone.from_preset(f"hf://{name}")(normalised), (1, 2))
     expected = (pooled - pooled.mean(1, keepdims=True)) / pooled.std(1, keepdims=True)
-    np.testing.assert_allclose(network.front(x), expected, atol=1e-2)
+    np.testing.assert_allclose(network.frozen_features(x), expected, atol=1e-2)

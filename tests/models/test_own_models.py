@@ -13,8 +13,8 @@ from tfdpsc.data.columns import Column
 from tfdpsc.data.schema import Schema
 from tfdpsc.errors import InputError
 from tfdpsc.models.build import class_count, network_from_model
-from tfdpsc.models.choice import ModelChoice
 from tfdpsc.models.network import Network
+from tfdpsc.models.settings import ModelChoice
 
 
 def stack(*parts, shape=(6,)):
@@ -126,7 +126,9 @@ def test_augmentation_acts_in_training_only(images):
     network, x = network_from_model(model, images, ModelChoice()), raw_rows(images)
     expected = model(x / 255, training=False)
     np.testing.assert_allclose(outputs(network, x), expected, atol=1e-5)
-    assert not np.allclose(network.head(network.front(x), training=True), expected, atol=1e-3)
+    assert not np.allclose(
+        network.head(network.frozen_features(x), training=True), expected, atol=1e-3
+    )
 
 
 def test_saturated_softmax_keeps_its_margin(vectors):
@@ -140,7 +142,7 @@ def test_the_front_ends_before_anything_random_or_trained(vectors):
     frozen = [layers.Dense(4, trainable=False) for _ in range(2)]
     model = stack(frozen[0], layers.ReLU(), layers.Dropout(0.5), frozen[1], layers.Dense(3))
     network = network_from_model(model, vectors, ModelChoice())
-    assert names(network.front) == ["Dense", "ReLU"]
+    assert names(network.frozen_features) == ["Dense", "ReLU"]
     assert names(network.head) == ["Dropout", "Dense", "Dense"]
 
 
@@ -190,7 +192,7 @@ def test_reset_forgets_weights_and_statistics(vectors):
     given = layers.Normalization(mean=[7.0] * 6, variance=[4.0] * 6)
     model, x = stack(adapted, given, layers.Dense(3, trainable=False)), raw_rows(vectors)
     a, b = (network_from_model(model, vectors, ModelChoice(None, "reset", seed=1)) for _ in "ab")
-    np.testing.assert_allclose(a.front(x), x, atol=1e-5)
+    np.testing.assert_allclose(a.frozen_features(x), x, atol=1e-5)
     assert not np.allclose(a.head.get_weights()[0], model.layers[-1].get_weights()[0])
     np.testing.assert_array_equal(outputs(a, x), outputs(b, x))
 
@@ -249,4 +251,4 @@ def test_a_model_takes_numeric_columns_in_their_order():
     schema = Schema("table", ("no", "yes"), columns=columns)
     network = network_from_model(stack(layers.Dense(2), shape=(2,)), schema, ModelChoice())
     x = {"a": tf.constant([1.0, np.nan]), "b": tf.constant([2.0, 3.0])}
-    np.testing.assert_array_equal(network.front(x), [[2, 1], [3, 0]])
+    np.testing.assert_array_equal(network.frozen_features(x), [[2, 1], [3, 0]])

@@ -10,8 +10,8 @@ from scipy import stats
 from tfdpsc import UnmetError
 from tfdpsc.pate import data_dependent
 from tfdpsc.privacy import accounting
-from tfdpsc.privacy.aggregation import ABSTAINS, Aggregation, Aggregator, distance_to_instability
-from tfdpsc.privacy.pate_budget import plan_pate
+from tfdpsc.privacy.pate import ABSTAINS, Aggregation, Aggregator, distance_to_instability
+from tfdpsc.privacy.planning.pate_budget import plan_pate
 from tfdpsc.privacy.randomness import Randomness
 from tfdpsc.privacy.settings import AGGREGATORS, PrivacySettings
 

@@ -7,11 +7,11 @@ from sklearn.linear_model import LogisticRegression
 
 from tests.support import blobs
 from tfdpsc import InputError
-from tfdpsc.components.sources import ModelSource, TeacherSource
+from tfdpsc.components.orchestration.inputs import ModelSource, TeacherSource
 from tfdpsc.data import splits
 from tfdpsc.data.records import Records
 from tfdpsc.data.schema import Schema
-from tfdpsc.models.choice import ModelChoice
+from tfdpsc.models.settings import ModelChoice
 from tfdpsc.pate import student, teachers
 from tfdpsc.pate.settings import Voting
 from tfdpsc.privacy.events import Part

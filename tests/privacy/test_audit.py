@@ -10,17 +10,18 @@ import pytest
 from tests.support import ROOT, read, tfdpsc
 from tfdpsc.privacy.plan import Plan
 from tfdpsc.privacy.randomness import Randomness
-from tfdpsc.selection.cross_entropy import CrossEntropy
-from tfdpsc.training import loop, measurement
-from tfdpsc.training.audit import audit, stand_in
+from tfdpsc.selection.methods.cross_entropy import CrossEntropy
+from tfdpsc.training import loop
+from tfdpsc.training.audit import measurement
+from tfdpsc.training.audit.canaries import audit, stand_in
 from tfdpsc.training.optimizer import PrivateOptimizer
-from tfdpsc.training.recipe import Recipe
+from tfdpsc.training.settings import TrainingSettings
 
 PLAN = Plan(0.1, 30, 0.5, 2.0, 100.0)
 
 
 def noise(plan=PLAN):
-    return measurement.measure_noise(stand_in(Recipe()), plan, Randomness("0"))
+    return measurement.measure_noise(stand_in(TrainingSettings()), plan, Randomness("0"))
 
 
 def scale_noise(monkeypatch, factor):
@@ -75,7 +76,7 @@ def test_one_small_variable_without_noise_fails(monkeypatch):
 @pytest.mark.parametrize(("factor", "least"), [(1.02, 1.019), (None, 1000)])
 def test_a_loose_or_missing_clip_fails(monkeypatch, factor, least):
     scale_clip(monkeypatch, factor)
-    found = measurement.measure_clipping(stand_in(Recipe()), PLAN, Randomness("0"))
+    found = measurement.measure_clipping(stand_in(TrainingSettings()), PLAN, Randomness("0"))
     assert found.ratio > least
     assert "moved the summed gradient" in found.problem
 
@@ -93,7 +94,7 @@ def test_tokens_dropout_and_constraints_raise_no_false_alarm(precision):
     last = layers.Dense(3, kernel_constraint="max_norm", kernel_regularizer="l2")
     hidden = [layers.Embedding(50, 16), layers.Flatten(), layers.Dense(16), layers.Dropout(0.5)]
     model = keras.Sequential([keras.Input((4,)), *hidden, last])
-    recipe = Recipe(precision=precision)
+    recipe = TrainingSettings(precision=precision)
     subject = measurement.Subject(model, 3, lambda rows: CrossEntropy(3), recipe, 3)
     for measure in (measurement.measure_noise, measurement.measure_clipping):
         assert measure(subject, PLAN, Randomness("0")).problem is None

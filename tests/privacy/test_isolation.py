@@ -11,17 +11,19 @@ from tests.serving.exports import member
 from tests.support import blobs, units_of
 from tfdpsc.data.schema import Schema
 from tfdpsc.models import build, row_wise
-from tfdpsc.models.choice import ModelChoice
 from tfdpsc.models.network import Network
+from tfdpsc.models.settings import ModelChoice
 from tfdpsc.privacy.randomness import Randomness
-from tfdpsc.selection import registry
-from tfdpsc.selection.cross_entropy import CrossEntropy
+from tfdpsc.selection.methods import registry
+from tfdpsc.selection.methods.cross_entropy import CrossEntropy
 from tfdpsc.selection.selector import Selector
 from tfdpsc.selection.settings import LossSettings, ScoreSettings
-from tfdpsc.serving import contract, export, validation
+from tfdpsc.serving import signatures
+from tfdpsc.serving.export import saved_model
 from tfdpsc.serving.session import Session
+from tfdpsc.serving.validation import checks
 from tfdpsc.training import loop, trials
-from tfdpsc.training.engines import make_engine
+from tfdpsc.training.clipping.engines import make_engine
 from tfdpsc.training.isolation import isolated_call
 
 VECTORS = Schema("array", ("a", "b", "c"), (6,))
@@ -108,10 +110,10 @@ def test_the_export_keeps_rows_apart_and_agrees_with_calibration(tmp_path):
     made = member(VECTORS, mixing_model("head"))
     selector = Selector(VECTORS, [made])
     method = registry.make_method("sctd_soft", [made], LossSettings(), ScoreSettings())
-    export.write_saved_model(selector, method, 0.5, tmp_path)
-    assert not validation.find_problems(tmp_path, selector, method, 0.5, None)
+    saved_model.write_saved_model(selector, method, 0.5, tmp_path)
+    assert not checks.find_problems(tmp_path, selector, method, 0.5, None)
     x = blobs(20)[0]
-    served = Session(tmp_path).run(contract.DEFAULT, {"inputs": with_outlier(x)})["score"]
+    served = Session(tmp_path).run(signatures.DEFAULT, {"inputs": with_outlier(x)})["score"]
     np.testing.assert_allclose(served[1:], selector.score([x], {"": method})[""].score[1:], 1e-4)
 
 
@@ -179,4 +181,4 @@ def test_each_row_gets_what_it_would_get_alone(name):
 def test_built_in_models_run_on_whole_batches(name):
     schema = Schema("image", ("a", "b"), (8, 8, 1), "uint8")
     network = build.build_network(ModelChoice(name, dropout=0.1), schema).with_extra_outputs(1)
-    assert row_wise.is_row_wise(network.front) and row_wise.is_row_wise(network.head)
+    assert row_wise.is_row_wise(network.frozen_features) and row_wise.is_row_wise(network.head)

@@ -25,10 +25,10 @@ from tfdpsc.data import splits
 from tfdpsc.data.records import load_records
 from tfdpsc.models import build
 from tfdpsc.privacy import accounting
+from tfdpsc.privacy.histograms import GaussianBudget
 from tfdpsc.privacy.plan import Plan
 from tfdpsc.privacy.randomness import Randomness
-from tfdpsc.privacy.releases import GaussianBudget
-from tfdpsc.selection.release import threshold_grid
+from tfdpsc.selection.calibration.noisy_counts import threshold_grid
 from tfdpsc.training import loop, optimizer
 
 

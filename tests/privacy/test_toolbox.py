@@ -9,15 +9,16 @@ import pytest
 from tests.support import blobs, dense, read, spends, tfdpsc, trajectory, units_of
 from tfdpsc.components.tuner import Tuner
 from tfdpsc.data.records import load_records
-from tfdpsc.privacy import comparison, tuning
 from tfdpsc.privacy.accounting import epsilon_of
-from tfdpsc.privacy.budget import split_budget
 from tfdpsc.privacy.events import BestOf, Gaussian
 from tfdpsc.privacy.plan import Plan
+from tfdpsc.privacy.planning import tuning
+from tfdpsc.privacy.planning.budget import split_budget
 from tfdpsc.privacy.randomness import Randomness
+from tfdpsc.privacy.reporting import comparison
 from tfdpsc.privacy.settings import PrivacySettings, SearchSpace
 from tfdpsc.training.adaptive_clip import AdaptiveClip
-from tfdpsc.training.engines import ClippedSum
+from tfdpsc.training.clipping.engines import ClippedSum
 
 
 def test_schemes_and_accountants_against_references():

@@ -7,17 +7,17 @@ import pytest
 from tests import support
 from tests.support import blobs, dense, trajectory, units_of
 from tfdpsc.errors import UnmetError
-from tfdpsc.privacy import audit_bound
-from tfdpsc.privacy.budget import split_budget
 from tfdpsc.privacy.plan import Plan
+from tfdpsc.privacy.planning.budget import split_budget
 from tfdpsc.privacy.randomness import Randomness
+from tfdpsc.privacy.reporting import audit_bound
 from tfdpsc.privacy.settings import PrivacySettings
-from tfdpsc.selection.sat import SelfAdaptiveTraining
+from tfdpsc.selection.methods.self_adaptive import SelfAdaptiveTraining
 from tfdpsc.training import features, loop
-from tfdpsc.training.audit import audit
+from tfdpsc.training.audit.canaries import audit
 from tfdpsc.training.checkpoints import CheckpointManager
 from tfdpsc.training.optimizer import PrivateOptimizer
-from tfdpsc.training.recipe import Recipe
+from tfdpsc.training.settings import TrainingSettings
 
 EXACT = Plan(1.0, 1, 0.5, 0.0, 1.0)
 
@@ -62,7 +62,7 @@ def test_a_regularizer_applies_once_a_step_and_is_not_clipped():
 @pytest.mark.parametrize("name", ["sgd", "adam"])
 def test_the_optimizer_is_tensorflow_privacys_and_compiles_once(name):
     model, plan = dense(6, 3), Plan(0.1, 5, 1.0, 1.0, 10.0)
-    stepper = PrivateOptimizer(model, plan, Recipe(name), Randomness())
+    stepper = PrivateOptimizer(model, plan, TrainingSettings(name), Randomness())
     modules = [base.__module__ for base in type(stepper.dp_optimizer).__mro__]
     assert "tensorflow_privacy.privacy.optimizers.dp_optimizer_keras" in modules
     options = {"optimizer": name, "learning_rate": 0.1, "randomness": Randomness("0")}
@@ -104,7 +104,7 @@ def run(folder, meter, stop_at=None, noise=0.0):
 
     model, plan = dense(6, 4), Plan(1.0, 12, 1.0, noise, 40.0)
     objective = SelfAdaptiveTraining(3, 0.0, 40, 0.0)
-    recipe = Recipe("adam", 0.1, num_checkpoints=4).completed(plan, "linear")
+    recipe = TrainingSettings("adam", 0.1, num_checkpoints=4).completed(plan, "linear")
     arguments = (objective, plan, recipe, CheckpointManager(folder), meter, Randomness(), on_step)
     outcome = loop.train(model, units_of(*blobs(40)), *arguments)
     return outcome.updates, support.flat_weights(model), objective.state["by_row_sat_targets"]

@@ -12,12 +12,13 @@ from scipy import optimize, stats
 
 from tests.support import ROOT, read, tfdpsc
 from tfdpsc import files
-from tfdpsc.components import results
-from tfdpsc.components.runner import open_folder
-from tfdpsc.privacy import accounting, comparison, report
-from tfdpsc.privacy.budget import split_budget
+from tfdpsc.components.orchestration.runner import open_folder
+from tfdpsc.components.pipelines import outputs
+from tfdpsc.privacy import accounting
 from tfdpsc.privacy.events import Gaussian, Part, Pure, Spend
-from tfdpsc.privacy.report_text import render_text
+from tfdpsc.privacy.planning.budget import split_budget
+from tfdpsc.privacy.reporting import comparison, report
+from tfdpsc.privacy.reporting.report_text import render_text
 from tfdpsc.privacy.settings import PrivacySettings
 
 
@@ -38,7 +39,7 @@ def shipped(released, tmp_path, monkeypatch):
         out = shutil.copytree(released / name, tmp_path / name)
         if version == 2:
             with open_folder(out) as runner:
-                fresh = results.privacy_report(runner, results.latest(out)[0])
+                fresh = outputs.privacy_report(runner, outputs.latest(out)[0])
             fresh["model_keras_sha256"] = files.sha256_of(out / "model.keras")  # The old file.
             files.write_json(out / "privacy.json", report.seal(fresh, out / "serving/1"))
         return out / "serving/1"

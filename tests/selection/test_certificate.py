@@ -7,9 +7,9 @@ import pytest
 from scipy import special, stats
 
 from tfdpsc.errors import UnmetError
+from tfdpsc.privacy.histograms import GaussianBudget
 from tfdpsc.privacy.randomness import Randomness
-from tfdpsc.privacy.releases import GaussianBudget
-from tfdpsc.selection import certificate, release, threshold
+from tfdpsc.selection.calibration import noisy_counts, risk_control, threshold
 from tfdpsc.selection.settings import Target
 
 RISK, CONFIDENCE, ROWS, DRAWS = 0.05, 0.9, 3000, 1000
@@ -29,10 +29,10 @@ MARKS = dict.fromkeys(("smooth", "saturated"), pytest.mark.slow)
 def tallies(world, noise, seed, names=("a",), rows=ROWS):
     generator, randomness = np.random.default_rng(seed), Randomness(str(seed))
     budget, found = GaussianBudget(noise, 0.0, randomness), {}
-    for name, share in release.shares(list(names), names[0]).items():
+    for name, share in noisy_counts.shares(list(names), names[0]).items():
         points = generator.integers(0, len(RANK), rows)
         is_right = generator.random(rows) >= world[1][points]
-        found[name] = release.release_tally(
+        found[name] = noisy_counts.release_tally(
             world[0][points], is_right, 1.0, budget, share, randomness
         )
     return found
@@ -65,8 +65,8 @@ def test_true_risk_exceeds_the_target_no_more_often_than_allowed(name, noise, na
 
 
 def test_the_simulation_catches_a_test_that_ignores_the_noise(monkeypatch):
-    honest = certificate.p_value
-    monkeypatch.setattr(certificate, "p_value", lambda w, n, r, _: honest(max(w, 0), n, r, 0))
+    honest = risk_control.p_value
+    monkeypatch.setattr(risk_control, "p_value", lambda w, n, r, _: honest(max(w, 0), n, r, 0))
     risks, _ = outcomes(WORLDS["just over everywhere"], 6.0, draws=200)
     assert np.mean(risks > RISK) > 1.5 * (1 - CONFIDENCE)
 
@@ -75,12 +75,12 @@ def test_the_simulation_catches_a_test_that_ignores_the_noise(monkeypatch):
 def test_p_value_is_the_exact_convolution(errors, stddev):
     counts = np.arange(501)
     exact = stats.binom.pmf(counts, 500, 0.1) @ stats.norm.cdf(errors - counts, scale=stddev)
-    assert certificate.p_value(errors, 500, 0.1, stddev) == pytest.approx(exact, abs=1e-12)
+    assert risk_control.p_value(errors, 500, 0.1, stddev) == pytest.approx(exact, abs=1e-12)
 
 
 def test_299_flawless_rows_certify_one_percent():
-    assert certificate.p_value(0, 299, 0.01, 0) <= 0.05 < certificate.p_value(0, 298, 0.01, 0)
-    assert math.ceil(certificate.rows_needed(0, 0.01, 0.05, 0)) == 299
+    assert risk_control.p_value(0, 299, 0.01, 0) <= 0.05 < risk_control.p_value(0, 298, 0.01, 0)
+    assert math.ceil(risk_control.rows_needed(0, 0.01, 0.05, 0)) == 299
     with pytest.raises(UnmetError, match="at least 318 calibration records"):
         threshold.require_enough_rows(Target(target_risk=0.01), 300, 0.0)
 

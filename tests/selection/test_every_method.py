@@ -12,8 +12,8 @@ from tests import support
 from tests.support import blobs, read, trajectory, units_of
 from tfdpsc.data.records import load_records
 from tfdpsc.privacy.plan import Plan
-from tfdpsc.privacy.verification import verify
-from tfdpsc.selection import registry
+from tfdpsc.privacy.reporting.verification import verify
+from tfdpsc.selection.methods import registry
 from tfdpsc.selection.settings import METHODS, LossSettings, MethodChoice
 
 EPSILON = 8

@@ -8,8 +8,8 @@ import tensorflow as tf
 
 from tfdpsc.evaluation import metrics, page
 from tfdpsc.evaluation.metrics import Curve
-from tfdpsc.selection import registry, sctd
-from tfdpsc.selection.method import doubt, top_margin
+from tfdpsc.selection.methods import registry, sctd
+from tfdpsc.selection.methods.base import doubt, top_margin
 from tfdpsc.selection.settings import LossSettings, ScoreSettings
 
 G = 1 / (1 + 3**-0.3)  # SelectiveNet's selector, for an output of log 3.

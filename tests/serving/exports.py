@@ -9,13 +9,14 @@ import numpy as np
 from tfdpsc.data.columns import Column
 from tfdpsc.data.schema import Schema
 from tfdpsc.models.build import build_network, network_from_model
-from tfdpsc.models.choice import ModelChoice
-from tfdpsc.selection import registry
-from tfdpsc.selection.member import Member
-from tfdpsc.selection.method import Method
+from tfdpsc.models.settings import ModelChoice
+from tfdpsc.selection.methods import registry
+from tfdpsc.selection.methods.base import Method
+from tfdpsc.selection.methods.trained_model import Member
 from tfdpsc.selection.selector import Selector
 from tfdpsc.selection.settings import LossSettings, ScoreSettings
-from tfdpsc.serving import export, validation
+from tfdpsc.serving.export import saved_model
+from tfdpsc.serving.validation import checks
 from tfdpsc.training.checkpoints import Checkpoint
 
 CLASSES = ("a", "b", "ç")
@@ -41,7 +42,7 @@ class Export:
 
     def problems(self, library=None):
         parts = (self.folder, self.selector, self.method, self.threshold)
-        return " ".join(validation.find_problems(*parts, library))
+        return " ".join(checks.find_problems(*parts, library))
 
     def offline(self, inputs):
         return self.selector.score([inputs], {"": self.method})[""]
@@ -73,7 +74,7 @@ def exported(folder, schema, model, name="sr", **scoring):
     method = registry.make_method(name, members, LossSettings(), ScoreSettings(**scoring))
     scores = selector.score([schema.synthetic_inputs(10)], {"": method})[""].score
     threshold = float(np.median(scores))
-    export.write_saved_model(selector, method, threshold, folder)
+    saved_model.write_saved_model(selector, method, threshold, folder)
     return Export(folder, selector, method, threshold)
 
 

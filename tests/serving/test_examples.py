@@ -3,14 +3,14 @@ import pytest
 import tensorflow as tf
 
 from tests.serving.exports import TABLE
-from tfdpsc.serving import examples, export
+from tfdpsc.serving.export import decode_examples, saved_model
 from tfdpsc.serving.session import Session
 
 
 @pytest.fixture(scope="module")
 def parse():
-    function = export.traced(
-        lambda serialized: examples.parse_examples(serialized, TABLE.columns),
+    function = saved_model.traced(
+        lambda serialized: decode_examples.parse_examples(serialized, TABLE.columns),
         tf.TensorSpec([None], tf.string),
     )
     return lambda rows: tf.nest.map_structure(np.asarray, function(tf.constant(rows, tf.string)))

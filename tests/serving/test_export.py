@@ -8,11 +8,12 @@ import tensorflow as tf
 from tensorflow_serving.apis import prediction_log_pb2
 
 from tests.serving.exports import CHECKPOINTS, CLASSES, METHODS, VECTORS, exported, member
-from tfdpsc.models.choice import ModelChoice
-from tfdpsc.selection.member import Member
+from tfdpsc.models.settings import ModelChoice
+from tfdpsc.selection.methods.softmax_response import SoftmaxResponse
+from tfdpsc.selection.methods.trained_model import Member
 from tfdpsc.selection.selector import Selector
-from tfdpsc.selection.sr import SoftmaxResponse
-from tfdpsc.serving import contract, export
+from tfdpsc.serving import signatures
+from tfdpsc.serving.export import saved_model
 from tfdpsc.serving.session import Session
 from tfdpsc.training.checkpoints import Checkpoint
 
@@ -30,7 +31,7 @@ def test_every_method_decides_as_offline_and_rejects_rows_that_are_not_finite(ex
     offline = made.offline(inputs)
     broken = np.zeros((3, 6), np.float32)
     broken[:, 2] = [np.nan, np.inf, -np.inf]
-    served = Session(made.folder).run(contract.DEFAULT, {"inputs": np.vstack([inputs, broken])})
+    served = Session(made.folder).run(signatures.DEFAULT, {"inputs": np.vstack([inputs, broken])})
 
     np.testing.assert_allclose(served["score"][:10], offline.score, rtol=1e-4)
     expected = [*np.where(offline.score <= made.threshold, offline.top_class, -1), -1, -1, -1]
@@ -77,7 +78,7 @@ def test_an_imported_graph_is_blessed(tmp_path):
     module = tf.Module()
     generator = np.random.default_rng(0)
     module.kernels = [tf.Variable(generator.normal(size=s).astype("f4")) for s in [(6, 5), (5, 3)]]
-    function = export.traced(
+    function = saved_model.traced(
         lambda x: tf.tanh(x @ module.kernels[0]) @ module.kernels[1], tf.TensorSpec([None, 6])
     )
     tf.saved_model.save(module, str(tmp_path / "theirs"), function)
@@ -103,7 +104,7 @@ def test_a_full_disk_is_an_os_error(tmp_path):
     resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, before[1]))
     try:
         with pytest.raises(OSError) as caught:
-            export.write_saved_model(selector, SoftmaxResponse(), 0.5, tmp_path)
+            saved_model.write_saved_model(selector, SoftmaxResponse(), 0.5, tmp_path)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
     assert caught.value.errno == errno.ENOSPC

@@ -7,16 +7,17 @@ import pytest
 import tensorflow as tf
 from PIL import ExifTags, Image
 
-from tfdpsc.data import images
-from tfdpsc.serving import export, pictures
+from tfdpsc.data.readers import images
+from tfdpsc.serving.export import decode_images, saved_model
 
 COLOUR, GREY = (12, 16, 3), (12, 12, 1)
 
 
 @functools.cache
 def decoder(shape):
-    function = export.traced(
-        lambda contents: pictures.decode_pictures(contents, shape), tf.TensorSpec([None], tf.string)
+    function = saved_model.traced(
+        lambda contents: decode_images.decode_pictures(contents, shape),
+        tf.TensorSpec([None], tf.string),
     )
     return lambda contents: function(tf.constant(contents, tf.string)).numpy()
 

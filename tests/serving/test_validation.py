@@ -11,7 +11,9 @@ from tensorflow.compiler.tf2xla.python import xla
 from tests.serving.exports import VECTORS
 from tfdpsc.errors import UnmetError
 from tfdpsc.selection import selector as selector_module
-from tfdpsc.serving import boundary, contract, examples, export
+from tfdpsc.serving import signatures
+from tfdpsc.serving.export import decode_examples, saved_model
+from tfdpsc.serving.validation import threshold_search
 
 
 @pytest.fixture
@@ -20,7 +22,9 @@ def rewritten(export_of, tmp_path):
 
     def problems(name="sr", threshold=None):
         made = export_of(name)
-        export.write_saved_model(made.selector, made.method, threshold or made.threshold, tmp_path)
+        saved_model.write_saved_model(
+            made.selector, made.method, threshold or made.threshold, tmp_path
+        )
         return dataclasses.replace(made, folder=tmp_path).problems()
 
     return problems
@@ -63,7 +67,7 @@ def in_a_branch(function):
     ],
 )
 def test_the_scan_reaches_functions_that_no_probe_runs(altered, monkeypatch, function, words):
-    monkeypatch.setattr(export.canonical, "_DROPPED", ())
+    monkeypatch.setattr(saved_model.canonical, "_DROPPED", ())
     assert words in altered(before=in_a_branch(function))
 
 
@@ -102,7 +106,7 @@ def test_a_threshold_that_is_one_float_too_high(export_of, rewritten):
 
 def test_a_strict_comparison(export_of, rewritten, monkeypatch):
     export_of("sr")
-    for module in (export, selector_module):
+    for module in (saved_model, selector_module):
         monkeypatch.setattr(module, "accepts", lambda score, threshold: score < threshold)
     assert "accept a score of exactly" in rewritten()
 
@@ -124,7 +128,7 @@ def test_the_search_finds_a_side_that_no_probe_is_on():
         score = batch["inputs"].sum(axis=1)
         return {"score": score, "accepted": score <= threshold}
 
-    near = serve(boundary.crossing(serve, probes, serve(probes)))
+    near = serve(threshold_search.crossing(serve, probes, serve(probes)))
     assert near["accepted"].tolist() == [True, True, False, False]
     np.testing.assert_allclose(near["score"], threshold, atol=0.03)
 
@@ -135,13 +139,13 @@ def test_a_row_that_fails_its_batch(altered):
 
 def test_an_encoded_signature_that_reads_other_values(export_of, rewritten, monkeypatch):
     export_of("table")
-    original = examples.parse_examples
+    original = decode_examples.parse_examples
 
     def parse(serialized, columns):
         inputs, _ = original(serialized, columns)
         return {**inputs, "age_years": 90 - inputs["age_years"]}, True
 
-    monkeypatch.setattr(examples, "parse_examples", parse)
+    monkeypatch.setattr(decode_examples, "parse_examples", parse)
     assert "examples answers differently" in rewritten("table")
 
 
@@ -150,7 +154,7 @@ def test_an_encoded_signature_that_reads_other_values(export_of, rewritten, monk
     [
         ("saved_model.pb", "no readable saved_model.pb"),
         ("variables/variables.data-00000-of-00001", "fails to load the export"),
-        (contract.WARMUP_PATH, "warm-up requests are missing or damaged"),
+        (signatures.WARMUP_PATH, "warm-up requests are missing or damaged"),
     ],
 )
 def test_a_file_that_is_cut_short(copy, path, words):

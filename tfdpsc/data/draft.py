@@ -5,12 +5,13 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from tfdpsc.data import cells, discovery, schema_file
+from tfdpsc.data import cells, schema_file
+from tfdpsc.data.discovery import noisy_schema
 from tfdpsc.data.records import Records
 from tfdpsc.data.source import Source, read_dataset
 from tfdpsc.errors import InputError
+from tfdpsc.privacy.histograms import GaussianBudget
 from tfdpsc.privacy.randomness import Randomness
-from tfdpsc.privacy.releases import GaussianBudget
 
 NOTE = (
     "This draft comes from the private data, with no noise. Whatever stays in it is taken as "
@@ -29,7 +30,7 @@ def draft_schema(source: Source) -> dict[str, Any]:
         raise InputError(f"Only a table has a schema, and {source.data} is not one. Use --classes.")
     exact = GaussianBudget(0.0, 0.0, Randomness())
     every_row = Records(train.x, train.labels)
-    schema = discovery.discover_schema(every_row, declared, exact, len(train), Randomness())
+    schema = noisy_schema.discover_schema(every_row, declared, exact, len(train), Randomness())
     entries = {name: {"type": schema_file.IGNORE} for name in schema.file_columns if name}
     for column in schema.columns:
         entry = schema_file.column_entry(column)

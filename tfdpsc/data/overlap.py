@@ -15,8 +15,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tfdpsc.data import cells, mapped, notation
+from tfdpsc.data import cells, memmap
 from tfdpsc.data.records import Records
+from tfdpsc.data.tables import numbers_and_dates
 
 # Wide margins, since the verdict can change a charge: honest data stays far from them.
 _DEVIATIONS = 6.0
@@ -92,7 +93,7 @@ def _verdict(new: np.ndarray, old: np.ndarray) -> Overlap:
 
 
 def _array_rows(x: np.ndarray) -> Iterator[bytes]:
-    for block in mapped.blocks_of(x) if len(x) else ():
+    for block in memmap.blocks_of(x) if len(x) else ():
         rows = np.nan_to_num(block.reshape(len(block), -1).astype(np.float32), copy=False)
         # Undoes a division by 255. Twice, since a row of 0 and 1 may be either side of one.
         for _ in range(2):
@@ -111,7 +112,7 @@ def _table_rows(x: dict[str, np.ndarray]) -> Iterator[tuple[str, ...]]:
 
 def _value_of(cell: str) -> str:
     """Writes a cell as a number at the model's precision, as a day, or else as a category."""
-    plain = notation.plain_cell(cell)
+    plain = numbers_and_dates.plain_cell(cell)
     key = cells.key_of(plain)
     if not math.isnan(number := _TRUTH_VALUES.get(key, cells.number_of(plain))):
         return str(np.float32(number) + np.float32(0))

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tfdpsc import files
-from tfdpsc.data import mapped
+from tfdpsc.data import memmap
 from tfdpsc.data.columns import Column
 from tfdpsc.data.schema import KINDS, check_classes, fields_from_json, fields_to_json
 from tfdpsc.errors import InputError, require_choice
@@ -56,7 +56,7 @@ class Records:
         chosen = rows if isinstance(rows, slice) else _as_indices(rows)
 
         def pick(values: np.ndarray) -> np.ndarray:
-            return values[chosen] if isinstance(chosen, slice) else mapped.gather(values, chosen)
+            return values[chosen] if isinstance(chosen, slice) else memmap.gather(values, chosen)
 
         x = {n: pick(c) for n, c in self.x.items()} if isinstance(self.x, dict) else pick(self.x)
         texts = (getattr(self, field) for field in _TEXT_FIELDS)
@@ -142,7 +142,7 @@ def load_records(folder: Path) -> Records:
     x: np.ndarray | dict[str, np.ndarray]
     try:
         if content["cells"] is None:
-            is_large = (folder / "x.npy").stat().st_size > mapped.IN_MEMORY_BYTES
+            is_large = (folder / "x.npy").stat().st_size > memmap.IN_MEMORY_BYTES
             x = np.load(folder / "x.npy", mmap_mode="r" if is_large else None)
         else:
             with (folder / "cells.jsonl").open("rb") as file:
@@ -159,11 +159,11 @@ def load_records(folder: Path) -> Records:
 
 def _save_array(x: np.ndarray, rows: np.ndarray, path: Path) -> None:
     header = {"descr": x.dtype.str, "fortran_order": False, "shape": (len(rows), *x.shape[1:])}
-    step = mapped.rows_per_block(x.shape[1:], x.itemsize)
+    step = memmap.rows_per_block(x.shape[1:], x.itemsize)
     with files.atomic_write(path, files.OWNER_ONLY) as file:
         np.lib.format.write_array_header_1_0(file, header)
         for start in range(0, len(rows), step):
-            file.write(mapped.gather(x, rows[start : start + step]).tobytes())
+            file.write(memmap.gather(x, rows[start : start + step]).tobytes())
 
 
 def _shared_texts(texts: list[str]) -> np.ndarray:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tfdpsc.data import cells, mapped
+from tfdpsc.data import cells, memmap
 from tfdpsc.data.columns import Column, with_tuples
 from tfdpsc.errors import InputError, require_choice
 
@@ -72,7 +72,7 @@ class Schema:
         if isinstance(x, dict):
             return {c.tensor_name: c.raw_values(x[c.name]) for c in self.columns}
         values = np.array(x, dtype=np.float32).reshape(len(x), *self.input_shape)
-        mapped.release(x)
+        memmap.release(x)
         return values
 
     def synthetic_inputs(self, rows: int, seed: int = 0) -> ModelInputs:

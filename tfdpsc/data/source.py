@@ -11,14 +11,16 @@ from pathlib import Path
 from typing import Any
 
 from tfdpsc import files, fingerprints
-from tfdpsc.data import arrays, cells, examples, grids, limits, readers, tables, tfds_sets
-from tfdpsc.data.arrays import ArraySplit
-from tfdpsc.data.grids import Grid
-from tfdpsc.data.notation import Notation
+from tfdpsc.data import cells, limits
+from tfdpsc.data.readers import arrays, dispatch, feature_streams, tfds_sets
+from tfdpsc.data.readers.arrays import ArraySplit
+from tfdpsc.data.readers.request import Request, files_under
 from tfdpsc.data.records import Dataset, Records
-from tfdpsc.data.request import Request, files_under
 from tfdpsc.data.schema import Schema, check_classes
 from tfdpsc.data.schema_file import SchemaFile, read_schema_file
+from tfdpsc.data.tables import table_files, table_records
+from tfdpsc.data.tables.numbers_and_dates import Notation
+from tfdpsc.data.tables.table_files import RawTable
 from tfdpsc.errors import InputError, require_count
 
 _LOG = logging.getLogger(__name__)
@@ -86,7 +88,7 @@ def read_dataset(source: Source, scratch: Path) -> Dataset:
         dropped=given.ignored,
         sheet=source.sheet,
     )
-    splits = readers.read_splits(source.data, request)
+    splits = dispatch.read_splits(source.data, request)
     train, test = splits.get("train") or splits.get("all"), splits.get("test")
     if train is None:
         raise InputError(f"{source.data} has only a test split. Add the training split.")
@@ -100,9 +102,9 @@ def read_dataset(source: Source, scratch: Path) -> Dataset:
             else dataclasses.replace(request, test_only=True, columns=train.names or ())
         )
         test = _test_split(source.test_data, known)
-    if isinstance(train, Grid) and not isinstance(test, ArraySplit):
+    if isinstance(train, RawTable) and not isinstance(test, ArraySplit):
         dataset = _read_table(source, train, test, given, request)
-    elif isinstance(train, ArraySplit) and not isinstance(test, Grid):
+    elif isinstance(train, ArraySplit) and not isinstance(test, RawTable):
         _check_array_options(source, train, given)
         dataset = arrays.array_dataset(train, test, given.classes)
     else:
@@ -138,8 +140,8 @@ def read_for_prediction(
         sheet=sheet,
     )
     split = _test_split(path, request)
-    if isinstance(split, Grid):
-        return tables.table_records(split, schema, tables.Roles(), style)
+    if isinstance(split, RawTable):
+        return table_records.table_records(split, schema, table_records.Roles(), style)
     if split.names is not None and schema.dtype != "uint8":
         raise InputError(
             f"The model was trained on float arrays, whose scale pictures like those in {path} "
@@ -169,7 +171,7 @@ def dataset_from_memory(
     given = _declarations(schema, classes, ())
     if _is_table(x):
         roles = _roles(given.label if y is None else y, groups)
-        return tables.table_dataset(_grid_of(x), None, roles, given, Notation())
+        return table_records.table_dataset(_grid_of(x), None, roles, given, Notation())
     if given.columns or given.ignored:
         raise InputError("The schema describes columns, but x is an array. Give a DataFrame.")
     split = ArraySplit("x", arrays.numeric_array(x, "x"), y, groups=groups)
@@ -179,20 +181,20 @@ def dataset_from_memory(
 def records_from_memory(x: Any, y: Any, schema: Schema, groups: Any = None) -> Records:
     """Takes data for a trained model, in the forms of `dataset_from_memory`. `y` may be None."""
     if _is_table(x):
-        return tables.table_records(_grid_of(x), schema, _roles(y, groups), Notation())
+        return table_records.table_records(_grid_of(x), schema, _roles(y, groups), Notation())
     split = ArraySplit("x", arrays.numeric_array(x, "x"), y, groups=groups)
     return arrays.array_records(split, schema)
 
 
 def _content_hash(name: str) -> str:
-    if name == readers.DIGITS:
+    if name == dispatch.DIGITS:
         return name
     is_tfds = name.startswith(tfds_sets.PREFIX)
     try:
         root = (
             tfds_sets.prepared_folder(name.removeprefix(tfds_sets.PREFIX))
             if is_tfds
-            else readers.existing(name)
+            else dispatch.existing(name)
         )
         if root.is_file():
             return files.sha256_of(root)
@@ -216,27 +218,29 @@ def _declarations(schema: Any, classes: Sequence[Any] | None, dropped: Sequence[
     )
 
 
-def _test_split(name: str, request: Request) -> ArraySplit | Grid:
-    splits = readers.read_splits(name, request)
+def _test_split(name: str, request: Request) -> ArraySplit | RawTable:
+    splits = dispatch.read_splits(name, request)
     return splits.get("test") or next(iter(splits.values()))
 
 
 def _read_table(
-    source: Source, train: Grid, test: Grid | None, given: SchemaFile, request: Request
+    source: Source, train: RawTable, test: RawTable | None, given: SchemaFile, request: Request
 ) -> Dataset:
     if source.image_size is not None:
         raise InputError(f"--image_size is for pictures, but {train.where} is a table. Remove it.")
     label = request.label or train.label
     given = dataclasses.replace(given, classes=given.classes or train.class_names)
     style = Notation(source.header, source.decimal, source.date_order)
-    return tables.table_dataset(train, test, tables.Roles(label, request.group), given, style)
+    return table_records.table_dataset(
+        train, test, table_records.Roles(label, request.group), given, style
+    )
 
 
 def _check_array_options(source: Source, train: ArraySplit, given: SchemaFile) -> None:
     """Refuses options that would do nothing, above all one that promises to protect people."""
     unused = {
         "--group_column": source.group_column is not None and train.groups is None,
-        "--drop_columns": given.ignored and examples.FACT not in train.facts,
+        "--drop_columns": given.ignored and feature_streams.FACT not in train.facts,
         "--image_size": source.image_size and train.x.shape[1:3] != (source.image_size,) * 2,
         "--schema": given.columns,
     }
@@ -260,16 +264,18 @@ def _is_table(x: Any) -> bool:
     return isinstance(x, Mapping) or (hasattr(x, "columns") and hasattr(x, "iloc"))
 
 
-def _grid_of(x: Any) -> Grid:
+def _grid_of(x: Any) -> RawTable:
     import pandas
 
     try:
         frame = pandas.DataFrame(dict(x)) if isinstance(x, Mapping) else x
     except ValueError as error:
         raise InputError(f"x is not a table ({error}). Give equally long columns.") from error
-    return grids.from_frame(frame, "x")
+    return table_files.from_frame(frame, "x")
 
 
-def _roles(y: Any, groups: Any) -> tables.Roles:
+def _roles(y: Any, groups: Any) -> table_records.Roles:
     # A DataFrame made from an array has numbers for names.
-    return tables.Roles(*(str(v) if isinstance(v, numbers.Integral) else v for v in (y, groups)))
+    return table_records.Roles(
+        *(str(v) if isinstance(v, numbers.Integral) else v for v in (y, groups))
+    )

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tfdpsc.data import mapped
+from tfdpsc.data import memmap
 from tfdpsc.data.records import Records
 from tfdpsc.privacy.randomness import Randomness
 
@@ -87,5 +87,5 @@ def _contents(records: Records) -> Iterator[bytes]:
         columns = [records.x[name] for name in sorted(records.x)]
         yield from (json.dumps(row).encode() for row in zip(*columns, strict=True))
     else:
-        for block in mapped.blocks_of(records.x):
+        for block in memmap.blocks_of(records.x):
             yield from (row.tobytes() for row in block)

@@ -9,11 +9,12 @@ from keras import layers
 
 from tfdpsc.data.schema import Schema
 from tfdpsc.errors import InputError
-from tfdpsc.models import feeding, graph, logits, probing
 from tfdpsc.models.builtin import logits_layer
-from tfdpsc.models.choice import image_shape
+from tfdpsc.models.keras_internals import graph, probing
+from tfdpsc.models.layers.standardize import Standardize
+from tfdpsc.models.rewrites import input_adapters, logits
 from tfdpsc.models.safety import cause_of
-from tfdpsc.models.standardize import Standardize
+from tfdpsc.models.settings import image_shape
 
 SIDE = 128  # images are resized to this for a backbone that takes any size
 
@@ -34,7 +35,9 @@ def load_from_hub(preset: str) -> keras.Model:
             f"Cannot load {preset} as an image backbone. {cause_of(error)} Check the name and "
             "the connection, or save the backbone as a .keras file and pass --backbone."
         ) from error
-    scale = np.asarray(1.0 if converter.scale is None else converter.scale) * feeding.PIXEL_MAX
+    scale = (
+        np.asarray(1.0 if converter.scale is None else converter.scale) * input_adapters.PIXEL_MAX
+    )
     offset = np.asarray(0.0 if converter.offset is None else converter.offset)
     inputs = keras.Input(backbone.inputs[0].shape[1:], name="images")
     x = layers.Rescaling(scale.tolist(), offset.tolist(), name="pretraining_scale")(inputs)
@@ -45,7 +48,7 @@ def load_from_hub(preset: str) -> keras.Model:
 def with_new_head(backbone: keras.Model, schema: Schema, unfreeze: int) -> keras.Model:
     """Freezes a backbone, less its classifier if it has one, and adds a Dense layer of logits."""
     inputs = keras.Input(tuple(schema.input_shape), name="inputs")
-    x = feeding.fitted(_resized(inputs, graph.inputs_of(backbone).shape[1:]), backbone)
+    x = input_adapters.fitted(_resized(inputs, graph.inputs_of(backbone).shape[1:]), backbone)
     x = _without_classifier(graph.inline(backbone, x, _skipping_dropout))
     if len(x.shape) in (3, 4):
         x = (layers.GlobalAveragePooling1D, layers.GlobalAveragePooling2D)[len(x.shape) - 3]()(x)

@@ -9,15 +9,18 @@ import keras
 
 from tfdpsc.data.schema import Schema
 from tfdpsc.errors import InputError
-from tfdpsc.models import backbone, custom_code, feeding, graph, importing, tables
-from tfdpsc.models.batch_norm import freeze_batch_norm, group_batch_norm
+from tfdpsc.models import backbone
 from tfdpsc.models.builtin import built_in_model
-from tfdpsc.models.choice import ModelChoice, image_shape
-from tfdpsc.models.copying import copy_model
-from tfdpsc.models.grouped import without_grouped_convolutions
+from tfdpsc.models.keras_internals import graph
+from tfdpsc.models.keras_internals.seeding import fresh_names, seeded
+from tfdpsc.models.loading import custom_code, model_files
+from tfdpsc.models.loading.cloning import copy_model
 from tfdpsc.models.network import Network, Wiring
+from tfdpsc.models.rewrites import input_adapters, table_inputs
+from tfdpsc.models.rewrites.batch_norm import freeze_batch_norm, group_batch_norm
+from tfdpsc.models.rewrites.grouped_conv import without_grouped_convolutions
 from tfdpsc.models.safety import require_safe
-from tfdpsc.models.seeding import fresh_names, seeded
+from tfdpsc.models.settings import ModelChoice, image_shape
 
 
 @fresh_names()
@@ -40,9 +43,9 @@ def build_network(choice: ModelChoice, schema: Schema, *, teacher: bool = False)
         if source == "hub":
             model = backbone.load_from_hub(str(choice.model))
         elif source == "file":
-            model = importing.load_file(Path(str(choice.model)).expanduser(), choice.trust_code)
+            model = model_files.load_file(Path(str(choice.model)).expanduser(), choice.trust_code)
         else:
-            model = importing.call_function(str(choice.model))
+            model = model_files.call_function(str(choice.model))
     network = _imported(model, schema, choice, choice.trust_code or source != "file", teacher)
     network.wiring = dataclasses.replace(network.wiring, public_names=source == "file")
     return network
@@ -53,13 +56,13 @@ def network_from_model(
     model: keras.Model, schema: Schema, choice: ModelChoice, *, teacher: bool = False
 ) -> Network:
     """Does the same for a copy of a Keras model. `choice.model` is not read."""
-    importing.require_keras_model(model, "The model")
+    model_files.require_keras_model(model, "The model")
     return _imported(model, schema, choice, trusted=True, teacher=teacher)
 
 
 def class_count(model: keras.Model) -> int:
     """Counts the classes that a model tells apart. One output stands for two classes."""
-    importing.require_keras_model(model, "The model")
+    model_files.require_keras_model(model, "The model")
     if graph.inputs_of(model) is not None:
         return max(2, math.prod(size or 1 for size in model.outputs[0].shape[1:]))
     if model.built and (shape := (model.get_build_config() or {}).get("input_shape")):
@@ -79,7 +82,7 @@ def _imported(
         model = _own_copy(model, schema, choice)
         is_pixels = schema.dtype == "uint8" and schema.kind != "table"
         divide = choice.rescale == "yes" or (
-            choice.rescale == "auto" and is_pixels and not feeding.takes_raw_pixels(model)
+            choice.rescale == "auto" and is_pixels and not input_adapters.takes_raw_pixels(model)
         )
         if choice.is_backbone:
             model = backbone.with_new_head(model, schema, choice.unfreeze)
@@ -88,13 +91,13 @@ def _imported(
         elif choice.batch_norm == "group":
             model = group_batch_norm(model)
         if schema.kind == "table":
-            model = tables.taking_columns(model, schema)
+            model = table_inputs.taking_columns(model, schema)
     if not teacher:
         require_safe(model, also=_class_problems(model, schema))
     has_code = bool(custom_code.code_in(custom_code.config_of(model)))
     network = Network(model, _wiring(schema, choice, divide, trusted and has_code))
     if teacher:  # The front runs over all the shards at once.
-        require_safe(network.front, also=_class_problems(model, schema))
+        require_safe(network.frozen_features, also=_class_problems(model, schema))
     return network
 
 
@@ -121,12 +124,12 @@ def _inputs_for(model: keras.Model, schema: Schema, choice: ModelChoice) -> Any:
     declared = graph.inputs_of(model)
     if declared is not None:
         if schema.kind != "table" and not choice.is_backbone and len(model.inputs) == 1:
-            feeding.fitted_shape(schema.input_shape, model.inputs[0].shape[1:])
+            input_adapters.fitted_shape(schema.input_shape, model.inputs[0].shape[1:])
         return declared
     if model.built and (shape := (model.get_build_config() or {}).get("input_shape")):
         return keras.Input(tuple(shape[1:]))
     if schema.kind == "table":
-        return keras.Input(tables.encoded_table(schema)[1].shape[1:])
+        return keras.Input(table_inputs.encoded_table(schema)[1].shape[1:])
     return keras.Input(tuple(schema.input_shape))
 
 

@@ -8,11 +8,11 @@ from keras import layers
 
 from tfdpsc.data.schema import Schema
 from tfdpsc.errors import InputError
-from tfdpsc.models import graph
-from tfdpsc.models.choice import image_shape
-from tfdpsc.models.scattering import Scattering
-from tfdpsc.models.standardize import Standardize
-from tfdpsc.models.tables import encoded_table
+from tfdpsc.models.keras_internals import graph
+from tfdpsc.models.layers.scattering import Scattering
+from tfdpsc.models.layers.standardize import Standardize
+from tfdpsc.models.rewrites.table_inputs import encoded_table
+from tfdpsc.models.settings import image_shape
 
 _SMALL_SIDE = 16
 _SMALLEST_SIDE = 4

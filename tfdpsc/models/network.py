@@ -12,9 +12,12 @@ import numpy as np
 
 from tfdpsc.errors import InputError, require_count
 from tfdpsc.files import atomic_write, write_json
-from tfdpsc.models import copying, custom_code, feeding, graph, logits, stored
-from tfdpsc.models.seeding import fresh_names, refresh_masks, seeded
-from tfdpsc.models.splitting import split
+from tfdpsc.models import stored
+from tfdpsc.models.keras_internals import graph
+from tfdpsc.models.keras_internals.seeding import fresh_names, refresh_masks, seeded
+from tfdpsc.models.loading import cloning, custom_code
+from tfdpsc.models.rewrites import input_adapters, logits
+from tfdpsc.models.rewrites.frozen_prefix import split
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,7 +67,7 @@ class Network:
                 wiring = dataclasses.replace(wiring, probabilities=found)
             output = logits.as_logits(output, bool(wiring.probabilities))
             whole = graph.assemble(inputs, output, "whole")
-            self.front, self.head = split(whole, wiring.dropout, self._extra)
+            self.frozen_features, self.head = split(whole, wiring.dropout, self._extra)
         self.wiring = wiring
         self.num_classes = int(output.shape[1])
         refresh_masks(self.head)
@@ -99,7 +102,7 @@ class Network:
         record = {
             "wiring": dataclasses.asdict(self.wiring),
             "extra_outputs": self.extra_outputs,
-            "trainable": copying.trainable_flags(self.model),
+            "trainable": cloning.trainable_flags(self.model),
             "head_shapes": self._head_shapes(),
             "code": custom_code.source_files(self.model) if self.wiring.trusted else {},
         }
@@ -126,7 +129,7 @@ class Network:
                 path = Path(scratch, path.name)
                 path.write_bytes(stored.shareable_model(folder))
             model = custom_code.load_keras_file(path, wiring.trusted and allow_code, record["code"])
-        copying.set_trainable_flags(model, record["trainable"])
+        cloning.set_trainable_flags(model, record["trainable"])
         network = cls(model, wiring, record["extra_outputs"])
         if network._head_shapes() != record["head_shapes"]:
             raise InputError(
@@ -149,7 +152,7 @@ def _from_raw_input(model: keras.Model, wiring: Wiring) -> tuple[Any, Any]:
     else:
         inputs = x = keras.Input(wiring.input_shape, name="inputs")
         if wiring.divide:
-            x = keras.layers.Rescaling(1 / feeding.PIXEL_MAX, name="divide_by_255")(x)
-        x = feeding.fitted(x, model)
+            x = keras.layers.Rescaling(1 / input_adapters.PIXEL_MAX, name="divide_by_255")(x)
+        x = input_adapters.fitted(x, model)
     output = graph.inline(model, x, logits.exposing_last_dense, open_frozen=False)
     return inputs, logits.without_activation(output)

@@ -6,8 +6,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from tfdpsc.models import graph
-from tfdpsc.models.copying import LOOKUPS
+from tfdpsc.models.keras_internals import graph
+from tfdpsc.models.loading.cloning import LOOKUPS
 from tfdpsc.models.network import Network
 
 _ADAPTABLE = (keras.layers.Normalization, keras.layers.Discretization, *LOOKUPS)
@@ -58,7 +58,7 @@ def adaptable_layers(network: Network) -> list[Adaptable]:
     layers = [x for x in network.model._flatten_layers() if isinstance(x, _ADAPTABLE)]
     if not layers:
         return []
-    inputs = graph.inputs_like(graph.inputs_of(network.front))
+    inputs = graph.inputs_like(graph.inputs_of(network.frozen_features))
     arguments: dict[int, Any] = {}
 
     def note(operation: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -68,7 +68,7 @@ def adaptable_layers(network: Network) -> list[Adaptable]:
             kwargs["training"] = False
         return operation(*args, **kwargs)
 
-    graph.inline(network.head, graph.inline(network.front, inputs, note), note)
+    graph.inline(network.head, graph.inline(network.frozen_features, inputs, note), note)
 
     def feed_of(layer: keras.Layer) -> keras.Model | None:
         if id(layer) not in arguments:

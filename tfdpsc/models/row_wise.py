@@ -11,10 +11,10 @@ from keras import layers
 from keras.src.models.functional import Functional
 from keras.src.ops import core, nn, numpy
 
-from tfdpsc.models import graph
-from tfdpsc.models.scattering import Scattering
-from tfdpsc.models.standardize import Standardize
-from tfdpsc.models.table_encoder import TableEncoder
+from tfdpsc.models.keras_internals import graph
+from tfdpsc.models.layers.scattering import Scattering
+from tfdpsc.models.layers.standardize import Standardize
+from tfdpsc.models.layers.table_encoder import TableEncoder
 
 # Exact classes throughout: a subclass may do anything.
 _SPATIAL = (

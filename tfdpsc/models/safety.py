@@ -10,9 +10,9 @@ import numpy as np
 import tensorflow as tf
 
 from tfdpsc.errors import InputError
-from tfdpsc.models import graph, operations, probing
+from tfdpsc.models.keras_internals import graph, operations, probing
+from tfdpsc.models.keras_internals.seeding import seed_states
 from tfdpsc.models.row_wise import is_row_wise
-from tfdpsc.models.seeding import seed_states
 
 _MIXES = (
     "lets one row change another row's output. Make it work on each row alone: a max, mean or sum "

@@ -9,7 +9,7 @@ import math
 import numpy as np
 from scipy import special
 
-from tfdpsc.privacy.aggregation import ABSTAINS, Aggregation
+from tfdpsc.privacy.pate import ABSTAINS, Aggregation
 
 _ORDERS = np.array([*np.arange(1.5, 20, 0.5), *range(20, 257, 4)])
 

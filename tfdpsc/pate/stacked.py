@@ -8,7 +8,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfdpsc.training.engines import RowSource, vectoriser
+from tfdpsc.training.clipping import vectorizer
+from tfdpsc.training.clipping.engines import RowSource
 
 BATCH_SIZE = 32
 _WEIGHTS_AT_ONCE = 1 << 19  # With Adam's moments, about what a CPU's cache holds.
@@ -25,7 +26,7 @@ class StackedTeachers:
         self._groups: list[tuple[int, list[tf.Tensor], list[tf.Tensor]]] = []
         # Dense layers become one batched product. Others would gain nothing over a loop.
         is_dense = all(type(layer) in _DENSE_PARTS for layer in head.layers)
-        self._map = vectoriser.mapped if is_dense else _one_by_one
+        self._map = vectorizer.mapped if is_dense else _one_by_one
         self._step = tf.function(self._adam_step, jit_compile=is_dense, autograph=False)
         self._labels = tf.function(self._top_classes, reduce_retracing=True, autograph=False)
 

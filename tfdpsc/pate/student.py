@@ -7,7 +7,7 @@ import numpy as np
 from scipy import sparse
 from sklearn import cluster, decomposition, metrics, neighbors
 
-from tfdpsc.training.engines import RowSource
+from tfdpsc.training.clipping.engines import RowSource
 
 _DIMENSIONS = 100
 _FITTED_ROWS = 10_000

@@ -16,14 +16,14 @@ import numpy as np
 from tfdpsc.data.records import Records
 from tfdpsc.data.schema import Schema
 from tfdpsc.errors import InputError
+from tfdpsc.models.keras_internals.seeding import seeded
 from tfdpsc.models.network import Network
 from tfdpsc.models.safety import cause_of
-from tfdpsc.models.seeding import seeded
 from tfdpsc.pate.stacked import BATCH_SIZE, StackedTeachers
 from tfdpsc.privacy.events import Part
-from tfdpsc.training.engines import RowSource
+from tfdpsc.training.clipping.engines import RowSource
 from tfdpsc.training.features import compute_features
-from tfdpsc.training.recipe import plain_rate
+from tfdpsc.training.settings import plain_rate
 
 _EPOCHS, _LEAST_STEPS, _MOST_STEPS = 20, 150, 3000
 _MOST_WEIGHTS = 1 << 30
@@ -54,7 +54,7 @@ class Prototype:
     def require_usable(self, schema: Schema, count: int) -> None:
         """Tries one teacher on made-up rows. On real ones, a failure must stay unseen."""
         classes = len(schema.classes)
-        features = self.network.front(schema.synthetic_inputs(10 * classes)).numpy()
+        features = self.network.frozen_features(schema.synthetic_inputs(10 * classes)).numpy()
         labels = np.arange(len(features)) % classes
         if self.estimator is None and count * self.network.head.count_params() > _MOST_WEIGHTS:
             raise InputError(
@@ -91,7 +91,7 @@ class Teachers:
         scratch: Path,
     ) -> None:
         assert records.labels is not None
-        self._front: keras.Model = prototype.network.front
+        self._front: keras.Model = prototype.network.frozen_features
         self._schema, self._scratch = schema, scratch
         features, labels = self._features(records), schema.label_indices(records.labels)
         own_rows = [np.flatnonzero((shards == shard) & (labels >= 0)) for shard in range(count)]

@@ -31,7 +31,7 @@ class Entry:
 
 
 @dataclasses.dataclass
-class Book:
+class LedgerState:
     """A ledger's content.
 
     Attributes:
@@ -56,14 +56,14 @@ class Book:
 
 
 class Ledger:
-    """A `Book` on disk. Every change is made under a lock and written atomically."""
+    """A `LedgerState` on disk. Every change is made under a lock and written atomically."""
 
     def __init__(self, path: Path) -> None:
         self.path = path.resolve()  # A link must lead to the same lock, and survive a rewrite.
 
-    def read(self) -> Book:
+    def read(self) -> LedgerState:
         if not self.path.exists():
-            return Book()
+            return LedgerState()
         stored = files.read_json(self.path)
         del stored["format_version"]
         try:
@@ -71,7 +71,7 @@ class Ledger:
                 Entry(**{**entry, "spend": Spend.from_json(entry["spend"])})
                 for entry in stored.pop("entries")
             ]
-            return Book({entry.id: entry for entry in entries}, **stored)
+            return LedgerState({entry.id: entry for entry in entries}, **stored)
         except (KeyError, TypeError) as error:
             raise InputError(
                 f"{self.path} is not a ledger, or is damaged. Check the path, or restore the "
@@ -79,7 +79,7 @@ class Ledger:
             ) from error
 
     @contextlib.contextmanager
-    def editing(self) -> Iterator[Book]:
+    def editing(self) -> Iterator[LedgerState]:
         """Yields the book under the lock, and saves it if the block changed it and ends well."""
         self.path.parent.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(self.path.with_name(f".{self.path.name}.lock")):
@@ -95,7 +95,7 @@ class Ledger:
 
     def admit(
         self,
-        book: Book,
+        book: LedgerState,
         entries: Sequence[Entry],
         delta: float,
         accountant: str,
@@ -156,11 +156,11 @@ class Account:
         if shared is not None and Ledger(shared).path != self._own.path:
             self._ledgers.insert(0, Ledger(shared))
 
-    def own(self) -> Book:
+    def own(self) -> LedgerState:
         """Returns the folder's spends."""
         return self._own.read()
 
-    def widest(self) -> Book:
+    def widest(self) -> LedgerState:
         """Returns the shared ledger where there is one, or else the folder's."""
         return self._ledgers[0].read()
 
@@ -176,14 +176,14 @@ class Account:
             books = [stack.enter_context(ledger.editing()) for ledger in self._ledgers]
             self._admit(books, entries, delta, accountant)
 
-    def preview(self, entries: Sequence[Entry], delta: float, accountant: str) -> Book:
+    def preview(self, entries: Sequence[Entry], delta: float, accountant: str) -> LedgerState:
         """Returns the widest book as `reserve` would leave it, and writes nothing."""
         books = [ledger.read() for ledger in self._ledgers]
         self._admit(books, entries, delta, accountant)
         return books[0]
 
     def _admit(
-        self, books: Sequence[Book], entries: Sequence[Entry], delta: float, accountant: str
+        self, books: Sequence[LedgerState], entries: Sequence[Entry], delta: float, accountant: str
     ) -> None:
         entries = [*entries, *books[-1].entries.values()]  # The folder's past counts too.
         for ledger, book in zip(self._ledgers, books, strict=True):
@@ -223,13 +223,13 @@ class Account:
                 )
 
 
-def _drop_unstarted(book: Book, entry_ids: Collection[str]) -> None:
+def _drop_unstarted(book: LedgerState, entry_ids: Collection[str]) -> None:
     for entry_id in entry_ids:
         if entry_id in book.entries and not book.entries[entry_id].started:
             del book.entries[entry_id]
 
 
-def largest_next_epsilon(book: Book) -> float:
+def largest_next_epsilon(book: LedgerState) -> float:
     """Estimates the largest --epsilon that one more run on new splits can have."""
     if book.total_epsilon is None:
         return math.inf

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from tfdpsc.privacy.releases import GaussianBudget
+from tfdpsc.privacy.histograms import GaussianBudget
 
 _POWERS = 4.0 ** np.arange(-12, 25)
 _EDGES = np.concatenate([-_POWERS[::-1], _POWERS])

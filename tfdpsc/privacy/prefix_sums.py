@@ -7,7 +7,7 @@ with the logarithm (Fichtenberger, Henzinger and Upadhyay, "Constant Matters", 2
 
 import numpy as np
 
-from tfdpsc.privacy.releases import GaussianBudget
+from tfdpsc.privacy.histograms import GaussianBudget
 
 
 def noisy_prefix_sums(

@@ -8,10 +8,10 @@ import numpy as np
 import tensorflow as tf
 
 from tfdpsc.data.schema import ModelInputs, Schema
-from tfdpsc.models.inputs import front_fingerprint, input_spec, made_finite, valid_ids
-from tfdpsc.selection import sctd
-from tfdpsc.selection.member import Evidence, Member
-from tfdpsc.selection.method import Method
+from tfdpsc.models.input_spec import frozen_fingerprint, input_spec, made_finite, valid_ids
+from tfdpsc.selection.methods import sctd
+from tfdpsc.selection.methods.base import Method
+from tfdpsc.selection.methods.trained_model import Member, ModelOutputs
 from tfdpsc.training.isolation import isolated_call
 
 
@@ -35,7 +35,9 @@ class Selector:
 
     def __init__(self, schema: Schema, members: Sequence[Member]) -> None:
         self.schema, self.members = schema, members
-        self._front_keys = [front_fingerprint(member.network.front) for member in members]
+        self._front_keys = [
+            frozen_fingerprint(member.network.frozen_features) for member in members
+        ]
 
     def decide(
         self, inputs: Any, method: Method, threshold: float, is_readable: tf.Tensor | bool = True
@@ -86,20 +88,20 @@ class Selector:
             )
         return tf.nest.map_structure(lambda *parts: np.concatenate(parts), *results)
 
-    def _evidence(self, inputs: Any) -> tuple[list[Evidence], tf.Tensor]:
+    def _evidence(self, inputs: Any) -> tuple[list[ModelOutputs], tf.Tensor]:
         inputs, is_valid = made_finite(inputs)
         features: dict[str, tf.Tensor] = {}
         for key, member in zip(self._front_keys, self.members, strict=True):
             if key not in features:
-                computed = isolated_call(member.network.front, inputs)
+                computed = isolated_call(member.network.frozen_features, inputs)
                 features[key], is_known = valid_ids(computed, member.network.head)
                 is_valid &= is_known
         pairs = zip(self.members, self._front_keys, strict=True)
-        return [Evidence(member, features[key]) for member, key in pairs], is_valid
+        return [ModelOutputs(member, features[key]) for member, key in pairs], is_valid
 
 
 def _judge(
-    method: Method, evidence: Sequence[Evidence], is_valid: tf.Tensor
+    method: Method, evidence: Sequence[ModelOutputs], is_valid: tf.Tensor
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """Returns probabilities and scores. A broken row gets even odds and a score past any bound."""
     logits, score = method(evidence)

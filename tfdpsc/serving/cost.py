@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tfdpsc.serving import contract
+from tfdpsc.serving import signatures
 from tfdpsc.serving.session import Session
 
 _LEAST_ROUNDS = 3
@@ -28,7 +28,7 @@ def latencies(
     def one_round() -> list[float]:
         times = [time.perf_counter()]
         for session in sessions:
-            session.run(contract.DEFAULT, inputs)
+            session.run(signatures.DEFAULT, inputs)
             times.append(time.perf_counter())
         return np.diff(times).tolist()
 

@@ -9,7 +9,7 @@ import tensorflow as tf
 from PIL import Image
 
 from tfdpsc.data.schema import ModelInputs, Schema
-from tfdpsc.serving import contract
+from tfdpsc.serving import signatures
 
 _MOST_VALUES = 1 << 20
 
@@ -51,7 +51,7 @@ def encoded(schema: Schema, inputs: ModelInputs) -> np.ndarray:
     """Returns each row, without loss, as a PNG file or a serialized `tf.Example`."""
     if isinstance(inputs, dict):
         return np.array(list(_examples(inputs)), object)
-    shape = contract.picture_shape(schema)
+    shape = signatures.picture_shape(schema)
     assert shape is not None
     rows = inputs.astype(np.uint8).reshape(-1, *(shape[:2] if shape[2] == 1 else shape))
     return np.array([_png(row) for row in rows], object)

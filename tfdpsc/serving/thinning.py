@@ -7,9 +7,10 @@ from pathlib import Path
 
 from tfdpsc.data.records import Records
 from tfdpsc.evaluation.metrics import Curve
-from tfdpsc.selection.method import Method
+from tfdpsc.selection.methods.base import Method
 from tfdpsc.selection.selector import Selector
-from tfdpsc.serving import contract, cost, export
+from tfdpsc.serving import cost, signatures
+from tfdpsc.serving.export import saved_model
 from tfdpsc.serving.session import Session
 from tfdpsc.training.features import input_blocks
 
@@ -47,10 +48,10 @@ def compare(
     assert test.labels is not None
     labels = schema.label_indices(test.labels)
     scores = selector.score(input_blocks(test, schema), {str(n): m for n, m in methods.items()})
-    request, choices = contract.by_name(schema.synthetic_inputs(rows)), []
+    request, choices = signatures.by_name(schema.synthetic_inputs(rows)), []
     for count, method in methods.items():
         with tempfile.TemporaryDirectory() as scratch:
-            export.write_saved_model(selector, method, method.bound, Path(scratch))
+            saved_model.write_saved_model(selector, method, method.bound, Path(scratch))
             size = cost.size_of(Path(scratch))
             [latency] = cost.latencies([Session(Path(scratch))], request, _SECONDS_EACH)
         found = scores[str(count)]

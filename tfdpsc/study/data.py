@@ -7,12 +7,12 @@ from pathlib import Path
 import numpy as np
 
 from tfdpsc.data import splits
-from tfdpsc.data.discovery import discover_schema
+from tfdpsc.data.discovery.noisy_schema import discover_schema
 from tfdpsc.data.records import Dataset, Records
 from tfdpsc.data.schema import Schema
 from tfdpsc.data.source import Source, read_dataset
+from tfdpsc.privacy.histograms import GaussianBudget
 from tfdpsc.privacy.randomness import Randomness
-from tfdpsc.privacy.releases import GaussianBudget
 
 _HELD_OUT = 0.15
 

@@ -6,10 +6,10 @@ import re
 from pathlib import Path
 
 from tfdpsc.errors import InputError, require_choice, require_count, require_fraction
-from tfdpsc.models.choice import ModelChoice
+from tfdpsc.models.settings import ModelChoice
 from tfdpsc.privacy.settings import PrivacySettings
 from tfdpsc.selection.settings import METHODS, LossSettings, ScoreSettings
-from tfdpsc.training.recipe import Recipe
+from tfdpsc.training.settings import TrainingSettings
 
 STUDIED_METHODS = tuple(method for method in METHODS if method != "auto")
 # These run on the first data set, except for the first two, which make their own data.
@@ -97,6 +97,6 @@ class Training:
 
     model: ModelChoice = dataclasses.field(default_factory=ModelChoice)
     privacy: PrivacySettings = dataclasses.field(default_factory=PrivacySettings)
-    recipe: Recipe = dataclasses.field(default_factory=Recipe)
+    recipe: TrainingSettings = dataclasses.field(default_factory=TrainingSettings)
     loss: LossSettings = dataclasses.field(default_factory=LossSettings)
     scoring: ScoreSettings = dataclasses.field(default_factory=ScoreSettings)

@@ -12,10 +12,10 @@ from tfdpsc.data.records import Records
 from tfdpsc.data.schema import Schema
 from tfdpsc.models.network import Network
 from tfdpsc.models.preprocessing import Adaptable, adaptable_layers
+from tfdpsc.privacy.histograms import GaussianBudget
 from tfdpsc.privacy.moments import noisy_moments
 from tfdpsc.privacy.randomness import Randomness
-from tfdpsc.privacy.releases import GaussianBudget
-from tfdpsc.training.engines import RowSource
+from tfdpsc.training.clipping.engines import RowSource
 from tfdpsc.training.features import compute_features
 
 Statistics = list[list[list[float]]]  # Each blank layer's means and variances.

@@ -14,7 +14,7 @@ import tensorflow as tf
 from tfdpsc.privacy import tf_privacy
 from tfdpsc.privacy.plan import Plan
 from tfdpsc.privacy.randomness import Randomness
-from tfdpsc.training.engines import Batch, ClippedSum
+from tfdpsc.training.clipping.engines import Batch, ClippedSum
 from tfdpsc.training.optimizer import SecureGaussianSumQuery
 
 _RATE = 0.2

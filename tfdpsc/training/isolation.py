@@ -13,10 +13,10 @@ import tensorflow as tf
 from keras.src.backend import get_keras_mask
 from keras.src.models.functional import operation_fn
 
-from tfdpsc.models import graph
-from tfdpsc.models.operations import nodes_of
+from tfdpsc.models.keras_internals import graph
+from tfdpsc.models.keras_internals.operations import nodes_of
 from tfdpsc.models.row_wise import is_row_wise, is_row_wise_step
-from tfdpsc.training.engines import vectoriser
+from tfdpsc.training.clipping import vectorizer
 
 _BRANCHES = ("If", "StatelessIf", "Case", "StatelessCase")
 
@@ -113,11 +113,11 @@ def _map_rows(traced: Any, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
     # The vectoriser is wrong for a lone row, whose axis a `squeeze` takes away. A branch can leave
     # it with one.
     nodes = nodes_of(traced.graph.as_graph_def())
-    if not vectoriser.is_faithful_to(traced.graph) or any(n.op in _BRANCHES for n in nodes):
+    if not vectorizer.is_faithful_to(traced.graph) or any(n.op in _BRANCHES for n in nodes):
         return looped()
-    vectorised = tf.function(lambda: vectoriser.mapped(traced, tensors), autograph=False)
+    vectorised = tf.function(lambda: vectorizer.mapped(traced, tensors), autograph=False)
     try:
-        with vectoriser.quiet():
+        with vectorizer.quiet():
             together = vectorised.get_concrete_function()
     except Exception:  # The vectoriser fails in many ways.
         return looped()

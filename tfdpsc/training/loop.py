@@ -12,14 +12,14 @@ from tfdpsc.errors import UnmetError
 from tfdpsc.privacy.plan import Plan
 from tfdpsc.privacy.randomness import Randomness
 from tfdpsc.training.adaptive_clip import AdaptiveClip
+from tfdpsc.training.batches import Units
 from tfdpsc.training.checkpoints import Checkpoint, CheckpointManager, numbered, unnumbered
-from tfdpsc.training.engines import Engine, make_engine
+from tfdpsc.training.clipping.engines import Engine, make_engine
 from tfdpsc.training.objective import Objective
 from tfdpsc.training.optimizer import PrivateOptimizer
 from tfdpsc.training.precision import computing_in
-from tfdpsc.training.recipe import Recipe
-from tfdpsc.training.team import Team
-from tfdpsc.training.units import Units
+from tfdpsc.training.replicas import ReplicaGroup
+from tfdpsc.training.settings import TrainingSettings
 
 
 class Meter(Protocol):
@@ -56,7 +56,7 @@ def engine_for(
     model: keras.Model,
     objective: Objective,
     plan: Plan,
-    recipe: Recipe,
+    recipe: TrainingSettings,
     rows_per_unit: int,
     replicas: int = 1,
 ) -> Engine:
@@ -78,13 +78,13 @@ def train(
     units: Units,
     objective: Objective,
     plan: Plan,
-    recipe: Recipe,
+    recipe: TrainingSettings,
     checkpoints: CheckpointManager,
     meter: Meter,
     randomness: Randomness,
     on_step: Callable[[int], None] = lambda step: None,
     epoch_key: str | None = None,
-    team: Team | None = None,
+    team: ReplicaGroup | None = None,
     copy: Callable[[], keras.Model] | None = None,
 ) -> Outcome:
     """Trains `model` in place, or carries on from its checkpoints.
@@ -106,7 +106,7 @@ def train(
         team: The other devices and workers. `units` is then this worker's share.
         copy: Makes a model like `model`, for each further device.
     """
-    team = team or Team()
+    team = team or ReplicaGroup()
     engine = team.engine(
         model,
         copy,

@@ -11,7 +11,7 @@ import tensorflow as tf
 from tfdpsc.privacy import tf_privacy
 from tfdpsc.privacy.plan import Plan
 from tfdpsc.privacy.randomness import Randomness
-from tfdpsc.training.recipe import Recipe
+from tfdpsc.training.settings import TrainingSettings
 
 _GaussianSumQuery: Any = tf_privacy.load("dp_query.gaussian_query").GaussianSumQuery
 _make_dp_class = tf_privacy.load("optimizers.dp_optimizer_keras").make_keras_generic_optimizer_class
@@ -67,7 +67,7 @@ class PrivateOptimizer:
     """
 
     def __init__(
-        self, model: keras.Model, plan: Plan, recipe: Recipe, randomness: Randomness
+        self, model: keras.Model, plan: Plan, recipe: TrainingSettings, randomness: Randomness
     ) -> None:
         query = SecureGaussianSumQuery(plan.l2_norm_clip or 1.0, plan.gradient_stddev, randomness)
         if recipe.optimizer == "adam":

@@ -15,7 +15,7 @@ from scipy import stats
 from tfdpsc.data.records import Records
 from tfdpsc.data.schema import Schema
 from tfdpsc.errors import InputError
-from tfdpsc.models.inputs import input_spec, made_finite
+from tfdpsc.models.input_spec import input_spec, made_finite
 from tfdpsc.models.preprocessing import Adaptable
 from tfdpsc.training.features import input_blocks
 

@@ -9,10 +9,10 @@ import tensorflow as tf
 
 from tfdpsc.privacy.plan import Plan
 from tfdpsc.privacy.randomness import Randomness
+from tfdpsc.training.batches import Units
 from tfdpsc.training.isolation import isolated_call
 from tfdpsc.training.objective import Objective
-from tfdpsc.training.recipe import Recipe
-from tfdpsc.training.units import Units
+from tfdpsc.training.settings import TrainingSettings
 
 _RATE_FACTORS = (0.25, 0.5, 1.0, 2.0, 4.0)
 _BLOCK = 512
@@ -21,11 +21,11 @@ _BLOCK = 512
 def draw_candidate(
     plans: Sequence[Plan],
     rates: Sequence[float],
-    recipe: Recipe,
+    recipe: TrainingSettings,
     family: str,
     num_features: int,
     draws: Sequence[float],
-) -> tuple[Plan, Recipe]:
+) -> tuple[Plan, TrainingSettings]:
     """Turns two uniform numbers into a plan and a completed recipe."""
     plan = plans[int(draws[0] * len(plans))]
     usual = recipe.completed(plan, family, num_features)

@@ -1,9 +1,9 @@
 """A bounded activation against an unbounded one."""
 
 from tfdpsc.study.experiments.networks import varied
-from tfdpsc.study.lab import Cell, Lab
-from tfdpsc.study.section import Section
+from tfdpsc.study.report import Section
 from tfdpsc.study.settings import Study
+from tfdpsc.study.workspace import Cell, Lab
 
 
 def run(lab: Lab, study: Study) -> Section:

@@ -4,9 +4,9 @@ import numpy as np
 
 from tfdpsc.evaluation import plots
 from tfdpsc.evaluation.metrics import Curve
-from tfdpsc.study.lab import Lab
-from tfdpsc.study.section import Section, panels
+from tfdpsc.study.report import Section, panels
 from tfdpsc.study.settings import Study
+from tfdpsc.study.workspace import Lab
 
 _ROWS = 10_000
 _ACCURACIES = (0.5, 0.7, 0.9)

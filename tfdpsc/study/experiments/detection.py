@@ -7,9 +7,9 @@ from sklearn.metrics import roc_auc_score
 from tfdpsc.data.source import Source, read_for_prediction
 from tfdpsc.evaluation import plots
 from tfdpsc.models.network import Network
-from tfdpsc.study.lab import Arrays, Cell, Lab, over_rows
-from tfdpsc.study.section import Section
+from tfdpsc.study.report import Section
 from tfdpsc.study.settings import Study
+from tfdpsc.study.workspace import Arrays, Cell, Lab, over_rows
 
 _ROWS = 1000
 _BLOCK = 50
@@ -65,7 +65,7 @@ def _measure(lab: Lab, cell: Cell, ood_data: str | None) -> Arrays:
 
     found: Arrays = {}
     for kind, values in inputs.items():
-        features = network.front.predict(values, batch_size=_BLOCK, verbose=0)
+        features = network.frozen_features.predict(values, batch_size=_BLOCK, verbose=0)
         found |= {f"{kind}/{n}": v for n, v in over_rows(members, features, verdicts).items()}
     accuracies = [np.mean(found[f"{kind}/top"] == labels) for kind in ("test", "PGD")]
     return {**found, "accuracy": np.array(accuracies)}
@@ -85,7 +85,7 @@ def perturbed(network: Network, x: np.ndarray, labels: np.ndarray) -> np.ndarray
     def direction(inputs: tf.Tensor, truths: tf.Tensor) -> tf.Tensor:
         with tf.GradientTape() as tape:
             tape.watch(inputs)
-            logits = network.head(network.front(inputs))
+            logits = network.head(network.frozen_features(inputs))
             loss = tf.nn.sparse_softmax_cross_entropy_with_logits(tf.maximum(truths, 0), logits)
         return tf.sign(tape.gradient(loss, inputs, unconnected_gradients="zero"))
 

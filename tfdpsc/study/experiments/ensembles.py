@@ -4,9 +4,9 @@ import math
 
 from tfdpsc.privacy.settings import ENSEMBLE_MODES
 from tfdpsc.selection.settings import MethodChoice
-from tfdpsc.study.lab import Cell, Lab
-from tfdpsc.study.section import Section
+from tfdpsc.study.report import Section
 from tfdpsc.study.settings import Study
+from tfdpsc.study.workspace import Cell, Lab
 
 
 def run(lab: Lab, study: Study) -> Section:

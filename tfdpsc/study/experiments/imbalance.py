@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from tfdpsc.study.lab import Cell, Lab
-from tfdpsc.study.section import Section, epsilon_text, panels
+from tfdpsc.study.report import Section, epsilon_text, panels
 from tfdpsc.study.settings import Study
+from tfdpsc.study.workspace import Cell, Lab
 
 _KEPT = (0.5, 0.25, 0.1, 0.01)
 _COVERAGE = 0.8

@@ -8,11 +8,11 @@ from keras import layers
 from tfdpsc.data.schema import Schema
 from tfdpsc.models.build import network_from_model
 from tfdpsc.models.builtin import hidden_options
-from tfdpsc.models.choice import ModelChoice, image_shape
+from tfdpsc.models.keras_internals.seeding import seeded
+from tfdpsc.models.layers.standardize import Standardize
 from tfdpsc.models.network import Network
-from tfdpsc.models.seeding import seeded
-from tfdpsc.models.standardize import Standardize
-from tfdpsc.study.lab import Lab
+from tfdpsc.models.settings import ModelChoice, image_shape
+from tfdpsc.study.workspace import Lab
 
 _EPOCHS = 8  # Unless the study sets a length. Enough to rank the variants.
 

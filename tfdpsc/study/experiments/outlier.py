@@ -7,18 +7,18 @@ from scipy import special
 
 from tfdpsc.data.source import dataset_from_memory
 from tfdpsc.evaluation.plots import RIGHT_COLOUR, WRONG_COLOUR
-from tfdpsc.models.choice import ModelChoice
+from tfdpsc.models.settings import ModelChoice
 from tfdpsc.privacy.settings import PrivacySettings
 from tfdpsc.study.data import StudyData
-from tfdpsc.study.lab import Arrays, Cell, Lab
-from tfdpsc.study.section import Section, epsilon_text, panels
+from tfdpsc.study.report import Section, epsilon_text, panels
 from tfdpsc.study.settings import Study, Training
-from tfdpsc.training.recipe import Recipe
+from tfdpsc.study.workspace import Arrays, Cell, Lab
+from tfdpsc.training.settings import TrainingSettings
 
 _TRAINING = Training(
     ModelChoice("linear"),
     PrivacySettings(batch_size=100, steps=1000),
-    Recipe("sgd", learning_rate=0.1, num_checkpoints=1),
+    TrainingSettings("sgd", learning_rate=0.1, num_checkpoints=1),
 )
 
 

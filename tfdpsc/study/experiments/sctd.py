@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from tfdpsc.evaluation import plots
-from tfdpsc.selection import registry, sctd
+from tfdpsc.selection.methods import registry, sctd
 from tfdpsc.selection.settings import ScoreSettings
-from tfdpsc.study.lab import Arrays, Cell, Lab, Scored, over_rows
-from tfdpsc.study.section import Section, panels
+from tfdpsc.study.report import Section, panels
 from tfdpsc.study.settings import Study
+from tfdpsc.study.workspace import Arrays, Cell, Lab, Scored, over_rows
 
 _VARIANTS: dict[str, dict[str, Any]] = {
     **{f"k = {k}": {"sctd_k": k} for k in (1, 2, 3, 5, 10)},

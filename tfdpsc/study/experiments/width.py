@@ -3,9 +3,9 @@
 import math
 
 from tfdpsc.study.experiments.networks import varied
-from tfdpsc.study.lab import Cell, Lab
-from tfdpsc.study.section import Section, epsilon_text, panels
+from tfdpsc.study.report import Section, epsilon_text, panels
 from tfdpsc.study.settings import Study
+from tfdpsc.study.workspace import Cell, Lab
 
 _WIDTHS = (4, 16, 32)
 

@@ -1,0 +1,1 @@
+"""The chief's and the workers' parts in a cluster."""

@@ -1,0 +1,129 @@
+"""What the chief and the other workers of a cluster say to each other.
+
+All first compare their flags and data. The chief then sends an assignment for each model that is
+still to train, and at last dismisses the others. They need no disk in common with it.
+"""
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import tfdpsc
+from tfdpsc.components.orchestration.settings import Settings
+from tfdpsc.data.source import Source
+from tfdpsc.errors import InputError, UnmetError
+from tfdpsc.training.distributed.checkpoints import packed, unpacked
+from tfdpsc.training.replicas import ReplicaGroup
+
+# These may differ between machines. The content behind the paths is compared instead.
+_LOCAL_FLAGS = (
+    *("data", "test_data", "schema", "model", "public_data"),
+    *("calibration_data", "ledger", "total_epsilon"),  # Only the chief reads these.
+)
+_SHARE_BUCKETS = 1 << 20
+_ERRORS: dict[str, type[Exception]] = {"InputError": InputError, "UnmetError": UnmetError}
+
+
+def is_in_share(positions: np.ndarray, team: ReplicaGroup) -> np.ndarray:
+    """Deals units to workers by their own keyed hash, evenly within every split and shard."""
+    return (positions * _SHARE_BUCKETS).astype(np.int64) % team.size == team.index
+
+
+def digest_of(positions: np.ndarray) -> str:
+    """Equal files can decode to other records, as with another version of an image library."""
+    return hashlib.sha256(np.sort(positions).astype("<f8").tobytes()).hexdigest()
+
+
+def require_agreement(team: ReplicaGroup, data: Source, settings: Settings) -> None:
+    """Raises the same error on every worker if any of them differs from the chief."""
+    flags = {**dataclasses.asdict(data), **settings.options()}
+    own = {f"--{k}": repr(v) for k, v in flags.items() if k not in (*_LOCAL_FLAGS, "join_timeout")}
+    own["the version of tfdpsc"] = tfdpsc.__version__
+    try:
+        own |= {"the data": data.fingerprint(), "the model": settings.model.fingerprint()}
+    except InputError as error:
+        own["error"] = str(error)
+    views = [json.loads(message) for message in team.exchange(json.dumps(own).encode())]
+    if objection := _objection(views, settings):
+        _wait_until_all_have_heard(team)
+        raise InputError(objection)
+
+
+def _objection(views: list[dict[str, str]], settings: Settings) -> str | None:
+    for index, view in enumerate(views):
+        if "error" in view:
+            return f"On worker {index}: {view['error']}"
+    for index, view in enumerate(views):
+        if names := sorted(n for n in {*view, *views[0]} if view.get(n) != views[0].get(n)):
+            return (
+                f"Worker {index} and the chief disagree on {', '.join(names)}. Nothing was spent. "
+                "Give every worker the same flags and the same files."
+            )
+    if settings.privacy.sampling != "poisson":
+        return "Several workers can only sample by Poisson. Leave --sampling out."
+    return None
+
+
+def _wait_until_all_have_heard(team: ReplicaGroup) -> None:
+    """Whoever leaves first can break the others' last exchange, so that one must say nothing."""
+    with contextlib.suppress(ConnectionAbortedError):
+        team.total(0)
+
+
+class Chief:
+    """The chief's side. With one worker it says nothing."""
+
+    def __init__(self, team: ReplicaGroup) -> None:
+        self.team = team
+        self._others_listen = team.size > 1
+
+    @contextlib.contextmanager
+    def training(self, assignment: Mapping[str, Any], network: Path) -> Iterator[None]:
+        """Has the others train beside this block. If it fails, they find out by losing us."""
+        if self.team.size == 1:
+            yield
+            return
+        self._send({"train": assignment}, {p.name: p.read_bytes() for p in network.glob("[!.]*")})
+        self._others_listen = False
+        yield
+        self._others_listen = True
+
+    @contextlib.contextmanager
+    def leading(self) -> Iterator[None]:
+        """Dismisses the others after the block, with its error if it raised one."""
+        try:
+            yield
+        except (InputError, UnmetError) as error:
+            self.dismiss(error)
+            raise
+        self.dismiss()
+
+    def dismiss(self, error: Exception | None = None) -> None:
+        if self._others_listen:
+            self._others_listen = False
+            self._send({"error": [type(error).__name__, str(error)]} if error else {}, {})
+
+    def _send(self, content: Mapping[str, Any], attached: Mapping[str, bytes]) -> None:
+        parts = {"content": json.dumps(content).encode(), **attached}
+        self.team.exchange(packed({k: np.frombuffer(v, np.uint8) for k, v in parts.items()}))
+        if "train" not in content:
+            _wait_until_all_have_heard(self.team)
+
+
+def next_assignment(team: ReplicaGroup, folder: Path) -> dict[str, Any] | None:
+    """Waits for the chief, and writes the initial network to `folder`. None is the dismissal."""
+    parts = unpacked(team.exchange(b"")[0])
+    content = json.loads(parts.pop("content").tobytes())
+    for name, values in parts.items():
+        (folder / Path(name).name).write_bytes(values.tobytes())
+    if "train" not in content:
+        _wait_until_all_have_heard(team)
+    if "error" in content:
+        raise _ERRORS[content["error"][0]](f"The chief says: {content['error'][1]}")
+    return content.get("train")

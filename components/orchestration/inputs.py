@@ -1,0 +1,171 @@
+"""Data and models from outside the pipeline, each known to the cache by its content."""
+
+import dataclasses
+import hashlib
+import json
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tfdpsc.data import splits
+from tfdpsc.data.records import Dataset, Records
+from tfdpsc.data.schema import Schema
+from tfdpsc.models.layers import registration
+from tfdpsc.models.settings import ModelChoice
+from tfdpsc.pate.settings import Voting
+
+if TYPE_CHECKING:
+    from tfdpsc.models.network import Network
+    from tfdpsc.pate.teachers import Prototype
+
+
+def records_fingerprint(records: Records) -> str:
+    """Hashes the rows, whatever their order."""
+    ungrouped = dataclasses.replace(records, groups=None)
+    parts = [splits.unit_positions(one, bytes(32)) for one in (ungrouped, records)]
+    return hashlib.sha256(repr(sorted(zip(*parts, strict=True))).encode()).hexdigest()
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class GivenData:
+    """A data set in memory."""
+
+    dataset: Dataset
+
+    def fingerprint(self) -> str:
+        declared = json.dumps(self.dataset.declared.to_json(), sort_keys=True)
+        rows = records_fingerprint(self.dataset.train)
+        return hashlib.sha256((declared + rows).encode()).hexdigest()
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class GivenRecords:
+    """Rows in memory."""
+
+    records: Records
+
+    def fingerprint(self) -> str:
+        return records_fingerprint(self.records)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class GivenInputs:
+    """An array or a table in memory, which only the schema can turn into records."""
+
+    x: Any
+
+    def fingerprint(self) -> str:
+        if hasattr(self.x, "keys"):
+            content = repr({name: list(self.x[name]) for name in self.x}).encode()
+        else:
+            content = np.asarray(self.x).tobytes()
+        return hashlib.sha256(content).hexdigest()
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ModelSource:
+    """A model by name or file or, if `given` is set, a Keras model in memory."""
+
+    choice: ModelChoice
+    given: Any = None
+
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256(self.choice.fingerprint().encode())
+        if self.given is not None:
+            digest.update(_architecture(self.given).encode())
+            if self.choice.weights != "reset":
+                for weight in self.given.weights:
+                    digest.update(weight.numpy().tobytes())
+        return digest.hexdigest()
+
+    def family(self, kind: str, input_shape: Sequence[int]) -> str:
+        if self.given is not None:
+            return "backbone" if self.choice.is_backbone else "imported"
+        return self.choice.family(kind, input_shape)
+
+    def public_facts(self) -> tuple[str, ...]:
+        if self.given is None:
+            return self.choice.public_facts()
+        weights = "" if self.choice.weights == "reset" else " and initial weights"
+        return (f"the given model's architecture{weights}",)
+
+    def build(self, schema: Schema, member: int = 0, teacher: bool = False) -> "Network":
+        from tfdpsc.models import build
+
+        seed = None if self.choice.seed is None else self.choice.seed + member
+        choice = dataclasses.replace(self.choice, seed=seed)
+        if self.given is None:
+            return build.build_network(choice, schema, teacher=teacher)
+        return build.network_from_model(self.given, schema, choice, teacher=teacher)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class TeacherSource:
+    """A Keras teacher or, if `estimator` is set, an object that learns from `model`'s front."""
+
+    model: ModelSource
+    voting: Voting
+    estimator: Any = None
+    origin: str = ""
+
+    @classmethod
+    def of(cls, teacher: Any, student: ModelSource, voting: Voting) -> "TeacherSource":
+        """Takes what `fit_pate` takes as its teacher."""
+        import keras
+
+        from tfdpsc.models.loading import model_files
+
+        if teacher is None:
+            return cls(student, voting)
+        choice = dataclasses.replace(student.choice, model=None, backbone=False, unfreeze=0)
+        origin = ""
+        if isinstance(teacher, str | os.PathLike):
+            choice = dataclasses.replace(choice, model=os.fspath(teacher))
+            if choice.source() != "function":
+                return cls(ModelSource(choice), voting)
+            origin, teacher = choice.fingerprint(), model_files.call(os.fspath(teacher))
+        if isinstance(teacher, keras.Model):
+            return cls(ModelSource(choice, teacher), voting, None, origin)
+        settings = f"{type(teacher).__qualname__} {getattr(teacher, '__dict__', '')}"
+        return cls(student, voting, teacher, origin or settings)
+
+    def fingerprint(self) -> str:
+        # A function draws new initial weights at every call, so it goes by its file instead.
+        is_function = self.origin and self.estimator is None
+        model = "" if is_function else self.model.fingerprint()
+        training = (self.voting.teacher_steps, self.voting.teacher_learning_rate)
+        return hashlib.sha256(repr((model, self.origin, training)).encode()).hexdigest()
+
+    def prototype(self, schema: Schema) -> "Prototype":
+        from tfdpsc.pate.teachers import Prototype
+
+        network = self.model.build(schema, teacher=True)
+        family = self.model.family(schema.kind, schema.input_shape)
+        if family != "imported":
+            # Random weights that all teachers start from would sway all their votes alike.
+            kernel = network.head.trainable_variables[-2]
+            kernel.assign(np.zeros(kernel.shape))
+        training = (self.voting.teacher_steps, self.voting.teacher_learning_rate)
+        return Prototype(network, family, self.estimator, *training)
+
+
+def _architecture(model: Any) -> str:
+    """Describes a model without the layer names and object ids that change from build to build."""
+    import keras
+
+    config = keras.saving.serialize_keras_object(model)
+    numbers = {layer.name: f"layer {n}" for n, layer in enumerate(model._flatten_layers())}
+
+    def stable(value: Any) -> Any:
+        if isinstance(value, dict):
+            skipped = ("name", "shared_object_id", "compile_config")
+            return {str(k): stable(v) for k, v in value.items() if k not in skipped}
+        if isinstance(value, list | tuple):
+            return [stable(item) for item in value]
+        if isinstance(value, str):
+            return numbers.get(value) or registration.as_first_released(value)
+        return value
+
+    return json.dumps(stable(config), sort_keys=True, default=str)

@@ -1,0 +1,155 @@
+"""All the settings of a run, by group. Flags and `fit`'s keywords are their fields."""
+
+import dataclasses
+import difflib
+from collections.abc import Mapping
+from typing import Any
+
+from tfdpsc.errors import InputError, require_choice, require_fraction, require_positive
+from tfdpsc.models.settings import ModelChoice
+from tfdpsc.privacy.settings import PrivacySettings
+from tfdpsc.selection.settings import Limits, LossSettings, MethodChoice, ScoreSettings, Target
+from tfdpsc.training.distributed.cluster import Distribution
+from tfdpsc.training.settings import TrainingSettings
+
+_WANTED_CALIBRATION_UNITS = 8000
+
+
+@dataclasses.dataclass(frozen=True)
+class Fractions:
+    """The nominal sizes of the splits.
+
+    Attributes:
+        calibration_fraction: The share held out to choose the threshold. By default enough for
+            8,000 records, from 0.05 to 0.2, and none with --calibration_data.
+        test_fraction: The share held out for testing where the data has no test split, 0.15 by
+            default.
+    """
+
+    calibration_fraction: float | None = None
+    test_fraction: float | None = None
+
+    def __post_init__(self) -> None:
+        for name, fraction in vars(self).items():
+            if fraction is not None:
+                require_fraction(name, fraction, zero=True)
+
+    def edges(self, num_units: int, has_test: bool) -> dict[str, tuple[float, float]]:
+        """Returns each split's stretch of [0, 1), from public values alone."""
+        if has_test and self.test_fraction:
+            raise InputError("The data has a test split of its own. Leave --test_fraction out.")
+        test = 0.0 if has_test else 0.15 if self.test_fraction is None else self.test_fraction
+        calibration = self.calibration_fraction
+        if calibration is None:
+            calibration = round(min(max(_WANTED_CALIBRATION_UNITS / num_units, 0.05), 0.2), 2)
+        train = round(1 - calibration - test, 12)
+        if not train > 0:
+            raise InputError("calibration_fraction and test_fraction leave nothing to train on.")
+        return {"train": (0.0, train), "calibration": (train, 1 - test), "test": (1 - test, 1.0)}
+
+
+@dataclasses.dataclass(frozen=True)
+class HeldOut:
+    """Records that are kept apart from the training data.
+
+    Attributes:
+        calibration_data: Labelled records to choose the threshold on, in the form of --data. They
+            are protected like the rest, unless --public says otherwise.
+    """
+
+    calibration_data: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class PublicData:
+    """What needs no protection.
+
+    Attributes:
+        public: Splits that are public: calibration, test or both. Only a split from a file of its
+            own can be: --calibration_data, --test_data or the data's own test split.
+        public_data: Public inputs, which need no labels.
+    """
+
+    public: tuple[str, ...] = ()
+    public_data: str | None = None
+
+    def __post_init__(self) -> None:
+        for split in self.public:
+            require_choice("Each of --public", split, ("calibration", "test"))
+
+
+@dataclasses.dataclass(frozen=True)
+class Allowance:
+    """A budget across runs.
+
+    Attributes:
+        ledger: A ledger file that several output folders share.
+        total_epsilon: The most that all the ledger's runs may spend together.
+    """
+
+    ledger: str | None = None
+    total_epsilon: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.total_epsilon is not None:
+            require_positive("total_epsilon", self.total_epsilon)
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    model: ModelChoice = dataclasses.field(default_factory=ModelChoice)
+    privacy: PrivacySettings = dataclasses.field(default_factory=PrivacySettings)
+    allowance: Allowance = dataclasses.field(default_factory=Allowance)
+    fractions: Fractions = dataclasses.field(default_factory=Fractions)
+    held_out: HeldOut = dataclasses.field(default_factory=HeldOut)
+    public: PublicData = dataclasses.field(default_factory=PublicData)
+    recipe: TrainingSettings = dataclasses.field(default_factory=TrainingSettings)
+    method: MethodChoice = dataclasses.field(default_factory=MethodChoice)
+    loss: LossSettings = dataclasses.field(default_factory=LossSettings)
+    scoring: ScoreSettings = dataclasses.field(default_factory=ScoreSettings)
+    target: Target = dataclasses.field(default_factory=Target)
+    limits: Limits = dataclasses.field(default_factory=Limits)
+    distribution: Distribution = dataclasses.field(default_factory=Distribution)
+
+    def __post_init__(self) -> None:
+        if self.scoring.sctd_weighting == "empirical" and self.public.public_data is None:
+            raise InputError("Empirical SCTD weights come from public inputs. Give --public_data.")
+        if self.method.method == "sat" and self.privacy.sampling == "fixed":
+            raise InputError(
+                "sat remembers when each record was drawn, and in a batch of fixed size one record "
+                "displaces another. The accountant does not cover that. Leave --sampling out."
+            )
+
+    @classmethod
+    def groups(cls) -> dict[str, Any]:
+        return {field.name: field.type for field in dataclasses.fields(cls)}
+
+    @classmethod
+    def of(cls, options: Mapping[str, Any]) -> "Settings":
+        """Sorts flat options into their groups."""
+        known = [f.name for group in cls.groups().values() for f in dataclasses.fields(group)]
+        for name in options.keys() - set(known):
+            hint = "".join(f" Did you mean {n}?" for n in difflib.get_close_matches(name, known, 1))
+            raise InputError(f"There is no setting named {name}.{hint}")
+        return cls(**{name: fill(group, options) for name, group in cls.groups().items()})
+
+    def options(self) -> dict[str, Any]:
+        """Returns what differs from the defaults, in the form that `of` takes."""
+        return {
+            field.name: value
+            for group in vars(self).values()
+            for field in dataclasses.fields(group)
+            if (value := getattr(group, field.name)) != field.default
+        }
+
+
+def fill(group: Any, options: Mapping[str, Any]) -> Any:
+    """Makes a settings dataclass from those of the options that are its fields."""
+    given = {f.name: options[f.name] for f in dataclasses.fields(group) if f.name in options}
+    return group(**{k: tuple(v) if isinstance(v, list) else v for k, v in given.items()})
+
+
+def peel(group: Any, options: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Returns what `fill` makes, and the options that are left over."""
+    own = {field.name for field in dataclasses.fields(group)}
+    return fill(group, options), {k: v for k, v in options.items() if k not in own}

@@ -1,0 +1,1 @@
+"""The steps wired together, and the files that a run leaves."""

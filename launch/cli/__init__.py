@@ -1,0 +1,1 @@
+"""What the commands share: flags, the pipeline's stages and the terminal."""

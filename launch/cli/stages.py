@@ -1,0 +1,150 @@
+"""The pipeline as a command, stopped at one stage."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from tfdpsc import files
+from tfdpsc.components.orchestration.settings import Settings, peel
+from tfdpsc.data.source import Source
+from tfdpsc.errors import InputError, UnmetError
+from tfdpsc.launch.cli.command import Command, Group, Options, require
+from tfdpsc.training.distributed.cluster import Distribution
+from tfdpsc.training.replicas import ReplicaGroup
+
+_REMEMBERED = "flags.json"
+_PATH_FLAGS = (
+    *("data", "test_data", "calibration_data", "public_data"),
+    *("schema", "model", "ledger"),
+)
+_EITHER_OR = (
+    {"epsilon", "noise_multiplier"},
+    {"epochs", "steps"},
+    {"target_coverage", "target_risk"},
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Output:
+    """The run.
+
+    Attributes:
+        output_dir: The folder for the model, its reports and its ledger.
+        dry_run: Show the noise, the steps, the time and any problem, and spend nothing.
+    """
+
+    output_dir: str
+    dry_run: bool = False
+
+
+PIPELINE_GROUPS = (Group(Output), Group(Source), *map(Group, Settings.groups().values()))
+# (runner, data, model, settings) -> graph, as `pipeline.wire_training`.
+Wire = Callable[..., Any]
+
+
+def stage_command(name: str, summary: str, stage: str, inherits: bool = False) -> Command:
+    """With `inherits`, flags that are not given are those of the folder's last command."""
+    if inherits:
+        summary += " Flags that are left out keep their values from the folder's last command."
+    return Command(name, summary, PIPELINE_GROUPS, functools.partial(run_stage, stage, inherits))
+
+
+def run_stage(stage: str, inherits: bool, options: Options, wire: Wire | None = None) -> None:
+    """Runs the pipeline. `wire` replaces its training stage."""
+    folder = Path(require(options, "output_dir", "a folder for the results")).expanduser()
+    is_dry = options.pop("dry_run", False)
+    del options["output_dir"]
+    recalled = _recalled(folder, options) if inherits else {}
+    if recalled is None:
+        raise InputError(
+            f"The model in {folder} was not made by `run` or `train`. Repeat the command that "
+            "made it, with the new flags: what is done already is cached."
+        )
+    options = {**recalled, **options}
+    data, others = peel(Source, {"data": "digits", **options})
+    settings = Settings.of(others)
+
+    from tfdpsc.components.budget_splitter import budget_of
+    from tfdpsc.components.distributed import chief as cluster
+    from tfdpsc.components.orchestration.inputs import ModelSource
+    from tfdpsc.components.orchestration.runner import open_folder
+    from tfdpsc.components.pipelines import dry_run, standard
+    from tfdpsc.launch.cli import terminal
+
+    team = (Distribution() if is_dry else settings.distribution).team()
+    if team.size > 1:
+        cluster.require_agreement(team, data, settings)
+    if team.index > 0:
+        _assist(team, data, settings)
+        return
+    chief = cluster.Chief(team)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(chief.leading())
+        if is_dry and not (folder / "pipeline").exists():
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        progress = stack.enter_context(terminal.Progress())
+        allowance = settings.allowance
+        runner = stack.enter_context(
+            open_folder(folder, allowance.ledger, allowance.total_epsilon, progress, chief)
+        )
+        model = ModelSource(settings.model)
+        training = wire or standard.wire_training
+        graph = standard.wire_with_held_out(training, runner, data, model, settings)
+        if is_dry:
+            forecast = dry_run.forecast(runner, graph, model, settings, stage)
+        else:
+            progress.follow(budget_of(runner.get(graph.budget)))
+            graph = standard.commit(runner, graph, settings, stage)
+            _remember(folder, None if wire else options)
+            for member in graph.models:
+                runner.get(member)
+            chief.dismiss()
+            summary = standard.finish(runner, graph, settings, stage)
+
+    if is_dry:
+        terminal.show_forecast(forecast, settings.target)
+        if forecast.problems:
+            raise UnmetError(" ".join(forecast.problems))
+        return
+    terminal.show_summary(summary, folder)
+    if stage != "train" and summary["unmet"]:
+        kept = "Nothing was pushed. The model is kept, so another target or limit costs nothing."
+        raise UnmetError(" ".join([*summary["unmet"], kept]))
+
+
+def _assist(team: ReplicaGroup, data: Source, settings: Settings) -> None:
+    from tfdpsc.components.distributed import worker
+    from tfdpsc.launch.cli import terminal
+
+    with terminal.Progress() as progress:
+        count = worker.assist(team, data, settings, progress.began)
+    print(f"Worker {team.index} is done, after {count} training(s). The chief has the results.")
+
+
+def _remember(folder: Path, options: Options | None) -> None:
+    """Stores the flags for `evaluate` and `export`; None where those could not repeat the run."""
+    stored = {name: "inf" if v == math.inf else v for name, v in (options or {}).items()}
+    for name in stored.keys() & set(_PATH_FLAGS):
+        if name == "ledger" or Path(stored[name]).expanduser().exists():
+            stored[name] = str(Path(stored[name]).expanduser().absolute())
+    stored.pop("total_epsilon", None)  # The ledger keeps it, and it may change there.
+    stored.pop("distribute", None)
+    content = {"flags": None if options is None else stored}
+    files.write_json(folder / "pipeline" / _REMEMBERED, content, files.OWNER_ONLY)
+
+
+def _recalled(folder: Path, given: Options) -> Options | None:
+    path = folder / "pipeline" / _REMEMBERED
+    if not path.exists():
+        return None if (folder / "model.keras").exists() else {}
+    if (stored := files.read_json(path)["flags"]) is None:
+        return None
+    if stored.get("epsilon") == "inf":
+        stored["epsilon"] = math.inf
+    replaced = {name for pair in _EITHER_OR if pair & given.keys() for name in pair}
+    return {name: value for name, value in stored.items() if name not in replaced}

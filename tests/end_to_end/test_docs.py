@@ -1,0 +1,84 @@
+"""The README's and the tutorial's commands, as they are written."""
+
+import os
+import re
+import runpy
+import shlex
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support import read, spends
+from tfdpsc.launch.main import main
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)
+
+
+def shell(script):
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    options = {"stdout": subprocess.PIPE, "text": True, "start_new_session": True}
+    env = {**os.environ, "PATH": path, "no_proxy": "127.0.0.1"}
+    with subprocess.Popen(["sh", "-ec", script], env=env, **options) as process:
+        try:
+            printed, _ = process.communicate(timeout=200)
+        except subprocess.TimeoutExpired:
+            os.killpg(process.pid, signal.SIGKILL)
+            raise
+    assert process.returncode == 0, printed
+    return printed
+
+
+def follow(block):
+    """Runs plain tfdpsc commands in this process, which saves importing TensorFlow for each."""
+    printed = ""
+    for index, part in enumerate(re.split(r"^tfdpsc (.*[^&\n])\n", block, flags=re.M)):
+        if index % 2:
+            assert main(shlex.split(part, comments=True)) == 0, part
+        elif part.strip():
+            printed += shell(part)
+    return printed
+
+
+def test_the_tutorial(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    Path("examples").symlink_to(ROOT / "examples")
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = str(probe.getsockname()[1])
+    printed = "".join(follow(b.replace("8501", port)) for b in blocks("docs/tutorial.md", "sh"))
+    assert re.search(r'"label": ?"readmitted"', printed)
+    assert "VERIFIED" in capsys.readouterr().out
+    assert spends("out/patients") == ["schema discovery", "training", "calibration"]
+    assert len(Path("answers.csv").read_text().splitlines()) == 20_001
+
+
+def test_the_readme(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    setup, *others = blocks("README.md", "sh")
+    for target in re.findall(r"^make (\w+)", setup, re.M):
+        assert ".venv/bin/" in shell(f"make -n -C {shlex.quote(str(ROOT))} {target}")
+    for block in others:
+        follow(block)
+    assert read("out/privacy.json")["privacy"]["epsilon"] <= 3
+    exec(blocks("README.md", "python")[0], {})
+    assert Path("serving/1/saved_model.pb").is_file()
+
+
+def test_the_flag_reference_is_current():
+    render = runpy.run_path(str(ROOT / "docs/flags.py"))["render"]
+    assert (ROOT / "docs/flags.md").read_text() == render()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\(([^)#:]+)[)#]", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []

@@ -1,0 +1,102 @@
+"""A one-example loop in plain Keras, and the batches that the engines are held to it on."""
+
+import dataclasses
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfdpsc.training.clipping.engines import Batch, make_engine
+
+CLASSES = 3
+
+
+def cross_entropy(outputs, targets):
+    return -tf.reduce_sum(targets * tf.nn.log_softmax(outputs), axis=1)
+
+
+def engine_for(name, model, clip_norm, rows=1, chunk_size=4, loss=cross_entropy):
+    width = model.outputs[0].shape[-1]
+    return make_engine(
+        name, model, loss, clip_norm, rows_per_unit=rows, target_width=width, chunk_size=chunk_size
+    )
+
+
+def classifier(shape, *body, dtype="float32"):
+    """The layers and a dense head, with no weight left at zero or one to hide a mistake."""
+    head = [keras.layers.Flatten(), keras.layers.Dense(CLASSES)]
+    return shaken(keras.Sequential([keras.Input(shape, dtype=dtype), *body, *head]))
+
+
+def shaken(model):
+    rng = np.random.default_rng(0)
+    for variable in model.trainable_variables:
+        variable.assign(variable.numpy() + rng.normal(0, 0.1, variable.shape))
+    return model
+
+
+def draw(model, units=7, rows=1, seed=0):
+    """Features and a batch with uneven weights. Integer inputs lie in [0, 6), so they repeat."""
+    rng = np.random.default_rng(seed)
+    shape = (units * rows, *model.inputs[0].shape[1:])
+    is_integer = "int" in model.inputs[0].dtype
+    features = rng.integers(0, 6, shape) if is_integer else rng.normal(size=shape)
+    batch = Batch(
+        rows=rng.permutation(units * rows).reshape(units, rows),
+        targets=np.eye(CLASSES, dtype=np.float32)[rng.integers(0, CLASSES, (units, rows))],
+        row_weights=rng.uniform(0.2, 2, (units, rows)).astype(np.float32),
+        unit_weights=rng.uniform(0.5, 1, units).astype(np.float32),
+        seed=seed,
+    )
+    return features.astype(np.float32), batch
+
+
+def subset(batch, units):
+    fields = ("rows", "targets", "row_weights", "unit_weights")
+    return dataclasses.replace(batch, **{name: getattr(batch, name)[units] for name in fields})
+
+
+def flat(gradients):
+    return np.concatenate([np.asarray(part, np.float64).ravel() for part in gradients])
+
+
+def flat_sum(engine, features, batch):
+    return flat(engine.clipped_sum(features, batch).gradients)
+
+
+def one_by_one(model, features, batch):
+    """Each unit's gradient [units, weights] and outputs, from an eager pass on its real rows."""
+    gradients, outputs = [], np.zeros((*batch.rows.shape, CLASSES), np.float32)
+    variables = [variable.value for variable in model.trainable_variables]
+    for unit, real in enumerate(batch.row_weights != 0):
+        inputs = tf.cast(features[batch.rows[unit, real]], model.inputs[0].dtype)
+        with tf.GradientTape() as tape:
+            logits = tf.cast(model(inputs, training=True), tf.float32)
+            losses = cross_entropy(logits, batch.targets[unit, real])
+            loss = tf.reduce_sum(losses * batch.row_weights[unit, real])
+        parts = tape.gradient(loss, variables, unconnected_gradients="zero")
+        gradients.append(flat(map(tf.convert_to_tensor, parts)))
+        outputs[unit, real] = logits
+    return np.array(gradients), outputs
+
+
+def check_against_loop(name, model, rows=1, *, clip=True, tolerance=2e-5):
+    """Compares at the median norm, so that some units are clipped and some are not."""
+    features, batch = draw(model, units=5, rows=rows)
+    gradients, outputs = one_by_one(model, features, batch)
+    norms = np.linalg.norm(gradients, axis=1)
+    clip_norm = float(np.median(norms)) if clip else None
+    factors = np.minimum(1, clip_norm / norms) if clip_norm else 1
+    expected = (batch.unit_weights * factors) @ gradients
+
+    engine = engine_for(name, model, clip_norm, rows)
+    result = engine.clipped_sum(features, batch)
+
+    assert [g.shape for g in result.gradients] == [v.shape for v in model.trainable_variables]
+    assert {g.dtype for g in result.gradients} == {tf.float32}
+    error = np.linalg.norm(flat(result.gradients) - expected)
+    assert error < tolerance * np.linalg.norm(expected)
+    np.testing.assert_allclose(result.outputs, outputs, atol=5 * tolerance, rtol=5 * tolerance)
+    if clip:
+        np.testing.assert_allclose(result.norms, norms, rtol=50 * tolerance)
+    return engine

@@ -1,0 +1,139 @@
+"""How engines are made, fed and seeded."""
+
+import dataclasses
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import layers
+
+from tests.training.clipping.reference import (
+    classifier,
+    cross_entropy,
+    draw,
+    engine_for,
+    flat_sum,
+    one_by_one,
+    subset,
+)
+from tfdpsc.errors import InputError
+from tfdpsc.training.clipping import per_example_gradients, sizing
+
+
+class RecordedSource:
+    def __init__(self, features):
+        self.shape, self._features, self.sizes = features.shape, features, []
+
+    def __getitem__(self, rows):
+        self.sizes.append(rows.size)
+        return self._features[rows]
+
+
+@pytest.mark.parametrize("per_call", [1, 2])
+def test_any_batch_runs_on_one_trace_in_chunks_with_the_live_weights(per_call, monkeypatch):
+    monkeypatch.setattr(sizing, "chunks_per_call", lambda *_: per_call)
+    traces = []
+
+    def loss(outputs, targets):
+        traces.append(outputs.shape)
+        return cross_entropy(outputs, targets)
+
+    model = classifier((3,))
+    engine = engine_for("auto", model, None, loss=loss)
+    for units in (21, 1, 4, 17):  # A smaller batch leaves an earlier one's units in the buffers.
+        model.set_weights([weight + np.arange(3) / units for weight in model.get_weights()])
+        features, batch = draw(model, units)
+        expected = batch.unit_weights @ one_by_one(model, features, batch)[0]
+        source = RecordedSource(features)
+        for given in (source, features, np.asfortranarray(features, np.float64)):
+            np.testing.assert_allclose(flat_sum(engine, given, batch), expected, atol=1e-5)
+        assert source.sizes and set(source.sizes) <= {4, 4 * per_call}
+    assert len(traces) == 1
+    with pytest.raises(IndexError, match="outside the 5 rows"):
+        engine.clipped_sum(features[:5], batch)
+
+
+def test_dropout_follows_the_seed_and_the_row_but_not_the_engine_or_the_chunk():
+    model = classifier((2000,), layers.Dropout(0.25), layers.Dropout(0.2))
+    _, batch = draw(model)
+    features = np.ones((7, 2000), np.float32)
+    engine = engine_for("layerwise", model, 1.0)
+
+    def kept(unit, seed):
+        one = dataclasses.replace(subset(batch, [unit]), seed=seed)
+        return engine.clipped_sum(features, one).gradients[0].numpy().any(axis=1)
+
+    masks = [kept(0, 1), kept(1, 1), kept(0, 2), kept(0, None), kept(0, None)]
+    np.testing.assert_allclose(np.mean(masks, axis=1), 0.75 * 0.8, atol=0.06)
+    np.testing.assert_allclose(np.corrcoef(masks), np.eye(5), atol=0.13)
+    other = engine_for("vectorized", model, 1.0, chunk_size=3)
+    np.testing.assert_allclose(
+        flat_sum(other, features, batch), flat_sum(engine, features, batch), atol=1e-5
+    )
+
+
+def test_dropout_keeps_the_mean_and_other_random_layers_draw_for_each_unit():
+    mean = layers.Lambda(lambda x: keras.ops.mean(x, axis=1, keepdims=True))
+    model = classifier((4000,), layers.Dropout(0.5), mean, layers.GaussianNoise(0.01))
+    model.set_weights([np.ones((1, 3)), np.zeros(3)])
+    engine = engine_for("layerwise", model, 1.0)
+    _, batch = draw(model)
+    ones = engine.clipped_sum(np.ones((7, 4000), np.float32), batch).outputs
+    np.testing.assert_allclose(ones, 1, atol=0.1)
+    noise = engine.clipped_sum(np.zeros((7, 4000), np.float32), batch).outputs
+    assert len(np.unique(noise[:, 0, 0])) == 7
+
+
+class EagerOnly(layers.Layer):
+    def call(self, x):
+        return x * float(x.numpy().mean())
+
+    def compute_output_shape(self, shape):
+        return shape
+
+
+def test_a_model_that_cannot_be_traced_is_refused_with_a_cure():
+    model = classifier((3,), EagerOnly())
+    with pytest.raises(InputError, match=r"layerwise engine cannot.*EagerOnly.*--engine=auto"):
+        engine_for("layerwise", model, 1.0)
+    with pytest.raises(InputError, match=r"inside a tf\.function"):
+        engine_for("auto", model, 1.0)
+    assert not any("call" in vars(layer) for layer in model.layers)
+
+
+def test_bad_settings_are_refused():
+    model = classifier((3,))
+    with pytest.raises(InputError, match="engine must be one of"):
+        engine_for("fast", model, 1.0)
+    with pytest.raises(InputError, match="l2_norm_clip"):
+        engine_for("auto", model, float("nan"))
+    with pytest.raises(InputError, match="fixed shape"):
+        engine_for("auto", classifier((None, 3), layers.GlobalAveragePooling1D()), 1.0)
+    model.trainable = False
+    with pytest.raises(InputError, match="no trainable weights"):
+        engine_for("auto", model, 1.0)
+
+
+@pytest.mark.parametrize(
+    ("positions", "width", "form"),
+    [
+        (1, 2, per_example_gradients.Factored),
+        (16, 512, per_example_gradients.Factored),
+        (196, 32, per_example_gradients.Full),
+    ],
+)
+def test_a_kernel_stays_factored_only_where_that_is_cheaper(positions, width, form):
+    factor = tf.zeros([2, positions, width])
+    use = per_example_gradients.Factored(
+        factor, factor, per_example_gradients.Layout((width, width), (0, 1))
+    )
+    assert type(per_example_gradients.combine([use])) is form
+
+
+def test_chunks_shrink_as_units_grow_and_waste_little_of_a_usual_batch():
+    sizes = [sizing.chunk_size(numbers, 1000, 8192) for numbers in (10**2, 10**4, 10**10)]
+    assert sizes[0] > sizes[1] > sizes[2] == 1
+    for expected in (256, 512, 2048):
+        size = sizing.chunk_size(2000, 500_000, expected)
+        assert -expected % size < 0.15 * expected

@@ -1,0 +1,50 @@
+"""Runs commands as one worker, each in a fork, and saves what that worker alone can see.
+
+Each line of input is a JSON [arguments, TF_CONFIG, file for the weights, step to die at].
+In place of that step, "misread" has the worker decode some records a little differently.
+"""
+
+import dataclasses
+import json
+import os
+import signal
+
+import numpy as np
+
+from tests.forking import serve
+from tfdpsc.components.distributed import worker
+from tfdpsc.data.source import read_dataset
+from tfdpsc.launch.main import main
+from tfdpsc.privacy.plan import Plan
+from tfdpsc.training import loop
+
+
+def attempt(arguments, config, weights_file, fatal_step):
+    train, draw_batch = loop.train, Plan.draw_batch
+
+    def watched(model, units, *others, **options):
+        outcome = train(model, units, *others, **options)
+        np.savez(weights_file, *model.get_weights(), rows=units.features.shape[0])
+        return outcome
+
+    def mortal(plan, num_units, step, *others):
+        if step == fatal_step:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return draw_batch(plan, num_units, step, *others)
+
+    def misread(*given):
+        dataset = read_dataset(*given)
+        x = np.array(dataset.train.x)
+        x[:20] += 1e-3
+        return dataclasses.replace(dataset, train=dataclasses.replace(dataset.train, x=x))
+
+    loop.train, Plan.draw_batch = watched, mortal
+    if fatal_step == "misread":
+        worker.read_dataset = misread
+    os.environ["TF_CONFIG"] = json.dumps(config)
+    signal.alarm(90)
+    return main(arguments)
+
+
+if __name__ == "__main__":
+    serve(attempt)

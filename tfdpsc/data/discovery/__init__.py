@@ -1,0 +1,1 @@
+"""Learns, with noise, the classes and the column encodings that were not declared."""

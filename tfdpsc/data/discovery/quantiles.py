@@ -1,0 +1,132 @@
+"""Noisy quantiles of numbers of any scale, from histograms that zoom in where the mass is.
+
+The first histogram has fixed bins, one per sign and power of four. Each later one divides the bins
+that the releases before it found full. A record falls in at most one bin of each histogram, and
+every edge and every knot is a function of the noisy counts alone.
+"""
+
+import dataclasses
+
+import numpy as np
+
+from tfdpsc.privacy.histograms import GaussianBudget
+
+_POWERS = 4.0 ** np.arange(-20, 31)
+MAGNITUDE_EDGES = np.concatenate([-_POWERS[::-1], _POWERS])
+# From 1900 to 2100 by decades, in days since 1970.
+DATE_EDGES = np.linspace(-25567, 47482, 21)
+# An empty bin passes with probability 1e-4, so about one column in a hundred gains a stray bin.
+_ALONE = 3.7
+_ZOOM_SHARES = (0.4, 0.3, 0.3)
+_MOST_PARTS = 16
+
+
+@dataclasses.dataclass(frozen=True)
+class Bin:
+    """The values from `low` up to but excluding `high`, and their noisy count."""
+
+    low: float
+    high: float
+    count: float
+
+
+def bin_counts(values: np.ndarray, edges: np.ndarray) -> np.ndarray:
+    """Counts sorted values between consecutive edges."""
+    return np.diff(np.searchsorted(values, edges)).astype(np.float64)
+
+
+def full_bins(edges: np.ndarray, noisy_counts: np.ndarray, stddev: float) -> list[Bin]:
+    """Returns the bins whose counts stand out from the noise."""
+    is_full = _stand_out(noisy_counts, _ALONE * stddev, 2 * stddev)
+    return [Bin(edges[i], edges[i + 1], noisy_counts[i]) for i in np.flatnonzero(is_full)]
+
+
+def noisy_knots(
+    values: np.ndarray, bins: list[Bin], pieces: int, budget: GaussianBudget, share: float
+) -> tuple[float, ...]:
+    """Returns rising knots that cut sorted `values` into about `pieces` equally full pieces.
+
+    Args:
+        values: Sorted private values, at most one per unit.
+        bins: The full bins of a noisy histogram of `values`; at least one.
+        pieces: How many pieces are wanted.
+        budget: Pays for the finer histograms.
+        share: Their share of it.
+    """
+    for part in _ZOOM_SHARES:
+        bins = _zoom(values, bins, budget, share * part)
+    knots = _quantiles(bins, np.linspace(0.01, 0.99, pieces + 1))
+    # A value that many records share, like 0 in a column of gains, takes up several quantiles.
+    # The bins beside such spikes get pieces of their own.
+    total = sum(b.count for b in bins)
+    rest = [b for b in bins if b.count < 2 * total / pieces]
+    if rest and len(rest) < len(bins):
+        knots = np.concatenate([knots, _quantiles(rest, np.linspace(0.02, 0.98, pieces // 2 + 1))])
+    return _distinct(np.sort(knots), bins)
+
+
+def _stand_out(counts: np.ndarray, alone: float, beside: float) -> np.ndarray:
+    """Marks large counts. Next to one of those, a smaller count is unlikely to be noise alone."""
+    is_large = np.pad(counts > alone, 1)
+    return is_large[1:-1] | ((is_large[:-2] | is_large[2:]) & (counts > beside))
+
+
+def _zoom(values: np.ndarray, bins: list[Bin], budget: GaussianBudget, share: float) -> list[Bin]:
+    stddev = budget.stddev(share)
+    total = sum(b.count for b in bins)
+    edges = [_divide(b, max(3 * stddev, total / 400)) for b in bins]
+    noisy = budget.noisy(np.concatenate([bin_counts(values, e) for e in edges]), share)
+    ends = np.cumsum([len(e) - 1 for e in edges])
+    finer = []
+    for parent, edge, counts in zip(bins, edges, np.split(noisy, ends[:-1]), strict=True):
+        counts = np.where(_stand_out(counts, 2.7 * stddev, stddev), counts, 0)
+        if len(counts) == 1 or not counts.any():
+            finer.append(parent)
+            continue
+        counts *= parent.count / counts.sum()
+        finer += [Bin(edge[i], edge[i + 1], counts[i]) for i in np.flatnonzero(counts)]
+    return finer
+
+
+def _divide(parent: Bin, least_count: float) -> np.ndarray:
+    """Returns the edges of as many parts as the noise allows. The bin around zero stays whole."""
+    parts = int(np.clip(parent.count / least_count, 1, _MOST_PARTS))
+    return np.linspace(parent.low, parent.high, 2 if parent.low == -parent.high else parts + 1)
+
+
+def _quantiles(bins: list[Bin], levels: np.ndarray) -> np.ndarray:
+    counts = np.array([b.count for b in bins])
+    ends = np.cumsum(counts)
+    index = np.searchsorted(ends, levels * ends[-1])
+    low, high = np.array([(b.low, b.high) for b in bins])[index].T
+    return high - (high - low) * (ends[index] - levels * ends[-1]) / counts[index]
+
+
+def _distinct(knots: np.ndarray, bins: list[Bin]) -> tuple[float, ...]:
+    """Keeps one of the sorted knots that share a bin or nearly coincide, and rounds them."""
+    homes, firsts = np.unique(np.searchsorted([b.high for b in bins], knots), return_index=True)
+    if len(homes) == 1:
+        # Let the one piece span the bin, and whatever rare values lie near it.
+        low, high = bins[homes[0]].low, bins[homes[0]].high
+        if low == -high:
+            return (-1.0, 0.0, 1.0)
+        margin = max(high - low, 1e-2 * abs(high)) / 2
+        knots = np.array([low - margin, high + margin])
+    else:
+        knots = np.append(knots[firsts[:-1]], knots[-1])
+        gaps = np.diff(knots)
+        # Gaps must also survive float32.
+        is_apart = gaps >= np.maximum(np.median(gaps) / 50, 1e-6 * np.abs(knots[1:]))
+        knots = (
+            knots[np.append(True, is_apart)]
+            if is_apart.any()
+            else knots[0] + np.array([-1e-3, 1e-3]) * abs(knots[0])
+        )
+    room = np.minimum(np.diff(knots, prepend=-np.inf), np.diff(knots, append=np.inf))
+    return tuple(map(_rounded, knots.tolist(), (room / 10).tolist()))
+
+
+def _rounded(value: float, tolerance: float) -> float:
+    """Returns the number with the fewest digits within `tolerance` of `value`."""
+    candidates = (0.0, *(float(f"{value:.{digits}g}") for digits in range(1, 18)))
+    return next(candidate for candidate in candidates if abs(candidate - value) <= tolerance)

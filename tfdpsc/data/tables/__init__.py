@@ -1,0 +1,1 @@
+"""Reads a table: the file, its header, its numbers and dates, and at last its records."""

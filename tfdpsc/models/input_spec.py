@@ -1,0 +1,54 @@
+"""A model's raw input as tensors."""
+
+import hashlib
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfdpsc.data.schema import Schema
+
+
+def input_spec(schema: Schema) -> Any:
+    """Returns float32 `inputs` for arrays, or one named tensor for each column of a table."""
+    example = schema.synthetic_inputs(1)
+    if not isinstance(example, dict):
+        return tf.TensorSpec([None, *schema.input_shape], tf.float32, name="inputs")
+    return {
+        name: tf.TensorSpec([None], tf.string if values.dtype == object else tf.float32, name=name)
+        for name, values in example.items()
+    }
+
+
+def made_finite(inputs: Any) -> tuple[Any, tf.Tensor]:
+    """Returns the inputs with zeros for non-finite values, and which rows had none.
+
+    In a table NaN means a missing value, which the encoder handles.
+    """
+    if isinstance(inputs, dict):
+        return inputs, tf.ones(tf.shape(next(iter(inputs.values()))), tf.bool)
+    is_finite = tf.math.is_finite(inputs)
+    is_valid = tf.reduce_all(is_finite, axis=list(range(1, inputs.shape.rank)))
+    return tf.where(is_finite, inputs, 0.0), is_valid
+
+
+def valid_ids(features: tf.Tensor, head: keras.Model) -> tuple[tf.Tensor, tf.Tensor]:
+    """Zeroes ids that the head's first Embedding lacks, as one would fail the whole batch.
+
+    Returns the features, and which rows were in range.
+    """
+    layers = head._flatten_layers(include_self=False)
+    first = next((layer for layer in layers if layer.weights and not layer._layers), None)
+    if not isinstance(first, keras.layers.Embedding):
+        return features, tf.constant(True)
+    is_known = (features >= 0) & (features < first.input_dim)
+    is_valid = tf.reduce_all(is_known, axis=list(range(1, features.shape.rank)))
+    return tf.where(is_known, features, 0.0), is_valid
+
+
+def frozen_fingerprint(front: keras.Model) -> str:
+    """Tells apart the frozen fronts of one model's members, which differ in their weights only."""
+    digest = hashlib.sha256()
+    for weight in front.weights:
+        digest.update(weight.numpy().tobytes())
+    return digest.hexdigest()

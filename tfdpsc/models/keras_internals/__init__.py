@@ -1,0 +1,1 @@
+"""The only code that reaches into private parts of Keras and TensorFlow."""

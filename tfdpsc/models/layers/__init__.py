@@ -1,0 +1,1 @@
+"""Our own Keras layers, which a shipped model.keras may name."""

@@ -1,0 +1,145 @@
+"""Copies a model, with its weights or with nothing that was ever learned."""
+
+from typing import Any
+
+import keras
+import numpy as np
+
+from tfdpsc.errors import InputError
+from tfdpsc.models.keras_internals import graph, probing
+from tfdpsc.models.loading import custom_code
+from tfdpsc.models.safety import cause_of
+
+_OTHER_PRECISIONS = ("mixed_float16", "mixed_bfloat16", "float16", "bfloat16", "float64")
+LOOKUPS = (keras.layers.StringLookup, keras.layers.IntegerLookup, keras.layers.TextVectorization)
+
+
+def copy_model(model: keras.Model, inputs: Any, reset: bool) -> keras.Model:
+    """Makes an uncompiled float32 copy, and checks that it predicts the same.
+
+    Args:
+        model: Left as it is. It need not be built.
+        inputs: Symbolic inputs to build the copy for.
+        reset: Whether to draw new weights, forget adapted statistics and unfreeze all layers.
+    """
+    if reset:
+        _require_resettable(model)
+    custom_code.remember(model)
+    try:
+        config = custom_code.config_of(model)
+        rounded = _to_float32(config)
+        if reset:
+            _forget_statistics(config)
+        with custom_code.available(config):
+            copy = keras.saving.deserialize_keras_object(config, safe_mode=False)
+        if graph.inputs_of(copy) is None:
+            copy(probing.probe_rows(inputs, 2))
+    except Exception as error:  # the user's code can raise anything
+        raise InputError(
+            f"Cannot rebuild the model {model.name} from its config for rows of this shape. "
+            f"{cause_of(error)} Check its input shape, and give each class of your own a "
+            "get_config() that returns its constructor's arguments."
+        ) from error
+    if reset:
+        for layer in copy._flatten_layers():
+            if not layer.trainable and not isinstance(layer, keras.layers.BatchNormalization):
+                layer.trainable = True  # frozen random weights would be of no use
+    elif model.built:
+        _copy_state(model, copy)
+        _require_same_predictions(model, copy, inputs, 5e-2 if rounded else 1e-3)
+    elif any(layer.weights for layer in model._flatten_layers()):
+        _copy_state(model, copy)  # an unbuilt model around pretrained parts
+    return copy
+
+
+def trainable_flags(model: keras.Model) -> list[list[bool]]:
+    """Says which layers and weights train. A config omits those inside custom layers."""
+    return [[bool(x.trainable) for x in group] for group in (_layers(model), model.weights)]
+
+
+def set_trainable_flags(model: keras.Model, flags: list[list[bool]]) -> None:
+    """Restores `trainable_flags`. Parents come first, as they overwrite their children."""
+    for group, values in zip((_layers(model), model.weights), flags, strict=True):
+        for each, value in zip(group, values, strict=False):
+            if each.trainable != value:
+                each.trainable = value
+
+
+def _layers(model: keras.Layer) -> list[keras.Layer]:
+    return [x for x in model._flatten_layers() if not isinstance(x, keras.layers.InputLayer)]
+
+
+def _copy_state(model: keras.Model, copy: keras.Model) -> None:
+    pairs = list(zip(_layers(model), _layers(copy), strict=False))
+    for old, new in pairs:
+        if new.trainable != old.trainable:
+            new.trainable = old.trainable
+        old_weights, new_weights = (
+            layer._trainable_variables + layer._non_trainable_variables for layer in (old, new)
+        )
+        if old_weights and [v.shape for v in old_weights] != [v.shape for v in new_weights]:
+            raise InputError(
+                f"The layer {old.name} has other weights when it is rebuilt from its config for "
+                "this data. Check the data's shape, and the layer's get_config()."
+            )
+        for source, target in zip(old_weights, new_weights, strict=False):
+            target.assign(keras.ops.cast(source.value, target.dtype))
+            target.trainable = source.trainable
+        if isinstance(old, keras.layers.Normalization) and old.built:
+            new.finalize_state()
+        elif isinstance(old, LOOKUPS[:2]) and not old._has_input_vocabulary:
+            weights = old.idf_weights.numpy() if old.output_mode == "tf_idf" else None
+            new.set_vocabulary(old.get_vocabulary(), idf_weights=weights)
+
+
+def _require_same_predictions(
+    model: keras.Model, copy: keras.Model, inputs: Any, tolerance: float
+) -> None:
+    rows = probing.probe_rows(inputs, keras.tree.flatten(inputs)[0].shape[0] or 4)
+    try:
+        outputs = [keras.tree.flatten(probing.run(m, rows))[0] for m in (model, model, copy)]
+    except Exception:  # the safety check comes next, and reports this with its cause
+        return
+    is_repeatable = probing.agree(outputs[0], outputs[1]) and not any(
+        getattr(layer, "stateful", False) for layer in _layers(model)
+    )
+    if is_repeatable and not probing.agree(outputs[2], outputs[0], tolerance):
+        raise InputError(
+            f"The model {model.name} predicts differently when it is rebuilt from its config and "
+            "weights. Make each get_config() of your own return all of its layer's settings."
+        )
+
+
+def _to_float32(config: dict[str, Any]) -> bool:
+    """Clipping and noise are in float32. Says whether anything was in another precision."""
+    changed = False
+    for entry in custom_code.entries(config):
+        settings = entry.get("config")
+        key = "name" if entry["class_name"].endswith("DTypePolicy") else "dtype"
+        if isinstance(settings, dict) and settings.get(key) in _OTHER_PRECISIONS:
+            settings[key], changed = "float32", True
+    return changed
+
+
+def _forget_statistics(config: dict[str, Any]) -> None:
+    for entry in custom_code.entries(config):
+        if entry["class_name"] == "Normalization":
+            entry["config"].update(mean=None, variance=None)
+
+
+def _require_resettable(model: keras.Model) -> None:
+    problems = []
+    for layer in _layers(model):
+        constants = [v for v in vars(layer).values() if isinstance(v, keras.initializers.Constant)]
+        if isinstance(layer, (*LOOKUPS, keras.layers.Discretization)):
+            problems.append(f"{layer.name} holds a vocabulary or bins")
+        elif any(np.size(constant.value) > 1 for constant in constants):
+            problems.append(f"{layer.name} starts from stored values")
+        elif type(layer).__name__ in ("TableEncoder", "SavedGraph"):
+            problems.append(f"{layer.name} cannot be drawn anew")
+    if problems:
+        raise InputError(
+            f"--weights=reset cannot clear all that this model may have learned: "
+            f"{'; '.join(problems)}. Remove or replace those layers (Hashing needs no "
+            "vocabulary), or pass --weights=public if no private data went into the model."
+        )

@@ -1,0 +1,120 @@
+"""Loads a model from a file or from a Python function."""
+
+import json
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import h5py
+import keras
+
+from tfdpsc.errors import InputError
+from tfdpsc.models.layers import saved_graph
+from tfdpsc.models.loading import custom_code
+from tfdpsc.models.safety import cause_of
+from tfdpsc.models.settings import find_module_file
+
+
+def load_file(path: Path, trusted: bool) -> keras.Model:
+    """Loads a .keras file, a .h5 file or a SavedModel, told apart by content."""
+    if path.name == "saved_model.pb":
+        path = path.parent
+    try:
+        if (path / "saved_model.pb").is_file():
+            return _load_saved_model(path, trusted)
+        if path.is_file() and h5py.is_hdf5(path):
+            return _load_h5(path, trusted)
+        if path.is_file() and zipfile.is_zipfile(path):
+            return _load_archive(path, trusted)
+    except InputError:
+        raise
+    except Exception as error:  # each reader has its own kinds
+        raise InputError(
+            f"Cannot read the model in {path}. {cause_of(error)} If it is cut off or damaged, "
+            "save it again."
+        ) from error
+    raise InputError(
+        f"{path} is not a whole .keras file, a .h5 file or a folder with saved_model.pb. Save "
+        "the model again with model.save(), or pass --model=module:function."
+    )
+
+
+def call_function(reference: str) -> keras.Model:
+    """Returns the Keras model that a function makes."""
+    model = call(reference)
+    require_keras_model(model, f"What {reference} returns")
+    return model
+
+
+def call(reference: str) -> Any:
+    """Runs `module:function` or `file.py:function`, which takes no arguments."""
+    module, _, name = reference.rpartition(":")
+    file = find_module_file(module)
+    try:
+        loaded = custom_code.import_file(file.stem if module.endswith(".py") else module, file)
+        return getattr(loaded, name)()
+    except Exception as error:  # the user's code can raise anything
+        raise InputError(
+            f"--model={reference} failed. {cause_of(error)} It must name a function that takes "
+            "no arguments and returns a Keras model."
+        ) from error
+
+
+def require_keras_model(model: Any, what: str) -> None:
+    """Refuses anything but a Keras 3 model."""
+    if not isinstance(model, keras.Model):
+        kind = f"{type(model).__module__}.{type(model).__name__}"
+        raise InputError(
+            f"{what} must be a Keras 3 model, but is a {kind}. Build it with `import keras`, or "
+            "save a Keras 2 model to a file and pass that."
+        )
+
+
+def _load_archive(path: Path, trusted: bool) -> keras.Model:
+    with zipfile.ZipFile(path) as archive:
+        version = json.loads(archive.read("metadata.json"))["keras_version"]
+        config = json.loads(archive.read("config.json"))
+    if version.startswith("2"):
+        return _load_keras2(path, config, trusted)
+    return custom_code.load_keras_file(path, trusted)
+
+
+def _load_h5(path: Path, trusted: bool) -> keras.Model:
+    with h5py.File(path, "r") as file:
+        text, version = file.attrs.get("model_config"), file.attrs.get("keras_version", "2")
+    if text is None:
+        raise InputError(
+            f"{path} holds weights but no model. Save it with model.save(), or load the weights "
+            "in a function and pass --model=module:function."
+        )
+    config = json.loads(text)
+    if not (version.decode() if isinstance(version, bytes) else version).startswith("3"):
+        return _load_keras2(path, config, trusted)
+    with custom_code.loading(config, path, trusted):
+        # By content, where keras.saving.load_model would go by the file's extension.
+        read = keras.src.legacy.saving.legacy_h5_format.load_model_from_hdf5
+        return read(str(path), compile=False, safe_mode=not trusted)
+
+
+def _load_keras2(path: Path, config: Any, trusted: bool) -> keras.Model:
+    from tfdpsc.models.loading.keras2 import load_keras2  # tf_keras takes a second to import
+
+    return load_keras2(path, config, trusted)
+
+
+def _load_saved_model(folder: Path, trusted: bool) -> keras.Model:
+    if not trusted:
+        saved_graph.require_harmless(folder)
+    metadata = folder / "keras_metadata.pb"
+    if metadata.is_file():
+        from tf_keras.protobuf.saved_metadata_pb2 import SavedMetadata
+
+        from tfdpsc.models.loading.keras2 import unconvertible
+
+        nodes = SavedMetadata.FromString(metadata.read_bytes()).nodes
+        parts = [json.loads(n.metadata) for n in nodes if n.identifier != "_tf_keras_metric"]
+        config = [{key: part.get(key) for key in ("class_name", "config")} for part in parts]
+        # The graph holds what custom layers and lambdas do, without their Python code.
+        if not unconvertible(config) and not custom_code.code_in(config):
+            return _load_keras2(folder, config, trusted)
+    return saved_graph.load_saved_graph(folder)

@@ -1,0 +1,1 @@
+"""Changes to a model's graph that make it fit to train privately and to serve."""

@@ -1,0 +1,93 @@
+"""Brings raw serving input to the scale, shape and type that a model takes."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfdpsc.errors import InputError
+from tfdpsc.models.keras_internals import graph, probing
+from tfdpsc.models.layers.saved_graph import SavedGraph
+
+PIXEL_MAX = 255
+
+
+def fitted(x: Any, model: keras.Model) -> Any:
+    """Reshapes and casts a symbolic float32 tensor to a single-input model's input."""
+    wanted = graph.inputs_of(model)
+    if wanted is None:
+        return x
+    [wanted] = keras.tree.flatten(wanted)
+    shape = fitted_shape(x.shape[1:], wanted.shape[1:])
+    if shape != tuple(x.shape[1:]):
+        x = keras.layers.Reshape(shape, name="fit_shape")(x)
+    if vocabulary := _vocabulary_size(model):
+        # An id out of range would fail every row of its batch. NaN is not above 0.
+        x = keras.ops.minimum(keras.ops.where(x > 0, x, 0.0), vocabulary - 1.0)
+    return x if wanted.dtype.startswith("float") else keras.ops.cast(x, wanted.dtype)
+
+
+def fitted_shape(given: Sequence[int], wanted: Sequence[int | None]) -> tuple[int, ...]:
+    """Gives the shape in which rows reach a model, if a reshape can keep their meaning."""
+    core = tuple(size for size in given if size != 1)
+    for shape in (tuple(given), (*given, 1), core, (1, *core), (math.prod(given),)):
+        if len(shape) == len(wanted) and all(
+            w in (None, size) for size, w in zip(shape, wanted, strict=True)
+        ):
+            return shape
+    known = tuple(size for size in wanted if size is not None)
+    if len(known) == len(wanted) and len(core) <= 1 and math.prod(known) == math.prod(given):
+        return known
+    raise InputError(
+        f"The model takes rows of shape {tuple(wanted)}, but the data's have shape "
+        f"{tuple(given)}. Use a model made for this data, or pass --backbone to resize images to "
+        "it and train a new last layer."
+    )
+
+
+def takes_raw_pixels(model: keras.Model) -> bool:
+    """Whether a model expects 0 to 255, judged by what reaches its first layer with a kernel."""
+    inputs = graph.inputs_of(model)
+    [wanted] = keras.tree.flatten(inputs)
+    if _vocabulary_size(model) or not wanted.dtype.startswith("float"):
+        return True
+    unit = keras.tree.map_structure(lambda x: x / 2, probing.probe_rows(inputs, 2))
+    raw = keras.tree.map_structure(lambda x: x * PIXEL_MAX, unit)
+    try:
+        from_unit, from_raw = (_first_kernel_input(model, rows) for rows in (unit, raw))
+    except Exception:  # the safety check comes next, and reports this with its cause
+        return False
+    if from_unit is None or from_raw is None:
+        return False
+    # Layers that standardise each example give the same for both, and want no exception.
+    shrinks = np.abs(from_raw).max() < 16 and np.ptp(from_unit, 0).max() < 0.1
+    subtracts_pixel_mean = from_unit.mean() < -30
+    return bool(shrinks or subtracts_pixel_mean)
+
+
+def _first_kernel_input(model: keras.Model, rows: Any) -> np.ndarray | None:
+    for layer, argument, _ in probing.calls_made(model, rows):
+        if isinstance(layer, SavedGraph):
+            argument = layer.first_kernel_input(argument)
+        if probing.has_kernel(layer):
+            return np.asarray(argument, np.float32) if tf.is_tensor(argument) else None
+    return None
+
+
+def _vocabulary_size(model: keras.Model) -> int | None:
+    """Gives the size of the Embedding that reads the model's input, if one does."""
+    inputs = graph.inputs_like(graph.inputs_of(model))
+    [tensor] = keras.tree.flatten(inputs)
+    sizes = []
+
+    def note(operation: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(operation, keras.layers.Embedding) and args and args[0] is tensor:
+            sizes.append(operation.input_dim)
+        return operation(*args, **kwargs)
+
+    if any(isinstance(layer, keras.layers.Embedding) for layer in model._flatten_layers()):
+        graph.inline(model, inputs, note)
+    return min(sizes, default=None)

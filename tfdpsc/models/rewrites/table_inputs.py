@@ -1,0 +1,64 @@
+"""Feeds a table's raw columns to a model that the user built."""
+
+from typing import Any
+
+import keras
+
+from tfdpsc.data.schema import Schema
+from tfdpsc.errors import InputError
+from tfdpsc.models.keras_internals import graph
+from tfdpsc.models.layers.table_encoder import TableEncoder, table_inputs
+
+
+def encoded_table(schema: Schema) -> tuple[dict[str, Any], Any]:
+    """Gives a table's symbolic columns and their features."""
+    inputs = table_inputs(schema)
+    return inputs, TableEncoder(schema)(inputs)
+
+
+def taking_columns(model: keras.Model, schema: Schema) -> keras.Model:
+    """Gives a model that takes the table's columns by name.
+
+    `model` may name columns in its inputs, take one raw number for each column, or take the
+    encoded features.
+    """
+    columns, features = encoded_table(schema)
+    wanted = graph.inputs_of(model)
+    flat = keras.tree.flatten(wanted)
+    numeric = all(column.type == "number" for column in schema.columns)
+    if by_name := all(x.name in columns for x in flat):
+        x = keras.tree.map_structure(lambda like: _column(columns[like.name], like), wanted)
+    elif len(flat) == 1 and flat[0].shape[1:] == features.shape[1:]:
+        x = features
+    elif len(flat) == 1 and numeric and flat[0].shape[1:] == (len(columns),):
+        x = keras.ops.stack([_finite(columns[c.tensor_name]) for c in schema.columns], axis=1)
+    else:
+        found = ", ".join(f"{x.name} of shape {x.shape[1:]}" for x in flat)
+        raise InputError(
+            f"The model takes {found}, but the table has the columns {', '.join(columns)}, which "
+            f"are encoded as {features.shape[1]} features. Leave the Input layer out of the "
+            "model so that it adapts, or name its inputs after the columns."
+        )
+    output = graph.inline(model, x, open_frozen=False)
+    if unused := [name for name in columns if by_name and name not in {x.name for x in flat}]:
+        raise InputError(
+            f"The model has no input for the columns {', '.join(unused)}. Leave them out with "
+            "--drop_columns."
+        )
+    return graph.assemble(columns, output, model.name)
+
+
+def _column(column: Any, like: Any) -> Any:
+    if (column.dtype == "string") != (like.dtype == "string"):
+        raise InputError(
+            f"The model takes {like.name} as {like.dtype}, but that column is {column.dtype}. "
+            "Declare its type with --schema."
+        )
+    if column.dtype != "string":
+        column = keras.ops.cast(_finite(column), like.dtype)
+    return keras.ops.expand_dims(column, 1) if len(like.shape) == 2 else column
+
+
+def _finite(column: Any) -> Any:
+    """A missing number becomes 0."""
+    return keras.ops.where(keras.ops.isfinite(column), column, 0.0)

@@ -1,0 +1,224 @@
+"""Turns one (ε, δ) into the noise of everything that reads the data."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from tfdpsc.errors import InputError, require_choice, require_count
+from tfdpsc.privacy import accounting
+from tfdpsc.privacy.events import BestOf, Event, Gaussian, event_from_json, event_to_json
+from tfdpsc.privacy.pate import Aggregation
+from tfdpsc.privacy.plan import Plan
+from tfdpsc.privacy.planning import defaults
+from tfdpsc.privacy.settings import DEFAULT_EPSILON, ENSEMBLE_MODES, MOST_STEPS, PrivacySettings
+
+MOST_MEMBERS = 100
+_MOST_DISCOVERY_SHARE = 0.25  # of 1/σ²
+_DISCOVERY_DELTA_SHARE = 1 / 200
+_CLIP_COUNT_SHARE = 0.02
+
+
+@dataclasses.dataclass(frozen=True)
+class Budget:
+    """How a model's budget is spent.
+
+    Discovery and training read the training split and compose in sequence. Calibration reads a
+    split of its own, so it gets the whole ε again.
+
+    Attributes:
+        plan: What each member runs.
+        members: How many models are trained.
+        partitioned: Whether each member has a shard of its own.
+        discovery: The release that finds undeclared classes and columns, if there is one.
+        calibration: The release that thresholds are chosen from.
+        target_epsilon: What was asked for; None where the noise was given or there is none.
+        insecure_seed: Set where the randomness is seeded, which voids the guarantee.
+        search: For private tuning, the one event that is charged in place of the plan's.
+        candidates: The plans that its trials are drawn from.
+        aggregation: For PATE, the vote that is charged. The plan is then the student's, and free.
+    """
+
+    plan: Plan
+    members: int
+    partitioned: bool
+    discovery: Gaussian | None
+    calibration: Gaussian
+    delta: float
+    accountant: str
+    target_epsilon: float | None
+    insecure_seed: int | None
+    search: BestOf | None = None
+    candidates: tuple[Plan, ...] = ()
+    aggregation: Aggregation | None = None
+
+    @property
+    def private(self) -> bool:
+        return self.calibration.noise_multiplier > 0 and self.insecure_seed is None
+
+    @property
+    def runs(self) -> int:
+        """How many runs compose on one unit."""
+        return 1 if self.partitioned else self.members
+
+    @property
+    def epsilon(self) -> float:
+        """The ε of a unit in the training split. Calibration never costs more."""
+        events = [self.search or (self.aggregation or self.plan).event] * self.runs
+        events += [self.discovery] if self.discovery else []
+        return accounting.epsilon_of(map(self.charge_for, events), self.delta, self.accountant)
+
+    def charge_for(self, event: Event) -> Event:
+        """Returns what the ledger records: noise that can be replayed counts as none."""
+        return event if self.private else Gaussian(0.0, 1.0, event.steps, 0.0, event.replace_one)
+
+    def to_json(self) -> dict[str, Any]:
+        return {**dataclasses.asdict(self), "search": self.search and event_to_json(self.search)}
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> "Budget":
+        nested: dict[str, Any] = {
+            "plan": Plan(**stored["plan"]),
+            "discovery": stored["discovery"] and Gaussian(**stored["discovery"]),
+            "calibration": Gaussian(**stored["calibration"]),
+            "search": stored["search"] and event_from_json(stored["search"]),
+            "aggregation": stored["aggregation"] and Aggregation(**stored["aggregation"]),
+            "candidates": tuple(Plan(**plan) for plan in stored["candidates"]),
+        }
+        return cls(**{**stored, **nested})
+
+
+def split_budget(
+    settings: PrivacySettings,
+    num_units: int,
+    *,
+    train_fraction: float = 1.0,
+    family: str = "imported",
+    members: int = 1,
+    mode: str = "composed",
+    discovery_noise: float | None = None,
+    statistic_share: float = 0.0,
+) -> Budget:
+    """Plans a model from public values alone.
+
+    Args:
+        settings: What the user asked for.
+        num_units: N, which is taken as public.
+        train_fraction: The nominal share of the training split. Its real size is never used.
+        family: The kind of model, which picks the defaults.
+        members: How many models to train.
+        mode: `composed` calibrates one σ against all members' steps together. `partitioned`
+            gives each member a disjoint shard and the whole budget.
+        discovery_noise: The σ that schema discovery asks for, if it is needed.
+        statistic_share: See `Plan`.
+    """
+    require_count("num_examples", num_units)
+    require_count("ensemble_size", members, MOST_MEMBERS)
+    require_choice("ensemble_mode", mode, ENSEMBLE_MODES)
+    partitioned = mode == "partitioned" and members > 1
+    runs = 1 if partitioned else members
+    units = num_units * train_fraction / (members if partitioned else 1)
+    delta, accountant = settings.delta_for(num_units), settings.accountant
+    target = settings.target_epsilon
+    noisy = target != math.inf
+
+    def one_release(epsilon: float) -> Gaussian:
+        return release_for(epsilon, delta, accountant, settings.replace_one)
+
+    one_run = one_release(target or DEFAULT_EPSILON).noise_multiplier * math.sqrt(runs)
+    shape = _noiseless_plan(settings, units, family, one_run, statistic_share)
+
+    def training(noise: float) -> list[Gaussian]:
+        return [dataclasses.replace(shape.event, noise_multiplier=noise)] * runs
+
+    noise = settings.noise_multiplier or 0.0
+    scale = target or accounting.epsilon_of(training(noise), delta, accountant)
+    if noisy and scale == math.inf:
+        raise InputError(
+            f"noise_multiplier = {noise:g} gives no finite epsilon. Raise it, or train without "
+            "privacy with --epsilon=inf."
+        )
+    discovery = discovery_for(discovery_noise, one_release(scale), delta)
+    others = [discovery] if discovery else []
+    if noisy and target is not None:
+        noise = accounting.calibrate_noise(
+            lambda s: training(s) + others, target, delta, accountant
+        )
+    return Budget(
+        plan=dataclasses.replace(shape, noise_multiplier=noise),
+        members=members,
+        partitioned=partitioned,
+        discovery=discovery,
+        calibration=one_release(accounting.epsilon_of(training(noise) + others, delta, accountant)),
+        delta=delta,
+        accountant=accountant,
+        target_epsilon=target if noisy else None,
+        insecure_seed=settings.insecure_seed,
+    )
+
+
+def release_for(epsilon: float, delta: float, accountant: str, replace_one: bool) -> Gaussian:
+    """Returns the one Gaussian release that costs this whole budget."""
+
+    def event(noise: float) -> Gaussian:
+        return Gaussian(noise, replace_one=replace_one)
+
+    if epsilon == math.inf:
+        return event(0.0)
+    return event(accounting.calibrate_noise(lambda s: [event(s)], epsilon, delta, accountant))
+
+
+def discovery_for(wanted_noise: float | None, whole: Gaussian, delta: float) -> Gaussian | None:
+    """Gives schema discovery the noise that it wants, unless that takes too much of `whole`."""
+    if wanted_noise is None:
+        return None
+    least = whole.noise_multiplier / math.sqrt(_MOST_DISCOVERY_SHARE)
+    noise = max(wanted_noise, least) if least else 0.0
+    return dataclasses.replace(whole, noise_multiplier=noise, delta=delta * _DISCOVERY_DELTA_SHARE)
+
+
+def _noiseless_plan(
+    settings: PrivacySettings, units: float, family: str, run_noise: float, statistic_share: float
+) -> Plan:
+    """Fixes everything but σ. `run_noise` is that of one release with a run's whole budget."""
+    if settings.sampling == "fixed":
+        units = math.floor(
+            units + 1e-6
+        )  # These splits go by rank, so a part has at least this many.
+    batch = settings.batch_size or min(units, defaults.batch_size(family, units, run_noise > 0))
+    if not 0 < batch <= units * (1 + 1e-9):
+        raise InputError(
+            f"batch_size = {batch} is more than the {units:,.0f} records that one model is "
+            f"expected to train on. Use --batch_size={max(1, math.floor(units))} or less."
+        )
+    q = min(1.0, batch / units)
+    if settings.sampling == "shuffle":
+        q = 1 / round(1 / q)
+        batch = q * units
+    epochs = settings.epochs
+    if settings.sampling == "shuffle" and epochs is None and settings.steps is None:
+        epochs = defaults.shuffled_epochs(family, units, batch, run_noise)
+    if epochs is not None:
+        steps = max(1, math.ceil(min(epochs / q - 1e-9, MOST_STEPS + 1)))
+        require_count("The number of steps that --epochs comes to", steps, MOST_STEPS)
+    else:
+        steps = settings.steps or defaults.steps(family, units, batch, run_noise)
+    adapts = settings.clip_quantile is not None
+    clip = settings.l2_norm_clip or (defaults.l2_norm_clip(family) if run_noise or adapts else None)
+    shares = (settings.sampling, settings.clip_quantile, _CLIP_COUNT_SHARE if adapts else 0.0)
+    return Plan(q, steps, clip, 0.0, batch, statistic_share, *shares)
+
+
+def rule_of_thumb(composed: Budget) -> tuple[float, float]:
+    """Returns the σ of the (ε/√M, δ/M) rule, and the ε that M such runs really spend at δ."""
+    members, event = composed.members, composed.plan.event
+
+    def one_member(noise: float) -> list[Gaussian]:
+        return [dataclasses.replace(event, noise_multiplier=noise)]
+
+    epsilon = (composed.target_epsilon or composed.epsilon) / math.sqrt(members)
+    noise = accounting.calibrate_noise(
+        one_member, epsilon, composed.delta / members, composed.accountant
+    )
+    events = one_member(noise) * members
+    return noise, accounting.epsilon_of(events, composed.delta, composed.accountant)

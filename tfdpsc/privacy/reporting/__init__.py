@@ -1,0 +1,1 @@
+"""The privacy report: writing it, putting it into words, and verifying it."""

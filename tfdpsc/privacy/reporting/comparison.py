@@ -1,0 +1,36 @@
+"""The ε of one noise level under each sampling scheme and each accountant."""
+
+import dataclasses
+
+import numpy as np
+
+from tfdpsc.privacy import accounting
+from tfdpsc.privacy.planning.budget import Budget
+from tfdpsc.privacy.settings import SAMPLERS
+
+COLUMNS = ("pld", "rdp", "moments", "advanced composition")
+
+
+def _epsilon(budget: Budget, sampling: str, column: str, steps: int) -> float | None:
+    event = dataclasses.replace(budget.plan, sampling=sampling, steps=steps).event
+    event = dataclasses.replace(event, steps=event.steps * budget.runs)
+    if column == "advanced composition":
+        return accounting.advanced_composition(event, budget.delta)
+    epsilon = accounting.epsilon_of([event], budget.delta, column)
+    is_renyi = column == "pld" and epsilon == accounting.epsilon_of([event], budget.delta, "rdp")
+    return None if is_renyi else epsilon
+
+
+def table(budget: Budget) -> dict[str, list[float | None]]:
+    """Returns a row of `COLUMNS` for each scheme, with None where an accountant does not apply."""
+    steps = budget.plan.steps
+    return {name: [_epsilon(budget, name, c, steps) for c in COLUMNS] for name in SAMPLERS}
+
+
+def growth(budget: Budget) -> tuple[list[int], dict[str, list[float]]]:
+    """Returns step counts, and ε at each for the plan's scheme and for the others under rdp."""
+    steps = sorted({max(1, round(budget.plan.steps * t**2)) for t in np.linspace(0.15, 1, 10)})
+    own = budget.plan.sampling
+    lines = [(own, c) for c in COLUMNS] + [(name, "rdp") for name in SAMPLERS if name != own]
+    curves = {f"{s}, {c}": [_epsilon(budget, s, c, n) for n in steps] for s, c in lines}
+    return steps, {name: [e or np.nan for e in found] for name, found in curves.items() if found[0]}

@@ -1,0 +1,213 @@
+"""Finds the points on which a privacy report contradicts itself.
+
+Anybody can redo a report's checksums. What cannot be redone is agreement between its figures, its
+spends and what it says was done, so every claim that follows from others is derived here again.
+"""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from tfdpsc.privacy import accounting
+from tfdpsc.privacy.events import BestOf, Gaussian, Part, Spend
+from tfdpsc.privacy.pate import Aggregation
+from tfdpsc.privacy.plan import Plan
+from tfdpsc.privacy.reporting import report
+from tfdpsc.privacy.settings import ACCOUNTANTS
+
+_TOLERANCE = 1e-4  # The last digits differ between builds of SciPy.
+# What a model's spends can be for: learning its weights, or one release from a whole split.
+_LEARNING = ("training", "tuning", "labelling")
+_RELEASES = ("schema discovery", "calibration")
+_SINCE_FORMAT_2 = {"replace_one_epsilon", "pld_falls_back"}
+
+
+def contradictions(stored: Mapping[str, Any]) -> Iterator[str]:
+    """Yields a sentence for each contradiction. A report with parts missing raises instead."""
+    privacy = report.Privacy(**stored["privacy"])
+    spends = [Spend.from_json(spend) for spend in stored["spends"]]
+    others = [Spend.from_json(spend) for spend in stored["other_spends"]]
+    learning = [spend for spend in spends if spend.purpose in _LEARNING]
+    yield from _epsilon_problems(stored, privacy, spends, others)
+    yield from _claim_problems(stored, privacy, spends)
+    if not learning:
+        yield "no spend pays for the weights"
+        return
+    if stored["pate"] is None:
+        yield from _training_problems(stored, privacy, learning)
+    else:
+        yield from _pate_problems(stored, privacy, learning)
+    yield from _release_problems(stored, spends, _training_split(learning))
+    yield from _unpaid_problems(stored, {spend.purpose for spend in spends})
+
+
+def _epsilon_problems(
+    stored: Mapping[str, Any], privacy: report.Privacy, spends: list[Spend], others: list[Spend]
+) -> Iterator[str]:
+    delta, accountant = privacy.delta, privacy.accountant
+    total, by_accountant = accounting.total_epsilon, stored["epsilon_by_accountant"]
+    claims = [
+        ("epsilon", privacy.epsilon, total(spends, delta, accountant)),
+        ("ledger_epsilon", privacy.ledger_epsilon, total(spends + others, delta, accountant)),
+        *((f"{n} epsilon", by_accountant[n], total(spends, delta, n)) for n in ACCOUNTANTS),
+    ]
+    if by_accountant.keys() != set(ACCOUNTANTS):
+        yield "an epsilon is given for an unknown accountant"
+    if stored["format_version"] > 1:
+        bound = accounting.replace_one_epsilon(spends, delta, accountant)
+        claims.append(("replace_one_epsilon", stored["replace_one_epsilon"], bound))
+        if (privacy.renyi_fallback, stored["pld_falls_back"]) != (
+            report.renyi_fallback(spends, others, delta, accountant),
+            accounting.pld_falls_back(spends, delta),
+        ):
+            yield "it misstates where pld falls back on rdp"
+    elif _SINCE_FORMAT_2 & stored.keys():
+        yield "it claims format 1, and holds keys of a later format"
+    for name, claimed, actual in claims:
+        if not math.isclose(math.inf if claimed is None else claimed, actual, rel_tol=_TOLERANCE):
+            yield f"{name} is given as {claimed}, but the spends come to {actual:g}"
+    if accountant == "pld" and any(
+        spend.event.replace_one or isinstance(spend.event, BestOf) for spend in spends
+    ):
+        yield "the headline names the pld accountant, which counts no search and no fixed batches"
+
+
+def _claim_problems(
+    stored: Mapping[str, Any], privacy: report.Privacy, spends: list[Spend]
+) -> Iterator[str]:
+    unit, size, target = stored["unit"], stored["num_examples"], stored["target_epsilon"]
+    if privacy.private != (privacy.epsilon is not None):
+        yield "`private` contradicts epsilon"
+    if privacy.private and stored["training"]["insecure_seed"]:
+        yield "it is called private, but its noise was seeded"
+    if privacy.private and target is not None:
+        # Held-out data that repeats the training data is charged on top of the target.
+        planned = [spend for spend in spends if spend.part.low > 0 or spend.part.high <= 1]
+        spent = accounting.total_epsilon(planned, privacy.delta, privacy.accountant)
+        if not spent <= target * (1 + _TOLERANCE):
+            yield "epsilon is above its target"
+    if not 0 < privacy.delta * size < 1:
+        yield "delta is not below 1/N"
+    if report.size_fact(size, unit) not in stored["public"]:
+        yield "N is not the one that is declared public"
+    if unit not in ("record", "person") or any(spend.part.unit != unit for spend in spends):
+        yield "the unit of privacy is not that of the spends"
+
+    replace_one = stored["sampler"] == "fixed"
+    adjacency = report.adjacency(unit, replace_one)
+    statement = report.statement(privacy, stored["sampler"], spends)
+    if stored["format_version"] == 1:
+        adjacency = adjacency.replace("zero out", "add or remove")
+    else:
+        statement = report.excerpt(statement, unit)
+        if not set(report.NOT_COVERED) <= set(stored["not_covered"]):
+            yield "the list of what is not covered was shortened"
+    if stored["adjacency"] != adjacency or any(s.event.replace_one != replace_one for s in spends):
+        yield "the adjacency is not that of the spends"
+    if stored["tensorflow_privacy_statement"] != statement:
+        yield "tensorflow-privacy gives another statement"
+
+
+def _training_problems(
+    stored: Mapping[str, Any], privacy: report.Privacy, runs: list[Spend]
+) -> Iterator[str]:
+    training = stored["training"]
+    names = ("sampling_prob", "steps", "l2_norm_clip", "noise_multiplier", "expected_batch_size")
+    plan = Plan(
+        **{name: getattr(privacy, name) for name in names},
+        **{name: training[name] for name in ("statistic_share", "clip_quantile", "clip_share")},
+        sampling=stored["sampler"],
+    )
+    is_tuned = runs[0].purpose == "tuning"
+    is_charged = all(
+        run.purpose == ("tuning" if isinstance(run.event, BestOf) else "training")
+        and plan.event in getattr(run.event, "candidates", [run.event])
+        for run in runs
+    )
+    if len(runs) != len(training["updates"]) or (privacy.private and not is_charged):
+        yield "the training spends do not match the stated σ, q and steps"
+    split, count = _training_split(runs), len(runs) if training["partitioned"] else 1
+    shards = [split.shard(index % count, count) for index in range(len(runs))]
+    if [run.part for run in sorted(runs, key=lambda run: run.part.low)] != shards:
+        yield "the training spends are not on one training split, or on its equal shards"
+    if privacy.runs != len(runs) // count:
+        yield "the number of runs does not match the training spends"
+    if training["steps_charged"] != privacy.steps or max(training["updates"]) > privacy.steps:
+        yield "more steps were made than were charged"
+    nominal = stored["num_examples"] * (runs[0].part.high - runs[0].part.low)
+    # A search trains on part of its split only, and fixed batches round the split's size down.
+    slack = nominal if is_tuned else 1.0 if stored["sampler"] == "fixed" else 0.0
+    implied = plan.expected_batch_size / plan.sampling_prob
+    if not (nominal - slack) * (1 - 1e-6) <= implied <= nominal * (1 + 1e-6):
+        yield "q does not follow from N and the expected batch size"
+
+
+def _pate_problems(
+    stored: Mapping[str, Any], privacy: report.Privacy, votes: list[Spend]
+) -> Iterator[str]:
+    if [vote.purpose for vote in votes] != ["labelling"] or stored["sampler"] or privacy.steps:
+        yield "it describes both PATE and DP-SGD"
+    elif privacy.private and votes[0].event != Aggregation(**stored["pate"]).event:
+        yield "the labelling spend does not match the stated noise and caps"
+    if votes[0].part != _training_split(votes):
+        yield "the labelling spend is not on the training split"
+
+
+def _training_split(learning: list[Spend]) -> Part:
+    """The training split always begins at 0."""
+    part = learning[0].part
+    return Part(part.partition, 0.0, min(max(s.part.high for s in learning), 1.0), part.unit)
+
+
+def _release_problems(stored: Mapping[str, Any], spends: list[Spend], split: Part) -> Iterator[str]:
+    """A release on the wrong part, or with a sampling rate, would count for less than it costs."""
+    for spend in (spend for spend in spends if spend.purpose not in _LEARNING):
+        event, part = spend.event, spend.part
+        if spend.purpose not in _RELEASES:
+            yield f"a spend has the unknown purpose {spend.purpose!r}"
+            continue
+        if not isinstance(event, Gaussian) or event.sampling_prob != 1:
+            yield f"the {spend.purpose} spend is not a Gaussian release from a whole split"
+        if spend.purpose == "schema discovery" and stored["privacy"]["private"] and not event.delta:
+            yield "the schema discovery spend leaves out the δ of its threshold"
+        if spend.purpose == "calibration":
+            is_in_place = _may_calibrate(part, split, stored["public"])
+        else:
+            is_in_place = part == split
+        if not is_in_place:
+            yield f"the {spend.purpose} spend is on the wrong part of the data"
+
+
+def _may_calibrate(part: Part, split: Part, public: list[str]) -> bool:
+    """Says whether `part` is the split after training, or held-out data that is declared so.
+
+    Held-out data lies beyond 1, and reaches back over the splits that it may repeat.
+    """
+    if part.partition != split.partition:
+        return False
+    if part.high <= 1:
+        return part.low == split.high
+    declared = [fact for fact in public if "held-out calibration" in fact]
+    if part.low >= 1:
+        return any("shares no" in fact for fact in declared)
+    return bool(declared) and not 0 < part.low < split.high
+
+
+def _unpaid_problems(stored: Mapping[str, Any], purposes: set[str]) -> Iterator[str]:
+    """What a model learns besides its weights is paid for, or is declared public."""
+    public, selection = stored["public"], stored["selection"]
+    # An imported model's outputs can fix the classes.
+    has_classes = any("class names" in fact or "model's architecture" in fact for fact in public)
+    if not has_classes and "schema discovery" not in purposes:
+        yield "the classes are neither declared public nor paid for by schema discovery"
+    has_encodings = "the column names" not in public or any("schema" in fact for fact in public)
+    if not has_encodings and "schema discovery" not in purposes:
+        yield "the columns' encodings are neither declared public nor paid for by schema discovery"
+    if selection is None:
+        return
+    is_public = any("calibration" in fact and "NO protection" in fact for fact in public)
+    if not is_public and "calibration" not in purposes:
+        yield "there is a threshold, but no calibration spend and no public calibration data"
+    risk, confidence = selection["target_risk"], selection["confidence"]
+    if risk is not None and not (0 < risk < 1 and 0 < confidence < 1):
+        yield "the certificate's risk or confidence is not a probability"

@@ -1,0 +1,1 @@
+"""The one noisy release from the calibration data, and the thresholds chosen from it."""

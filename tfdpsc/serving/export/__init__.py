@@ -1,0 +1,1 @@
+"""Writes a SavedModel, and pushes it as the next version."""

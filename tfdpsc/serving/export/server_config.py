@@ -1,0 +1,49 @@
+"""TensorFlow Serving's model config and batching parameters, as text protos."""
+
+import json
+from pathlib import Path
+
+from tfdpsc import files
+from tfdpsc.serving import signatures
+
+MODELS_FILE = "models.config"
+BATCHING_FILE = "batching.config"
+# The server needs an absolute path. This is where its Docker image expects the folder.
+_CONTAINER_PATH = f"/models/{signatures.MODEL_NAME}"
+_NEWEST = "latest { num_versions: 1 }"
+
+_BATCHING = f"""\
+# For --batching_parameters_file. tfdpsc never overwrites this file.
+enable_large_batch_splitting {{ value: true }}
+max_batch_size {{ value: {signatures.MOST_ROWS} }}
+max_execution_batch_size {{ value: {signatures.BATCH_ROWS} }}
+batch_timeout_micros {{ value: 1000 }}
+max_enqueued_batches {{ value: 256 }}
+"""
+
+
+def models_text(base_path: str, policy: str) -> str:
+    """Returns a ModelServerConfig with this `model_version_policy`."""
+    return f"""\
+model_config_list {{
+  config {{
+    name: "{signatures.MODEL_NAME}"
+    base_path: {json.dumps(base_path, ensure_ascii=False)}
+    model_platform: "tensorflow"
+    model_version_policy {{ {policy} }}
+  }}
+}}
+"""
+
+
+def write_missing(base: Path) -> None:
+    """Writes both files beside the versions. One that exists may hold a rollback, and is kept."""
+    note = (
+        "# For --model_config_file. tfdpsc never overwrites this file.\n"
+        f"# To roll back, replace `{_NEWEST}` with `specific {{ versions: N }}`.\n"
+    )
+    texts = {MODELS_FILE: note + models_text(_CONTAINER_PATH, _NEWEST), BATCHING_FILE: _BATCHING}
+    for name, text in texts.items():
+        if not (base / name).exists():
+            with files.atomic_write(base / name) as file:
+                file.write(text.encode())

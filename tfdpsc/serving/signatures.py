@@ -1,0 +1,38 @@
+"""The names that an export, its checks and its servers agree on."""
+
+import numpy as np
+
+from tfdpsc.data.schema import ModelInputs, Schema
+from tfdpsc.models.settings import image_shape
+
+MODEL_NAME = "tfdpsc"
+SCHEMA_PATH = "assets.extra/schema.json"
+WARMUP_PATH = "assets.extra/tf_serving_warmup_requests"
+
+# Each signature but the default has one input, of the same name as itself.
+DEFAULT = "serving_default"
+IMAGE_BYTES = "image_bytes"
+EXAMPLES = "examples"
+SCORE = "score"
+
+OUTPUTS = ("prediction", "accepted", "score", "label", "probabilities")
+MOST_ROWS = 4096  # in one request
+BATCH_ROWS = 128  # in one run of the graph
+
+
+def picture_shape(schema: Schema) -> tuple[int, int, int] | None:
+    """Returns (height, width, channels) if decoded pictures are on the model's own scale."""
+    shape = image_shape(schema.input_shape) if schema.dtype == "uint8" else None
+    return shape if shape and shape[2] in (1, 3) else None
+
+
+def encoded_signature(schema: Schema) -> str | None:
+    """Names the signature that takes one byte string a row, if this kind of input has one."""
+    if schema.kind == "table":
+        return EXAMPLES
+    return IMAGE_BYTES if picture_shape(schema) else None
+
+
+def by_name(inputs: ModelInputs) -> dict[str, np.ndarray]:
+    """Returns raw inputs as the default signature names them."""
+    return inputs if isinstance(inputs, dict) else {"inputs": inputs}

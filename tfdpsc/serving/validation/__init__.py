@@ -1,0 +1,1 @@
+"""Checks that a server can run an export, and that it decides as the offline model does."""

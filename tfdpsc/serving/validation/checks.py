@@ -1,0 +1,178 @@
+"""Checks an export before it is pushed. It reads no record, so its verdict says nothing of them."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import numpy as np
+import tensorflow as tf
+from google.protobuf.message import DecodeError
+
+from tfdpsc.selection.methods.base import Method
+from tfdpsc.selection.selector import Selector
+from tfdpsc.serving import signatures, synthetic
+from tfdpsc.serving.export import warmup
+from tfdpsc.serving.validation import graph_scan, threshold_search
+from tfdpsc.serving.validation.isolated_session import FreshSession, RuntimeRefusal, read_meta_graph
+from tfdpsc.serving.validation.threshold_search import Batch, joined, taken
+
+_PROBES = 24
+_TOLERANCE = 2e-3
+_NOT_ENCODED = np.array([b"neither a picture nor an Example", b"\x89PNG\r\n\x1a\n"], object)
+_CURE = "Check the model's own layers, if it has any; otherwise this is a bug in tfdpsc."
+
+
+def find_problems(
+    folder: Path, selector: Selector, method: Method, threshold: float, library: Path | None = None
+) -> list[str]:
+    """Returns every reason not to serve an export; none, if it can be blessed.
+
+    Args:
+        folder: The export.
+        selector: With `method` and `threshold`, the offline model that it must agree with.
+        library: The build of TensorFlow's C library to load it with. By default the installed one.
+
+    Raises:
+        UnmetError: The checking process died, which is no verdict on the export.
+    """
+    try:
+        meta_graph = read_meta_graph(folder)
+    except (OSError, DecodeError, IndexError):
+        return [f"The export has no readable saved_model.pb. Delete {folder.parent} to redo it."]
+    problems = graph_scan.graph_problems(meta_graph)
+    problems += graph_scan.signature_problems(meta_graph, selector.schema)
+    if problems:
+        return problems
+    with FreshSession(folder, meta_graph.signature_def, library) as session:
+        trial = _Trial(session, selector, method, threshold)
+        try:
+            for problem in trial.problems(folder):
+                problems.append(problem)
+        except RuntimeRefusal as error:
+            cause = " ".join(str(error).split())[:400].rstrip(".")
+            problems.append(f"The C++ runtime fails {trial.stage}: {cause}.")
+    return [*dict.fromkeys(problems), _CURE] if problems else []
+
+
+class _Trial:
+    """The checks that run the export."""
+
+    def __init__(
+        self, session: FreshSession, selector: Selector, method: Method, threshold: float
+    ) -> None:
+        self._session, self._selector, self._method = session, selector, method
+        self._schema, self._threshold = selector.schema, np.float32(threshold)
+        self._seen: list[Batch] = []
+        self.stage = "to load the export"
+
+    def problems(self, folder: Path) -> Iterator[str]:
+        rows = synthetic.affordable_rows(self._schema, _PROBES, least=4)
+        probes = signatures.by_name(synthetic.varied_inputs(self._schema, rows))
+        self._session.wait_until_loaded()
+        self.stage = "on ordinary inputs"
+        answers = self._serve(probes)
+        yield from self._at_threshold()
+        near = threshold_search.crossing(self._serve, probes, answers)
+        compared = [(probes, answers), *([(near, self._serve(near))] if near else [])]
+        yield from self._against_offline(*map(joined, zip(*compared, strict=True)))
+        self.stage = "a whole batch for one extreme or unknown value"
+        yield from self._beside_hostile_rows(probes, answers)
+        self.stage = "on encoded inputs"
+        yield from self._encoded()
+        self.stage = "on a warm-up request"
+        yield from self._warm_up(folder)
+        yield from self._inconsistencies(joined(self._seen))
+
+    def _serve(self, inputs: Batch, signature: str = signatures.DEFAULT) -> Batch:
+        answers, rows = self._session.run(signature, inputs), len(next(iter(inputs.values())))
+        for name, values in answers.items():
+            shape = (rows, len(self._schema.classes)) if name == "probabilities" else (rows,)
+            if values.shape != shape:
+                raise RuntimeRefusal(f"{name} has shape {values.shape}, not {shape}")
+        self._seen.append(answers)
+        return answers
+
+    def _at_threshold(self) -> Iterator[str]:
+        above = np.nextafter(self._threshold, np.float32(np.inf))
+        if abs(above) < (tiny := np.finfo(np.float32).tiny):
+            above = tiny  # The runtime reads denormal numbers as zero.
+        scores = {signatures.SCORE: np.array([self._threshold, above, np.nan], np.float32)}
+        if self._session.run(signatures.SCORE, scores)["accepted"].tolist() != [True, False, False]:
+            yield (
+                f"The export does not accept a score of exactly {self._threshold} and reject the "
+                "next float32."
+            )
+
+    def _against_offline(self, inputs: Batch, served: Batch) -> Iterator[str]:
+        raw = inputs if self._schema.kind == "table" else inputs["inputs"]
+        with tf.device("CPU"):  # A GPU multiplies with fewer digits.
+            offline = self._selector.score([raw], {"": self._method})[""]
+        differs = ~self._close(served["score"], offline.score)
+        is_clear = ~self._close(offline.score, self._threshold)
+        differs |= is_clear & (served["accepted"] != (offline.score <= self._threshold))
+        # Where a checkpoint is undecided, rounding alone moves SCTD's score by a whole step.
+        if differs.sum() > len(differs) // 16:
+            yield (
+                f"The export's scores or decisions differ from the offline ones on "
+                f"{differs.sum()} of {len(differs)} synthetic inputs."
+            )
+        chances = served["probabilities"]
+        of_offline_class = chances[np.arange(len(chances)), offline.top_class]
+        if not np.all(of_offline_class >= chances.max(axis=1) - _TOLERANCE):
+            yield "The export predicts other classes than the offline model."
+
+    def _beside_hostile_rows(self, probes: Batch, answers: Batch) -> Iterator[str]:
+        hostile = signatures.by_name(synthetic.hostile_inputs(self._schema))
+        mixed = self._serve(joined([hostile, taken(probes, slice(4))]))
+        if self._schema.kind != "table" and mixed["accepted"][:3].any():
+            yield "The export accepts a row with NaN or an infinity in it."
+        alone = self._serve(taken(probes, [0]))
+        if not self._same(
+            joined([taken(mixed, slice(-4, None)), alone]), taken(answers, [0, 1, 2, 3, 0])
+        ):
+            yield "A row's answer depends on the other rows of its batch."
+
+    def _encoded(self) -> Iterator[str]:
+        if signature := signatures.encoded_signature(self._schema):
+            inputs = self._schema.synthetic_inputs(4)
+            contents = np.concatenate([synthetic.encoded(self._schema, inputs), _NOT_ENCODED])
+            answers = self._serve({signature: contents}, signature)
+            if not self._same(taken(answers, slice(4)), self._serve(signatures.by_name(inputs))):
+                yield f"The signature {signature} answers differently from the default one."
+            if answers["accepted"][4:].any():
+                yield f"The signature {signature} accepts bytes that it cannot decode."
+
+    def _warm_up(self, folder: Path) -> Iterator[str]:
+        """The server refuses a version whose warm-up fails."""
+        try:
+            requests = list(warmup.read_requests(folder))
+        except (tf.errors.OpError, DecodeError):
+            requests = []
+        known = {name: set(found.inputs) for name, found in self._session.signatures.items()}
+        if not requests or any(known.get(name) != set(inputs) for name, inputs in requests):
+            yield "The warm-up requests are missing or damaged."
+            return
+        for signature, inputs in requests:
+            self._session.run(signature, inputs)
+
+    def _inconsistencies(self, answers: Batch) -> Iterator[str]:
+        """Holds every answer so far, those from the bisection too, to the exact rules."""
+        score, chances, accepted = answers["score"], answers["probabilities"], answers["accepted"]
+        if not (np.isfinite(score).all() and np.allclose(chances.sum(axis=1), 1, atol=1e-3)):
+            yield "The export gives scores that are not finite, or probabilities that miss 1."
+        if np.any(accepted != (score <= self._threshold)):
+            yield f"The export does not accept exactly the scores up to {self._threshold}."
+        prediction = np.where(accepted, chances.argmax(axis=1), -1)
+        names = np.array([*(name.encode() for name in self._schema.classes), b""], object)
+        if np.any(answers["prediction"] != prediction) or np.any(
+            answers["label"] != names[prediction]
+        ):
+            yield "The export's predictions or labels do not follow from its other outputs."
+
+    def _same(self, one: Mapping[str, np.ndarray], other: Mapping[str, np.ndarray]) -> bool:
+        """Lets one score of several differ, for the same reason as against the offline model."""
+        chances = np.allclose(one["probabilities"], other["probabilities"], atol=_TOLERANCE)
+        return chances and np.sum(~self._close(one["score"], other["score"])) <= 1
+
+    def _close(self, one: np.ndarray, other: np.ndarray | np.float32) -> np.ndarray:
+        # Confident scores are tiny and their order matters, so the comparison is relative.
+        return np.isclose(one, other, rtol=5 * _TOLERANCE, atol=1e-3 * abs(float(self._threshold)))

@@ -1,0 +1,108 @@
+"""The main table: budgets × methods × seeds on one data set."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tfdpsc.evaluation import page, plots
+from tfdpsc.evaluation.metrics import Curve
+from tfdpsc.selection import candidates
+from tfdpsc.selection.settings import ENSEMBLE_METHODS, LOSS_METHODS, MethodChoice, Target
+from tfdpsc.study.report import Section, epsilon_text, panels
+from tfdpsc.study.settings import Study
+from tfdpsc.study.workspace import Cell, Lab
+
+_TABLES = {
+    "accuracy": "Accuracy",
+    "normalized_score": "Normalized score (lower is better)",
+    "auc": "Area under the accuracy–coverage curve",
+    "coverage_at_non_private": "Coverage at the same method's accuracy without privacy",
+    "coverage_at_reference": "Coverage at the reference accuracy",
+}
+# By ε and method, one curve for each seed.
+Curves = dict[tuple[float, str], list[Curve]]
+
+
+def run(lab: Lab, study: Study, name: str, reference: float | None) -> Section:
+    curves: Curves = {
+        (epsilon, method): [_curve(lab, study, epsilon, method, s) for s in _seeds(study, method)]
+        for epsilon in study.epsilons
+        for method in study.methods
+    }
+    section = Section(name)
+    for (epsilon, method), runs in curves.items():
+        plain = [curve.accuracy[-1] for curve in curves.get((math.inf, method), [])]
+        for seed, curve in enumerate(runs):
+            section.rows.append(
+                {"epsilon": epsilon, "method": method, "seed": seed, **curve.metrics()}
+                | {"coverage_at_non_private": curve.coverage_at(np.mean(plain)) if plain else None}
+                | {"coverage_at_reference": reference and curve.coverage_at(reference)}
+            )
+    section.say(
+        f"{len(lab.data.train):,} training and {len(lab.data.test):,} "
+        f"{'validation' if study.validation else 'test'} rows. Cells are the mean ± the standard "
+        "deviation over seeds; one without ± has one seed."
+        + (f" The reference accuracy is {reference:g}." if reference else "")
+    )
+    for metric, title in _TABLES.items():
+        if section.rows[0][metric] is not None:
+            section.parts += [page.text("h3", title), _table(section.rows, study, metric)]
+    section.show(_figure(curves, study), f"Accuracy against coverage on {name}")
+    return section
+
+
+def _seeds(study: Study, method: str) -> range:
+    is_costly = method in ("mcdo", *LOSS_METHODS, *ENSEMBLE_METHODS)
+    return range((is_costly and study.costly_seeds) or study.seeds)
+
+
+def _curve(lab: Lab, study: Study, epsilon: float, method: str, seed: int) -> Curve:
+    choice = shared = MethodChoice(method)
+    if method in ENSEMBLE_METHODS:
+        shared = MethodChoice(ensemble_size=study.ensemble_size)
+    elif method not in ("mcdo", *LOSS_METHODS):
+        shared = MethodChoice()
+    results = lab.results(Cell(epsilon, shared, seed))
+    names = candidates.eligible(choice, list(results), Target(target_coverage=1.0))
+    if method != "sn" or len(lab.training.loss.sn_coverages) == 1:
+        return results[names[0]].curve
+    # SelectiveNet has a model for each target. Each coverage is served by the nearest.
+    targets = np.array(lab.training.loss.sn_coverages)
+    own = [results[f"sn/sr@{target:g}"].curve for target in targets]
+    nearest = np.abs(own[0].coverage - targets[:, None]).argmin(axis=0)
+    return Curve(own[0].coverage, np.choose(nearest, [curve.accuracy for curve in own]))
+
+
+def _table(rows: Sequence[dict[str, Any]], study: Study, metric: str) -> str:
+    def cell(epsilon: float, method: str) -> str:
+        values = [r[metric] for r in rows if (r["epsilon"], r["method"]) == (epsilon, method)]
+        spread = f" ± {np.std(values, ddof=1):.4f}" if len(values) > 1 else ""
+        return f"{np.mean(values):.4f}{spread}"
+
+    return page.table(
+        ["Method", *(f"ε = {epsilon_text(epsilon)}" for epsilon in study.epsilons)],
+        ([m, *(cell(epsilon, m) for epsilon in study.epsilons)] for m in study.methods),
+    )
+
+
+def _figure(curves: Curves, study: Study) -> Any:
+    titles = [f"ε = {epsilon_text(epsilon)}" for epsilon in study.epsilons]
+    figure, grid = panels(titles, xlabel="Coverage", ylabel="Accuracy", xlim=(0, 1.01))
+    for axes, epsilon in zip(grid, study.epsilons, strict=True):
+        means = {
+            method: Curve(runs[0].coverage, np.mean([curve.accuracy for curve in runs], axis=0))
+            for method in study.methods
+            for runs in [curves[epsilon, method]]
+        }
+        best = max(means.values(), key=lambda curve: curve.accuracy[-1])
+        shown = plots.thinned_points(best)
+        for method, curve in means.items():
+            axes.plot(curve.coverage[shown], curve.accuracy[shown], linewidth=1.1, label=method)
+        axes.plot(best.coverage[shown], best.bound[shown], "k--", linewidth=1, label="upper bound")
+        lowest = min(curve.accuracy[len(curve.accuracy) // 20 :].min() for curve in means.values())
+        margin = max(0.002, (1 - lowest) * 0.05)
+        axes.set_ylim(lowest - margin, 1 + margin)
+    figure.legend(*grid[0].get_legend_handles_labels(), loc="outside lower center", ncols=6)
+    return figure

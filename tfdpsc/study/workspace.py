@@ -1,0 +1,232 @@
+"""Trains and scores a study's models with the real loop, and keeps every result on disk."""
+
+import dataclasses
+import hashlib
+import math
+import shutil
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from tfdpsc import files
+from tfdpsc.errors import InputError
+from tfdpsc.evaluation.metrics import Curve
+from tfdpsc.models.build import build_network
+from tfdpsc.models.input_spec import frozen_fingerprint
+from tfdpsc.models.network import Network
+from tfdpsc.privacy.planning.budget import Budget, split_budget
+from tfdpsc.privacy.randomness import Randomness
+from tfdpsc.selection import candidates
+from tfdpsc.selection.methods import registry
+from tfdpsc.selection.methods.base import Method
+from tfdpsc.selection.methods.trained_model import Member, ModelOutputs, dropout_layers
+from tfdpsc.selection.settings import MethodChoice
+from tfdpsc.study.data import StudyData
+from tfdpsc.study.settings import Training
+from tfdpsc.training import loop
+from tfdpsc.training.batches import Units
+from tfdpsc.training.checkpoints import CheckpointManager
+from tfdpsc.training.clipping.engines import RowSource
+from tfdpsc.training.features import compute_features
+
+Arrays = dict[str, np.ndarray]
+_FORMAT_VERSION = 1
+_BLOCK_VALUES = 1 << 21
+_MCDO_RATE = 0.1
+
+
+@dataclasses.dataclass(frozen=True)
+class Cell:
+    """One training, which all the methods that can do so share.
+
+    Attributes:
+        method: Any one of those methods.
+        first_class_kept: The chance that a training row of the first class is kept.
+    """
+
+    epsilon: float
+    method: MethodChoice = dataclasses.field(default_factory=MethodChoice)
+    seed: int = 0
+    first_class_kept: float = 1.0
+
+    def __str__(self) -> str:
+        kind = "mcdo" if self.method.method == "mcdo" else self.method.training
+        return f"ε = {self.epsilon:g}, {kind}, seed {self.seed}"
+
+
+class Scored(NamedTuple):
+    """One method on the test split."""
+
+    score: np.ndarray
+    is_right: np.ndarray
+
+    @property
+    def curve(self) -> Curve:
+        return Curve.of(self.score, self.is_right)
+
+
+@dataclasses.dataclass(eq=False)
+class Lab:
+    """One data set and one model.
+
+    Attributes:
+        folder: For results, and for the checkpoints of trainings that are not finished.
+        announce: Hears of each training that is not cached.
+        variant: In place of the chosen model, a name and what builds it from a seed.
+    """
+
+    data: StudyData
+    training: Training
+    folder: Path
+    announce: Callable[[str], None]
+    variant: tuple[str, Callable[[int], Network]] | None = None
+    _features: dict[str, tuple[RowSource, RowSource]] = dataclasses.field(default_factory=dict)
+
+    def results(self, cell: Cell) -> dict[str, Scored]:
+        """Returns every score that the cell's training offers, by name."""
+
+        def compute() -> Arrays:
+            members = self.members(cell)
+            scored = self.score(members, self.methods(cell, members))
+            return {name: np.stack(result) for name, result in scored.items()}
+
+        stored = self.cached(cell, compute)
+        if cell != Cell(cell.epsilon):  # The side experiments read that one's checkpoints.
+            shutil.rmtree(self._path(cell), ignore_errors=True)
+        return {name: Scored(score, right > 0) for name, (score, right) in stored.items()}
+
+    def cached(self, key: object, compute: Callable[[], Arrays]) -> Arrays:
+        """Computes arrays once for this data, these settings and `repr(key)`."""
+        path = self._path(key).with_suffix(".npz")
+        if not path.exists():
+            arrays = compute()
+            with files.atomic_write(path) as file:
+                np.savez_compressed(file, format_version=_FORMAT_VERSION, **arrays)
+        with np.load(path) as stored:
+            if stored["format_version"] > _FORMAT_VERSION:
+                raise InputError(f"{path} was written by a newer tfdpsc. Upgrade tfdpsc.")
+            return {name: stored[name] for name in stored.files if name != "format_version"}
+
+    def members(self, cell: Cell) -> list[Member]:
+        """Trains the cell's models, or carries on from their checkpoints."""
+        self.announce(f"{self.variant[0]}, {cell}" if self.variant else str(cell))
+        labels = self.data.labels(self.data.train)
+        draws = Randomness(f"study/{cell.seed}").uniform(2 * len(labels)).reshape(2, -1)
+        is_kept = (labels != 0) | (draws[0] < cell.first_class_kept)
+        budget = self._budget(cell, int(is_kept.sum()))
+        shards = (draws[1] * budget.members).astype(int)
+        return [
+            self._train(cell, budget, index, is_kept & ((shards == index) | (budget.runs > 1)))
+            for index in range(budget.members)
+        ]
+
+    def methods(self, cell: Cell, members: Sequence[Member]) -> dict[str, Method]:
+        loss, scoring = self.training.loss, self.training.scoring
+        names = candidates.offered(cell.method.training, loss, cell.method.method == "mcdo")
+        return {name: registry.make_method(name, members, loss, scoring) for name in names}
+
+    def score(self, members: Sequence[Member], methods: Mapping[str, Method]) -> dict[str, Scored]:
+        """Scores the test split."""
+
+        def verdicts(evidence: list[ModelOutputs]) -> dict[str, list[tf.Tensor]]:
+            judged = {name: method(evidence) for name, method in methods.items()}
+            return {name: [v.score, tf.argmax(v.logits, axis=1)] for name, v in judged.items()}
+
+        labels = self.data.labels(self.data.test)
+        found = over_rows(members, self.features(members[0].network)[1], verdicts)
+        return {name: Scored(score, top == labels) for name, (score, top) in found.items()}
+
+    def features(self, network: Network) -> tuple[RowSource, RowSource]:
+        """Returns the training and the test features, and keeps them for the next model."""
+        key = (
+            f"{network.frozen_features.output_shape}/{frozen_fingerprint(network.frozen_features)}"
+        )
+        if key not in self._features:
+            self._features.clear()
+            train, test = (
+                compute_features(network.frozen_features, records, self.data.schema, self.folder)
+                for records in (self.data.train, self.data.test)
+            )
+            self._features[key] = train, test
+        return self._features[key]
+
+    @property
+    def _family(self) -> str:
+        schema = self.data.schema
+        return (
+            "cnn" if self.variant else self.training.model.family(schema.kind, schema.input_shape)
+        )
+
+    def _budget(self, cell: Cell, num_rows: int) -> Budget:
+        privacy = dataclasses.replace(self.training.privacy, epsilon=cell.epsilon)
+        if cell.epsilon == math.inf:
+            privacy = dataclasses.replace(privacy, l2_norm_clip=None, clip_quantile=None)
+        return split_budget(
+            privacy,
+            num_rows,
+            family=self._family,
+            members=cell.method.members(self.training.loss),
+            mode=cell.method.ensemble_mode,
+            statistic_share=cell.method.statistic_share,
+        )
+
+    def _network(self, cell: Cell, index: int) -> Network:
+        choice = dataclasses.replace(self.training.model, seed=1000 * cell.seed + index)
+        if self.variant:
+            return self.variant[1](choice.seed or 0)
+        network = build_network(choice, self.data.schema)
+        if cell.method.method == "mcdo" and not dropout_layers(network.head):
+            return build_network(dataclasses.replace(choice, dropout=_MCDO_RATE), self.data.schema)
+        if count := registry.extra_outputs(cell.method.training, network.num_classes):
+            return network.with_extra_outputs(count, choice.seed)
+        return network
+
+    def _train(self, cell: Cell, budget: Budget, index: int, is_used: np.ndarray) -> Member:
+        network, labels = self._network(cell, index), self.data.labels(self.data.train)
+        features, classes = self.features(network)[0], network.num_classes
+        checkpoints = CheckpointManager(self._path(cell) / str(index))
+        loss = self.training.loss
+        loop.train(
+            network.head,
+            Units(features, labels, np.ones(classes), member_rows=np.flatnonzero(is_used)),
+            registry.make_objective(cell.method.training, loss, index, classes, len(labels)),
+            budget.plan,
+            self.training.recipe.completed(
+                budget.plan, self._family, math.prod(features.shape[1:])
+            ),
+            checkpoints,
+            loop.Unmetered(),
+            Randomness(),
+        )
+        return Member(network, [c for step in checkpoints.steps() if (c := checkpoints.load(step))])
+
+    def _path(self, key: object) -> Path:
+        model = self.variant[0] if self.variant else self.training.model.fingerprint()
+        identity = repr((self.data.fingerprint, model, _given(self.training), _given(key)))
+        self.folder.mkdir(parents=True, exist_ok=True)
+        return self.folder / hashlib.sha256(identity.encode()).hexdigest()[:20]
+
+
+def over_rows(members: Sequence[Member], features: RowSource, graph: Callable) -> dict:
+    """Runs a function of the members' evidence over all rows, and joins its results."""
+    function = tf.function(
+        lambda block: graph([ModelOutputs(member, block) for member in members]),
+        input_signature=[tf.TensorSpec([None, *features.shape[1:]])],
+        autograph=False,
+    )
+    count = features.shape[0]
+    size = min(256, max(1, _BLOCK_VALUES // math.prod(features.shape[1:])))
+    blocks = (np.arange(start, min(start + size, count)) for start in range(0, count, size))
+    results = [function(features[rows]) for rows in blocks]
+    return tf.nest.map_structure(lambda *parts: np.concatenate(parts), *results)
+
+
+def _given(value: object) -> object:
+    """Leaves defaults out, so that results stay cached when a release adds a setting."""
+    if not dataclasses.is_dataclass(value):
+        return value
+    fields = (f for f in dataclasses.fields(value) if getattr(value, f.name) != f.default)
+    return {field.name: _given(getattr(value, field.name)) for field in fields}

@@ -1,0 +1,142 @@
+"""PATE from Python: a student, or teachers that answer single queries."""
+
+import functools
+import secrets
+import tempfile
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tfdpsc.classifier import Classifier, Location, prepared, trained
+from tfdpsc.components.budget_splitter import budget_of
+from tfdpsc.components.example_gen import randomness_for
+from tfdpsc.components.orchestration.inputs import GivenData, GivenInputs, TeacherSource
+from tfdpsc.components.orchestration.runner import open_folder
+from tfdpsc.components.orchestration.settings import peel
+from tfdpsc.components.pate import teachers as teaching
+from tfdpsc.components.pipelines import standard
+from tfdpsc.components.pipelines.pate import wire_pate, wire_teachers
+from tfdpsc.components.schema_gen import schema_of
+from tfdpsc.data.schema import Schema
+from tfdpsc.data.source import dataset_from_memory, records_from_memory
+from tfdpsc.errors import UnmetError
+from tfdpsc.pate.settings import Voting
+from tfdpsc.pate.teachers import Teachers
+from tfdpsc.privacy.ledger import Entry
+from tfdpsc.privacy.pate import ABSTAINS, Aggregator
+from tfdpsc.privacy.reporting.report import Privacy
+
+
+class Committee:
+    """Teachers behind a noisy vote. Make one with `fit_teachers`.
+
+    Only its answers are private. The object holds the teachers, so guard it like the data.
+
+    Attributes:
+        privacy: The guarantee for all the answers that it will ever give.
+        classes: The class names, by index.
+    """
+
+    def __init__(
+        self, teachers: Teachers, aggregator: Aggregator, schema: Schema, privacy: Privacy
+    ) -> None:
+        self.privacy, self.classes = privacy, schema.classes
+        self._teachers, self._aggregator, self._schema = teachers, aggregator, schema
+        self._lock = threading.Lock()
+
+    @property
+    def is_exhausted(self) -> bool:
+        """Whether a cap is reached."""
+        return self._aggregator.is_exhausted
+
+    def predict(self, x: Any) -> np.ndarray:
+        """Returns a class index for each row, or −1 where it abstains or the budget has run out.
+
+        Raises:
+            UnmetError: The budget had run out before this call.
+        """
+        records = records_from_memory(x, None, self._schema)
+        with self._lock:
+            if self.is_exhausted:
+                raise UnmetError("This committee's budget is spent. A new one is a new spend.")
+            answers = np.full(len(records), ABSTAINS)
+            for row, votes in enumerate(self._teachers.votes(records)):
+                if not self.is_exhausted:
+                    answers[row] = self._aggregator.answer(votes)
+        return answers
+
+
+def fit_pate(
+    model: Any,
+    x: Any,
+    y: Any,
+    public_x: Any,
+    *,
+    teacher: Any = None,
+    classes: Sequence[Any] | None = None,
+    schema: Any = None,
+    groups: Any = None,
+    output_dir: Location | None = None,
+    **options: Any,
+) -> Classifier:
+    """Trains a copy of `model` as PATE's student. The other arguments are those of `fit`.
+
+    Args:
+        public_x: Unlabelled inputs that need no protection.
+        teacher: What `model` may be, or an unfitted object with `fit` and `predict`. By default
+            the same as `model`.
+        **options: Any flag of `tfdpsc pate` by its name, such as `teachers=250`.
+    """
+    voting, others = peel(Voting, options)
+    source, settings = prepared(model, others)
+    data = GivenData(dataset_from_memory(x, y, classes=classes, schema=schema, groups=groups))
+    wire = functools.partial(
+        wire_pate,
+        voting=voting,
+        public=GivenInputs(public_x),
+        teacher=TeacherSource.of(teacher, source, voting),
+    )
+    return trained(wire, data, source, settings, output_dir)
+
+
+def fit_teachers(
+    teacher: Any,
+    x: Any,
+    y: Any,
+    *,
+    classes: Sequence[Any] | None = None,
+    schema: Any = None,
+    groups: Any = None,
+    **options: Any,
+) -> Committee:
+    """Trains teachers that answer queries privately, until the caps that `epsilon` fixes.
+
+    The caps are charged now, to `ledger` if one is given. The arguments are those of `fit_pate`.
+    """
+    voting, others = peel(Voting, options)
+    default, settings = prepared(None, others)
+    source, allowance = TeacherSource.of(teacher, default, voting), settings.allowance
+    data = GivenData(dataset_from_memory(x, y, classes=classes, schema=schema, groups=groups))
+    with (
+        tempfile.TemporaryDirectory(prefix="tfdpsc-") as folder,
+        open_folder(Path(folder), allowance.ledger, allowance.total_epsilon) as runner,
+    ):
+        examples, privacy = standard.read_examples(runner, data, settings)
+        planned, discovered = wire_teachers(runner, examples, privacy, voting, source)
+        budget = budget_of(planned)
+        entry = Entry(secrets.token_hex(16), teaching.labelling_spend(examples, planned))
+        entries = [*runner.entries(discovered), entry]
+        runner.account.reserve(entries, budget.delta, budget.accountant)
+        found, scratch = runner.get(discovered), Path(tempfile.gettempdir())
+        teachers = teaching.train_teachers(source, examples, found, planned, scratch)
+        runner.account.advance(entry.id, 0, 1)
+        randomness = randomness_for(budget.insecure_seed, "votes")
+        return Committee(
+            teachers,
+            Aggregator(teaching.aggregation_of(planned), randomness),
+            schema_of(found),
+            Privacy.of(budget, budget.epsilon, runner.account.widest().epsilon),
+        )

@@ -1,0 +1,189 @@
+"""Three ways to hold one variable's gradients for a chunk of units.
+
+The first axis of every tensor counts units. Every form keeps two promises, up to float32 rounding:
+
+- `squared_norms` is never below the true value, and is not finite if any entry is not.
+- `weighted_sum` adds exactly zero for a unit of weight zero, whatever that unit holds.
+"""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import tensorflow as tf
+
+_SMALLEST_NORMAL = float(np.finfo(np.float32).tiny)
+
+# When terms cancel, their sum keeps the rounding error of the terms. So a sum counts as no smaller
+# than this share of its terms' total size. Unrelated terms reach it only past 65,000 positions.
+_LEAST_SHARE = 1 / 256
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """Turns a gradient as it is held into its variable's shape: a reshape, then a transposition."""
+
+    shape: tuple[int, ...]
+    axes: tuple[int, ...]
+
+    def restore(self, values: tf.Tensor) -> tf.Tensor:
+        """[n, ...] -> [n, *variable shape]."""
+        shaped = tf.reshape(values, [values.shape[0], *self.shape])
+        return tf.transpose(shaped, [0, *(axis + 1 for axis in self.axes)])
+
+
+@dataclasses.dataclass(frozen=True)
+class Full:
+    """The gradients themselves, [units, ...]. Without a layout they have the variable's shape."""
+
+    values: tf.Tensor
+    layout: Layout | None = None
+
+    def squared_norms(self) -> tf.Tensor:
+        return sum_of_squares(self._flat())
+
+    def weighted_sum(self, weights: tf.Tensor) -> tf.Tensor:
+        total = tf.matmul(weights[None], _kept(self._flat(), weights))
+        return Full(tf.reshape(total, [1, *self.values.shape[1:]]), self.layout).per_unit()[0]
+
+    def per_unit(self) -> tf.Tensor:
+        return self.layout.restore(self.values) if self.layout else self.values
+
+    def _flat(self) -> tf.Tensor:
+        return tf.reshape(self.values, [self.values.shape[0], -1])
+
+
+@dataclasses.dataclass(frozen=True)
+class Factored:
+    """A kernel's gradient as Σ signals ⊗ inputs over the positions where it was applied.
+
+    Attributes:
+        inputs: What the kernel multiplied, [units, positions, fan in].
+        signals: The loss's gradient at the products, [units, positions, fan out].
+        layout: How [fan out, fan in] maps to the variable. XLA multiplies faster this way round.
+        tight: Whether norms must be exact. Otherwise any upper bound will do.
+    """
+
+    inputs: tf.Tensor
+    signals: tf.Tensor
+    layout: Layout
+    tight: bool = True
+
+    def squared_norms(self) -> tf.Tensor:
+        term_norms = tf.sqrt(sum_of_squares(self.inputs)) * tf.sqrt(sum_of_squares(self.signals))
+        bound = tf.square(tf.reduce_sum(term_norms, axis=1))
+        if self.inputs.shape[1] == 1 or not self.tight:
+            return bound
+        # Cancellation costs a Gram sum twice the digits that it costs the gradient: use float64.
+        exact = tf.reduce_sum(_gram(self.inputs) * _gram(self.signals), axis=[1, 2])
+        floored = tf.maximum(tf.cast(exact, tf.float32), _LEAST_SHARE**2 * bound)
+        return tf.where(tf.math.is_finite(bound), floored, math.inf)
+
+    def weighted_sum(self, weights: tf.Tensor) -> tf.Tensor:
+        inputs = _kept(self.inputs, weights)
+        signals = _kept(self.signals, weights) * weights[:, None, None]
+        return Factored(_merge_units(inputs), _merge_units(signals), self.layout).per_unit()[0]
+
+    def per_unit(self) -> tf.Tensor:
+        return self.in_full().per_unit()
+
+    def in_full(self) -> Full:
+        return Full(tf.matmul(self.signals, self.inputs, transpose_a=True), self.layout)
+
+    def is_cheaper_than_full(self) -> bool:
+        """Compares the two Gram matrices with writing and twice reading the full gradient."""
+        _, positions, fan_in = self.inputs.shape
+        fan_out = self.signals.shape[2]
+        gram_cost = 4 * positions**2 * (fan_in + fan_out)
+        return positions == 1 or not self.tight or gram_cost < 32 * fan_in * fan_out
+
+
+@dataclasses.dataclass(frozen=True)
+class Sparse:
+    """An embedding table's gradient, as the rows that were looked up.
+
+    Attributes:
+        indices: In [0, table_rows), [units, positions]. They may repeat.
+        signals: The loss's gradient at the rows, [units, positions, width].
+        table_rows: The table's first axis.
+    """
+
+    indices: tf.Tensor
+    signals: tf.Tensor
+    table_rows: int
+
+    def squared_norms(self) -> tf.Tensor:
+        return Full(self.signals).squared_norms()
+
+    def weighted_sum(self, weights: tf.Tensor) -> tf.Tensor:
+        signals = _kept(self.signals, weights) * weights[:, None, None]
+        return tf.math.unsorted_segment_sum(signals, self.indices, self.table_rows)
+
+    def per_unit(self) -> tf.Tensor:
+        return _sum_within_units(self.signals, self.indices, self.table_rows)
+
+    def without_repeats(self) -> "Sparse":
+        """Moves each index's signals to one of its positions. Only then are the norms right."""
+        units, positions = self.indices.shape
+        if positions**2 < self.table_rows:
+            equal = tf.cast(self.indices[:, :, None] == self.indices[:, None, :], tf.int32)
+            first = tf.argmax(equal, axis=2, output_type=tf.int32)
+        else:
+            slots = self.indices + self.table_rows * tf.range(units)[:, None]
+            places = tf.broadcast_to(tf.range(positions), [units, positions])
+            by_slot = tf.math.unsorted_segment_min(places, slots, units * self.table_rows)
+            first = tf.gather(by_slot, slots)
+        return dataclasses.replace(self, signals=_sum_within_units(self.signals, first, positions))
+
+
+PerExampleGradient = Full | Factored | Sparse
+
+
+def combine(uses: Sequence[PerExampleGradient]) -> PerExampleGradient:
+    """Adds up all the uses of one variable, in the cheapest form that gives the sum's norm."""
+    factored = [use for use in uses if isinstance(use, Factored)]
+    sparse = [use for use in uses if isinstance(use, Sparse)]
+    if len(sparse) == len(uses):
+        indices = tf.concat([use.indices for use in sparse], axis=1)
+        signals = tf.concat([use.signals for use in sparse], axis=1)
+        return Sparse(indices, signals, sparse[0].table_rows).without_repeats()
+    if len(factored) == len(uses) and len({(u.layout, u.inputs.shape[2]) for u in factored}) == 1:
+        joined = dataclasses.replace(
+            factored[0],
+            inputs=tf.concat([use.inputs for use in factored], axis=1),
+            signals=tf.concat([use.signals for use in factored], axis=1),
+        )
+        return joined if joined.is_cheaper_than_full() else joined.in_full()
+    return Full(tf.add_n([use.per_unit() for use in uses]))
+
+
+def sum_of_squares(values: tf.Tensor) -> tf.Tensor:
+    """Sums squares over the last axis, plus the most that underflow can have lost."""
+    width = values.shape[-1]
+    # On a CPU, XLA fuses the squares into a product with ones, but not into a reduction.
+    sums = tf.matmul(tf.square(tf.reshape(values, [-1, width])), tf.ones([width, 1]))
+    return tf.reshape(sums, values.shape[:-1]) + width * _SMALLEST_NORMAL
+
+
+def _gram(values: tf.Tensor) -> tf.Tensor:
+    wide = tf.cast(values, tf.float64)
+    return tf.matmul(wide, wide, transpose_b=True)
+
+
+def _kept(values: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
+    """Blanks the units of weight zero. A product would not: 0·NaN is NaN."""
+    keep = tf.reshape(weights > 0, [-1] + [1] * (values.shape.rank - 1))
+    return tf.where(keep, values, 0.0)
+
+
+def _merge_units(values: tf.Tensor) -> tf.Tensor:
+    return tf.reshape(values, [1, -1, values.shape[-1]])
+
+
+def _sum_within_units(signals: tf.Tensor, places: tf.Tensor, count: int) -> tf.Tensor:
+    """Adds each unit's signals into its own `count` places: [units, count, width]."""
+    units = signals.shape[0]
+    slots = places + count * tf.range(units)[:, None]
+    total = tf.math.unsorted_segment_sum(signals, slots, units * count)
+    return tf.reshape(total, [units, count, -1])

@@ -1,0 +1,66 @@
+"""Checkpoints for a team of workers. Only the chief has a disk."""
+
+import io
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from tfdpsc.training.checkpoints import Checkpoint, CheckpointManager, numbered, unnumbered
+from tfdpsc.training.replicas import ReplicaGroup
+
+
+class SharedCheckpoints(CheckpointManager):
+    """The chief keeps each worker's per-row state under that worker's place in the team.
+
+    A resume with another number of workers deals the rows anew, and so starts that state afresh.
+    """
+
+    def __init__(self, folder: Path, team: ReplicaGroup) -> None:
+        super().__init__(folder)
+        self._team = team
+
+    def save(self, checkpoint: Checkpoint, state: Mapping[str, np.ndarray]) -> None:
+        own = {name + self._suffix: values for name, values in state.items() if _by_row(name)}
+        merged = {name: values for name, values in state.items() if not _by_row(name)}
+        for message in self._team.exchange(packed(own)) if own else ():
+            merged |= unpacked(message)
+        if self._team.index == 0:
+            super().save(checkpoint, merged)
+
+    def latest(self) -> tuple[Checkpoint, dict[str, np.ndarray] | None] | None:
+        message = b""
+        if self._team.index == 0 and (found := super().latest()):
+            saved, state = found
+            counts = np.array([saved.step, saved.updates, state is not None])
+            message = packed({**(state or {}), **numbered("weight", saved.weights), "at": counts})
+        if not (message := self._team.exchange(message)[0]):
+            return None
+        arrays = unpacked(message)
+        step, updates, has_state = arrays["at"].tolist()
+        state = {n: v for n, v in arrays.items() if not _by_row(n)}
+        state |= {
+            name.removesuffix(self._suffix): values
+            for name, values in arrays.items()
+            if name.endswith(self._suffix)
+        }
+        return Checkpoint(step, updates, unnumbered("weight", arrays)), state if has_state else None
+
+    @property
+    def _suffix(self) -> str:
+        return f"@{self._team.index} of {self._team.size}"
+
+
+def _by_row(name: str) -> bool:
+    return name.startswith("by_row_")
+
+
+def packed(arrays: Mapping[str, np.ndarray]) -> bytes:
+    buffer = io.BytesIO()
+    np.savez(buffer, **arrays)
+    return buffer.getvalue()
+
+
+def unpacked(message: bytes) -> dict[str, np.ndarray]:
+    with np.load(io.BytesIO(message)) as arrays:
+        return dict(arrays)

@@ -1,0 +1,89 @@
+"""Finds the devices and the machines to train on. Imports TensorFlow only to join them."""
+
+import dataclasses
+import faulthandler
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+from typing import Any
+
+from tfdpsc.errors import InputError, require_choice, require_positive
+from tfdpsc.training.replicas import ReplicaGroup
+
+_EXAMPLE = '{"cluster": {"worker": ["a:2222", "b:2222"]}, "task": {"type": "worker", "index": 0}}'
+
+
+@dataclasses.dataclass(frozen=True)
+class Distribution:
+    """Several devices.
+
+    Attributes:
+        distribute: mirrored, for all local GPUs; or multi_worker, for the cluster in TF_CONFIG.
+        join_timeout: How many seconds to wait for the other workers to start.
+    """
+
+    distribute: str | None = None
+    join_timeout: float = 600.0
+
+    def __post_init__(self) -> None:
+        require_choice("distribute", self.distribute or "mirrored", ("mirrored", "multi_worker"))
+        require_positive("join_timeout", self.join_timeout)
+
+    def team(self) -> ReplicaGroup:
+        """Joins the team. For several workers, this must come before any use of TensorFlow."""
+        if self.distribute is None:
+            return ReplicaGroup()
+        place = _place_in_cluster() if self.distribute == "multi_worker" else None
+        import tensorflow as tf
+
+        from tfdpsc.training.distributed.strategy import StrategyGroup
+
+        if place is not None:
+            return StrategyGroup(self._joined(), *place)
+        devices = tf.config.list_logical_devices("GPU") or tf.config.list_logical_devices("CPU")
+        return StrategyGroup(tf.distribute.MirroredStrategy([device.name for device in devices]))
+
+    def _joined(self) -> Any:
+        import tensorflow as tf
+
+        print(
+            f"Waiting for the other workers. If they have not all started within "
+            f"{self.join_timeout:g} s, this one stops: then check TF_CONFIG and --join_timeout.",
+            file=sys.stderr,
+            flush=True,
+        )
+        # The strategy waits for ever, and holds Python's lock. These two work without that lock.
+        handler = signal.signal(signal.SIGINT, signal.SIG_DFL)
+        with Path(os.devnull).open("w") as nowhere:
+            faulthandler.dump_traceback_later(min(self.join_timeout, 1e6), file=nowhere, exit=True)
+            try:
+                return tf.distribute.MultiWorkerMirroredStrategy()
+            except tf.errors.OpError as error:
+                raise ConnectionAbortedError(
+                    f"Cannot join the cluster ({type(error).__name__}). Check that this worker's "
+                    "port in TF_CONFIG is free, and start all the workers again."
+                ) from error
+            finally:
+                faulthandler.cancel_dump_traceback_later()
+                signal.signal(signal.SIGINT, handler)
+
+
+def _place_in_cluster() -> tuple[int, int]:
+    """Returns this worker's index, with the chief first, and the number of workers."""
+    try:
+        config = json.loads(os.environ["TF_CONFIG"])
+        cluster = config["cluster"]
+        tasks = [(job, i) for job in ("chief", "worker") for i in range(len(cluster.get(job, [])))]
+        addresses = [address for job in cluster.values() for address in job]
+        if len({*addresses}) != len(tasks) or not all(
+            a.split(":")[-1].isdecimal() for a in addresses
+        ):
+            raise ValueError
+        return tasks.index((config["task"]["type"], config["task"]["index"])), len(tasks)
+    except (KeyError, ValueError, TypeError, AttributeError):
+        raise InputError(
+            "--distribute=multi_worker needs TF_CONFIG to list each worker, and at most one chief, "
+            f"at its own HOST:PORT, and to name this task among them, as in {_EXAMPLE}."
+        ) from None

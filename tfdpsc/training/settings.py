@@ -1,0 +1,115 @@
+"""How the noisy gradients are used. Nothing here changes ε."""
+
+import dataclasses
+import math
+
+from tfdpsc.errors import (
+    InputError,
+    require_choice,
+    require_count,
+    require_fraction,
+    require_positive,
+)
+from tfdpsc.privacy.plan import Plan
+
+OPTIMIZERS = ("sgd", "adam")
+SCHEDULES = ("constant", "cosine", "linear")
+PRECISIONS = ("float32", "mixed_float16", "mixed_bfloat16")
+ENGINE_NAMES = ("auto", "layerwise", "vectorized", "tfp")
+
+# The default rate lets the noise move each weight this far over the whole run, up to a largest
+# step, which is rate × clip norm / (1 − momentum).
+_DRIFT_AND_LARGEST_STEP = {
+    "scatter": (0.05, 25.0),
+    "backbone": (0.07, 25.0),
+    "linear": (0.28, 6.0),
+    "cnn": (0.1, 6.0),
+}
+_DEEP = (0.15, 4.0)
+_SCATTER_FEATURES = 4000
+_PLAIN_RATES = {"sgd": 0.02, "adam": 0.001}
+
+
+def plain_rate(optimizer: str, family: str, num_features: int) -> float:
+    """Returns the default rate without noise. Adam moves every weight of one layer alike."""
+    if optimizer == "adam" and family in ("linear", "scatter", "backbone"):
+        return min((0.03 if family == "scatter" else 0.1) / math.sqrt(num_features), 0.03)
+    return _PLAIN_RATES[optimizer]
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainingSettings:
+    """The optimizer and the checkpoints.
+
+    Attributes:
+        optimizer: sgd or adam. By default sgd, and adam without privacy.
+        learning_rate: By default it follows the model and the noise.
+        momentum: SGD's momentum, or Adam's beta 1.
+        schedule: constant, cosine or linear. A given learning rate is constant by default.
+        engine: The clipping engine: auto, layerwise, vectorized or tfp.
+        precision: Of hidden layers in training: float32, mixed_float16 or mixed_bfloat16.
+        num_checkpoints: How many evenly spaced checkpoints to keep.
+        class_weights: A public weight for each class, as NAME:WEIGHT. Others weigh 1.
+        max_rows_per_group: The most rows of one person in a step, drawn anew each time.
+    """
+
+    optimizer: str | None = None
+    learning_rate: float | None = None
+    momentum: float = 0.9
+    schedule: str | None = None
+    engine: str = "auto"
+    precision: str = "float32"
+    num_checkpoints: int = 50
+    class_weights: tuple[str, ...] = ()
+    max_rows_per_group: int = 4
+
+    def __post_init__(self) -> None:
+        require_choice("optimizer", self.optimizer or "sgd", OPTIMIZERS)
+        require_choice("schedule", self.schedule or "constant", SCHEDULES)
+        require_choice("engine", self.engine, ENGINE_NAMES)
+        require_choice("precision", self.precision, PRECISIONS)
+        if self.learning_rate is not None:
+            require_positive("learning_rate", self.learning_rate)
+        require_fraction("momentum", self.momentum, zero=True)
+        require_count("num_checkpoints", self.num_checkpoints, 10_000)
+        require_count("max_rows_per_group", self.max_rows_per_group, 1024)
+        self.weight_by_class()
+
+    def weight_by_class(self) -> dict[str, float]:
+        weights = {}
+        for item in self.class_weights:
+            name, colon, text = item.rpartition(":")
+            try:
+                weights[name.strip()] = float(text if colon else "")
+            except ValueError:
+                raise InputError(
+                    f"class_weights takes NAME:WEIGHT pairs, as in yes:5, but has {item!r}."
+                ) from None
+            require_positive(f"The weight of class {name!r}", weights[name.strip()])
+        return weights
+
+    def completed(self, plan: Plan, family: str, num_features: int = 1) -> "TrainingSettings":
+        """Fills in the defaults, from public values alone."""
+        noisy = plan.noise_multiplier > 0
+        optimizer = self.optimizer or ("sgd" if noisy else "adam")
+        if self.learning_rate is not None:
+            schedule = self.schedule or "constant"
+            return dataclasses.replace(self, optimizer=optimizer, schedule=schedule)
+        schedule = self.schedule or ("constant" if noisy else "cosine")
+        rate = plain_rate(optimizer, family, num_features)
+        if noisy and plan.l2_norm_clip is not None:
+            drift, largest_step = _DRIFT_AND_LARGEST_STEP.get(family, _DEEP)
+            if family == "scatter":  # Each further feature carries more noise into the logits.
+                drift *= math.sqrt(_SCATTER_FEATURES / num_features)
+            rate = drift / math.sqrt(plan.steps)  # Adam's steps have unit noise.
+            if optimizer == "sgd":
+                noise = plan.gradient_stddev / plan.expected_batch_size
+                rate = min(rate / noise, largest_step / plan.l2_norm_clip) * (1 - self.momentum)
+        return dataclasses.replace(self, optimizer=optimizer, learning_rate=rate, schedule=schedule)
+
+    def rate_at(self, progress: float) -> float:
+        """Returns a completed recipe's learning rate, for progress from 0 to 1."""
+        assert self.learning_rate is not None
+        if self.schedule == "cosine":
+            return self.learning_rate * (1 + math.cos(math.pi * progress)) / 2
+        return self.learning_rate * (1 - progress if self.schedule == "linear" else 1)
