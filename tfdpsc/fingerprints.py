@@ -7,6 +7,19 @@ from collections.abc import Collection
 from typing import Any
 
 
+def non_defaults(settings: Any, always: Collection[str] = ()) -> dict[str, Any]:
+    """Returns the fields of a dataclass that differ from their defaults, in their declared order.
+
+    A cache key made from these stays the same when a later release adds a setting. A field with a
+    `default_factory`, or named in `always`, is always kept.
+    """
+    return {
+        field.name: value
+        for field in dataclasses.fields(settings)
+        if (value := getattr(settings, field.name)) != field.default or field.name in always
+    }
+
+
 def of_settings(settings: Any, always: Collection[str], **contents: Any) -> str:
     """Hashes a settings dataclass so that a field added later changes no earlier hash.
 
@@ -15,9 +28,6 @@ def of_settings(settings: Any, always: Collection[str], **contents: Any) -> str:
         always: The fields that the first release hashed. Any other counts only where it is set.
         **contents: Stand-ins for fields, such as a file's hash for its path.
     """
-    values = {
-        field.name: contents.get(field.name, value)
-        for field in dataclasses.fields(settings)
-        if (value := getattr(settings, field.name)) != field.default or field.name in always
-    }
+    given = non_defaults(settings, always)
+    values = {name: contents.get(name, value) for name, value in given.items()}
     return hashlib.sha256(json.dumps(values, sort_keys=True, default=str).encode()).hexdigest()
