@@ -147,7 +147,7 @@ class StudentTrainer(Trainer):
                 "The teachers agreed on no query, so there is nothing to learn from. The labelling "
                 "is spent. A further try needs better teachers, or --aggregator=gnmax."
             )
-        points, classes = np.load(queries / "embedding.npy"), len(schema.classes)
-        spread = student.spread_labels(points, rows[is_answered], answers[is_answered], classes)
+        points = np.load(queries / "embedding.npy")
+        spread = student.spread_labels(points, rows[is_answered], answers[is_answered])
         names = np.array([*schema.classes, ""], dtype=object)[spread]
         return dataclasses.replace(load_records(queries / "Split-public"), labels=names)

@@ -88,4 +88,10 @@ def test_a_teacher_that_cannot_work_is_refused():
 def test_two_labels_spread_along_two_rings():
     angles, ring = np.linspace(0, 6.28, 400), np.arange(400) % 2
     points = np.stack([np.cos(angles), np.sin(angles)], axis=1) * (1 + ring[:, None])
-    assert (student.spread_labels(points, np.array([0, 201]), np.array([0, 1]), 2) == ring).all()
+    assert (student.spread_labels(points, np.array([0, 201]), np.array([0, 1])) == ring).all()
+
+
+def test_a_row_that_no_label_reaches_gets_none():
+    points = np.repeat([[0.0, 0.0], [1.0, 1.0]], 30, axis=0)
+    spread = student.spread_labels(points, np.array([0]), np.array([2]))
+    assert spread.tolist() == [2] * 30 + [-1] * 30

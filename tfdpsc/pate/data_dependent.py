@@ -1,4 +1,4 @@
-"""The smaller ε that holds for these very votes (Papernot et al., 2018, section 4).
+"""PATE's data-dependent ε, which holds for these very votes (Papernot et al., 2018, section 4).
 
 It is computed from the private votes without noise. So it is private itself, and is no guarantee
 that can be published.

@@ -1,4 +1,4 @@
-"""What the user asks of PATE. Light to import."""
+"""The settings of PATE's teachers and their vote. Importing them loads no TensorFlow."""
 
 import dataclasses
 
@@ -43,6 +43,7 @@ class Voting:
             require_positive("teacher_learning_rate", self.teacher_learning_rate)
 
     def count_for(self, nominal_units: float) -> int:
+        """Returns how many teachers to train on about this many records or people."""
         most = 1000 if self.aggregator == "sparse_vector" else 250  # It needs wide leads.
         if self.teachers is not None and self.teachers > nominal_units:
             raise InputError(

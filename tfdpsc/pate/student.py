@@ -1,11 +1,14 @@
-"""Makes the most of few labels. It reads public inputs and released labels, and costs nothing."""
+"""Chooses the public inputs that PATE's teachers are asked about, and spreads their answers.
+
+It reads only public inputs and released labels, so it costs no privacy.
+"""
 
 import math
 import warnings
 
 import numpy as np
 from scipy import sparse
-from sklearn import cluster, decomposition, metrics, neighbors
+from sklearn import cluster, decomposition, metrics, neighbors, semi_supervised
 
 from tfdpsc.training.clipping.engines import RowSource
 
@@ -13,7 +16,7 @@ _DIMENSIONS = 100
 _FITTED_ROWS = 10_000
 _NEIGHBOURS = 10
 _REACH = 0.95
-_ROUNDS = 100
+_MOST_ROUNDS = 1000
 
 
 def embedding(features: RowSource) -> np.ndarray:
@@ -47,23 +50,25 @@ def query_order(points: np.ndarray, count: int) -> np.ndarray:
     return np.concatenate([typical, others])[:count]
 
 
-def spread_labels(
-    points: np.ndarray, rows: np.ndarray, labels: np.ndarray, classes: int
-) -> np.ndarray:
+def spread_labels(points: np.ndarray, rows: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """Spreads labels along the nearest-neighbour graph (Zhou et al., 2003).
 
     A wrong label can be outvoted by its surroundings. A row that none reaches gets −1.
+    """
+    given = np.full(len(points), -1)
+    given[rows] = labels
+    spreading = semi_supervised.LabelSpreading(_affinities, alpha=_REACH, max_iter=_MOST_ROUNDS)
+    spreading.fit(points, given)
+    return np.where(spreading.label_distributions_.any(axis=1), spreading.transduction_, -1)
+
+
+def _affinities(points: np.ndarray, _same_points: np.ndarray) -> sparse.csr_matrix:
+    """Links each row to its nearest, by a Gaussian as wide as its own neighbourhood.
+
+    scikit-learn's `knn` kernel is unweighted and one-way, which doubles the wrong labels on MNIST.
     """
     count = min(_NEIGHBOURS, len(points) - 1)
     graph = neighbors.kneighbors_graph(points, count, mode="distance")
     distances = graph.data.reshape(-1, count)
     graph.data = np.exp(-4 * (distances / (distances.max(1, keepdims=True) + 1e-30)) ** 2).ravel()
-    graph += graph.T
-    scale = sparse.diags(np.asarray(graph.sum(axis=1)).ravel() ** -0.5)
-    graph = scale @ graph @ scale
-    given = np.zeros((len(points), classes))
-    given[rows, labels] = 1
-    mass = given
-    for _ in range(_ROUNDS):
-        mass = _REACH * (graph @ mass) + given
-    return np.where(mass.any(axis=1), mass.argmax(axis=1), -1)
+    return graph + graph.T
