@@ -2,8 +2,8 @@
 
 import dataclasses
 import errno
+import functools
 import inspect
-import re
 import sys
 import textwrap
 import types
@@ -12,6 +12,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from absl import flags
+from docstring_parser import google
 
 from tfdpsc import runtime
 from tfdpsc.errors import InputError, UnmetError
@@ -35,10 +36,8 @@ class Group:
         ]
 
     def help_for(self, name: str) -> str:
-        found = re.search(
-            rf"^    {name}: (.*(?:\n {{8}}.*)*)", inspect.getdoc(self.settings) or "", re.MULTILINE
-        )
-        return " ".join(found[1].split()) if found else ""
+        """Returns the field's entry under `Attributes`, on one line."""
+        return _attributes_of(self.settings).get(name, "")
 
     def kind_of(self, name: str) -> Any:
         hint = typing.get_type_hints(self.settings)[name]
@@ -121,7 +120,14 @@ _DEFINERS: dict[Any, Callable[..., Any]] = {
 }
 
 
+@functools.cache
+def _attributes_of(settings: type) -> dict[str, str]:
+    entries = google.parse(inspect.getdoc(settings)).params
+    return {entry.arg_name: " ".join((entry.description or "").split()) for entry in entries}
+
+
 def default_note(field: dataclasses.Field) -> str:
+    """Returns the sentence about a flag's default that ends its help, if it has one."""
     if field.default is True:
         return f" On by default; --no{field.name} turns it off."
     has_none = field.default in (dataclasses.MISSING, None, False, ())

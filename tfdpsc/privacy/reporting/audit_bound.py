@@ -6,9 +6,10 @@ up to a term in δ.
 """
 
 import numpy as np
-from scipy import special, stats
+from scipy import optimize, special, stats
 
 _LARGEST_EPSILON = 30.0
+_TOLERANCE = 1e-6
 
 
 def p_value(canaries: int, guesses: int, correct: int, epsilon: float, delta: float) -> float:
@@ -21,11 +22,12 @@ def p_value(canaries: int, guesses: int, correct: int, epsilon: float, delta: fl
 
 def lower_bound(canaries: int, guesses: int, correct: int, delta: float, beta: float) -> float:
     """Returns the largest ε that the guesses refute at level `beta`, or 0."""
-    refuted, allowed = 0.0, _LARGEST_EPSILON
-    for _ in range(20):
-        middle = (refuted + allowed) / 2
-        if p_value(canaries, guesses, correct, middle, delta) <= beta:
-            refuted = middle
-        else:
-            allowed = middle
-    return refuted
+
+    def excess(epsilon: float) -> float:
+        return p_value(canaries, guesses, correct, epsilon, delta) - beta
+
+    if excess(0.0) >= 0:
+        return 0.0
+    # The root may be off to either side, and a lower bound must err downwards.
+    root = optimize.bisect(excess, 0.0, _LARGEST_EPSILON, xtol=_TOLERANCE)
+    return max(0.0, root - _TOLERANCE)
