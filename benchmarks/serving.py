@@ -19,7 +19,7 @@ from tfdpsc.selection.methods import registry
 from tfdpsc.selection.methods.trained_model import Member
 from tfdpsc.selection.selector import Selector
 from tfdpsc.selection.settings import LossSettings, ScoreSettings
-from tfdpsc.serving import cost, signatures
+from tfdpsc.serving import signatures, thinning
 from tfdpsc.serving.export import saved_model
 from tfdpsc.serving.session import Session
 from tfdpsc.training.checkpoints import Checkpoint
@@ -57,7 +57,7 @@ def main(_: list[str]) -> None:
         sessions = [_served(selector, name) for name in _METHODS]
         for rows in _ROWS:
             inputs = signatures.by_name(selector.schema.synthetic_inputs(rows))
-            sr, *others = cost.latencies(sessions, inputs, _SECONDS.value)
+            sr, *others = thinning.latencies(sessions, inputs, _SECONDS.value)
             ratios = " | ".join(f"{seconds / sr:.2f}" for seconds in others)
             print(f"| {'×'.join(map(str, shape))} | {rows} | {sr * 1e3:.2f} | {ratios} |")
 

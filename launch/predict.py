@@ -1,4 +1,4 @@
-"""`tfdpsc predict`."""
+"""`tfdpsc predict`: writes a pushed model's decisions on a file of inputs as CSV."""
 
 import csv
 import dataclasses
@@ -10,7 +10,7 @@ from pathlib import Path
 from tfdpsc import files
 from tfdpsc.data.source import Source, read_for_prediction
 from tfdpsc.errors import InputError
-from tfdpsc.evaluation.page import as_text
+from tfdpsc.evaluation.table_cells import escape_formula
 from tfdpsc.launch.cli.command import Command, Group, Options, require
 
 _NOTATION = ("header", "decimal", "date_order", "sheet")
@@ -41,7 +41,7 @@ def _act(options: Options) -> None:
     target = Path(request.predictions).expanduser() if request.predictions else None
     if target and target.resolve() == Path(request.data).expanduser().resolve():
         raise InputError("--predictions would overwrite --data. Give another file.")
-    from tfdpsc.serving.pushed import PushedModel
+    from tfdpsc.serving.predictions import PushedModel
 
     model = PushedModel(Path(request.output_dir).expanduser() / "serving", request.version)
     with tempfile.TemporaryDirectory() as scratch:
@@ -50,13 +50,13 @@ def _act(options: Options) -> None:
 
     columns = {
         "prediction": answers.prediction,
-        "label": [as_text(label) for label in answers.label],
+        "label": [escape_formula(label) for label in answers.label],
         "accepted": answers.accepted,
         "score": answers.score.tolist(),
         "top_class": answers.top_class,
     }
     if records.names is not None:
-        columns["file"] = [as_text(name) for name in records.names]
+        columns["file"] = [escape_formula(name) for name in records.names]
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerows([columns, *zip(*columns.values(), strict=True)])
     if target is None:

@@ -1,4 +1,4 @@
-"""`tfdpsc serve`."""
+"""`tfdpsc serve`: answers REST requests with a run's pushed models."""
 
 import contextlib
 import dataclasses

@@ -1,4 +1,4 @@
-"""`tfdpsc study`."""
+"""`tfdpsc study`: compares selection methods on public data."""
 
 import dataclasses
 import shlex
@@ -29,13 +29,13 @@ def _act(options: Options) -> None:
     print(NOTICE, file=sys.stderr)
 
     from tfdpsc.launch.cli import terminal
-    from tfdpsc.study.runner import conduct
+    from tfdpsc.study.runner import run_study
 
     def announce(text: str) -> None:
         print(f"Training {text}", file=sys.stderr)
 
     rows = []
-    for table in conduct(study, training, reading, folder, _command(options), announce):
+    for table in run_study(study, training, reading, folder, _command(options), announce):
         for epsilon in study.epsilons:
             for method in study.methods:
                 own = [r for r in table.rows if (r["epsilon"], r["method"]) == (epsilon, method)]

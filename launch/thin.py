@@ -1,4 +1,4 @@
-"""`tfdpsc thin`."""
+"""`tfdpsc thin`: shows what serving with fewer checkpoints saves and loses."""
 
 import dataclasses
 import sys

@@ -8,7 +8,7 @@ from tfdpsc.evaluation import page
 
 # Idle BLAS threads spin, on cores that the other test processes need.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-DRAW = page.image
+DRAW = page.png_uri
 
 
 def pytest_configure(config):
@@ -31,13 +31,13 @@ def pytest_collection_finish():
 def undrawn_figures():
     """Figures are built but not turned into pixels, which is slow. See `drawn_figures`."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(page, "image", lambda figure, description: "")
+        patch.setattr(page, "png_uri", lambda figure: "")
         yield
 
 
 @pytest.fixture
 def drawn_figures(monkeypatch):
-    monkeypatch.setattr(page, "image", DRAW)
+    monkeypatch.setattr(page, "png_uri", DRAW)
 
 
 @pytest.fixture(scope="session")

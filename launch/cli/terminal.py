@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.table import Table
 
 from tfdpsc.components.orchestration.component import Observer
-from tfdpsc.evaluation.page import cell_text
+from tfdpsc.evaluation.table_cells import cell_text
 from tfdpsc.privacy import accounting
 from tfdpsc.privacy.planning.budget import Budget
 from tfdpsc.privacy.reporting.report import Privacy

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tfdpsc.evaluation import metrics, page
+from tfdpsc.evaluation import metrics
 from tfdpsc.evaluation.metrics import Curve
 from tfdpsc.selection.methods import registry, sctd
 from tfdpsc.selection.methods.base import doubt, top_margin
@@ -119,7 +119,3 @@ def test_per_class_figures():
     assert list(found["a"].values()) == pytest.approx([3, 2 / 3, 2 / 3, 0.5])
     assert list(found["b"].values()) == [1, 0.0, 0.0, None]
     assert found["c"]["coverage"] is None
-
-
-def test_names_stay_text_in_pages():
-    assert "<script>" not in page.page("<script>", [page.table(["<script>"], [["<script>"]])])

@@ -1,64 +1,34 @@
-"""Pieces of a self-contained HTML page. All text is escaped here."""
+"""Renders self-contained HTML pages from the Jinja2 templates in `templates/`.
 
-import base64
-import html
-import io
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
-_STYLE = """
-body{font:15px/1.5 system-ui,sans-serif;color:#1c2430;max-width:56rem;
-margin:2rem auto;padding:0 1rem}
-h2{margin-top:2rem;border-bottom:1px solid #d8dde4}img{max-width:100%}
-table{border-collapse:collapse;font-variant-numeric:tabular-nums;display:block;overflow-x:auto}
-th,td{padding:.25rem .8rem;text-align:right;border-bottom:1px solid #e6e9ee}
-th:first-child,td:first-child{text-align:left}pre{white-space:pre-wrap;font-size:13px}
-.notice{padding:.6rem 1rem;background:#eef4fa;border-left:4px solid #0072b2}
-.warning{padding:.6rem 1rem;background:#fdeee4;border-left:4px solid #d55e00;font-weight:600}
+Every value is escaped, so a class name from the data can never become markup.
 """
 
+import base64
+import io
+from typing import Any
 
-def page(title: str, parts: Iterable[str]) -> str:
-    """Joins pieces from this module into a page."""
-    return (
-        '<!doctype html><html lang="en"><meta charset="utf-8">'
-        '<meta name="viewport" content="width=device-width,initial-scale=1">'
-        f"<title>{html.escape(title)}</title><style>{_STYLE}</style>"
-        f"<h1>{html.escape(title)}</h1>{''.join(parts)}</html>\n"
-    )
+import jinja2
+from matplotlib.figure import Figure
+
+from tfdpsc.evaluation.table_cells import cell_text
+
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("tfdpsc.evaluation"),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    keep_trailing_newline=True,
+)
+_TEMPLATES.filters["cell_text"] = cell_text
 
 
-def text(tag: str, content: str, style: str = "") -> str:
-    opening = f'{tag} class="{style}"' if style else tag
-    return f"<{opening}>{html.escape(content)}</{tag}>\n"
+def render(template: str, **values: Any) -> str:
+    """Returns the page that the template of this file name makes of the values."""
+    return _TEMPLATES.get_template(template).render(values)
 
 
-def image(figure: "Figure", description: str) -> str:
+def png_uri(figure: Figure) -> str:
+    """Returns a figure as a `data:` URI, which an `<img>` shows without loading a file."""
     png = io.BytesIO()
     figure.savefig(png, format="png", dpi=130, metadata={"Software": None})
-    source = "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()
-    return f'<img alt="{html.escape(description)}" src="{source}">\n'
-
-
-def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    def line(tag: str, cells: Iterable[object]) -> str:
-        return "<tr>" + "".join(text(tag, cell_text(cell)) for cell in cells) + "</tr>"
-
-    return "<table>" + line("th", header) + "".join(line("td", row) for row in rows) + "</table>"
-
-
-def cell_text(value: object) -> str:
-    if value is None:
-        return "–"
-    return f"{value:.4f}" if isinstance(value, float) else str(value)
-
-
-def as_text(cell: str) -> str:
-    """Keeps a spreadsheet from running a name as a formula. Plain numbers stay as they are."""
-    is_number = cell.lstrip("+-").replace(".", "", 1).isdecimal()
-    return (
-        f"'{cell}" if cell.startswith(("=", "+", "-", "@", "\t", "\r")) and not is_number else cell
-    )
+    return "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()

@@ -1,4 +1,4 @@
-"""Figures, from arrays."""
+"""The Matplotlib figures of the reports, drawn from arrays."""
 
 from collections.abc import Mapping, Sequence
 
@@ -12,6 +12,7 @@ _MOST_POINTS = 500
 
 
 def thinned_points(curve: Curve) -> np.ndarray:
+    """Returns the indices of enough of a curve's points to draw it."""
     return np.unique(np.linspace(0, len(curve.coverage) - 1, _MOST_POINTS).astype(int))
 
 

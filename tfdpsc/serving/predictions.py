@@ -1,19 +1,24 @@
-"""A model's decisions as arrays."""
+"""Batch prediction: runs a model, in memory or pushed, over records and gathers its decisions."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from tfdpsc import files
 from tfdpsc.data.records import Records
 from tfdpsc.data.schema import ModelInputs, Schema
+from tfdpsc.serving import signatures
+from tfdpsc.serving.export import versions
+from tfdpsc.serving.session import Session
 from tfdpsc.training.features import input_blocks
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Predictions:
-    """One entry for each input row.
+    """A classifier's decisions, as arrays with one entry for each input row.
 
     Attributes:
         prediction: The class index, or −1 where the input is rejected.
@@ -44,3 +49,26 @@ def answer_all(
     joined = {name: np.concatenate([b[name] for b in blocks])[: len(records)] for name in blocks[0]}
     joined["label"] = np.array([name.decode() for name in joined["label"]], dtype=object)
     return Predictions(**joined)
+
+
+class PushedModel:
+    """A pushed version, run with neither the pipeline folder nor the model's Python code.
+
+    Args:
+        base: The folder of versions.
+        version: By default the newest.
+    """
+
+    def __init__(self, base: Path, version: int | None = None) -> None:
+        self.folder = versions.require_versions(base, version)[-1]
+        self.schema = Schema.from_json(files.read_json(self.folder / signatures.SCHEMA_PATH))
+        self.privacy = versions.privacy_of(self.folder)
+        self._session = Session(self.folder)
+
+    def predict(self, records: Records) -> Predictions:
+        """Decides on records through the export's default signature."""
+
+        def decide(inputs: ModelInputs) -> dict[str, np.ndarray]:
+            return self._session.run(signatures.DEFAULT, signatures.by_name(inputs))
+
+        return answer_all(decide, records, self.schema)

@@ -12,7 +12,7 @@ from tfdpsc.errors import InputError
 
 
 class Session:
-    """Safe to run from many threads.
+    """A loaded SavedModel whose signatures can be run, from many threads at once.
 
     Attributes:
         signatures: The SignatureDefs, by name.

@@ -1,4 +1,6 @@
-"""The names that an export, its checks and its servers agree on."""
+"""The names, limits and batches of tensors that an export, its checks and its servers agree on."""
+
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -19,6 +21,11 @@ OUTPUTS = ("prediction", "accepted", "score", "label", "probabilities")
 MOST_ROWS = 4096  # in one request
 BATCH_ROWS = 128  # in one run of the graph
 
+# The attribute that makes a function need XLA, which the stock server lacks.
+MUST_COMPILE = "_XlaMustCompile"
+
+Batch = dict[str, np.ndarray]  # A signature's inputs or outputs by name, with rows on axis 0.
+
 
 def picture_shape(schema: Schema) -> tuple[int, int, int] | None:
     """Returns (height, width, channels) if decoded pictures are on the model's own scale."""
@@ -33,6 +40,16 @@ def encoded_signature(schema: Schema) -> str | None:
     return IMAGE_BYTES if picture_shape(schema) else None
 
 
-def by_name(inputs: ModelInputs) -> dict[str, np.ndarray]:
+def by_name(inputs: ModelInputs) -> Batch:
     """Returns raw inputs as the default signature names them."""
     return inputs if isinstance(inputs, dict) else {"inputs": inputs}
+
+
+def joined(batches: Sequence[Mapping[str, np.ndarray]]) -> Batch:
+    """Returns the batches' rows as one batch."""
+    return {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
+
+
+def taken(batch: Mapping[str, np.ndarray], rows: Sequence[int] | slice) -> Batch:
+    """Returns some of a batch's rows."""
+    return {name: values[rows] for name, values in batch.items()}

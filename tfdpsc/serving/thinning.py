@@ -2,24 +2,28 @@
 
 import dataclasses
 import tempfile
-from collections.abc import Mapping
+import time
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+
+import numpy as np
 
 from tfdpsc.data.records import Records
 from tfdpsc.evaluation.metrics import Curve
 from tfdpsc.selection.methods.base import Method
 from tfdpsc.selection.selector import Selector
-from tfdpsc.serving import cost, signatures
+from tfdpsc.serving import signatures
 from tfdpsc.serving.export import saved_model
 from tfdpsc.serving.session import Session
 from tfdpsc.training.features import input_blocks
 
 _SECONDS_EACH = 0.3
+_LEAST_ROUNDS = 3
 
 
 @dataclasses.dataclass(frozen=True)
 class Choice:
-    """One way to thin.
+    """What an export that keeps some number of checkpoints costs, and how well it ranks.
 
     Attributes:
         checkpoints: How many of each member's are kept.
@@ -52,9 +56,37 @@ def compare(
     for count, method in methods.items():
         with tempfile.TemporaryDirectory() as scratch:
             saved_model.write_saved_model(selector, method, method.bound, Path(scratch))
-            size = cost.size_of(Path(scratch))
-            [latency] = cost.latencies([Session(Path(scratch))], request, _SECONDS_EACH)
+            size = _size_of(Path(scratch))
+            [latency] = latencies([Session(Path(scratch))], request, _SECONDS_EACH)
         found = scores[str(count)]
         quality = Curve.of(found.score, found.top_class == labels).metrics()
         choices.append(Choice(count, size, latency, quality["normalized_score"], quality["aurc"]))
     return choices
+
+
+def _size_of(folder: Path) -> int:
+    """Returns the bytes in all of an export's files."""
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
+def latencies(
+    sessions: Sequence[Session], inputs: Mapping[str, np.ndarray], seconds: float
+) -> list[float]:
+    """Returns each session's median seconds for one request, measured for about `seconds` in all.
+
+    The sessions take turns, so that a change in the machine's load slows them all alike.
+    """
+
+    def one_round() -> list[float]:
+        times = [time.perf_counter()]
+        for session in sessions:
+            session.run(signatures.DEFAULT, inputs)
+            times.append(time.perf_counter())
+        return np.diff(times).tolist()
+
+    one_round()  # The first run optimises the graph.
+    rounds: list[list[float]] = []
+    end = time.perf_counter() + seconds
+    while len(rounds) < _LEAST_ROUNDS or time.perf_counter() < end:
+        rounds.append(one_round())
+    return np.median(rounds, axis=0).tolist()

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from tfdpsc.evaluation import page, plots
+from tfdpsc.evaluation import plots
 from tfdpsc.evaluation.metrics import Curve
 from tfdpsc.selection import candidates
 from tfdpsc.selection.settings import ENSEMBLE_METHODS, LOSS_METHODS, MethodChoice, Target
 from tfdpsc.study.report import Section, epsilon_text, panels
 from tfdpsc.study.settings import Study
-from tfdpsc.study.workspace import Cell, Lab
+from tfdpsc.study.workspace import Cell, Workspace
 
 _TABLES = {
     "accuracy": "Accuracy",
@@ -25,9 +25,12 @@ _TABLES = {
 Curves = dict[tuple[float, str], list[Curve]]
 
 
-def run(lab: Lab, study: Study, name: str, reference: float | None) -> Section:
+def run(workspace: Workspace, study: Study, name: str, reference: float | None) -> Section:
+    """Compares the methods on the data set `name`, and gives coverage at accuracy `reference`."""
     curves: Curves = {
-        (epsilon, method): [_curve(lab, study, epsilon, method, s) for s in _seeds(study, method)]
+        (epsilon, method): [
+            _curve(workspace, study, epsilon, method, s) for s in _seeds(study, method)
+        ]
         for epsilon in study.epsilons
         for method in study.methods
     }
@@ -40,16 +43,17 @@ def run(lab: Lab, study: Study, name: str, reference: float | None) -> Section:
                 | {"coverage_at_non_private": curve.coverage_at(np.mean(plain)) if plain else None}
                 | {"coverage_at_reference": reference and curve.coverage_at(reference)}
             )
-    section.say(
-        f"{len(lab.data.train):,} training and {len(lab.data.test):,} "
+    section.add_paragraph(
+        f"{len(workspace.data.train):,} training and {len(workspace.data.test):,} "
         f"{'validation' if study.validation else 'test'} rows. Cells are the mean ± the standard "
         "deviation over seeds; one without ± has one seed."
         + (f" The reference accuracy is {reference:g}." if reference else "")
     )
+    header = ["Method", *(f"ε = {epsilon_text(epsilon)}" for epsilon in study.epsilons)]
     for metric, title in _TABLES.items():
         if section.rows[0][metric] is not None:
-            section.parts += [page.text("h3", title), _table(section.rows, study, metric)]
-    section.show(_figure(curves, study), f"Accuracy against coverage on {name}")
+            section.add_table(header, _table(section.rows, study, metric), title)
+    section.add_figure(_figure(curves, study), f"Accuracy against coverage on {name}")
     return section
 
 
@@ -58,33 +62,30 @@ def _seeds(study: Study, method: str) -> range:
     return range((is_costly and study.costly_seeds) or study.seeds)
 
 
-def _curve(lab: Lab, study: Study, epsilon: float, method: str, seed: int) -> Curve:
+def _curve(workspace: Workspace, study: Study, epsilon: float, method: str, seed: int) -> Curve:
     choice = shared = MethodChoice(method)
     if method in ENSEMBLE_METHODS:
         shared = MethodChoice(ensemble_size=study.ensemble_size)
     elif method not in ("mcdo", *LOSS_METHODS):
         shared = MethodChoice()
-    results = lab.results(Cell(epsilon, shared, seed))
+    results = workspace.results(Cell(epsilon, shared, seed))
     names = candidates.eligible(choice, list(results), Target(target_coverage=1.0))
-    if method != "sn" or len(lab.training.loss.sn_coverages) == 1:
+    if method != "sn" or len(workspace.training.loss.sn_coverages) == 1:
         return results[names[0]].curve
     # SelectiveNet has a model for each target. Each coverage is served by the nearest.
-    targets = np.array(lab.training.loss.sn_coverages)
+    targets = np.array(workspace.training.loss.sn_coverages)
     own = [results[f"sn/sr@{target:g}"].curve for target in targets]
     nearest = np.abs(own[0].coverage - targets[:, None]).argmin(axis=0)
     return Curve(own[0].coverage, np.choose(nearest, [curve.accuracy for curve in own]))
 
 
-def _table(rows: Sequence[dict[str, Any]], study: Study, metric: str) -> str:
+def _table(rows: Sequence[dict[str, Any]], study: Study, metric: str) -> list[list[str]]:
     def cell(epsilon: float, method: str) -> str:
         values = [r[metric] for r in rows if (r["epsilon"], r["method"]) == (epsilon, method)]
         spread = f" ± {np.std(values, ddof=1):.4f}" if len(values) > 1 else ""
         return f"{np.mean(values):.4f}{spread}"
 
-    return page.table(
-        ["Method", *(f"ε = {epsilon_text(epsilon)}" for epsilon in study.epsilons)],
-        ([m, *(cell(epsilon, m) for epsilon in study.epsilons)] for m in study.methods),
-    )
+    return [[m, *(cell(epsilon, m) for epsilon in study.epsilons)] for m in study.methods]
 
 
 def _figure(curves: Curves, study: Study) -> Any:

@@ -19,7 +19,11 @@ _HELD_OUT = 0.15
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class StudyData:
-    """`fingerprint` stands for the content in the names of cached results."""
+    """A public data set, split for training and testing, with a schema found without noise.
+
+    Attributes:
+        fingerprint: Stands for the content in the names of cached results.
+    """
 
     fingerprint: str
     schema: Schema

@@ -1,4 +1,4 @@
-"""What a study runs. Light to import."""
+"""The settings of a study. Importing them loads no TensorFlow."""
 
 import dataclasses
 import math

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import tensorflow as tf
 
 from tfdpsc import files
 from tfdpsc.errors import InputError
 from tfdpsc.evaluation.metrics import Curve
+from tfdpsc.fingerprints import non_defaults
 from tfdpsc.models.build import build_network
 from tfdpsc.models.input_spec import frozen_fingerprint
 from tfdpsc.models.network import Network
@@ -22,7 +22,8 @@ from tfdpsc.privacy.randomness import Randomness
 from tfdpsc.selection import candidates
 from tfdpsc.selection.methods import registry
 from tfdpsc.selection.methods.base import Method
-from tfdpsc.selection.methods.trained_model import Member, ModelOutputs, dropout_layers
+from tfdpsc.selection.methods.trained_model import Member, dropout_layers
+from tfdpsc.selection.selector import Selector
 from tfdpsc.selection.settings import MethodChoice
 from tfdpsc.study.data import StudyData
 from tfdpsc.study.settings import Training
@@ -30,17 +31,16 @@ from tfdpsc.training import loop
 from tfdpsc.training.batches import Units
 from tfdpsc.training.checkpoints import CheckpointManager
 from tfdpsc.training.clipping.engines import RowSource
-from tfdpsc.training.features import compute_features
+from tfdpsc.training.features import compute_features, input_blocks
 
 Arrays = dict[str, np.ndarray]
 _FORMAT_VERSION = 1
-_BLOCK_VALUES = 1 << 21
 _MCDO_RATE = 0.1
 
 
 @dataclasses.dataclass(frozen=True)
 class Cell:
-    """One training, which all the methods that can do so share.
+    """One cell of a study's grid: a training, which all the methods that can do so share.
 
     Attributes:
         method: Any one of those methods.
@@ -58,7 +58,7 @@ class Cell:
 
 
 class Scored(NamedTuple):
-    """One method on the test split."""
+    """One method's score for each test row, and whether its answer there is right."""
 
     score: np.ndarray
     is_right: np.ndarray
@@ -69,8 +69,8 @@ class Scored(NamedTuple):
 
 
 @dataclasses.dataclass(eq=False)
-class Lab:
-    """One data set and one model.
+class Workspace:
+    """Trains one model on one data set under many budgets and methods, and caches the results.
 
     Attributes:
         folder: For results, and for the checkpoints of trainings that are not finished.
@@ -83,7 +83,7 @@ class Lab:
     folder: Path
     announce: Callable[[str], None]
     variant: tuple[str, Callable[[int], Network]] | None = None
-    _features: dict[str, tuple[RowSource, RowSource]] = dataclasses.field(default_factory=dict)
+    _features: dict[str, RowSource] = dataclasses.field(default_factory=dict)
 
     def results(self, cell: Cell) -> dict[str, Scored]:
         """Returns every score that the cell's training offers, by name."""
@@ -124,33 +124,25 @@ class Lab:
         ]
 
     def methods(self, cell: Cell, members: Sequence[Member]) -> dict[str, Method]:
+        """Returns the methods that the cell's training offers, by name."""
         loss, scoring = self.training.loss, self.training.scoring
         names = candidates.offered(cell.method.training, loss, cell.method.method == "mcdo")
         return {name: registry.make_method(name, members, loss, scoring) for name in names}
 
     def score(self, members: Sequence[Member], methods: Mapping[str, Method]) -> dict[str, Scored]:
-        """Scores the test split."""
+        """Scores the test split with the `Selector` that an export would hold."""
+        schema, labels = self.data.schema, self.data.labels(self.data.test)
+        found = Selector(schema, members).score(input_blocks(self.data.test, schema), methods)
+        return {name: Scored(own.score, own.top_class == labels) for name, own in found.items()}
 
-        def verdicts(evidence: list[ModelOutputs]) -> dict[str, list[tf.Tensor]]:
-            judged = {name: method(evidence) for name, method in methods.items()}
-            return {name: [v.score, tf.argmax(v.logits, axis=1)] for name, v in judged.items()}
-
-        labels = self.data.labels(self.data.test)
-        found = over_rows(members, self.features(members[0].network)[1], verdicts)
-        return {name: Scored(score, top == labels) for name, (score, top) in found.items()}
-
-    def features(self, network: Network) -> tuple[RowSource, RowSource]:
-        """Returns the training and the test features, and keeps them for the next model."""
-        key = (
-            f"{network.frozen_features.output_shape}/{frozen_fingerprint(network.frozen_features)}"
-        )
+    def _training_features(self, network: Network) -> RowSource:
+        """Returns the frozen layers' outputs, and keeps them for the next model."""
+        frozen = network.frozen_features
+        key = f"{frozen.output_shape}/{frozen_fingerprint(frozen)}"
         if key not in self._features:
             self._features.clear()
-            train, test = (
-                compute_features(network.frozen_features, records, self.data.schema, self.folder)
-                for records in (self.data.train, self.data.test)
-            )
-            self._features[key] = train, test
+            data = self.data
+            self._features[key] = compute_features(frozen, data.train, data.schema, self.folder)
         return self._features[key]
 
     @property
@@ -186,7 +178,7 @@ class Lab:
 
     def _train(self, cell: Cell, budget: Budget, index: int, is_used: np.ndarray) -> Member:
         network, labels = self._network(cell, index), self.data.labels(self.data.train)
-        features, classes = self.features(network)[0], network.num_classes
+        features, classes = self._training_features(network), network.num_classes
         checkpoints = CheckpointManager(self._path(cell) / str(index))
         loss = self.training.loss
         loop.train(
@@ -210,23 +202,8 @@ class Lab:
         return self.folder / hashlib.sha256(identity.encode()).hexdigest()[:20]
 
 
-def over_rows(members: Sequence[Member], features: RowSource, graph: Callable) -> dict:
-    """Runs a function of the members' evidence over all rows, and joins its results."""
-    function = tf.function(
-        lambda block: graph([ModelOutputs(member, block) for member in members]),
-        input_signature=[tf.TensorSpec([None, *features.shape[1:]])],
-        autograph=False,
-    )
-    count = features.shape[0]
-    size = min(256, max(1, _BLOCK_VALUES // math.prod(features.shape[1:])))
-    blocks = (np.arange(start, min(start + size, count)) for start in range(0, count, size))
-    results = [function(features[rows]) for rows in blocks]
-    return tf.nest.map_structure(lambda *parts: np.concatenate(parts), *results)
-
-
 def _given(value: object) -> object:
     """Leaves defaults out, so that results stay cached when a release adds a setting."""
     if not dataclasses.is_dataclass(value):
         return value
-    fields = (f for f in dataclasses.fields(value) if getattr(value, f.name) != f.default)
-    return {field.name: _given(getattr(value, field.name)) for field in fields}
+    return {name: _given(own) for name, own in non_defaults(value).items()}

@@ -12,11 +12,11 @@ from typing import Any
 from tensorflow.core.protobuf import saved_model_pb2
 
 from tfdpsc.models.keras_internals.operations import nodes_of
-from tfdpsc.serving.validation import graph_scan
+from tfdpsc.serving import signatures
 
 # Keras demands XLA for grouped convolutions, and the server lacks it. Validation shows whether the
 # plain kernels can do the work. The others describe the machine, or repeat a name.
-_DROPPED = (graph_scan.MUST_COMPILE, "config_proto", "debug_name")
+_DROPPED = (signatures.MUST_COMPILE, "config_proto", "debug_name")
 
 
 def rewrite(folder: Path) -> None:

@@ -23,7 +23,10 @@ _HASHES = 1 << 62
 
 
 class _Field(NamedTuple):
-    """At the end of the data all is zero or empty. A payload that is cut short has tag −1."""
+    """One field of a protobuf message.
+
+    At the end of the data all is zero or empty. A payload that is cut short has tag −1.
+    """
 
     tag: tf.Tensor
     payload: tf.Tensor

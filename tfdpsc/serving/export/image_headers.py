@@ -18,7 +18,7 @@ _PNG_KINDS = (256, 512, 1024, 2048, 4096, 2050, 4098, 259, 515, 1027, 2051, 2052
 
 
 class Header(NamedTuple):
-    """Scalar tensors. The sizes mean nothing unless `is_readable`."""
+    """What a picture's header says, as scalars. The sizes mean nothing unless `is_readable`."""
 
     is_readable: tf.Tensor
     height: tf.Tensor

@@ -14,7 +14,7 @@ from tfdpsc import files
 from tfdpsc.models.input_spec import input_spec
 from tfdpsc.selection.methods.base import Method
 from tfdpsc.selection.selector import Selector, accepts
-from tfdpsc.serving import signatures as contract
+from tfdpsc.serving import signatures
 from tfdpsc.serving.export import canonical, decode_examples, decode_images, warmup
 
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -28,20 +28,20 @@ def write_saved_model(selector: Selector, method: Method, threshold: float, fold
     """
     with _disk_errors(folder):
         save_signatures(_signatures(selector, method, threshold), folder)
-        (folder / contract.SCHEMA_PATH).parent.mkdir(exist_ok=True)
-        files.write_json(folder / contract.SCHEMA_PATH, selector.schema.to_json())
+        (folder / signatures.SCHEMA_PATH).parent.mkdir(exist_ok=True)
+        files.write_json(folder / signatures.SCHEMA_PATH, selector.schema.to_json())
         warmup.write_requests(selector.schema, folder)
 
 
-def save_signatures(signatures: dict[str, Any], folder: Path) -> None:
+def save_signatures(functions: dict[str, Any], folder: Path) -> None:
     """Saves concrete functions with what they capture, and nothing else."""
     # A module that held the Keras models would ship every weight, and would load in Python only
     # to fail in the C++ runtime.
     module = tf.Module()
-    module.kept = _captured(signatures.values())
+    module.kept = _captured(functions.values())
     # A server needs no gradients, and tracing them takes time.
     options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
-    tf.saved_model.save(module, str(folder), signatures, options)
+    tf.saved_model.save(module, str(folder), functions, options)
     canonical.rewrite(folder)
 
 
@@ -65,7 +65,7 @@ def _signatures(selector: Selector, method: Method, threshold: float) -> dict[st
         return decide(*decode_examples.parse_examples(serialized, schema.columns))
 
     def from_pictures(contents: tf.Tensor) -> dict[str, tf.Tensor]:
-        shape = contract.picture_shape(schema)
+        shape = signatures.picture_shape(schema)
         assert shape is not None
         pixels = decode_images.decode_pictures(contents, shape)
         return from_raw(tf.reshape(pixels, [-1, *schema.input_shape]))
@@ -73,14 +73,14 @@ def _signatures(selector: Selector, method: Method, threshold: float) -> dict[st
     def from_score(score: tf.Tensor) -> dict[str, tf.Tensor]:
         return {"accepted": accepts(score, threshold)}
 
-    signatures = {
-        contract.DEFAULT: traced(from_raw, spec),
-        contract.SCORE: traced(from_score, tf.TensorSpec([None], name=contract.SCORE)),
+    functions = {
+        signatures.DEFAULT: traced(from_raw, spec),
+        signatures.SCORE: traced(from_score, tf.TensorSpec([None], name=signatures.SCORE)),
     }
-    if name := contract.encoded_signature(schema):
-        function = from_examples if name == contract.EXAMPLES else from_pictures
-        signatures[name] = traced(function, tf.TensorSpec([None], tf.string, name))
-    return signatures
+    if name := signatures.encoded_signature(schema):
+        function = from_examples if name == signatures.EXAMPLES else from_pictures
+        functions[name] = traced(function, tf.TensorSpec([None], tf.string, name))
+    return functions
 
 
 def _captured(functions: Collection[Any]) -> list[Any]:

@@ -15,11 +15,11 @@ from google.protobuf import json_format
 from werkzeug import exceptions
 
 from tfdpsc.errors import InputError
-from tfdpsc.serving import signatures as contract
+from tfdpsc.serving import signatures
 from tfdpsc.serving.export import versions
 from tfdpsc.serving.server import rest
 from tfdpsc.serving.session import Session
-from tfdpsc.serving.validation.threshold_search import joined, taken
+from tfdpsc.serving.signatures import joined, taken
 
 _LOADED_VERSIONS = 4
 # A body up to this many times the limit is read to its end, so that the client sees the answer.
@@ -79,12 +79,12 @@ class Preview:
 
     def _metadata(self, name: str, version: int | None = None) -> flask.Response:
         folder = self._folders(name, version)[-1]
-        signatures = {
+        described = {
             key: json_format.MessageToDict(signature, preserving_proto_field_name=True)
             for key, signature in self._session(folder).signatures.items()
         }
         spec = {"name": name, "signature_name": "", "version": str(int(folder.name))}
-        metadata = {"signature_def": {"signature_def": signatures}}
+        metadata = {"signature_def": {"signature_def": described}}
         return _json({"model_spec": spec, "metadata": metadata})
 
     def _predict(self, name: str, version: int | None = None) -> flask.Response:
@@ -94,7 +94,7 @@ class Preview:
             self.app.logger.error("%s", error)
             raise exceptions.ServiceUnavailable("That version cannot be loaded.") from error
         request = rest.parse_request(flask.request.get_data(), session.signatures)
-        size = contract.BATCH_ROWS
+        size = signatures.BATCH_ROWS
         batches = (taken(request.inputs, slice(i, i + size)) for i in range(0, request.rows, size))
         return _json(request.response(joined([session.run(request.signature, b) for b in batches])))
 
@@ -104,9 +104,9 @@ class Preview:
             for folder in versions.list_versions(self._base)
             if {version, self._version} <= {None, int(folder.name)}
         ]
-        if name != contract.MODEL_NAME or not found:
+        if name != signatures.MODEL_NAME or not found:
             raise exceptions.NotFound(
-                f"No such model or version. GET /v1/models/{contract.MODEL_NAME} lists them."
+                f"No such model or version. GET /v1/models/{signatures.MODEL_NAME} lists them."
             )
         return found
 

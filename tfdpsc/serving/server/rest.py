@@ -11,12 +11,15 @@ import numpy as np
 import tensorflow as tf
 
 from tfdpsc.errors import InputError
-from tfdpsc.serving import signatures as contract
+from tfdpsc.serving import signatures
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class PredictRequest:
-    """A checked request. `by_row` tells `instances` from `inputs`."""
+    """A predict request that has been checked against its signature.
+
+    `by_row` tells `instances` from `inputs`.
+    """
 
     signature: str
     inputs: dict[str, np.ndarray]
@@ -39,7 +42,7 @@ class PredictRequest:
         return {key: list(rows) if self.by_row else columns}
 
 
-def parse_request(body: bytes, signatures: Mapping[str, Any]) -> PredictRequest:
+def parse_request(body: bytes, signature_defs: Mapping[str, Any]) -> PredictRequest:
     """Reads a request against the model's SignatureDefs. Raises `InputError` if it is wrong."""
     try:
         content = json.loads(body)
@@ -47,11 +50,11 @@ def parse_request(body: bytes, signatures: Mapping[str, Any]) -> PredictRequest:
         raise InputError(f"The body is not valid JSON: {error}.") from None
     if not isinstance(content, dict) or ("instances" in content) == ("inputs" in content):
         raise InputError('The body must be an object with either "instances" or "inputs".')
-    signature = content.get("signature_name") or contract.DEFAULT
-    offered = sorted(name for name, known in signatures.items() if known.inputs)
+    signature = content.get("signature_name") or signatures.DEFAULT
+    offered = sorted(name for name, known in signature_defs.items() if known.inputs)
     if signature not in offered:
         raise InputError(f"signature_name must be one of {', '.join(offered)}.")
-    specs, by_row = signatures[signature].inputs, "instances" in content
+    specs, by_row = signature_defs[signature].inputs, "instances" in content
     names = sorted(specs)
     if by_row:
         rows = [_named(row, names) for row in _rows(content["instances"], '"instances"')]
@@ -65,8 +68,8 @@ def parse_request(body: bytes, signatures: Mapping[str, Any]) -> PredictRequest:
 
 
 def _rows(value: Any, name: str) -> list[Any]:
-    if not isinstance(value, list) or not 1 <= len(value) <= contract.MOST_ROWS:
-        raise InputError(f"{name} must be a list of 1 to {contract.MOST_ROWS:,} rows.")
+    if not isinstance(value, list) or not 1 <= len(value) <= signatures.MOST_ROWS:
+        raise InputError(f"{name} must be a list of 1 to {signatures.MOST_ROWS:,} rows.")
     return value
 
 

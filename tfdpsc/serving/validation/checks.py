@@ -11,9 +11,13 @@ from tfdpsc.selection.methods.base import Method
 from tfdpsc.selection.selector import Selector
 from tfdpsc.serving import signatures, synthetic
 from tfdpsc.serving.export import warmup
+from tfdpsc.serving.signatures import Batch, joined, taken
 from tfdpsc.serving.validation import graph_scan, threshold_search
-from tfdpsc.serving.validation.isolated_session import FreshSession, RuntimeRefusal, read_meta_graph
-from tfdpsc.serving.validation.threshold_search import Batch, joined, taken
+from tfdpsc.serving.validation.isolated_session import (
+    IsolatedSession,
+    RuntimeRefusal,
+    read_meta_graph,
+)
 
 _PROBES = 24
 _TOLERANCE = 2e-3
@@ -42,22 +46,22 @@ def find_problems(
     problems += graph_scan.signature_problems(meta_graph, selector.schema)
     if problems:
         return problems
-    with FreshSession(folder, meta_graph.signature_def, library) as session:
-        trial = _Trial(session, selector, method, threshold)
+    with IsolatedSession(folder, meta_graph.signature_def, library) as session:
+        checks = _RuntimeChecks(session, selector, method, threshold)
         try:
-            for problem in trial.problems(folder):
+            for problem in checks.problems(folder):
                 problems.append(problem)
         except RuntimeRefusal as error:
             cause = " ".join(str(error).split())[:400].rstrip(".")
-            problems.append(f"The C++ runtime fails {trial.stage}: {cause}.")
+            problems.append(f"The C++ runtime fails {checks.stage}: {cause}.")
     return [*dict.fromkeys(problems), _CURE] if problems else []
 
 
-class _Trial:
+class _RuntimeChecks:
     """The checks that run the export."""
 
     def __init__(
-        self, session: FreshSession, selector: Selector, method: Method, threshold: float
+        self, session: IsolatedSession, selector: Selector, method: Method, threshold: float
     ) -> None:
         self._session, self._selector, self._method = session, selector, method
         self._schema, self._threshold = selector.schema, np.float32(threshold)

@@ -5,8 +5,8 @@ from typing import Any
 from tfdpsc.data.schema import Schema
 from tfdpsc.models.keras_internals.operations import nodes_of
 from tfdpsc.serving import signatures
+from tfdpsc.serving.signatures import MUST_COMPILE
 
-MUST_COMPILE = "_XlaMustCompile"
 _CALLBACKS = frozenset(("PyFunc", "PyFuncStateless", "EagerPyFunc"))
 
 

@@ -29,8 +29,10 @@ def read_meta_graph(folder: Path) -> Any:
     return saved.meta_graphs[0]
 
 
-class FreshSession:
-    """Starts loading at once, so that the caller can do other work meanwhile. Use it in `with`.
+class IsolatedSession:
+    """A SavedModel run by a child process that has only the C++ runtime, as a server has.
+
+    It starts loading at once, so that the caller can do other work meanwhile. Use it in `with`.
 
     Args:
         folder: A SavedModel.
@@ -56,7 +58,7 @@ class FreshSession:
             env=environment,
         )
 
-    def __enter__(self) -> "FreshSession":
+    def __enter__(self) -> "IsolatedSession":
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -1,23 +1,16 @@
 """Searches for synthetic inputs on both sides of a served model's threshold."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
-Batch = dict[str, np.ndarray]
+from tfdpsc.serving.signatures import Batch, joined, taken
+
 Serve = Callable[[Batch], Mapping[str, np.ndarray]]
 
 _CLIMBS = 10
 _POINTS = 7
 _ROUNDS = 7  # Each narrows the gap eightfold, so together they reach float32's last digits.
-
-
-def joined(batches: Sequence[Mapping[str, np.ndarray]]) -> Batch:
-    return {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
-
-
-def taken(batch: Mapping[str, np.ndarray], rows: Sequence[int] | slice) -> Batch:
-    return {name: values[rows] for name, values in batch.items()}
 
 
 def crossing(serve: Serve, probes: Batch, answers: Mapping[str, np.ndarray]) -> Batch | None:

@@ -1,1 +1,1 @@
-"""The side experiments. Each module has `run(lab, study) -> Section`."""
+"""The side experiments. Each module has `run(workspace, study) -> Section`."""

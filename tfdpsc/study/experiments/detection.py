@@ -7,9 +7,10 @@ from sklearn.metrics import roc_auc_score
 from tfdpsc.data.source import Source, read_for_prediction
 from tfdpsc.evaluation import plots
 from tfdpsc.models.network import Network
+from tfdpsc.selection.selector import Selector
 from tfdpsc.study.report import Section
 from tfdpsc.study.settings import Study
-from tfdpsc.study.workspace import Arrays, Cell, Lab, over_rows
+from tfdpsc.study.workspace import Arrays, Cell, Workspace
 
 _ROWS = 1000
 _BLOCK = 50
@@ -18,15 +19,15 @@ _PGD_STEPS = 10
 _METHODS = ("sr", "sctd", "sctd_soft")
 
 
-def run(lab: Lab, study: Study) -> Section:
+def run(workspace: Workspace, study: Study) -> Section:
     section, cell = Section("Detection"), Cell(study.experiment_epsilon)
-    if lab.data.schema.kind == "table":
-        section.say("This experiment perturbs arrays, so it does not apply to a table.")
+    if workspace.data.schema.kind == "table":
+        section.add_paragraph("This experiment perturbs arrays, so it does not apply to a table.")
         return section
     key = ("detection", str(cell), study.ood_data and Source(study.ood_data).fingerprint())
-    found = lab.cached(key, lambda: _measure(lab, cell, study.ood_data))
+    found = workspace.cached(key, lambda: _measure(workspace, cell, study.ood_data))
     kinds = [kind for kind in ("foreign", "noise", "PGD") if f"{kind}/sr" in found]
-    section.say(
+    section.add_paragraph(
         f"Up to {_ROWS:,} test inputs at ε = {cell.epsilon:g}, against as many of each other kind. "
         f"PGD takes {_PGD_STEPS} steps on the final network, within 2/255 of the inputs' range. It "
         f"takes accuracy from {found['accuracy'][0]:.3f} to {found['accuracy'][1]:.3f}. An AUROC "
@@ -38,35 +39,34 @@ def run(lab: Lab, study: Study) -> Section:
             usual, odd = found[f"test/{method}"], found[f"{kind}/{method}"]
             auroc = roc_auc_score(np.arange(len(usual) + len(odd)) >= len(usual), [*usual, *odd])
             rows.append({"variant": kind, "method": method, "auroc": float(auroc)})
-    section.tabulate(rows)
+    section.add_results(rows)
     groups = {
         f"{method}: {kind}": {"test": found[f"test/{method}"], kind: found[f"{kind}/{method}"]}
         for kind in kinds
         for method in _METHODS[:2]
     }
-    section.show(plots.histograms_figure(groups, {}), "Scores of ordinary and odd inputs")
+    section.add_figure(plots.histograms_figure(groups, {}), "Scores of ordinary and odd inputs")
     return section
 
 
-def _measure(lab: Lab, cell: Cell, ood_data: str | None) -> Arrays:
-    members, schema = lab.members(cell), lab.data.schema
-    network, methods = members[0].network, lab.methods(cell, members)
-    test = lab.data.test.take(_spread(len(lab.data.test)))
-    x, labels = np.asarray(schema.model_inputs(test)), lab.data.labels(test)
+def _measure(workspace: Workspace, cell: Cell, ood_data: str | None) -> Arrays:
+    members, schema = workspace.members(cell), workspace.data.schema
+    network, methods = members[0].network, workspace.methods(cell, members)
+    test = workspace.data.test.take(_spread(len(workspace.data.test)))
+    x, labels = np.asarray(schema.model_inputs(test)), workspace.data.labels(test)
     noise = np.random.default_rng(0).uniform(x.min(), x.max(), x.shape).astype(np.float32)
     inputs = {"test": x, "noise": noise, "PGD": perturbed(network, x, labels)}
     if ood_data is not None:
-        foreign = read_for_prediction(ood_data, schema, lab.folder)
+        foreign = read_for_prediction(ood_data, schema, workspace.folder)
         inputs["foreign"] = np.asarray(schema.model_inputs(foreign.take(_spread(len(foreign)))))
 
-    def verdicts(evidence: list) -> dict[str, tf.Tensor]:
-        top_class = tf.argmax(evidence[0].logits, axis=1)
-        return {"top": top_class, **{name: methods[name](evidence).score for name in _METHODS}}
-
+    selector = Selector(schema, members)
     found: Arrays = {}
     for kind, values in inputs.items():
-        features = network.frozen_features.predict(values, batch_size=_BLOCK, verbose=0)
-        found |= {f"{kind}/{n}": v for n, v in over_rows(members, features, verdicts).items()}
+        blocks = (values[start : start + _BLOCK] for start in range(0, len(values), _BLOCK))
+        scores = selector.score(blocks, {name: methods[name] for name in _METHODS})
+        found |= {f"{kind}/{name}": own.score for name, own in scores.items()}
+        found[f"{kind}/top"] = scores["sr"].top_class
     accuracies = [np.mean(found[f"{kind}/top"] == labels) for kind in ("test", "PGD")]
     return {**found, "accuracy": np.array(accuracies)}
 

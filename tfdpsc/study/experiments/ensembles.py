@@ -6,10 +6,10 @@ from tfdpsc.privacy.settings import ENSEMBLE_MODES
 from tfdpsc.selection.settings import MethodChoice
 from tfdpsc.study.report import Section
 from tfdpsc.study.settings import Study
-from tfdpsc.study.workspace import Cell, Lab
+from tfdpsc.study.workspace import Cell, Workspace
 
 
-def run(lab: Lab, study: Study) -> Section:
+def run(workspace: Workspace, study: Study) -> Section:
     rows = []
     for epsilon in [e for e in study.epsilons if e < math.inf] or [study.experiment_epsilon]:
         cells = {"one model": (MethodChoice(), "sr")} | {
@@ -17,9 +17,9 @@ def run(lab: Lab, study: Study) -> Section:
             for mode in ENSEMBLE_MODES
         }
         for variant, (choice, method) in cells.items():
-            metrics = lab.results(Cell(epsilon, choice))[method].curve.metrics()
+            metrics = workspace.results(Cell(epsilon, choice))[method].curve.metrics()
             rows.append({"epsilon": epsilon, "variant": variant, "method": method, **metrics})
     section = Section("Composed against partitioned ensembles")
-    section.say(f"{study.ensemble_size} members. Each row has the same total ε.")
-    section.tabulate(rows)
+    section.add_paragraph(f"{study.ensemble_size} members. Each row has the same total ε.")
+    section.add_results(rows)
     return section

@@ -4,17 +4,17 @@ import numpy as np
 
 from tfdpsc.study.report import Section, epsilon_text, panels
 from tfdpsc.study.settings import Study
-from tfdpsc.study.workspace import Cell, Lab
+from tfdpsc.study.workspace import Cell, Workspace
 
 _KEPT = (0.5, 0.25, 0.1, 0.01)
 _COVERAGE = 0.8
 
 
-def run(lab: Lab, study: Study) -> Section:
-    is_rare, rows = lab.data.labels(lab.data.test) == 0, []
+def run(workspace: Workspace, study: Study) -> Section:
+    is_rare, rows = workspace.data.labels(workspace.data.test) == 0, []
     for epsilon in study.epsilons:
         for kept in _KEPT:
-            score, is_right = lab.results(Cell(epsilon, first_class_kept=kept))["sr"]
+            score, is_right = workspace.results(Cell(epsilon, first_class_kept=kept))["sr"]
             accepted = score <= np.quantile(score, _COVERAGE)
             rows.append(
                 {
@@ -32,11 +32,11 @@ def run(lab: Lab, study: Study) -> Section:
             axes.plot(_KEPT, values, "o-", label=f"ε = {epsilon_text(epsilon)}")
     grid[0].set_ylabel("Share of the class's test rows")
     grid[0].legend()
-    section = Section("Class imbalance")
-    section.say(
-        f"Only a share of the training rows of the class “{lab.data.schema.classes[0]}” is kept. "
+    section, rare = Section("Class imbalance"), workspace.data.schema.classes[0]
+    section.add_paragraph(
+        f"Only a share of the training rows of the class “{rare}” is kept. "
         f"SR accepts {_COVERAGE:.0%} of all test rows."
     )
-    section.show(figure, "Errors on a rare class")
-    section.tabulate(rows)
+    section.add_figure(figure, "Errors on a rare class")
+    section.add_results(rows)
     return section

@@ -12,24 +12,30 @@ from tfdpsc.models.keras_internals.seeding import seeded
 from tfdpsc.models.layers.standardize import Standardize
 from tfdpsc.models.network import Network
 from tfdpsc.models.settings import ModelChoice, image_shape
-from tfdpsc.study.workspace import Lab
+from tfdpsc.study.workspace import Workspace
 
 _EPOCHS = 8  # Unless the study sets a length. Enough to rank the variants.
 
 
-def varied(lab: Lab, activation: str, width: int) -> Lab:
-    """Returns a lab for the network with `width` first filters, or 8 × `width` hidden units."""
+def varied(workspace: Workspace, activation: str, width: int) -> Workspace:
+    """Returns a workspace for a network of `width` first filters, or 8 × `width` hidden units."""
 
     def build(seed: int) -> Network:
         with seeded(seed):
-            model = _model(lab.data.schema, activation, width)
-        return network_from_model(model, lab.data.schema, ModelChoice())
+            model = _model(workspace.data.schema, activation, width)
+        return network_from_model(model, workspace.data.schema, ModelChoice())
 
-    privacy = lab.training.privacy
+    privacy = workspace.training.privacy
     if privacy.epochs is None and privacy.steps is None:
         privacy = dataclasses.replace(privacy, epochs=_EPOCHS)
-    training = dataclasses.replace(lab.training, privacy=privacy)
-    return Lab(lab.data, training, lab.folder, lab.announce, (f"{activation} {width}", build))
+    training = dataclasses.replace(workspace.training, privacy=privacy)
+    return Workspace(
+        workspace.data,
+        training,
+        workspace.folder,
+        workspace.announce,
+        (f"{activation} {width}", build),
+    )
 
 
 def _model(schema: Schema, activation: str, width: int) -> keras.Model:

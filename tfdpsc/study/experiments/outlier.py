@@ -12,7 +12,7 @@ from tfdpsc.privacy.settings import PrivacySettings
 from tfdpsc.study.data import StudyData
 from tfdpsc.study.report import Section, epsilon_text, panels
 from tfdpsc.study.settings import Study, Training
-from tfdpsc.study.workspace import Arrays, Cell, Lab
+from tfdpsc.study.workspace import Arrays, Cell, Workspace
 from tfdpsc.training.settings import TrainingSettings
 
 _TRAINING = Training(
@@ -22,13 +22,15 @@ _TRAINING = Training(
 )
 
 
-def run(lab: Lab, study: Study) -> Section:
+def run(workspace: Workspace, study: Study) -> Section:
     generator = np.random.default_rng(0)
     x = generator.normal(size=(1001, 2)).astype(np.float32)
     x[-1] = (10, 0) + 0.1 * x[-1]
     dataset = dataset_from_memory(x, np.arange(1001) // 1000, classes=("cloud", "outlier"))
     data = StudyData.of(dataclasses.replace(dataset, test=dataset.train), "outlier")
-    own = Lab(data, _TRAINING, lab.folder, lambda text: lab.announce(f"outlier, {text}"))
+    own = Workspace(
+        data, _TRAINING, workspace.folder, lambda text: workspace.announce(f"outlier, {text}")
+    )
 
     section, rows = Section("One outlier"), []
     figure, grid = panels([f"ε = {epsilon_text(epsilon)}" for epsilon in study.epsilons])
@@ -51,11 +53,11 @@ def run(lab: Lab, study: Study) -> Section:
         own_class = float(special.expit(x[-1] @ line["slope"] + line["offset"]))
         rows.append({"epsilon": epsilon, "outlier_probability": own_class})
     figure.colorbar(shading, ax=grid, label="Probability of the outlier's class")
-    section.say(
+    section.add_paragraph(
         "1,000 points from N(0, I), and one of another class near (10, 0). The green line is the "
         "decision boundary, where it is in view. Below 0.5 the outlier is classified wrongly. "
         "Under privacy one point cannot steer the boundary, so it differs from run to run."
     )
-    section.show(figure, "Decision boundaries around one outlier")
-    section.tabulate(rows)
+    section.add_figure(figure, "Decision boundaries around one outlier")
+    section.add_results(rows)
     return section
