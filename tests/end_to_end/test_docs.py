@@ -1,5 +1,6 @@
-"""The README's and the tutorial's commands, as they are written."""
+"""The manual's commands and Python blocks, as they are written."""
 
+import ast
 import os
 import re
 import runpy
@@ -12,6 +13,7 @@ from pathlib import Path
 
 import pytest
 
+import tfdpsc
 from tests.support import read, spends
 from tfdpsc.launch.main import main
 
@@ -71,6 +73,24 @@ def test_the_readme(tmp_path, monkeypatch):
     assert read("out/privacy.json")["privacy"]["epsilon"] <= 3
     exec(blocks("README.md", "python")[0], {})
     assert Path("serving/1/saved_model.pb").is_file()
+
+
+def test_the_python_page_runs_and_uses_every_public_name(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    story, names = ast.parse("\n".join(blocks("docs/python.md", "python"))), {}
+    exec(compile(story, "docs/python.md", "exec"), names)
+    printed = capsys.readouterr().out
+    assert "no threshold yet" in printed and "cannot be certified" in printed
+    assert Path("serving/1/saved_model.pb").is_file()
+
+    used = {ast.unparse(node) for node in ast.walk(story) if isinstance(node, ast.Attribute)}
+    public = {
+        f"{owner}.{name}"
+        for owner in ("tfdpsc", "classifier", "committee", "answers")
+        for name in dir(names[owner])
+        if not name.startswith("_")
+    }
+    assert {f"tfdpsc.{name}" for name in tfdpsc.__all__} < public <= used, public - used
 
 
 def test_the_flag_reference_is_current():
