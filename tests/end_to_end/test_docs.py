@@ -50,6 +50,7 @@ def follow(block):
     return printed
 
 
+@pytest.mark.slow
 def test_the_tutorial(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     Path("examples").symlink_to(ROOT / "examples")
@@ -63,6 +64,7 @@ def test_the_tutorial(tmp_path, monkeypatch, capsys):
     assert len(Path("answers.csv").read_text().splitlines()) == 20_001
 
 
+@pytest.mark.slow
 def test_the_readme(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     setup, *others = blocks("README.md", "sh")

@@ -16,6 +16,7 @@ def example(name, *arguments):
     runpy.run_path(str(script))["main"](*map(str, arguments))
 
 
+@pytest.mark.slow
 def test_table(tmp_path):
     x, y = blobs(6000, spread=4.0)
     table = pd.DataFrame(x[:, :3], columns=[*"abc"]).assign(outcome=np.array([*"pqr"])[y])
@@ -38,6 +39,7 @@ def test_image_folder(tmp_path, capfd):
     assert capfd.readouterr().out.count(".png") == 200
 
 
+@pytest.mark.slow
 def test_own_model(tmp_path):
     example("own_model", tmp_path)
     assert read(tmp_path / "serving/1/assets.extra/privacy.json")["privacy"]["epsilon"] <= 3

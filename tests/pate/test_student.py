@@ -68,6 +68,7 @@ def test_private_rows_are_not_taken_as_public(flags, tmp_path, capsys):
     assert spends(tmp_path) == []
 
 
+@pytest.mark.slow
 def test_a_table_with_any_estimator(tmp_path):
     x, y = blobs(5000)
     table = pd.DataFrame({"a": x[:, 0], "b": x[:, 1], "c": x[:, 2], "kind": np.array([*"pqr"])[y]})

@@ -13,7 +13,7 @@ from tfdpsc.models.settings import ModelChoice
 from tfdpsc.selection.methods import registry
 from tfdpsc.selection.methods.base import Method
 from tfdpsc.selection.methods.trained_model import Member
-from tfdpsc.selection.selector import Selector
+from tfdpsc.selection.selector import Scores, Selector
 from tfdpsc.selection.settings import LossSettings, ScoreSettings
 from tfdpsc.serving.export import saved_model
 from tfdpsc.serving.validation import checks
@@ -39,6 +39,7 @@ class Export:
     selector: Selector
     method: Method
     threshold: float
+    scores: Scores  # Offline, of `synthetic_inputs(10)`.
 
     def problems(self, library=None):
         parts = (self.folder, self.selector, self.method, self.threshold)
@@ -72,10 +73,10 @@ def exported(folder, schema, model, name="sr", **scoring):
     members = [member(schema, model, i, extra) for i in range(2 if name.startswith("de") else 1)]
     selector = Selector(schema, members)
     method = registry.make_method(name, members, LossSettings(), ScoreSettings(**scoring))
-    scores = selector.score([schema.synthetic_inputs(10)], {"": method})[""].score
-    threshold = float(np.median(scores))
+    scores = selector.score([schema.synthetic_inputs(10)], {"": method})[""]
+    threshold = float(np.median(scores.score))
     saved_model.write_saved_model(selector, method, threshold, folder)
-    return Export(folder, selector, method, threshold)
+    return Export(folder, selector, method, threshold, scores)
 
 
 def with_lookup_table():

@@ -1,8 +1,10 @@
 """`tfdpsc serve` and `tfdpsc thin`, on one short run without privacy."""
 
+import concurrent.futures
 import contextlib
 import os
 import re
+import signal
 import socket
 import subprocess
 import sys
@@ -13,6 +15,9 @@ import pytest
 from tests.serving.client import MODEL, call
 from tests.support import read, save_blobs, tfdpsc
 from tfdpsc import files
+from tfdpsc.serving.server.preview import Preview
+
+pytestmark = pytest.mark.xdist_group("serve")
 
 
 @pytest.fixture(scope="module")
@@ -63,11 +68,30 @@ def serving(run, until, *flags):
             process.kill()
 
 
-def test_the_preview_keeps_to_loopback_and_says_what_it_is(run, fake_model_server):
+def test_the_preview_keeps_to_loopback_and_says_what_it_is(
+    run, fake_model_server, monkeypatch, capfd
+):
+    """It runs here, which saves importing TensorFlow. The tutorial's test starts a process."""
     fake_model_server("exit 1")
-    with serving(run, "Ctrl-C", "--server=preview") as printed:
-        port = int(re.search(r"Preview server at http://127\.0\.0\.1:(\d+)", printed)[1])
-        _, answer = call(port, f"{MODEL}:predict", {"instances": [[0, 9, 0, 0, 0, 0]]})
+    listen, asked = Preview.listen, []
+
+    def ask_and_stop(port):
+        try:
+            return port, call(port, f"{MODEL}:predict", {"instances": [[0, 9, 0, 0, 0, 0]]})[1]
+        finally:
+            if signal.getsignal(signal.SIGTERM) is signal.default_int_handler:  # Still serving.
+                signal.pthread_kill(threading.main_thread().ident, signal.SIGTERM)
+
+    def listening(*arguments):
+        server = listen(*arguments)
+        asked.append(client.submit(ask_and_stop, int(server.effective_port)))
+        return server
+
+    monkeypatch.setattr(Preview, "listen", listening)
+    with concurrent.futures.ThreadPoolExecutor(1) as client:
+        assert tfdpsc("serve", output_dir=run, port=0, server="preview") == 0
+    (port, answer), printed = asked[0].result(), "".join(capfd.readouterr())
+    assert f"Preview server at http://127.0.0.1:{port}/" in printed
     assert "Version 1: NOT PRIVATE" in printed and "WARNING" not in printed
     assert len(answer["predictions"][0]["probabilities"]) == 3
 

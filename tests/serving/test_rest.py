@@ -18,6 +18,8 @@ from tfdpsc.serving.export import versions
 from tfdpsc.serving.server import model_server
 from tfdpsc.serving.server.preview import Preview
 
+pytestmark = pytest.mark.xdist_group("exports")
+
 MOST_BYTES = 1 << 20
 VERSIONS = ("images", "table", "sr")
 PREDICT, TABLE_PREDICT = f"{MODEL}:predict", f"{MODEL}/versions/2:predict"

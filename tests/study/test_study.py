@@ -1,14 +1,20 @@
 """`tfdpsc study` on small data."""
 
 import csv
+import types
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from tests.support import blobs, tfdpsc
-from tfdpsc.study.settings import EXPERIMENTS
+from tfdpsc.models.settings import ModelChoice
+from tfdpsc.privacy.settings import PrivacySettings
+from tfdpsc.selection.settings import MethodChoice
+from tfdpsc.study.settings import EXPERIMENTS, Training
+from tfdpsc.study.workspace import Cell, Workspace
 from tfdpsc.training import loop
+from tfdpsc.training.settings import TrainingSettings
 
 STUDIES = Path(__file__).parents[2] / "studies"
 
@@ -61,6 +67,24 @@ def test_methods_share_training_and_an_interrupted_study_carries_on(
     assert " ± 0." in page and "Coverage at the same method" in page
 
 
+@pytest.mark.parametrize(
+    ("cell", "name"),
+    [
+        (Cell(3.0), "75ebfe63d2340719fff2"),
+        (Cell(1.0, MethodChoice(ensemble_size=2), 1), "9449d810ac2280a0a37f"),
+    ],
+)
+def test_results_that_the_first_release_cached_are_read(cell, name, tmp_path):
+    """The names are those that its code gave these settings."""
+    settings = ModelChoice("mlp"), PrivacySettings(steps=30), TrainingSettings(num_checkpoints=4)
+    data = types.SimpleNamespace(fingerprint="data")
+    np.savez(tmp_path / f"{name}.npz", format_version=1, sr=[[0.25, 0.5], [1, 0]])
+    score, is_right = Workspace(data, Training(*settings), tmp_path, pytest.fail).results(cell)[
+        "sr"
+    ]
+    assert (score.tolist(), is_right.tolist()) == ([0.25, 0.5], [True, False])
+
+
 @pytest.mark.slow
 def test_every_side_experiment(tmp_path, drawn_figures):
     np.savez(tmp_path / "far.npz", x=np.zeros((30, 8, 8, 1), np.float32))
@@ -76,14 +100,8 @@ def test_every_side_experiment(tmp_path, drawn_figures):
     assert len(aurocs) == 9 and aurocs["foreign", "sr"] > 0.8
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        *(pytest.param(n, marks=pytest.mark.slow) for n in ("paper", "non_private")),
-        "cpu",
-        "long_cnn",
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["paper", "non_private", "cpu", "long_cnn"])
 def test_the_shipped_flag_files_run_for_a_few_steps(name, tmp_path, trainings):
     (x, y), side = blobs(24), 16 if name == "cpu" else 4
     pictures = np.broadcast_to((x[:, :1, None, None] * 20 + 100), (24, side, side, 1)).astype(

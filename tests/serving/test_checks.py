@@ -1,5 +1,6 @@
 """Each gate refuses an export that is broken in its way."""
 
+import contextlib
 import dataclasses
 import shutil
 
@@ -13,7 +14,42 @@ from tfdpsc.errors import UnmetError
 from tfdpsc.selection import selector as selector_module
 from tfdpsc.serving import signatures
 from tfdpsc.serving.export import decode_examples, saved_model
-from tfdpsc.serving.validation import threshold_search
+from tfdpsc.serving.validation import c_api, checks, isolated_session, threshold_search
+
+pytestmark = pytest.mark.xdist_group("exports")
+
+
+class SessionInThisProcess(contextlib.AbstractContextManager):
+    """The same C++ loader, without the time that a new process takes to link it."""
+
+    def __init__(self, folder, signatures, library):
+        self.signatures, self._folder = signatures, str(folder)
+
+    def __exit__(self, *_):
+        pass
+
+    def wait_until_loaded(self):
+        self._session = c_api._Session(str(isolated_session._installed_library()), self._folder)
+
+    def run(self, signature, inputs):
+        known = self.signatures[signature]
+        feeds = {known.inputs[name].name: values for name, values in inputs.items()}
+        try:
+            outputs = self._session.run(feeds, [tensor.name for tensor in known.outputs.values()])
+        except RuntimeError as error:
+            raise isolated_session.RuntimeRefusal(error) from error
+        return dict(zip(known.outputs, outputs, strict=True))
+
+
+@pytest.fixture(autouse=True)
+def no_new_process(request, monkeypatch):
+    if "new_process" not in request.fixturenames:
+        monkeypatch.setattr(checks, "IsolatedSession", SessionInThisProcess)
+
+
+@pytest.fixture
+def new_process():
+    """For the tests of how the child process reports a failure."""
 
 
 @pytest.fixture
@@ -133,7 +169,7 @@ def test_the_search_finds_a_side_that_no_probe_is_on():
     np.testing.assert_allclose(near["score"], threshold, atol=0.03)
 
 
-def test_a_row_that_fails_its_batch(altered):
+def test_a_row_that_fails_its_batch(altered, new_process):
     assert "fails a whole batch" in altered(before=lambda x: tf.debugging.check_numerics(x, "x"))
 
 
@@ -153,7 +189,6 @@ def test_an_encoded_signature_that_reads_other_values(export_of, rewritten, monk
     ("path", "words"),
     [
         ("saved_model.pb", "no readable saved_model.pb"),
-        ("variables/variables.data-00000-of-00001", "fails to load the export"),
         (signatures.WARMUP_PATH, "warm-up requests are missing or damaged"),
     ],
 )
@@ -162,6 +197,16 @@ def test_a_file_that_is_cut_short(copy, path, words):
     assert words in copy.problems()
 
 
-def test_a_checker_that_dies_gives_no_verdict(copy, tmp_path):
+def test_variables_that_are_cut_short(copy, new_process):
+    path = copy.folder / "variables/variables.data-00000-of-00001"
+    path.write_bytes(path.read_bytes()[:30])
+    assert "fails to load the export" in copy.problems()
+
+
+def test_a_good_export_passes(copy):
+    assert copy.problems() == ""
+
+
+def test_a_checker_that_dies_gives_no_verdict(copy, tmp_path, new_process):
     with pytest.raises(UnmetError, match=r"ended with status 1.*absent\.so"):
         copy.problems(tmp_path / "absent.so")

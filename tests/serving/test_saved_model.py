@@ -17,6 +17,8 @@ from tfdpsc.serving.export import saved_model
 from tfdpsc.serving.session import Session
 from tfdpsc.training.checkpoints import Checkpoint
 
+pytestmark = pytest.mark.xdist_group("exports")
+
 MLP_WEIGHTS = 6 * 128 + 128 + 128 * 3 + 3
 
 
@@ -28,7 +30,7 @@ def stored_values(folder):
 @pytest.mark.parametrize("name", METHODS)
 def test_every_method_decides_as_offline_and_rejects_rows_that_are_not_finite(export_of, name):
     made, inputs = export_of(name), VECTORS.synthetic_inputs(10)
-    offline = made.offline(inputs)
+    offline = made.scores
     broken = np.zeros((3, 6), np.float32)
     broken[:, 2] = [np.nan, np.inf, -np.inf]
     served = Session(made.folder).run(signatures.DEFAULT, {"inputs": np.vstack([inputs, broken])})

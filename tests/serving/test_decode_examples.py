@@ -6,6 +6,8 @@ from tests.serving.exports import TABLE
 from tfdpsc.serving.export import decode_examples, saved_model
 from tfdpsc.serving.session import Session
 
+pytestmark = pytest.mark.xdist_group("exports")
+
 
 @pytest.fixture(scope="module")
 def parse():
