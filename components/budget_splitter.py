@@ -1,43 +1,32 @@
 """Turns one (ε, δ) into a plan for each member and the noise of each release."""
 
 import dataclasses
-from typing import Annotated, Any
+from typing import Any
 
-from tfdpsc.components.example_gen import nominal_size
-from tfdpsc.components.orchestration.artifact import Artifact
-from tfdpsc.components.orchestration.component import Component, Input, Job, Properties, Takes
+from tfdpsc.components.artifacts.examples import Examples
+from tfdpsc.components.artifacts.training import PlannedBudget
+from tfdpsc.components.orchestration.component import Component, Input, Job, Properties
 from tfdpsc.data.discovery.noisy_schema import wanted_noise_multiplier
-from tfdpsc.data.records import Declared
 from tfdpsc.privacy import moments
 from tfdpsc.privacy.planning.budget import Budget, split_budget
 from tfdpsc.privacy.planning.tuning import plan_search
 from tfdpsc.privacy.settings import PrivacySettings, SearchSpace
 
 
-def budget_of(artifact: Artifact) -> Budget:
-    return Budget.from_json(artifact["budget"])
-
-
-def declared_of(examples: Artifact, classes: tuple[str, ...] | None) -> Declared:
-    """Returns what is public about the data, with the classes that the model fixes."""
-    declared = Declared.from_json(examples["declared"])
-    return dataclasses.replace(declared, classes=classes or declared.classes)
-
-
-def discovery_noise_of(examples: Artifact, classes: tuple[str, ...] | None) -> float | None:
+def discovery_noise(examples: Examples, classes: tuple[str, ...] | None) -> float | None:
     """Returns the σ that schema discovery asks for, if anything is undeclared."""
-    declared, units = declared_of(examples, classes), nominal_size(examples, "train")
+    declared, units = examples.declared(classes), examples.nominal_size("train")
     return wanted_noise_multiplier(declared, units) if declared.needs_discovery else None
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class BudgetSplitter(Component):
-    """Reads N and the nominal fractions, and no record. See `privacy.budget.split_budget`."""
+    """Plans the whole model's noise. It reads N and the nominal fractions, and no record."""
 
-    OUTPUTS = {"budget": "Budget"}
+    OUTPUTS = {"budget": PlannedBudget}
     ACTIVITY = "Calibrating the noise"
 
-    examples: Annotated[Input, Takes("Examples")]
+    examples: Input[Examples]
     privacy: PrivacySettings
     family: str = "imported"
     members: int = 1
@@ -48,10 +37,10 @@ class BudgetSplitter(Component):
     features_to_adapt: int = 0
 
     def run(self, job: Job) -> Properties:
-        examples = job.artifact(self.examples)
-        noise, share = discovery_noise_of(examples, self.classes), 0.0
+        examples = job.get(self.examples)
+        noise, share = discovery_noise(examples, self.classes), 0.0
         if self.features_to_adapt:
-            units = nominal_size(examples, "train")
+            units = examples.nominal_size("train")
             own = moments.wanted_noise_multiplier(self.features_to_adapt, units)
             # Gaussian releases compose by adding 1/σ². Neither may crowd the other out.
             share = min(max(noise**2 / (noise**2 + own**2), 0.3), 0.7) if noise else 1.0
@@ -63,7 +52,7 @@ class BudgetSplitter(Component):
             "discovery_noise": noise,
         }
         if self.space is not None:
-            budget = plan_search(self.privacy, self.space, **data)
+            budget: Budget = plan_search(self.privacy, self.space, **data)
         else:
             budget = split_budget(
                 self.privacy,

@@ -1,82 +1,75 @@
 """Reads the calibration scores once, into the noisy release that all later choices use."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Annotated, Any
 
-from tfdpsc import files
-from tfdpsc.components.budget_splitter import budget_of
-from tfdpsc.components.example_gen import part_of, randomness_for
-from tfdpsc.components.held_out import calibration_rows
-from tfdpsc.components.orchestration.artifact import Artifact
+from tfdpsc.components.artifacts.examples import Examples
+from tfdpsc.components.artifacts.selection import CalibrationRelease, Scores
+from tfdpsc.components.artifacts.training import PlannedBudget
 from tfdpsc.components.orchestration.component import (
     UNCACHED,
     Component,
+    Get,
     Input,
     Job,
     Properties,
-    Takes,
 )
-from tfdpsc.components.scorer import scores_of
+from tfdpsc.privacy.charge import Reason, free
 from tfdpsc.privacy.events import Gaussian, Spend
-from tfdpsc.privacy.histograms import GaussianBudget
 from tfdpsc.selection.calibration import noisy_counts
 
 
-def tallies_of(artifact: Artifact) -> dict[str, noisy_counts.NoisyCounts]:
-    stored = files.read_json(artifact.path / "release.json")["tallies"]
-    return {name: noisy_counts.NoisyCounts.from_json(tally) for name, tally in stored.items()}
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Calibrator(Component):
-    """The `favoured` score gets the least noise. Another favourite later reuses this release."""
+    """Releases noisy counts of right and wrong answers for every score, as one Gaussian mechanism.
 
-    OUTPUTS = {"release": "CalibrationRelease"}
+    Attributes:
+        favoured: The score that gets the least noise. Another favourite later reuses this release.
+        public: Whether the records come from a file that was declared public.
+    """
+
+    OUTPUTS = {"release": CalibrationRelease}
     ACTIVITY = "Calibrating"
 
-    examples: Annotated[Input, Takes("Examples")]
-    scores: Annotated[Input, Takes("Scores")]
-    budget: Annotated[Input, Takes("Budget")]
+    examples: Input[Examples]
+    scores: Input[Scores]
+    budget: Input[PlannedBudget]
     favoured: Annotated[str, UNCACHED]
     public: bool = False
 
-    def spend(self, artifact: Callable[[Input], Artifact]) -> Spend | None:
-        if self.public:
-            return None
-        budget = budget_of(artifact(self.budget))
-        part = part_of(artifact(self.examples), "calibration")
-        return Spend("calibration", budget.charge_for(budget.calibration), part)
+    def spend(self, get: Get) -> Spend | None:
+        budget, part = get(self.budget).budget, get(self.examples).part("calibration")
+        return None if self.public else budget.spend("calibration", budget.calibration, part)
 
     def run(self, job: Job) -> Properties:
-        examples, scores = job.artifact(self.examples), job.artifact(self.scores)
-        budget = budget_of(job.artifact(self.budget))
-        randomness = randomness_for(budget.insecure_seed, "calibration")
-        allowed = GaussianBudget.of(
-            Gaussian(0.0) if self.public else budget.calibration, randomness
+        examples, scores, budget = (
+            job.get(self.examples),
+            job.get(self.scores),
+            job.get(self.budget).budget,
         )
-
-        def tally_all() -> dict[str, Any]:
-            _, results = scores_of(scores)
-            tallies = {
-                name: noisy_counts.release_tally(
-                    *results[name], scores["bounds"][name], allowed, share, randomness
-                ).to_json()
-                for name, share in noisy_counts.shares(list(results), self.favoured).items()
-            }
-            return {"tallies": tallies}
-
-        path, facts = job.folders["release"] / "release.json", list(examples["public_facts"])
+        facts = list(examples["public_facts"])
         if self.public:
-            files.write_json(path, tally_all(), files.OWNER_ONLY)
+            charge = free(Gaussian(0.0), Reason.PUBLIC_DATA)
             facts.append(
                 "the calibration split, from a file of its own: its records have NO protection"
             )
         else:
-            job.release_once(path, tally_all)
+            charge = job.begin(budget.calibration, budget.insecure_seed, "calibration")
+
+        def count_all() -> dict[str, Any]:
+            (_, results), whole = scores.read(), charge.histograms()
+            counts = {
+                name: noisy_counts.release_counts(
+                    *results[name], scores["bounds"][name], whole, share, charge.randomness
+                ).to_json()
+                for name, share in noisy_counts.shares(list(results), self.favoured).items()
+            }
+            return {"tallies": counts}
+
+        charge.release_once(job.folders["release"] / "release.json", count_all)
         properties = {
             "names": list(scores["bounds"]),
-            "nominal_rows": calibration_rows(examples),
+            "nominal_rows": examples.nominal_size("calibration"),
             "public_facts": facts,
         }
         return {"release": properties}

@@ -1,35 +1,41 @@
 """Measures the model on the test split for its owner, and blesses it against the user's limits."""
 
 import dataclasses
-from typing import Annotated
 
-from tfdpsc.components.orchestration.artifact import bless
-from tfdpsc.components.orchestration.component import Component, Input, Job, Properties, Takes
-from tfdpsc.components.schema_gen import schema_of
-from tfdpsc.components.scorer import scores_of
-from tfdpsc.components.thresholder import decision_of
+from tfdpsc.components.artifacts.selection import (
+    ChosenRule,
+    Evaluation,
+    ModelBlessing,
+    Scores,
+    bless,
+)
+from tfdpsc.components.artifacts.training import ReleasedSchema
+from tfdpsc.components.orchestration.component import Component, Input, Job, Properties
 from tfdpsc.evaluation import metrics
 from tfdpsc.selection import candidates
 from tfdpsc.selection.settings import Limits
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Evaluator(Component):
-    """Whether a model ships is public, so exact test figures decide it only if they are public."""
+    """Computes the test figures, and decides whether the model may be pushed.
 
-    OUTPUTS = {"evaluation": "Evaluation", "blessing": "ModelBlessing"}
+    Whether a model ships is public, so exact test figures decide it only if they are public.
+    """
+
+    OUTPUTS = {"evaluation": Evaluation, "blessing": ModelBlessing}
     ACTIVITY = "Evaluating"
 
-    schema: Annotated[Input, Takes("Schema")]
-    scores: Annotated[Input, Takes("Scores")]
-    decision: Annotated[Input, Takes("Decision")]
+    schema: Input[ReleasedSchema]
+    scores: Input[Scores]
+    decision: Input[ChosenRule]
     limits: Limits
     test_is_public: bool = False
 
     def run(self, job: Job) -> Properties:
-        chosen = job.artifact(self.decision)
-        decision, classes = decision_of(chosen), schema_of(job.artifact(self.schema)).classes
-        labels, results = scores_of(job.artifact(self.scores))
+        chosen = job.get(self.decision)
+        decision, classes = chosen.decision, job.get(self.schema).schema.classes
+        labels, results = job.get(self.scores).read()
         score, is_right = results[chosen["score"]]
         accepted = score <= (decision.threshold if decision else -1)
         test = metrics.at_threshold(accepted, is_right)

@@ -8,55 +8,23 @@ from pathlib import Path
 import numpy as np
 
 from tfdpsc import files
-from tfdpsc.components.orchestration.artifact import Artifact
+from tfdpsc.components.artifacts.examples import Examples
 from tfdpsc.components.orchestration.component import Component, Job, Properties
 from tfdpsc.components.orchestration.inputs import GivenData
 from tfdpsc.components.orchestration.settings import Fractions
 from tfdpsc.data import splits
-from tfdpsc.data.records import Records, load_records, save_records
+from tfdpsc.data.records import Records, save_records
 from tfdpsc.data.source import Source, read_dataset
-from tfdpsc.privacy.events import Part
-from tfdpsc.privacy.randomness import Randomness
+from tfdpsc.privacy import partition
+from tfdpsc.privacy.randomness import Randomness, seed_for
 
 _LOG = logging.getLogger(__name__)
 _COSTLY_UNLABELLED_SHARE = 0.1
 
 
-def randomness_for(insecure_seed: int | None, purpose: str) -> Randomness:
-    return Randomness(None if insecure_seed is None else f"{insecure_seed}/{purpose}")
-
-
-def split_of(examples: Artifact, name: str) -> Records:
-    return load_records(examples.path / f"Split-{name}")
-
-
-def part_of(examples: Artifact, name: str) -> Part:
-    low, high = examples["edges"][name]
-    return Part(examples["partition"], low, high, examples["unit"])
-
-
-def nominal_size(examples: Artifact, name: str) -> float:
-    low, high = examples["edges"][name]
-    return examples["num_units"] * (high - low)
-
-
-def has_own_test(examples: Artifact) -> bool:
-    """Whether the test split came from a file of its own, and is no random part of the data."""
-    return nominal_size(examples, "test") == 0 and len(split_of(examples, "test")) > 0
-
-
-def secret_of(examples: Artifact) -> str:
-    return files.read_json(examples.path / "key.json")["key"]
-
-
-def train_positions(examples: Artifact) -> np.ndarray:
-    """Returns where in [0, 1) the key has put each training row."""
-    return np.load(examples.path / "train_positions.npy")
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class ExampleGen(Component):
-    """Writes `Split-train`, `Split-calibration` and `Split-test`. No property gives their sizes.
+    """Reads the data, and divides its units into the training, calibration and test splits.
 
     N counts every unit. A row with no label is in no split, and so contributes nothing.
 
@@ -65,7 +33,7 @@ class ExampleGen(Component):
     fixed size, so unlabelled units then keep their places, with a weight of zero.
     """
 
-    OUTPUTS = {"examples": "Examples"}
+    OUTPUTS = {"examples": Examples}
     ACTIVITY = "Reading the data"
 
     data: Source | GivenData
@@ -80,12 +48,11 @@ class ExampleGen(Component):
         num_units = splits.count_units(records) + dataset.left_out
         _warn_of_unlabelled(records, num_units)
         edges = self.fractions.edges(num_units, dataset.test is not None)
-        key = randomness_for(self.insecure_seed, "split").key()
+        key = Randomness(seed_for(self.insecure_seed, "split")).key()
         files.write_json(folder / "key.json", {"key": key.hex()}, files.OWNER_ONLY)
         if self.by_rank:
             records = splits.with_blank_units(records, dataset.left_out)
-            ranks = np.argsort(Randomness(key.hex()).words(num_units))
-            positions = (ranks[splits.unit_index(records)] + 0.5) / num_units
+            positions = partition.ranked_positions(num_units, key)[splits.unit_index(records)]
         else:
             positions = splits.unit_positions(records, key)
         for name, (low, high) in edges.items():

@@ -4,36 +4,30 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Annotated, Any
 
-from tfdpsc.components.method_gen import methods_of, shared_selector
-from tfdpsc.components.orchestration.component import (
-    UNCACHED,
-    Component,
-    Input,
-    Job,
-    Properties,
-    Takes,
-)
-from tfdpsc.components.thresholder import decision_of
+from tfdpsc.components.artifacts.selection import ChosenRule, Export, Methods
+from tfdpsc.components.artifacts.training import Model, ReleasedSchema
+from tfdpsc.components.method_gen import shared_selector
+from tfdpsc.components.orchestration.component import UNCACHED, Component, Input, Job, Properties
 from tfdpsc.privacy.reporting import report
 
-SERVING_FOLDER = "Format-Serving"
 
-
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Exporter(Component):
-    """`report_key` stands for the report in the cache key.
+    """Exports the chosen score and threshold.
 
-    It leaves out versions and other folders' spends, which are no reason to ship again.
+    Attributes:
+        report_key: Stands for the report in the cache key. It leaves out versions and other
+            folders' spends, which are no reason to ship again.
     """
 
-    OUTPUTS = {"export": "Export"}
+    OUTPUTS = {"export": Export}
     ACTIVITY = "Exporting"
     VERSION = 2
 
-    schema: Annotated[Input, Takes("Schema")]
-    models: Annotated[tuple[Input, ...], Takes("Model")]
-    methods: Annotated[Input, Takes("Methods")]
-    decision: Annotated[Input, Takes("Decision")]
+    schema: Input[ReleasedSchema]
+    models: tuple[Input[Model], ...]
+    methods: Input[Methods]
+    decision: Input[ChosenRule]
     privacy_report: Annotated[Mapping[str, Any], UNCACHED]
     report_key: tuple[str, ...]
 
@@ -41,10 +35,10 @@ class Exporter(Component):
         from tfdpsc.serving.export import saved_model
 
         selector = shared_selector(job, self.schema, self.models)
-        decision = decision_of(job.artifact(self.decision))
+        decision = job.get(self.decision).decision
         assert decision is not None
-        method = methods_of(job.artifact(self.methods), selector)[decision.score]
-        folder = job.folders["export"] / SERVING_FOLDER
+        method = job.get(self.methods).build(selector)[decision.score]
+        folder = job.folders["export"] / Export.FOLDER
         saved_model.write_saved_model(selector, method, decision.threshold, folder)
         report.seal(self.privacy_report, folder)
         return {}

@@ -1,35 +1,33 @@
 """Blesses an export that a server can load, and that decides as the offline model does."""
 
 import dataclasses
-from typing import Annotated
 
-from tfdpsc.components.exporter import SERVING_FOLDER
-from tfdpsc.components.method_gen import methods_of, shared_selector
-from tfdpsc.components.orchestration.artifact import bless
-from tfdpsc.components.orchestration.component import Component, Input, Job, Properties, Takes
-from tfdpsc.components.thresholder import decision_of
+from tfdpsc.components.artifacts.selection import ChosenRule, Export, InfraBlessing, Methods, bless
+from tfdpsc.components.artifacts.training import Model, ReleasedSchema
+from tfdpsc.components.method_gen import shared_selector
+from tfdpsc.components.orchestration.component import Component, Input, Job, Properties
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class InfraValidator(Component):
-    """Probes with synthetic inputs only, so that the blessing says nothing about the data."""
+    """Tries the export on made-up inputs, so that its blessing says nothing about the data."""
 
-    OUTPUTS = {"blessing": "InfraBlessing"}
+    OUTPUTS = {"blessing": InfraBlessing}
     ACTIVITY = "Checking the export in a fresh process"
 
-    export: Annotated[Input, Takes("Export")]
-    schema: Annotated[Input, Takes("Schema")]
-    models: Annotated[tuple[Input, ...], Takes("Model")]
-    methods: Annotated[Input, Takes("Methods")]
-    decision: Annotated[Input, Takes("Decision")]
+    export: Input[Export]
+    schema: Input[ReleasedSchema]
+    models: tuple[Input[Model], ...]
+    methods: Input[Methods]
+    decision: Input[ChosenRule]
 
     def run(self, job: Job) -> Properties:
         from tfdpsc.serving.validation import checks
 
         selector = shared_selector(job, self.schema, self.models)
-        decision = decision_of(job.artifact(self.decision))
+        decision = job.get(self.decision).decision
         assert decision is not None
-        method = methods_of(job.artifact(self.methods), selector)[decision.score]
-        folder = job.artifact(self.export).path / SERVING_FOLDER
+        method = job.get(self.methods).build(selector)[decision.score]
+        folder = job.get(self.export).saved_model
         problems = checks.find_problems(folder, selector, method, decision.threshold)
         return {"blessing": bless(job.folders["blessing"], problems)}

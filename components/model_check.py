@@ -2,21 +2,18 @@
 
 import dataclasses
 import logging
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tfdpsc.components.example_gen import nominal_size, split_of
-from tfdpsc.components.orchestration.artifact import Artifact
-from tfdpsc.components.orchestration.component import Component, Input, Job, Properties, Takes
+from tfdpsc.components.artifacts.examples import Examples
+from tfdpsc.components.artifacts.training import ModelDescription
+from tfdpsc.components.orchestration.component import Component, Input, Job, Properties
 from tfdpsc.components.orchestration.inputs import ModelSource
-from tfdpsc.data.discovery.noisy_schema import discover_schema
 from tfdpsc.data.records import Declared
 from tfdpsc.data.schema import Schema
 from tfdpsc.errors import InputError
 from tfdpsc.models.settings import image_shape
-from tfdpsc.privacy.histograms import GaussianBudget
-from tfdpsc.privacy.randomness import Randomness
 from tfdpsc.selection import candidates
 from tfdpsc.selection.settings import LossSettings
 from tfdpsc.training.settings import TrainingSettings
@@ -27,28 +24,17 @@ if TYPE_CHECKING:
 _LOG = logging.getLogger(__name__)
 
 
-def exact_schema(examples: Artifact) -> Schema:
-    """Returns a schema read without noise. It may decide a refusal, and must never be stored."""
-    randomness = Randomness()
-    return discover_schema(
-        split_of(examples, "train"),
-        Declared.from_json(examples["declared"]),
-        GaussianBudget(0.0, 0.0, randomness),
-        nominal_size(examples, "train"),
-        randomness,
-    )
-
-
 def check_preprocessing(
-    network: "Network", model: ModelSource, examples: Artifact, schema: Schema
+    network: "Network", model: ModelSource, examples: Examples, schema: Schema
 ) -> None:
     """Refuses statistics and vocabularies that come from this data, and warns of any others."""
     from tfdpsc.models.preprocessing import adaptable_layers
     from tfdpsc.training import provenance
 
     layers = adaptable_layers(network)
-    splits = [name for name in examples["edges"] if nominal_size(examples, name)]
-    provenance.require_public(layers, [split_of(examples, name) for name in splits], schema)
+    provenance.require_public(
+        layers, [examples.split(name) for name in examples.hashed_splits], schema
+    )
     filled = [found.layer.name for found in layers if not found.is_blank]
     if filled and model.choice.weights is None and model.choice.source() != "hub":
         _LOG.warning(
@@ -85,14 +71,14 @@ class Description:
     features_to_adapt: int
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class ModelCheck(Component):
     """Builds the model once. Its properties describe the model, and not the data."""
 
-    OUTPUTS = {"description": "ModelDescription"}
+    OUTPUTS = {"description": ModelDescription}
     ACTIVITY = "Checking the model"
 
-    examples: Annotated[Input, Takes("Examples")]
+    examples: Input[Examples]
     model: ModelSource
     training: str = "plain"
     loss: LossSettings = dataclasses.field(default_factory=LossSettings)
@@ -102,8 +88,8 @@ class ModelCheck(Component):
         from tfdpsc.selection.methods import registry, trained_model
         from tfdpsc.training import adaptation
 
-        examples = job.artifact(self.examples)
-        declared, schema = Declared.from_json(examples["declared"]), exact_schema(examples)
+        examples = job.get(self.examples)
+        declared, schema = examples.declared(), examples.exact_schema()
         network = self.model.build(schema)
         registry.make_objective(self.training, self.loss, 0, network.num_classes, 0)
         weighted = list(TrainingSettings(class_weights=self.class_weights).weight_by_class())
@@ -125,17 +111,17 @@ class ModelCheck(Component):
         }
         return {"description": properties}
 
-    def description(self, examples: Artifact, found: Artifact) -> Description:
+    def description(self, examples: Examples, found: ModelDescription) -> Description:
         """Reads this step's output."""
         stored = dict(found.properties)
         if "family" not in stored:
-            stored |= self._as_first_released(Declared.from_json(examples["declared"]), found)
+            stored |= self._as_first_released(examples.declared(), found)
         classes = stored["classes"] and tuple(stored["classes"])
         return Description(
             stored["family"], tuple(stored["scores"]), classes, stored.get("features_to_adapt", 0)
         )
 
-    def _as_first_released(self, declared: Declared, found: Artifact) -> dict[str, object]:
+    def _as_first_released(self, declared: Declared, found: ModelDescription) -> dict[str, object]:
         """The first release stored neither of these, so its defaults are spelled out."""
         family = self.model.family(declared.kind, declared.input_shape)
         if self.model.given is None and self.model.choice.model is None:

@@ -1,103 +1,107 @@
 """A search on public data. It costs nothing, and shows every trial."""
 
 import dataclasses
-import math
+import functools
 import tempfile
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import numpy as np
 
-from tfdpsc.components.example_gen import split_of
-from tfdpsc.components.model_check import exact_schema
-from tfdpsc.components.orchestration.component import Component, Input, Job, Properties, Takes
+from tfdpsc.components.artifacts.examples import Examples
+from tfdpsc.components.artifacts.training import Trials
+from tfdpsc.components.orchestration.component import Component, Input, Job, Properties
 from tfdpsc.components.orchestration.inputs import ModelSource
 from tfdpsc.data import splits
+from tfdpsc.data.discovery.noisy_schema import discover_schema
 from tfdpsc.errors import InputError, UnmetError
+from tfdpsc.privacy.charge import Reason, exact_counts, free
+from tfdpsc.privacy.events import Part
 from tfdpsc.privacy.planning import tuning
 from tfdpsc.privacy.randomness import Randomness
 from tfdpsc.privacy.settings import PrivacySettings, SearchSpace
+from tfdpsc.selection.settings import LossSettings
 from tfdpsc.training.checkpoints import CheckpointManager
 from tfdpsc.training.settings import TrainingSettings
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class PublicTuner(Component):
     """Trains with the batch size and the noise that a private run on `num_units` would have.
 
-    Trials are scored on the public data's calibration split.
+    Trials are scored on the public data's calibration split, with the class weights.
     """
 
-    OUTPUTS = {"trials": "Trials"}
+    OUTPUTS = {"trials": Trials}
     ACTIVITY = "Searching on the public data"
 
-    examples: Annotated[Input, Takes("Examples")]
+    examples: Input[Examples]
     model: ModelSource
     privacy: PrivacySettings
     recipe: TrainingSettings
     space: SearchSpace
     num_units: int
     train_fraction: float
+    loss: LossSettings | None = None
 
     def run(self, job: Job) -> Properties:
-        from tfdpsc.selection.methods.cross_entropy import CrossEntropy
-        from tfdpsc.training import loop, trials
-        from tfdpsc.training.batches import Units
-        from tfdpsc.training.features import compute_features
+        from tfdpsc.selection.methods import registry
+        from tfdpsc.training import adaptation, run, trials
 
-        examples, randomness = job.artifact(self.examples), Randomness()
-        schema = exact_schema(examples)
-        network, family = (
-            self.model.build(schema),
+        examples, randomness = job.get(self.examples), Randomness()
+        train, size = examples.split("train"), examples.nominal_size("train")
+        exact = functools.partial(exact_counts, Reason.PUBLIC_DATA)
+        schema = discover_schema(train, examples.declared(), exact(), size, randomness)
+        network = self.model.build(schema)
+        adaptation.noisy_statistics(network, train, schema, exact(), size, randomness, job.scratch)
+        family, initial = (
             self.model.family(schema.kind, schema.input_shape),
+            network.head.get_weights(),
         )
-        initial, objective = network.head.get_weights(), CrossEntropy(network.num_classes)
-
-        def units_of(split: str) -> Units:
-            records = split_of(examples, split)
-            assert records.labels is not None
-            return Units(
-                compute_features(network.frozen_features, records, schema, job.scratch),
-                schema.label_indices(records.labels),
-                np.ones(len(schema.classes)),
-                splits.unit_index(records),
-                1 if records.groups is None else self.recipe.max_rows_per_group,
-            )
-
-        training, validation = units_of("train"), units_of("calibration")
-        data = {
-            "num_units": self.num_units,
-            "train_fraction": self.train_fraction,
-            "family": family,
-        }
-        plans = tuning.candidate_plans(self.privacy, self.space, **data)
-        if not len(validation) or not len(training):
+        objective = functools.partial(
+            registry.make_objective, "plain", self.loss or LossSettings(), 0
+        )
+        usual, data = (
+            run.Task(self.recipe, family, objective),
+            run.TrainingData(train, schema, job.scratch),
+        )
+        held_out = run.TrainingData(examples.split("calibration"), schema, job.scratch)
+        validation, count = (
+            held_out.units(network, self.recipe, Part("")),
+            splits.count_units(train),
+        )
+        if not len(validation) or not count:
             raise InputError("There is too little public data to search on. Give more.")
-        width = math.prod(training.features.shape[1:])
+        most = float(validation.rows_of(np.arange(len(validation)), randomness)[2].sum())
+        sizes = {"num_units": self.num_units, "train_fraction": self.train_fraction}
+        plans = tuning.candidate_plans(self.privacy, self.space, family=family, **sizes)
         results: dict[object, dict[str, Any]] = {}
         for draws in randomness.uniform(40 * self.space.trials).reshape(-1, 2):
-            plan, recipe = trials.draw_candidate(
-                plans, self.space.learning_rates, self.recipe, family, width, draws.tolist()
+            plan, task = trials.draw_candidate(
+                plans, self.space.learning_rates, usual, network, draws.tolist()
             )
+            recipe = task.settings
             if (plan, recipe) in results or len(results) == self.space.trials:
                 continue
             network.head.set_weights(initial)
             # The same noise for each example of a batch, where the public data has fewer.
-            batch = min(plan.expected_batch_size, len(training))
+            batch = min(plan.expected_batch_size, count)
             noise = plan.noise_multiplier * batch / plan.expected_batch_size
             imitation = dataclasses.replace(
                 plan,
                 sampling="poisson",
-                sampling_prob=batch / len(training),
+                sampling_prob=batch / count,
                 expected_batch_size=batch,
                 noise_multiplier=noise,
             )
             with tempfile.TemporaryDirectory(dir=job.scratch) as folder:
-                quick = dataclasses.replace(recipe, num_checkpoints=1)
-                arguments = (imitation, quick, CheckpointManager(Path(folder)), loop.Unmetered())
+                quick = dataclasses.replace(
+                    task, settings=dataclasses.replace(recipe, num_checkpoints=1)
+                )
+                charge = free(imitation, Reason.PUBLIC_DATA)
                 try:
-                    loop.train(network.head, training, objective, *arguments, randomness)
-                    right = trials.count_right(network.head, validation, objective, randomness)
+                    run.train(network, data, quick, charge, CheckpointManager(Path(folder)))
+                    right = trials.count_right(network.head, validation, randomness)
                 except UnmetError:  # It diverged.
                     right = 0.0
             results[plan, recipe] = {
@@ -106,6 +110,7 @@ class PublicTuner(Component):
                 "batch_size": round(plan.expected_batch_size),
                 "steps": plan.steps,
                 "schedule": recipe.schedule,
-                "accuracy": right / len(validation),
+                "accuracy": right / most,
             }
-        return {"trials": {"trials": sorted(results.values(), key=lambda t: -t["accuracy"])}}
+        ranked = sorted(results.values(), key=lambda trial: -trial["accuracy"])
+        return {"trials": {"trials": ranked, "heeds_loss": True}}

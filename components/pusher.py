@@ -3,31 +3,33 @@
 import dataclasses
 import secrets
 from pathlib import Path
-from typing import Annotated
 
-from tfdpsc.components.exporter import SERVING_FOLDER
-from tfdpsc.components.orchestration.component import Component, Input, Job, Properties, Takes
+from tfdpsc.components.artifacts.selection import Export, InfraBlessing, ModelBlessing, PushedModel
+from tfdpsc.components.orchestration.component import Component, Input, Job, Properties
 from tfdpsc.errors import UnmetError
 from tfdpsc.serving.export import versions
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Pusher(Component):
-    """Never cached, as the destination may have changed. The newest version is not pushed twice."""
+    """Copies a blessed export to `destination`, unless it is the newest version there already.
 
-    OUTPUTS = {"pushed": "PushedModel"}
+    It is never cached, as the destination may have changed.
+    """
+
+    OUTPUTS = {"pushed": PushedModel}
     ACTIVITY = "Pushing"
 
-    export: Annotated[Input, Takes("Export")]
-    infra_blessing: Annotated[Input, Takes("InfraBlessing")]
-    model_blessings: Annotated[tuple[Input, ...], Takes("ModelBlessing")]
+    export: Input[Export]
+    infra_blessing: Input[InfraBlessing]
+    model_blessings: tuple[Input[ModelBlessing], ...]
     destination: str
     attempt: str = dataclasses.field(default_factory=secrets.token_hex)
 
     def run(self, job: Job) -> Properties:
-        blessings = [job.artifact(b) for b in (*self.model_blessings, self.infra_blessing)]
+        blessings = [*map(job.get, self.model_blessings), job.get(self.infra_blessing)]
         if not all(blessing["blessed"] for blessing in blessings):
             problems = (problem for blessing in blessings for problem in blessing["problems"])
             raise UnmetError(" ".join([*problems, "Nothing was pushed."]))
-        export = job.artifact(self.export).path / SERVING_FOLDER
+        export = job.get(self.export).saved_model
         return {"pushed": {"path": str(versions.push(export, Path(self.destination)))}}

@@ -3,56 +3,53 @@
 import dataclasses
 import math
 import shutil
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from tfdpsc import files
-from tfdpsc.components.budget_splitter import budget_of
-from tfdpsc.components.example_gen import part_of, randomness_for, secret_of
-from tfdpsc.components.orchestration.artifact import Artifact
-from tfdpsc.components.orchestration.component import Input, Job, Properties
-from tfdpsc.components.schema_gen import schema_of
+from tfdpsc.components.orchestration.component import Get, Job, Properties
 from tfdpsc.components.trainer import Trainer
 from tfdpsc.errors import UnmetError
-from tfdpsc.privacy.events import Spend
-from tfdpsc.privacy.planning import tuning
+from tfdpsc.privacy import search
+from tfdpsc.privacy.charge import Charge
+from tfdpsc.privacy.events import BestOf, Spend
+from tfdpsc.privacy.planning.budget import SearchBudget
 from tfdpsc.training.checkpoints import CheckpointManager
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Tuner(Trainer):
-    """Keeps the number of trials and the losers in `trials/`, and deletes it before it ends.
+    """Runs a secret number of trials, and keeps the one with the best noisy score.
 
-    The guarantee assumes that nobody looks there, or times the search.
+    That number and the losers are in `trials/` until the search ends. The guarantee
+    assumes that nobody looks there, or times the search.
     """
 
     ACTIVITY = "Searching (the number of trials is secret)"
 
     learning_rates: tuple[float, ...] = ()
 
-    def spend(self, artifact: Callable[[Input], Artifact]) -> Spend:
-        budget = budget_of(artifact(self.budget))
-        assert budget.search is not None
-        part = part_of(artifact(self.examples), "train")
-        return Spend("tuning", budget.charge_for(budget.search), part)
+    def spend(self, get: Get) -> Spend:
+        budget = get(self.budget).budget
+        return budget.spend("tuning", budget.learning, get(self.examples).part("train"))
 
     def run(self, job: Job) -> Properties:
-        folder = job.folders["model"]
-        job.release_once(folder / "best.json", lambda: self._search(job, folder))
+        folder, budget = job.folders["model"], job.get(self.budget).budget
+        assert isinstance(budget, SearchBudget)
+        charge = job.begin(budget.search, budget.insecure_seed, "search")
+        charge.release_once(folder / "best.json", lambda: self._search(job, charge, budget))
         shutil.rmtree(folder / "trials", ignore_errors=True)
         if (best := files.read_json(folder / "best.json")["model"]) is None:
             raise UnmetError("The search found no model that trains. Lower --learning_rates.")
         return {"model": best}
 
-    def _search(self, job: Job, folder: Path) -> dict[str, Any]:
-        budget, trials = budget_of(job.artifact(self.budget)), folder / "trials"
-        assert budget.search is not None
+    def _search(self, job: Job, charge: Charge[BestOf], budget: SearchBudget) -> dict[str, Any]:
+        folder = job.folders["model"]
+        trials = folder / "trials"
         if not (trials / "draws.json").exists():
-            randomness = randomness_for(budget.insecure_seed, "search")
-            count = tuning.draw_trial_count(budget.search, randomness)
+            count = search.draw_trial_count(charge)
             trials.mkdir(exist_ok=True)
-            draws = randomness.uniform(2 * count).reshape(count, 2).tolist()
+            draws = charge.randomness.uniform(2 * count).reshape(count, 2).tolist()
             files.write_json(trials / "draws.json", {"draws": draws}, files.OWNER_ONLY)
 
         best, best_score = None, -math.inf
@@ -60,7 +57,8 @@ class Tuner(Trainer):
             trial = trials / str(number)
             if not (trial / "result.json").exists():
                 trial.mkdir(exist_ok=True)
-                files.write_json(trial / "result.json", self._trial(job, trial, draws))
+                result = self._trial(job, charge, budget, trial, draws)
+                files.write_json(trial / "result.json", result)
             score = files.read_json(trial / "result.json")["score"]
             loser: Path | None = trial
             if score is not None and score > best_score:
@@ -73,38 +71,31 @@ class Tuner(Trainer):
             shutil.copytree(best / name, folder / name, dirs_exist_ok=True)
         return {"model": files.read_json(best / "result.json")["model"]}
 
-    def _trial(self, job: Job, folder: Path, draws: list[float]) -> dict[str, Any]:
-        from tfdpsc.selection.methods import registry
-        from tfdpsc.training import loop, trials
+    def _trial(
+        self,
+        job: Job,
+        charge: Charge[BestOf],
+        budget: SearchBudget,
+        folder: Path,
+        draws: list[float],
+    ) -> dict[str, Any]:
+        from tfdpsc.training import run, trials
 
-        examples, budget = job.artifact(self.examples), budget_of(job.artifact(self.budget))
-        schema, family = schema_of(job.artifact(self.schema)), job.artifact(self.budget)["family"]
-        network = self._initial_network(job, schema)
-        training, validation = (
-            self._units(job, network, schema, part)
-            for part in tuning.search_parts(part_of(examples, "train"))
+        network, data = self._initial_network(job), self._data(job)
+        training, validation = search.parts(charge.part)
+        plan, task = trials.draw_candidate(
+            budget.candidates, self.learning_rates, self._task(job), network, draws
         )
-        plan, recipe = trials.draw_candidate(
-            budget.candidates,
-            self.learning_rates,
-            dataclasses.replace(self.recipe, engine=self.engine),
-            family,
-            math.prod(training.features.shape[1:]),
-            draws,
-        )
-        objective = registry.make_objective("plain", self.loss, 0, network.num_classes, 0)
-        randomness = randomness_for(budget.insecure_seed, f"trial/{folder.name}")
         checkpoints = CheckpointManager(folder / "checkpoints")
-        arguments = (training, objective, plan, recipe, checkpoints, loop.Unmetered(), randomness)
+        key = f"{job.get(self.examples).secret}/epochs/{job.token}/{folder.name}"
         try:
-            key = f"{secret_of(examples)}/epochs/{job.token}/{folder.name}"
-            outcome = loop.train(network.head, *arguments, epoch_key=key)
+            own = charge.trial(plan, training)
+            outcome = run.train(network, data, task, own, checkpoints, epoch_key=key)
         except UnmetError:  # It diverged, and loses.
             return {"score": None}
-        network.save(folder / "network")
-        assert budget.search is not None
-        noise = tuning.score_noise(budget.search) * float(randomness.normal(()))
+        units = data.units(network, task.settings, validation)
+        right = trials.count_right(network.head, units, charge.randomness)
         return {
-            "score": trials.count_right(network.head, validation, objective, randomness) + noise,
-            "model": self._properties(outcome, checkpoints, plan, recipe),
+            "score": search.noisy_score(charge, right),
+            "model": self._finished(network, task, plan, checkpoints, vars(outcome)),
         }

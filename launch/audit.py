@@ -5,7 +5,7 @@ import functools
 import json
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
 from tfdpsc.errors import InputError, UnmetError, require_count, require_fraction
 from tfdpsc.launch.cli.command import Command, Group, Options
@@ -54,7 +54,7 @@ def _act(options: Options) -> None:
         noise = measurement.measure_noise(subject, plan, Randomness())
     if plan.l2_norm_clip is not None:
         clip = measurement.measure_clipping(subject, plan, Randomness())
-    found = audit(plan, budget.delta, trial.canaries, trial.confidence, subject.recipe.engine)
+    found = audit(plan, budget.delta, trial.canaries, trial.confidence, subject.settings.engine)
     problems = [measured.problem for measured in (noise, clip) if measured and measured.problem]
     if found.epsilon_lower_bound > claim:
         problems.append("the canaries show more leakage than is claimed")
@@ -101,25 +101,22 @@ def _prepare(options: Options) -> "tuple[Trial, Budget, Subject]":
 
 def _finished_run(folder: Path) -> "tuple[Budget, Subject]":
     """Returns the budget, with the plan that was really run, and what the first member trained."""
-    from tfdpsc.components.budget_splitter import budget_of
-    from tfdpsc.components.orchestration.artifact import Artifact
     from tfdpsc.components.orchestration.settings import fill
     from tfdpsc.components.pipelines import outputs
-    from tfdpsc.components.trainer import network_of
+    from tfdpsc.components.pipelines.run_state import stored
     from tfdpsc.privacy.plan import Plan
+    from tfdpsc.privacy.planning.budget import VoteBudget
 
-    graph, settings = outputs.latest(folder)
-    examples, planned, model = (
-        cast(Artifact, source) for source in (graph.examples, graph.budget, graph.models[0])
-    )
-    budget = dataclasses.replace(budget_of(planned), plan=Plan(**model["plan"]))
-    if budget.aggregation:
+    state, settings = outputs.latest(folder)
+    examples, planned, model = stored(state.examples), stored(state.budget), stored(state.models[0])
+    budget = dataclasses.replace(planned.budget, plan=Plan(**model["plan"]))
+    if isinstance(budget, VoteBudget):
         raise InputError("The audit tests DP-SGD, and this run used PATE. Give another run.")
     from tfdpsc.selection.methods.registry import make_objective
     from tfdpsc.training.audit.measurement import Subject
 
-    network, recipe = network_of(model), fill(TrainingSettings, model["recipe"])
-    training = "plain" if budget.search else settings.method.training
+    network, recipe = model.network(), fill(TrainingSettings, model["recipe"])
+    training = settings.method.training
     return budget, Subject(
         network.head,
         network.num_classes,

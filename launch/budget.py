@@ -29,7 +29,8 @@ class Which:
 
 def _act(options: Options) -> None:
     from tfdpsc.launch.cli import terminal
-    from tfdpsc.privacy.ledger import Ledger, largest_next_epsilon
+    from tfdpsc.privacy.ledger import Ledger
+    from tfdpsc.privacy.planning.noise_search import largest_next_epsilon
     from tfdpsc.privacy.reporting.report import finite_or_none, renyi_fallback
     from tfdpsc.privacy.reporting.report_text import name_accountant
 

@@ -44,27 +44,26 @@ def _act(options: Options) -> None:
     wanted = Comparison(**options)
     from tfdpsc.components.pipelines import outputs
 
-    # Every field of a stored graph is an artifact on disk, so nothing here can run a step.
-    graph: Any
-    graph, settings = outputs.latest(Path(wanted.output_dir).expanduser())
-    own = graph.decision["score"] if graph.decision else settings.method.method
-    name = _method_name(wanted.method, own, graph.names)
-    rates = graph.methods and graph.methods["rates"]
+    # Every field of a stored state is an artifact on disk, so nothing here can run a step.
+    state: Any
+    state, settings = outputs.latest(Path(wanted.output_dir).expanduser())
+    own = state.decision["score"] if state.decision else settings.method.method
+    name = _method_name(wanted.method, own, state.names)
+    rates = state.methods and state.methods["rates"]
     if settings.scoring.sctd_weighting == "empirical" and not rates:
         raise InputError("Empirical weights are not known yet. Run `tfdpsc evaluate` first.")
-    from tfdpsc.components.example_gen import split_of
 
-    test = split_of(graph.examples, "test")
+    test = state.examples.split("test")
     if not len(test):
         raise InputError(
             "The run has no test split to score the choices on. Train with --test_data, or with "
             "--test_fraction above 0."
         )
-    from tfdpsc.components.method_gen import load_selector
+    from tfdpsc.components.artifacts.selection import load_selector
     from tfdpsc.selection.methods import registry
     from tfdpsc.serving import thinning
 
-    selector = load_selector(graph.schema, graph.models)
+    selector = load_selector(state.schema, state.models)
     most = max(len(member.positions) for member in selector.members)
     methods = {}
     for count in sorted({most, *(min(count, most) for count in wanted.keep)}):

@@ -53,14 +53,26 @@ def _search_in_public(
         terminal.Progress() as progress,
         open_folder(folder, allowance.ledger, allowance.total_epsilon, progress) as runner,
     ):
-        examples = runner.get(ExampleGen(public, Fractions(0.2, 0.0)).outputs["examples"])
+        examples = runner.get(
+            ExampleGen(data=public, fractions=Fractions(0.2, 0.0)).outputs["examples"]
+        )
         sized, privacy = examples, settings.privacy
         if private is not None:
             sized, privacy = standard.read_examples(runner, private, settings)
-        size = (sized["num_units"], sized["edges"]["train"][1])
         tuner = PublicTuner(
-            examples, ModelSource(settings.model), privacy, settings.recipe, space, *size
+            examples=examples,
+            model=ModelSource(settings.model),
+            privacy=privacy,
+            recipe=settings.recipe,
+            space=space,
+            num_units=sized["num_units"],
+            train_fraction=sized["edges"]["train"][1],
         )
+        # The first release ignored the loss. To search again would be to train, and pay, again.
+        found = tuner.outputs["trials"]
+        is_older = runner.is_cached(found) and "heeds_loss" not in runner.get(found).properties
+        if settings.loss.entropy_weight and not is_older:
+            tuner = dataclasses.replace(tuner, loss=settings.loss)
         trials = runner.get(tuner.outputs["trials"])["trials"]
     terminal.show_table(list(trials[0]), (list(trial.values()) for trial in trials))
     return {k: v for k, v in trials[0].items() if k != "accuracy" and v is not None}

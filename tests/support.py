@@ -8,7 +8,7 @@ import keras
 import numpy as np
 
 from tfdpsc.launch.main import main
-from tfdpsc.privacy.randomness import Randomness
+from tfdpsc.privacy.charge import Reason, free
 from tfdpsc.selection.methods.cross_entropy import CrossEntropy
 from tfdpsc.training import loop
 from tfdpsc.training.batches import Units
@@ -40,7 +40,11 @@ def flat_weights(model):
     return np.concatenate([v.numpy().ravel() for v in model.trainable_variables]).astype(float)
 
 
-def trajectory(model, units, plan, objective=None, randomness=None, team=None, **recipe):
+def made_up(mechanism, randomness=None):
+    return free(mechanism, Reason.MADE_UP_ROWS, randomness)
+
+
+def trajectory(model, units, plan, objective=None, randomness=None, group=None, **recipe):
     """Runs the real loop at rate 1 without momentum. Returns each step's change of the weights."""
     start = [v.numpy() for v in model.trainable_variables]
     settings = {"optimizer": "sgd", "learning_rate": 1.0, "momentum": 0.0, **recipe}
@@ -50,12 +54,10 @@ def trajectory(model, units, plan, objective=None, randomness=None, team=None, *
             model,
             units,
             objective or CrossEntropy(model.output_shape[-1]),
-            plan,
             TrainingSettings(num_checkpoints=plan.steps, **settings).completed(plan, "linear"),
+            made_up(plan, randomness),
             manager,
-            loop.Unmetered(),
-            randomness or Randomness(),
-            team=team,
+            group=group,
             copy=lambda: keras.models.clone_model(model),
         )
         weights = [start, *(manager.load(step).weights for step in manager.steps())]

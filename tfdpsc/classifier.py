@@ -6,24 +6,21 @@ import os
 import shutil
 import tempfile
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
 
+from tfdpsc.components.artifacts.selection import load_selector
 from tfdpsc.components.distributed.chief import Chief
 from tfdpsc.components.held_out import HeldOutGen, warn_still_protected
-from tfdpsc.components.method_gen import load_selector, methods_of
-from tfdpsc.components.orchestration.artifact import Artifact
 from tfdpsc.components.orchestration.inputs import GivenData, GivenRecords, ModelSource
 from tfdpsc.components.orchestration.runner import Runner, open_folder
 from tfdpsc.components.orchestration.settings import Settings
 from tfdpsc.components.pipelines import outputs, standard
-from tfdpsc.components.pipelines.run_state import Graph
-from tfdpsc.components.schema_gen import schema_of
-from tfdpsc.components.thresholder import decision_of
-from tfdpsc.components.trainer import network_of
+from tfdpsc.components.pipelines.run import Request, run_pipeline
+from tfdpsc.components.pipelines.run_state import RunState, stored
 from tfdpsc.data.source import dataset_from_memory, records_from_memory
 from tfdpsc.errors import InputError, UnmetError
 from tfdpsc.models.input_spec import input_spec
@@ -40,8 +37,8 @@ class Classifier:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder.absolute()
-        self._graph, self._settings = outputs.latest(self._folder)
-        self._schema = schema_of(_stored(self._graph.schema))
+        self._state, self._settings = outputs.latest(self._folder)
+        self._schema = stored(self._state.schema).schema
         self._decide: Any = None
 
     @property
@@ -52,13 +49,13 @@ class Classifier:
     @property
     def model(self) -> Any:
         """A copy of the last training step's Keras model; of the first member, for an ensemble."""
-        return network_of(_stored(self._graph.models[0])).model
+        return stored(self._state.models[0]).network().model
 
     @property
     def privacy(self) -> Privacy:
         """The guarantee for the model as it now stands."""
         with self._opened() as runner:
-            return Privacy(**outputs.privacy_report(runner, self._graph)["privacy"])
+            return Privacy(**outputs.privacy_report(runner, self._state)["privacy"])
 
     @property
     def method(self) -> str:
@@ -112,35 +109,37 @@ class Classifier:
         if (x is None) != (y is None):
             raise InputError("Calibration needs both x and y, or neither.")
         with self._opened() as runner:
-            graph = self._graph
-            if x is None and graph.release is not None:
-                spends = _stored(graph.release).spends.values()
+            state = self._state
+            if x is None and state.release is not None:
+                spends = stored(state.release).spends.values()
                 if public and any(spend.purpose == "calibration" for spend in spends):
                     warn_still_protected("calibration")
-                graph = standard.wire_decision(graph, settings)
+                state = standard.wire_decision(state, settings)
             else:
                 if x is not None:
                     records = GivenRecords(records_from_memory(x, y, self._schema, groups))
-                    held_out = HeldOutGen(graph.examples, records).outputs["examples"]
-                    graph = dataclasses.replace(graph, held_out=held_out)
-                graph = standard.wire_calibration(runner, graph, settings)
-                if not runner.is_cached(graph.ends()[-1]):
-                    standard.require_certifiable(runner, graph, settings)
-                standard.pay_for(runner, graph)
-            graph = Graph.from_json(graph.to_json(runner), runner.root)
-        if problems := _stored(graph.decision)["problems"]:
-            if self._graph.decision is None:  # Keep the release, which is paid for.
-                self._graph = dataclasses.replace(graph, decision=None)
+                    held_out = HeldOutGen(
+                        training_examples=state.examples, held_out=records
+                    ).outputs["examples"]
+                    state = dataclasses.replace(state, held_out=held_out)
+                state = standard.wire_calibration(runner, state, settings)
+                if not runner.is_cached(state.ends()[-1]):
+                    standard.require_certifiable(runner, state, settings)
+                standard.pay_for(runner, state)
+            state = RunState.from_json(state.to_json(runner), runner.root)
+        if problems := stored(state.decision)["problems"]:
+            if self._state.decision is None:  # Keep the release, which is paid for.
+                self._state = dataclasses.replace(state, decision=None)
             raise UnmetError(" ".join(problems))
-        self._graph, self._settings, self._decide = graph, settings, None
+        self._state, self._settings, self._decide = state, settings, None
         return self
 
     def predict(self, x: Any) -> Predictions:
         """Decides on raw inputs, exactly as the exported model does."""
         if self._decide is None:
-            decision, graph = self._decision(), self._graph
-            selector = load_selector(_stored(graph.schema), [_stored(m) for m in graph.models])
-            method = methods_of(_stored(graph.methods), selector)[decision.score]
+            decision, state = self._decision(), self._state
+            selector = load_selector(stored(state.schema), [stored(m) for m in state.models])
+            method = stored(state.methods).build(selector)[decision.score]
             self._decide = tf.function(
                 lambda inputs: selector.decide(inputs, method, decision.threshold),
                 input_signature=[input_spec(self._schema)],
@@ -152,11 +151,11 @@ class Classifier:
         """Pushes a validated SavedModel as `directory/<next version>`, and returns that path."""
         self._decision()
         with self._opened() as runner:
-            standard.pay_for(runner, self._graph)
-            return standard.ship(runner, self._graph, Path(directory).expanduser())
+            standard.pay_for(runner, self._state)
+            return standard.ship(runner, self._state, Path(directory).expanduser())
 
     def _decision(self) -> Decision:
-        decision = self._graph.decision and decision_of(_stored(self._graph.decision))
+        decision = self._state.decision and stored(self._state.decision).decision
         if not decision:
             raise InputError("This classifier has no threshold yet. Call `calibrate` first.")
         return decision
@@ -165,11 +164,6 @@ class Classifier:
     def _opened(self) -> Iterator[Runner]:
         with open_folder(self._folder) as runner:
             yield runner
-
-
-def _stored(source: object) -> Artifact:
-    assert isinstance(source, Artifact)
-    return source
 
 
 def fit(
@@ -222,7 +216,7 @@ def prepared(model: Any, options: Mapping[str, Any]) -> tuple[ModelSource, Setti
 
 
 def trained(
-    wire: Callable[..., Graph],
+    wire: standard.Wire,
     data: GivenData,
     source: ModelSource,
     settings: Settings,
@@ -233,12 +227,8 @@ def trained(
     with contextlib.ExitStack() as cleanup:
         if output_dir is None:
             cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
-        allowance = settings.allowance
-        chief = Chief(settings.distribution.team())
-        with open_folder(folder, allowance.ledger, allowance.total_epsilon, None, chief) as runner:
-            graph = wire(runner, data, source, settings)
-            graph = standard.commit(runner, graph, settings, "train")
-            standard.finish(runner, graph, settings, "train")
+        request = Request(folder, data, source, settings, "train", wire)
+        run_pipeline(request, Chief(settings.distribution.group()))
         classifier = Classifier(folder)
         weakref.finalize(classifier, cleanup.pop_all().close)
     return classifier

@@ -1,7 +1,6 @@
 """PATE from Python: a student, or teachers that answer single queries."""
 
 import functools
-import secrets
 import tempfile
 import threading
 from collections.abc import Sequence
@@ -11,21 +10,17 @@ from typing import Any
 import numpy as np
 
 from tfdpsc.classifier import Classifier, Location, prepared, trained
-from tfdpsc.components.budget_splitter import budget_of
-from tfdpsc.components.example_gen import randomness_for
 from tfdpsc.components.orchestration.inputs import GivenData, GivenInputs, TeacherSource
 from tfdpsc.components.orchestration.runner import open_folder
 from tfdpsc.components.orchestration.settings import peel
-from tfdpsc.components.pate import teachers as teaching
+from tfdpsc.components.pate.teachers import OpenVote
 from tfdpsc.components.pipelines import standard
 from tfdpsc.components.pipelines.pate import wire_pate, wire_teachers
-from tfdpsc.components.schema_gen import schema_of
 from tfdpsc.data.schema import Schema
 from tfdpsc.data.source import dataset_from_memory, records_from_memory
 from tfdpsc.errors import UnmetError
 from tfdpsc.pate.settings import Voting
 from tfdpsc.pate.teachers import Teachers
-from tfdpsc.privacy.ledger import Entry
 from tfdpsc.privacy.pate import ABSTAINS, Aggregator
 from tfdpsc.privacy.reporting.report import Privacy
 
@@ -124,19 +119,19 @@ def fit_teachers(
         tempfile.TemporaryDirectory(prefix="tfdpsc-") as folder,
         open_folder(Path(folder), allowance.ledger, allowance.total_epsilon) as runner,
     ):
-        examples, privacy = standard.read_examples(runner, data, settings)
-        planned, discovered = wire_teachers(runner, examples, privacy, voting, source)
-        budget = budget_of(planned)
-        entry = Entry(secrets.token_hex(16), teaching.labelling_spend(examples, planned))
-        entries = [*runner.entries(discovered), entry]
-        runner.account.reserve(entries, budget.delta, budget.accountant)
-        found, scratch = runner.get(discovered), Path(tempfile.gettempdir())
-        teachers = teaching.train_teachers(source, examples, found, planned, scratch)
-        runner.account.advance(entry.id, 0, 1)
-        randomness = randomness_for(budget.insecure_seed, "votes")
-        return Committee(
-            teachers,
-            Aggregator(teaching.aggregation_of(planned), randomness),
-            schema_of(found),
-            Privacy.of(budget, budget.epsilon, runner.account.widest().epsilon),
-        )
+        examples, asked = standard.read_examples(runner, data, settings)
+        planned, schema_input = wire_teachers(runner, examples, asked, voting, source)
+        budget = planned.vote
+        made: list[tuple[Teachers, Aggregator]] = []
+        labels = OpenVote(
+            examples=examples,
+            schema=schema_input,
+            budget=planned,
+            teacher=source,
+            receive=lambda *both: made.append(both),
+        ).outputs["labels"]
+        target = budget.target_epsilon
+        runner.reserve(labels, delta=budget.delta, accountant=budget.accountant, target=target)
+        runner.get(labels)
+        privacy = Privacy.of(budget, budget.epsilon, runner.account.widest().epsilon)
+        return Committee(*made[0], runner.get(schema_input).schema, privacy)

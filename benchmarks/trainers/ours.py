@@ -10,8 +10,8 @@ import numpy as np
 from benchmarks import timing
 from benchmarks.keras_networks import keras_model, training_flops
 from benchmarks.networks import Network
+from tfdpsc.privacy.charge import Reason, free
 from tfdpsc.privacy.plan import Plan
-from tfdpsc.privacy.randomness import Randomness
 from tfdpsc.selection.methods.cross_entropy import CrossEntropy
 from tfdpsc.training import loop
 from tfdpsc.training.batches import Units
@@ -47,17 +47,8 @@ def measure(network: Network, seconds: float) -> timing.Result:
 
     with tempfile.TemporaryDirectory() as folder, contextlib.suppress(_TimeIsUp):
         objective, checkpoints = CrossEntropy(network.classes), CheckpointManager(Path(folder))
-        loop.train(
-            model,
-            units,
-            objective,
-            plan,
-            recipe,
-            checkpoints,
-            loop.Unmetered(),
-            Randomness(),
-            on_step,
-        )
+        charge = free(plan, Reason.MADE_UP_ROWS)
+        loop.train(model, units, objective, recipe, charge, checkpoints, on_step)
     result = watch.result(model.count_params(), "defaults")
     return dataclasses.replace(result, flops_per_example=training_flops(model))
 

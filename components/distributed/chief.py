@@ -8,7 +8,7 @@ import contextlib
 import dataclasses
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -26,13 +26,7 @@ _LOCAL_FLAGS = (
     *("data", "test_data", "schema", "model", "public_data"),
     *("calibration_data", "ledger", "total_epsilon"),  # Only the chief reads these.
 )
-_SHARE_BUCKETS = 1 << 20
 _ERRORS: dict[str, type[Exception]] = {"InputError": InputError, "UnmetError": UnmetError}
-
-
-def is_in_share(positions: np.ndarray, team: ReplicaGroup) -> np.ndarray:
-    """Deals units to workers by their own keyed hash, evenly within every split and shard."""
-    return (positions * _SHARE_BUCKETS).astype(np.int64) % team.size == team.index
 
 
 def digest_of(positions: np.ndarray) -> str:
@@ -40,7 +34,7 @@ def digest_of(positions: np.ndarray) -> str:
     return hashlib.sha256(np.sort(positions).astype("<f8").tobytes()).hexdigest()
 
 
-def require_agreement(team: ReplicaGroup, data: Source, settings: Settings) -> None:
+def require_agreement(group: ReplicaGroup, data: Source, settings: Settings) -> None:
     """Raises the same error on every worker if any of them differs from the chief."""
     flags = {**dataclasses.asdict(data), **settings.options()}
     own = {f"--{k}": repr(v) for k, v in flags.items() if k not in (*_LOCAL_FLAGS, "join_timeout")}
@@ -49,9 +43,9 @@ def require_agreement(team: ReplicaGroup, data: Source, settings: Settings) -> N
         own |= {"the data": data.fingerprint(), "the model": settings.model.fingerprint()}
     except InputError as error:
         own["error"] = str(error)
-    views = [json.loads(message) for message in team.exchange(json.dumps(own).encode())]
+    views = [json.loads(message) for message in group.exchange(json.dumps(own).encode())]
     if objection := _objection(views, settings):
-        _wait_until_all_have_heard(team)
+        _wait_until_all_have_heard(group)
         raise InputError(objection)
 
 
@@ -70,26 +64,28 @@ def _objection(views: list[dict[str, str]], settings: Settings) -> str | None:
     return None
 
 
-def _wait_until_all_have_heard(team: ReplicaGroup) -> None:
+def _wait_until_all_have_heard(group: ReplicaGroup) -> None:
     """Whoever leaves first can break the others' last exchange, so that one must say nothing."""
     with contextlib.suppress(ConnectionAbortedError):
-        team.total(0)
+        group.total(0)
 
 
 class Chief:
     """The chief's side. With one worker it says nothing."""
 
-    def __init__(self, team: ReplicaGroup) -> None:
-        self.team = team
-        self._others_listen = team.size > 1
+    def __init__(self, group: ReplicaGroup) -> None:
+        self.group = group
+        self._others_listen = group.size > 1
 
     @contextlib.contextmanager
-    def training(self, assignment: Mapping[str, Any], network: Path) -> Iterator[None]:
+    def training(
+        self, assignment: Callable[[], Mapping[str, Any]], network: Path
+    ) -> Iterator[None]:
         """Has the others train beside this block. If it fails, they find out by losing us."""
-        if self.team.size == 1:
+        if self.group.size == 1:
             yield
             return
-        self._send({"train": assignment}, {p.name: p.read_bytes() for p in network.glob("[!.]*")})
+        self._send({"train": assignment()}, {p.name: p.read_bytes() for p in network.glob("[!.]*")})
         self._others_listen = False
         yield
         self._others_listen = True
@@ -111,19 +107,19 @@ class Chief:
 
     def _send(self, content: Mapping[str, Any], attached: Mapping[str, bytes]) -> None:
         parts = {"content": json.dumps(content).encode(), **attached}
-        self.team.exchange(packed({k: np.frombuffer(v, np.uint8) for k, v in parts.items()}))
+        self.group.exchange(packed({k: np.frombuffer(v, np.uint8) for k, v in parts.items()}))
         if "train" not in content:
-            _wait_until_all_have_heard(self.team)
+            _wait_until_all_have_heard(self.group)
 
 
-def next_assignment(team: ReplicaGroup, folder: Path) -> dict[str, Any] | None:
+def next_assignment(group: ReplicaGroup, folder: Path) -> dict[str, Any] | None:
     """Waits for the chief, and writes the initial network to `folder`. None is the dismissal."""
-    parts = unpacked(team.exchange(b"")[0])
+    parts = unpacked(group.exchange(b"")[0])
     content = json.loads(parts.pop("content").tobytes())
     for name, values in parts.items():
         (folder / Path(name).name).write_bytes(values.tobytes())
     if "train" not in content:
-        _wait_until_all_have_heard(team)
+        _wait_until_all_have_heard(group)
     if "error" in content:
         raise _ERRORS[content["error"][0]](f"The chief says: {content['error'][1]}")
     return content.get("train")

@@ -4,48 +4,49 @@ import abc
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Protocol, TypeVar, Union, get_args
 
-from tfdpsc import files
-from tfdpsc.components.orchestration.artifact import Artifact
-from tfdpsc.errors import InputError, UnmetError
+from tfdpsc import fingerprints
+from tfdpsc.components.orchestration.artifact import KINDS, Artifact
+from tfdpsc.privacy.charge import Charge, Mechanism
 from tfdpsc.privacy.events import Spend
 from tfdpsc.privacy.ledger import Account
+from tfdpsc.privacy.randomness import seed_for
 
 if TYPE_CHECKING:
     from tfdpsc.components.distributed.chief import Chief
+    from tfdpsc.privacy.planning.budget import Budget
 
 Properties = dict[str, dict[str, Any]]  # By output key.
 _T = TypeVar("_T")
 
 
+_A = TypeVar("_A", bound=Artifact)
+
+
 @dataclasses.dataclass(frozen=True)
-class Channel:
+class Channel(Generic[_A]):
     """An output that may not exist yet."""
 
     producer: "Component"
     key: str
 
-    @property
-    def kind(self) -> str:
-        return self.producer.OUTPUTS[self.key]
 
-
-Input = Channel | Artifact
-
-
-@dataclasses.dataclass(frozen=True)
-class Takes:
-    """Marks a field as an input, or a tuple of inputs, of this kind."""
-
-    kind: str
-
-
+Input = Union[Channel[_A], _A]  # noqa: UP007 (`|` cannot be subscripted on Python 3.10)
 UNCACHED = object()  # Marks a parameter whose change is no reason to run the step again.
 
 
-def _mark_of(field: dataclasses.Field) -> Any:
-    return getattr(field.type, "__metadata__", [None])[0]
+class Get(Protocol):
+    """Returns an input's artifact, after running whatever it still needs."""
+
+    def __call__(self, source: Input[_A], /) -> _A: ...
+
+
+def _kind_taken(hint: Any) -> type[Artifact] | None:
+    """Returns the kind of artifact in a field's type, if the field is an input."""
+    if hint in KINDS.values():
+        return hint
+    return next(filter(None, map(_kind_taken, get_args(hint))), None)
 
 
 class Observer:
@@ -54,35 +55,36 @@ class Observer:
     def began(self, activity: str) -> None:
         """A step that was not cached has begun."""
 
+    def committed(self, budget: "Budget") -> None:
+        """All that the run will spend is reserved."""
+
     def trained(self, member: int, step: int) -> None:
         """A member has finished a training step."""
 
 
 @dataclasses.dataclass
 class Job:
-    """What a running step may use. It is also the step's meter in the ledger.
+    """What a running step may use.
 
     Attributes:
         folders: Each output's folder.
         scratch: For temporary files, as private as the rest of the pipeline.
-        artifact: Looks up a finished input.
+        get: Looks up a finished input.
         chief: Leads the devices and workers that train.
     """
 
     token: str
     folders: Mapping[str, Path]
     scratch: Path
-    artifact: Callable[[Input], Artifact]
+    get: Get
     account: Account
     observer: Observer
     memo: dict[str, tuple[object, Any]]
     chief: "Chief"
 
-    def released(self) -> int:
-        return self.account.steps_released(self.token)
-
-    def advance(self, before: int, after: int) -> None:
-        self.account.advance(self.token, before, after)
+    def begin(self, mechanism: Mechanism, seed: int | None, purpose: str) -> Charge[Mechanism]:
+        """Returns the charge for what this step's `spend` declared. `seed` is --insecure_seed."""
+        return self.account.begin(self.token, mechanism, seed_for(seed, purpose))
 
     def shared(self, name: str, key: object, make: Callable[[], _T]) -> _T:
         """Keeps one costly value under each name, for the next step that has the same key."""
@@ -91,28 +93,14 @@ class Job:
             self.memo[name] = (key, make())
         return self.memo[name][1]
 
-    def release_once(self, path: Path, release: Callable[[], Mapping[str, Any]]) -> None:
-        """Makes a paid-for release, unless an interrupted attempt has already written it."""
-        if path.exists():
-            self.advance(1, 1)
-            return
-        if self.released():
-            raise InputError(
-                f"{path} was paid for and is gone. Restore it, or delete {path.parent} to make "
-                "the release, and pay for it, again."
-            )
-        self.advance(0, 0)
-        files.write_json(path, release(), files.OWNER_ONLY)
-        try:
-            self.advance(0, 1)
-        except UnmetError:  # A copy of this folder has used the same charge meanwhile.
-            path.unlink()
-            raise
-
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Component(abc.ABC):
-    """Subclasses are dataclasses. Fields marked `Takes` are inputs, and the rest parameters.
+    """One step. A subclass is a dataclass whose `Input` fields are wired by keyword:
+
+        Thresholder(release=calibrator.outputs["release"], method=method, target=target)
+
+    Its other fields are parameters. Class and field names are stored, in folders and cache keys.
 
     Attributes:
         OUTPUTS: The kind of each output, by key.
@@ -120,25 +108,27 @@ class Component(abc.ABC):
         VERSION: Part of the cache key. Raise it when a fix makes old outputs wrong.
     """
 
-    OUTPUTS: ClassVar[Mapping[str, str]]
+    OUTPUTS: ClassVar[Mapping[str, type[Artifact]]]
     ACTIVITY: ClassVar[str]
     VERSION: ClassVar[int] = 1
 
     def __post_init__(self) -> None:
         for field, source in self.inputs():
-            if source.kind != _mark_of(field).kind:
-                raise TypeError(
-                    f"{type(self).__name__}.{field.name} takes {_mark_of(field).kind}, but got "
-                    f"{source.kind}."
-                )
+            given = (
+                source.producer.OUTPUTS[source.key] if isinstance(source, Channel) else type(source)
+            )
+            if given is not (wanted := _kind_taken(field.type)):
+                raise TypeError(f"{type(self).__name__}.{field.name} takes {wanted}, not {given}.")
 
     @property
-    def outputs(self) -> dict[str, Channel]:
+    def outputs(self) -> dict[str, Channel[Any]]:
+        """The outputs by key, to wire into later steps."""
         return {key: Channel(self, key) for key in self.OUTPUTS}
 
-    def inputs(self) -> Iterator[tuple[dataclasses.Field, Input]]:
+    def inputs(self) -> Iterator[tuple[dataclasses.Field, Input[Any]]]:
+        """Yields each input with its field. A tuple yields all its items."""
         for field in dataclasses.fields(self):
-            if isinstance(_mark_of(field), Takes):
+            if _kind_taken(field.type):
                 value = getattr(self, field.name)
                 yield from ((field, one) for one in (value if type(value) is tuple else [value]))
 
@@ -147,10 +137,12 @@ class Component(abc.ABC):
         return {
             field.name: _identity(getattr(self, field.name))
             for field in dataclasses.fields(self)
-            if _mark_of(field) is None and getattr(self, field.name) != field.default
+            if not _kind_taken(field.type)
+            and UNCACHED not in get_args(field.type)
+            and getattr(self, field.name) != field.default
         }
 
-    def spend(self, artifact: Callable[[Input], Artifact]) -> Spend | None:
+    def spend(self, get: Get) -> Spend | None:
         """Says what the step will cost. It may read only inputs that cost nothing."""
         return None
 
@@ -163,9 +155,7 @@ def _identity(value: Any) -> Any:
     if hasattr(value, "fingerprint"):
         return value.fingerprint()
     if dataclasses.is_dataclass(value):
-        # Leaving defaults out keeps old runs cached when a later release adds a setting.
-        fields = (f for f in dataclasses.fields(value) if getattr(value, f.name) != f.default)
-        return {field.name: _identity(getattr(value, field.name)) for field in fields}
+        return {name: _identity(item) for name, item in fingerprints.non_defaults(value).items()}
     if isinstance(value, tuple | list):
         return [_identity(item) for item in value]
     return float(value) if type(value) is int else value  # epsilon=3 is epsilon=3.0.

@@ -100,6 +100,19 @@ class ModelSource:
             return build.build_network(choice, schema, teacher=teacher)
         return build.network_from_model(self.given, schema, choice, teacher=teacher)
 
+    def to_train(
+        self, schema: Schema, training: str, member: int = 0, statistics: list[Any] | None = None
+    ) -> "Network":
+        """Builds the network with its released statistics, and the outputs that its loss needs."""
+        from tfdpsc.selection.methods import registry
+        from tfdpsc.training import adaptation
+
+        network = self.build(schema, member)
+        if statistics:
+            adaptation.assign(network, statistics)
+        count = registry.extra_outputs(training, network.num_classes)
+        return network.with_extra_outputs(count, self.choice.seed) if count else network
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class TeacherSource:

@@ -5,23 +5,27 @@ import dataclasses
 import datetime
 import hashlib
 import json
+import math
 import secrets
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import filelock
 
 from tfdpsc import files
 from tfdpsc.components.distributed.chief import Chief
-from tfdpsc.components.orchestration.artifact import Artifact
+from tfdpsc.components.orchestration.artifact import KINDS, Artifact
 from tfdpsc.components.orchestration.component import Channel, Component, Input, Job, Observer
-from tfdpsc.errors import InputError
+from tfdpsc.errors import InputError, UnmetError
+from tfdpsc.privacy import accounting
 from tfdpsc.privacy.events import Spend
 from tfdpsc.privacy.ledger import Account, Entry
 from tfdpsc.privacy.settings import MOST_STEPS
 from tfdpsc.training.replicas import ReplicaGroup
+
+_A = TypeVar("_A", bound=Artifact)
 
 
 @dataclasses.dataclass
@@ -36,7 +40,11 @@ class _Execution:
 
 
 class Runner:
-    """Caches by component, version, parameters and the executions that made the inputs."""
+    """Runs the steps of one output folder.
+
+    A step is cached by its class, version and parameters, and by the executions that made its
+    inputs. Each artifact carries the spends of all the steps behind it, so a report misses none.
+    """
 
     def __init__(
         self, output_dir: Path, account: Account, observer: Observer, chief: Chief
@@ -46,9 +54,9 @@ class Runner:
         self._executions: dict[Component, _Execution] = {}
         self._memo: dict[str, tuple[object, Any]] = {}
 
-    def get(self, source: Input) -> Artifact:
+    def get(self, source: Input[_A]) -> _A:
         """Returns an artifact, after running whatever it still needs."""
-        if isinstance(source, Artifact):
+        if not isinstance(source, Channel):
             return source
         component, execution = source.producer, self._execution(source.producer)
         if execution.outputs is None:
@@ -75,9 +83,18 @@ class Runner:
                 found[token] = Entry(token, cost, folder, now)
         return list(found.values())
 
-    def reserve(self, *sources: Input, delta: float, accountant: str) -> None:
-        """Charges, in one go, all that these outputs will cost."""
-        self.account.reserve(self.entries(*sources), delta, accountant)
+    def reserve(self, *sources: Input, delta: float, accountant: str, target: float | None) -> None:
+        """Charges, in one go, all that these outputs will cost.
+
+        Their ε is computed here from the entries themselves, so no planner is trusted to meet the
+        `target`. Only held-out records that repeat the training data are charged on top of it.
+        """
+        entries = self.entries(*sources)
+        planned = [e.spend for e in entries if e.spend.part.low > 0 or e.spend.part.high <= 1]
+        epsilon = accounting.total_epsilon(planned, delta, accountant)
+        if target is not None and target * (1 + 1e-4) < epsilon < math.inf:
+            raise UnmetError(f"The plan costs ε = {epsilon:g}, above its target. Report this bug.")
+        self.account.reserve(entries, delta, accountant)
 
     def _execution(self, component: Component) -> _Execution:
         if component not in self._executions:
@@ -133,7 +150,7 @@ class Runner:
             for path in [*folder.rglob("*"), folder]:
                 files.sync(path)
         outputs = {
-            key: {"kind": kind, "properties": properties.get(key, {})}
+            key: {"kind": kind.KIND, "properties": properties.get(key, {})}
             for key, kind in component.OUTPUTS.items()
         }
         execution.spends = {token: spend.to_json() for token, spend in spends.items()}
@@ -169,14 +186,14 @@ def _read_execution(path: Path) -> _Execution:
     return _Execution(*(stored[field.name] for field in dataclasses.fields(_Execution)))
 
 
-def stored_artifact(root: Path, address: str) -> Artifact:
+def stored_artifact(root: Path, address: str) -> Any:
     """Opens the finished artifact at `<component>/<output key>/<execution id>`."""
     name, key, number = address.split("/")
     execution = _read_execution(root / name / "executions" / f"{number}.json")
     assert execution.outputs is not None
     output = execution.outputs[key]
     spends = {token: Spend.from_json(spend) for token, spend in execution.spends.items()}
-    return Artifact(output["kind"], root / address, execution.token, output["properties"], spends)
+    return KINDS[output["kind"]](root / address, execution.token, output["properties"], spends)
 
 
 def address_of(artifact: Artifact) -> str:

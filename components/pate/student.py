@@ -1,30 +1,30 @@
 """PATE's steps on the public data: checking it, choosing the queries, and training the student."""
 
 import dataclasses
-from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
 
 import numpy as np
 
 from tfdpsc import files
-from tfdpsc.components.budget_splitter import budget_of
-from tfdpsc.components.example_gen import randomness_for, split_of
-from tfdpsc.components.held_out import hashed_splits
-from tfdpsc.components.model_check import exact_schema
-from tfdpsc.components.orchestration.artifact import Artifact
-from tfdpsc.components.orchestration.component import Component, Input, Job, Properties, Takes
+from tfdpsc.components.artifacts.examples import Examples
+from tfdpsc.components.artifacts.training import (
+    Labels,
+    PlannedBudget,
+    PublicDescription,
+    Queries,
+    ReleasedSchema,
+)
+from tfdpsc.components.orchestration.component import Component, Get, Input, Job, Properties
 from tfdpsc.components.orchestration.inputs import GivenInputs, ModelSource
-from tfdpsc.components.pate.teachers import aggregation_of
-from tfdpsc.components.schema_gen import schema_of
-from tfdpsc.components.trainer import Trainer, units_of
+from tfdpsc.components.trainer import Trainer
 from tfdpsc.data.overlap import Rows
 from tfdpsc.data.records import Records, load_records, save_records
 from tfdpsc.data.schema import Schema
 from tfdpsc.data.source import Source, read_for_prediction, records_from_memory
 from tfdpsc.errors import InputError, UnmetError
-from tfdpsc.privacy.events import Part
+from tfdpsc.privacy.charge import Reason, free
 from tfdpsc.privacy.pate import ABSTAINS
+from tfdpsc.privacy.randomness import Randomness, seed_for
 from tfdpsc.training.checkpoints import CheckpointManager
 
 _FEWEST_ROWS, _MOST_ROWS = 20, 200_000
@@ -38,27 +38,27 @@ def _read(public: Source | GivenInputs, schema: Schema, scratch: Path) -> Record
     return Records(read_for_prediction(public.data, schema, scratch, **notation).x)
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class PublicCheck(Component):
     """Counts the public rows, and refuses them before anything is spent if they cannot serve."""
 
-    OUTPUTS = {"description": "PublicDescription"}
+    OUTPUTS = {"description": PublicDescription}
     ACTIVITY = "Checking the public data"
 
-    examples: Annotated[Input, Takes("Examples")]
+    examples: Input[Examples]
     public: Source | GivenInputs
-    held_out: Annotated[tuple[Input, ...], Takes("Examples")] = ()
+    held_out: tuple[Input[Examples], ...] = ()
 
     def run(self, job: Job) -> Properties:
-        examples = job.artifact(self.examples)
-        records = _read(self.public, exact_schema(examples), job.scratch)
+        examples = job.get(self.examples)
+        records = _read(self.public, examples.exact_schema(), job.scratch)
         if not _FEWEST_ROWS <= len(records) <= _MOST_ROWS:
             raise InputError(
                 f"The public data has {len(records):,} rows. Give from {_FEWEST_ROWS} to "
                 f"{_MOST_ROWS:,}: a few thousand are enough."
             )
-        private = [split_of(examples, name) for name in hashed_splits(examples)]
-        private += [split_of(job.artifact(source), "calibration") for source in self.held_out]
+        private = [examples.split(name) for name in examples.hashed_splits]
+        private += [job.get(source).split("calibration") for source in self.held_out]
         if Rows.of(records).overlap_with(*map(Rows.of, private)):
             raise InputError(
                 "The public data repeats the private data, and the student would learn those rows "
@@ -67,15 +67,15 @@ class PublicCheck(Component):
         return {"description": {"rows": len(records)}}
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class QueryGen(Component):
     """Writes the public rows, their embedding, and the order in which teachers are asked."""
 
-    OUTPUTS = {"queries": "Queries"}
+    OUTPUTS = {"queries": Queries}
     ACTIVITY = "Choosing what to ask"
 
-    schema: Annotated[Input, Takes("Schema")]
-    budget: Annotated[Input, Takes("Budget")]
+    schema: Input[ReleasedSchema]
+    budget: Input[PlannedBudget]
     public: Source | GivenInputs
     model: ModelSource
 
@@ -83,11 +83,11 @@ class QueryGen(Component):
         from tfdpsc.pate import student
         from tfdpsc.training.features import compute_features
 
-        schema, folder = schema_of(job.artifact(self.schema)), job.folders["queries"]
+        schema, folder = job.get(self.schema).schema, job.folders["queries"]
         records = _read(self.public, schema, job.scratch)
-        front = self.model.build(schema).frozen_features
-        points = student.embedding(compute_features(front, records, schema, job.scratch))
-        count = aggregation_of(job.artifact(self.budget)).max_queries
+        frozen = self.model.build(schema).frozen_features
+        points = student.embedding(compute_features(frozen, records, schema, job.scratch))
+        count = job.get(self.budget).vote.aggregation.max_queries
         save_records(records, np.arange(len(records)), folder / "Split-public")
         np.save(folder / "embedding.npy", points)
         np.save(folder / "order.npy", student.query_order(points, count))
@@ -100,37 +100,24 @@ class StudentTrainer(Trainer):
 
     ACTIVITY = "Training the student"
 
-    queries: Annotated[Input, Takes("Queries")]
-    labels: Annotated[Input, Takes("Labels")]
+    queries: Input[Queries]
+    labels: Input[Labels]
 
-    def spend(self, artifact: Callable[[Input], Artifact]) -> None:  # type: ignore[override]
+    def spend(self, get: Get) -> None:
         return None
 
     def run(self, job: Job) -> Properties:
-        from tfdpsc.selection.methods import registry
-        from tfdpsc.training import loop
-        from tfdpsc.training.features import compute_features
+        from tfdpsc.training import run
 
-        folder, schema = job.folders["model"], schema_of(job.artifact(self.schema))
-        budget, labels = budget_of(job.artifact(self.budget)), job.artifact(self.labels)
-        network = self._initial_network(job, schema)
-        records = self._labelled(job.artifact(self.queries).path, labels.path, schema)
-        features = compute_features(network.frozen_features, records, schema, job.scratch)
-        units = units_of(features, records, np.zeros(len(records)), Part(""), schema, self.recipe)
-        recipe = self._completed(job, self.recipe, budget.plan, units)
-        checkpoints = CheckpointManager(folder / "checkpoints")
-        outcome = loop.train(
-            network.head,
-            units,
-            registry.make_objective(self.training, self.loss, 0, network.num_classes, len(records)),
-            budget.plan,
-            recipe,
-            checkpoints,
-            loop.Unmetered(),
-            randomness_for(budget.insecure_seed, "student"),
-        )
-        network.save(folder / "network")
-        properties = self._properties(outcome, checkpoints, budget.plan, recipe)
+        budget, schema = job.get(self.budget).budget, job.get(self.schema).schema
+        network, task, labels = self._initial_network(job), self._task(job), job.get(self.labels)
+        records = self._labelled(job.get(self.queries).path, labels.path, schema)
+        data = run.TrainingData(records, schema, job.scratch)
+        randomness = Randomness(seed_for(budget.insecure_seed, "student"))
+        charge = free(budget.plan, Reason.RELEASED_LABELS, randomness)
+        checkpoints = CheckpointManager(job.folders["model"] / "checkpoints")
+        outcome = run.train(network, data, task, charge, checkpoints)
+        properties = self._finished(network, task, budget.plan, checkpoints, vars(outcome))
         properties["public_facts"] += [
             *labels["public_facts"],
             f"the {len(records):,} rows that the student learned from: they have NO protection",

@@ -5,16 +5,14 @@ import time
 
 import numpy as np
 
-from tfdpsc.components import held_out
-from tfdpsc.components.budget_splitter import budget_of
-from tfdpsc.components.example_gen import nominal_size
-from tfdpsc.components.model_check import exact_schema
 from tfdpsc.components.orchestration.inputs import ModelSource
 from tfdpsc.components.orchestration.runner import Runner
 from tfdpsc.components.orchestration.settings import Settings
 from tfdpsc.components.pipelines import standard
-from tfdpsc.components.pipelines.run_state import Graph
+from tfdpsc.components.pipelines.run_state import RunState
 from tfdpsc.errors import UnmetError
+from tfdpsc.privacy.charge import Reason, free
+from tfdpsc.privacy.noise import StepNoise
 from tfdpsc.privacy.planning.budget import Budget
 from tfdpsc.privacy.randomness import Randomness
 from tfdpsc.privacy.reporting.report import Privacy
@@ -35,36 +33,36 @@ class Forecast:
 
 
 def forecast(
-    runner: Runner, graph: Graph, model: ModelSource, settings: Settings, stage: str
+    runner: Runner, state: RunState, model: ModelSource, settings: Settings, stage: str
 ) -> Forecast:
-    budget, problems = budget_of(runner.get(graph.budget)), []
+    budget, problems = runner.get(state.budget).budget, []
     total = budget.epsilon
     if stage != "train":
-        graph = standard.wire_calibration(runner, graph, settings)
+        state = standard.wire_calibration(runner, state, settings)
         try:
-            standard.require_certifiable(runner, graph, settings)
+            standard.require_certifiable(runner, state, settings)
         except UnmetError as error:
             problems.append(str(error))
     try:
-        entries = runner.entries(*graph.ends())
+        entries = runner.entries(*state.ends())
         total = runner.account.preview(entries, budget.delta, budget.accountant).epsilon
     except UnmetError as error:
         problems.append(str(error))
 
-    engine, front_seconds, run_seconds = _probe(runner, graph, model, settings, budget)
-    untrained = sum(not runner.is_cached(member) for member in graph.models)
+    engine, front_seconds, run_seconds = _probe(runner, state, model, settings, budget)
+    untrained = sum(not runner.is_cached(member) for member in state.models)
     return Forecast(
         Privacy.of(budget, budget.epsilon, total),
-        runner.get(graph.budget)["family"],
+        runner.get(state.budget)["family"],
         engine,
         front_seconds * bool(untrained) + run_seconds * untrained,
-        held_out.calibration_rows(runner.get(graph.calibration_examples)),
+        runner.get(state.calibration_examples).nominal_size("calibration"),
         problems,
     )
 
 
 def _probe(
-    runner: Runner, graph: Graph, model: ModelSource, settings: Settings, budget: Budget
+    runner: Runner, state: RunState, model: ModelSource, settings: Settings, budget: Budget
 ) -> tuple[str, float, float]:
     """Times the front and the real step on synthetic rows."""
     import tensorflow as tf
@@ -74,20 +72,20 @@ def _probe(
     from tfdpsc.training.batches import Units
     from tfdpsc.training.optimizer import PrivateOptimizer
 
-    examples, plan = runner.get(graph.examples), budget.plan
-    schema = exact_schema(examples)
+    examples, plan = runner.get(state.examples), budget.plan
+    schema = examples.exact_schema()
     network, inputs = model.build(schema), schema.synthetic_inputs(_PROBE_ROWS)
     front = tf.function(network.frozen_features, autograph=False)
     features = front(inputs).numpy()
     started = time.perf_counter()
     front(inputs)
-    front_seconds = (time.perf_counter() - started) * nominal_size(examples, "train") / _PROBE_ROWS
+    front_seconds = (time.perf_counter() - started) * examples.nominal_size("train") / _PROBE_ROWS
 
     rows_per_unit = 1 if examples["unit"] == "record" else settings.recipe.max_rows_per_group
     objective, randomness = CrossEntropy(network.num_classes), Randomness()
-    recipe = settings.recipe.completed(plan, runner.get(graph.budget)["family"])
+    recipe = settings.recipe.completed(plan, runner.get(state.budget)["family"])
     engine = loop.engine_for(network.head, objective, plan, recipe, rows_per_unit)
-    optimizer = PrivateOptimizer(network.head, plan, recipe, randomness)
+    optimizer = PrivateOptimizer(network.head, recipe, StepNoise(free(plan, Reason.MADE_UP_ROWS)))
     units = Units(features, np.zeros(_PROBE_ROWS, int), np.ones(1), None, rows_per_unit)
     size = max(1, round(min(plan.expected_batch_size, 16 * engine.chunk_size)))
     batch = units.batch(np.arange(size) % _PROBE_ROWS, objective, 0.0, randomness)

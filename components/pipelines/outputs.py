@@ -8,16 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from tfdpsc import files
-from tfdpsc.components.budget_splitter import budget_of
-from tfdpsc.components.example_gen import has_own_test
 from tfdpsc.components.orchestration.runner import Runner
 from tfdpsc.components.orchestration.settings import Settings
-from tfdpsc.components.pipelines.run_state import Graph
-from tfdpsc.components.schema_gen import schema_of
-from tfdpsc.components.scorer import scores_of
-from tfdpsc.components.thresholder import decision_of
+from tfdpsc.components.pipelines.run_state import RunState
 from tfdpsc.errors import InputError
-from tfdpsc.models import stored
+from tfdpsc.models import stored as stored_network
 from tfdpsc.privacy.plan import Plan
 from tfdpsc.privacy.reporting import report
 from tfdpsc.selection import candidates
@@ -26,20 +21,21 @@ Summary = dict[str, Any]
 _MANIFEST = "latest.json"
 
 
-def privacy_report(runner: Runner, graph: Graph) -> dict[str, Any]:
-    """Reports the spends that the graph's artifacts record, beside the rest of the ledger."""
-    examples, models = runner.get(graph.examples), [runner.get(model) for model in graph.models]
-    spends = {t: s for end in graph.ends() for t, s in runner.get(end).spends.items()}
+def privacy_report(runner: Runner, state: RunState) -> dict[str, Any]:
+    """Reports the spends that the state's artifacts record, beside the rest of the ledger."""
+    examples, models = runner.get(state.examples), [runner.get(model) for model in state.models]
+    spends = {t: s for end in state.ends() for t, s in runner.get(end).spends.items()}
     entries = {**runner.account.own().entries, **runner.account.widest().entries}
-    later = [runner.get(source) for source in (graph.methods, graph.release) if source]
+    sources: list[Any] = [state.methods, state.release]
+    later = [runner.get(source) for source in sources if source]
     public = [fact for source in (examples, models[0], *later) for fact in source["public_facts"]]
-    if graph.test_is_public:
+    if state.test_is_public:
         # The first release could also make a random part of the private file public.
-        origin = ", from a file of its own" if has_own_test(examples) else ""
+        origin = ", from a file of its own" if examples.has_own_test else ""
         public.append(f"the test split{origin}: its records have NO protection")
-    decision = graph.decision and decision_of(runner.get(graph.decision))
+    decision = state.decision and runner.get(state.decision).decision
     built = report.build_report(
-        dataclasses.replace(budget_of(runner.get(graph.budget)), plan=Plan(**models[0]["plan"])),
+        dataclasses.replace(runner.get(state.budget).budget, plan=Plan(**models[0]["plan"])),
         list(spends.values()),
         [entry.spend for entry in entries.values() if entry.id not in spends],
         unit=examples["unit"],
@@ -48,51 +44,51 @@ def privacy_report(runner: Runner, graph: Graph) -> dict[str, Any]:
         public=list(dict.fromkeys(public)),
         selection=dataclasses.asdict(decision) if decision else None,
     )
-    return {**built, "model_keras_sha256": hashlib.sha256(_model_keras(runner, graph)).hexdigest()}
+    return {**built, "model_keras_sha256": hashlib.sha256(_model_keras(runner, state)).hexdigest()}
 
 
-def _model_keras(runner: Runner, graph: Graph) -> bytes:
-    return stored.shareable_model(runner.get(graph.models[0]).path / "network")
+def _model_keras(runner: Runner, state: RunState) -> bytes:
+    return stored_network.shareable_model(runner.get(state.models[0]).path / "network")
 
 
 def publish(
     runner: Runner,
-    graph: Graph,
+    state: RunState,
     settings: Settings,
     unmet: Sequence[str] = (),
     pushed: Path | None = None,
 ) -> Summary:
     """Writes model.keras, privacy.json, summary.json and report.html, unless they are current."""
-    folder, addresses = runner.output_dir, graph.to_json(runner)
-    state = {"graph": addresses, "unmet": list(unmet), "pushed": pushed and pushed.name}
-    state["ledger"] = sorted(runner.account.own().entries)
-    if _is_current(runner, state):
+    folder, addresses = runner.output_dir, state.to_json(runner)
+    manifest = {"graph": addresses, "unmet": list(unmet), "pushed": pushed and pushed.name}
+    manifest["ledger"] = sorted(runner.account.own().entries)
+    if _is_current(runner, manifest):
         return files.read_json(folder / "summary.json")
     (runner.root / _MANIFEST).unlink(missing_ok=True)
 
     if pushed:
         sealed = report.read_report(pushed / report.REPORT_PATH)
     else:
-        sealed = report.seal(privacy_report(runner, graph))
-    summary = _summary(runner, graph, settings, sealed, state)
+        sealed = report.seal(privacy_report(runner, state))
+    summary = _summary(runner, state, settings, sealed, manifest)
     with files.atomic_write(folder / "model.keras") as file:
-        file.write(_model_keras(runner, graph))
+        file.write(_model_keras(runner, state))
     files.write_json(folder / "privacy.json", sealed)
     files.write_json(folder / "summary.json", summary, files.OWNER_ONLY)
-    if graph.test_scores is None:
+    if state.test_scores is None:
         (folder / "report.html").unlink(missing_ok=True)  # It would describe another model.
     else:
         from tfdpsc.evaluation import run_report
 
-        labels, results = scores_of(runner.get(graph.test_scores))
+        labels, results = runner.get(state.test_scores).read()
         with files.atomic_write(folder / "report.html", files.OWNER_ONLY) as file:
             file.write(run_report.render(summary, results if len(labels) else {}, sealed).encode())
     options = {k: "inf" if v == math.inf else v for k, v in settings.options().items()}
-    files.write_json(runner.root / _MANIFEST, {**state, "options": options}, files.OWNER_ONLY)
+    files.write_json(runner.root / _MANIFEST, {**manifest, "options": options}, files.OWNER_ONLY)
     return summary
 
 
-def latest(output_dir: Path) -> tuple[Graph, Settings]:
+def latest(output_dir: Path) -> tuple[RunState, Settings]:
     """Opens the model that an output folder's top-level files describe."""
     path = output_dir / "pipeline" / _MANIFEST
     if not path.exists():
@@ -100,14 +96,14 @@ def latest(output_dir: Path) -> tuple[Graph, Settings]:
             f"{output_dir} holds no finished run, or its pipeline folder is gone. Check the path, "
             "or finish the run."
         )
-    manifest = files.read_json(path)
-    options = manifest["options"]
+    last = files.read_json(path)
+    options = last["options"]
     if options.get("epsilon") == "inf":
         options["epsilon"] = math.inf
-    return Graph.from_json(manifest["graph"], path.parent), Settings.of(options)
+    return RunState.from_json(last["graph"], path.parent), Settings.of(options)
 
 
-def _is_current(runner: Runner, state: dict[str, Any]) -> bool:
+def _is_current(runner: Runner, manifest: dict[str, Any]) -> bool:
     """An earlier stage of the run that was published last leaves the files as they are, too."""
     if not (runner.root / _MANIFEST).exists():
         return False
@@ -118,27 +114,34 @@ def _is_current(runner: Runner, state: dict[str, Any]) -> bool:
         return False
     if "model_keras_sha256" not in report.read_report(runner.output_dir / "privacy.json"):
         return False  # The first release's model.keras holds a date.
-    if last["ledger"] != state["ledger"] or last["graph"]["models"] != state["graph"]["models"]:
+    if (
+        last["ledger"] != manifest["ledger"]
+        or last["graph"]["models"] != manifest["graph"]["models"]
+    ):
         return False
-    if state["graph"]["decision"] is None:
+    if manifest["graph"]["decision"] is None:
         return True
-    same_push = state["pushed"] in (None, last["pushed"])
-    return last["graph"] == state["graph"] and last["unmet"] == state["unmet"] and same_push
+    same_push = manifest["pushed"] in (None, last["pushed"])
+    return last["graph"] == manifest["graph"] and last["unmet"] == manifest["unmet"] and same_push
 
 
 def _summary(
-    runner: Runner, graph: Graph, settings: Settings, sealed: dict[str, Any], state: dict[str, Any]
+    runner: Runner,
+    state: RunState,
+    settings: Settings,
+    sealed: dict[str, Any],
+    manifest: dict[str, Any],
 ) -> Summary:
-    models = [runner.get(model) for model in graph.models]
+    models = [runner.get(model) for model in state.models]
     speeds = [model["examples_per_second"] for model in models if model["examples_per_second"]]
-    score = graph.decision and runner.get(graph.decision)["score"]
-    evaluation = runner.get(graph.evaluation).properties if graph.evaluation else {}
+    score = state.decision and runner.get(state.decision)["score"]
+    evaluation = runner.get(state.evaluation).properties if state.evaluation else {}
     return {
         "format_version": 1,
         "method": candidates.method_of(score) if score else settings.method.method,
         "score": score,
         "threshold": (sealed["selection"] or {}).get("threshold"),
-        "classes": list(schema_of(runner.get(graph.schema)).classes),
+        "classes": list(runner.get(state.schema).schema.classes),
         "privacy": sealed["privacy"],
         "training": {
             **sealed["training"],
@@ -151,6 +154,6 @@ def _summary(
         "methods": evaluation.get("methods", {}),
         "per_class": evaluation.get("per_class", {}),
         "examples_per_second": len(speeds) / sum(1 / s for s in speeds) if speeds else None,
-        "pushed_version": state["pushed"] and int(state["pushed"]),
-        "unmet": state["unmet"],
+        "pushed_version": manifest["pushed"] and int(manifest["pushed"]),
+        "unmet": manifest["unmet"],
     }

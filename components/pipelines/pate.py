@@ -5,10 +5,10 @@ ExampleGen → PateBudget → SchemaGen → QueryGen → TeacherTrainer → Labe
 
 import dataclasses
 
-from tfdpsc.components.example_gen import nominal_size
+from tfdpsc.components.artifacts.examples import Examples
+from tfdpsc.components.artifacts.training import PlannedBudget, ReleasedSchema
 from tfdpsc.components.held_out import wire_held_out
-from tfdpsc.components.model_check import check_preprocessing, exact_schema
-from tfdpsc.components.orchestration.artifact import Artifact
+from tfdpsc.components.model_check import check_preprocessing
 from tfdpsc.components.orchestration.component import Input
 from tfdpsc.components.orchestration.inputs import (
     GivenData,
@@ -21,7 +21,7 @@ from tfdpsc.components.orchestration.settings import Settings
 from tfdpsc.components.pate.student import PublicCheck, QueryGen, StudentTrainer
 from tfdpsc.components.pate.teachers import Labeller, PateBudget, TeacherTrainer
 from tfdpsc.components.pipelines import standard
-from tfdpsc.components.pipelines.run_state import Graph
+from tfdpsc.components.pipelines.run_state import RunState
 from tfdpsc.components.schema_gen import SchemaGen
 from tfdpsc.data.source import Source
 from tfdpsc.errors import InputError
@@ -38,7 +38,7 @@ def wire_pate(
     voting: Voting,
     public: Source | GivenInputs,
     teacher: TeacherSource,
-) -> Graph:
+) -> RunState:
     """Runs the steps that cost nothing, and wires the rest up to the student."""
     method = settings.method
     if method.training in ("ensemble", "sn"):
@@ -50,41 +50,48 @@ def wire_pate(
     names, classes, family = found.scores, found.classes, found.family
     held_out = wire_held_out(examples, data, settings)
     protected = (held_out,) if held_out and "calibration" not in settings.public.public else ()
-    rows = runner.get(PublicCheck(examples, public, protected).outputs["description"])["rows"]
+    rows = runner.get(
+        PublicCheck(examples=examples, public=public, held_out=protected).outputs["description"]
+    )["rows"]
     budget, schema = wire_teachers(
         runner, examples, privacy, voting, teacher, family, rows, classes
     )
 
-    queries = QueryGen(schema, budget, public, model).outputs["queries"]
-    votes = TeacherTrainer(examples, schema, budget, queries, teacher).outputs["votes"]
-    student = StudentTrainer(
-        *(examples, schema, budget, settings.recipe.engine, model),
-        dataclasses.replace(settings.recipe, engine="auto"),
-        method.training,
-        settings.loss,
-        queries=queries,
-        labels=Labeller(examples, budget, votes).outputs["labels"],
-    )
-    return Graph(examples, budget, schema, (student.outputs["model"],), names)
+    queries = QueryGen(schema=schema, budget=budget, public=public, model=model).outputs["queries"]
+    votes = TeacherTrainer(
+        examples=examples, schema=schema, budget=budget, queries=queries, teacher=teacher
+    ).outputs["votes"]
+    labels = Labeller(examples=examples, budget=budget, votes=votes).outputs["labels"]
+    state = RunState(examples, budget, schema, (), names)
+    shared = standard.trainer_arguments(state, model, settings)
+    student = StudentTrainer(**shared, queries=queries, labels=labels)
+    return dataclasses.replace(state, models=(student.outputs["model"],))
 
 
 def wire_teachers(
     runner: Runner,
-    examples: Artifact,
+    examples: Examples,
     privacy: PrivacySettings,
     voting: Voting,
     teacher: TeacherSource,
     family: str = "imported",
     num_public: int | None = None,
     classes: tuple[str, ...] | None = None,
-) -> tuple[Artifact, Input]:
+) -> tuple[PlannedBudget, Input[ReleasedSchema]]:
     """Plans the vote and tries the teacher. Returns the budget, and the schema still to pay for."""
-    splitter = PateBudget(examples, privacy, voting, family, num_public, classes)
+    splitter = PateBudget(
+        examples=examples,
+        privacy=privacy,
+        voting=voting,
+        family=family,
+        num_public=num_public,
+        classes=classes,
+    )
     budget = runner.get(splitter.outputs["budget"])
-    exact = exact_schema(examples)
-    count = voting.count_for(nominal_size(examples, "train"))
+    exact = examples.exact_schema()
+    count = voting.count_for(examples.nominal_size("train"))
     prototype = teacher.prototype(exact)
     prototype.require_usable(exact, count)
     # Through statistics of all the shards, one unit would sway every teacher.
     check_preprocessing(prototype.network, teacher.model, examples, exact)
-    return budget, SchemaGen(examples, budget, classes).outputs["schema"]
+    return budget, SchemaGen(examples=examples, budget=budget, classes=classes).outputs["schema"]

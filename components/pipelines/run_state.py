@@ -3,40 +3,50 @@
 import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from tfdpsc.components.example_gen import has_own_test
-from tfdpsc.components.orchestration.component import Input
+from tfdpsc.components.artifacts.examples import Examples
+from tfdpsc.components.artifacts.selection import (
+    CalibrationRelease,
+    ChosenRule,
+    Evaluation,
+    Methods,
+    Scores,
+)
+from tfdpsc.components.artifacts.training import Model, PlannedBudget, ReleasedSchema
+from tfdpsc.components.orchestration.artifact import Artifact
+from tfdpsc.components.orchestration.component import Channel, Input
 from tfdpsc.components.orchestration.runner import Runner, address_of, stored_artifact
 
+_A = TypeVar("_A", bound=Artifact)
 _SINGLE = ("examples", "budget", "schema", "methods", "release", "decision")
 _OWNERS = ("test_scores", "evaluation")
 
 
 @dataclasses.dataclass(frozen=True)
-class Graph:
-    """The later fields are None until their stage is wired.
+class RunState:
+    """The artifacts of one model. The later ones are None until their stage is wired.
 
     Attributes:
         names: The scores that the models offer.
         held_out: Calibration records that are no part of `examples`.
     """
 
-    examples: Input
-    budget: Input
-    schema: Input
-    models: tuple[Input, ...]
+    examples: Input[Examples]
+    budget: Input[PlannedBudget]
+    schema: Input[ReleasedSchema]
+    models: tuple[Input[Model], ...]
     names: tuple[str, ...]
-    methods: Input | None = None
-    release: Input | None = None
-    decision: Input | None = None
-    test_scores: Input | None = None
-    evaluation: Input | None = None
+    methods: Input[Methods] | None = None
+    release: Input[CalibrationRelease] | None = None
+    decision: Input[ChosenRule] | None = None
+    test_scores: Input[Scores] | None = None
+    evaluation: Input[Evaluation] | None = None
     test_is_public: bool = False
-    held_out: Input | None = None
+    held_out: Input[Examples] | None = None
 
     @property
-    def calibration_examples(self) -> Input:
+    def calibration_examples(self) -> Input[Examples]:
         """The examples that hold the calibration split."""
         return self.held_out or self.examples
 
@@ -57,13 +67,19 @@ class Graph:
         }
 
     @classmethod
-    def from_json(cls, stored: Mapping[str, Any], root: Path) -> "Graph":
-        single = {n: stored[n] and stored_artifact(root, stored[n]) for n in (*_SINGLE, *_OWNERS)}
+    def from_json(cls, content: Mapping[str, Any], root: Path) -> "RunState":
+        single = {n: content[n] and stored_artifact(root, content[n]) for n in (*_SINGLE, *_OWNERS)}
         return cls(
             **single,
-            models=tuple(stored_artifact(root, address) for address in stored["models"]),
-            names=tuple(stored["names"]),
+            models=tuple(stored_artifact(root, address) for address in content["models"]),
+            names=tuple(content["names"]),
             # An older folder may call a random part of the private file public.
-            test_is_public=stored["test_is_public"] and has_own_test(single["examples"]),
-            held_out=stored_artifact(root, stored["held_out"]) if "held_out" in stored else None,
+            test_is_public=content["test_is_public"] and single["examples"].has_own_test,
+            held_out=stored_artifact(root, content["held_out"]) if "held_out" in content else None,
         )
+
+
+def stored(source: Input[_A] | None) -> _A:
+    """Returns an artifact of a state that was read from disk, where no step is left to run."""
+    assert source is not None and not isinstance(source, Channel)
+    return source

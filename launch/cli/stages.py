@@ -1,21 +1,22 @@
 """The pipeline as a command, stopped at one stage."""
 
-import contextlib
 import dataclasses
 import functools
 import math
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tfdpsc import files
 from tfdpsc.components.orchestration.settings import Settings, peel
 from tfdpsc.data.source import Source
 from tfdpsc.errors import InputError, UnmetError
 from tfdpsc.launch.cli.command import Command, Group, Options, require
-from tfdpsc.training.distributed.cluster import Distribution
 from tfdpsc.training.replicas import ReplicaGroup
+
+if TYPE_CHECKING:
+    from tfdpsc.components.pipelines.run import Request
 
 _REMEMBERED = "flags.json"
 _PATH_FLAGS = (
@@ -43,7 +44,7 @@ class Output:
 
 
 PIPELINE_GROUPS = (Group(Output), Group(Source), *map(Group, Settings.groups().values()))
-# (runner, data, model, settings) -> graph, as `pipeline.wire_training`.
+# (runner, data, model, settings) -> state, as `pipeline.wire_training`.
 Wire = Callable[..., Any]
 
 
@@ -69,61 +70,56 @@ def run_stage(stage: str, inherits: bool, options: Options, wire: Wire | None = 
     data, others = peel(Source, {"data": "digits", **options})
     settings = Settings.of(others)
 
-    from tfdpsc.components.budget_splitter import budget_of
-    from tfdpsc.components.distributed import chief as cluster
+    from tfdpsc.components.distributed.chief import Chief, require_agreement
     from tfdpsc.components.orchestration.inputs import ModelSource
-    from tfdpsc.components.orchestration.runner import open_folder
-    from tfdpsc.components.pipelines import dry_run, standard
+    from tfdpsc.components.pipelines import standard
+    from tfdpsc.components.pipelines.run import Request, run_pipeline
     from tfdpsc.launch.cli import terminal
 
-    team = (Distribution() if is_dry else settings.distribution).team()
-    if team.size > 1:
-        cluster.require_agreement(team, data, settings)
-    if team.index > 0:
-        _assist(team, data, settings)
-        return
-    chief = cluster.Chief(team)
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(chief.leading())
-        if is_dry and not (folder / "pipeline").exists():
-            folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        progress = stack.enter_context(terminal.Progress())
-        allowance = settings.allowance
-        runner = stack.enter_context(
-            open_folder(folder, allowance.ledger, allowance.total_epsilon, progress, chief)
-        )
-        model = ModelSource(settings.model)
-        training = wire or standard.wire_training
-        graph = standard.wire_with_held_out(training, runner, data, model, settings)
-        if is_dry:
-            forecast = dry_run.forecast(runner, graph, model, settings, stage)
-        else:
-            progress.follow(budget_of(runner.get(graph.budget)))
-            graph = standard.commit(runner, graph, settings, stage)
-            _remember(folder, None if wire else options)
-            for member in graph.models:
-                runner.get(member)
-            chief.dismiss()
-            summary = standard.finish(runner, graph, settings, stage)
-
+    model = ModelSource(settings.model)
+    request = Request(folder, data, model, settings, stage, wire or standard.wire_training)
     if is_dry:
-        terminal.show_forecast(forecast, settings.target)
-        if forecast.problems:
-            raise UnmetError(" ".join(forecast.problems))
+        _dry_run(request)
         return
+    group = settings.distribution.group()
+    if group.size > 1:
+        require_agreement(group, data, settings)
+    if group.index > 0:
+        _assist(group, data, settings)
+        return
+    chief = Chief(group)
+    remember = functools.partial(_remember, folder, None if wire else options)
+    with chief.leading(), terminal.Progress(remember) as progress:
+        summary = run_pipeline(request, chief, progress)
     terminal.show_summary(summary, folder)
     if stage != "train" and summary["unmet"]:
         kept = "Nothing was pushed. The model is kept, so another target or limit costs nothing."
         raise UnmetError(" ".join([*summary["unmet"], kept]))
 
 
-def _assist(team: ReplicaGroup, data: Source, settings: Settings) -> None:
+def _dry_run(request: "Request") -> None:
+    from tfdpsc.components.pipelines import dry_run
+    from tfdpsc.launch.cli import terminal
+
+    with tempfile.TemporaryDirectory() as scratch, terminal.Progress() as progress:
+        if not (request.output_dir / "pipeline").exists():
+            request = dataclasses.replace(request, output_dir=Path(scratch))
+        with request.wired(progress) as (runner, state):
+            forecast = dry_run.forecast(
+                runner, state, request.model, request.settings, request.stage
+            )
+    terminal.show_forecast(forecast, request.settings.target)
+    if forecast.problems:
+        raise UnmetError(" ".join(forecast.problems))
+
+
+def _assist(group: ReplicaGroup, data: Source, settings: Settings) -> None:
     from tfdpsc.components.distributed import worker
     from tfdpsc.launch.cli import terminal
 
     with terminal.Progress() as progress:
-        count = worker.assist(team, data, settings, progress.began)
-    print(f"Worker {team.index} is done, after {count} training(s). The chief has the results.")
+        count = worker.assist(group, data, settings, progress.began)
+    print(f"Worker {group.index} is done, after {count} training(s). The chief has the results.")
 
 
 def _remember(folder: Path, options: Options | None) -> None:

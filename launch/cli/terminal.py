@@ -2,7 +2,7 @@
 
 import dataclasses
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -32,7 +32,8 @@ def _console(stderr: bool = False) -> Console:
 class Progress(Observer):
     """A bar with ε spent and time left. Without a terminal, a line now and then."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_commit: Callable[[], None] = lambda: None) -> None:
+        self._on_commit = on_commit
         self._console = _console(stderr=True)
         self._bar = progress.Progress(
             progress.SpinnerColumn(),
@@ -57,8 +58,9 @@ class Progress(Observer):
         if not self._bar.disable:
             self._bar.stop()
 
-    def follow(self, budget: Budget) -> None:
+    def committed(self, budget: Budget) -> None:
         self._budget = budget
+        self._on_commit()
 
     def began(self, activity: str) -> None:
         self._bar.remove_task(self._task)

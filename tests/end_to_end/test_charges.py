@@ -1,12 +1,23 @@
 """Ways in which data might be read without, or twice for, one charge."""
 
+import dataclasses
+
 import numpy as np
+import pandas as pd
 import pytest
 
 import tfdpsc
 from tests.support import blobs, dense, executions, spends, units_of
-from tfdpsc.components.orchestration.component import Job
+from tfdpsc.data.discovery.noisy_schema import exact_schema
+from tfdpsc.data.source import dataset_from_memory
+from tfdpsc.models.build import build_network
+from tfdpsc.models.settings import ModelChoice
+from tfdpsc.privacy.charge import Charge
+from tfdpsc.privacy.events import Part, Spend
 from tfdpsc.privacy.histograms import GaussianBudget
+from tfdpsc.privacy.ledger import Account, Entry
+from tfdpsc.privacy.plan import Plan
+from tfdpsc.privacy.planning import budget
 from tfdpsc.privacy.randomness import Randomness
 from tfdpsc.selection.methods.cross_entropy import CrossEntropy
 from tfdpsc.training.clipping.engines import make_engine
@@ -50,12 +61,12 @@ def test_a_few_training_rows_among_the_held_out_ones_are_refused():
 
 
 def test_a_release_that_a_copy_of_the_folder_finished_first_is_dropped(tmp_path, monkeypatch):
-    release_once = Job.release_once
+    release_once = Charge.release_once
 
-    def overtaken(job, path, release):
-        release_once(job, path, lambda: job.advance(0, 1) or release())
+    def overtaken(charge, path, release):
+        release_once(charge, path, lambda: charge.meter.advance(0, 1) or release())
 
-    monkeypatch.setattr(Job, "release_once", overtaken)
+    monkeypatch.setattr(Charge, "release_once", overtaken)
     with pytest.raises(tfdpsc.UnmetError, match="Another process"):
         tfdpsc.fit(None, *blobs(), output_dir=tmp_path)
     assert not list(tmp_path.rglob("schema.json"))
@@ -68,3 +79,35 @@ def test_an_unlabelled_units_norm_shows_no_other_record():
     batch = units.batch(np.arange(1, 4), objective, 0.0, Randomness())
     norms = engine.clipped_sum(units.features, batch).norms
     assert norms[:2].tolist() == [0, 0] and norms[2] > 0
+
+
+@pytest.mark.parametrize(
+    "less",
+    [{"noise_multiplier": 1.0}, {"sampling_prob": 0.2}, {"steps": 11}, {"sampling": "shuffle"}],
+    ids=str,
+)
+def test_noise_comes_only_from_what_the_ledger_holds(tmp_path, less):
+    plan, account = Plan(0.1, 10, 1.0, 2.0, 50.0), Account(tmp_path)
+    with pytest.raises(tfdpsc.UnmetError):
+        account.begin("run", plan)
+    account.reserve([Entry("run", Spend("training", plan.event, Part("key", 0, 0.5)))], 1e-5, "rdp")
+    assert account.begin("run", plan).part == Part("key", 0, 0.5)
+    with pytest.raises(ValueError, match="was charged"):
+        account.begin("run", dataclasses.replace(plan, **less))
+    with pytest.raises(ValueError, match="was charged"):
+        account.begin("run", plan, seed="0")
+
+
+def test_a_planner_that_overspends_is_stopped_before_any_spend(tmp_path, monkeypatch):
+    monkeypatch.setattr(budget, "calibrate_noise", lambda *_: 0.9)
+    with pytest.raises(tfdpsc.UnmetError, match="above its target"):
+        tfdpsc.fit(None, *blobs(), **QUICK, epsilon=1, output_dir=tmp_path)
+    assert spends(tmp_path) == []
+
+
+def test_a_model_on_an_exact_schema_cannot_be_saved(tmp_path):
+    frame = pd.DataFrame({"town": ["secret", "bern"] * 9, "y": ["a", "b"] * 9})
+    dataset = dataset_from_memory(frame, "y")
+    network = build_network(ModelChoice(), exact_schema(dataset.train, dataset.declared, 18))
+    with pytest.raises(TypeError, match="never be stored"):
+        network.save(tmp_path)

@@ -5,7 +5,6 @@ import pytest
 
 import tfdpsc as library
 from tests.support import blobs, executions, read, save_blobs, spends, tfdpsc
-from tfdpsc.components.example_gen import split_of
 from tfdpsc.components.pipelines import outputs
 
 QUICK = {"steps": 3, "num_checkpoints": 1, "method": "sr", "model": "linear"}
@@ -39,7 +38,7 @@ def test_a_random_part_stays_protected_and_a_later_file_trains_nothing(run, tmp_
     assert f"calibration {OWN_FILE}" in public_facts(out)
 
     # The run's own calibration split, back in a file: never public, and not charged beside itself.
-    split = split_of(outputs.latest(out)[0].examples, "calibration")
+    split = outputs.latest(out)[0].examples.split("calibration")
     again = save(tmp_path / "again.npz", split.x, split.labels.astype(str))
     assert tfdpsc("evaluate", output_dir=out, calibration_data=again) == 2
     assert tfdpsc("evaluate", **run, calibration_data=again, public="test") == 0

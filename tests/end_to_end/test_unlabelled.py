@@ -6,12 +6,10 @@ import pytest
 from PIL import Image
 
 from tests.support import blobs, read, tfdpsc
-from tfdpsc.components.example_gen import split_of
 from tfdpsc.components.orchestration.inputs import GivenData
 from tfdpsc.components.orchestration.runner import open_folder
 from tfdpsc.components.orchestration.settings import Settings
 from tfdpsc.components.pipelines import outputs, standard
-from tfdpsc.components.scorer import scores_of
 from tfdpsc.data.source import Source, dataset_from_memory
 
 
@@ -33,7 +31,7 @@ def test_n_counts_every_unit(tmp_path, caplog, form, group, units):
     getattr(table(), f"to_{form}")(path, index=False)
     examples = examples_of(Source(str(path), label="y", group_column=group), tmp_path / "out")
     assert examples["num_units"] == units
-    kept = [split_of(examples, name).labels for name in examples["edges"]]
+    kept = [examples.split(name).labels for name in examples["edges"]]
     assert sorted(np.concatenate(kept)) == sorted(filter(None, table()["y"]))
     assert "costs accuracy" in caplog.text
 
@@ -54,9 +52,9 @@ def test_fixed_batches_keep_their_population_and_no_blank_is_scored(tmp_path):
     assert tfdpsc("evaluate", data=tmp_path / "data.csv", output_dir=tmp_path / "o", **flags) == 0
     assert read(tmp_path / "o/privacy.json")["num_examples"] == 600
     graph = outputs.latest(tmp_path / "o")[0]
-    assert len(split_of(graph.examples, "train")) == 390
-    labels = scores_of(graph.test_scores)[0]
-    assert len(labels) == split_of(graph.examples, "test").has_label.sum() < 90
+    assert len(graph.examples.split("train")) == 390
+    labels = graph.test_scores.read()[0]
+    assert len(labels) == graph.examples.split("test").has_label.sum() < 90
     assert labels.min() == 0
 
 

@@ -14,6 +14,7 @@ from tfdpsc.data.schema import Schema
 from tfdpsc.models.settings import ModelChoice
 from tfdpsc.pate import student, teachers
 from tfdpsc.pate.settings import Voting
+from tfdpsc.privacy import partition
 from tfdpsc.privacy.events import Part
 
 SCHEMA = Schema("array", ("0", "1", "2"), (6,))
@@ -27,7 +28,7 @@ def prototype(teacher):
 
 def votes(made, x, y, tmp_path):
     records = Records(x, y.astype(str).astype(object))
-    shards = teachers.shard_of(splits.unit_positions(records, bytes(32)), Part(""), COUNT)
+    shards = partition.shard_of(splits.unit_positions(records, bytes(32)), Part(""), COUNT)
     trained = teachers.Teachers(made, SCHEMA, records, shards, COUNT, 20, tmp_path)
     return trained.votes(Records(blobs(200, seed=1)[0]))
 

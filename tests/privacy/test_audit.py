@@ -132,9 +132,10 @@ def test_a_folders_own_run_is_audited_without_its_data(
     result = json.loads(capsys.readouterr().out)
     assert result["noise_ratio"] == pytest.approx(0.9, abs=0.045)
     assert result["clip_ratio"] == pytest.approx(1, abs=1e-3)
-    model, units, loss, plan, recipe = runs[0][:5]
+    model, units, loss, recipe, charge = runs[0][:5]
+    plan, canaries = charge.mechanism, runs[2][4].mechanism
     assert (type(loss).__name__, model.output_shape[-1]) == (objective, outputs)
     assert (units.rows_per_unit, recipe.engine) == (rows, summary["training"]["engine"])
     for field in ("noise_multiplier", "l2_norm_clip", "sampling_prob"):
-        assert getattr(plan, field) == getattr(runs[2][3], field) == summary["privacy"][field]
+        assert getattr(plan, field) == getattr(canaries, field) == summary["privacy"][field]
     assert read(out / "ledger.json") == ledger

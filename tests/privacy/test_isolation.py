@@ -15,7 +15,6 @@ from tfdpsc.models.network import Network
 from tfdpsc.models.settings import ModelChoice
 from tfdpsc.privacy.randomness import Randomness
 from tfdpsc.selection.methods import registry
-from tfdpsc.selection.methods.cross_entropy import CrossEntropy
 from tfdpsc.selection.selector import Selector
 from tfdpsc.selection.settings import LossSettings, ScoreSettings
 from tfdpsc.serving import signatures
@@ -100,8 +99,7 @@ def test_one_record_moves_a_trial_score_by_one_at_most():
     other = x.copy()
     other[0, 0] = 1e6
     first, second = (
-        trials.count_right(head, units_of(rows, y), CrossEntropy(3), Randomness())
-        for rows in (x, other)
+        trials.count_right(head, units_of(rows, y), Randomness()) for rows in (x, other)
     )
     assert first > 150 and abs(first - second) <= 1
 

@@ -1,8 +1,9 @@
-"""The ten privacy rules, through the real trainer.
+"""The privacy rules, through the real trainer.
 
 Each rule is one check. It must pass as the code stands, and fail under every listed sabotage.
 """
 
+import copy
 import dataclasses
 import hashlib
 import itertools
@@ -24,7 +25,7 @@ from tfdpsc.components.calibrator import Calibrator
 from tfdpsc.data import splits
 from tfdpsc.data.records import load_records
 from tfdpsc.models import build
-from tfdpsc.privacy import accounting
+from tfdpsc.privacy import accounting, sampling
 from tfdpsc.privacy.histograms import GaussianBudget
 from tfdpsc.privacy.plan import Plan
 from tfdpsc.privacy.randomness import Randomness
@@ -69,10 +70,11 @@ def poisson_batches(tmp_path):
     steps = trajectory(model, units_of(x, y), plan, learning_rate=1e-6) * 2e6
     sizes = np.rint(np.linalg.norm(steps[:, :2], axis=1))
     assert len(sizes) == 300
+    assert sizes.var() > 0.5
+    assert sizes.max() >= 5
+    assert np.mean(sizes == 0) == pytest.approx(0.95**40, abs=0.09)
     assert sizes.mean() == pytest.approx(2, abs=0.4)
     assert sizes.var() == pytest.approx(1.9, abs=0.8)
-    assert np.mean(sizes == 0) == pytest.approx(0.95**40, abs=0.09)
-    assert sizes.max() >= 5
     assert steps[sizes == 0, 2:].std(axis=1).min() > 0.005
 
 
@@ -86,21 +88,13 @@ def bounded_sensitivity(tmp_path):
     """Other records' dropout masks differ between runs, so the extreme ones are drawn alone."""
     x = np.array([[1e3] * 6, [-1e12] * 6, [3e38] * 6, [np.nan] * 6, [np.inf] * 6], np.float32)
     x = np.repeat(x, 3, axis=0)
-    plan = InTurn(1.0, len(x), 0.5, 0.0, 1.0)
+    plan, turns = Plan(1.0, len(x), 0.5, 0.0, 1.0), itertools.count()
     units = units_of(x, np.arange(len(x)) % 3, class_weights=np.array([50.0, 50.0, 1.0]))
-    norms = np.linalg.norm(trajectory(awkward_model(), units, plan), axis=1)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sampling, "draw_batch", lambda *_: np.array([next(turns)]))
+        norms = np.linalg.norm(trajectory(awkward_model(), units, plan), axis=1)
     assert norms.max() == pytest.approx(0.5, rel=1e-4)
     assert not norms[9:].any()
-
-
-@dataclasses.dataclass(frozen=True)
-class InTurn(Plan):
-    """Draws unit 0, then unit 1, and so on."""
-
-    turns: itertools.count = dataclasses.field(default_factory=itertools.count)
-
-    def draw_batch(self, *_):
-        return np.array([next(self.turns)])
 
 
 def noise_once(tmp_path):
@@ -120,7 +114,7 @@ def fresh_randomness(tmp_path):
         model = keras.Sequential([keras.Input((40,)), *layers])
         plan = Plan(0.5, 2, 1.0, 1.0, 1.0)
         runs.append(trajectory(model, units_of(np.zeros((4, 40)), np.zeros(4)), plan))
-        batches.append(plan.draw_batch(200, 1, Randomness(), "").tolist())
+        batches.append(sampling.draw_batch(plan, 200, 1, Randomness(), "").tolist())
     correlations = np.corrcoef(np.reshape(runs, (8, 1600)))
     assert np.abs(correlations - np.eye(8)).max() < 0.15
     assert batches[0] != batches[1]
@@ -249,8 +243,10 @@ def scaled_engine(factor):
     return wrapped(loop, "make_engine", change)
 
 
-def divide_by_drawn_size(init, self, model, plan, *rest):
-    init(self, model, dataclasses.replace(plan, expected_batch_size=300.0), *rest)
+def divide_by_drawn_size(init, self, model, settings, noise):
+    noise = copy.copy(noise)
+    noise.plan = dataclasses.replace(noise.plan, expected_batch_size=300.0)
+    init(self, model, settings, noise)
 
 
 HALF_NOISE = wrapped(Randomness, "normal", lambda normal, *a: normal(*a) / 2)
@@ -260,9 +256,9 @@ SABOTAGES = {
         "twice the rate": wrapped(Randomness, "coins", lambda f, s, n, q: f(s, n, 2 * q)),
     },
     poisson_batches: {
-        "fixed size": replaced(Plan, "draw_batch", lambda *_: np.array([0, 1])),
-        "redrawn": wrapped(Plan, "draw_batch", redraw_if_empty),
-        "cut short": wrapped(Plan, "draw_batch", lambda draw, *a: draw(*a)[:4]),
+        "fixed size": replaced(sampling, "draw_batch", lambda *_: np.array([0, 1])),
+        "redrawn": wrapped(sampling, "draw_batch", redraw_if_empty),
+        "cut short": wrapped(sampling, "draw_batch", lambda draw, *a: draw(*a)[:4]),
     },
     bounded_sensitivity: {"loose clipping": scaled_engine(lambda engine: 1.01)},
     noise_once: {
@@ -286,8 +282,28 @@ SABOTAGES = {
         ),
     },
     honest_epsilon: {
-        "rounded down": replaced(accounting, "_round_up", lambda e: math.floor(e * 1e3) / 1e3),
+        "rounded down": replaced(accounting, "round_up", lambda e: math.floor(e * 1e3) / 1e3),
     },
+}
+# Part of the very statement that must fail. Any other failure would be an accident.
+CAUGHT_BY = {
+    "one_plan-half the noise": "assert noise ==",
+    "one_plan-twice the rate": "assert gradients_summed ==",
+    "poisson_batches-fixed size": "sizes.var()",
+    "poisson_batches-redrawn": "sizes == 0) ==",
+    "poisson_batches-cut short": "sizes.max()",
+    "bounded_sensitivity-loose clipping": "norms.max()",
+    "noise_once-half the noise": "steps.std(",
+    "noise_once-drawn size": "steps.std(",
+    "fresh_randomness-global seed": "correlations",
+    "fresh_randomness-one key": "correlations",
+    "speed_changes_nothing-chunk means": "results[-1] ==",
+    "mixing_layers_refused-no check": "in refusal",
+    "all_else_is_paid_for-exact counts": "np.diff(error)",
+    "all_else_is_paid_for-exact classes": '["classes"]',
+    "all_else_is_paid_for-read again": "target_coverage=0.5",
+    "hashed_splits-by row number": "len(changed)",
+    "honest_epsilon-rounded down": "true <=",
 }
 
 
@@ -304,10 +320,13 @@ def test_rule_holds(rule, tmp_path):
         for name, sabotage in sabotages.items()
     ],
 )
-def test_breaking_the_rule_is_noticed(rule, sabotage, tmp_path, monkeypatch):
+def test_breaking_the_rule_is_noticed(rule, sabotage, tmp_path, monkeypatch, request):
     sabotage(monkeypatch)
-    with pytest.raises(AssertionError):
+    with pytest.raises(AssertionError) as caught:
         rule(tmp_path)
+    failed = caught.traceback[-1]
+    assert failed.name == rule.__name__
+    assert CAUGHT_BY[request.node.callspec.id] in str(failed.statement)
 
 
 def test_processes_and_forks_draw_differently():

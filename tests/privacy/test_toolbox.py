@@ -6,11 +6,13 @@ import dp_accounting
 import numpy as np
 import pytest
 
-from tests.support import blobs, dense, read, spends, tfdpsc, trajectory, units_of
+from tests.support import blobs, dense, made_up, read, spends, tfdpsc, trajectory, units_of
 from tfdpsc.components.tuner import Tuner
 from tfdpsc.data.records import load_records
+from tfdpsc.privacy import sampling, search
 from tfdpsc.privacy.accounting import epsilon_of
 from tfdpsc.privacy.events import BestOf, Gaussian
+from tfdpsc.privacy.noise import StepNoise
 from tfdpsc.privacy.plan import Plan
 from tfdpsc.privacy.planning import tuning
 from tfdpsc.privacy.planning.budget import split_budget
@@ -59,7 +61,7 @@ def test_a_shuffled_epoch_uses_each_record_once_and_part_of_one_costs_all_of_it(
 
 
 def test_a_resume_keeps_the_epochs_deal(quick, monkeypatch):
-    drawn, draw = {}, Plan.draw_batch
+    drawn, draw = {}, sampling.draw_batch
 
     def spy(plan, count, step, *rest):
         if step == 6 and step not in drawn:
@@ -68,7 +70,7 @@ def test_a_resume_keeps_the_epochs_deal(quick, monkeypatch):
         drawn[step] = draw(plan, count, step, *rest)
         return drawn[step]
 
-    monkeypatch.setattr(Plan, "draw_batch", spy)
+    monkeypatch.setattr(sampling, "draw_batch", spy)
     flags = {**quick, "sampling": "shuffle", "batch_size": 195}
     assert [tfdpsc("train", **flags) for _ in range(2)] == [130, 0]
     epoch = np.concatenate([drawn[step] for step in range(1, 11)])
@@ -128,7 +130,7 @@ def test_the_clip_norm_finds_the_median_and_the_bound_holds(guess, engine):
 
 def test_the_clip_count_and_the_gradient_are_one_gaussian_mechanism():
     plan = Plan(0.1, 1, 2.0, 3.0, 100.0, clip_quantile=0.5, clip_share=0.1)
-    clip, counts = AdaptiveClip(plan, Randomness("0")), []
+    clip, counts = AdaptiveClip(StepNoise(made_up(plan, Randomness("0")))), []
     for _ in range(600):
         clip.state["clip_ratio"] = np.array(1.0, np.float32)
         clip.update(ClippedSum([], np.zeros(0), np.zeros(0)))
@@ -146,8 +148,8 @@ def test_best_of_matches_the_reference():
 
 
 def test_the_number_of_trials_is_logarithmic():
-    source, search = Randomness("0"), BestOf((Gaussian(1.0),), 10)
-    counts = np.array([tuning.draw_trial_count(search, source) for _ in range(600)])
+    charge = made_up(BestOf((Gaussian(1.0),), 10), Randomness("0"))
+    counts = np.array([search.draw_trial_count(charge) for _ in range(600)])
     assert counts.mean() == pytest.approx(10, abs=2)
     assert np.mean(counts == 1) == pytest.approx(0.269, abs=0.06)
 
@@ -164,14 +166,14 @@ def test_a_private_search_resumes_and_shows_only_its_best(quick, monkeypatch, ca
     out, trial, finished = quick["output_dir"], Tuner._trial, []
     counts = iter([7, 1])
 
-    def interrupting(self, job, folder, draws):
+    def interrupting(*arguments):
         if len(finished) == 3 and "stop" not in finished:
             finished.append("stop")
             raise KeyboardInterrupt
-        finished.append(trial(self, job, folder, draws))
+        finished.append(trial(*arguments))
         return finished[-1]
 
-    monkeypatch.setattr(tuning, "draw_trial_count", lambda *_: next(counts))
+    monkeypatch.setattr(search, "draw_trial_count", lambda *_: next(counts))
     monkeypatch.setattr(Tuner, "_trial", interrupting)
     flags = {**quick, "learning_rates": "1e-6,0.1", "batch_size": 200, "l2_norm_clip": 1}
     assert [tfdpsc("tune", **flags) for _ in range(2)] == [130, 0]

@@ -1,5 +1,7 @@
 """The loop's other duties: people as units, weights, regularizers, checkpoints and the audit."""
 
+import dataclasses
+
 import keras
 import numpy as np
 import pytest
@@ -7,11 +9,13 @@ import pytest
 from tests import support
 from tests.support import blobs, dense, trajectory, units_of
 from tfdpsc.errors import UnmetError
+from tfdpsc.privacy.noise import StepNoise
 from tfdpsc.privacy.plan import Plan
 from tfdpsc.privacy.planning.budget import split_budget
 from tfdpsc.privacy.randomness import Randomness
 from tfdpsc.privacy.reporting import audit_bound
 from tfdpsc.privacy.settings import PrivacySettings
+from tfdpsc.selection.methods.cross_entropy import CrossEntropy
 from tfdpsc.selection.methods.self_adaptive import SelfAdaptiveTraining
 from tfdpsc.training import features, loop
 from tfdpsc.training.audit.canaries import audit
@@ -60,9 +64,9 @@ def test_a_regularizer_applies_once_a_step_and_is_not_clipped():
 
 
 @pytest.mark.parametrize("name", ["sgd", "adam"])
-def test_the_optimizer_is_tensorflow_privacys_and_compiles_once(name):
+def test_the_optimizer_is_tensorflow_privacys(name):
     model, plan = dense(6, 3), Plan(0.1, 5, 1.0, 1.0, 10.0)
-    stepper = PrivateOptimizer(model, plan, TrainingSettings(name), Randomness())
+    stepper = PrivateOptimizer(model, TrainingSettings(name), StepNoise(support.made_up(plan)))
     modules = [base.__module__ for base in type(stepper.dp_optimizer).__mro__]
     assert "tensorflow_privacy.privacy.optimizers.dp_optimizer_keras" in modules
     options = {"optimizer": name, "learning_rate": 0.1, "randomness": Randomness("0")}
@@ -72,9 +76,28 @@ def test_the_optimizer_is_tensorflow_privacys_and_compiles_once(name):
     assert np.abs(steps).min() > 0
 
 
-def test_a_statistic_shares_the_steps_noise():
-    plan = Plan(0.1, 1, 2.0, 3.0, 10.0, statistic_share=0.2)
-    means = [plan.release_statistic(np.array([5.0, np.nan]), Randomness()) for _ in range(4000)]
+class Counting(CrossEntropy):
+    """Gives one unit far too large a statistic, and the other none that is finite."""
+
+    def __init__(self):
+        super().__init__(3)
+        self.means = []
+
+    def statistic(self, outputs):
+        return np.array([[5.0], [np.nan]])
+
+    def receive(self, noisy_mean):
+        self.means.append(noisy_mean)
+
+
+def test_a_statistic_shares_the_steps_noise(tmp_path):
+    plan, objective = Plan(1.0, 600, 2.0, 3.0, 10.0, statistic_share=0.2), Counting()
+    settings = TrainingSettings("sgd", 1e-3, num_checkpoints=1).completed(plan, "linear")
+    charge = support.made_up(plan, Randomness("0"))
+    loop.train(
+        dense(6, 3), units_of(*blobs(2)), objective, settings, charge, CheckpointManager(tmp_path)
+    )
+    means = objective.means
     statistic_noise = np.std(means) * 10
     assert np.mean(means) * 10 == pytest.approx(1, abs=0.5)
     joint = (plan.gradient_stddev / 2.0) ** -2 + statistic_noise**-2
@@ -105,7 +128,8 @@ def run(folder, meter, stop_at=None, noise=0.0):
     model, plan = dense(6, 4), Plan(1.0, 12, 1.0, noise, 40.0)
     objective = SelfAdaptiveTraining(3, 0.0, 40, 0.0)
     recipe = TrainingSettings("adam", 0.1, num_checkpoints=4).completed(plan, "linear")
-    arguments = (objective, plan, recipe, CheckpointManager(folder), meter, Randomness(), on_step)
+    charge = dataclasses.replace(support.made_up(plan), meter=meter)
+    arguments = (objective, recipe, charge, CheckpointManager(folder), on_step)
     outcome = loop.train(model, units_of(*blobs(40)), *arguments)
     return outcome.updates, support.flat_weights(model), objective.state["by_row_sat_targets"]
 

@@ -32,7 +32,7 @@ def tallies(world, noise, seed, names=("a",), rows=ROWS):
     for name, share in noisy_counts.shares(list(names), names[0]).items():
         points = generator.integers(0, len(RANK), rows)
         is_right = generator.random(rows) >= world[1][points]
-        found[name] = noisy_counts.release_tally(
+        found[name] = noisy_counts.release_counts(
             world[0][points], is_right, 1.0, budget, share, randomness
         )
     return found

@@ -29,9 +29,9 @@ def trainings(monkeypatch):
     """The plans that reach the real loop."""
     plans, train = [], loop.train
 
-    def counted(model, units, objective, plan, *others):
-        plans.append(plan)
-        return train(model, units, objective, plan, *others)
+    def counted(model, units, objective, settings, charge, *others):
+        plans.append(charge.mechanism)
+        return train(model, units, objective, settings, charge, *others)
 
     monkeypatch.setattr(loop, "train", counted)
     return plans

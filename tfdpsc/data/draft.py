@@ -10,8 +10,6 @@ from tfdpsc.data.discovery import noisy_schema
 from tfdpsc.data.records import Records
 from tfdpsc.data.source import Source, read_dataset
 from tfdpsc.errors import InputError
-from tfdpsc.privacy.histograms import GaussianBudget
-from tfdpsc.privacy.randomness import Randomness
 
 NOTE = (
     "This draft comes from the private data, with no noise. Whatever stays in it is taken as "
@@ -28,9 +26,7 @@ def draft_schema(source: Source) -> dict[str, Any]:
     train, declared = dataset.train, dataset.declared
     if not isinstance(train.x, dict):
         raise InputError(f"Only a table has a schema, and {source.data} is not one. Use --classes.")
-    exact = GaussianBudget(0.0, 0.0, Randomness())
-    every_row = Records(train.x, train.labels)
-    schema = noisy_schema.discover_schema(every_row, declared, exact, len(train), Randomness())
+    schema = noisy_schema.exact_schema(Records(train.x, train.labels), declared, len(train))
     entries = {name: {"type": schema_file.IGNORE} for name in schema.file_columns if name}
     for column in schema.columns:
         entry = schema_file.column_entry(column)

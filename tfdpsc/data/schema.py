@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
@@ -84,6 +84,17 @@ class Schema:
         if self.dtype == "uint8":
             return generator.integers(0, 256, shape).astype(np.float32)
         return generator.random(shape, dtype=np.float32)
+
+
+@dataclasses.dataclass(frozen=True)
+class ExactSchema(Schema):
+    """A schema that was read from private records without noise, to warn or to refuse.
+
+    It has no stored form. So neither it nor a model that encodes by it can be saved or exported.
+    """
+
+    def to_json(self) -> NoReturn:
+        raise TypeError("An exact schema is as private as the records, and must never be stored.")
 
 
 def check_classes(classes: Sequence[str]) -> None:

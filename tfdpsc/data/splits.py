@@ -9,6 +9,7 @@ import numpy as np
 
 from tfdpsc.data import memmap
 from tfdpsc.data.records import Records
+from tfdpsc.privacy import partition
 from tfdpsc.privacy.randomness import Randomness
 
 
@@ -61,13 +62,7 @@ def unit_positions(records: Records, key: bytes) -> np.ndarray:
     A unit is a person, or else a row's content, label and occurrence number among equal rows.
     Adding or removing a unit therefore leaves all the others where they were.
     """
-    if not 16 <= len(key) <= 64:
-        raise ValueError(f"A split key has 16 to 64 bytes, but this one has {len(key)}.")
-    digests = b"".join(
-        hashlib.blake2b(identity, key=key, digest_size=8).digest()
-        for identity in _identities(records)
-    )
-    return (np.frombuffer(digests, dtype="<u8") >> np.uint64(11)).astype(np.float64) * 2.0**-53
+    return partition.hashed_positions(_identities(records), key)
 
 
 def _identities(records: Records) -> Iterator[bytes]:

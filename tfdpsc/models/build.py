@@ -90,11 +90,11 @@ def _imported(
             freeze_batch_norm(model)
         elif choice.batch_norm == "group":
             model = group_batch_norm(model)
+        has_code = bool(custom_code.code_in(custom_code.config_of(model)))
         if schema.kind == "table":
             model = table_inputs.taking_columns(model, schema)
     if not teacher:
         require_safe(model, also=_class_problems(model, schema))
-    has_code = bool(custom_code.code_in(custom_code.config_of(model)))
     network = Network(model, _wiring(schema, choice, divide, trusted and has_code))
     if teacher:  # The front runs over all the shards at once.
         require_safe(network.frozen_features, also=_class_problems(model, schema))

@@ -20,19 +20,12 @@ from tfdpsc.models.keras_internals.seeding import seeded
 from tfdpsc.models.network import Network
 from tfdpsc.models.safety import cause_of
 from tfdpsc.pate.stacked import BATCH_SIZE, StackedTeachers
-from tfdpsc.privacy.events import Part
 from tfdpsc.training.clipping.engines import RowSource
 from tfdpsc.training.features import compute_features
 from tfdpsc.training.settings import plain_rate
 
 _EPOCHS, _LEAST_STEPS, _MOST_STEPS = 20, 150, 3000
 _MOST_WEIGHTS = 1 << 30
-
-
-def shard_of(positions: np.ndarray, part: Part, count: int) -> np.ndarray:
-    """Returns each row's teacher, from its unit's keyed hash alone. Sizes are never evened out."""
-    shards = (positions - part.low) / (part.high - part.low) * count
-    return np.minimum(shards.astype(np.int64), count - 1)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,4 +1,8 @@
-"""From events to ε, and from a target ε back to noise."""
+"""From events to ε. Every figure is an upper bound, rounded up.
+
+`rdp` composes Rényi divergences (Mironov, 2017) and converts them as Balle et al. (2020) do. `pld`
+composes privacy loss distributions, and `moments` is the accountant of Abadi et al. (2016).
+"""
 
 import collections
 import contextlib
@@ -8,14 +12,14 @@ import functools
 import itertools
 import logging
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import dp_accounting
 import numpy as np
 from dp_accounting.rdp import rdp_privacy_accountant
 from scipy import special
 
-from tfdpsc.errors import InputError, require_choice, require_fraction, require_positive
+from tfdpsc.errors import InputError, require_choice, require_fraction
 from tfdpsc.privacy import tf_privacy
 from tfdpsc.privacy.events import BestOf, Event, Gaussian, Pure, Spend
 from tfdpsc.privacy.settings import ACCOUNTANTS
@@ -23,7 +27,7 @@ from tfdpsc.privacy.settings import ACCOUNTANTS
 # `compute_dp_sgd_privacy` takes one kind of step only. Mixed events are composed on its orders.
 _RDP_ORDERS = (1.25, 1.5, 1.75, 2.0, 2.25, 2.5, 3.0, 3.5, 4.0, 4.5, *range(5, 64), 128, 256, 512)
 _MOMENTS_ORDERS = (*(1 + tenths / 10 for tenths in range(1, 100)), *range(12, 64))
-_LEAST_NOISE, _MOST_NOISE = 0.05, 1e5
+MOST_NOISE = 1e5
 _MOST_COMBINATIONS = 8
 _LARGEST_PLD_EPSILON = 200
 
@@ -39,7 +43,7 @@ def epsilon_of(events: Iterable[Event], delta: float, accountant: str = "rdp") -
     delta -= sum(event.delta for event in events)
     if delta <= 0 or any(map(_lacks_noise, events)):
         return math.inf
-    return _round_up(_epsilon(_merged(events), delta, accountant))
+    return round_up(_epsilon(_merged(events), delta, accountant))
 
 
 def total_epsilon(spends: Iterable[Spend], delta: float, accountant: str = "rdp") -> float:
@@ -52,7 +56,7 @@ def total_epsilon(spends: Iterable[Spend], delta: float, accountant: str = "rdp"
         return max(epsilon_of(events, delta, accountant) for events in combinations)
     orders = _MOMENTS_ORDERS if accountant == "moments" else _RDP_ORDERS
     curve, own_delta = _worst_curve(spends, orders)
-    return _round_up(_convert(curve, orders, delta - own_delta)) if delta > own_delta else math.inf
+    return round_up(_convert(curve, orders, delta - own_delta)) if delta > own_delta else math.inf
 
 
 def pld_falls_back(spends: Sequence[Spend], delta: float) -> bool:
@@ -89,7 +93,7 @@ def replace_one_epsilon(spends: Sequence[Spend], delta: float, accountant: str =
             break
         needed = _convert(curve, _RDP_ORDERS, left)
         if needed <= allowed:
-            return _round_up(2 * allowed)
+            return round_up(2 * allowed)
         allowed = needed + 1e-8
     return math.inf
 
@@ -113,42 +117,9 @@ def require_one_adjacency(events: Iterable[Event]) -> None:
         )
 
 
-def advanced_composition(event: Gaussian, delta: float) -> float:
-    """Returns ε by the advanced composition theorem, for comparison with the accountants."""
-    step = dataclasses.replace(event, steps=1)
-    each = epsilon_of([step], delta / 2 / event.steps, "pld")
-    spread = each * math.sqrt(2 * event.steps * math.log(2 / delta))
-    return _round_up(spread + event.steps * each * math.expm1(min(each, 500)))
-
-
-def calibrate_noise(
-    events_for: Callable[[float], Sequence[Event]], epsilon: float, delta: float, accountant: str
-) -> float:
-    """Returns the least σ at which the reported ε of `events_for(σ)` is in target."""
-    require_positive("epsilon", epsilon)
-    noise = least_noise(lambda s: epsilon_of(events_for(s), delta, accountant) <= epsilon)
-    if noise is None:
-        raise InputError(
-            f"No amount of noise reaches epsilon = {epsilon:g} under the {accountant} accountant. "
-            "Raise --epsilon, or try --accountant=pld."
-        )
-    return noise
-
-
-def least_noise(suffices: Callable[[float], bool]) -> float | None:
-    """Returns a σ that was seen to suffice and is within 0.02% of the least, if there is one."""
-    high = 4.0
-    while not suffices(high):
-        high *= 4
-        if high > _MOST_NOISE:
-            return None
-    while high / 2 >= _LEAST_NOISE and suffices(high / 2):
-        high /= 2
-    low = high / 2
-    while high / low > 1.0002:
-        middle = math.sqrt(low * high)
-        low, high = (low, middle) if suffices(middle) else (middle, high)
-    return high
+def logarithmic_parameter(mean: float) -> float:
+    """Returns p of the logarithmic distribution with this mean, as `BestOf` is accounted for."""
+    return 1 - rdp_privacy_accountant._gamma_truncated_negative_binomial(0, mean)
 
 
 def _fates_by_partition(spends: Sequence[Spend]) -> list[set[tuple[Event, ...]]]:
@@ -176,7 +147,7 @@ def _worst_curve(spends: Sequence[Spend], orders: tuple[float, ...]) -> tuple[np
 def _fates(spends: Sequence[Spend]) -> set[tuple[Event, ...]]:
     """Lists the sets of events that one unit can meet. The worst lie where some part begins."""
     return {
-        tuple(sorted((s.event for s in spends if s.part.low <= position < s.part.high), key=repr))
+        tuple(sorted((s.event for s in spends if s.part.holds(position)), key=repr))
         for position in {spend.part.low for spend in spends}
     }
 
@@ -194,7 +165,7 @@ def _merged(events: Iterable[Event]) -> tuple[Event, ...]:
     for event in events:
         if isinstance(event, Gaussian):
             # Counting less noise than there is errs on the safe side, and keeps the sums stable.
-            noise = min(event.noise_multiplier, _MOST_NOISE)
+            noise = min(event.noise_multiplier, MOST_NOISE)
             steps[Gaussian(noise, event.sampling_prob, replace_one=event.replace_one)] += (
                 event.steps
             )
@@ -297,7 +268,7 @@ def _pld_epsilon(events: tuple[Gaussian, ...], delta: float) -> float:
     return min(float(accountant.get_epsilon(delta)), rdp_epsilon)
 
 
-def _round_up(epsilon: float) -> float:
+def round_up(epsilon: float) -> float:
     if not epsilon < math.inf:
         return math.inf
     ceiling = decimal.Context(prec=6, rounding=decimal.ROUND_CEILING)

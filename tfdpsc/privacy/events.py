@@ -145,6 +145,10 @@ class Part:
         if not self.low < self.high:
             raise InputError(f"A part must have low < high, but has {self.low} and {self.high}.")
 
+    def holds(self, positions: Any) -> Any:
+        """Says whether a position lies in this part, or which of an array of them do."""
+        return (self.low <= positions) & (positions < self.high)
+
     def shard(self, index: int, count: int) -> "Part":
         """Returns one of `count` equally wide pieces."""
         edges = [self.low + (self.high - self.low) * i / count for i in range(count)] + [self.high]

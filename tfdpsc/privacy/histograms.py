@@ -1,4 +1,4 @@
-"""Noisy counts, drawn against one Gaussian event that is already in the ledger."""
+"""Noisy counts: histograms, the common keys of an open domain, and running totals."""
 
 import math
 from collections.abc import Mapping
@@ -6,7 +6,6 @@ from collections.abc import Mapping
 import numpy as np
 from scipy import special
 
-from tfdpsc.privacy.events import Gaussian
 from tfdpsc.privacy.randomness import Randomness
 
 
@@ -15,7 +14,7 @@ class GaussianBudget:
 
     Gaussian releases compose exactly: with shares s₁ + … + sₖ ≤ 1 and noise σ·Δᵢ/√sᵢ they are
     together one Gaussian mechanism with multiplier σ. A release and its share may depend on the
-    releases before it.
+    releases before it (Dong, Roth and Su, 2022). Get one from `Charge.histograms`.
 
     Args:
         noise_multiplier: σ of the event. Zero adds no noise, for data that needs no protection.
@@ -27,17 +26,6 @@ class GaussianBudget:
         self._delta = delta
         self._randomness = randomness
         self.share_left = 1.0
-
-    @classmethod
-    def of(cls, event: Gaussian | None, randomness: Randomness) -> "GaussianBudget":
-        """Returns the budget of an event. Without an event there is nothing to hand out."""
-        if event is not None:
-            # Replacing a unit can bring one rare key in and take another out.
-            delta = event.delta / (2 if event.replace_one else 1)
-            return cls(event.noise_multiplier, delta, randomness)
-        empty = cls(0.0, 0.0, randomness)
-        empty.share_left = 0.0
-        return empty
 
     def stddev(self, share: float, sensitivity: float = 1.0) -> float:
         """Returns the noise that a release with this share gets."""
@@ -74,3 +62,42 @@ class GaussianBudget:
         noisy = self.noisy(np.array([counts[key] for key in keys], dtype=np.float64), share)
         threshold = self.frequent_threshold(share)
         return {key: float(n) for key, n in zip(keys, noisy, strict=True) if n > threshold}
+
+
+def noisy_prefix_sums(
+    counts: np.ndarray, budget: GaussianBudget, share: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """Releases running totals along the last axis, by the square-root factorisation.
+
+    Noise on each bin would grow with the square root of the number of bins summed. Here the matrix
+    of running totals is written as L·L, noise is added to L·counts, and L is applied again, so it
+    grows with the logarithm (Fichtenberger, Henzinger and Upadhyay, "Constant Matters", 2023).
+
+    Args:
+        counts: [histograms, bins]. One unit adds at most 1 to one cell of the whole array.
+        budget: Pays for the release.
+        share: The part of the budget to use.
+
+    Returns:
+        The noisy totals, and each bin's standard deviation. The noise is exactly Gaussian, and
+        independent between histograms.
+    """
+    column = _first_column(counts.shape[-1])
+
+    def times_l(rows: np.ndarray) -> np.ndarray:
+        return np.stack([np.convolve(row, column)[: len(column)] for row in rows])
+
+    totals = times_l(budget.noisy(times_l(counts), share, float(np.linalg.norm(column))))
+    return totals, prefix_sum_stddev(len(column), budget.stddev(share))
+
+
+def prefix_sum_stddev(bins: int, noise_multiplier: float) -> np.ndarray:
+    """Returns the noise on each running total, for a release with this σ."""
+    row_norms = np.sqrt(np.cumsum(_first_column(bins) ** 2))
+    return noise_multiplier * row_norms[-1] * row_norms
+
+
+def _first_column(bins: int) -> np.ndarray:
+    """L's first column is its longest, so its norm is the sensitivity."""
+    k = np.arange(1, bins)
+    return np.concatenate([[1.0], np.cumprod((2 * k - 1) / (2 * k))])

@@ -6,7 +6,6 @@ started, and its `steps_released` rises before any result of those steps reaches
 
 import contextlib
 import dataclasses
-import math
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
@@ -15,7 +14,9 @@ import filelock
 from tfdpsc import files
 from tfdpsc.errors import InputError, UnmetError, require_positive
 from tfdpsc.privacy import accounting
-from tfdpsc.privacy.events import Gaussian, Part, Spend
+from tfdpsc.privacy.charge import Charge, Mechanism, event_of
+from tfdpsc.privacy.events import Spend
+from tfdpsc.privacy.randomness import Randomness
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,53 +81,53 @@ class Ledger:
 
     @contextlib.contextmanager
     def editing(self) -> Iterator[LedgerState]:
-        """Yields the book under the lock, and saves it if the block changed it and ends well."""
+        """Yields the state under the lock, and saves it if the block changed it and ends well."""
         self.path.parent.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(self.path.with_name(f".{self.path.name}.lock")):
-            book = self.read()
-            before = dataclasses.replace(book, entries=dict(book.entries))
-            yield book
-            if book != before:
+            state = self.read()
+            before = dataclasses.replace(state, entries=dict(state.entries))
+            yield state
+            if state != before:
                 entries = [
                     {**vars(entry), "spend": entry.spend.to_json()}
-                    for entry in book.entries.values()
+                    for entry in state.entries.values()
                 ]
-                files.write_json(self.path, {**vars(book), "entries": entries})
+                files.write_json(self.path, {**vars(state), "entries": entries})
 
     def admit(
         self,
-        book: LedgerState,
+        state: LedgerState,
         entries: Sequence[Entry],
         delta: float,
         accountant: str,
         total_epsilon: float | None,
     ) -> None:
-        """Adds to `book` the entries that it lacks, or raises if they do not all fit."""
+        """Adds to `state` the entries that it lacks, or raises if they do not all fit."""
         if total_epsilon is not None:
             require_positive("total_epsilon", total_epsilon)
-            if book.total_epsilon not in (None, total_epsilon):
+            if state.total_epsilon not in (None, total_epsilon):
                 raise InputError(
-                    f"The ledger {self.path} has total_epsilon = {book.total_epsilon:g}, not "
+                    f"The ledger {self.path} has total_epsilon = {state.total_epsilon:g}, not "
                     f"{total_epsilon:g}. Leave the flag out or, if the grant has changed, run "
                     f"`tfdpsc budget --set_total_epsilon={total_epsilon:g}` on this ledger."
                 )
-            book.total_epsilon = total_epsilon
-        if book.entries and book.delta != delta:
+            state.total_epsilon = total_epsilon
+        if state.entries and state.delta != delta:
             raise InputError(
-                f"The ledger {self.path} counts at delta = {book.delta:g}, not {delta:g}. Leave "
+                f"The ledger {self.path} counts at delta = {state.delta:g}, not {delta:g}. Leave "
                 "--delta out, or use another output folder and ledger."
             )
-        new = {entry.id: entry for entry in entries if entry.id not in book.entries}
+        new = {entry.id: entry for entry in entries if entry.id not in state.entries}
         if not new:
             return
-        before = dataclasses.replace(book, entries=dict(book.entries))
-        book.entries.update(new)
-        accounting.require_common_total([entry.spend for entry in book.entries.values()])
-        book.delta, book.accountant = delta, accountant
-        if book.total_epsilon is not None and book.epsilon > book.total_epsilon:
+        before = dataclasses.replace(state, entries=dict(state.entries))
+        state.entries.update(new)
+        accounting.require_common_total([entry.spend for entry in state.entries.values()])
+        state.delta, state.accountant = delta, accountant
+        if state.total_epsilon is not None and state.epsilon > state.total_epsilon:
             raise UnmetError(
                 f"This run would take the ledger {self.path} from epsilon = {before.epsilon:g} to "
-                f"{book.epsilon:g}, past its total of {book.total_epsilon:g}. Nothing was spent. "
+                f"{state.epsilon:g}, past its total of {state.total_epsilon:g}. Nothing was spent. "
                 "Lower --epsilon: `tfdpsc budget` shows what still fits."
             )
 
@@ -167,38 +168,57 @@ class Account:
     @property
     def delta(self) -> float | None:
         """The δ that earlier spends have fixed."""
-        books = (ledger.read() for ledger in self._ledgers)
-        return next((book.delta for book in books if book.entries), None)
+        states = (ledger.read() for ledger in self._ledgers)
+        return next((state.delta for state in states if state.entries), None)
 
     def reserve(self, entries: Sequence[Entry], delta: float, accountant: str) -> None:
         """Records all the entries in every ledger, or none. Those already there cost nothing."""
         with contextlib.ExitStack() as stack:
-            books = [stack.enter_context(ledger.editing()) for ledger in self._ledgers]
-            self._admit(books, entries, delta, accountant)
+            states = [stack.enter_context(ledger.editing()) for ledger in self._ledgers]
+            self._admit(states, entries, delta, accountant)
 
     def preview(self, entries: Sequence[Entry], delta: float, accountant: str) -> LedgerState:
-        """Returns the widest book as `reserve` would leave it, and writes nothing."""
-        books = [ledger.read() for ledger in self._ledgers]
-        self._admit(books, entries, delta, accountant)
-        return books[0]
+        """Returns the widest state as `reserve` would leave it, and writes nothing."""
+        states = [ledger.read() for ledger in self._ledgers]
+        self._admit(states, entries, delta, accountant)
+        return states[0]
 
     def _admit(
-        self, books: Sequence[LedgerState], entries: Sequence[Entry], delta: float, accountant: str
+        self, states: Sequence[LedgerState], entries: Sequence[Entry], delta: float, accountant: str
     ) -> None:
-        entries = [*entries, *books[-1].entries.values()]  # The folder's past counts too.
-        for ledger, book in zip(self._ledgers, books, strict=True):
-            limit = self._total_epsilon if book is books[0] else None
-            ledger.admit(book, entries, delta, accountant, limit)
-        if len(books) > 1:
-            books[-1].shared = str(self._ledgers[0].path)
+        entries = [*entries, *states[-1].entries.values()]  # The folder's past counts too.
+        for ledger, state in zip(self._ledgers, states, strict=True):
+            limit = self._total_epsilon if state is states[0] else None
+            ledger.admit(state, entries, delta, accountant, limit)
+        if len(states) > 1:
+            states[-1].shared = str(self._ledgers[0].path)
 
     def cancel_unstarted(self) -> None:
         """Takes back this folder's reservations whose steps never touched the data."""
         unstarted = [entry.id for entry in self.own().entries.values() if not entry.started]
         if unstarted:
             for ledger in self._ledgers:
-                with ledger.editing() as book:
-                    _drop_unstarted(book, unstarted)
+                with ledger.editing() as state:
+                    _drop_unstarted(state, unstarted)
+
+    def begin(
+        self, entry_id: str, mechanism: Mechanism, seed: str | None = None
+    ) -> Charge[Mechanism]:
+        """Returns the charge for a reserved entry, if `mechanism` is just what it records.
+
+        Args:
+            entry_id: The entry.
+            mechanism: What is about to run.
+            seed: Makes the randomness repeatable. The entry must then record no privacy.
+        """
+        for ledger in self._ledgers:
+            if (entry := ledger.read().entries.get(entry_id)) is None:
+                raise _changed(ledger)
+            allowed = [event_of(mechanism, False), event_of(mechanism, seed is None)]
+            if entry.spend.event not in allowed:
+                raise ValueError(f"{allowed[1]} is to run, but {entry.spend.event} was charged.")
+            part = entry.spend.part
+        return Charge(mechanism, part, _EntryMeter(self, entry_id), Randomness(seed))
 
     def steps_released(self, entry_id: str) -> int:
         found = (ledger.read().entries.get(entry_id) for ledger in self._ledgers)
@@ -211,44 +231,35 @@ class Account:
             UnmetError: Somebody else has gone past `before`, as a copy of the folder would.
         """
         for ledger in self._ledgers:
-            with ledger.editing() as book:
-                entry = book.entries.get(entry_id)
+            with ledger.editing() as state:
+                entry = state.entries.get(entry_id)
                 if entry is None or entry.steps_released > before:
-                    raise UnmetError(
-                        f"Another process has changed this run's entry in {ledger.path}. Stop "
-                        "any copy of this output folder, and run the command again."
-                    )
-                book.entries[entry_id] = dataclasses.replace(
+                    raise _changed(ledger)
+                state.entries[entry_id] = dataclasses.replace(
                     entry, started=True, steps_released=after
                 )
 
 
-def _drop_unstarted(book: LedgerState, entry_ids: Collection[str]) -> None:
+@dataclasses.dataclass(frozen=True)
+class _EntryMeter:
+    account: Account
+    entry_id: str
+
+    def released(self) -> int:
+        return self.account.steps_released(self.entry_id)
+
+    def advance(self, before: int, after: int) -> None:
+        self.account.advance(self.entry_id, before, after)
+
+
+def _changed(ledger: Ledger) -> UnmetError:
+    return UnmetError(
+        f"Another process has changed this run's entry in {ledger.path}. Stop any copy of this "
+        "output folder, and run the command again."
+    )
+
+
+def _drop_unstarted(state: LedgerState, entry_ids: Collection[str]) -> None:
     for entry_id in entry_ids:
-        if entry_id in book.entries and not book.entries[entry_id].started:
-            del book.entries[entry_id]
-
-
-def largest_next_epsilon(book: LedgerState) -> float:
-    """Estimates the largest --epsilon that one more run on new splits can have."""
-    if book.total_epsilon is None:
-        return math.inf
-    if not book.entries or book.delta is None:
-        return book.total_epsilon
-    if book.epsilon >= book.total_epsilon:
-        return 0.0
-    spends, delta = [entry.spend for entry in book.entries.values()], book.delta
-
-    def release(noise: float) -> Gaussian:
-        return Gaussian(noise, replace_one=spends[0].event.replace_one)
-
-    def fits(noise: float) -> bool:
-        extra = Spend("next", release(noise), Part("next", unit=spends[0].part.unit))
-        total = accounting.total_epsilon([*spends, extra], delta, book.accountant)
-        return total <= (book.total_epsilon or 0)
-
-    noise = accounting.least_noise(fits)
-    if noise is None:
-        return 0.0
-    # A run's events are not one Gaussian, so leave a little room.
-    return 0.97 * accounting.epsilon_of([release(noise)], delta, book.accountant)
+        if entry_id in state.entries and not state.entries[entry_id].started:
+            del state.entries[entry_id]

@@ -63,3 +63,8 @@ class Randomness:
             np.multiply(radius, np.cos(angle), out=first)
             np.multiply(radius, np.sin(angle), out=second)
         return values.ravel()[:count].reshape(shape)
+
+
+def seed_for(insecure_seed: int | None, purpose: str) -> str | None:
+    """Returns the seed of one use of --insecure_seed, if that was given."""
+    return None if insecure_seed is None else f"{insecure_seed}/{purpose}"

@@ -11,7 +11,7 @@ from tfdpsc.data.discovery.noisy_schema import discover_schema
 from tfdpsc.data.records import Dataset, Records
 from tfdpsc.data.schema import Schema
 from tfdpsc.data.source import Source, read_dataset
-from tfdpsc.privacy.histograms import GaussianBudget
+from tfdpsc.privacy.charge import Reason, exact_counts
 from tfdpsc.privacy.randomness import Randomness
 
 _HELD_OUT = 0.15
@@ -45,7 +45,7 @@ class StudyData:
             is_held_out = splits.unit_positions(train, bytes(32)) < _HELD_OUT
             train, test = train.take(~is_held_out), train.take(is_held_out)
         randomness = Randomness("study")
-        exact = GaussianBudget(0.0, 0.0, randomness)
+        exact = exact_counts(Reason.PUBLIC_DATA)
         schema = discover_schema(train, dataset.declared, exact, len(train), randomness)
         return cls(hashlib.sha256(fingerprint.encode()).hexdigest(), schema, train, test)
 

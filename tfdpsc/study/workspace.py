@@ -17,6 +17,7 @@ from tfdpsc.fingerprints import non_defaults
 from tfdpsc.models.build import build_network
 from tfdpsc.models.input_spec import frozen_fingerprint
 from tfdpsc.models.network import Network
+from tfdpsc.privacy.charge import Reason, free
 from tfdpsc.privacy.planning.budget import Budget, split_budget
 from tfdpsc.privacy.randomness import Randomness
 from tfdpsc.selection import candidates
@@ -185,13 +186,11 @@ class Workspace:
             network.head,
             Units(features, labels, np.ones(classes), member_rows=np.flatnonzero(is_used)),
             registry.make_objective(cell.method.training, loss, index, classes, len(labels)),
-            budget.plan,
             self.training.recipe.completed(
                 budget.plan, self._family, math.prod(features.shape[1:])
             ),
+            free(budget.plan, Reason.PUBLIC_DATA),
             checkpoints,
-            loop.Unmetered(),
-            Randomness(),
         )
         return Member(network, [c for step in checkpoints.steps() if (c := checkpoints.load(step))])
 

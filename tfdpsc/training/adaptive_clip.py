@@ -12,8 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfdpsc.privacy import tf_privacy
-from tfdpsc.privacy.plan import Plan
-from tfdpsc.privacy.randomness import Randomness
+from tfdpsc.privacy.noise import StepNoise
 from tfdpsc.training.clipping.engines import Batch, ClippedSum
 from tfdpsc.training.optimizer import SecureGaussianSumQuery
 
@@ -22,13 +21,13 @@ _WIDEST_RATIO = 1e6
 
 
 class AdaptiveClip:
-    """Does nothing unless the plan has a `clip_quantile`."""
+    """The estimate of the clip norm. It does nothing unless the plan has a `clip_quantile`."""
 
-    def __init__(self, plan: Plan, randomness: Randomness) -> None:
-        self._plan = plan
+    def __init__(self, noise: StepNoise) -> None:
+        self._plan = plan = noise.plan
         self.state: dict[str, np.ndarray] = {}
         if plan.clip_quantile is not None:
-            self._query = _quantile_query(plan, randomness)
+            self._query = _quantile_query(noise)
             self._initial = self._query.initial_global_state()
             self.state["clip_ratio"] = np.array(1.0, np.float32)  # Cₜ / C
 
@@ -47,19 +46,19 @@ class AdaptiveClip:
         self.state["clip_ratio"] = np.array(np.clip(ratio, 1 / _WIDEST_RATIO, _WIDEST_RATIO), "f4")
 
 
-def _quantile_query(plan: Plan, randomness: Randomness) -> Any:
+def _quantile_query(noise: StepNoise) -> Any:
     base: Any = tf_privacy.load("dp_query.quantile_estimator_query").QuantileEstimatorQuery
     normalized = tf_privacy.load("dp_query.normalized_query").NormalizedQuery
 
     class SecureQuantileQuery(base):
         def _construct_below_estimate_query(self, stddev: float, expected_units: float) -> Any:
-            return normalized(SecureGaussianSumQuery(0.5, stddev, randomness), expected_units)
+            return normalized(SecureGaussianSumQuery(0.5, noise.for_clip_count), expected_units)
 
     return SecureQuantileQuery(
         initial_estimate=1.0,
-        target_quantile=plan.clip_quantile,
+        target_quantile=noise.plan.clip_quantile,
         learning_rate=_RATE,
-        below_estimate_stddev=plan.clip_count_stddev,
-        expected_num_records=plan.expected_batch_size,
+        below_estimate_stddev=0.0,  # The query above brings its own noise.
+        expected_num_records=noise.plan.expected_batch_size,
         geometric_update=True,
     )

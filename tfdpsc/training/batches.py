@@ -48,6 +48,12 @@ class Units:
         self, units: np.ndarray, objective: Objective, progress: float, randomness: Randomness
     ) -> Batch:
         """Returns the batch in which each unit's gradient is the weighted mean over its rows."""
+        rows, row_weights, unit_weights = self.rows_of(units, randomness)
+        targets = objective.targets(rows, self.labels[rows], progress).astype(np.float32)
+        return Batch(rows, targets, row_weights, unit_weights, int(randomness.words(1)[0]))
+
+    def rows_of(self, units: np.ndarray, randomness: Randomness) -> tuple[np.ndarray, ...]:
+        """Returns each unit's rows, their weights, which sum to 1 or 0, and the unit's weight."""
         sizes, slots = self._sizes[units, None], np.arange(self.rows_per_unit)
         offsets = np.minimum(slots, sizes - 1)
         is_large = sizes > self.rows_per_unit
@@ -59,10 +65,5 @@ class Units:
         rows = self._rows[self._starts[units, None] + offsets]
         weights = self._row_weights[rows] * (slots < sizes)
         totals = weights.sum(axis=1, keepdims=True)
-        return Batch(
-            rows=rows,
-            targets=objective.targets(rows, self.labels[rows], progress).astype(np.float32),
-            row_weights=weights / np.maximum(totals, np.finfo(np.float32).tiny),
-            unit_weights=(totals / np.minimum(sizes, self.rows_per_unit))[:, 0].astype(np.float32),
-            seed=int(randomness.words(1)[0]),
-        )
+        unit_weights = (totals / np.minimum(sizes, self.rows_per_unit))[:, 0].astype(np.float32)
+        return rows, weights / np.maximum(totals, np.finfo(np.float32).tiny), unit_weights

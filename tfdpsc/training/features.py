@@ -1,4 +1,4 @@
-"""Runs a model's frozen front once over the training rows."""
+"""Runs a model's frozen layers once over the training rows."""
 
 import math
 import os
@@ -50,7 +50,7 @@ class FeatureFile:
 
 
 def compute_features(
-    front: keras.Model, records: Records, schema: Schema, scratch: Path
+    frozen: keras.Model, records: Records, schema: Schema, scratch: Path
 ) -> RowSource:
     """Returns each row's features, which depend on no other row, whatever the front's layers do.
 
@@ -60,7 +60,7 @@ def compute_features(
     @tf.function(input_signature=[input_spec(schema)], autograph=False)
     def features_of(inputs: ModelInputs) -> tf.Tensor:
         inputs, is_valid = made_finite(inputs)
-        features = isolated_call(front, inputs)
+        features = isolated_call(frozen, inputs)
         is_valid = tf.reshape(is_valid, [-1] + [1] * (features.shape.rank - 1))
         return tf.where(is_valid, features, np.nan)
 

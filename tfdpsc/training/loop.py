@@ -1,16 +1,21 @@
-"""The one DP-SGD loop."""
+"""The DP-SGD loop (Abadi et al., 2016): sample, clip, add noise, step.
+
+Each step is one Gaussian mechanism on one sample of the units, as the charged plan has it. The
+weights, and so every checkpoint, follow from those noisy sums alone.
+"""
 
 import dataclasses
 import time
 from collections.abc import Callable
-from typing import Protocol
 
 import keras
 import numpy as np
 
 from tfdpsc.errors import UnmetError
+from tfdpsc.privacy import sampling
+from tfdpsc.privacy.charge import Charge
+from tfdpsc.privacy.noise import StepNoise
 from tfdpsc.privacy.plan import Plan
-from tfdpsc.privacy.randomness import Randomness
 from tfdpsc.training.adaptive_clip import AdaptiveClip
 from tfdpsc.training.batches import Units
 from tfdpsc.training.checkpoints import Checkpoint, CheckpointManager, numbered, unnumbered
@@ -20,27 +25,6 @@ from tfdpsc.training.optimizer import PrivateOptimizer
 from tfdpsc.training.precision import computing_in
 from tfdpsc.training.replicas import ReplicaGroup
 from tfdpsc.training.settings import TrainingSettings
-
-
-class Meter(Protocol):
-    """The durable count of a run's steps whose results may have been seen."""
-
-    def released(self) -> int: ...
-
-    def advance(self, before: int, after: int) -> None: ...
-
-
-@dataclasses.dataclass(frozen=True)
-class Unmetered:
-    """The meter of a run that needs no protection, or whose steps are recorded elsewhere."""
-
-    start: int = 0
-
-    def released(self) -> int:
-        return self.start
-
-    def advance(self, before: int, after: int) -> None:
-        """Records nothing."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,14 +40,14 @@ def engine_for(
     model: keras.Model,
     objective: Objective,
     plan: Plan,
-    recipe: TrainingSettings,
+    settings: TrainingSettings,
     rows_per_unit: int,
     replicas: int = 1,
 ) -> Engine:
     """Compiles the clipping step on synthetic data."""
-    with computing_in(model, recipe.precision):
+    with computing_in(model, settings.precision):
         return make_engine(
-            recipe.engine,
+            settings.engine,
             model,
             objective.loss,
             plan.l2_norm_clip,
@@ -77,14 +61,12 @@ def train(
     model: keras.Model,
     units: Units,
     objective: Objective,
-    plan: Plan,
-    recipe: TrainingSettings,
+    settings: TrainingSettings,
+    charge: Charge[Plan],
     checkpoints: CheckpointManager,
-    meter: Meter,
-    randomness: Randomness,
     on_step: Callable[[int], None] = lambda step: None,
     epoch_key: str | None = None,
-    team: ReplicaGroup | None = None,
+    group: ReplicaGroup | None = None,
     copy: Callable[[], keras.Model] | None = None,
 ) -> Outcome:
     """Trains `model` in place, or carries on from its checkpoints.
@@ -96,49 +78,49 @@ def train(
         model: Features to outputs.
         units: The training data.
         objective: The per-example loss.
-        plan: Fixes sampling, clipping, noise and the number of steps.
-        recipe: A completed recipe.
+        settings: With its defaults filled in.
+        charge: Fixes sampling, clipping, noise and the number of steps, and counts those steps.
         checkpoints: Where weights are kept.
-        meter: This run's entry in the ledger.
-        randomness: For sampling and noise.
         on_step: Gets each step's number, and nothing that depends on the data.
         epoch_key: For shuffled epochs, a secret that is the same after a resume.
-        team: The other devices and workers. `units` is then this worker's share.
+        group: The other devices and workers. `units` is then this worker's share.
         copy: Makes a model like `model`, for each further device.
     """
-    team = team or ReplicaGroup()
-    engine = team.engine(
+    plan, meter, randomness = charge.mechanism, charge.meter, charge.randomness
+    group = group or ReplicaGroup()
+    engine = group.engine(
         model,
         copy,
-        lambda own: engine_for(own, objective, plan, recipe, units.rows_per_unit, team.replicas),
+        lambda own: engine_for(own, objective, plan, settings, units.rows_per_unit, group.replicas),
     )
-    noise = team.noise_source(randomness)
-    optimizer = PrivateOptimizer(model, plan, recipe, noise)
+    noise = StepNoise(charge, group.noise_source(randomness))
+    optimizer = PrivateOptimizer(model, settings, noise)
     released = max([meter.released(), *checkpoints.steps()])
     meter.advance(released, released)
-    clip = AdaptiveClip(plan, noise)
+    clip = AdaptiveClip(noise)
     updates = _restore(model, optimizer, [objective.state, clip.state], checkpoints)
-    team.synchronize()
+    group.synchronize()
     epoch_key = epoch_key or randomness.key().hex()
-    saves = checkpoints.schedule(plan.steps, recipe.num_checkpoints)
+    saves = checkpoints.schedule(plan.steps, settings.num_checkpoints)
     first_step, started = released + 1, 0.0
 
     for step in range(first_step, plan.steps + 1):
         progress = (step - 1) / plan.steps
-        drawn = plan.draw_batch(len(units), step, randomness, epoch_key)
+        drawn = sampling.draw_batch(plan, len(units), step, randomness, epoch_key)
         batch = units.batch(drawn, objective, progress, randomness)
         clipped = engine.clipped_sum(units.features, clip.rescaled(batch))
-        optimizer.step(clipped.gradients, recipe.rate_at(progress))
-        team.synchronize()
+        optimizer.step(clipped.gradients, settings.rate_at(progress))
+        group.synchronize()
         updates += 1
 
-        clip.update(clipped, team.total)
+        clip.update(clipped, group.total)
         is_real = batch.row_weights > 0
         rows = batch.rows[is_real]
         objective.observe(rows, units.labels[rows], clipped.outputs[is_real], progress)
         if plan.statistic_share:
             by_row = np.nan_to_num(objective.statistic(clipped.outputs)) * batch.row_weights
-            objective.receive(plan.release_statistic(by_row.sum(axis=1), noise, team.total))
+            total = group.total(np.clip(np.nan_to_num(by_row.sum(1, np.float64)), 0, 1).sum())
+            objective.receive((total + noise.for_statistic()) / plan.expected_batch_size)
 
         if step in saves:
             meter.advance(released, step)

@@ -1,7 +1,11 @@
-"""tensorflow-privacy's DP optimizer, with our noise and an already clipped sum."""
+"""tensorflow-privacy's DP optimizer, with our noise and an already clipped sum.
+
+Noise is added once a step, in float64, and the sum is divided by the expected batch size. All that
+follows, such as momentum, is post-processing.
+"""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -9,8 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfdpsc.privacy import tf_privacy
-from tfdpsc.privacy.plan import Plan
-from tfdpsc.privacy.randomness import Randomness
+from tfdpsc.privacy.noise import StepNoise
 from tfdpsc.training.settings import TrainingSettings
 
 _GaussianSumQuery: Any = tf_privacy.load("dp_query.gaussian_query").GaussianSumQuery
@@ -20,23 +23,17 @@ _make_dp_class = tf_privacy.load("optimizers.dp_optimizer_keras").make_keras_gen
 class SecureGaussianSumQuery(_GaussianSumQuery):
     """The Gaussian query with cryptographic noise. Its own repeats under XLA and after a seed."""
 
-    def __init__(self, l2_norm_clip: float, stddev: float, randomness: Randomness) -> None:
-        super().__init__(l2_norm_clip, stddev)
-        self._noise_stddev = stddev
-        self._randomness = randomness
+    def __init__(self, l2_norm_clip: float, draw: Callable[[int], np.ndarray] | None) -> None:
+        """`draw` returns this many values of noise. None is for a run without privacy."""
+        super().__init__(l2_norm_clip, 0.0)
+        self._draw = draw
 
     def get_noised_result(self, sample_state: Any, global_state: Any) -> tuple[Any, Any, None]:
-        if self._noise_stddev == 0:
+        if (draw := self._draw) is None:
             return sample_state, global_state, None
         totals = tf.nest.flatten(sample_state)
         sizes = [math.prod(total.shape) for total in totals]
-
-        def draw() -> np.ndarray:
-            values = self._randomness.normal((sum(sizes),))
-            values *= self._noise_stddev
-            return values
-
-        noise = tf.numpy_function(draw, [], tf.float64, stateful=True)
+        noise = tf.numpy_function(lambda: draw(sum(sizes)), [], tf.float64, stateful=True)
         noised = [
             tf.cast(tf.cast(total, tf.float64) + tf.reshape(part, total.shape), tf.float32)
             for total, part in zip(totals, tf.split(noise, sizes), strict=True)
@@ -66,14 +63,14 @@ class PrivateOptimizer:
     Weight regularizers do not read the data, so their gradient is added once, after the noise.
     """
 
-    def __init__(
-        self, model: keras.Model, plan: Plan, recipe: TrainingSettings, randomness: Randomness
-    ) -> None:
-        query = SecureGaussianSumQuery(plan.l2_norm_clip or 1.0, plan.gradient_stddev, randomness)
-        if recipe.optimizer == "adam":
-            self.dp_optimizer = _ADAM(query, learning_rate=0.0, beta_1=recipe.momentum)
+    def __init__(self, model: keras.Model, settings: TrainingSettings, noise: StepNoise) -> None:
+        plan = noise.plan
+        draw = noise.for_gradients if plan.noise_multiplier else None
+        query = SecureGaussianSumQuery(plan.l2_norm_clip or 1.0, draw)
+        if settings.optimizer == "adam":
+            self.dp_optimizer = _ADAM(query, learning_rate=0.0, beta_1=settings.momentum)
         else:
-            self.dp_optimizer = _SGD(query, learning_rate=0.0, momentum=recipe.momentum)
+            self.dp_optimizer = _SGD(query, learning_rate=0.0, momentum=settings.momentum)
         # Keras 3 reads this attribute too, and there None means that nothing is accumulated.
         self.dp_optimizer.gradient_accumulation_steps = None
         self._model, self._plan = model, plan

@@ -25,7 +25,7 @@ class ReplicaGroup:
     def engine(
         self, model: Any, copy: Callable[[], Any] | None, make: Callable[[Any], "Engine"]
     ) -> "Engine":
-        """Returns an engine whose sum is that of the whole team's batches.
+        """Returns an engine whose sum is that of the whole group's batches.
 
         Args:
             model: What the optimizer updates.
@@ -38,7 +38,7 @@ class ReplicaGroup:
         """Hands the model's weights to this worker's other devices."""
 
     def noise_source(self, own: Randomness) -> Randomness:
-        """Returns the team's one source of noise."""
+        """Returns the group's one source of noise."""
         return own
 
     def total(self, value: float) -> float:

@@ -108,7 +108,7 @@ class TrainingSettings:
         return dataclasses.replace(self, optimizer=optimizer, learning_rate=rate, schedule=schedule)
 
     def rate_at(self, progress: float) -> float:
-        """Returns a completed recipe's learning rate, for progress from 0 to 1."""
+        """Returns a completed settings's learning rate, for progress from 0 to 1."""
         assert self.learning_rate is not None
         if self.schedule == "cosine":
             return self.learning_rate * (1 + math.cos(math.pi * progress)) / 2

@@ -17,26 +17,26 @@ def mlp():
 
 
 @pytest.fixture
-def team():
-    team = Distribution("mirrored").team()
-    assert team.replicas == 2
-    return team
+def group():
+    group = Distribution("mirrored").group()
+    assert group.replicas == 2
+    return group
 
 
-def test_the_same_draws_give_the_single_device_update(team):
+def test_the_same_draws_give_the_single_device_update(group):
     # Batches of about two, so that one device or both often draw nothing.
     model, units, plan = mlp(), units_of(*blobs(40)), Plan(0.05, 25, 0.5, 0.0, 2.0)
     alone = trajectory(model, units, plan, randomness=Randomness("same"))
-    together = trajectory(model, units, plan, randomness=Randomness("same"), team=team)
+    together = trajectory(model, units, plan, randomness=Randomness("same"), group=group)
     assert 0 < np.sum(~alone.any(axis=1)) < 12
     np.testing.assert_allclose(together, alone, atol=1e-4)
 
 
-def test_the_noise_is_added_once_and_replicas_stay_equal(team):
+def test_the_noise_is_added_once_and_replicas_stay_equal(group):
     model, plan = dense(4000, 2, use_bias=False), Plan(0.5, 4, 0.3, 2.0, 7.0)
-    steps = trajectory(model, units_of(np.zeros((2, 4000)), np.zeros(2)), plan, team=team)
+    steps = trajectory(model, units_of(np.zeros((2, 4000)), np.zeros(2)), plan, group=group)
     assert steps.std(axis=1) == pytest.approx([2.0 * 0.3 / 7.0] * 4, rel=0.05)
-    replica = team.models[1]
+    replica = group.models[1]
     assert replica.trainable_variables[0].value.device.endswith(":1")
     np.testing.assert_allclose(flat_weights(replica), steps.sum(axis=0), atol=1e-6)
 

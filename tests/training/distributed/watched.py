@@ -15,12 +15,12 @@ from tests.forking import serve
 from tfdpsc.components.distributed import worker
 from tfdpsc.data.source import read_dataset
 from tfdpsc.launch.main import main
-from tfdpsc.privacy.plan import Plan
+from tfdpsc.privacy import sampling
 from tfdpsc.training import loop
 
 
 def attempt(arguments, config, weights_file, fatal_step):
-    train, draw_batch = loop.train, Plan.draw_batch
+    train, draw_batch = loop.train, sampling.draw_batch
 
     def watched(model, units, *others, **options):
         outcome = train(model, units, *others, **options)
@@ -38,7 +38,7 @@ def attempt(arguments, config, weights_file, fatal_step):
         x[:20] += 1e-3
         return dataclasses.replace(dataset, train=dataclasses.replace(dataset.train, x=x))
 
-    loop.train, Plan.draw_batch = watched, mortal
+    loop.train, sampling.draw_batch = watched, mortal
     if fatal_step == "misread":
         worker.read_dataset = misread
     os.environ["TF_CONFIG"] = json.dumps(config)

@@ -14,8 +14,9 @@ from tfdpsc.data import cells, splits
 from tfdpsc.data.columns import Column
 from tfdpsc.data.discovery import quantiles
 from tfdpsc.data.records import Declared, Records
-from tfdpsc.data.schema import Schema
+from tfdpsc.data.schema import ExactSchema, Schema
 from tfdpsc.errors import InputError
+from tfdpsc.privacy.charge import Reason, exact_counts
 from tfdpsc.privacy.histograms import GaussianBudget
 from tfdpsc.privacy.randomness import Randomness
 
@@ -78,15 +79,19 @@ def discover_schema(
                 )
                 for column in columns
             )
-    assert classes is not None
-    return Schema(
-        kind=declared.kind,
-        classes=classes,
-        input_shape=declared.input_shape,
-        dtype=declared.dtype,
-        columns=columns,
-        label=declared.label,
-        file_columns=declared.file_columns,
+    return declared_schema(dataclasses.replace(declared, classes=classes, columns=columns))
+
+
+def declared_schema(declared: Declared) -> Schema:
+    """Returns the schema that complete declarations give."""
+    return Schema(**{f.name: getattr(declared, f.name) for f in dataclasses.fields(Schema)})
+
+
+def exact_schema(records: Records, declared: Declared, nominal_units: float) -> ExactSchema:
+    """Returns what discovery would find without noise, for checks that speak to the owner only."""
+    budget = exact_counts(Reason.OWNER_ONLY)
+    return ExactSchema(
+        **vars(discover_schema(records, declared, budget, nominal_units, Randomness()))
     )
 
 

@@ -3,14 +3,23 @@
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 from tfdpsc.errors import InputError, require_choice, require_count
 from tfdpsc.privacy import accounting
-from tfdpsc.privacy.events import BestOf, Event, Gaussian, event_from_json, event_to_json
+from tfdpsc.privacy.charge import event_of
+from tfdpsc.privacy.events import (
+    BestOf,
+    Event,
+    Gaussian,
+    Part,
+    Spend,
+    event_from_json,
+)
 from tfdpsc.privacy.pate import Aggregation
 from tfdpsc.privacy.plan import Plan
 from tfdpsc.privacy.planning import defaults
+from tfdpsc.privacy.planning.noise_search import calibrate_noise
 from tfdpsc.privacy.settings import DEFAULT_EPSILON, ENSEMBLE_MODES, MOST_STEPS, PrivacySettings
 
 MOST_MEMBERS = 100
@@ -21,7 +30,7 @@ _CLIP_COUNT_SHARE = 0.02
 
 @dataclasses.dataclass(frozen=True)
 class Budget:
-    """How a model's budget is spent.
+    """How a model's budget is spent, where it is trained by DP-SGD.
 
     Discovery and training read the training split and compose in sequence. Calibration reads a
     split of its own, so it gets the whole ε again.
@@ -34,9 +43,6 @@ class Budget:
         calibration: The release that thresholds are chosen from.
         target_epsilon: What was asked for; None where the noise was given or there is none.
         insecure_seed: Set where the randomness is seeded, which voids the guarantee.
-        search: For private tuning, the one event that is charged in place of the plan's.
-        candidates: The plans that its trials are drawn from.
-        aggregation: For PATE, the vote that is charged. The plan is then the student's, and free.
     """
 
     plan: Plan
@@ -48,12 +54,15 @@ class Budget:
     accountant: str
     target_epsilon: float | None
     insecure_seed: int | None
-    search: BestOf | None = None
-    candidates: tuple[Plan, ...] = ()
-    aggregation: Aggregation | None = None
+
+    @property
+    def learning(self) -> Plan | BestOf | Aggregation:
+        """The mechanism that each member's weights are paid for by."""
+        return self.plan
 
     @property
     def private(self) -> bool:
+        """Whether there is any guarantee."""
         return self.calibration.noise_multiplier > 0 and self.insecure_seed is None
 
     @property
@@ -62,30 +71,74 @@ class Budget:
         return 1 if self.partitioned else self.members
 
     @property
+    def training_events(self) -> list[Event]:
+        """All that a unit in the training split meets, as the ledger records it."""
+        discovery = [event_of(self.discovery, self.private)] if self.discovery else []
+        return [event_of(self.learning, self.private)] * self.runs + discovery
+
+    @property
     def epsilon(self) -> float:
         """The ε of a unit in the training split. Calibration never costs more."""
-        events = [self.search or (self.aggregation or self.plan).event] * self.runs
-        events += [self.discovery] if self.discovery else []
-        return accounting.epsilon_of(map(self.charge_for, events), self.delta, self.accountant)
+        return accounting.epsilon_of(self.training_events, self.delta, self.accountant)
 
-    def charge_for(self, event: Event) -> Event:
-        """Returns what the ledger records: noise that can be replayed counts as none."""
-        return event if self.private else Gaussian(0.0, 1.0, event.steps, 0.0, event.replace_one)
+    def spend(
+        self, purpose: str, mechanism: Plan | Gaussian | BestOf | Aggregation, part: Part
+    ) -> Spend:
+        """Returns the ledger's record of one of this budget's mechanisms."""
+        return Spend(purpose, event_of(mechanism, self.private), part)
 
     def to_json(self) -> dict[str, Any]:
-        return {**dataclasses.asdict(self), "search": self.search and event_to_json(self.search)}
+        """Returns one form for all three kinds of budget."""
+        return {"search": None, "candidates": [], "aggregation": None, **dataclasses.asdict(self)}
 
-    @classmethod
-    def from_json(cls, stored: Mapping[str, Any]) -> "Budget":
-        nested: dict[str, Any] = {
+    @staticmethod
+    def from_json(stored: Mapping[str, Any]) -> "Budget":
+        """Reads what `to_json` returned."""
+        common: dict[str, Any] = {f.name: stored[f.name] for f in dataclasses.fields(Budget)}
+        common |= {
             "plan": Plan(**stored["plan"]),
             "discovery": stored["discovery"] and Gaussian(**stored["discovery"]),
             "calibration": Gaussian(**stored["calibration"]),
-            "search": stored["search"] and event_from_json(stored["search"]),
-            "aggregation": stored["aggregation"] and Aggregation(**stored["aggregation"]),
-            "candidates": tuple(Plan(**plan) for plan in stored["candidates"]),
         }
-        return cls(**{**stored, **nested})
+        if stored["search"]:
+            search = cast(BestOf, event_from_json({"kind": BestOf.KIND, **stored["search"]}))
+            candidates = tuple(Plan(**plan) for plan in stored["candidates"])
+            return SearchBudget(**common, search=search, candidates=candidates)
+        if stored["aggregation"]:
+            return VoteBudget(**common, aggregation=Aggregation(**stored["aggregation"]))
+        return Budget(**common)
+
+
+@dataclasses.dataclass(frozen=True)
+class SearchBudget(Budget):
+    """The budget of a private search.
+
+    Attributes:
+        search: The one event that is charged in place of the plan's.
+        candidates: The plans that its trials are drawn from.
+    """
+
+    search: BestOf
+    candidates: tuple[Plan, ...]
+
+    @property
+    def learning(self) -> BestOf:
+        return self.search
+
+
+@dataclasses.dataclass(frozen=True)
+class VoteBudget(Budget):
+    """The budget of PATE. Its plan is the student's, which reads no private data.
+
+    Attributes:
+        aggregation: The teachers' noisy vote.
+    """
+
+    aggregation: Aggregation
+
+    @property
+    def learning(self) -> Aggregation:
+        return self.aggregation
 
 
 def split_budget(
@@ -141,9 +194,7 @@ def split_budget(
     discovery = discovery_for(discovery_noise, one_release(scale), delta)
     others = [discovery] if discovery else []
     if noisy and target is not None:
-        noise = accounting.calibrate_noise(
-            lambda s: training(s) + others, target, delta, accountant
-        )
+        noise = calibrate_noise(lambda s: training(s) + others, target, delta, accountant)
     return Budget(
         plan=dataclasses.replace(shape, noise_multiplier=noise),
         members=members,
@@ -165,7 +216,7 @@ def release_for(epsilon: float, delta: float, accountant: str, replace_one: bool
 
     if epsilon == math.inf:
         return event(0.0)
-    return event(accounting.calibrate_noise(lambda s: [event(s)], epsilon, delta, accountant))
+    return event(calibrate_noise(lambda s: [event(s)], epsilon, delta, accountant))
 
 
 def discovery_for(wanted_noise: float | None, whole: Gaussian, delta: float) -> Gaussian | None:
@@ -217,8 +268,6 @@ def rule_of_thumb(composed: Budget) -> tuple[float, float]:
         return [dataclasses.replace(event, noise_multiplier=noise)]
 
     epsilon = (composed.target_epsilon or composed.epsilon) / math.sqrt(members)
-    noise = accounting.calibrate_noise(
-        one_member, epsilon, composed.delta / members, composed.accountant
-    )
+    noise = calibrate_noise(one_member, epsilon, composed.delta / members, composed.accountant)
     events = one_member(noise) * members
     return noise, accounting.epsilon_of(events, composed.delta, composed.accountant)

@@ -7,7 +7,8 @@ import math
 from tfdpsc.errors import InputError, UnmetError
 from tfdpsc.privacy import accounting
 from tfdpsc.privacy.pate import Aggregation
-from tfdpsc.privacy.planning.budget import Budget, discovery_for, release_for, split_budget
+from tfdpsc.privacy.planning.budget import VoteBudget, discovery_for, release_for, split_budget
+from tfdpsc.privacy.planning.noise_search import calibrate_noise
 from tfdpsc.privacy.settings import PrivacySettings
 
 # The default noise, as a share of the teachers. It seldom overturns a near-unanimous vote.
@@ -27,7 +28,7 @@ def plan_pate(
     num_units: int,
     num_public: int | None,
     discovery_noise: float | None,
-) -> Budget:
+) -> VoteBudget:
     """Returns a budget whose `plan` is the student's, which reads no private data.
 
     `num_public` is the number of rows to label, or None where queries come one by one.
@@ -63,7 +64,7 @@ def plan_pate(
     if target < math.inf:
         # Calibrated as a multiple, since the search takes σ to be near 1.
         scale = 1.0 if mechanism == "sparse_vector" else math.sqrt(answers)
-        noise = scale * accounting.calibrate_noise(
+        noise = scale * calibrate_noise(
             lambda s: [plan(answers, scale * s).event, *others], target, delta, accountant
         )
     aggregation = plan(answers, noise)
@@ -78,7 +79,7 @@ def plan_pate(
             "records: raise --teachers or --epsilon, or use `tfdpsc run`."
         )
     plain = dataclasses.replace(settings, epsilon=math.inf, delta=None, l2_norm_clip=None)
-    return Budget(
+    return VoteBudget(
         plan=split_budget(plain, num_public or num_units).plan,
         members=1,
         partitioned=False,

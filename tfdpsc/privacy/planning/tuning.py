@@ -1,34 +1,19 @@
-"""The budget of a private search: a random number of trials, of which only the best is released.
-
-See Papernot and Steinke, "Hyperparameter Tuning with Renyi Differential Privacy" (2022). A trial
-trains on most of the training split and releases a noisy count of right answers on the rest. A unit
-meets one or the other, so the worst of all those events bounds every trial.
-"""
+"""Plans a private search, so that all of it costs the target ε. See `privacy/search.py`."""
 
 import dataclasses
 import itertools
 import math
 from typing import Any
 
-from dp_accounting.rdp import rdp_privacy_accountant
-from scipy import stats
-
 from tfdpsc.errors import InputError
-from tfdpsc.privacy import accounting
-from tfdpsc.privacy.events import BestOf, Part
+from tfdpsc.privacy.events import BestOf
 from tfdpsc.privacy.plan import Plan
-from tfdpsc.privacy.planning.budget import Budget, release_for, split_budget
-from tfdpsc.privacy.randomness import Randomness
+from tfdpsc.privacy.planning.budget import SearchBudget, release_for, split_budget
+from tfdpsc.privacy.planning.noise_search import calibrate_noise
+from tfdpsc.privacy.search import VALIDATION_SHARE
 from tfdpsc.privacy.settings import PrivacySettings, SearchSpace
 
-VALIDATION_SHARE = 0.1
 _SCORE_NOISE_FACTOR = 2.0  # More than a trial's budget allows, so that it is never the worst.
-
-
-def search_parts(train: Part) -> tuple[Part, Part]:
-    """Returns the parts that a trial trains on and is scored on."""
-    edge = train.high - VALIDATION_SHARE * (train.high - train.low)
-    return dataclasses.replace(train, high=edge), dataclasses.replace(train, low=edge)
 
 
 def candidate_plans(settings: PrivacySettings, space: SearchSpace, **data: Any) -> list[Plan]:
@@ -54,7 +39,7 @@ def plan_search(
     train_fraction: float,
     family: str,
     discovery_noise: float | None,
-) -> Budget:
+) -> SearchBudget:
     """Scales all candidates' noise together until the whole search costs the target ε."""
     target = settings.target_epsilon
     if target is None or target == math.inf or settings.accountant == "pld":
@@ -86,20 +71,10 @@ def plan_search(
         return noisier, BestOf(events, space.trials)
 
     others = [whole.discovery] if whole.discovery else []
-    factor = accounting.calibrate_noise(
+    factor = calibrate_noise(
         lambda f: [scaled(f)[1], *others], target, whole.delta, whole.accountant
     )
     candidates, search = scaled(factor)
-    return dataclasses.replace(whole, plan=candidates[-1], search=search, candidates=candidates)
-
-
-def score_noise(search: BestOf) -> float:
-    """Returns the noise on a trial's count of right answers."""
-    return search.candidates[-1].noise_multiplier
-
-
-def draw_trial_count(search: BestOf, randomness: Randomness) -> int:
-    """Draws from the logarithmic distribution that the accountant assumes. It must stay secret."""
-    gamma = rdp_privacy_accountant._gamma_truncated_negative_binomial(0, search.mean_trials)
-    uniform = randomness.uniform(1)[0]
-    return max(1, int(stats.logser.ppf(uniform, 1 - gamma)))
+    return SearchBudget(
+        **{**vars(whole), "plan": candidates[-1]}, search=search, candidates=candidates
+    )

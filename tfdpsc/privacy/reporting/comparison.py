@@ -1,21 +1,31 @@
 """The ε of one noise level under each sampling scheme and each accountant."""
 
 import dataclasses
+import math
 
 import numpy as np
 
 from tfdpsc.privacy import accounting
+from tfdpsc.privacy.events import Gaussian
 from tfdpsc.privacy.planning.budget import Budget
 from tfdpsc.privacy.settings import SAMPLERS
 
 COLUMNS = ("pld", "rdp", "moments", "advanced composition")
 
 
+def advanced_composition(event: Gaussian, delta: float) -> float:
+    """Returns ε by the advanced composition theorem, for comparison with the accountants."""
+    step = dataclasses.replace(event, steps=1)
+    each = accounting.epsilon_of([step], delta / 2 / event.steps, "pld")
+    spread = each * math.sqrt(2 * event.steps * math.log(2 / delta))
+    return accounting.round_up(spread + event.steps * each * math.expm1(min(each, 500)))
+
+
 def _epsilon(budget: Budget, sampling: str, column: str, steps: int) -> float | None:
     event = dataclasses.replace(budget.plan, sampling=sampling, steps=steps).event
     event = dataclasses.replace(event, steps=event.steps * budget.runs)
     if column == "advanced composition":
-        return accounting.advanced_composition(event, budget.delta)
+        return advanced_composition(event, budget.delta)
     epsilon = accounting.epsilon_of([event], budget.delta, column)
     is_renyi = column == "pld" and epsilon == accounting.epsilon_of([event], budget.delta, "rdp")
     return None if is_renyi else epsilon

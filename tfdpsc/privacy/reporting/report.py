@@ -14,7 +14,7 @@ import tfdpsc
 from tfdpsc import files
 from tfdpsc.privacy import accounting, tf_privacy
 from tfdpsc.privacy.events import BestOf, Spend
-from tfdpsc.privacy.planning.budget import Budget
+from tfdpsc.privacy.planning.budget import Budget, VoteBudget
 from tfdpsc.privacy.reporting.report_text import name_accountant, render_text
 from tfdpsc.privacy.settings import ACCOUNTANTS
 
@@ -64,7 +64,7 @@ class Privacy:
 
     @classmethod
     def of(cls, budget: Budget, epsilon: float, ledger_epsilon: float) -> "Privacy":
-        plan = None if budget.aggregation else budget.plan
+        plan = None if isinstance(budget, VoteBudget) else budget.plan
         return cls(
             private=math.isfinite(epsilon),
             epsilon=finite_or_none(epsilon),
@@ -128,7 +128,7 @@ def build_report(
         renyi_fallback=renyi_fallback(spends, other_spends, budget.delta, budget.accountant),
     )
     replace_one = accounting.replace_one_epsilon(spends, budget.delta, budget.accountant)
-    sampler = None if budget.aggregation else budget.plan.sampling
+    sampler = None if isinstance(budget, VoteBudget) else budget.plan.sampling
     not_covered = list(NOT_COVERED)
     if unit == "record":
         not_covered.append("a person with several records, whose loss grows with their number")
@@ -149,7 +149,7 @@ def build_report(
             "clip_share": budget.plan.clip_share,
             "insecure_seed": budget.insecure_seed is not None,
         },
-        "pate": budget.aggregation and dataclasses.asdict(budget.aggregation),
+        "pate": dataclasses.asdict(budget.aggregation) if isinstance(budget, VoteBudget) else None,
         "spends": [spend.to_json() for spend in spends],
         "other_spends": [spend.to_json() for spend in other_spends],
         "epsilon_by_accountant": {name: finite_or_none(e) for name, e in epsilons.items()},

@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 from scipy import optimize, special
 
-from tfdpsc.privacy.histograms import GaussianBudget
-from tfdpsc.privacy.prefix_sums import noisy_prefix_sums
+from tfdpsc.privacy.histograms import GaussianBudget, noisy_prefix_sums
 from tfdpsc.privacy.randomness import Randomness
 
 GRID_SIZE = 1024
@@ -80,7 +79,7 @@ def shares(names: list[str], favoured: str) -> dict[str, float]:
     return {name: _FAVOURED_SHARE if name == favoured else rest for name in names}
 
 
-def release_tally(
+def release_counts(
     score: np.ndarray,
     is_right: np.ndarray,
     bound: float,
@@ -88,7 +87,7 @@ def release_tally(
     share: float,
     randomness: Randomness,
 ) -> NoisyCounts:
-    """Releases one score's tally, from one row for each unit.
+    """Releases one score's counts, from one row for each unit.
 
     Equal scores share a bin, so they are accepted together. A score above `bound` is in none.
     """
@@ -96,6 +95,6 @@ def release_tally(
     bins = np.searchsorted(thresholds, score, side="left")
     is_pilot = randomness.coins(len(score), PILOT_FRACTION)
     groups = (is_right & ~is_pilot, ~is_right & ~is_pilot, is_pilot)
-    counts = [np.bincount(bins[group], minlength=GRID_SIZE + 1)[:GRID_SIZE] for group in groups]
-    (right, wrong, pilot), stddev = noisy_prefix_sums(np.array(counts, float), budget, share)
+    exact = [np.bincount(bins[group], minlength=GRID_SIZE + 1)[:GRID_SIZE] for group in groups]
+    (right, wrong, pilot), stddev = noisy_prefix_sums(np.array(exact, float), budget, share)
     return NoisyCounts(thresholds.astype(np.float64), right, wrong, pilot, stddev)

@@ -19,23 +19,26 @@ _NOISE_REACH = 8  # Standard deviations. The Gaussian's mass beyond is counted a
 
 
 def widest_certified(
-    tally: NoisyCounts, risk: float, beta: float, nominal_rows: float
+    counts: NoisyCounts, risk: float, beta: float, nominal_rows: float
 ) -> int | None:
     """Returns the index of the largest certified threshold, if there is one.
 
     Args:
-        tally: The release.
+        counts: The release.
         risk: The error rate on accepted rows to certify.
         beta: The chance of a false certificate.
         nominal_rows: The public, expected number of calibration units.
     """
-    count_beta = beta * _COUNT_BETA_SHARE if tally.stddev.any() else 0.0
-    fewest = _fewest_accepted(tally, count_beta)
-    levels = (beta - count_beta) * _start_weights(tally, risk, beta, nominal_rows)
+    count_beta = beta * _COUNT_BETA_SHARE if counts.stddev.any() else 0.0
+    fewest = _fewest_accepted(counts, count_beta)
+    levels = (beta - count_beta) * _start_weights(counts, risk, beta, nominal_rows)
     widest, level = None, 0.0
     for index in range(GRID_SIZE):
         level += levels[index]
-        if level and p_value(tally.wrong[index], fewest[index], risk, tally.stddev[index]) <= level:
+        if (
+            level
+            and p_value(counts.wrong[index], fewest[index], risk, counts.stddev[index]) <= level
+        ):
             widest = index
         else:
             level = 0.0
@@ -68,23 +71,25 @@ def rows_needed(true_risk: float, risk: float, beta: float, stddev: float) -> fl
     return (linear + math.sqrt(linear**2 + (2 * gap * z * stddev) ** 2)) / (2 * gap**2)
 
 
-def _fewest_accepted(tally: NoisyCounts, beta: float) -> np.ndarray:
+def _fewest_accepted(counts: NoisyCounts, beta: float) -> np.ndarray:
     """Bounds every threshold's accepted count from below. Fewer rows only raise a p-value."""
-    noisy = tally.right + tally.wrong
+    noisy = counts.right + counts.wrong
     if beta == 0:
         return np.rint(noisy).astype(np.int64)
-    slack = stats.norm.isf(beta / GRID_SIZE) * math.sqrt(2) * tally.stddev
+    slack = stats.norm.isf(beta / GRID_SIZE) * math.sqrt(2) * counts.stddev
     return np.ceil(noisy - slack).astype(np.int64)
 
 
-def _start_weights(tally: NoisyCounts, risk: float, beta: float, nominal_rows: float) -> np.ndarray:
+def _start_weights(
+    counts: NoisyCounts, risk: float, beta: float, nominal_rows: float
+) -> np.ndarray:
     """Divides 1 among a few thresholds. Reads the pilot count and public values only."""
-    rows, stddev = nominal_rows * (1 - PILOT_FRACTION), float(tally.stddev[-1])
+    rows, stddev = nominal_rows * (1 - PILOT_FRACTION), float(counts.stddev[-1])
     earliest = 1.3 * rows_needed(0, risk, beta / 10, stddev) / rows
     # The main start is where a model with a third of the target's risk passes nearly always.
     main = min(rows_needed(risk / 3, risk, beta / 40, stddev) / rows, 0.6)
     starts = [(min(earliest, main), 0.1), (main, 0.7), (math.sqrt(main), 0.12), (1.0, 0.08)]
-    pilot = rising(tally.pilot)
+    pilot = rising(counts.pilot)
     weights = np.zeros(GRID_SIZE)
     for coverage, weight in starts:
         is_inside = coverage < 1 and pilot[-1] > 0

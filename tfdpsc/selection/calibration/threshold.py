@@ -7,8 +7,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from tfdpsc.errors import UnmetError
-from tfdpsc.privacy.histograms import GaussianBudget
-from tfdpsc.privacy.randomness import Randomness
+from tfdpsc.privacy.histograms import prefix_sum_stddev
 from tfdpsc.selection.calibration import noisy_counts, risk_control
 from tfdpsc.selection.calibration.noisy_counts import NoisyCounts
 from tfdpsc.selection.candidates import method_of
@@ -40,7 +39,7 @@ class Decision:
 
 
 def choose(
-    tallies: Mapping[str, NoisyCounts], names: Sequence[str], target: Target, nominal_rows: float
+    releases: Mapping[str, NoisyCounts], names: Sequence[str], target: Target, nominal_rows: float
 ) -> Decision:
     """Picks among `names`, of which the first is favoured.
 
@@ -48,25 +47,25 @@ def choose(
         UnmetError: The target risk cannot be certified.
     """
     if target.target_risk is None:
-        name = _clearly_best(tallies, names)
-        index = _reaching(tallies[name], target.coverage or 1.0)
+        name = _clearly_best(releases, names)
+        index = _reaching(releases[name], target.coverage or 1.0)
     else:
-        found = _widest(tallies, names, target.target_risk, 1 - target.confidence, nominal_rows)
+        found = _widest(releases, names, target.target_risk, 1 - target.confidence, nominal_rows)
         if found is None:
-            raise UnmetError(_why_not(tallies, names, target, nominal_rows))
+            raise UnmetError(_why_not(releases, names, target, nominal_rows))
         name, index = found
-    tally = tallies[name]
-    accepted = max(float(tally.accepted[index]), 1.0)
+    counts = releases[name]
+    accepted = max(float(counts.accepted[index]), 1.0)
     return Decision(
         method=method_of(name),
         score=name,
-        threshold=float(tally.thresholds[index]),
+        threshold=float(counts.thresholds[index]),
         target_coverage=target.coverage,
         target_risk=target.target_risk,
         confidence=None if target.target_risk is None else target.confidence,
-        estimated_coverage=float(tally.coverage[index]),
-        estimated_accuracy=1 - float(tally.errors[index]) / accepted,
-        accuracy_stddev=float(tally.stddev[index]) / accepted,
+        estimated_coverage=float(counts.coverage[index]),
+        estimated_accuracy=1 - float(counts.errors[index]) / accepted,
+        accuracy_stddev=float(counts.stddev[index]) / accepted,
     )
 
 
@@ -74,9 +73,7 @@ def require_enough_rows(target: Target, nominal_rows: float, noise_multiplier: f
     """Refuses a target risk that even a model without errors would mostly fail to certify."""
     if target.target_risk is None:
         return
-    empty = np.zeros(0)
-    budget = GaussianBudget(noise_multiplier, 0.0, Randomness())
-    stddev = noisy_counts.release_tally(empty, empty > 0, 1.0, budget, 1.0, Randomness()).stddev[-1]
+    stddev = prefix_sum_stddev(noisy_counts.GRID_SIZE, noise_multiplier)[-1]
     needed = _split_size(0.0, 1.0, target.target_risk, 1 - target.confidence, stddev)
     if nominal_rows < needed:
         raise UnmetError(
@@ -87,21 +84,21 @@ def require_enough_rows(target: Target, nominal_rows: float, noise_multiplier: f
         )
 
 
-def _reaching(tally: NoisyCounts, coverage: float) -> int:
+def _reaching(counts: NoisyCounts, coverage: float) -> int:
     """Returns the first threshold with this coverage. Full coverage must not depend on noise."""
-    last = len(tally.thresholds) - 1
-    return last if coverage == 1 else min(int(np.searchsorted(tally.coverage, coverage)), last)
+    last = len(counts.thresholds) - 1
+    return last if coverage == 1 else min(int(np.searchsorted(counts.coverage, coverage)), last)
 
 
-def _clearly_best(tallies: Mapping[str, NoisyCounts], names: Sequence[str]) -> str:
+def _clearly_best(releases: Mapping[str, NoisyCounts], names: Sequence[str]) -> str:
     """Keeps the favourite unless another has clearly fewer errors, averaged over coverage."""
 
     def errors_and_variance(name: str) -> tuple[float, float]:
-        tally = tallies[name]
+        counts = releases[name]
         coverages = np.linspace(0, 1, 101)
-        errors = np.interp(coverages, np.r_[0, tally.coverage], np.r_[0, tally.errors]).mean()
+        errors = np.interp(coverages, np.r_[0, counts.coverage], np.r_[0, counts.errors]).mean()
         # Methods are scored on the same rows, so little of the sampling error is left between them.
-        return errors, (0.8 * tally.stddev[-1]) ** 2 + 0.05 * errors
+        return errors, (0.8 * counts.stddev[-1]) ** 2 + 0.05 * errors
 
     favourite, favourite_variance = errors_and_variance(names[0])
     leads = {names[0]: 0.0}
@@ -112,7 +109,7 @@ def _clearly_best(tallies: Mapping[str, NoisyCounts], names: Sequence[str]) -> s
 
 
 def _widest(
-    tallies: Mapping[str, NoisyCounts], names: Sequence[str], risk: float, beta: float, rows: float
+    releases: Mapping[str, NoisyCounts], names: Sequence[str], risk: float, beta: float, rows: float
 ) -> tuple[str, int] | None:
     """Divides β among the scores, so that the certificate holds whichever is picked."""
     best, best_coverage = None, -1.0
@@ -120,9 +117,9 @@ def _widest(
         share = 1.0 if len(names) == 1 else _FAVOURED_BETA_SHARE
         if name != names[0]:
             share = (1 - share) / (len(names) - 1)
-        index = risk_control.widest_certified(tallies[name], risk, beta * share, rows)
-        if index is not None and tallies[name].coverage[index] > best_coverage:
-            best, best_coverage = (name, index), tallies[name].coverage[index]
+        index = risk_control.widest_certified(releases[name], risk, beta * share, rows)
+        if index is not None and releases[name].coverage[index] > best_coverage:
+            best, best_coverage = (name, index), releases[name].coverage[index]
     return best
 
 
@@ -132,22 +129,22 @@ def _split_size(true_risk: float, coverage: float, risk: float, beta: float, noi
 
 
 def _why_not(
-    tallies: Mapping[str, NoisyCounts], names: Sequence[str], target: Target, rows: float
+    releases: Mapping[str, NoisyCounts], names: Sequence[str], target: Target, rows: float
 ) -> str:
     risk, beta = target.target_risk or 0.0, 1 - target.confidence
     message = f"A risk of {risk:g} cannot be certified at confidence {target.confidence:g}. "
     for looser in sorted({float(f"{r:.2g}") for r in np.geomspace(risk, 0.99, 60) if r > risk}):
-        if looser < 1 and (found := _widest(tallies, names, looser, beta, rows)):
-            coverage = tallies[found[0]].coverage[found[1]]
+        if looser < 1 and (found := _widest(releases, names, looser, beta, rows)):
+            coverage = releases[found[0]].coverage[found[1]]
             message += f"The best that can is {looser:g}, at a coverage of about {coverage:.2f}. "
             break
     else:
         message += "Nor can any other, with so little calibration data. "
 
-    tally = tallies[names[0]]
-    stddev, risks = float(tally.stddev[-1]), tally.errors / np.maximum(tally.accepted, 1)
-    promising = np.flatnonzero((tally.coverage >= 0.1) & (risks < 0.9 * risk))
-    sizes = [_split_size(risks[i], tally.coverage[i], risk, beta / 4, stddev) for i in promising]
+    counts = releases[names[0]]
+    stddev, risks = float(counts.stddev[-1]), counts.errors / np.maximum(counts.accepted, 1)
+    promising = np.flatnonzero((counts.coverage >= 0.1) & (risks < 0.9 * risk))
+    sizes = [_split_size(risks[i], counts.coverage[i], risk, beta / 4, stddev) for i in promising]
     if sizes:
         return message + (
             f"The target needs about {max(min(sizes), math.ceil(1.5 * rows)):,} calibration "

@@ -14,6 +14,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tfdpsc.privacy.charge import Reason, free
 from tfdpsc.privacy.plan import Plan
 from tfdpsc.privacy.randomness import Randomness
 from tfdpsc.privacy.reporting import audit_bound
@@ -47,10 +48,10 @@ class _RaiseOwnOutput(Objective):
         return np.zeros(outputs.shape[:-1])
 
 
-def stand_in(recipe: TrainingSettings) -> Subject:
+def stand_in(settings: TrainingSettings) -> Subject:
     """Returns a small network to measure, for an audit that is given no run."""
     layers = [keras.Input((32,)), keras.layers.Dense(32, "tanh"), keras.layers.Dense(10)]
-    return Subject(keras.Sequential(layers), 10, lambda rows: _RaiseOwnOutput(), recipe)
+    return Subject(keras.Sequential(layers), 10, lambda rows: _RaiseOwnOutput(), settings)
 
 
 def audit(
@@ -74,17 +75,15 @@ def audit(
     features = np.eye(side, dtype=np.float32)[feature] * _OVERSHOOT * (plan.l2_norm_clip or 1.0)
     layer = keras.layers.Dense(side, use_bias=False, kernel_initializer="zeros")
     model = keras.Sequential([keras.Input((side,)), layer])
-    recipe = TrainingSettings("sgd", 1.0, momentum=0.0, engine=engine, num_checkpoints=1)
+    settings = TrainingSettings("sgd", 1.0, momentum=0.0, engine=engine, num_checkpoints=1)
     with tempfile.TemporaryDirectory() as folder:
         loop.train(
             model,
             Units(features, label, np.ones(side)),
             _RaiseOwnOutput(),
-            plan,
-            recipe.completed(plan, "linear"),
+            settings.completed(plan, "linear"),
+            free(plan, Reason.MADE_UP_ROWS, randomness),
             CheckpointManager(Path(folder)),
-            loop.Unmetered(),
-            randomness,
         )
 
     by_movement = is_member[np.argsort(layer.kernel.numpy().ravel(), kind="stable")]

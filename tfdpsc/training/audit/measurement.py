@@ -15,6 +15,7 @@ import keras
 import numpy as np
 from scipy import stats
 
+from tfdpsc.privacy.charge import Reason, free
 from tfdpsc.privacy.plan import Plan
 from tfdpsc.privacy.randomness import Randomness
 from tfdpsc.training import loop
@@ -42,14 +43,14 @@ class Subject:
         model: Features to outputs.
         num_classes: Made-up labels lie below this.
         objective: Makes the loss, for a number of rows.
-        recipe: Gives the engine and the precision.
+        settings: Gives the engine and the precision.
         rows_per_unit: The most rows of one person in a step.
     """
 
     model: keras.Model
     num_classes: int
     objective: Callable[[int], Objective]
-    recipe: TrainingSettings
+    settings: TrainingSettings
     rows_per_unit: int = 1
 
 
@@ -174,8 +175,8 @@ def _paired_squares(
         for variable, value in zip(variables, start, strict=True):
             variable.assign(value)
 
-    recipe = dataclasses.replace(
-        subject.recipe,
+    settings = dataclasses.replace(
+        subject.settings,
         optimizer="sgd",
         learning_rate=factor * plan.expected_batch_size,
         momentum=0.0,
@@ -187,11 +188,9 @@ def _paired_squares(
             subject.model,
             units,
             subject.objective(len(units.labels)),
-            dataclasses.replace(plan, steps=2 * pairs),
-            recipe,
+            settings,
+            free(dataclasses.replace(plan, steps=2 * pairs), Reason.MADE_UP_ROWS, randomness),
             CheckpointManager(Path(folder)),
-            loop.Unmetered(),
-            randomness,
             read,
         )
     return np.array(squares)

@@ -1,4 +1,4 @@
-"""Checkpoints for a team of workers. Only the chief has a disk."""
+"""Checkpoints for a group of workers. Only the chief has a disk."""
 
 import io
 from collections.abc import Mapping
@@ -11,30 +11,30 @@ from tfdpsc.training.replicas import ReplicaGroup
 
 
 class SharedCheckpoints(CheckpointManager):
-    """The chief keeps each worker's per-row state under that worker's place in the team.
+    """The chief keeps each worker's per-row state under that worker's place in the group.
 
     A resume with another number of workers deals the rows anew, and so starts that state afresh.
     """
 
-    def __init__(self, folder: Path, team: ReplicaGroup) -> None:
+    def __init__(self, folder: Path, group: ReplicaGroup) -> None:
         super().__init__(folder)
-        self._team = team
+        self._group = group
 
     def save(self, checkpoint: Checkpoint, state: Mapping[str, np.ndarray]) -> None:
         own = {name + self._suffix: values for name, values in state.items() if _by_row(name)}
         merged = {name: values for name, values in state.items() if not _by_row(name)}
-        for message in self._team.exchange(packed(own)) if own else ():
+        for message in self._group.exchange(packed(own)) if own else ():
             merged |= unpacked(message)
-        if self._team.index == 0:
+        if self._group.index == 0:
             super().save(checkpoint, merged)
 
     def latest(self) -> tuple[Checkpoint, dict[str, np.ndarray] | None] | None:
         message = b""
-        if self._team.index == 0 and (found := super().latest()):
+        if self._group.index == 0 and (found := super().latest()):
             saved, state = found
             counts = np.array([saved.step, saved.updates, state is not None])
             message = packed({**(state or {}), **numbered("weight", saved.weights), "at": counts})
-        if not (message := self._team.exchange(message)[0]):
+        if not (message := self._group.exchange(message)[0]):
             return None
         arrays = unpacked(message)
         step, updates, has_state = arrays["at"].tolist()
@@ -48,7 +48,7 @@ class SharedCheckpoints(CheckpointManager):
 
     @property
     def _suffix(self) -> str:
-        return f"@{self._team.index} of {self._team.size}"
+        return f"@{self._group.index} of {self._group.size}"
 
 
 def _by_row(name: str) -> bool:

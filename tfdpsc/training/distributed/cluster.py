@@ -31,8 +31,8 @@ class Distribution:
         require_choice("distribute", self.distribute or "mirrored", ("mirrored", "multi_worker"))
         require_positive("join_timeout", self.join_timeout)
 
-    def team(self) -> ReplicaGroup:
-        """Joins the team. For several workers, this must come before any use of TensorFlow."""
+    def group(self) -> ReplicaGroup:
+        """Joins the group. For several workers, this must come before any use of TensorFlow."""
         if self.distribute is None:
             return ReplicaGroup()
         place = _place_in_cluster() if self.distribute == "multi_worker" else None

@@ -1,4 +1,4 @@
-"""A team of several devices or machines, on a `tf.distribute` strategy.
+"""A group of several devices or machines, on a `tf.distribute` strategy.
 
 Devices clip their own units, and the sums are all-reduced. Then every worker adds the same noise to
 the same total and takes the same step, so the noise is σ·C once, however many there are.
@@ -92,11 +92,11 @@ class StrategyGroup(ReplicaGroup):
 
 
 class _ReplicatedEngine:
-    """Its gradients are the team's total. Its outputs and norms are this worker's own."""
+    """Its gradients are the group's total. Its outputs and norms are this worker's own."""
 
-    def __init__(self, team: StrategyGroup, engines: list[Engine], shapes: list[Any]) -> None:
+    def __init__(self, group: StrategyGroup, engines: list[Engine], shapes: list[Any]) -> None:
         self.name, self.chunk_size = engines[0].name, engines[0].chunk_size
-        self._team, self._engines = team, engines
+        self._group, self._engines = group, engines
         self._pool = concurrent.futures.ThreadPoolExecutor(len(engines), "tfdpsc-replicas")
         sizes = [math.prod(shape) for shape in shapes]
 
@@ -117,10 +117,10 @@ class _ReplicatedEngine:
                 clipped = engine.clipped_sum(features, dataclasses.replace(batch, **arrays))
                 return clipped, self._join(clipped.gradients)
 
-        work = self._pool.map(on_device, self._team.devices, self._engines, shares)
+        work = self._pool.map(on_device, self._group.devices, self._engines, shares)
         sums, vectors = zip(*work, strict=True)
         return ClippedSum(
-            self._split(self._team.all_reduce(vectors)),
+            self._split(self._group.all_reduce(vectors)),
             np.concatenate([each.outputs for each in sums]),
             np.concatenate([each.norms for each in sums]),
         )

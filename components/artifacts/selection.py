@@ -1,0 +1,102 @@
+"""The artifacts from a trained model to a pushed one."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tfdpsc import files
+from tfdpsc.components.artifacts.training import Model, ReleasedSchema
+from tfdpsc.components.orchestration.artifact import Artifact
+from tfdpsc.components.orchestration.settings import fill
+from tfdpsc.selection.calibration.noisy_counts import NoisyCounts
+from tfdpsc.selection.calibration.threshold import Decision
+from tfdpsc.selection.settings import LossSettings, ScoreSettings
+
+if TYPE_CHECKING:
+    from tfdpsc.selection.methods.base import Method
+    from tfdpsc.selection.selector import Selector
+
+
+def load_selector(schema: ReleasedSchema, models: Sequence[Model]) -> "Selector":
+    """Loads what scores raw inputs with these trained models."""
+    from tfdpsc.selection.selector import Selector
+
+    return Selector(schema.schema, [model.member() for model in models])
+
+
+class Methods(Artifact):
+    """The scores that a trained model offers, and their settings."""
+
+    def build(self, selector: "Selector") -> dict[str, "Method"]:
+        """Returns each score's method, by name."""
+        from tfdpsc.selection.methods import registry
+
+        loss, scoring = fill(LossSettings, self["loss"]), fill(ScoreSettings, self["scoring"])
+        return {
+            name: registry.make_method(name, selector.members, loss, scoring, self["rates"])
+            for name in self["names"]
+        }
+
+
+class Scores(Artifact):
+    """One split's exact scores, which are as private as the split."""
+
+    def read(self) -> tuple[np.ndarray, dict[str, tuple[np.ndarray, np.ndarray]]]:
+        """Returns the labels and, by name, each row's score and whether its answer is right."""
+        with np.load(self.path / "scores.npz") as stored:
+            labels = stored["labels"]
+            rows = zip(self["bounds"], stored["scores"], stored["top_classes"], strict=True)
+            return labels, {name: (score, top_class == labels) for name, score, top_class in rows}
+
+
+class CalibrationRelease(Artifact):
+    """The noisy counts that every threshold is chosen from."""
+
+    @property
+    def counts(self) -> dict[str, NoisyCounts]:
+        stored = files.read_json(self.path / "release.json")["tallies"]
+        return {name: NoisyCounts.from_json(counts) for name, counts in stored.items()}
+
+
+class ChosenRule(Artifact):
+    """The rule that accepts or rejects, or the `problems` that kept one from being found."""
+
+    KIND = "Decision"
+
+    @property
+    def decision(self) -> Decision | None:
+        return self["decision"] and Decision(**self["decision"])
+
+
+class Evaluation(Artifact):
+    """Exact figures from the test split, for the data's owner."""
+
+
+class Export(Artifact):
+    """A SavedModel with its privacy report."""
+
+    FOLDER = "Format-Serving"
+
+    @property
+    def saved_model(self) -> Path:
+        return self.path / self.FOLDER
+
+
+class ModelBlessing(Artifact):
+    """Whether the model is good enough to push and, if not, the `problems`."""
+
+
+class InfraBlessing(Artifact):
+    """Whether a server can run the export and, if not, the `problems`."""
+
+
+class PushedModel(Artifact):
+    """The `path` of a pushed version."""
+
+
+def bless(folder: Path, problems: list[str]) -> dict[str, Any]:
+    """Writes TFX's marker, and returns a blessing's properties."""
+    (folder / ("NOT_BLESSED" if problems else "BLESSED")).touch()
+    return {"blessed": not problems, "problems": problems}

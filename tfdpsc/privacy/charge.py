@@ -1,0 +1,134 @@
+"""A charge: the permission to run one mechanism, and the only source of its noise.
+
+A charge for private data comes from `Account.begin` alone, which has found that very mechanism in
+the ledger. So the noise that is added cannot differ from the noise that is paid for. Data that
+needs no protection gets its charge from `free`, and must say why.
+"""
+
+import dataclasses
+import enum
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, Generic, Protocol, TypeVar
+
+from tfdpsc import files
+from tfdpsc.errors import InputError, UnmetError
+from tfdpsc.privacy.events import BestOf, Event, Gaussian, Part
+from tfdpsc.privacy.histograms import GaussianBudget
+from tfdpsc.privacy.pate import Aggregation, Aggregator
+from tfdpsc.privacy.plan import Plan
+from tfdpsc.privacy.randomness import Randomness
+
+Mechanism = TypeVar("Mechanism", Plan, Gaussian, BestOf, Aggregation)
+
+
+class Reason(enum.Enum):
+    """Why a mechanism needs no entry of its own in the ledger."""
+
+    PUBLIC_DATA = "the data was declared public"
+    MADE_UP_ROWS = "the rows are made up"
+    RELEASED_LABELS = "the inputs are public, and their labels were paid for"
+    OWNER_ONLY = "the result may warn or refuse, and is never shipped"
+    CHIEF_PAYS = "the chief's ledger holds this run, and the noise is the chief's"
+
+
+class Meter(Protocol):
+    """The durable count of an entry's steps whose results may have been seen."""
+
+    def released(self) -> int: ...
+
+    def advance(self, before: int, after: int) -> None: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class _Unmetered:
+    start: int = 0
+
+    def released(self) -> int:
+        return self.start
+
+    def advance(self, before: int, after: int) -> None:
+        """Records nothing."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Charge(Generic[Mechanism]):
+    """One mechanism that may now run.
+
+    Attributes:
+        mechanism: Its noise, sampling and number of steps.
+        part: The units that it may read.
+        meter: Must advance before a result reaches the disk.
+        randomness: For its noise and its sampling.
+    """
+
+    mechanism: Mechanism
+    part: Part
+    meter: Meter
+    randomness: Randomness
+
+    def histograms(self: "Charge[Gaussian]") -> GaussianBudget:
+        """Returns the whole release, to be shared among noisy counts. Ask only once."""
+        event = self.mechanism
+        # Replacing a unit can bring one rare key in and take another out.
+        delta = event.delta / (2 if event.replace_one else 1)
+        return GaussianBudget(event.noise_multiplier, delta, self.randomness)
+
+    def aggregator(self: "Charge[Aggregation]") -> Aggregator:
+        """Returns what answers PATE's queries, up to the charged caps. Ask only once."""
+        return Aggregator(self.mechanism, self.randomness)
+
+    def trial(self: "Charge[BestOf]", plan: Plan, part: Part) -> "Charge[Plan]":
+        """Returns the charge for one trial of a search, which must be among its candidates."""
+        if plan.event not in self.mechanism.candidates:
+            raise ValueError(f"{plan.event} is none of the search's candidates.")
+        return Charge(plan, part, _Unmetered(), self.randomness)
+
+    def release_once(self, path: Path, release: Callable[[], Mapping[str, Any]]) -> None:
+        """Writes a release as JSON, unless an interrupted attempt has already written it."""
+        if path.exists():
+            self.meter.advance(1, 1)
+            return
+        if self.meter.released():
+            raise InputError(
+                f"{path} was paid for and is gone. Restore it, or delete {path.parent} to make "
+                "the release, and pay for it, again."
+            )
+        self.meter.advance(0, 0)
+        files.write_json(path, release(), files.OWNER_ONLY)
+        try:
+            self.meter.advance(0, 1)
+        except UnmetError:  # A copy of this folder has used the same charge meanwhile.
+            path.unlink()
+            raise
+
+
+def free(
+    mechanism: Mechanism,
+    reason: Reason,
+    randomness: Randomness | None = None,
+    part: Part | None = None,
+    released: int = 0,
+) -> Charge[Mechanism]:
+    """Returns a charge that no ledger records. Search for `Reason` to find every use.
+
+    Args:
+        mechanism: What will run.
+        reason: Why it needs no entry.
+        randomness: By default, the operating system's.
+        part: By default, all units.
+        released: The steps of a run that are done already.
+    """
+    part = part or Part(reason.name)
+    return Charge(mechanism, part, _Unmetered(released), randomness or Randomness())
+
+
+def exact_counts(reason: Reason) -> GaussianBudget:
+    """Returns a release that adds no noise."""
+    return free(Gaussian(0.0), reason).histograms()
+
+
+def event_of(mechanism: Plan | Gaussian | BestOf | Aggregation, is_private: bool = True) -> Event:
+    """Returns what the ledger records for a mechanism. Replayable noise counts as none."""
+    event = mechanism if isinstance(mechanism, Gaussian | BestOf) else mechanism.event
+    return event if is_private else Gaussian(0.0, 1.0, event.steps, 0.0, event.replace_one)

@@ -1,0 +1,44 @@
+"""The noise of one step of DP-SGD.
+
+A step releases the sum of clipped gradients and, under some plans, one or two sums of numbers from
+the same batch. Gaussian releases compose by adding 1/σ², so with shares that sum to 1 they are
+together one Gaussian mechanism with the plan's σ (Andrew et al., 2021, Theorem 1).
+"""
+
+import math
+
+import numpy as np
+
+from tfdpsc.privacy.charge import Charge
+from tfdpsc.privacy.plan import Plan
+from tfdpsc.privacy.randomness import Randomness
+
+
+class StepNoise:
+    """Draws float64 noise for a charged plan. Call each method once a step.
+
+    Args:
+        charge: Gives σ, the clip norm and the shares.
+        shared: In place of the charge's own, the source that all workers draw from alike.
+    """
+
+    def __init__(self, charge: Charge[Plan], shared: Randomness | None = None) -> None:
+        self.plan, self._randomness = charge.mechanism, shared or charge.randomness
+
+    def for_gradients(self, size: int) -> np.ndarray:
+        """For a sum that one unit moves by at most the clip norm."""
+        return self._normal(size, self.plan.gradient_stddev)
+
+    def for_clip_count(self, size: int) -> np.ndarray:
+        """For the adaptive clip's count, to which a unit adds ½ or −½."""
+        return self._normal(size, self.plan.noise_multiplier / math.sqrt(self.plan.clip_share) / 2)
+
+    def for_statistic(self) -> float:
+        """For a sum to which a unit adds from 0 to 1. Fails unless the plan has a share for it."""
+        stddev = self.plan.noise_multiplier / math.sqrt(self.plan.statistic_share)
+        return float(self._normal(1, stddev)[0])
+
+    def _normal(self, size: int, stddev: float) -> np.ndarray:
+        values = self._randomness.normal((size,))
+        values *= stddev
+        return values
