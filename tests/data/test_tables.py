@@ -1,5 +1,7 @@
 import csv
+import functools
 import gzip
+import itertools
 import json
 
 import numpy as np
@@ -8,10 +10,11 @@ import pandas as pd
 import pytest
 
 from tfdpsc.data import limits
+from tfdpsc.data.cell_array import CellArray
 from tfdpsc.data.draft import draft_schema
 from tfdpsc.data.records import load_records, save_records
 from tfdpsc.data.source import Source, dataset_from_memory, records_from_memory
-from tfdpsc.data.tables import numbers_and_dates
+from tfdpsc.data.tables import notation
 from tfdpsc.errors import InputError
 
 HEADER = ["age", "net pay", "seen", "city", "outcome"]
@@ -153,22 +156,26 @@ def test_a_position_is_not_looked_for_among_the_cells(files):
 def test_one_more_record_never_changes_how_the_others_are_read(files, separator):
     values = ["1.234", "1,234", "1.5", "1,5", "01/02/2024", "13/02/2024", "02/13/2024", "é"]
 
+    names = itertools.count()
+
+    @functools.cache
     def read(column, extra=b""):
-        rows = [["v", "y"], *([value, "ab"[i % 2]] for i, value in enumerate(column))]
-        path = files.write(rows, delimiter=separator)
-        files.write((files.folder / "data.csv").read_bytes() + extra)
+        lines = [f'"{value}"{separator}{label}\n' for value in sorted(column) for label in "ab"]
+        content = "".join([f"v{separator}y\n", *lines]).encode() + extra
         try:
-            return files.read(path, label="y").train.x["v"].tolist()[:2]
+            train = files.read(files.write(content, f"{next(names)}.csv"), label="y").train
         except InputError:
             return None
+        return dict(zip(sorted(column), train.x["v"].tolist()[::2], strict=False))
 
     compared = 0
-    for pair in ([a, b] for a in values[:2] + values[4:5] + values[7:] for b in values):
+    for pair in {frozenset([a, b]) for a in values[:2] + values[4:5] + values[7:] for b in values}:
         if (before := read(pair)) is not None:
-            afters = [read([*pair, value]) for value in values]
+            afters = [read(pair | {value}) for value in values]
             afters.append(read(pair, f"\xfc{separator}a\n".encode("cp1252")))
-            assert all(after in (before, None) for after in afters)
-            compared += afters.count(before)
+            accepted = list(filter(None, afters))
+            assert all(before.items() <= after.items() for after in accepted)
+            compared += len(accepted)
     assert compared > 50
 
 
@@ -191,7 +198,8 @@ def test_ambiguous_cells_need_an_option(files, cell, option, value):
 
 @pytest.mark.parametrize("cell", ["1.2.3", "10-20", "1,2,3", "31/02/2024", "5 Apples 20", "1_000"])
 def test_other_text_is_left_alone(cell):
-    assert numbers_and_dates.readings(cell) == {}
+    conventions = notation.Conventions(notation.Notation(), frozenset(), None)
+    assert conventions.plain(CellArray.of([cell]), str)[0] == cell
 
 
 @pytest.mark.parametrize(
@@ -238,10 +246,9 @@ def test_an_unknown_encoding_is_reported(files, caplog):
 
 def test_size_limits(files, monkeypatch):
     monkeypatch.setattr(limits, "MOST_CELLS", 12)
-    with pytest.raises(InputError, match="at least 3 rows"):
+    with pytest.raises(InputError, match="at least 4 rows"):
         files.read(files.write(PLAIN), label="outcome")
-    monkeypatch.setattr(limits, "MOST_TABLE_BYTES", 50)
-    with pytest.raises(InputError, match="the limit for a table"):
+    with pytest.raises(InputError, match="The limits are"):
         files.read(files.write(FORMS["gzip"]), label="outcome")
 
 

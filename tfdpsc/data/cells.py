@@ -1,7 +1,8 @@
-"""What one cell means. Every function here sees a single cell, so no record affects another.
+"""The rules for one cell of a table: its text, its number, its date, and whether it is missing.
 
-Cells are text in one notation: a decimal point, ISO dates, and "" when missing. The patterns are
-shared with the serving graph, so they keep to the syntax that Python and RE2 have in common.
+Every function here sees a single cell, so no record affects another. Cells are text in one
+notation: a decimal point, ISO dates, and "" when missing. The patterns are shared with `CellArray`
+and the serving graph, so they keep to the syntax that Python and RE2 have in common.
 """
 
 import datetime
@@ -16,6 +17,7 @@ import numpy as np
 
 SPACES = "[\\x00\t-\r \u00a0\u2000-\u200b\u202f\u3000\ufeff]+"
 WHOLE_NUMBER = r"^([+-]?[0-9]+)\.0*$"
+NUMBER = r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)(e[+-]?[0-9]+)?|[+-]?inf(inity)?"  # In either case.
 ISO_DATE = r"([0-9]{4})-([0-9]{2})-([0-9]{2})(?:[Tt ]([0-9]{2}):([0-9]{2}).*)?"
 # "None" is absent on purpose: it is often a real answer.
 MISSING = (
@@ -26,7 +28,7 @@ MISSING = (
 _SPACES = re.compile(SPACES)
 _WHOLE_NUMBER = re.compile(WHOLE_NUMBER)
 _ISO_DATE = re.compile(ISO_DATE)
-_NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?|[+-]?inf(inity)?", re.I)
+_NUMBER = re.compile(NUMBER, re.I)
 _EXPONENT_FORM = re.compile(r"-?[0-9]\.[0-9]+e[+-]?[0-9]+")
 _MISSING = frozenset(MISSING)
 _EPOCH = datetime.datetime(1970, 1, 1)

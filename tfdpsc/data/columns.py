@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tfdpsc.data import cells
+from tfdpsc.data.cell_array import CellArray
 from tfdpsc.errors import InputError, require_choice, require_count
 
 TYPES = ("number", "category", "date")
@@ -73,12 +73,12 @@ class Column:
         """Reads what `to_json` returned."""
         return cls(**with_tuples(content))
 
-    def raw_values(self, texts: np.ndarray) -> np.ndarray:
+    def raw_values(self, column: CellArray) -> np.ndarray:
         """Returns cells as the served tensor takes them."""
         if self.type != "number":
-            return np.asarray(texts, dtype=object)
+            return np.asarray(column)
         with np.errstate(over="ignore"):
-            return cells.each(cells.number_of, texts, np.float64).astype(np.float32)
+            return column.numbers().astype(np.float32)
 
 
 def with_tuples(content: Mapping[str, Any]) -> dict[str, Any]:

@@ -31,7 +31,7 @@ def draft_schema(source: Source) -> dict[str, Any]:
     for column in schema.columns:
         entry = schema_file.column_entry(column)
         if column.type == "category":
-            counts = collections.Counter(cells.each(cells.key_of, train.x[column.name]))
+            counts = collections.Counter(train.x[column.name].keys())
             entry["categories"] = [
                 category
                 for category in entry["categories"]

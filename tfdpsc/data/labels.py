@@ -1,12 +1,13 @@
 """Turns arrays of labels and of people into text, and checks labels against the classes."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from tfdpsc.data import cells, limits
+from tfdpsc.data.cell_array import CellArray
 from tfdpsc.data.schema import class_indices
 from tfdpsc.errors import InputError
 
@@ -54,10 +55,10 @@ def label_texts(y: np.ndarray, names: Sequence[str] | None, where: str) -> np.nd
     return np.array(names, dtype=object)[y.astype(np.int64)]
 
 
-def spelled_labels(texts: np.ndarray, classes: Sequence[str] | None) -> np.ndarray:
+def spelled_labels(texts: Iterable[str], classes: Sequence[str] | None) -> np.ndarray:
     """Tidies labels. A declared class keeps its name, even one like "NA" that means missing."""
     known = set(classes or ())
-    return cells.each(lambda text: text if text in known else cells.label_of(text), texts)
+    return CellArray.of(texts).each(lambda text: text if text in known else cells.label_of(text))
 
 
 def names_for_indices(classes: Sequence[str] | None) -> Sequence[str] | None:

@@ -10,9 +10,8 @@ MOST_VALUES_PER_RECORD = 3 * LARGEST_IMAGE_SIDE**2
 MOST_PIXELS = 120_000_000
 MOST_CLASSES = 10_000
 MOST_COLUMNS = 2_000
-# Tables are held in memory as text.
-MOST_CELLS = 20_000_000
-MOST_TABLE_BYTES = 512 << 20
+# A large table is kept on disk, where this many cells take about 10 to 40 GB.
+MOST_CELLS = 1_000_000_000
 
 
 def check_array_size(shape: tuple[int, ...], where: str) -> None:

@@ -16,8 +16,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from tfdpsc.data import cells, memmap
+from tfdpsc.data.cell_array import CellArray
 from tfdpsc.data.records import Records
-from tfdpsc.data.tables import numbers_and_dates
+from tfdpsc.data.tables import notation
 
 # Wide margins, since the verdict can change a charge: honest data stays far from them.
 _DEVIATIONS = 6.0
@@ -51,9 +52,10 @@ class Rows:
     def of(cls, records: Records) -> "Rows":
         """The hashes hold within this process only."""
         x = records.x
-        rows = _table_rows(x) if isinstance(x, dict) else _array_rows(x)
         people = frozenset(() if records.groups is None else records.groups)
-        return cls(np.fromiter(map(hash, rows), np.int64), people)
+        if isinstance(x, dict):
+            return cls(_table_hashes(x), people)
+        return cls(np.fromiter(map(hash, _array_rows(x)), np.int64), people)
 
     def overlap_with(self, *others: "Rows") -> Overlap:
         """Returns the worst verdict on these rows against each of `others`, and against all."""
@@ -104,16 +106,26 @@ def _array_rows(x: np.ndarray) -> Iterator[bytes]:
         yield from (row.tobytes() for row in rows + np.float32(0))  # −0 becomes 0.
 
 
-def _table_rows(x: dict[str, np.ndarray]) -> Iterator[tuple[str, ...]]:
+def _table_hashes(x: dict[str, CellArray]) -> np.ndarray:
+    hashes = np.zeros(len(next(iter(x.values()))), np.uint64)
+    for name in sorted(x):
+        hashes = (hashes ^ _value_hashes(x[name])) * np.uint64(0x9E3779B97F4A7C15)
+        hashes ^= hashes >> np.uint64(32)
+    return hashes.view(np.int64)
+
+
+def _value_hashes(column: CellArray) -> np.ndarray:
+    """Hashes each cell as a number at the model's precision, as a day, or else as a category."""
+    column = notation.plain_where_clear(column)
+    numbers = column.numbers()
+    is_text = np.isnan(numbers)
+    numbers[is_text] = column[is_text].each(lambda c: _TRUTH_VALUES.get(c.lower(), np.nan), float)
     with np.errstate(over="ignore"):
-        columns = [cells.each(_value_of, x[name]) for name in sorted(x)]
-    return zip(*columns, strict=True)
+        hashes = (numbers.astype(np.float32) + np.float32(0)).view(np.uint32).astype(np.int64)
+    is_text = np.isnan(numbers)
+    hashes[is_text] = column[is_text].each(_text_hash, np.int64)
+    return hashes.view(np.uint64)
 
 
-def _value_of(cell: str) -> str:
-    """Writes a cell as a number at the model's precision, as a day, or else as a category."""
-    plain = numbers_and_dates.plain_cell(cell)
-    key = cells.key_of(plain)
-    if not math.isnan(number := _TRUTH_VALUES.get(key, cells.number_of(plain))):
-        return str(np.float32(number) + np.float32(0))
-    return key if math.isnan(day := cells.day_of(plain)) else f"day {day}"
+def _text_hash(cell: str) -> int:
+    return hash(cells.key_of(cell) if math.isnan(day := cells.day_of(cell)) else f"day {day}")

@@ -9,12 +9,15 @@ from typing import Any
 import numpy as np
 
 from tfdpsc import files
-from tfdpsc.data import memmap
+from tfdpsc.data import arrow_streams, memmap
+from tfdpsc.data.cell_array import CellArray
 from tfdpsc.data.columns import Column
 from tfdpsc.data.schema import KINDS, check_classes, fields_from_json, fields_to_json
 from tfdpsc.errors import InputError, require_choice
 
 _TEXT_FIELDS = ("labels", "groups", "names")
+# Version 1 kept a table's cells in `cells.jsonl`, as one JSON list of texts for each column.
+_FORMAT_VERSION = 2
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -22,19 +25,21 @@ class Records:
     """Rows of private data. Texts are object arrays of `str`.
 
     Attributes:
-        x: A uint8 or float32 array [rows, ...], perhaps memory-mapped; or, for a table, cells by
-            column name.
+        x: A uint8 or float32 array [rows, ...], perhaps memory-mapped; or, for a table, a
+            `CellArray` by column name. An array of texts is turned into one.
         labels: Class names as the data spells them, "" where missing.
         groups: The person behind each row.
         names: The file of each image.
     """
 
-    x: np.ndarray | dict[str, np.ndarray]
+    x: np.ndarray | dict[str, Any]
     labels: np.ndarray | None = None
     groups: np.ndarray | None = None
     names: np.ndarray | None = None
 
     def __post_init__(self) -> None:
+        if isinstance(self.x, dict):
+            object.__setattr__(self, "x", {n: CellArray.of(c) for n, c in self.x.items()})
         for field in _TEXT_FIELDS:
             texts = getattr(self, field)
             if texts is not None and len(texts) != len(self):
@@ -58,7 +63,7 @@ class Records:
         def pick(values: np.ndarray) -> np.ndarray:
             return values[chosen] if isinstance(chosen, slice) else memmap.gather(values, chosen)
 
-        x = {n: pick(c) for n, c in self.x.items()} if isinstance(self.x, dict) else pick(self.x)
+        x = {n: c[chosen] for n, c in self.x.items()} if isinstance(self.x, dict) else pick(self.x)
         texts = (getattr(self, field) for field in _TEXT_FIELDS)
         return Records(x, *(None if values is None else pick(values) for values in texts))
 
@@ -125,29 +130,28 @@ def save_records(records: Records, rows: np.ndarray, folder: Path) -> None:
     content: dict[str, Any] = {"cells": None}
     if isinstance(records.x, dict):
         content["cells"] = list(records.x)
-        with files.atomic_write(folder / "cells.jsonl", files.OWNER_ONLY) as file:
+        with files.atomic_write(folder / "cells.arrows", files.OWNER_ONLY) as file:
             for column in records.x.values():
-                file.write(json.dumps(column[rows].tolist()).encode() + b"\n")
+                arrow_streams.write_array(file, column[rows].arrow())
     else:
         _save_array(records.x, rows, folder / "x.npy")
     for field in _TEXT_FIELDS:
         texts = getattr(records, field)
         content[field] = None if texts is None else texts[rows].tolist()
-    files.write_json(folder / "records.json", content, files.OWNER_ONLY)
+    files.write_json(folder / "records.json", content, files.OWNER_ONLY, _FORMAT_VERSION)
 
 
 def load_records(folder: Path) -> Records:
-    """Reads what `save_records` wrote. Large arrays are memory-mapped."""
-    content = files.read_json(folder / "records.json")
-    x: np.ndarray | dict[str, np.ndarray]
+    """Reads what `save_records` wrote. Tables and large arrays are memory-mapped."""
+    content = files.read_json(folder / "records.json", _FORMAT_VERSION)
+    x: np.ndarray | dict[str, CellArray]
     try:
         if content["cells"] is None:
             is_large = (folder / "x.npy").stat().st_size > memmap.IN_MEMORY_BYTES
             x = np.load(folder / "x.npy", mmap_mode="r" if is_large else None)
         else:
-            with (folder / "cells.jsonl").open("rb") as file:
-                columns = (_shared_texts(json.loads(line)) for line in file)
-                x = dict(zip(content["cells"], columns, strict=True))
+            columns = _load_columns(folder, content["format_version"])
+            x = dict(zip(content["cells"], columns, strict=True))
         texts = (content[field] for field in _TEXT_FIELDS)
         return Records(x, *(None if t is None else _shared_texts(t) for t in texts))
     except (OSError, ValueError, KeyError, EOFError) as error:
@@ -155,6 +159,15 @@ def load_records(folder: Path) -> Records:
             f"The records in {folder} are damaged ({error}). Restore them from a backup, or "
             "start again in a new output folder."
         ) from error
+
+
+def _load_columns(folder: Path, version: int) -> list[CellArray]:
+    if version == 1:
+        with (folder / "cells.jsonl").open("rb") as file:
+            return [CellArray.of(json.loads(line)) for line in file]
+    with (folder / "cells.arrows").open("rb") as file:
+        mapped = arrow_streams.MappedFile(file)
+    return [CellArray(array, mapped) for array in mapped.arrays]
 
 
 def _save_array(x: np.ndarray, rows: np.ndarray, path: Path) -> None:

@@ -18,9 +18,9 @@ from tfdpsc.data.readers.request import Request, files_under
 from tfdpsc.data.records import Dataset, Records
 from tfdpsc.data.schema import Schema, check_classes
 from tfdpsc.data.schema_file import SchemaFile, read_schema_file
-from tfdpsc.data.tables import table_files, table_records
-from tfdpsc.data.tables.numbers_and_dates import Notation
-from tfdpsc.data.tables.table_files import RawTable
+from tfdpsc.data.tables import table_records, typed_tables
+from tfdpsc.data.tables.notation import Notation
+from tfdpsc.data.tables.raw_table import RawTable
 from tfdpsc.errors import InputError, require_count
 
 _LOG = logging.getLogger(__name__)
@@ -130,7 +130,7 @@ def read_for_prediction(
 
     Labels are optional. The keyword arguments are those of `Source`.
     """
-    style = Notation(header, decimal, date_order)
+    notation = Notation(header, decimal, date_order)
     request = Request(
         scratch,
         test_only=True,
@@ -141,7 +141,7 @@ def read_for_prediction(
     )
     split = _test_split(path, request)
     if isinstance(split, RawTable):
-        return table_records.table_records(split, schema, table_records.Roles(), style)
+        return table_records.table_records(split, schema, table_records.Roles(), notation)
     if split.names is not None and schema.dtype != "uint8":
         raise InputError(
             f"The model was trained on float arrays, whose scale pictures like those in {path} "
@@ -171,7 +171,7 @@ def dataset_from_memory(
     given = _declarations(schema, classes, ())
     if _is_table(x):
         roles = _roles(given.label if y is None else y, groups)
-        return table_records.table_dataset(_grid_of(x), None, roles, given, Notation())
+        return table_records.table_dataset(_table_of(x), None, roles, given, Notation())
     if given.columns or given.ignored:
         raise InputError("The schema describes columns, but x is an array. Give a DataFrame.")
     split = ArraySplit("x", arrays.numeric_array(x, "x"), y, groups=groups)
@@ -181,7 +181,7 @@ def dataset_from_memory(
 def records_from_memory(x: Any, y: Any, schema: Schema, groups: Any = None) -> Records:
     """Takes data for a trained model, in the forms of `dataset_from_memory`. `y` may be None."""
     if _is_table(x):
-        return table_records.table_records(_grid_of(x), schema, _roles(y, groups), Notation())
+        return table_records.table_records(_table_of(x), schema, _roles(y, groups), Notation())
     split = ArraySplit("x", arrays.numeric_array(x, "x"), y, groups=groups)
     return arrays.array_records(split, schema)
 
@@ -230,9 +230,9 @@ def _read_table(
         raise InputError(f"--image_size is for pictures, but {train.where} is a table. Remove it.")
     label = request.label or train.label
     given = dataclasses.replace(given, classes=given.classes or train.class_names)
-    style = Notation(source.header, source.decimal, source.date_order)
+    notation = Notation(source.header, source.decimal, source.date_order)
     return table_records.table_dataset(
-        train, test, table_records.Roles(label, request.group), given, style
+        train, test, table_records.Roles(label, request.group), given, notation
     )
 
 
@@ -264,14 +264,14 @@ def _is_table(x: Any) -> bool:
     return isinstance(x, Mapping) or (hasattr(x, "columns") and hasattr(x, "iloc"))
 
 
-def _grid_of(x: Any) -> RawTable:
+def _table_of(x: Any) -> RawTable:
     import pandas
 
     try:
         frame = pandas.DataFrame(dict(x)) if isinstance(x, Mapping) else x
     except ValueError as error:
         raise InputError(f"x is not a table ({error}). Give equally long columns.") from error
-    return table_files.from_frame(frame, "x")
+    return typed_tables.from_frame(frame, "x")
 
 
 def _roles(y: Any, groups: Any) -> table_records.Roles:

@@ -6,8 +6,8 @@ from pathlib import Path
 from tfdpsc.data.readers import array_files, images, tfds_sets, tfrecords
 from tfdpsc.data.readers.arrays import ArraySplit
 from tfdpsc.data.readers.request import Request
-from tfdpsc.data.tables import table_files
-from tfdpsc.data.tables.table_files import RawTable
+from tfdpsc.data.tables import text_files, typed_tables, workbooks
+from tfdpsc.data.tables.raw_table import RawTable
 from tfdpsc.errors import InputError
 
 DIGITS = "digits"
@@ -64,8 +64,8 @@ def _read_file(path: Path, request: Request) -> Mapping[str, ArraySplit | RawTab
     if images.is_image(name):
         return images.read_images(path, request)
     if mark == b"PAR1" or name.endswith((".parquet", ".pq")):
-        return {"all": table_files.read_parquet(path)}
+        return {"all": typed_tables.read_parquet(path, request.scratch)}
     if mark == b"PK\x03\x04" or name.endswith((".xlsx", ".xlsm")):
         wanted = request.columns if request.test_only else [request.label or ""]
-        return {"all": table_files.read_excel(path, request.sheet, wanted)}
-    return {"all": table_files.read_text(path)}
+        return {"all": workbooks.read_excel(path, request.sheet, wanted, request.scratch)}
+    return {"all": text_files.read_text(path, request.scratch, request.encoding)}

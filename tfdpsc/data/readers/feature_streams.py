@@ -12,8 +12,8 @@ from tfdpsc.data import cells, limits, memmap
 from tfdpsc.data.readers import images
 from tfdpsc.data.readers.arrays import ArraySplit, stored_dtype
 from tfdpsc.data.readers.request import Request
-from tfdpsc.data.tables import table_files
-from tfdpsc.data.tables.table_files import RawTable
+from tfdpsc.data.tables import raw_table, typed_tables
+from tfdpsc.data.tables.raw_table import RawTable
 from tfdpsc.errors import InputError
 
 # Each call starts the stream again. A feature is a list of values, or an array with a shape.
@@ -46,10 +46,16 @@ def _read_split(
         # With known columns, as in prediction, features that are no input may hold anything.
         unread = set(kinds) - {label, request.group, *request.columns}
         unread = unread if request.test_only and request.columns else set()
-        grid = _grid(
-            examples, count, names, where, {*request.dropped, *unread}, {label or "": class_names}
+        table = _table(
+            examples,
+            count,
+            names,
+            where,
+            {*request.dropped, *unread},
+            {label or "": class_names},
+            request,
         )
-        return dataclasses.replace(grid, label=label, class_names=class_names)
+        return dataclasses.replace(table, label=label, class_names=class_names)
     has_scalars = inputs[wide[0]] == "vector" and len(inputs) > 1
     if len(wide) > 1 or has_scalars:
         raise InputError(
@@ -108,13 +114,14 @@ def _single(example: Mapping[str, Any], name: str, place: str) -> Any:
         ) from error
 
 
-def _grid(
+def _table(
     examples: Examples,
     count: int,
     names: list[str],
     where: str,
     unread: set[str],
     spellings: Mapping[str, tuple[str, ...] | None],
+    request: Request,
 ) -> RawTable:
     limits.check_table_size(count, len(names), where)
 
@@ -124,10 +131,11 @@ def _grid(
         value = _single(example, name, f"{where}, record {number}")
         if spelled := spellings.get(name):
             return spelled[value] if value >= 0 else ""
-        return table_files.typed_cell(value)
+        return typed_tables.typed_cell(value)
 
-    rows = [[cell(e, name, i) for name in names] for i, e in enumerate(examples(), 1)]
-    return RawTable(where, rows, range(1, count + 1), tuple(cells.texts_of(names)), facts=(FACT,))
+    rows = ((i, [cell(e, name, i) for name in names]) for i, e in enumerate(examples(), 1))
+    table = raw_table.from_rows(rows, where, request.scratch)
+    return dataclasses.replace(table, names=tuple(cells.texts_of(names)), facts=(FACT,))
 
 
 def _images(examples: Examples, count: int, name: str, where: str, request: Request) -> np.ndarray:

@@ -28,6 +28,7 @@ class Request:
         columns: The input columns that are known already.
         dropped: Features to leave out.
         sheet: The sheet of a workbook.
+        encoding: The encoding of a text file.
     """
 
     scratch: Path
@@ -39,6 +40,7 @@ class Request:
     columns: tuple[str, ...] = ()
     dropped: tuple[str, ...] = ()
     sheet: str | None = None
+    encoding: str | None = None
 
 
 def chosen_splits(names: Iterable[str], test_only: bool) -> dict[str, str]:

@@ -12,7 +12,7 @@ import numpy as np
 from tfdpsc.data.readers import feature_streams
 from tfdpsc.data.readers.arrays import ArraySplit
 from tfdpsc.data.readers.request import Request, chosen_splits
-from tfdpsc.data.tables.table_files import RawTable
+from tfdpsc.data.tables.raw_table import RawTable
 from tfdpsc.errors import InputError
 
 PREFIX = "tfds:"

@@ -1,4 +1,4 @@
-"""Finds a grid's header and its data rows.
+"""Finds a table's header and its data rows.
 
 Column names are shipped, so a row becomes the header only if it holds a name that the user or the
 model gave, and nothing about it suggests a record.
@@ -13,22 +13,45 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tfdpsc.data import cells
-from tfdpsc.data.tables.table_files import HEAD_ROWS, RawTable
+from tfdpsc.data import cell_array, cells
+from tfdpsc.data.cell_array import CellArray
+from tfdpsc.data.tables.raw_table import HEAD_ROWS, RawTable
 from tfdpsc.errors import InputError
 
 _TOTAL = re.compile(r"(grand |sub)?totals?:?|sum|summe|gesamt", re.I)
-_REMARK = re.compile(r"#.*|```.*|\(\d+ rows?( affected)?\)|\x1a")
+_REMARK = r"^(#.*|```.*|\(\d+ rows?( affected)?\)|\x1a)$"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Table:
-    """Named columns of cells. A column without a name has the name ""."""
+    """The records of a `RawTable`, under their column names.
 
-    grid: RawTable
+    Attributes:
+        raw: The cells.
+        names: The header. A column without a name has the name "".
+        rows: The indices of the rows of `raw` that are records, rising.
+    """
+
+    raw: RawTable
     names: tuple[str, ...]
-    body: np.ndarray
-    numbers: np.ndarray
+    rows: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @property
+    def where(self) -> str:
+        """How messages name the table."""
+        return self.raw.where
+
+    @property
+    def is_unbroken(self) -> bool:
+        """Whether no row between the first record and the last is left out."""
+        return len(self) > 0 and self.rows[-1] - self.rows[0] + 1 == len(self)
+
+    def number(self, row: int) -> int:
+        """Returns a record's row number in the file."""
+        return int(self.raw.numbers[self.rows[row]])
 
     def find(self, name: str) -> str | None:
         """Returns the table's spelling of a name, whatever its case, spaces or underscores."""
@@ -42,31 +65,35 @@ class Table:
         found = self.find(name)
         if found is None:
             raise InputError(
-                f"{self.grid.where} has no column {name!r}. Its columns are "
-                f"{listed(self.names)}. {cure}"
+                f"{self.where} has no column {name!r}. Its columns are {listed(self.names)}. {cure}"
             )
         return found
 
-    def column(self, name: str) -> np.ndarray:
+    def column(self, name: str) -> CellArray:
         """Returns the cells under one of `names`."""
-        return self.body[:, self.names.index(name)]
+        return self.column_at(self.names.index(name))
+
+    def column_at(self, position: int) -> CellArray:
+        """Returns the cells of a column, with no copy if the table `is_unbroken`."""
+        column = self.raw.columns[position]
+        return column[self.rows[0] : self.rows[-1] + 1] if self.is_unbroken else column[self.rows]
 
     def place(self, row: int, name: str) -> str:
         """Names a cell in a message."""
-        return f"{self.grid.where}, row {self.numbers[row]}, column {name!r}"
+        return f"{self.where}, row {self.number(row)}, column {name!r}"
 
     def ends_with_totals(self) -> bool:
         """Whether the last row is a word like "Total", which no other row has, and numbers."""
-        filled = np.flatnonzero(self.body[-1] != "")
-        if self.grid.names is not None or len(self.body) < 3 or not filled.size:
+        if self.raw.names is not None or len(self) < 3:
             return False
-        word, *rest = self.body[-1, filled]
+        last = [column[int(self.rows[-1])] for column in self.raw.columns]
+        word, *rest = [cell for cell in last if cell] or [""]
         is_total = _TOTAL.fullmatch(word) and not any(cell[0].isalpha() for cell in rest)
-        return bool(is_total) and word not in self.body[:-1, filled[0]]
+        return bool(is_total) and not self.column_at(last.index(word))[:-1].equals(word).any()
 
     def keep(self, rows: np.ndarray | slice) -> "Table":
-        """Returns the table with only these rows."""
-        return dataclasses.replace(self, body=self.body[rows], numbers=self.numbers[rows])
+        """Returns the table with only these records."""
+        return dataclasses.replace(self, rows=self.rows[rows])
 
 
 def listed(names: Sequence[str]) -> str:
@@ -74,105 +101,107 @@ def listed(names: Sequence[str]) -> str:
     return ", ".join(name[:40] for name in names[:25]) + (", …" if len(names) > 25 else "")
 
 
-def training_table(grid: RawTable, label: str | None, header: str | None) -> Table:
+def training_table(raw: RawTable, label: str | None, header: str | None) -> Table:
     """Finds the header by the label's name. A label that is a position means there is none."""
-    _require_rows(grid)
-    if grid.names is not None:
-        return _table(grid, grid.names, None)
-    first = _first_full_row(grid)
-    positions = tuple(map(str, range(_width(grid))))
+    _require_rows(raw)
+    if raw.names is not None:
+        return _table(raw, raw.names, None)
+    first = _first_full_row(raw)
+    positions = tuple(map(str, range(_width(raw))))
     if label is None:
         raise InputError(
-            f"Name the column that holds the classes with --label. {grid.where} begins with: "
-            f"{listed(grid.rows[first])}. With no header, the columns are 0 to {positions[-1]}."
+            f"Name the column that holds the classes with --label. {raw.where} begins with: "
+            f"{listed(raw.head[first])}. With no header, the columns are 0 to {positions[-1]}."
         )
     if header == "no" or (header is None and label.isdecimal()):
-        if header is None and tuple(grid.rows[first]) == positions and len(positions) > 2:
-            return _table(grid, positions, first)
-        if header is None and _looks_like_names(grid, first):
+        if header is None and tuple(raw.head[first]) == positions and len(positions) > 2:
+            return _table(raw, positions, first)
+        if header is None and _looks_like_names(raw, first):
             raise InputError(
-                f"--label={label} means that {grid.where} has no header, but row "
-                f"{grid.numbers[first]} looks like one. Give --label the column's name, or say "
+                f"--label={label} means that {raw.where} has no header, but row "
+                f"{_number(raw, first)} looks like one. Give --label the column's name, or say "
                 "--header=yes or --header=no."
             )
-        return _table(grid, positions, None)
-    at = _row_naming(grid, None if label.isdecimal() else [label])
+        return _table(raw, positions, None)
+    at = _row_naming(raw, None if label.isdecimal() else [label])
     if at is None:
         raise InputError(
-            f"{grid.where} has no column {label!r}. It begins with: {listed(grid.rows[first])}. "
+            f"{raw.where} has no column {label!r}. It begins with: {listed(raw.head[first])}. "
             f"Give --label a name from the header or, with no header, a position from 0 to "
             f"{positions[-1]}."
         )
-    if _follows_records(grid, at):
+    if _follows_records(raw, at):
         raise InputError(
-            f"{grid.where}, row {grid.numbers[at]} holds {label!r}, but the rows above it look "
+            f"{raw.where}, row {_number(raw, at)} holds {label!r}, but the rows above it look "
             "like records. Give --label a name from the header or, with no header, a position "
             f"from 0 to {positions[-1]}. If that row is the header, remove the rows above it."
         )
-    if header is None and _looks_like_a_record(grid, at, label):
+    if header is None and _looks_like_a_record(raw, at, label):
         raise InputError(
-            f"{grid.where}, row {grid.numbers[at]} holds {label!r} but looks like a record, not a "
+            f"{raw.where}, row {_number(raw, at)} holds {label!r} but looks like a record, not a "
             "header, and column names are made public. With no header, give --label a position "
             f"from 0 to {positions[-1]}. If it is the header, say --header=yes."
         )
-    return _table(grid, grid.rows[at], at)
+    return _table(raw, raw.head[at], at)
 
 
 def known_table(
-    grid: RawTable, inputs: Sequence[str], layouts: Sequence[Sequence[str]], header: str | None
+    raw: RawTable, inputs: Sequence[str], layouts: Sequence[Sequence[str]], header: str | None
 ) -> Table:
     """Finds the header by the `inputs`' names; else takes the layout that has the file's width."""
-    _require_rows(grid)
-    if grid.names is not None:
-        return _table(grid, grid.names, None)
-    first = _first_full_row(grid)
+    _require_rows(raw)
+    if raw.names is not None:
+        return _table(raw, raw.names, None)
+    first = _first_full_row(raw)
     words = [name for name in inputs if math.isnan(cells.number_of(name))]
-    at = _row_naming(grid, words)
-    if at is None and (header == "yes" or _lists_positions(grid.rows[first], layouts[0], inputs)):
+    at = _row_naming(raw, words)
+    if at is None and (header == "yes" or _lists_positions(raw.head[first], layouts[0], inputs)):
         at = first
     if at is not None and header != "no":
-        return _table(grid, grid.rows[at], at)
-    if header is None and not words and _looks_like_names(grid, first):
+        return _table(raw, raw.head[at], at)
+    if header is None and not words and _looks_like_names(raw, first):
         raise InputError(
-            f"The model was trained on a table with no header, but {grid.where}, row "
-            f"{grid.numbers[first]} looks like one. Remove that row."
+            f"The model was trained on a table with no header, but {raw.where}, row "
+            f"{_number(raw, first)} looks like one. Remove that row."
         )
     # Positions are trusted for named columns only on request: the order could be another.
-    layout = next((names for names in layouts if len(names) == _width(grid)), None)
+    layout = next((names for names in layouts if len(names) == _width(raw)), None)
     if layout is None or (words and header != "no"):
         raise InputError(
-            f"{grid.where} has {_width(grid)} columns and no header with the model's columns: "
+            f"{raw.where} has {_width(raw)} columns and no header with the model's columns: "
             f"{listed(inputs)}. Add that header, or give the training file's "
             f"{len(layouts[0])} columns in their order and say --header=no."
         )
-    return _table(grid, layout, None)
+    return _table(raw, layout, None)
 
 
-def _require_rows(grid: RawTable) -> None:
-    if not grid.rows:
-        raise InputError(f"{grid.where} has no rows. Check that it was saved whole.")
+def _require_rows(raw: RawTable) -> None:
+    if not (len(raw.numbers) if raw.names is not None else raw.head):
+        raise InputError(f"{raw.where} has no rows. Check that it was saved whole.")
+
+
+def _number(raw: RawTable, at: int) -> int:
+    return int(raw.numbers[raw.head_rows[at]])
 
 
 def _filled(row: Sequence[str]) -> int:
     return sum(map(bool, row))
 
 
-def _width(grid: RawTable) -> int:
-    widths = collections.Counter(len(row) for row in grid.rows[:HEAD_ROWS])
+def _width(raw: RawTable) -> int:
+    widths = collections.Counter(len(row) for row in raw.head[:HEAD_ROWS])
     return max(widths, key=lambda width: (widths[width] * width, width))
 
 
-def _first_full_row(grid: RawTable) -> int:
+def _first_full_row(raw: RawTable) -> int:
     """Skips comments and titles: rows of one cell, or of a few in a wide table."""
-    width = _width(grid)
-    return next(
-        i for i, row in enumerate(grid.rows) if len(row) > min(width - 1, max(1, width / 4))
-    )
+    width = _width(raw)
+    return next(i for i, row in enumerate(raw.head) if len(row) > min(width - 1, max(1, width / 4)))
 
 
-def _row_naming(grid: RawTable, names: Sequence[str] | None) -> int | None:
+def _row_naming(raw: RawTable, names: Sequence[str] | None) -> int | None:
     """Returns the first row that is not just a title and holds the most of `names`, if given."""
-    head = grid.rows[:HEAD_ROWS]
+    head = raw.head[:HEAD_ROWS]
     least = sorted(map(_filled, head))[len(head) // 2] / 2
     if names is None:
         return next(i for i, row in enumerate(head) if _filled(row) > least)
@@ -185,12 +214,12 @@ def _is_value(cell: str) -> bool:
     return re.fullmatch(r"[+-]?[\d.,]*\d([eE][+-]?\d+)?|\d+[-/.]\d+[-/.]\d+.*", cell) is not None
 
 
-def _looks_like_names(grid: RawTable, at: int) -> bool:
+def _looks_like_names(raw: RawTable, at: int) -> bool:
     """Whether a row has words above all the columns that are numeric below it."""
-    below = itertools.zip_longest(*grid.rows[at + 1 : at + HEAD_ROWS], fillvalue="")
+    below = itertools.zip_longest(*raw.head[at + 1 : at + HEAD_ROWS], fillvalue="")
     tops = [
         top
-        for top, column in zip(grid.rows[at], below, strict=False)
+        for top, column in zip(raw.head[at], below, strict=False)
         if not cells.is_missing(top) and sum(map(_is_value, column)) > len(column) / 2
     ]
     return bool(tops) and not any(map(_is_value, tops))
@@ -203,17 +232,17 @@ def _lists_positions(row: Sequence[str], positions: Sequence[str], inputs: Seque
     return is_complete and (len(inputs) > 5 or names == [p for p in positions if p in names])
 
 
-def _follows_records(grid: RawTable, at: int) -> bool:
+def _follows_records(raw: RawTable, at: int) -> bool:
     """Whether the rows above one are more than titles, export details and groups of columns."""
-    width = _filled(grid.rows[at])
-    full = [row for row in grid.rows[:at] if _filled(row) >= width]
+    width = _filled(raw.head[at])
+    full = [row for row in raw.head[:at] if _filled(row) >= width]
     if width <= 2:  # Details like "Exported,2024-01-31" are as wide as this table.
         return len(full) > 6
     return len(full) > 2 or any(_is_value(cell) for row in full for cell in row)
 
 
-def _looks_like_a_record(grid: RawTable, at: int, label: str) -> bool:
-    row = grid.rows[at]
+def _looks_like_a_record(raw: RawTable, at: int, label: str) -> bool:
+    row = raw.head[at]
     # Numbers are names only as a rising series, like years or pixel positions.
     series = [cells.number_of(cell) for cell in row if _is_value(cell)]
     steps = np.diff(series)
@@ -221,37 +250,48 @@ def _looks_like_a_record(grid: RawTable, at: int, label: str) -> bool:
     is_years = len(series) > 1 and all(number in range(1900, 2100) for number in series)
     if not (is_count or ((steps > 0).all() and (is_years or len(series) > 8))):
         return True
-    others = [other for other in grid.rows if other != row]
+    is_other = ~_copies_of(raw, at)
+    is_other[: raw.head_rows[at]] = False
     recurring = [
         cells.name_key(name)
         for i, name in enumerate(row)
-        if name and not _is_value(name) and any(o[i : i + 1] == [name] for o in others[at:])
+        if name and not _is_value(name) and (raw.columns[i].equals(name) & is_other).any()
     ]
     return len(recurring) > 1 or cells.name_key(label) in recurring
 
 
-def _table(grid: RawTable, header: Sequence[str], at: int | None) -> Table:
+def _table(raw: RawTable, header: Sequence[str], at: int | None) -> Table:
     names = tuple("" if re.fullmatch(r"Unnamed: \d+", name) else name for name in header)
     repeated = [name for name, n in collections.Counter(names).items() if name and n > 1]
     if repeated:
-        raise InputError(f"{grid.where} has two columns named {repeated[0]!r}. Rename one.")
-    start = _first_full_row(grid) if at is None and grid.names is None else 0
-    start = start if at is None else at + 1
-    width = len(names)
+        raise InputError(f"{raw.where} has two columns named {repeated[0]!r}. Rename one.")
+    if raw.names is not None:
+        return Table(raw, names, np.arange(len(raw.numbers)))
+    is_record = raw.ends > 0
+    is_record[: raw.head_rows[_first_full_row(raw) if at is None else at]] = False
+    if at is not None:
+        is_record[raw.head_rows[at]] = False
+        if not _is_value(header[-1]):
+            is_record &= ~_copies_of(raw, at)
     least = max((i + 1 for i, name in enumerate(names) if name), default=0)
-    rows, numbers = [], []
-    for row, number in zip(grid.rows[start:], grid.numbers[start:], strict=True):
-        is_remark = len(row) < least and _REMARK.fullmatch(row[0])
-        if is_remark or (at is not None and row == grid.rows[at] and not _is_value(row[-1])):
-            continue
-        if len(row) < least or any(row[width:]):
-            raise InputError(
-                f"{grid.where}, row {number} has {len(row)} cells, but the table has {least} "
-                "columns. Check that the file is not cut off, remove any notes, and quote cells "
-                "that hold the separator."
-            )
-        rows.append(row if len(row) == width else (row + [""] * width)[:width])
-        numbers.append(number)
-    if not rows:
-        raise InputError(f"{grid.where} has a header but no rows. Check that it was saved whole.")
-    return Table(grid, names, np.array(rows, dtype=object), np.array(numbers))
+    is_short = is_record & (raw.lengths < least)
+    is_record[is_short] = ~cell_array.matches(raw.columns[0][is_short].texts(), _REMARK)
+    if (is_odd := is_record & (is_short | (raw.ends > len(names)))).any():
+        row = is_odd.argmax()
+        raise InputError(
+            f"{raw.where}, row {raw.numbers[row]} has {raw.lengths[row]} cells, but the table has "
+            f"{least} columns. Check that the file is not cut off, remove any notes, and quote "
+            "cells that hold the separator."
+        )
+    if not is_record.any():
+        raise InputError(f"{raw.where} has a header but no rows. Check that it was saved whole.")
+    return Table(raw, names, np.flatnonzero(is_record))
+
+
+def _copies_of(raw: RawTable, at: int) -> np.ndarray:
+    """Marks the rows that equal one of the head, as the header does in files that were joined."""
+    is_copy = raw.lengths == len(raw.head[at])
+    for column, cell in zip(raw.columns, raw.head[at], strict=False):
+        if is_copy.sum() > 1:
+            is_copy &= column.equals(cell)
+    return is_copy

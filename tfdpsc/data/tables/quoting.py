@@ -6,6 +6,7 @@ between them. The quotes cannot tell that from an honest cell. The lines can: th
 
 import collections
 import csv
+import itertools
 import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -17,54 +18,61 @@ _FIGURE = re.compile(r"\W{0,2}\d")
 _EVIDENCE_ROWS = 5000
 
 
-def split_rows(lines: list[str], separator: str, path: Path) -> Iterator[tuple[int, list[str]]]:
+def split_rows(lines: Iterator[str], separator: str, path: Path) -> Iterator[tuple[int, list[str]]]:
     """Yields each row's first line number and its cells.
 
     Raises:
         InputError: A quote is not closed, or a quoted cell holds lines that read as records.
     """
     if separator == " ":
-        lines = [line.strip(" \n") + "\n" for line in lines]
+        lines = (line.strip(" \n") + "\n" for line in lines)
     else:
         after_quote = re.compile(f'" +(?={re.escape(separator)}|$)')
-        lines = [after_quote.sub('"', line) if '" ' in line else line for line in lines]
-    evidence: list[list[str]] = []
-    spans = []
-    for start, end, row in _spans(lines, separator, path):
-        if len(evidence) < _EVIDENCE_ROWS:
-            evidence.append(row)
-        if end - start > 1:
-            spans.append((start, end, next(i for i, cell in enumerate(row) if "\n" in cell)))
-        yield start + 1, row
-    if not spans:
-        return
-    is_record = _record_test(evidence)
-    for start, end, quoted in spans:
-        first, *inner, last = (is_record(_alone(s, separator), quoted) for s in lines[start:end])
-        if any(inner) or (first and last):
-            raise InputError(
-                f"{path}, rows {start + 1} to {end}: a quote opens in the first and closes in the "
-                "last, which makes one cell of lines that look like records. Remove the stray "
-                "quotes or, if it is one cell, save the table as Parquet or .xlsx."
-            )
+        lines = (after_quote.sub('"', line) if '" ' in line else line for line in lines)
+    rows = _rows(lines, separator, path)
+    head = list(itertools.islice(rows, _EVIDENCE_ROWS))
+    is_record = None
+    for number, own_lines, row in itertools.chain(head, rows):
+        if len(own_lines) > 1:
+            is_record = is_record or _record_test([found for *_, found in head])
+            quoted = next(i for i, cell in enumerate(row) if "\n" in cell)
+            first, *inner, last = (is_record(_alone(s, separator), quoted) for s in own_lines)
+            if any(inner) or (first and last):
+                raise InputError(
+                    f"{path}, rows {number} to {number + len(own_lines) - 1}: a quote opens in the "
+                    "first and closes in the last, which makes one cell of lines that look like "
+                    "records. Remove the stray quotes or, if it is one cell, save the table as "
+                    "Parquet or .xlsx."
+                )
+        yield number, row
 
 
-def _spans(lines: list[str], separator: str, path: Path) -> Iterator[tuple[int, int, list[str]]]:
-    """Yields each row with the indices of its first line and of the line after it."""
-    start = 0
-    while start < len(lines):
-        offset, rest = start, map(lines.__getitem__, range(start, len(lines)))
-        reader = csv.reader(rest, delimiter=separator, skipinitialspace=True, strict=True)
+def _rows(
+    lines: Iterator[str], separator: str, path: Path
+) -> Iterator[tuple[int, list[str], list[str]]]:
+    """Yields each row's first line number, its lines and its cells."""
+    taken: list[str] = []
+    put_back: collections.deque[str] = collections.deque()
+
+    def feed() -> Iterator[str]:
+        while line := put_back.popleft() if put_back else next(lines, ""):
+            taken.append(line)
+            yield line
+
+    number = 1
+    while True:
         try:
-            for row in reader:
-                yield start, offset + reader.line_num, row
-                start = offset + reader.line_num
+            for row in csv.reader(feed(), delimiter=separator, skipinitialspace=True, strict=True):
+                yield number, taken, row
+                number, taken = number + len(taken), []
+            return
         except csv.Error as error:
             if separator != "\t":
-                raise _refusal(error, f"{path}, row {start + 1}") from error
+                raise _refusal(error, f"{path}, row {number}") from error
             # Tab-separated text need not quote at all, so here the quote is part of the text.
-            yield start, start + 1, _alone(lines[start], separator)
-            start += 1
+            yield number, taken[:1], _alone(taken[0], separator)
+            put_back.extendleft(reversed(taken[1:]))
+            number, taken = number + 1, []
 
 
 def _refusal(error: csv.Error, place: str) -> InputError:
