@@ -8,12 +8,14 @@ import numpy as np
 import pytest
 
 from tests.support import blobs, tfdpsc
+from tfdpsc.data.source import dataset_from_memory
 from tfdpsc.models.settings import ModelChoice
 from tfdpsc.privacy.settings import PrivacySettings
 from tfdpsc.selection.settings import MethodChoice
+from tfdpsc.study.data import StudyData
 from tfdpsc.study.settings import EXPERIMENTS, Training
 from tfdpsc.study.workspace import Cell, Workspace
-from tfdpsc.training import loop
+from tfdpsc.training import loop, run
 from tfdpsc.training.settings import TrainingSettings
 
 STUDIES = Path(__file__).parents[2] / "studies"
@@ -83,6 +85,27 @@ def test_results_that_the_first_release_cached_are_read(cell, name, tmp_path):
         "sr"
     ]
     assert (score.tolist(), is_right.tolist()) == ([0.25, 0.5], [True, False])
+
+
+def test_each_member_gets_its_own_rows_and_all_share_the_features(tmp_path, monkeypatch):
+    x, y = blobs(900)
+    data = StudyData.of(dataset_from_memory(x, y), "blobs")
+    workspace, given = Workspace(data, Training(), tmp_path, lambda text: None), []
+
+    monkeypatch.setattr(loop, "train", lambda model, units, *others: given.append(units))
+    monkeypatch.setattr(run, "Units", lambda features, *rest: (features, set(rest[-1])))
+    monkeypatch.setattr("tfdpsc.study.workspace.Member", lambda *parts: None)
+    for mode in ("composed", "partitioned"):
+        workspace.members(Cell(3.0, MethodChoice(ensemble_size=2, ensemble_mode=mode)))
+    workspace.members(Cell(3.0, first_class_kept=0.25))
+
+    features, (first, second, left, right, thinned) = zip(*given, strict=True)
+    labels = data.labels(data.train)
+    assert first == second == left | right == set(range(len(labels)))
+    assert not left & right and len(left) == pytest.approx(len(right), rel=0.2)
+    dropped = labels[sorted(first - thinned)]
+    assert not dropped.any() and len(dropped) / np.sum(labels == 0) == pytest.approx(0.75, abs=0.1)
+    assert all(own is features[0] for own in features)
 
 
 @pytest.mark.slow

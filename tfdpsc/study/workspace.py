@@ -1,6 +1,7 @@
-"""Trains and scores a study's models with the real loop, and keeps every result on disk."""
+"""Trains and scores a study's models as the pipeline does, and keeps every result on disk."""
 
 import dataclasses
+import functools
 import hashlib
 import math
 import shutil
@@ -15,9 +16,9 @@ from tfdpsc.errors import InputError
 from tfdpsc.evaluation.metrics import Curve
 from tfdpsc.fingerprints import non_defaults
 from tfdpsc.models.build import build_network
-from tfdpsc.models.input_spec import frozen_fingerprint
 from tfdpsc.models.network import Network
 from tfdpsc.privacy.charge import Reason, free
+from tfdpsc.privacy.events import Part
 from tfdpsc.privacy.planning.budget import Budget, split_budget
 from tfdpsc.privacy.randomness import Randomness
 from tfdpsc.selection import candidates
@@ -28,11 +29,10 @@ from tfdpsc.selection.selector import Selector
 from tfdpsc.selection.settings import MethodChoice
 from tfdpsc.study.data import StudyData
 from tfdpsc.study.settings import Training
-from tfdpsc.training import loop
-from tfdpsc.training.batches import Units
+from tfdpsc.training import run
 from tfdpsc.training.checkpoints import CheckpointManager
-from tfdpsc.training.clipping.engines import RowSource
-from tfdpsc.training.features import compute_features, input_blocks
+from tfdpsc.training.clipping.types import RowSource
+from tfdpsc.training.features import input_blocks
 
 Arrays = dict[str, np.ndarray]
 _FORMAT_VERSION = 1
@@ -69,6 +69,24 @@ class Scored(NamedTuple):
         return Curve.of(self.score, self.is_right)
 
 
+class _CellData(run.TrainingData):
+    """The training rows, each a unit of its own, at the positions that one cell draws.
+
+    Args:
+        shared: Computes the frozen features, so that all cells need them only once.
+    """
+
+    def __init__(
+        self, data: StudyData, scratch: Path, positions: np.ndarray, shared: run.TrainingData
+    ) -> None:
+        rows = dataclasses.replace(data.train, groups=None)
+        super().__init__(rows, data.schema, scratch, positions)
+        self._shared = shared
+
+    def features(self, network: Network) -> RowSource:
+        return self._shared.features(network)
+
+
 @dataclasses.dataclass(eq=False)
 class Workspace:
     """Trains one model on one data set under many budgets and methods, and caches the results.
@@ -84,7 +102,6 @@ class Workspace:
     folder: Path
     announce: Callable[[str], None]
     variant: tuple[str, Callable[[int], Network]] | None = None
-    _features: dict[str, RowSource] = dataclasses.field(default_factory=dict)
 
     def results(self, cell: Cell) -> dict[str, Scored]:
         """Returns every score that the cell's training offers, by name."""
@@ -118,11 +135,9 @@ class Workspace:
         draws = Randomness(f"study/{cell.seed}").uniform(2 * len(labels)).reshape(2, -1)
         is_kept = (labels != 0) | (draws[0] < cell.first_class_kept)
         budget = self._budget(cell, int(is_kept.sum()))
-        shards = (draws[1] * budget.members).astype(int)
-        return [
-            self._train(cell, budget, index, is_kept & ((shards == index) | (budget.runs > 1)))
-            for index in range(budget.members)
-        ]
+        positions = np.where(is_kept, draws[1], np.inf)  # No part holds a dropped row.
+        data = _CellData(self.data, self.folder, positions, self._all_rows)
+        return [self._train(cell, budget, index, data) for index in range(budget.members)]
 
     def methods(self, cell: Cell, members: Sequence[Member]) -> dict[str, Method]:
         """Returns the methods that the cell's training offers, by name."""
@@ -136,15 +151,9 @@ class Workspace:
         found = Selector(schema, members).score(input_blocks(self.data.test, schema), methods)
         return {name: Scored(own.score, own.top_class == labels) for name, own in found.items()}
 
-    def _training_features(self, network: Network) -> RowSource:
-        """Returns the frozen layers' outputs, and keeps them for the next model."""
-        frozen = network.frozen_features
-        key = f"{frozen.output_shape}/{frozen_fingerprint(frozen)}"
-        if key not in self._features:
-            self._features.clear()
-            data = self.data
-            self._features[key] = compute_features(frozen, data.train, data.schema, self.folder)
-        return self._features[key]
+    @functools.cached_property
+    def _all_rows(self) -> run.TrainingData:
+        return run.TrainingData(self.data.train, self.data.schema, self.folder)
 
     @property
     def _family(self) -> str:
@@ -177,20 +186,17 @@ class Workspace:
             return network.with_extra_outputs(count, choice.seed)
         return network
 
-    def _train(self, cell: Cell, budget: Budget, index: int, is_used: np.ndarray) -> Member:
-        network, labels = self._network(cell, index), self.data.labels(self.data.train)
-        features, classes = self._training_features(network), network.num_classes
+    def _train(self, cell: Cell, budget: Budget, index: int, data: run.TrainingData) -> Member:
+        network = self._network(cell, index)
+        objective = functools.partial(
+            registry.make_objective, cell.method.training, self.training.loss, index
+        )
+        task = run.Task(self.training.recipe, self._family, objective)
+        everyone = Part("study")
+        part = everyone if budget.runs > 1 else everyone.shard(index, budget.members)
         checkpoints = CheckpointManager(self._path(cell) / str(index))
-        loss = self.training.loss
-        loop.train(
-            network.head,
-            Units(features, labels, np.ones(classes), member_rows=np.flatnonzero(is_used)),
-            registry.make_objective(cell.method.training, loss, index, classes, len(labels)),
-            self.training.recipe.completed(
-                budget.plan, self._family, math.prod(features.shape[1:])
-            ),
-            free(budget.plan, Reason.PUBLIC_DATA),
-            checkpoints,
+        run.train(
+            network, data, task, free(budget.plan, Reason.PUBLIC_DATA, part=part), checkpoints
         )
         return Member(network, [c for step in checkpoints.steps() if (c := checkpoints.load(step))])
 
