@@ -9,6 +9,7 @@ from tfdpsc.components.orchestration.component import Component, Input, Job, Pro
 from tfdpsc.data.discovery.noisy_schema import wanted_noise_multiplier
 from tfdpsc.privacy import moments
 from tfdpsc.privacy.planning.budget import Budget, split_budget
+from tfdpsc.privacy.planning.grant import within_grant
 from tfdpsc.privacy.planning.tuning import plan_search
 from tfdpsc.privacy.settings import PrivacySettings, SearchSpace
 
@@ -51,15 +52,13 @@ class BudgetSplitter(Component):
             "family": self.family,
             "discovery_noise": noise,
         }
-        if self.space is not None:
-            budget: Budget = plan_search(self.privacy, self.space, **data)
-        else:
-            budget = split_budget(
-                self.privacy,
-                members=self.members,
-                mode=self.mode,
-                statistic_share=self.statistic_share,
-                **data,
-            )
+
+        def plan(privacy: PrivacySettings) -> Budget:
+            if self.space is not None:
+                return plan_search(privacy, self.space, **data)
+            shape: dict[str, Any] = {"members": self.members, "mode": self.mode}
+            return split_budget(privacy, **data, **shape, statistic_share=self.statistic_share)
+
+        budget = within_grant(plan, self.privacy, job.account.widest())
         properties = {"budget": budget.to_json(), "family": self.family, "adaptation_share": share}
         return {"budget": properties}

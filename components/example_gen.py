@@ -11,8 +11,8 @@ from tfdpsc import files
 from tfdpsc.components.artifacts.examples import Examples
 from tfdpsc.components.orchestration.component import Component, Job, Properties
 from tfdpsc.components.orchestration.inputs import GivenData
-from tfdpsc.components.orchestration.settings import Fractions
 from tfdpsc.data import splits
+from tfdpsc.data.fractions import Fractions
 from tfdpsc.data.records import Records, save_records
 from tfdpsc.data.source import Source, read_dataset
 from tfdpsc.privacy import partition

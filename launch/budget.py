@@ -30,7 +30,7 @@ class Which:
 def _act(options: Options) -> None:
     from tfdpsc.launch.cli import terminal
     from tfdpsc.privacy.ledger import Ledger
-    from tfdpsc.privacy.planning.noise_search import largest_next_epsilon
+    from tfdpsc.privacy.planning.grant import largest_next_epsilon
     from tfdpsc.privacy.reporting.report import finite_or_none, renyi_fallback
     from tfdpsc.privacy.reporting.report_text import name_accountant
 

@@ -5,7 +5,8 @@ import functools
 import sys
 from pathlib import Path
 
-from tfdpsc.components.orchestration.settings import Fractions, Settings, peel
+from tfdpsc.components.orchestration.settings import Settings, peel
+from tfdpsc.data.fractions import Fractions
 from tfdpsc.data.source import Source
 from tfdpsc.errors import InputError
 from tfdpsc.launch.cli.command import Command, Group, Options, require
@@ -46,11 +47,12 @@ def _search_in_public(
     from tfdpsc.components.pipelines import standard
     from tfdpsc.components.public_tuner import PublicTuner
     from tfdpsc.launch.cli import terminal
+    from tfdpsc.launch.cli.progress import Progress
 
     public = dataclasses.replace(reading, data=str(settings.public.public_data), test_data=None)
     allowance = settings.allowance
     with (
-        terminal.Progress() as progress,
+        Progress() as progress,
         open_folder(folder, allowance.ledger, allowance.total_epsilon, progress) as runner,
     ):
         examples = runner.get(

@@ -5,9 +5,9 @@ import os
 import sys
 
 import tfdpsc.components.distributed.worker
-import tfdpsc.components.pipelines.standard
+import tfdpsc.components.pipelines.run
 import tfdpsc.evaluation.run_report
-import tfdpsc.launch.cli.terminal  # noqa: F401
+import tfdpsc.launch.cli.progress  # noqa: F401
 
 
 def serve(attempt):

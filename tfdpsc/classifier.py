@@ -18,8 +18,8 @@ from tfdpsc.components.held_out import HeldOutGen, warn_still_protected
 from tfdpsc.components.orchestration.inputs import GivenData, GivenRecords, ModelSource
 from tfdpsc.components.orchestration.runner import Runner, open_folder
 from tfdpsc.components.orchestration.settings import Settings
-from tfdpsc.components.pipelines import outputs, standard
-from tfdpsc.components.pipelines.run import Request, run_pipeline
+from tfdpsc.components.pipelines import calibration, outputs, shipping, standard
+from tfdpsc.components.pipelines.run import Request, pay_for, run_pipeline
 from tfdpsc.components.pipelines.run_state import RunState, stored
 from tfdpsc.data.source import dataset_from_memory, records_from_memory
 from tfdpsc.errors import InputError, UnmetError
@@ -114,7 +114,7 @@ class Classifier:
                 spends = stored(state.release).spends.values()
                 if public and any(spend.purpose == "calibration" for spend in spends):
                     warn_still_protected("calibration")
-                state = standard.wire_decision(state, settings)
+                state = calibration.wire_decision(state, settings)
             else:
                 if x is not None:
                     records = GivenRecords(records_from_memory(x, y, self._schema, groups))
@@ -122,10 +122,10 @@ class Classifier:
                         training_examples=state.examples, held_out=records
                     ).outputs["examples"]
                     state = dataclasses.replace(state, held_out=held_out)
-                state = standard.wire_calibration(runner, state, settings)
+                state = calibration.wire_calibration(runner, state, settings)
                 if not runner.is_cached(state.ends()[-1]):
-                    standard.require_certifiable(runner, state, settings)
-                standard.pay_for(runner, state)
+                    calibration.require_certifiable(runner, state, settings)
+                pay_for(runner, state)
             state = RunState.from_json(state.to_json(runner), runner.root)
         if problems := stored(state.decision)["problems"]:
             if self._state.decision is None:  # Keep the release, which is paid for.
@@ -151,8 +151,8 @@ class Classifier:
         """Pushes a validated SavedModel as `directory/<next version>`, and returns that path."""
         self._decision()
         with self._opened() as runner:
-            standard.pay_for(runner, self._state)
-            return standard.ship(runner, self._state, Path(directory).expanduser())
+            pay_for(runner, self._state)
+            return shipping.ship(runner, self._state, Path(directory).expanduser())
 
     def _decision(self) -> Decision:
         decision = self._state.decision and stored(self._state.decision).decision

@@ -32,6 +32,8 @@ from tfdpsc.pate.settings import Voting
 from tfdpsc.privacy import partition
 from tfdpsc.privacy.events import Spend
 from tfdpsc.privacy.pate import ABSTAINS, Aggregator
+from tfdpsc.privacy.planning.budget import Budget
+from tfdpsc.privacy.planning.grant import within_grant
 from tfdpsc.privacy.planning.pate_budget import plan_pate
 from tfdpsc.privacy.settings import PrivacySettings
 
@@ -82,15 +84,19 @@ class PateBudget(Component):
 
     def run(self, job: Job) -> Properties:
         examples = job.get(self.examples)
-        budget = plan_pate(
-            self.privacy,
-            self.voting.aggregator,
-            self.voting.count_for(examples.nominal_size("train")),
-            self.voting.max_answers,
-            num_units=examples["num_units"],
-            num_public=self.num_public,
-            discovery_noise=discovery_noise(examples, self.classes),
-        )
+
+        def plan(privacy: PrivacySettings) -> Budget:
+            return plan_pate(
+                privacy,
+                self.voting.aggregator,
+                self.voting.count_for(examples.nominal_size("train")),
+                self.voting.max_answers,
+                num_units=examples["num_units"],
+                num_public=self.num_public,
+                discovery_noise=discovery_noise(examples, self.classes),
+            )
+
+        budget = within_grant(plan, self.privacy, job.account.widest())
         return {"budget": {"budget": budget.to_json(), "family": self.family}}
 
 

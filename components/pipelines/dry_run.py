@@ -8,7 +8,7 @@ import numpy as np
 from tfdpsc.components.orchestration.inputs import ModelSource
 from tfdpsc.components.orchestration.runner import Runner
 from tfdpsc.components.orchestration.settings import Settings
-from tfdpsc.components.pipelines import standard
+from tfdpsc.components.pipelines import calibration
 from tfdpsc.components.pipelines.run_state import RunState
 from tfdpsc.errors import UnmetError
 from tfdpsc.privacy.charge import Reason, free
@@ -38,9 +38,9 @@ def forecast(
     budget, problems = runner.get(state.budget).budget, []
     total = budget.epsilon
     if stage != "train":
-        state = standard.wire_calibration(runner, state, settings)
+        state = calibration.wire_calibration(runner, state, settings)
         try:
-            standard.require_certifiable(runner, state, settings)
+            calibration.require_certifiable(runner, state, settings)
         except UnmetError as error:
             problems.append(str(error))
     try:

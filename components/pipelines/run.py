@@ -10,7 +10,7 @@ from tfdpsc.components.orchestration.component import Observer
 from tfdpsc.components.orchestration.inputs import GivenData, ModelSource
 from tfdpsc.components.orchestration.runner import Runner, open_folder
 from tfdpsc.components.orchestration.settings import Settings
-from tfdpsc.components.pipelines import outputs, standard
+from tfdpsc.components.pipelines import calibration, outputs, preflight, shipping, standard
 from tfdpsc.components.pipelines.run_state import RunState
 from tfdpsc.data.source import Source
 
@@ -50,9 +50,23 @@ def run_pipeline(
 ) -> outputs.Summary:
     """Does what is left to do up to the request's stage, and returns what summary.json holds."""
     with request.wired(observer, chief) as (runner, state):
-        state = standard.commit(runner, state, request.settings, request.stage)
+        if request.stage != "train":
+            state = calibration.wire_calibration(runner, state, request.settings)
+        preflight.check(runner, state, request.model, request.settings)
+        pay_for(runner, state)
         runner.observer.committed(runner.get(state.budget).budget)
         for member in state.models:
             runner.get(member)
         chief.dismiss()
-        return standard.finish(runner, state, request.settings, request.stage)
+        return shipping.finish(runner, state, request.settings, request.stage)
+
+
+def pay_for(runner: Runner, state: RunState) -> None:
+    """Reserves all that the model still has to spend, before any of it starts."""
+    budget = runner.get(state.budget).budget
+    runner.reserve(
+        *state.ends(),
+        delta=budget.delta,
+        accountant=budget.accountant,
+        target=budget.target_epsilon,
+    )

@@ -3,10 +3,9 @@
 import dataclasses
 import functools
 import math
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tfdpsc import files
 from tfdpsc.components.orchestration.settings import Settings, peel
@@ -14,9 +13,6 @@ from tfdpsc.data.source import Source
 from tfdpsc.errors import InputError, UnmetError
 from tfdpsc.launch.cli.command import Command, Group, Options, require
 from tfdpsc.training.replicas import ReplicaGroup
-
-if TYPE_CHECKING:
-    from tfdpsc.components.pipelines.run import Request
 
 _REMEMBERED = "flags.json"
 _PATH_FLAGS = (
@@ -75,11 +71,14 @@ def run_stage(stage: str, inherits: bool, options: Options, wire: Wire | None = 
     from tfdpsc.components.pipelines import standard
     from tfdpsc.components.pipelines.run import Request, run_pipeline
     from tfdpsc.launch.cli import terminal
+    from tfdpsc.launch.cli.progress import Progress
 
     model = ModelSource(settings.model)
     request = Request(folder, data, model, settings, stage, wire or standard.wire_training)
     if is_dry:
-        _dry_run(request)
+        from tfdpsc.launch.cli.forecast import show_dry_run
+
+        show_dry_run(request)
         return
     group = settings.distribution.group()
     if group.size > 1:
@@ -89,7 +88,7 @@ def run_stage(stage: str, inherits: bool, options: Options, wire: Wire | None = 
         return
     chief = Chief(group)
     remember = functools.partial(_remember, folder, None if wire else options)
-    with chief.leading(), terminal.Progress(remember) as progress:
+    with chief.leading(), Progress(remember) as progress:
         summary = run_pipeline(request, chief, progress)
     terminal.show_summary(summary, folder)
     if stage != "train" and summary["unmet"]:
@@ -97,27 +96,11 @@ def run_stage(stage: str, inherits: bool, options: Options, wire: Wire | None = 
         raise UnmetError(" ".join([*summary["unmet"], kept]))
 
 
-def _dry_run(request: "Request") -> None:
-    from tfdpsc.components.pipelines import dry_run
-    from tfdpsc.launch.cli import terminal
-
-    with tempfile.TemporaryDirectory() as scratch, terminal.Progress() as progress:
-        if not (request.output_dir / "pipeline").exists():
-            request = dataclasses.replace(request, output_dir=Path(scratch))
-        with request.wired(progress) as (runner, state):
-            forecast = dry_run.forecast(
-                runner, state, request.model, request.settings, request.stage
-            )
-    terminal.show_forecast(forecast, request.settings.target)
-    if forecast.problems:
-        raise UnmetError(" ".join(forecast.problems))
-
-
 def _assist(group: ReplicaGroup, data: Source, settings: Settings) -> None:
     from tfdpsc.components.distributed import worker
-    from tfdpsc.launch.cli import terminal
+    from tfdpsc.launch.cli.progress import Progress
 
-    with terminal.Progress() as progress:
+    with Progress() as progress:
         count = worker.assist(group, data, settings, progress.began)
     print(f"Worker {group.index} is done, after {count} training(s). The chief has the results.")
 

@@ -168,12 +168,14 @@ class Limits:
     Attributes:
         min_accuracy: The least accuracy on accepted inputs.
         min_coverage: The least share of inputs that are answered.
+        strict: End with status 3, and push nothing, on any warning about the model's use.
     """
 
     min_accuracy: float | None = None
     min_coverage: float | None = None
+    strict: bool = False
 
     def __post_init__(self) -> None:
-        for name, limit in vars(self).items():
-            if limit is not None:
+        for name in ("min_accuracy", "min_coverage"):
+            if (limit := getattr(self, name)) is not None:
                 require_fraction(name, limit, zero=True, one=True)

@@ -4,10 +4,8 @@ import math
 from collections.abc import Callable, Sequence
 
 from tfdpsc.errors import InputError, require_positive
-from tfdpsc.privacy import accounting
 from tfdpsc.privacy.accounting import MOST_NOISE, epsilon_of
-from tfdpsc.privacy.events import Event, Gaussian, Part, Spend
-from tfdpsc.privacy.ledger import LedgerState
+from tfdpsc.privacy.events import Event
 
 _LEAST_NOISE = 0.05
 
@@ -40,28 +38,3 @@ def least_noise(suffices: Callable[[float], bool]) -> float | None:
         middle = math.sqrt(low * high)
         low, high = (low, middle) if suffices(middle) else (middle, high)
     return high
-
-
-def largest_next_epsilon(state: LedgerState) -> float:
-    """Estimates the largest --epsilon that one more run on new splits can have."""
-    if state.total_epsilon is None:
-        return math.inf
-    if not state.entries or state.delta is None:
-        return state.total_epsilon
-    if state.epsilon >= state.total_epsilon:
-        return 0.0
-    spends, delta = [entry.spend for entry in state.entries.values()], state.delta
-
-    def release(noise: float) -> Gaussian:
-        return Gaussian(noise, replace_one=spends[0].event.replace_one)
-
-    def fits(noise: float) -> bool:
-        extra = Spend("next", release(noise), Part("next", unit=spends[0].part.unit))
-        total = accounting.total_epsilon([*spends, extra], delta, state.accountant)
-        return total <= (state.total_epsilon or 0)
-
-    noise = least_noise(fits)
-    if noise is None:
-        return 0.0
-    # A run's events are not one Gaussian, so leave a little room.
-    return 0.97 * accounting.epsilon_of([release(noise)], delta, state.accountant)

@@ -1,6 +1,6 @@
 """Runs a SavedModel through TensorFlow's C++ session loader, the one that TensorFlow Serving uses.
 
-This file is a script, started by `isolated_session.py`. It imports neither tfdpsc nor Python's TensorFlow,
+A script that `isolated_session.py` starts. It imports neither tfdpsc nor Python's TensorFlow,
 so it starts quickly and nothing in Python can make up for what an export lacks.
 
     python c_api.py LIBRARY FOLDER

@@ -1,0 +1,76 @@
+"""The last stage: evaluates a model, and exports, validates and pushes it."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from tfdpsc.components.artifacts.selection import ModelBlessing
+from tfdpsc.components.evaluator import Evaluator
+from tfdpsc.components.exporter import Exporter
+from tfdpsc.components.infra_validator import InfraValidator
+from tfdpsc.components.orchestration.runner import Runner
+from tfdpsc.components.orchestration.settings import Settings
+from tfdpsc.components.pipelines import outputs
+from tfdpsc.components.pipelines.run_state import RunState
+from tfdpsc.components.pusher import Pusher
+from tfdpsc.components.scorer import Scorer
+from tfdpsc.errors import UnmetError
+
+
+def ship(
+    runner: Runner, state: RunState, destination: Path, blessings: tuple[ModelBlessing, ...] = ()
+) -> Path:
+    """Exports, validates and pushes the state's decision. Returns the version's folder."""
+    assert state.methods is not None and state.decision is not None
+    report = outputs.privacy_report(runner, state)
+    own = runner.account.own()
+    key = (*sorted(own.entries), str(own.shared), *report["public"])
+    parts: dict[str, Any] = {
+        name: getattr(state, name) for name in ("schema", "models", "methods", "decision")
+    }
+    export = Exporter(**parts, privacy_report=report, report_key=key).outputs["export"]
+    pusher = Pusher(
+        export=export,
+        infra_blessing=InfraValidator(export=export, **parts).outputs["blessing"],
+        model_blessings=blessings,
+        destination=str(destination),
+    )
+    return Path(runner.get(pusher.outputs["pushed"])["path"])
+
+
+def finish(runner: Runner, state: RunState, settings: Settings, stage: str) -> outputs.Summary:
+    """Runs a committed state up to `stage`, and fills the output folder.
+
+    A target or a blessing that is not met is listed under `unmet`. The trained model is kept.
+    """
+    if stage == "train":
+        return outputs.publish(runner, state, settings)
+    assert state.methods is not None and state.decision is not None
+    runner.get(state.decision)
+    scores = Scorer(
+        examples=state.examples,
+        schema=state.schema,
+        models=state.models,
+        methods=state.methods,
+        split="test",
+    )
+    evaluator = Evaluator(
+        schema=state.schema,
+        scores=scores.outputs["scores"],
+        decision=state.decision,
+        limits=settings.limits,
+        test_is_public=state.test_is_public,
+    )
+    state = dataclasses.replace(
+        state,
+        test_scores=scores.outputs["scores"],
+        evaluation=evaluator.outputs["evaluation"],
+    )
+    blessing = runner.get(evaluator.outputs["blessing"])
+    unmet, pushed = list(blessing["problems"]), None
+    if stage == "export" and not unmet:
+        try:
+            pushed = ship(runner, state, runner.output_dir / "serving", (blessing,))
+        except UnmetError as error:
+            unmet.append(str(error).removesuffix(" Nothing was pushed."))
+    return outputs.publish(runner, state, settings, unmet, pushed)

@@ -1,0 +1,38 @@
+"""`--dry_run`: shows what a run would do."""
+
+import dataclasses
+import tempfile
+from pathlib import Path
+
+from tfdpsc.components.pipelines import dry_run
+from tfdpsc.components.pipelines.dry_run import Forecast
+from tfdpsc.components.pipelines.run import Request
+from tfdpsc.errors import UnmetError
+from tfdpsc.launch.cli.progress import Progress
+from tfdpsc.launch.cli.terminal import duration, show_plan
+from tfdpsc.selection.settings import Target
+
+
+def show_dry_run(request: Request) -> None:
+    """Spends nothing, and leaves no new folder."""
+    with tempfile.TemporaryDirectory() as scratch, Progress() as progress:
+        if not (request.output_dir / "pipeline").exists():
+            request = dataclasses.replace(request, output_dir=Path(scratch))
+        with request.wired(progress) as (runner, state):
+            forecast = dry_run.forecast(
+                runner, state, request.model, request.settings, request.stage
+            )
+    _show(forecast, request.settings.target)
+    if forecast.problems:
+        raise UnmetError(" ".join(forecast.problems))
+
+
+def _show(forecast: Forecast, target: Target) -> None:
+    print("Dry run: nothing was spent.")
+    show_plan(forecast.privacy)
+    print(f"Model: {forecast.family}, with no unsafe layers; {forecast.engine} engine")
+    print(f"Estimated training time: {duration(forecast.seconds)}")
+    verdict = (
+        "; enough to try --target_risk" if target.target_risk and not forecast.problems else ""
+    )
+    print(f"Calibration: about {forecast.calibration_rows:,.0f} records{verdict}")
