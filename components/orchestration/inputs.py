@@ -168,8 +168,10 @@ def _architecture(model: Any) -> str:
     """Describes a model without the layer names and object ids that change from build to build."""
     import keras
 
+    from tfdpsc.models.keras_internals import layers_in
+
     config = keras.saving.serialize_keras_object(model)
-    numbers = {layer.name: f"layer {n}" for n, layer in enumerate(model._flatten_layers())}
+    numbers = {layer.name: f"layer {n}" for n, layer in enumerate(layers_in(model))}
 
     def stable(value: Any) -> Any:
         if isinstance(value, dict):

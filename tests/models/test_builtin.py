@@ -32,7 +32,7 @@ def test_built_in_models_are_usable(name, shape, tmp_path):
     assert_usable(network, schema, tmp_path)
 
 
-def test_a_table_is_encoded_in_the_front(table, tmp_path):
+def test_a_table_is_encoded_in_the_frozen_features(table, tmp_path):
     network = build_network(ModelChoice(), table)
     assert (names(network.frozen_features), names(network.head)) == (["TableEncoder"], ["Dense"])
     assert_usable(network, table, tmp_path)
@@ -109,14 +109,7 @@ def test_the_seed_fixes_weights_but_not_masks_or_global_state(vectors):
     assert not np.allclose(a.head(x, training=True), b.head(x, training=True))
 
 
-def test_more_extra_outputs_keep_the_earlier_ones(vectors):
-    one = build_network(ModelChoice("mlp"), vectors).with_extra_outputs(1)
-    three, x = one.with_extra_outputs(2), raw_rows(vectors)
-    assert three.head.get_layer("extra_outputs").kernel.shape == (128, 3)
-    np.testing.assert_allclose(outputs(three, x)[:, :4], outputs(one, x), atol=1e-6)
-
-
-def test_plain_keras_loads_a_front_end_after_a_light_import(tmp_path):
+def test_plain_keras_loads_our_layers_after_a_light_import(tmp_path):
     build_network(ModelChoice("scatter"), pictures(8, 8, 1)).save_model(tmp_path / "model.keras")
     script = (
         "import sys, tfdpsc.models.settings;"

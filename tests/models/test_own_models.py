@@ -12,7 +12,7 @@ from tests.models.checks import assert_usable, names, outputs, probabilities, ra
 from tfdpsc.data.columns import Column
 from tfdpsc.data.schema import Schema
 from tfdpsc.errors import InputError
-from tfdpsc.models.build import class_count, network_from_model
+from tfdpsc.models.build import network_from_model
 from tfdpsc.models.network import Network
 from tfdpsc.models.settings import ModelChoice
 
@@ -78,7 +78,7 @@ def test_the_head_gives_the_logits_of_a_copy(make, vectors, tmp_path):
     model, x = make(), raw_rows(vectors)
     expected = model(x).numpy()
     network = network_from_model(model, vectors, ModelChoice())
-    assert class_count(model) == network.num_classes == 3
+    assert network.num_classes == 3
     np.testing.assert_allclose(probabilities(network, x), expected, atol=1e-5)
     np.testing.assert_allclose(network.model(x), expected, atol=1e-5)
     assert float(sum(network.head.losses)) == pytest.approx(float(sum(model.losses)))
@@ -100,12 +100,13 @@ def test_a_class_of_the_running_script_is_found(vectors, tmp_path):
     np.testing.assert_array_equal(outputs(Network.load(tmp_path), x), outputs(network, x))
 
 
-def test_only_a_model_with_code_needs_trust_to_load(vectors, tmp_path):
-    network_from_model(Joined(), vectors, ModelChoice()).save(tmp_path)
-    assert Network.load(tmp_path, allow_code=False).num_classes == 3
-    network_from_model(Coded(), vectors, ModelChoice()).save(tmp_path)
+def test_a_saved_network_runs_code_only_if_it_was_trusted(vectors, tmp_path):
+    assert not network_from_model(Joined(), vectors, ModelChoice()).wiring.trusted
+    network = network_from_model(Coded(), vectors, ModelChoice())
+    network.wiring = dataclasses.replace(network.wiring, trusted=False)
+    network.save(tmp_path)
     with pytest.raises(InputError, match="Coded"):
-        Network.load(tmp_path, allow_code=False)
+        Network.load(tmp_path)
 
 
 @pytest.mark.parametrize("last", ["sigmoid", "linear", "averaged"])
@@ -138,7 +139,7 @@ def test_saturated_softmax_keeps_its_margin(vectors):
     np.testing.assert_array_equal(outputs(network, raw_rows(vectors))[0], [500, 0, -500])
 
 
-def test_the_front_ends_before_anything_random_or_trained(vectors):
+def test_frozen_features_end_before_anything_random_or_trained(vectors):
     frozen = [layers.Dense(4, trainable=False) for _ in range(2)]
     model = stack(frozen[0], layers.ReLU(), layers.Dropout(0.5), frozen[1], layers.Dense(3))
     network = network_from_model(model, vectors, ModelChoice())
@@ -229,7 +230,6 @@ def test_misfits_are_refused(make, words, vectors):
 
 def test_a_model_without_a_shape_takes_the_encoded_table(table, tmp_path):
     model = keras.Sequential([layers.Dense(4), layers.Dense(1, "sigmoid")])
-    assert class_count(model) == 2
     assert_usable(network_from_model(model, table, ModelChoice()), table, tmp_path)
     assert not model.built
 

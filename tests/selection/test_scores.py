@@ -20,9 +20,9 @@ def score(name, margins, rates=None, **settings):
     margins = np.array(margins, np.float32)
     history = tf.constant(np.stack([margins, 0 * margins], axis=-1))
     member = types.SimpleNamespace(positions=np.arange(1, margins.shape[1] + 1) / margins.shape[1])
-    evidence = types.SimpleNamespace(history=lambda chosen: tf.gather(history, chosen, axis=1))
+    outputs = types.SimpleNamespace(history=lambda chosen: tf.gather(history, chosen, axis=1))
     method = registry.make_method(name, [member], LossSettings(), ScoreSettings(**settings), rates)
-    found = method([evidence]).score.numpy()
+    found = method([outputs]).score.numpy()
     assert found.max() <= method.bound
     return found
 

@@ -9,11 +9,12 @@ from keras import layers
 
 from tfdpsc.data.schema import Schema
 from tfdpsc.errors import InputError
+from tfdpsc.models import probing
 from tfdpsc.models.builtin import logits_layer
-from tfdpsc.models.keras_internals import graph, probing
+from tfdpsc.models.error_text import cause_of
+from tfdpsc.models.keras_internals import graph, layers_in
 from tfdpsc.models.layers.standardize import Standardize
 from tfdpsc.models.rewrites import input_adapters, logits
-from tfdpsc.models.safety import cause_of
 from tfdpsc.models.settings import image_shape
 
 SIDE = 128  # images are resized to this for a backbone that takes any size
@@ -83,15 +84,15 @@ def _skipping_dropout(operation: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def _without_classifier(output: Any) -> Any:
     """Drops a final Dense layer that gives logits or probabilities."""
-    operation, index, _ = logits.without_activation(output)._keras_history
+    operation, sources = graph.origin_of(logits.without_activation(output))
     if type(operation) is layers.Dense and operation.activation is keras.activations.linear:
-        return operation._inbound_nodes[index].input_tensors[0]
+        return sources[0]
     return output
 
 
 def _freeze(features: keras.Model, unfreeze: int) -> None:
     features.trainable = False
-    with_kernel = [x for x in features.layers if any(map(probing.has_kernel, x._flatten_layers()))]
+    with_kernel = [x for x in features.layers if any(map(probing.has_kernel, layers_in(x)))]
     if unfreeze > len(with_kernel):
         raise InputError(
             f"--unfreeze={unfreeze}, but the backbone has only {len(with_kernel)} layers with a "
@@ -99,6 +100,6 @@ def _freeze(features: keras.Model, unfreeze: int) -> None:
         )
     for layer in with_kernel[len(with_kernel) - unfreeze :]:
         layer.trainable = True
-        for inner in layer._flatten_layers():
+        for inner in layers_in(layer):
             if isinstance(inner, layers.BatchNormalization):
                 inner.trainable = False

@@ -1,4 +1,4 @@
-"""From a choice or a Keras model to a checked Network."""
+"""Builds a `Network` from a `ModelChoice` or a Keras model, and checks that it is safe to train."""
 
 import dataclasses
 import math
@@ -11,7 +11,7 @@ from tfdpsc.data.schema import Schema
 from tfdpsc.errors import InputError
 from tfdpsc.models import backbone
 from tfdpsc.models.builtin import built_in_model
-from tfdpsc.models.keras_internals import graph
+from tfdpsc.models.keras_internals import graph, layers_in
 from tfdpsc.models.keras_internals.seeding import fresh_names, seeded
 from tfdpsc.models.loading import custom_code, model_files
 from tfdpsc.models.loading.cloning import copy_model
@@ -60,21 +60,6 @@ def network_from_model(
     return _imported(model, schema, choice, trusted=True, teacher=teacher)
 
 
-def class_count(model: keras.Model) -> int:
-    """Counts the classes that a model tells apart. One output stands for two classes."""
-    model_files.require_keras_model(model, "The model")
-    if graph.inputs_of(model) is not None:
-        return max(2, math.prod(size or 1 for size in model.outputs[0].shape[1:]))
-    if model.built and (shape := (model.get_build_config() or {}).get("input_shape")):
-        output = model.compute_output_spec(keras.KerasTensor((None, *shape[1:])))
-        return max(2, math.prod(keras.tree.flatten(output)[0].shape[1:]))
-    activations = (keras.layers.Activation, keras.layers.Softmax)
-    layers = [layer for layer in model.layers if not isinstance(layer, activations)]
-    if layers and isinstance(layers[-1], keras.layers.Dense):
-        return max(2, layers[-1].units)
-    raise InputError(f"The model {model.name} is not built. Call it on one batch first.")
-
-
 def _imported(
     model: keras.Model, schema: Schema, choice: ModelChoice, trusted: bool, teacher: bool
 ) -> Network:
@@ -96,7 +81,7 @@ def _imported(
     if not teacher:
         require_safe(model, also=_class_problems(model, schema))
     network = Network(model, _wiring(schema, choice, divide, trusted and has_code))
-    if teacher:  # The front runs over all the shards at once.
+    if teacher:  # The frozen features are computed for all the shards at once.
         require_safe(network.frozen_features, also=_class_problems(model, schema))
     return network
 
@@ -105,7 +90,7 @@ def _own_copy(model: keras.Model, schema: Schema, choice: ModelChoice) -> keras.
     """Gives a built copy that has symbolic inputs and one output."""
     inputs = _inputs_for(model, schema, choice)
     model = copy_model(model, inputs, reset=choice.weights == "reset")
-    if graph.inputs_of(model) is None or any(map(graph.is_subclassed, model._flatten_layers())):
+    if graph.inputs_of(model) is None or any(map(graph.is_subclassed, layers_in(model))):
         # As a graph of stock layers, a subclassed model loads without the class that made it.
         fresh = graph.inputs_like(inputs)
         model = graph.assemble(fresh, graph.inline(model, fresh, open_frozen=False), model.name)
@@ -134,10 +119,12 @@ def _inputs_for(model: keras.Model, schema: Schema, choice: ModelChoice) -> Any:
 
 
 def _class_problems(model: keras.Model, schema: Schema) -> list[str]:
-    if class_count(model) == len(schema.classes):
+    # One output stands for two classes.
+    count = max(2, math.prod(size or 1 for size in model.outputs[0].shape[1:]))
+    if count == len(schema.classes):
         return []
     return [
-        f"It tells {class_count(model)} classes apart, but the data has {len(schema.classes)}. "
+        f"It tells {count} classes apart, but the data has {len(schema.classes)}. "
         "Change its last layer, or pass --backbone to train a new one."
     ]
 

@@ -1,4 +1,4 @@
-"""A model's raw input as tensors."""
+"""A model's raw input as tensors: its signature, and the repair of rows that are not valid."""
 
 import hashlib
 from typing import Any
@@ -7,6 +7,7 @@ import keras
 import tensorflow as tf
 
 from tfdpsc.data.schema import Schema
+from tfdpsc.models.keras_internals import layers_in
 
 
 def input_spec(schema: Schema) -> Any:
@@ -37,8 +38,7 @@ def valid_ids(features: tf.Tensor, head: keras.Model) -> tuple[tf.Tensor, tf.Ten
 
     Returns the features, and which rows were in range.
     """
-    layers = head._flatten_layers(include_self=False)
-    first = next((layer for layer in layers if layer.weights and not layer._layers), None)
+    first = next((x for x in layers_in(head)[1:] if x.weights and len(layers_in(x)) == 1), None)
     if not isinstance(first, keras.layers.Embedding):
         return features, tf.constant(True)
     is_known = (features >= 0) & (features < first.input_dim)
@@ -46,9 +46,9 @@ def valid_ids(features: tf.Tensor, head: keras.Model) -> tuple[tf.Tensor, tf.Ten
     return tf.where(is_known, features, 0.0), is_valid
 
 
-def frozen_fingerprint(front: keras.Model) -> str:
-    """Tells apart the frozen fronts of one model's members, which differ in their weights only."""
+def frozen_fingerprint(frozen_features: keras.Model) -> str:
+    """Hashes the weights, which alone tell apart the frozen features of one model's members."""
     digest = hashlib.sha256()
-    for weight in front.weights:
+    for weight in frozen_features.weights:
         digest.update(weight.numpy().tobytes())
     return digest.hexdigest()

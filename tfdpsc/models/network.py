@@ -1,4 +1,4 @@
-"""A classifier as the trainer sees it: a frozen front and a trainable head that gives logits."""
+"""A classifier as the trainer sees it: frozen features, and a trainable head that gives logits."""
 
 import dataclasses
 import shutil
@@ -22,11 +22,11 @@ from tfdpsc.models.rewrites.frozen_prefix import split
 
 @dataclasses.dataclass(frozen=True)
 class Wiring:
-    """All that is needed, beside the model, to derive its front and head.
+    """How a Keras model is split into frozen features and a head. Stored in network.json.
 
     Attributes:
         input_shape: The shape of one raw row. None for a table, whose columns the model takes.
-        divide: Whether the front divides by 255.
+        divide: Whether raw inputs are divided by 255.
         dropout: The rate of the Dropout layers added to the head.
         trusted: Whether the model may hold the user's own code.
         probabilities: Whether the logits are logarithms of the model's output. None finds out.
@@ -42,11 +42,13 @@ class Wiring:
 
 
 class Network:
-    """Three views of the same variables.
+    """A Keras classifier, split into frozen features and the head that DP-SGD trains.
+
+    `model`, `frozen_features` and `head` are views of the same variables.
 
     Attributes:
         model: The Keras model as its user knows it, without added dropout or extra outputs.
-        front: Raw serving input -> float32 features. Frozen and deterministic.
+        frozen_features: Raw serving input -> float32 features. Frozen and deterministic.
         head: Features -> [rows, num_classes + extra_outputs] logits.
         num_classes: The number of class logits.
         extra_outputs: The number of linear outputs after them.
@@ -73,15 +75,12 @@ class Network:
         refresh_masks(self.head)
 
     def with_extra_outputs(self, count: int, seed: int | None = None) -> "Network":
-        """Appends trainable linear outputs. The result shares the model's variables with this."""
+        """Gives this network with `count` trainable linear outputs after the class logits.
+
+        The result shares the model's variables with this one.
+        """
         require_count("The number of extra outputs", count)
-        wider = Network(self.model, self.wiring, self.extra_outputs + count, seed)
-        if self._extra is not None and wider._extra is not None:
-            weights = wider._extra.get_weights()
-            for new, old in zip(weights, self._extra.get_weights(), strict=True):
-                new[..., : self.extra_outputs] = old
-            wider._extra.set_weights(weights)
-        return wider
+        return Network(self.model, self.wiring, count, seed)
 
     def save_model(self, path: Path | str) -> None:
         """Atomically writes `model` with its current weights as a .keras file."""
@@ -109,13 +108,11 @@ class Network:
         write_json(folder / "network.json", record, version=stored.NETWORK_VERSION)
 
     @classmethod
-    def load(cls, folder: Path | str, allow_code: bool = True, shipped: bool = False) -> "Network":
+    def load(cls, folder: Path | str, shipped: bool = False) -> "Network":
         """Reads what `save` wrote.
 
         Args:
             folder: The folder.
-            allow_code: Whether code that was trusted when the network was built may run again.
-                Pass False for a folder that someone else wrote.
             shipped: Whether to name the layers as in the shareable model.keras.
         """
         folder = Path(folder)
@@ -128,7 +125,7 @@ class Network:
             if shipped:
                 path = Path(scratch, path.name)
                 path.write_bytes(stored.shareable_model(folder))
-            model = custom_code.load_keras_file(path, wiring.trusted and allow_code, record["code"])
+            model = custom_code.load_keras_file(path, wiring.trusted, record["code"])
         cloning.set_trainable_flags(model, record["trainable"])
         network = cls(model, wiring, record["extra_outputs"])
         if network._head_shapes() != record["head_shapes"]:

@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from tfdpsc.models.keras_internals import graph
+from tfdpsc.models.keras_internals import graph, layers_in
 from tfdpsc.models.loading.cloning import LOOKUPS
 from tfdpsc.models.network import Network
 
@@ -15,7 +15,7 @@ _ADAPTABLE = (keras.layers.Normalization, keras.layers.Discretization, *LOOKUPS)
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Adaptable:
-    """One such layer of a network.
+    """A layer of a network that `adapt` fills from data, and the way to its inputs.
 
     Attributes:
         layer: The layer.
@@ -55,7 +55,7 @@ class Adaptable:
 
 def adaptable_layers(network: Network) -> list[Adaptable]:
     """Lists them in the model's own order."""
-    layers = [x for x in network.model._flatten_layers() if isinstance(x, _ADAPTABLE)]
+    layers = [x for x in layers_in(network.model) if isinstance(x, _ADAPTABLE)]
     if not layers:
         return []
     inputs = graph.inputs_like(graph.inputs_of(network.frozen_features))

@@ -1,6 +1,7 @@
 """The layers and operations that are known to work on each row alone, in inference.
 
-This list only saves time. `training/isolation.py` runs all else one row at a time.
+`training/isolation.py` runs these on a whole batch, and all else one row at a time. So a missing
+entry only costs time, but a wrong entry would let one record change another's features or score.
 """
 
 from typing import Any
@@ -8,10 +9,8 @@ from typing import Any
 import keras
 import numpy as np
 from keras import layers
-from keras.src.models.functional import Functional
-from keras.src.ops import core, nn, numpy
 
-from tfdpsc.models.keras_internals import graph
+from tfdpsc.models.keras_internals import graph, layers_in
 from tfdpsc.models.layers.scattering import Scattering
 from tfdpsc.models.layers.standardize import Standardize
 from tfdpsc.models.layers.table_encoder import TableEncoder
@@ -31,22 +30,24 @@ _WITHIN_ROWS = {
     *(layers.Dropout, layers.SpatialDropout1D, layers.SpatialDropout2D),
     *(layers.Add, layers.Subtract, layers.Multiply, layers.Average),
     *(layers.SimpleRNN, layers.LSTM, layers.GRU, layers.Bidirectional),
-    *(numpy.Add, numpy.Subtract, numpy.Multiply, numpy.Divide, numpy.TrueDivide, numpy.Log),
-    *(numpy.Maximum, numpy.Minimum, numpy.Greater, numpy.NotEqual, numpy.Isfinite, numpy.Where),
-    *(core.Cast, nn.Relu),
+    *graph.operation_classes("numpy.Add", "numpy.Subtract", "numpy.Multiply", "numpy.Divide"),
+    *graph.operation_classes("numpy.TrueDivide", "numpy.Log", "numpy.Maximum", "numpy.Minimum"),
+    *graph.operation_classes("numpy.Greater", "numpy.NotEqual", "numpy.Isfinite", "numpy.Where"),
+    *graph.operation_classes("core.Cast", "nn.Relu"),
 }
 _ALONG_AN_AXIS = {
     *(layers.Concatenate, layers.Softmax, layers.LayerNormalization, layers.GroupNormalization),
-    *(numpy.Concatenate, numpy.Stack, numpy.Split, numpy.ExpandDims, numpy.Mean),
+    *graph.operation_classes("numpy.Concatenate", "numpy.Stack", "numpy.Split"),
+    *graph.operation_classes("numpy.ExpandDims", "numpy.Mean"),
 }
 _CELLS = {layers.SimpleRNNCell, layers.LSTMCell, layers.GRUCell}
 
 
 def is_row_wise(model: keras.Model) -> bool:
     """Whether the model is a graph in which every step is known to keep rows apart."""
-    if type(model) is keras.Sequential:
-        model = model._functional
-    return type(model) is Functional and all(map(is_row_wise_step, graph.steps_of(model)))
+    if not graph.is_stock_graph(model):
+        return False
+    return all(map(is_row_wise_step, graph.steps_of(graph.functional_of(model))))
 
 
 def is_row_wise_step(step: graph.Step) -> bool:
@@ -71,7 +72,7 @@ def is_row_wise_step(step: graph.Step) -> bool:
     if type(operation) in _ALONG_AN_AXIS:
         axes = keras.tree.flatten(operation.axis)
         return bool(axes) and all(axis is not None and axis % rank for axis in axes)
-    parts = operation._flatten_layers() if isinstance(operation, keras.Layer) else [operation]
+    parts = layers_in(operation) if isinstance(operation, keras.Layer) else [operation]
     return all(_is_plain(part, rank) for part in parts)
 
 
@@ -80,7 +81,7 @@ def _is_plain(part: Any, rank: int) -> bool:
     if type(part) not in _WITHIN_ROWS | _CELLS:
         return False
     if type(part) is layers.Dense and rank > 3:
-        return False  # oneDNN can get this product wrong, which the vectoriser works around.
+        return False  # oneDNN can get this product wrong, which the vectorizer works around.
     functions = [getattr(part, name, None) for name in ("activation", "recurrent_activation")]
     constants = [getattr(part, name, 0) for name in ("scale", "offset")]
     return (

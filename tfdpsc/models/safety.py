@@ -1,4 +1,9 @@
-"""Finds what would break the privacy guarantee: mixed rows, statistics and foreign randomness."""
+"""The safety check: finds layers that mix rows, keep statistics or draw outside Keras.
+
+It tells the user early, by name and with the cure, of a model that would not train or serve as its
+author meant. The guarantee does not rest on it: training and scoring show such a layer one unit at
+a time and discard what it assigns, and an engine refuses foreign draws by itself.
+"""
 
 import contextlib
 import functools
@@ -10,7 +15,11 @@ import numpy as np
 import tensorflow as tf
 
 from tfdpsc.errors import InputError
-from tfdpsc.models.keras_internals import graph, operations, probing
+from tfdpsc.models import probing
+from tfdpsc.models.error_text import cause_of
+from tfdpsc.models.keras_internals import graph, layers_in, operations
+from tfdpsc.models.keras_internals.layers import operations_in, own_variables
+from tfdpsc.models.keras_internals.patching import patched
 from tfdpsc.models.keras_internals.seeding import seed_states
 from tfdpsc.models.row_wise import is_row_wise
 
@@ -56,7 +65,7 @@ def find_problems(model: keras.Model, inputs: Any = None) -> list[str]:
         inputs: Its symbolic inputs. Needed for a subclassed model that Keras holds no shape for.
     """
     found: Found = {}
-    for layer in model._flatten_layers():
+    for layer in layers_in(model):
         if problem := _declared_problem(layer):
             found[id(layer)] = layer, problem
     inputs = _symbolic_inputs(model) if inputs is None else inputs
@@ -76,16 +85,6 @@ def find_problems(model: keras.Model, inputs: Any = None) -> list[str]:
                     f"{cause_of(error)} Check that it takes this shape, with any number of rows."
                 ) from error
     return [f"{layer.name} ({type(layer).__name__}) {text}" for layer, text in found.values()]
-
-
-def cause_of(error: BaseException) -> str:
-    """Shortens one of Keras' long errors to a sentence."""
-    while error.__cause__ or (error.__context__ and not error.__suppress_context__):
-        error = error.__cause__ or error.__context__ or error
-    text = str(error).replace("\x1b[1m", "").replace("\x1b[0m", "")
-    for tail in ("Arguments received by", "Full object config", "config="):
-        text = text.split(tail)[0]
-    return f"{type(error).__name__}: {' '.join(text.split())[:300].rstrip('.')}."
 
 
 def _symbolic_inputs(model: keras.Model) -> Any:
@@ -116,10 +115,8 @@ def _probe(model: keras.Model, inputs: Any, rows: int, training: bool, found: Fo
     kept = rows // 2
     first = probing.probe_rows(inputs, rows, seed=0)
     expected, updated = _watch(model, first, training, found)
-    for layer in model._flatten_layers():
-        if any(
-            id(v) in updated for v in layer._non_trainable_variables + layer._trainable_variables
-        ):
+    for layer in layers_in(model):
+        if any(id(variable) in updated for variable in own_variables(layer)):
             found.setdefault(id(layer), (layer, _UPDATES))
 
     _blame_mixing(model, first, probing.probe_rows(inputs, rows, 1), training, expected, found)
@@ -149,7 +146,7 @@ def _probe_scales(model: keras.Model, inputs: Any, rows: int, training: bool, fo
         expected.clear()
         # A model may refuse such values, and is none the less safe for it.
         with contextlib.suppress(Exception), probing.any_ids_allowed(model):
-            with probing.intercepted(probing.operations_in(model), record):
+            with patched(operations_in(model), record):
                 probing.run(model, first, training)
             _blame_mixing(model, first, others, training, expected, found)
 
@@ -179,7 +176,7 @@ def _watch(
         before = len(scope.losses) - blamed
         output = call(*args, **kwargs)
         added = len(scope.losses) - blamed - before
-        inner = layer._flatten_layers() if isinstance(layer, keras.Layer) else ()
+        inner = layers_in(layer) if isinstance(layer, keras.Layer) else ()
         if added and not any(each.activity_regularizer for each in inner):
             found.setdefault(id(layer), (layer, _ADDS_LOSS))
             blamed += added
@@ -189,10 +186,10 @@ def _watch(
         return output
 
     scope = keras.StatelessScope(collect_losses=True)
-    with scope, probing.intercepted(probing.operations_in(model), record):
+    with scope, patched(operations_in(model), record):
         model(batch, training=training)
     for layer, call in suspects:  # Inner layers come first, and take the blame alone.
-        if not any(id(each) in found for each in layer._flatten_layers()) and _draws_itself(call):
+        if not any(id(each) in found for each in layers_in(layer)) and _draws_itself(call):
             found[id(layer)] = layer, _DRAWS
     return outputs, set(scope.state_mapping) - set(map(id, seed_states(model)))
 
@@ -232,7 +229,7 @@ def _differing(
         mended = list(map(mend, keras.tree.flatten(output), old))
         return keras.tree.pack_sequence_as(output, mended)
 
-    with probing.intercepted(probing.operations_in(model), compare):
+    with patched(operations_in(model), compare):
         probing.run(model, batch, training)
     return layers
 

@@ -1,4 +1,4 @@
-"""Which model to train. Imports no TensorFlow."""
+"""The settings that say which model to train. Imports no TensorFlow."""
 
 import dataclasses
 import importlib.machinery

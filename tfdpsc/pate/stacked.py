@@ -8,8 +8,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfdpsc.training.clipping import vectorizer
-from tfdpsc.training.clipping.engines import RowSource
+from tfdpsc.models.keras_internals import pfor
+from tfdpsc.training.clipping.types import RowSource
 
 BATCH_SIZE = 32
 _WEIGHTS_AT_ONCE = 1 << 19  # With Adam's moments, about what a CPU's cache holds.
@@ -18,7 +18,11 @@ _generator = np.random.default_rng  # Seeded by the system. No guarantee rests o
 
 
 class StackedTeachers:
-    """Every variable of `head`, running statistics too, gets a first axis over the teachers."""
+    """PATE's teachers as copies of one Keras head, trained and queried a group at a time.
+
+    Every variable of `head`, running statistics too, gets a first axis over the teachers, so a
+    record changes no teacher but the one whose shard holds it.
+    """
 
     def __init__(self, head: keras.Model, count: int) -> None:
         self._head = head
@@ -26,7 +30,7 @@ class StackedTeachers:
         self._groups: list[tuple[int, list[tf.Tensor], list[tf.Tensor]]] = []
         # Dense layers become one batched product. Others would gain nothing over a loop.
         is_dense = all(type(layer) in _DENSE_PARTS for layer in head.layers)
-        self._map = vectorizer.mapped if is_dense else _one_by_one
+        self._map = pfor.vectorized_map if is_dense else _one_by_one
         self._step = tf.function(self._adam_step, jit_compile=is_dense, autograph=False)
         self._labels = tf.function(self._top_classes, reduce_retracing=True, autograph=False)
 

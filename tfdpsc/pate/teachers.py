@@ -1,4 +1,8 @@
-"""Teachers, trained without privacy. They live in memory only, and each sees one shard."""
+"""PATE's teachers: models trained without privacy, each on one shard, and kept in memory only.
+
+Guarantee: a unit lies in one shard, so adding it changes at most one teacher's vote on any input.
+The noisy vote's analysis assumes this (Papernot et al., 2017 and 2018).
+"""
 
 import contextlib
 import copy
@@ -16,11 +20,11 @@ import numpy as np
 from tfdpsc.data.records import Records
 from tfdpsc.data.schema import Schema
 from tfdpsc.errors import InputError
+from tfdpsc.models.error_text import cause_of
 from tfdpsc.models.keras_internals.seeding import seeded
 from tfdpsc.models.network import Network
-from tfdpsc.models.safety import cause_of
 from tfdpsc.pate.stacked import BATCH_SIZE, StackedTeachers
-from tfdpsc.training.clipping.engines import RowSource
+from tfdpsc.training.clipping.types import RowSource
 from tfdpsc.training.features import compute_features
 from tfdpsc.training.settings import plain_rate
 
@@ -30,10 +34,10 @@ _MOST_WEIGHTS = 1 << 30
 
 @dataclasses.dataclass(frozen=True)
 class Prototype:
-    """What every teacher starts as.
+    """The untrained model or estimator of which every teacher is a copy.
 
     Attributes:
-        network: Its front gives the features. Its head is the teacher, if there is no estimator.
+        network: Gives the frozen features. Its head is the teacher, if there is no estimator.
         family: The kind of model, which picks the default rate.
         estimator: An object with `fit(features, class indices)` and `predict(features)`.
     """
@@ -67,7 +71,9 @@ class Prototype:
 
 
 class Teachers:
-    """Trains `count` teachers. One with an empty shard, or one that fails, casts no vote.
+    """An ensemble of `count` teachers, which is trained when it is made.
+
+    A teacher with an empty shard, or one that fails, casts no vote.
 
     Args:
         nominal_rows: The public, expected size of a shard. It fixes the steps.
@@ -84,7 +90,7 @@ class Teachers:
         scratch: Path,
     ) -> None:
         assert records.labels is not None
-        self._front: keras.Model = prototype.network.frozen_features
+        self._frozen_features: keras.Model = prototype.network.frozen_features
         self._schema, self._scratch = schema, scratch
         features, labels = self._features(records), schema.label_indices(records.labels)
         own_rows = [np.flatnonzero((shards == shard) & (labels >= 0)) for shard in range(count)]
@@ -121,7 +127,7 @@ class Teachers:
         return counts
 
     def _features(self, records: Records) -> RowSource:
-        return compute_features(self._front, records, self._schema, self._scratch)
+        return compute_features(self._frozen_features, records, self._schema, self._scratch)
 
 
 def _flat(features: np.ndarray) -> np.ndarray:

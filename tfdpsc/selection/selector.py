@@ -17,25 +17,27 @@ from tfdpsc.training.isolation import isolated_call
 
 @dataclasses.dataclass(frozen=True)
 class Scores:
-    """One method's answer for each row."""
+    """One method's results, [rows] each: the score (lower is surer) and the likeliest class."""
 
     score: np.ndarray
     top_class: np.ndarray
 
 
 def accepts(score: tf.Tensor, threshold: float) -> tf.Tensor:
+    """Whether each score is at most the threshold, compared in float32 as when served."""
     return score <= tf.constant(threshold, tf.float32)
 
 
 class Selector:
-    """Runs each distinct frozen front once, and then the methods on the members' heads.
+    """Scores inputs with a run's trained members, and accepts or rejects them.
 
-    A row's results depend on no other row, whatever the members' layers do.
+    Frozen features that members share are computed once. A row's results depend on no other row,
+    whatever the members' layers do, which the noisy calibration counts assume.
     """
 
     def __init__(self, schema: Schema, members: Sequence[Member]) -> None:
         self.schema, self.members = schema, members
-        self._front_keys = [
+        self._feature_keys = [
             frozen_fingerprint(member.network.frozen_features) for member in members
         ]
 
@@ -43,8 +45,8 @@ class Selector:
         self, inputs: Any, method: Method, threshold: float, is_readable: tf.Tensor | bool = True
     ) -> dict[str, tf.Tensor]:
         """Returns the serving outputs. Rows that were not readable are rejected."""
-        evidence, is_valid = self._evidence(inputs)
-        probabilities, score = _judge(method, evidence, is_valid & is_readable)
+        outputs, is_valid = self._outputs(inputs)
+        probabilities, score = _apply(method, outputs, is_valid & is_readable)
         accepted, top_class = accepts(score, threshold), tf.argmax(probabilities, axis=1)
         return {
             "prediction": tf.where(accepted, top_class, tf.constant(-1, tf.int64)),
@@ -60,9 +62,9 @@ class Selector:
         """Scores all rows with all methods in one pass."""
 
         def graph(inputs: Any) -> dict[str, list[tf.Tensor]]:
-            evidence, is_valid = self._evidence(inputs)
-            judged = {name: _judge(method, evidence, is_valid) for name, method in methods.items()}
-            return {name: [score, tf.argmax(p, axis=1)] for name, (p, score) in judged.items()}
+            outputs, is_valid = self._outputs(inputs)
+            scored = {name: _apply(method, outputs, is_valid) for name, method in methods.items()}
+            return {name: [score, tf.argmax(p, axis=1)] for name, (p, score) in scored.items()}
 
         return {name: Scores(*arrays) for name, arrays in self._over(blocks, graph).items()}
 
@@ -74,8 +76,8 @@ class Selector:
         """Returns SCTD's a_t for each member, [rows, checkpoints]."""
 
         def graph(inputs: Any) -> list[tf.Tensor]:
-            evidence, _ = self._evidence(inputs)
-            return [sctd.disagreements(e, np.arange(len(e.member.positions))) for e in evidence]
+            outputs, _ = self._outputs(inputs)
+            return [sctd.disagreements(e, np.arange(len(e.member.positions))) for e in outputs]
 
         return self._over(blocks, graph)
 
@@ -88,23 +90,23 @@ class Selector:
             )
         return tf.nest.map_structure(lambda *parts: np.concatenate(parts), *results)
 
-    def _evidence(self, inputs: Any) -> tuple[list[ModelOutputs], tf.Tensor]:
+    def _outputs(self, inputs: Any) -> tuple[list[ModelOutputs], tf.Tensor]:
         inputs, is_valid = made_finite(inputs)
         features: dict[str, tf.Tensor] = {}
-        for key, member in zip(self._front_keys, self.members, strict=True):
+        for key, member in zip(self._feature_keys, self.members, strict=True):
             if key not in features:
                 computed = isolated_call(member.network.frozen_features, inputs)
                 features[key], is_known = valid_ids(computed, member.network.head)
                 is_valid &= is_known
-        pairs = zip(self.members, self._front_keys, strict=True)
+        pairs = zip(self.members, self._feature_keys, strict=True)
         return [ModelOutputs(member, features[key]) for member, key in pairs], is_valid
 
 
-def _judge(
-    method: Method, evidence: Sequence[ModelOutputs], is_valid: tf.Tensor
+def _apply(
+    method: Method, outputs: Sequence[ModelOutputs], is_valid: tf.Tensor
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """Returns probabilities and scores. A broken row gets even odds and a score past any bound."""
-    logits, score = method(evidence)
+    logits, score = method(outputs)
     is_valid &= tf.reduce_all(tf.math.is_finite(logits), axis=1) & tf.math.is_finite(score)
     probabilities = tf.nn.softmax(tf.where(is_valid[:, None], logits, 0.0))
     bound = np.float32(method.bound)

@@ -10,10 +10,8 @@ from typing import Any
 
 import keras
 import tensorflow as tf
-from keras.src.backend import get_keras_mask
-from keras.src.models.functional import operation_fn
 
-from tfdpsc.models.keras_internals import graph
+from tfdpsc.models.keras_internals import graph, pfor
 from tfdpsc.models.keras_internals.operations import nodes_of
 from tfdpsc.models.row_wise import is_row_wise, is_row_wise_step
 from tfdpsc.training.clipping import vectorizer
@@ -30,11 +28,11 @@ def isolated_call(
     What the model assigns to its variables is thrown away.
 
     Args:
-        model: A functional model with one output, such as a network's front or head.
+        model: A functional model with one output, such as a network's frozen features or head.
         inputs: Tensors [rows, ...], in the structure and the types that the model takes.
         weights: Values to use in place of the model's trainable variables.
     """
-    model = model._functional if type(model) is keras.Sequential else model
+    model = graph.functional_of(model) if type(model) is keras.Sequential else model
     values = [] if weights is None else list(zip(model.trainable_variables, weights, strict=True))
     # Unlike `stateless_call`, a scope reads no variable that inference does not need.
     if is_row_wise(model):
@@ -57,11 +55,8 @@ def isolated_call(
 
 
 def _run(steps: list[graph.Step], known: dict[int, Any], values: list[Any]) -> None:
-    def call(operation: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return operation_fn(operation, training=False)(*args, **kwargs)
-
     with keras.StatelessScope(values):
-        graph.replay(steps, known, call)
+        graph.replay(steps, known, graph.inference_call)
 
 
 def _run_by_row(
@@ -100,25 +95,25 @@ def _inputs(steps: list[graph.Step]) -> list[Any]:
 
 def _masks(tensors: list[Any]) -> bool:
     """Keras hangs a mask on the tensor object, so it does not pass into a map or out of one."""
-    return any(get_keras_mask(x) is not None for x in tensors)
+    return any(map(graph.has_mask, tensors))
 
 
 def _map_rows(traced: Any, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
-    """Maps over the first axis: vectorised where that is faithful, and otherwise in a loop."""
+    """Maps over the first axis: vectorized where that is faithful, and otherwise in a loop."""
 
     def looped() -> list[tf.Tensor]:
         spec = list(map(tf.TensorSpec.from_tensor, traced.outputs))
         return tf.map_fn(traced, tensors, fn_output_signature=spec)
 
-    # The vectoriser is wrong for a lone row, whose axis a `squeeze` takes away. A branch can leave
+    # The vectorizer is wrong for a lone row, whose axis a `squeeze` takes away. A branch can leave
     # it with one.
     nodes = nodes_of(traced.graph.as_graph_def())
     if not vectorizer.is_faithful_to(traced.graph) or any(n.op in _BRANCHES for n in nodes):
         return looped()
-    vectorised = tf.function(lambda: vectorizer.mapped(traced, tensors), autograph=False)
+    vectorized = tf.function(lambda: pfor.vectorized_map(traced, tensors), autograph=False)
     try:
-        with vectorizer.quiet():
-            together = vectorised.get_concrete_function()
-    except Exception:  # The vectoriser fails in many ways.
+        with pfor.quiet():
+            together = vectorized.get_concrete_function()
+    except Exception:  # The vectorizer fails in many ways.
         return looped()
     return tf.nest.flatten(tf.cond(tf.shape(tensors[0])[0] > 1, together, looped))

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 
 import keras
 
+from tfdpsc.models.keras_internals import layers_in
+
 
 @contextlib.contextmanager
 def computing_in(model: keras.Model, precision: str) -> Iterator[None]:
@@ -12,9 +14,9 @@ def computing_in(model: keras.Model, precision: str) -> Iterator[None]:
     if precision == "float32":
         yield
         return
-    layers = [layer for layer in model._flatten_layers() if not isinstance(layer, keras.Model)]
+    layers = [layer for layer in layers_in(model) if not isinstance(layer, keras.Model)]
     last = max(index for index, layer in enumerate(model.layers) if layer.trainable_weights)
-    in_full = {id(inner) for layer in model.layers[last:] for inner in layer._flatten_layers()}
+    in_full = {id(inner) for layer in model.layers[last:] for inner in layers_in(layer)}
     first_ids = any(isinstance(layer, keras.layers.Embedding) for layer in layers)
     # Token ids arrive as floats, and 16 bits would round them.
     hidden = [x for x in layers if id(x) not in in_full and (x.weights or not first_ids)]

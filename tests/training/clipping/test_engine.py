@@ -116,19 +116,19 @@ def test_bad_settings_are_refused():
 
 
 @pytest.mark.parametrize(
-    ("positions", "width", "form"),
+    ("positions", "width", "kind"),
     [
         (1, 2, per_example_gradients.Factored),
         (16, 512, per_example_gradients.Factored),
         (196, 32, per_example_gradients.Full),
     ],
 )
-def test_a_kernel_stays_factored_only_where_that_is_cheaper(positions, width, form):
+def test_a_kernel_stays_factored_only_where_that_is_cheaper(positions, width, kind):
     factor = tf.zeros([2, positions, width])
     use = per_example_gradients.Factored(
         factor, factor, per_example_gradients.Layout((width, width), (0, 1))
     )
-    assert type(per_example_gradients.combine([use])) is form
+    assert type(per_example_gradients.combine([use])) is kind
 
 
 def test_chunks_shrink_as_units_grow_and_waste_little_of_a_usual_batch():

@@ -168,16 +168,18 @@ def test_a_unit_weight_above_one_counts_as_one(case):
 
 
 @tf.function(jit_compile=True, autograph=False)
-def clipped(inputs, signals):
-    layout = per_example_gradients.Layout((signals.shape[1], inputs.shape[1]), (0, 1))
+def clipped(inputs, output_gradients):
+    layout = per_example_gradients.Layout((output_gradients.shape[1], inputs.shape[1]), (0, 1))
     return clip_and_sum(
-        [per_example_gradients.Factored(inputs[None], signals[None], layout)], tf.ones(1), 1.0
+        [per_example_gradients.Factored(inputs[None], output_gradients[None], layout)],
+        tf.ones(1),
+        1.0,
     )[0]
 
 
-def clipped_norm(inputs, signals):
+def clipped_norm(inputs, output_gradients):
     """The norm of one unit's factored gradient after clipping to 1."""
-    return np.linalg.norm(flat(clipped(np.float32(inputs), np.float32(signals))))
+    return np.linalg.norm(flat(clipped(np.float32(inputs), np.float32(output_gradients))))
 
 
 def test_inputs_whose_squares_underflow_are_still_clipped():
@@ -187,8 +189,10 @@ def test_inputs_whose_squares_underflow_are_still_clipped():
 def test_terms_that_nearly_cancel_are_still_clipped():
     rng = np.random.default_rng(0)
     for gap in np.repeat(10.0 ** -np.arange(1, 9), 5):
-        inputs, signals = rng.normal(size=(2, 1, 300)) * 1e5
+        inputs, output_gradients = rng.normal(size=(2, 1, 300)) * 1e5
         nearly = inputs * (1 + gap * rng.normal(size=300))
-        norm = clipped_norm(np.vstack([inputs, nearly]), np.vstack([signals, -signals]))
+        norm = clipped_norm(
+            np.vstack([inputs, nearly]), np.vstack([output_gradients, -output_gradients])
+        )
         assert norm <= 1 + 1e-5
         assert gap < 0.1 or norm > 1 - 1e-5

@@ -5,20 +5,29 @@ Replaying calls the same layer objects, so the result shares its variables with 
 
 import dataclasses
 import inspect
+import operator
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import keras
 import tensorflow as tf
-from keras.src.models.functional import Functional
+from keras.src import backend, ops
+from keras.src.models.functional import Functional, operation_fn
+
+from tfdpsc.models.keras_internals.layers import has_added_losses
 
 # Stands in for `operation(*args, **kwargs)`, with the operation as its first argument.
 Call = Callable[..., Any]
 
 
 def plain_call(operation: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Changes nothing."""
+    """The `Call` that changes nothing."""
     return operation(*args, **kwargs)
+
+
+def inference_call(operation: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The `Call` that a functional model makes when it is run with `training=False`."""
+    return operation_fn(operation, training=False)(*args, **kwargs)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -31,15 +40,48 @@ class Step:
     arguments: Any
 
 
+def nodes_in_order(model: Any) -> list[Any]:
+    """Lists a functional model's nodes but its inputs, so that each follows those that it reads.
+
+    Keras 2 keeps its nodes in the same way, so the model may be of either version.
+    """
+    by_depth = model._nodes_by_depth
+    nodes = (node for depth in sorted(by_depth, reverse=True) for node in by_depth[depth])
+    return [node for node in nodes if not node.is_input]
+
+
 def steps_of(model: keras.Model) -> list[Step]:
     """Lists a functional model's calls in an order in which they can run."""
-    by_depth = model._nodes_by_depth
     return [
         Step(node.operation, node.input_tensors, node.outputs, node.arguments)
-        for depth in sorted(by_depth, reverse=True)
-        for node in by_depth[depth]
-        if not node.is_input
+        for node in nodes_in_order(model)
     ]
+
+
+def origin_of(tensor: Any) -> tuple[Any, list[Any]]:
+    """Gives the layer or operation that made a symbolic tensor, and the tensors that it read."""
+    node = _node_of(tensor)
+    return node.operation, node.input_tensors
+
+
+def has_mask(tensor: Any) -> bool:
+    """Whether Keras has hung a mask on the tensor, symbolic or not."""
+    return backend.get_keras_mask(tensor) is not None
+
+
+def functional_of(model: keras.Model) -> Any:
+    """Gives the functional model inside a Sequential (None if it is unbuilt), or the model."""
+    return model._functional if isinstance(model, keras.Sequential) else model
+
+
+def is_stock_graph(model: keras.Model) -> bool:
+    """Whether this is Keras's own functional model or a built Sequential, and no subclass."""
+    return type(functional_of(model) if type(model) is keras.Sequential else model) is Functional
+
+
+def operation_classes(*names: str) -> list[type]:
+    """Gives the classes behind `keras.ops` functions, by module and name: `numpy.Add`."""
+    return [operator.attrgetter(name)(ops) for name in names]
 
 
 def replay(steps: Iterable[Step], known: dict[int, Any], call: Call = plain_call) -> None:
@@ -54,14 +96,14 @@ def replay(steps: Iterable[Step], known: dict[int, Any], call: Call = plain_call
 
 def assemble(inputs: Any, output: Any, name: str) -> keras.Model:
     """Makes a functional model, renaming layers whose names clash once nesting is gone."""
-    owners = {x._keras_history.operation.name: x._keras_history.operation for x in _flat(inputs)}
+    owners = {layer.name: layer for layer, _ in map(origin_of, _flat(inputs))}
     operations, seen, pending = [], set(), _flat(output)
     while pending:
-        operation, index, _ = pending.pop()._keras_history
-        if (id(operation), index) not in seen:
-            seen.add((id(operation), index))
-            operations.append(operation)
-            pending.extend(operation._inbound_nodes[index].input_tensors)
+        node = _node_of(pending.pop())
+        if id(node) not in seen:
+            seen.add(id(node))
+            operations.append(node.operation)
+            pending.extend(node.input_tensors)
     taken = {operation.name for operation in operations}
     for operation in reversed(operations):
         if owners.setdefault(operation.name, operation) is not operation:
@@ -80,8 +122,7 @@ def inputs_like(inputs: Any) -> Any:
 
 def inputs_of(model: keras.Model) -> Any:
     """Gives a model's symbolic inputs in the structure that it takes, or None if it has none."""
-    if isinstance(model, keras.Sequential):
-        model = model._functional
+    model = functional_of(model)
     if not isinstance(model, Functional):
         return None
     return model.input if isinstance(model.input, dict) else _single(model.input)
@@ -113,10 +154,7 @@ def inline(model: Any, inputs: Any, call: Call = plain_call, *, open_frozen: boo
             return inline(operation, args[0], call, open_frozen=open_frozen)
         return call(operation, *args, **kwargs)
 
-    if is_subclassed(model):
-        graph = _traced(model, inputs)
-    else:
-        graph = model._functional if isinstance(model, keras.Sequential) else model
+    graph = _traced(model, inputs) if is_subclassed(model) else functional_of(model)
     ranks = [len(x.shape) for x in _flat(inputs)]
     if graph is None or ranks != [len(x.shape) for x in graph.inputs]:
         return _single(call(model, inputs))
@@ -138,7 +176,12 @@ def _traced(model: keras.Model, like: Any) -> keras.Model | None:
     constants = [x for s in steps_of(graphs[1]) for x in _arguments(s) if tf.is_tensor(x)]
     same_weights = set(map(id, graphs[1].weights)) == set(map(id, model.weights))
     faithful = in_training == in_inference and same_weights and not constants
-    return graphs[1] if faithful and not model._losses else None
+    return graphs[1] if faithful and not has_added_losses(model) else None
+
+
+def _node_of(tensor: Any) -> Any:
+    operation, index, _ = tensor._keras_history
+    return operation._inbound_nodes[index]
 
 
 def _outline(graph: keras.Model) -> list[Any]:

@@ -1,28 +1,36 @@
-"""Swaps layers' methods for the length of one trace."""
+"""The one way in which we change what a layer does: a hook around a method, for one block."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+import functools
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import keras
 
-# For a class and the name of a method, what to run instead. It takes the layer first.
-Replacements = Mapping[tuple[type, str], Callable[..., Any]]
+from tfdpsc.models.keras_internals.layers import layers_in
 
 
 @contextlib.contextmanager
-def rewired(model: keras.Model, replacements: Replacements) -> Iterator[None]:
-    """Inside, layers of exactly these classes run the replacements. Subclasses are left alone."""
-    swaps = [
-        (vars(layer), method, replacement.__get__(layer))
-        for layer in model._flatten_layers()
-        for (cls, method), replacement in replacements.items()
-        if type(layer) is cls and method not in vars(layer)
-    ]
+def patched(
+    layers: Iterable[Any], hook: Callable[..., Any], method: str = "call"
+) -> Iterator[None]:
+    """Inside, each layer's method runs `hook(layer, the method as it was, *args, **kwargs)`.
+
+    Only these objects change, not their classes. Patches nest, and are undone on any exit.
+    """
+    before = [(layer, vars(layer).get(method)) for layer in layers]
+    for layer, _ in before:
+        # Not `setattr`: Keras would track the value as part of the layer's state.
+        vars(layer)[method] = functools.partial(hook, layer, getattr(layer, method))
     try:
-        for attributes, method, replacement in swaps:
-            attributes[method] = replacement
         yield
     finally:
-        for attributes, method, _ in swaps:
-            attributes.pop(method, None)
+        for layer, earlier in reversed(before):
+            vars(layer).pop(method, None)
+            if earlier is not None:
+                vars(layer)[method] = earlier
+
+
+def stock_layers(model: keras.Layer, classes: Collection[type], method: str = "call") -> list[Any]:
+    """Lists the layers whose method is known: of exactly these classes, and not yet patched."""
+    return [x for x in layers_in(model) if type(x) in classes and method not in vars(x)]

@@ -7,6 +7,9 @@ from collections.abc import Iterator
 
 import keras
 from keras.src.backend.common import global_state
+from keras.src.random import seed_generator
+
+from tfdpsc.models.keras_internals.layers import seed_generators
 
 
 @contextlib.contextmanager
@@ -36,7 +39,12 @@ def fresh_names() -> Iterator[None]:
 
 def seed_states(layer: keras.Layer) -> list[keras.Variable]:
     """Lists the variables from which Dropout and its kin draw."""
-    return [g.state for inner in layer._flatten_layers() for g in inner._seed_generators]
+    return [generator.state for generator in seed_generators(layer)]
+
+
+def global_seed_state() -> keras.Variable:
+    """Gives the variable from which `keras.random` draws when it is given no seed."""
+    return seed_generator.global_seed_generator().state
 
 
 def refresh_masks(layer: keras.Layer) -> None:

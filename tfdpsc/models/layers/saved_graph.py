@@ -10,11 +10,14 @@ import keras
 import numpy as np
 import tensorflow as tf
 from tensorflow.core.protobuf import saved_model_pb2
-from tensorflow.python.framework import convert_to_constants, op_def_registry
 
 from tfdpsc.errors import InputError
-from tfdpsc.models.keras_internals import probing
-from tfdpsc.models.keras_internals.operations import nodes_of
+from tfdpsc.models import probing
+from tfdpsc.models.keras_internals.operations import (
+    definition_of,
+    nodes_of,
+    with_constant_variables,
+)
 
 _CONTROL = ("If", "While", "Case", "StatefulPartitionedCall", "Assert")
 _FOR_LOADING = (
@@ -100,9 +103,7 @@ def load_saved_graph(folder: Path) -> keras.Model:
             f"{folder} needs a serving signature with one input, for any number of rows, and one "
             "output. Export it again that way, or save the model as a .keras file."
         )
-    frozen = convert_to_constants.convert_variables_to_constants_v2(
-        function, lower_control_flow=False, aggressive_inlining=True
-    )
+    frozen = with_constant_variables(function)
     definition = frozen.graph.as_graph_def()
     by_handle = {id(variable.handle): variable for variable in function.variables}
     variables = {
@@ -207,7 +208,7 @@ def _impure(nodes: Iterable[Any], allowed: tuple[str, ...]) -> list[str]:
     """Names the operations with state or side effects, but for those that start as `allowed`."""
 
     def is_impure(name: str) -> bool:
-        known = op_def_registry.get(name)  # None for a call of one of the graph's own functions
+        known = definition_of(name)
         return known is not None and (known.is_stateful or any(w in name for w in _REACH_OUTSIDE))
 
     return sorted(filter(is_impure, {n.op for n in nodes if not n.op.startswith(allowed)}))

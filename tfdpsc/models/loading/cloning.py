@@ -6,9 +6,11 @@ import keras
 import numpy as np
 
 from tfdpsc.errors import InputError
-from tfdpsc.models.keras_internals import graph, probing
+from tfdpsc.models import probing
+from tfdpsc.models.error_text import cause_of
+from tfdpsc.models.keras_internals import graph, layers_in
+from tfdpsc.models.keras_internals.layers import own_variables, was_given_vocabulary
 from tfdpsc.models.loading import custom_code
-from tfdpsc.models.safety import cause_of
 
 _OTHER_PRECISIONS = ("mixed_float16", "mixed_bfloat16", "float16", "bfloat16", "float64")
 LOOKUPS = (keras.layers.StringLookup, keras.layers.IntegerLookup, keras.layers.TextVectorization)
@@ -41,13 +43,13 @@ def copy_model(model: keras.Model, inputs: Any, reset: bool) -> keras.Model:
             "get_config() that returns its constructor's arguments."
         ) from error
     if reset:
-        for layer in copy._flatten_layers():
+        for layer in layers_in(copy):
             if not layer.trainable and not isinstance(layer, keras.layers.BatchNormalization):
                 layer.trainable = True  # frozen random weights would be of no use
     elif model.built:
         _copy_state(model, copy)
         _require_same_predictions(model, copy, inputs, 5e-2 if rounded else 1e-3)
-    elif any(layer.weights for layer in model._flatten_layers()):
+    elif any(layer.weights for layer in layers_in(model)):
         _copy_state(model, copy)  # an unbuilt model around pretrained parts
     return copy
 
@@ -66,7 +68,7 @@ def set_trainable_flags(model: keras.Model, flags: list[list[bool]]) -> None:
 
 
 def _layers(model: keras.Layer) -> list[keras.Layer]:
-    return [x for x in model._flatten_layers() if not isinstance(x, keras.layers.InputLayer)]
+    return [x for x in layers_in(model) if not isinstance(x, keras.layers.InputLayer)]
 
 
 def _copy_state(model: keras.Model, copy: keras.Model) -> None:
@@ -74,9 +76,7 @@ def _copy_state(model: keras.Model, copy: keras.Model) -> None:
     for old, new in pairs:
         if new.trainable != old.trainable:
             new.trainable = old.trainable
-        old_weights, new_weights = (
-            layer._trainable_variables + layer._non_trainable_variables for layer in (old, new)
-        )
+        old_weights, new_weights = own_variables(old), own_variables(new)
         if old_weights and [v.shape for v in old_weights] != [v.shape for v in new_weights]:
             raise InputError(
                 f"The layer {old.name} has other weights when it is rebuilt from its config for "
@@ -87,7 +87,7 @@ def _copy_state(model: keras.Model, copy: keras.Model) -> None:
             target.trainable = source.trainable
         if isinstance(old, keras.layers.Normalization) and old.built:
             new.finalize_state()
-        elif isinstance(old, LOOKUPS[:2]) and not old._has_input_vocabulary:
+        elif isinstance(old, LOOKUPS[:2]) and not was_given_vocabulary(old):
             weights = old.idf_weights.numpy() if old.output_mode == "tf_idf" else None
             new.set_vocabulary(old.get_vocabulary(), idf_weights=weights)
 

@@ -16,12 +16,11 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
-from keras.src.saving.serialization_lib import SafeModeScope
-from keras.src.utils import python_utils
 
 from tfdpsc.errors import InputError
+from tfdpsc.models.error_text import cause_of
+from tfdpsc.models.keras_internals import layers_in, saving
 from tfdpsc.models.layers import registration
-from tfdpsc.models.safety import cause_of
 from tfdpsc.models.settings import find_module_file
 
 _RUNS_CODE = ("Lambda", "__lambda__", "TFSMLayer", "TorchModuleWrapper", "FlaxLayer", "JaxLayer")
@@ -98,7 +97,7 @@ def loading(
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            guard = available(config, files) if trusted else SafeModeScope(True)
+            guard = available(config, files) if trusted else saving.safe_mode(True)
             with keras.saving.custom_object_scope(_ALIASES), guard:
                 yield
     except InputError:
@@ -124,23 +123,17 @@ def available(config: Any, files: Mapping[str, str] | None = None) -> Iterator[N
         name = str(registered).rpartition(">")[2] if is_function else entry["class_name"]
         if found := _find(_module_of(entry), name, files or {}):
             objects[registered or name] = found
-
-    load = python_utils.func_load
-
-    def load_with_names(*args: Any, **kwargs: Any) -> Any:
-        return load(*args, **{**kwargs, "globs": _lambda_names})
-
-    python_utils.func_load = load_with_names
-    try:
-        with keras.saving.custom_object_scope(objects), SafeModeScope(False):
-            yield
-    finally:
-        python_utils.func_load = load
+    with (
+        keras.saving.custom_object_scope(objects),
+        saving.lambda_globals(_lambda_names),
+        saving.safe_mode(False),
+    ):
+        yield
 
 
 def remember(model: keras.Model) -> None:
     """Notes a live model's own classes and functions, so that its config can be rebuilt."""
-    for layer in model._flatten_layers():
+    for layer in layers_in(model):
         for value in (layer, *vars(layer).values()):
             if isinstance(value, types.FunctionType):
                 for key in [key for key in _seen if key[1] == value.__name__]:
@@ -165,7 +158,7 @@ def source_files(model: keras.Model) -> dict[str, str]:
 
 def config_of(model: keras.Model) -> dict[str, Any]:
     """Serializes a model's architecture, without how it was compiled."""
-    with warnings.catch_warnings(), keras.src.saving.serialization_lib.ObjectSharingScope():
+    with warnings.catch_warnings(), saving.sharing_objects():
         warnings.simplefilter("ignore")
         config = keras.saving.serialize_keras_object(model)
     for entry in entries(config):

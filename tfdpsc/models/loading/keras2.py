@@ -11,7 +11,8 @@ import tf_keras
 from keras import ops
 
 from tfdpsc.errors import InputError
-from tfdpsc.models.keras_internals import graph, probing
+from tfdpsc.models import probing
+from tfdpsc.models.keras_internals import graph
 from tfdpsc.models.loading import custom_code
 
 _MODELS = ("Sequential", "Functional", "Model")
@@ -108,21 +109,18 @@ def _sequential(old: Any, done: dict[int, Any]) -> keras.Model:
 def _functional(old: Any, done: dict[int, Any]) -> keras.Model:
     inputs = [_input(x, name) for x, name in zip(old.inputs, old.input_names, strict=True)]
     known = dict(zip(map(id, old.inputs), inputs, strict=True))
-    for depth in sorted(old._nodes_by_depth, reverse=True):
-        for node in old._nodes_by_depth[depth]:
-            if node.is_input:
-                continue
-            args, kwargs = tf.nest.map_structure(
-                lambda x: known.get(id(x), x), (node.call_args, node.call_kwargs)
-            )
-            kwargs.pop("name", None)
-            if type(node.layer).__name__ == "TFOpLambda":
-                outputs = _OPERATIONS[node.layer.symbol](*args, **kwargs)
-            else:
-                outputs = _convert(node.layer, done)(*args, **kwargs)
-                _copy_weights(node.layer, done[id(node.layer)])
-            flat = zip(tf.nest.flatten(node.outputs), keras.tree.flatten(outputs), strict=True)
-            known.update({id(before): after for before, after in flat})
+    for node in graph.nodes_in_order(old):
+        args, kwargs = tf.nest.map_structure(
+            lambda x: known.get(id(x), x), (node.call_args, node.call_kwargs)
+        )
+        kwargs.pop("name", None)
+        if type(node.layer).__name__ == "TFOpLambda":
+            outputs = _OPERATIONS[node.layer.symbol](*args, **kwargs)
+        else:
+            outputs = _convert(node.layer, done)(*args, **kwargs)
+            _copy_weights(node.layer, done[id(node.layer)])
+        flat = zip(tf.nest.flatten(node.outputs), keras.tree.flatten(outputs), strict=True)
+        known.update({id(before): after for before, after in flat})
     outputs = [known[id(x)] for x in old.outputs]
     return graph.assemble(
         inputs[0] if len(inputs) == 1 else {x.name: x for x in inputs},

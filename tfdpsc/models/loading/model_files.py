@@ -9,9 +9,10 @@ import h5py
 import keras
 
 from tfdpsc.errors import InputError
+from tfdpsc.models.error_text import cause_of
+from tfdpsc.models.keras_internals import saving
 from tfdpsc.models.layers import saved_graph
 from tfdpsc.models.loading import custom_code
-from tfdpsc.models.safety import cause_of
 from tfdpsc.models.settings import find_module_file
 
 
@@ -91,9 +92,7 @@ def _load_h5(path: Path, trusted: bool) -> keras.Model:
     if not (version.decode() if isinstance(version, bytes) else version).startswith("3"):
         return _load_keras2(path, config, trusted)
     with custom_code.loading(config, path, trusted):
-        # By content, where keras.saving.load_model would go by the file's extension.
-        read = keras.src.legacy.saving.legacy_h5_format.load_model_from_hdf5
-        return read(str(path), compile=False, safe_mode=not trusted)
+        return saving.load_h5(path, trusted)
 
 
 def _load_keras2(path: Path, config: Any, trusted: bool) -> keras.Model:

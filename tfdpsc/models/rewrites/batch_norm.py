@@ -1,11 +1,11 @@
-"""The two repairs for BatchNormalization."""
+"""Repairs BatchNormalization, which mixes rows: freezes it, or swaps in GroupNormalization."""
 
 from typing import Any
 
 import keras
 
 from tfdpsc.errors import InputError
-from tfdpsc.models.keras_internals import graph
+from tfdpsc.models.keras_internals import graph, layers_in
 
 _MOST_GROUPS = 32
 _FEWEST_FLAT_UNITS = 8
@@ -39,7 +39,7 @@ def group_batch_norm(model: keras.Model) -> keras.Model:
 
 
 def _batch_norms(model: keras.Model) -> list[keras.Layer]:
-    return [x for x in model._flatten_layers() if isinstance(x, keras.layers.BatchNormalization)]
+    return [x for x in layers_in(model) if isinstance(x, keras.layers.BatchNormalization)]
 
 
 def _group_norm_for(old: keras.Layer, shape: tuple[Any, ...]) -> keras.Layer:

@@ -1,4 +1,4 @@
-"""Splits a flat model into a frozen front and a trainable head."""
+"""Splits a flat model into frozen features, computed once a record, and a trainable head."""
 
 import math
 from typing import Any
@@ -7,6 +7,7 @@ import keras
 
 from tfdpsc.errors import InputError
 from tfdpsc.models.keras_internals import graph
+from tfdpsc.models.keras_internals.layers import takes_training_argument
 from tfdpsc.models.keras_internals.seeding import seed_states
 from tfdpsc.models.rewrites.logits import TWO_LOGITS
 
@@ -16,7 +17,7 @@ _MOST_CACHED_FEATURES = 1 << 16  # a row, unless the input is larger
 def split(
     whole: keras.Model, dropout: float | None, extra: keras.Layer | None
 ) -> tuple[keras.Model, keras.Model]:
-    """Gives (front, head), which share their layers with `whole`.
+    """Gives the frozen features and the head, as models that share their layers with `whole`.
 
     Args:
         whole: A flat functional model from raw input to logits.
@@ -35,8 +36,8 @@ def split(
     known = dict(zip(map(id, whole.inputs), keras.tree.flatten(inputs), strict=True))
     graph.replay(steps[:cut], known)
     output = known[id(features)]
-    front = graph.assemble(inputs, keras.layers.Identity()(output) if not cut else output, "front")
-    return front, _head(steps[cut:], features, whole.outputs[0], dropout, extra)
+    frozen = graph.assemble(inputs, output if cut else keras.layers.Identity()(output), "front")
+    return frozen, _head(steps[cut:], features, whole.outputs[0], dropout, extra)
 
 
 def _cut(whole: keras.Model, steps: list[graph.Step]) -> tuple[int, Any]:
@@ -64,7 +65,7 @@ def _size(x: Any) -> int:
 
 
 def _can_be_cached(x: Any) -> bool:
-    masked = getattr(x, "_keras_mask", None) is not None
+    masked = graph.has_mask(x)
     return x.dtype == "float32" and len(x.shape) > 1 and None not in x.shape[1:] and not masked
 
 
@@ -77,7 +78,7 @@ def _is_fixed(operation: Any) -> bool:
         return True  # a frozen backbone runs as in inference
     if type(operation).__module__.startswith("keras."):
         return not seed_states(operation)
-    return not (seed_states(operation) or operation._call_has_training_arg)
+    return not (seed_states(operation) or takes_training_argument(operation))
 
 
 def _head(

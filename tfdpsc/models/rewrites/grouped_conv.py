@@ -5,14 +5,14 @@ from typing import Any
 import keras
 import numpy as np
 
-from tfdpsc.models.keras_internals import graph
+from tfdpsc.models.keras_internals import graph, layers_in
 
 _CONVOLUTIONS = (keras.layers.Conv1D, keras.layers.Conv2D, keras.layers.Conv3D)
 
 
 def without_grouped_convolutions(model: keras.Model) -> keras.Model:
     """Gives a model with the same outputs and one plain convolution for each group."""
-    if not any(map(_is_grouped, model._flatten_layers())):
+    if not any(map(_is_grouped, layers_in(model))):
         return model
     parts: dict[int, list[keras.Layer]] = {}
 

@@ -9,7 +9,8 @@ import numpy as np
 import tensorflow as tf
 
 from tfdpsc.errors import InputError
-from tfdpsc.models.keras_internals import graph, probing
+from tfdpsc.models import probing
+from tfdpsc.models.keras_internals import graph, layers_in
 from tfdpsc.models.layers.saved_graph import SavedGraph
 
 PIXEL_MAX = 255
@@ -88,6 +89,6 @@ def _vocabulary_size(model: keras.Model) -> int | None:
             sizes.append(operation.input_dim)
         return operation(*args, **kwargs)
 
-    if any(isinstance(layer, keras.layers.Embedding) for layer in model._flatten_layers()):
+    if any(isinstance(layer, keras.layers.Embedding) for layer in layers_in(model)):
         graph.inline(model, inputs, note)
     return min(sizes, default=None)

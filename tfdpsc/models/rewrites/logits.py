@@ -6,8 +6,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfdpsc.models.keras_internals import graph, probing
+from tfdpsc.models import probing
+from tfdpsc.models.keras_internals import graph
+from tfdpsc.models.keras_internals.layers import seed_generators, share_weights
 from tfdpsc.models.keras_internals.operations import nodes_of
+from tfdpsc.models.keras_internals.patching import patched
 
 TWO_LOGITS = "two_logits"
 _SQUASHING = (keras.activations.softmax, keras.activations.sigmoid, keras.activations.log_softmax)
@@ -16,8 +19,7 @@ _TINY = 1e-30
 
 def without_activation(output: Any) -> Any:
     """Gives the symbolic tensor before a final softmax or sigmoid, where the graph shows one."""
-    operation, index, _ = output._keras_history
-    sources = operation._inbound_nodes[index].input_tensors
+    operation, sources = graph.origin_of(output)
     if len(sources) != 1:
         return output
     squashes = getattr(operation, "activation", None) in _SQUASHING
@@ -33,7 +35,7 @@ def without_activation(output: Any) -> Any:
 
 def gives_probabilities(model: keras.Model) -> bool:
     """Whether a functional model's output is still probabilities after `without_activation`."""
-    last = model.outputs[0]._keras_history.operation
+    last, _ = graph.origin_of(model.outputs[0])
     if type(last) is keras.layers.Dense and last.activation is keras.activations.linear:
         return False
     rows = probing.probe_rows(graph.inputs_of(model), 16)
@@ -85,7 +87,7 @@ class _BeforeDense(keras.layers.Layer):
         self._width = width
         self._parts = lambda: (model, dense)  # hidden, or Keras would count `dense` as ours
         self.owned = [v for v in model.weights if all(v is not w for w in dense.weights)]
-        self.generators = [g for layer in model._flatten_layers() for g in layer._seed_generators]
+        self.generators = seed_generators(model)
         self.built = True
 
     def compute_output_spec(self, inputs: Any, training: bool | None = None) -> Any:
@@ -93,7 +95,7 @@ class _BeforeDense(keras.layers.Layer):
 
     def call(self, inputs: Any, training: bool | None = None) -> tf.Tensor:
         model, dense = self._parts()
-        with probing.intercepted([dense], lambda _layer, _call, features, **_: features):
+        with patched([dense], lambda _layer, _call, features, **_: features):
             return model(inputs, training=training)
 
 
@@ -101,6 +103,5 @@ def _linear_twin(dense: keras.Layer) -> keras.Layer:
     """Makes a Dense layer with the same variables and no activation."""
     twin = keras.layers.Dense(dense.units, use_bias=dense.use_bias, name=dense.name)
     twin.trainable = dense.trainable
-    twin._kernel, twin.bias = dense._kernel, dense.bias
-    twin.built = True
+    share_weights(dense, twin)
     return twin

@@ -11,7 +11,7 @@ from tfdpsc.selection.methods.trained_model import ModelOutputs
 
 @dataclasses.dataclass(frozen=True)
 class Abstention:
-    """Scores by p_⊥."""
+    """Scores by p_⊥, the probability that the network gives to abstaining."""
 
     bound: float = 1.0
 

@@ -11,14 +11,19 @@ _STEEP_MARGIN = 60.0
 
 
 class ScoredLogits(NamedTuple):
-    """`logits` [rows, classes] give the prediction. A lower `score` [rows] is more confident."""
+    """A method's result for a batch.
+
+    Attributes:
+        logits: They give the prediction, [rows, classes].
+        score: Lower is more confident, [rows].
+    """
 
     logits: tf.Tensor
     score: tf.Tensor
 
 
 class Method(Protocol):
-    """Scores each row on its own, from what training released.
+    """A selection method: it scores each row on its own, from what training released.
 
     Attributes:
         bound: Scores lie in [0, bound].
@@ -38,6 +43,7 @@ def margin(logits: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
 
 
 def top_margin(logits: tf.Tensor) -> tf.Tensor:
+    """Returns the margin of the likeliest class."""
     return margin(logits, tf.argmax(logits, axis=-1))
 
 

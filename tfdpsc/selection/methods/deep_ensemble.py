@@ -11,6 +11,8 @@ from tfdpsc.selection.methods.trained_model import ModelOutputs
 
 @dataclasses.dataclass(frozen=True)
 class DeepEnsemble:
+    """Scores by 1 − the top mean probability over the members (Lakshminarayanan et al., 2017)."""
+
     bound: float = 1.0
 
     def __call__(self, members: Sequence[ModelOutputs]) -> ScoredLogits:

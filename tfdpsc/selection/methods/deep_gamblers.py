@@ -9,7 +9,10 @@ from tfdpsc.selection.methods.cross_entropy import CrossEntropy, label_log_proba
 
 
 class DeepGamblers(CrossEntropy):
-    """−log(p_y + p_⊥/reward), after a cross-entropy warm-up over the classes alone."""
+    """The gambler's loss, which trains an extra output ⊥ for abstaining (Liu et al., 2019).
+
+    It is −log(p_y + p_⊥/reward), after a cross-entropy warm-up over the classes alone.
+    """
 
     target_width = 2
 

@@ -13,6 +13,8 @@ from tfdpsc.selection.methods.trained_model import ModelOutputs
 
 @dataclasses.dataclass(frozen=True)
 class EnsembleSctd:
+    """Scores by the mean of each member's own SCTD score, and predicts as the ensemble does."""
+
     by_member: tuple[Sctd, ...]
 
     @property

@@ -9,6 +9,8 @@ from tfdpsc.selection.methods.trained_model import ModelOutputs
 
 @dataclasses.dataclass(frozen=True)
 class MonteCarloDropout:
+    """Scores by 1 − the top mean probability over dropout passes (Gal and Ghahramani, 2016)."""
+
     passes: int
     bound: float = 1.0
 

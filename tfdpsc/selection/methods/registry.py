@@ -24,6 +24,7 @@ _DG_REWARD = 2.2
 
 
 def extra_outputs(training: str, num_classes: int) -> int:
+    """Returns how many outputs this kind of training needs beside the class logits."""
     return {"dg": 1, "sat": 1, "sn": 1 + num_classes}.get(training, 0)
 
 

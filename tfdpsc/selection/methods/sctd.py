@@ -32,9 +32,9 @@ def empirical_weights(disagreement_rate: np.ndarray) -> np.ndarray:
     return (1 - 2 * rate) / (rate * (1 - rate))
 
 
-def disagreements(evidence: ModelOutputs, chosen: np.ndarray) -> tf.Tensor:
+def disagreements(member_outputs: ModelOutputs, chosen: np.ndarray) -> tf.Tensor:
     """Returns a_t, [rows, checkpoints]: 1 where checkpoint t's label is not the last one's."""
-    labels = tf.argmax(evidence.history(chosen), axis=-1)
+    labels = tf.argmax(member_outputs.history(chosen), axis=-1)
     return tf.cast(tf.not_equal(labels, labels[:, -1:]), tf.float32)
 
 
@@ -48,7 +48,9 @@ def with_ties_broken(score: tf.Tensor, logits: tf.Tensor, step: float) -> tf.Ten
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Sctd:
-    """Scores by v_t·a_t.
+    """Scores by how often, and how late, checkpoints disagree with the final prediction.
+
+    The terms are v_t·a_t, where a_t is 1 if checkpoint t disagrees (Rabanser et al., 2022).
 
     Attributes:
         chosen: The checkpoints to read.
@@ -79,13 +81,13 @@ class Sctd:
         weights = self.scaled_weights
         return float(weights.max() if self.form == "max" else weights.sum()) + self.tie_step
 
-    def untied(self, evidence: ModelOutputs) -> tf.Tensor:
-        terms = disagreements(evidence, self.chosen) * self.scaled_weights.astype(np.float32)
+    def untied(self, member_outputs: ModelOutputs) -> tf.Tensor:
+        terms = disagreements(member_outputs, self.chosen) * self.scaled_weights.astype(np.float32)
         return tf.reduce_max(terms, 1) if self.form == "max" else tf.reduce_sum(terms, 1)
 
     def __call__(self, members: Sequence[ModelOutputs]) -> ScoredLogits:
-        evidence = members[self.member]
-        logits, score = evidence.history(self.chosen)[:, -1], self.untied(evidence)
+        member_outputs = members[self.member]
+        logits, score = member_outputs.history(self.chosen)[:, -1], self.untied(member_outputs)
         if self.tie_break:
             score = with_ties_broken(score, logits, self.tie_step)
         return ScoredLogits(logits, score)

@@ -24,7 +24,9 @@ _SELECTOR_SCALE = 0.3  # Leaves most of the clip norm to the classifier.
 
 
 class SelectiveNet(CrossEntropy):
-    """½[g·CE − 2λ·max(0, c − φ)·g] + ½·CE_aux. Outputs: classes, selector g, auxiliary classes."""
+    """SelectiveNet's loss, which trains a selector for one coverage (Geifman and El-Yaniv, 2019).
+
+    ½[g·CE − 2λ·max(0, c − φ)·g] + ½·CE_aux. Outputs: classes, selector g, auxiliary classes."""
 
     target_width = 2
 
@@ -56,12 +58,12 @@ class SelectiveNet(CrossEntropy):
 
 @dataclasses.dataclass(frozen=True)
 class SelectorOutput:
-    """Scores by 1 − g."""
+    """Scores by 1 − g, where g is the output of SelectiveNet's selector."""
 
     member: int
     bound: float = 1.0
 
     def __call__(self, members: Sequence[ModelOutputs]) -> ScoredLogits:
-        evidence = members[self.member]
-        selector = _SELECTOR_SCALE * evidence.outputs[:, evidence.logits.shape[1]]
-        return ScoredLogits(evidence.logits, doubt(selector))
+        member = members[self.member]
+        selector = _SELECTOR_SCALE * member.outputs[:, member.logits.shape[1]]
+        return ScoredLogits(member.logits, doubt(selector))

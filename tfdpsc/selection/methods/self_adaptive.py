@@ -10,8 +10,9 @@ _MOMENTUM = 0.9
 
 
 class SelfAdaptiveTraining(CrossEntropy):
-    """−t·log p_y − (1 − t)·log p_⊥, where a row's t follows its own p_y after the warm-up.
+    """The loss of Self-Adaptive Training, with a moving target for each row (Huang et al., 2020).
 
+    It is −t·log p_y − (1 − t)·log p_⊥, where a row's t follows its own p_y after the warm-up.
     The table of t is private. It shapes only that row's gradient, which is clipped like any other.
     """
 

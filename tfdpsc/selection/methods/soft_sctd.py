@@ -12,6 +12,13 @@ from tfdpsc.selection.methods.trained_model import ModelOutputs
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class SoftSctd:
+    """Scores by Σ v_t·(1 − p_t), where p_t is checkpoint t's probability of the final label.
+
+    Attributes:
+        chosen: The indices of the checkpoints that are read.
+        weights: Their weights v_t.
+    """
+
     chosen: np.ndarray
     weights: np.ndarray
 

@@ -9,6 +9,8 @@ from tfdpsc.selection.methods.trained_model import ModelOutputs
 
 @dataclasses.dataclass(frozen=True)
 class SoftmaxResponse:
+    """Scores by 1 − the top probability of one member (Geifman and El-Yaniv, 2017)."""
+
     member: int = 0
     bound: float = 1.0
 

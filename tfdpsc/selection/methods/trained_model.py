@@ -2,13 +2,15 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
+from tfdpsc.models.keras_internals import graph, layers_in
+from tfdpsc.models.keras_internals.patching import patched
 from tfdpsc.models.network import Network
 from tfdpsc.models.row_wise import is_row_wise
 from tfdpsc.training.checkpoints import Checkpoint
@@ -26,13 +28,13 @@ def dropout_layers(model: keras.Model) -> list[keras.Layer]:
     """Lists the model's active Dropout layers, nested ones too."""
     return [
         layer
-        for layer in model._flatten_layers()
+        for layer in layers_in(model)
         if isinstance(layer, keras.layers.Dropout) and layer.rate > 0
     ]
 
 
 class Member:
-    """A network at its last step, and the checkpoints that led there.
+    """One trained model of a run: its network at the last step, and the checkpoints before.
 
     Checkpoints become variables only when a method asks for them, so an export holds only what
     its method reads.
@@ -105,7 +107,7 @@ class Member:
 
 
 class ModelOutputs:
-    """A member and one batch of its features. Each thing is computed once, if it is asked for."""
+    """What one member outputs for one batch of features, computed once and only on request."""
 
     def __init__(self, member: Member, features: tf.Tensor) -> None:
         self.member, self._features = member, features
@@ -129,6 +131,7 @@ class ModelOutputs:
         return self._histories[key]
 
     def dropped(self, passes: int) -> tf.Tensor:
+        """The logits under each of the fixed dropout masks, [rows, passes, classes]."""
         return self.member.run_dropped(self._features, passes)[..., : self._classes]
 
 
@@ -139,7 +142,7 @@ def _dense_chain(head: keras.Model) -> list[keras.layers.Dense] | None:
         return None
     layers = [op for op in operations if type(op) is keras.layers.Dense]
     expected = [id(weight) for layer in layers for weight in (layer.kernel, layer.bias)]
-    calls = sum(len(nodes) for nodes in head._nodes_by_depth.values())
+    calls = len(head.inputs) + len(graph.steps_of(head))
     is_plain = (
         is_row_wise(head)  # An activation may be any function.
         and calls == len(operations)
@@ -152,25 +155,19 @@ def _dense_chain(head: keras.Model) -> list[keras.layers.Dense] | None:
     return layers if layers and is_plain else None
 
 
-@contextlib.contextmanager
-def _fixed_masks(layers: Sequence[keras.Layer], passes: int, index: tf.Tensor) -> Iterator[None]:
-    """Makes each Dropout layer apply its `index`-th mask, whatever the batch."""
+def _fixed_masks(
+    layers: Sequence[keras.Layer], passes: int, index: tf.Tensor
+) -> contextlib.AbstractContextManager[None]:
+    """Inside, each Dropout layer applies its `index`-th mask, whatever the batch."""
+    numbers = {id(layer): number for number, layer in enumerate(layers)}
 
-    def masked_call(layer: keras.Layer, number: int) -> Callable[..., tf.Tensor]:
-        def call(inputs: tf.Tensor, training: bool = False) -> tf.Tensor:
-            wanted = (layer.noise_shape or (None,) * inputs.shape.rank)[-inputs.shape.rank :]
-            wanted = (1,) * (inputs.shape.rank - len(wanted)) + tuple(wanted)
-            shape = [w or size or 1 for w, size in zip(wanted[1:], inputs.shape[1:], strict=True)]
-            # The legacy generator's stream is frozen, so every version draws the same masks.
-            kept = np.random.RandomState(number).random_sample((passes, *shape)) >= layer.rate
-            return inputs * tf.cast(tf.gather(kept, index), inputs.dtype) / (1 - layer.rate)
+    def masked(layer: keras.Layer, _: Any, inputs: tf.Tensor, training: bool = False) -> tf.Tensor:
+        wanted = (layer.noise_shape or (None,) * inputs.shape.rank)[-inputs.shape.rank :]
+        wanted = (1,) * (inputs.shape.rank - len(wanted)) + tuple(wanted)
+        shape = [w or size or 1 for w, size in zip(wanted[1:], inputs.shape[1:], strict=True)]
+        # The legacy generator's stream is frozen, so every version draws the same masks.
+        draws = np.random.RandomState(numbers[id(layer)]).random_sample((passes, *shape))
+        kept = tf.gather(draws >= layer.rate, index)
+        return inputs * tf.cast(kept, inputs.dtype) / (1 - layer.rate)
 
-        return call
-
-    for number, layer in enumerate(layers):
-        object.__setattr__(layer, "call", masked_call(layer, number))
-    try:
-        yield
-    finally:
-        for layer in layers:
-            object.__delattr__(layer, "call")
+    return patched(layers, masked)

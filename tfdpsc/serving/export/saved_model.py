@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from tfdpsc import files
 from tfdpsc.models.input_spec import input_spec
+from tfdpsc.models.keras_internals.operations import handle_of
 from tfdpsc.selection.methods.base import Method
 from tfdpsc.selection.selector import Selector, accepts
 from tfdpsc.serving import signatures
@@ -91,7 +92,7 @@ def _captured(functions: Collection[Any]) -> list[Any]:
         # A handle does not know its owner, and an imported layer may keep that anywhere, even in
         # a closure.
         owners |= {
-            id(getattr(candidate, "_resource_handle", None)): candidate
+            id(handle_of(candidate)): candidate
             for candidate in gc.get_objects()
             if issubclass(type(candidate), tf.saved_model.experimental.TrackableResource)
         }

@@ -1,4 +1,8 @@
-"""Feeds a batch of any size to a step that takes chunks of one size."""
+"""Feeds a batch of any size to a compiled step that takes chunks of one size.
+
+Guarantee: each unit of the batch is added exactly once, with a weight in [0, 1], and padding has
+weight zero. So the sizes in `Chunking` change the speed and the rounding, and never the bound.
+"""
 
 import concurrent.futures
 import math
@@ -21,6 +25,14 @@ ChunkStep = Callable[[Unit, tf.Tensor, tf.Tensor, list[tf.Tensor]], ChunkResult]
 _ALIGNMENT = 64  # TensorFlow borrows a buffer only at a multiple of this many bytes.
 
 
+class Chunking(NamedTuple):
+    """How a batch is divided for speed."""
+
+    size: int  # Units that are clipped together.
+    per_call: int = 1  # Chunks in one call of the step.
+    lanes: int = 1  # Calls that run at the same time.
+
+
 class _Slots(NamedTuple):
     """A batch, padded to whole chunks."""
 
@@ -32,7 +44,7 @@ class _Slots(NamedTuple):
 
 
 class ChunkedEngine:
-    """An `Engine` made of a chunk step. One thread at a time may call it.
+    """An `Engine` that runs a step over the chunks of a batch. One thread at a time may call it.
 
     Attributes:
         name: The engine's name.
@@ -41,17 +53,12 @@ class ChunkedEngine:
     """
 
     def __init__(
-        self,
-        name: str,
-        unit: UnitLoss,
-        chunk_size: int,
-        step: ChunkStep,
-        *,
-        uses_xla: bool,
-        lanes: int = 1,
-        chunks_per_call: int = 1,
+        self, name: str, unit: UnitLoss, chunking: Chunking, step: ChunkStep, *, uses_xla: bool
     ) -> None:
-        """Runs the step once, on zeros. Up to `lanes` calls will run at the same time."""
+        """Runs the step once, on zeros, and turns TensorFloat-32 off for the process."""
+        # With ten bits of precision in a GPU's products, a clipped gradient could exceed the bound.
+        tf.config.experimental.enable_tensor_float_32_execution(False)
+        chunk_size, chunks_per_call, lanes = chunking
         self.name = name
         self.chunk_size = chunk_size
         self.uses_xla = uses_xla

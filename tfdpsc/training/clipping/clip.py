@@ -1,4 +1,9 @@
-"""Clips each unit's gradient and sums them. This is where the sensitivity bound is enforced."""
+"""Clips each unit's gradient, and sums the results.
+
+Guarantee: each unit's term has an L2 norm of at most the clip norm, over all variables together
+and up to float32 rounding, and reads no other unit. So the clip norm is the sum's sensitivity to
+adding or removing a unit (Abadi et al., 2016, Algorithm 1).
+"""
 
 from collections.abc import Sequence
 

@@ -1,20 +1,22 @@
 """Gives every unit its own random draws, for dropout and the like.
 
-A draw that followed a unit's place in the batch would change when another unit is added. So each
-unit gets a seed from the step's secret seed and its own row index, and from nothing else.
+Guarantee: a unit's draws depend on the step's secret seed and its own row index, and on nothing
+else. A draw that followed its place in the batch would change when another unit is added, and so
+one unit could move the sum by more than the clip norm.
 """
 
 import contextlib
 import itertools
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
-from keras.src.random.seed_generator import global_seed_generator
 
-from tfdpsc.models.keras_internals.patching import rewired
+from tfdpsc.models.keras_internals.patching import patched, stock_layers
+from tfdpsc.models.keras_internals.seeding import global_seed_state
 
 
 def unit_seeds(step_seed: int, rows: np.ndarray) -> np.ndarray:
@@ -28,7 +30,7 @@ def unit_seeds(step_seed: int, rows: np.ndarray) -> np.ndarray:
 def seed_states(model: keras.Model) -> list[keras.Variable]:
     """The variables that Keras's random operations draw their seeds from."""
     own = [v for v in model.non_trainable_variables if v.name == "seed_generator_state"]
-    return [*own, global_seed_generator().state]
+    return [*own, global_seed_state()]
 
 
 @contextlib.contextmanager
@@ -37,20 +39,21 @@ def seeded(model: keras.Model, states: list[keras.Variable], seed: tf.Tensor) ->
     streams = itertools.count()
     graph = tf.compat.v1.get_default_graph()
 
-    def dropout(
-        layer: keras.layers.Dropout, inputs: tf.Tensor, training: bool = False
-    ) -> tf.Tensor:
+    def dropout(layer: Any, call: Any, inputs: tf.Tensor, training: bool = False) -> tf.Tensor:
         # TensorFlow's generators take one seed a call, which would put a loop over the units.
         plain = layer.noise_shape is None and inputs.shape.is_fully_defined()
         in_a_loop = tf.compat.v1.get_default_graph() is not graph
         if not (training and 0 < layer.rate < 1 and plain) or in_a_loop:
-            return keras.layers.Dropout.call(layer, inputs, training=training)
+            return call(inputs, training=training)
         bits = _random_bits(seed, next(streams), inputs.shape)
         keep = bits >= int(layer.rate * 2**24)
         return tf.where(keep, inputs / (1 - layer.rate), tf.zeros_like(inputs))
 
     values = [(v, tf.cast(seed + [index, 0], v.dtype)) for index, v in enumerate(states)]  # noqa: RUF005
-    with keras.StatelessScope(values), rewired(model, {(keras.layers.Dropout, "call"): dropout}):
+    with (
+        keras.StatelessScope(values),
+        patched(stock_layers(model, [keras.layers.Dropout]), dropout),
+    ):
         yield
 
 

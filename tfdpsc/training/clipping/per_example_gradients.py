@@ -1,9 +1,14 @@
-"""Three ways to hold one variable's gradients for a chunk of units.
+"""Three representations of one variable's per-example gradients, for a chunk of units.
 
-The first axis of every tensor counts units. Every form keeps two promises, up to float32 rounding:
+`Full` holds the gradients. `Factored` and `Sparse` hold only a layer's activations and output
+gradients, and find the norms from those: ghost clipping (Goodfellow, 2015; Li et al., 2022).
+The first axis of every tensor counts units.
 
-- `squared_norms` is never below the true value, and is not finite if any entry is not.
-- `weighted_sum` adds exactly zero for a unit of weight zero, whatever that unit holds.
+Guarantee, up to float32 rounding and whatever values the tensors hold:
+
+- `squared_norms` is never below that of the gradient which `weighted_sum` adds for the unit, and
+  is not finite if any entry is not.
+- `weighted_sum` adds exactly zero for a unit of weight zero.
 """
 
 import dataclasses
@@ -22,7 +27,7 @@ _LEAST_SHARE = 1 / 256
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """Turns a gradient as it is held into its variable's shape: a reshape, then a transposition."""
+    """A reshape and a transposition into a variable's shape. Neither can change a norm."""
 
     shape: tuple[int, ...]
     axes: tuple[int, ...]
@@ -56,47 +61,50 @@ class Full:
 
 @dataclasses.dataclass(frozen=True)
 class Factored:
-    """A kernel's gradient as Σ signals ⊗ inputs over the positions where it was applied.
+    """A kernel's gradient as Σ output gradient ⊗ activation, over the positions of its use.
 
     Attributes:
-        inputs: What the kernel multiplied, [units, positions, fan in].
-        signals: The loss's gradient at the products, [units, positions, fan out].
+        activations: What the kernel multiplied, [units, positions, fan in].
+        output_gradients: The loss's gradient at the products, [units, positions, fan out].
         layout: How [fan out, fan in] maps to the variable. XLA multiplies faster this way round.
-        tight: Whether norms must be exact. Otherwise any upper bound will do.
+        exact_norms: Whether norms must be exact. Otherwise any upper bound will do.
     """
 
-    inputs: tf.Tensor
-    signals: tf.Tensor
+    activations: tf.Tensor
+    output_gradients: tf.Tensor
     layout: Layout
-    tight: bool = True
+    exact_norms: bool = True
 
     def squared_norms(self) -> tf.Tensor:
-        term_norms = tf.sqrt(sum_of_squares(self.inputs)) * tf.sqrt(sum_of_squares(self.signals))
-        bound = tf.square(tf.reduce_sum(term_norms, axis=1))
-        if self.inputs.shape[1] == 1 or not self.tight:
+        left, right = self.activations, self.output_gradients
+        term_norms = tf.sqrt(sum_of_squares(left)) * tf.sqrt(sum_of_squares(right))
+        bound = tf.square(tf.reduce_sum(term_norms, axis=1))  # The triangle inequality.
+        if self.activations.shape[1] == 1 or not self.exact_norms:
             return bound
         # Cancellation costs a Gram sum twice the digits that it costs the gradient: use float64.
-        exact = tf.reduce_sum(_gram(self.inputs) * _gram(self.signals), axis=[1, 2])
+        exact = tf.reduce_sum(_gram(left) * _gram(right), axis=[1, 2])
         floored = tf.maximum(tf.cast(exact, tf.float32), _LEAST_SHARE**2 * bound)
         return tf.where(tf.math.is_finite(bound), floored, math.inf)
 
     def weighted_sum(self, weights: tf.Tensor) -> tf.Tensor:
-        inputs = _kept(self.inputs, weights)
-        signals = _kept(self.signals, weights) * weights[:, None, None]
-        return Factored(_merge_units(inputs), _merge_units(signals), self.layout).per_unit()[0]
+        activations = _kept(self.activations, weights)
+        scaled = _kept(self.output_gradients, weights) * weights[:, None, None]
+        return Factored(_merge_units(activations), _merge_units(scaled), self.layout).per_unit()[0]
 
     def per_unit(self) -> tf.Tensor:
         return self.in_full().per_unit()
 
     def in_full(self) -> Full:
-        return Full(tf.matmul(self.signals, self.inputs, transpose_a=True), self.layout)
+        return Full(
+            tf.matmul(self.output_gradients, self.activations, transpose_a=True), self.layout
+        )
 
     def is_cheaper_than_full(self) -> bool:
         """Compares the two Gram matrices with writing and twice reading the full gradient."""
-        _, positions, fan_in = self.inputs.shape
-        fan_out = self.signals.shape[2]
+        _, positions, fan_in = self.activations.shape
+        fan_out = self.output_gradients.shape[2]
         gram_cost = 4 * positions**2 * (fan_in + fan_out)
-        return positions == 1 or not self.tight or gram_cost < 32 * fan_in * fan_out
+        return positions == 1 or not self.exact_norms or gram_cost < 32 * fan_in * fan_out
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,26 +113,26 @@ class Sparse:
 
     Attributes:
         indices: In [0, table_rows), [units, positions]. They may repeat.
-        signals: The loss's gradient at the rows, [units, positions, width].
+        output_gradients: The loss's gradient at the rows, [units, positions, width].
         table_rows: The table's first axis.
     """
 
     indices: tf.Tensor
-    signals: tf.Tensor
+    output_gradients: tf.Tensor
     table_rows: int
 
     def squared_norms(self) -> tf.Tensor:
-        return Full(self.signals).squared_norms()
+        return Full(self.output_gradients).squared_norms()
 
     def weighted_sum(self, weights: tf.Tensor) -> tf.Tensor:
-        signals = _kept(self.signals, weights) * weights[:, None, None]
-        return tf.math.unsorted_segment_sum(signals, self.indices, self.table_rows)
+        scaled = _kept(self.output_gradients, weights) * weights[:, None, None]
+        return tf.math.unsorted_segment_sum(scaled, self.indices, self.table_rows)
 
     def per_unit(self) -> tf.Tensor:
-        return _sum_within_units(self.signals, self.indices, self.table_rows)
+        return _sum_within_units(self.output_gradients, self.indices, self.table_rows)
 
     def without_repeats(self) -> "Sparse":
-        """Moves each index's signals to one of its positions. Only then are the norms right."""
+        """Sums each index's gradients at one of its positions. Only then are the norms right."""
         units, positions = self.indices.shape
         if positions**2 < self.table_rows:
             equal = tf.cast(self.indices[:, :, None] == self.indices[:, None, :], tf.int32)
@@ -134,25 +142,29 @@ class Sparse:
             places = tf.broadcast_to(tf.range(positions), [units, positions])
             by_slot = tf.math.unsorted_segment_min(places, slots, units * self.table_rows)
             first = tf.gather(by_slot, slots)
-        return dataclasses.replace(self, signals=_sum_within_units(self.signals, first, positions))
+        summed = _sum_within_units(self.output_gradients, first, positions)
+        return Sparse(self.indices, summed, self.table_rows)
 
 
 PerExampleGradient = Full | Factored | Sparse
 
 
 def combine(uses: Sequence[PerExampleGradient]) -> PerExampleGradient:
-    """Adds up all the uses of one variable, in the cheapest form that gives the sum's norm."""
+    """Adds up all the uses of one variable, in the cheapest way that gives the sum's norm."""
     factored = [use for use in uses if isinstance(use, Factored)]
     sparse = [use for use in uses if isinstance(use, Sparse)]
     if len(sparse) == len(uses):
         indices = tf.concat([use.indices for use in sparse], axis=1)
-        signals = tf.concat([use.signals for use in sparse], axis=1)
-        return Sparse(indices, signals, sparse[0].table_rows).without_repeats()
-    if len(factored) == len(uses) and len({(u.layout, u.inputs.shape[2]) for u in factored}) == 1:
+        output_gradients = tf.concat([use.output_gradients for use in sparse], axis=1)
+        return Sparse(indices, output_gradients, sparse[0].table_rows).without_repeats()
+    if (
+        len(factored) == len(uses)
+        and len({(u.layout, u.activations.shape[2]) for u in factored}) == 1
+    ):
         joined = dataclasses.replace(
             factored[0],
-            inputs=tf.concat([use.inputs for use in factored], axis=1),
-            signals=tf.concat([use.signals for use in factored], axis=1),
+            activations=tf.concat([use.activations for use in factored], axis=1),
+            output_gradients=tf.concat([use.output_gradients for use in factored], axis=1),
         )
         return joined if joined.is_cheaper_than_full() else joined.in_full()
     return Full(tf.add_n([use.per_unit() for use in uses]))
@@ -181,9 +193,9 @@ def _merge_units(values: tf.Tensor) -> tf.Tensor:
     return tf.reshape(values, [1, -1, values.shape[-1]])
 
 
-def _sum_within_units(signals: tf.Tensor, places: tf.Tensor, count: int) -> tf.Tensor:
-    """Adds each unit's signals into its own `count` places: [units, count, width]."""
-    units = signals.shape[0]
+def _sum_within_units(values: tf.Tensor, places: tf.Tensor, count: int) -> tf.Tensor:
+    """Adds each unit's values into its own `count` places: [units, count, width]."""
+    units = values.shape[0]
     slots = places + count * tf.range(units)[:, None]
-    total = tf.math.unsorted_segment_sum(signals, slots, units * count)
+    total = tf.math.unsorted_segment_sum(values, slots, units * count)
     return tf.reshape(total, [units, count, -1])

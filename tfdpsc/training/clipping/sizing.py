@@ -5,6 +5,9 @@ import os
 
 import tensorflow as tf
 
+from tfdpsc.training.clipping.chunks import Chunking
+from tfdpsc.training.clipping.vectorized import BackwardPass
+
 _CACHE_NUMBERS = 1 << 18  # float32 values that one core keeps close at hand
 _CALL_NUMBERS = 1 << 22  # features that are gathered for one call
 _LARGEST_CPU_NUMBERS = 1 << 25
@@ -12,6 +15,14 @@ _GPU_NUMBERS = 1 << 27
 _MOST_UNITS = 2048
 _MOST_LANES = 8  # Past this the lanes wait on Python's global lock.
 _LEAST_LANE_NUMBERS = 1 << 17  # Less work is done before another thread wakes.
+
+
+def chunking(backward: BackwardPass, size: int | None, expected_units: float | None) -> Chunking:
+    """Chooses how to divide batches for this pass. A given `size` is kept."""
+    unit = backward.unit
+    numbers_in_sums = sum(map(_size, unit.variables))
+    size = size or chunk_size(_numbers_per_unit(backward), numbers_in_sums, expected_units)
+    return Chunking(size, chunks_per_call(size, _size(unit.spec.features), expected_units), lanes())
 
 
 def lanes() -> int:
@@ -52,6 +63,28 @@ def chunks_per_call(size: int, features_per_unit: int, expected_units: float | N
         return 1
     wanted = math.ceil(_large_draw(expected_units or 256) / (size * lanes()))
     return max(min(wanted, _CALL_NUMBERS // (size * features_per_unit)), 1)
+
+
+def _numbers_per_unit(backward: BackwardPass) -> int:
+    """Roughly how many numbers one unit's pass holds."""
+    kept = tf.nest.flatten([backward.function.structured_outputs, backward.unit.spec.features])
+    for_repeats = sum(
+        min(_size(use.activations) ** 2, use.variable.shape[0]) // 4
+        for use in backward.uses
+        if use.layout is None
+    )
+    # The activations of a layer without a rule are not among the results, and may be far larger.
+    graph = backward.function.graph
+    from_features = {graph.inputs[0].ref()}
+    for op in graph.get_operations():
+        if any(tensor.ref() in from_features for tensor in op.inputs):
+            from_features.update(tensor.ref() for tensor in op.outputs)
+    largest = max(_size(reference.deref()) for reference in from_features)
+    return max(sum(map(_size, kept)) + for_repeats, largest)
+
+
+def _size(tensor: tf.Tensor) -> int:
+    return tensor.shape.num_elements() or 0
 
 
 def _large_draw(expected_units: float) -> float:

@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from tfdpsc.privacy import tf_privacy
-from tfdpsc.training.clipping.chunks import ChunkedEngine, ChunkResult
+from tfdpsc.training.clipping.chunks import ChunkedEngine, Chunking, ChunkResult
 from tfdpsc.training.clipping.unit_loss import Unit, UnitLoss, is_usable, require_own_draws
 
 _CHUNK_SIZE = 4
@@ -38,7 +38,7 @@ def build(unit: UnitLoss, clip_norm: float | None, chunk_size: int | None) -> Ch
             norms = tf.stack(own_norms)
         return [tf.add_n(terms) for terms in zip(sums, *parts, strict=True)], outputs, norms
 
-    return ChunkedEngine("tfp", unit, size, step, uses_xla=False)
+    return ChunkedEngine("tfp", unit, Chunking(size), step, uses_xla=False)
 
 
 def _clipped_sum(unit: UnitLoss, clip_norm: float | None, size: int) -> Callable[..., Any]:

@@ -1,4 +1,4 @@
-"""What every clipping engine takes and gives."""
+"""The interface of a clipping engine: what it takes, what it gives and what it promises."""
 
 import dataclasses
 from collections.abc import Callable
@@ -45,7 +45,7 @@ class Batch:
 
 @dataclasses.dataclass(frozen=True)
 class ClippedSum:
-    """An engine's answer. All of it is private until noise is added.
+    """A batch's summed gradients, with by-products. All of it is private until noise is added.
 
     Attributes:
         gradients: One dense float32 tensor for each of the model's `trainable_variables`.
@@ -60,10 +60,10 @@ class ClippedSum:
 
 
 class Engine(Protocol):
-    """Sums the units' clipped gradients.
+    """Sums the clipped gradients of a batch's units.
 
-    One more unit, whatever it holds, moves the sum by at most the clip norm. A unit whose
-    features or gradient are not finite adds zero.
+    Guarantee: one more unit, whatever it holds, moves the sum by at most the clip norm in L2. A
+    unit whose features or gradient are not finite adds zero.
     """
 
     name: str

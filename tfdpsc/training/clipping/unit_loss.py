@@ -1,4 +1,9 @@
-"""The loss of one unit, computed with no other unit in sight."""
+"""The loss of one unit, computed with no other unit in sight.
+
+Guarantee: the model and the loss are given one unit's rows and seed, and what the model assigns
+is discarded. So no layer, even one that mixes rows, can carry one unit's data into another's
+gradient, which the analysis of DP-SGD assumes.
+"""
 
 from typing import NamedTuple
 
@@ -22,7 +27,7 @@ class Unit(NamedTuple):
 
 
 def require_own_draws(graph: tf.Graph) -> None:
-    """Refuses a traced step with random numbers that `draws` has not keyed by the unit."""
+    """Refuses a traced step with random numbers that do not come from the unit's seed."""
     if names := operations.foreign_draws(graph):
         raise InputError(
             f"It draws random numbers outside Keras, with {', '.join(names)}. "
@@ -39,22 +44,13 @@ class UnitLoss:
         spec: The shapes and types of a unit.
     """
 
-    def __init__(
-        self,
-        model: keras.Model,
-        loss: Loss,
-        rows: int,
-        target_width: int,
-        feature_shape: tuple[int, ...] | None,
-    ) -> None:
+    def __init__(self, model: keras.Model, loss: Loss, rows: int, target_width: int) -> None:
         if not model.trainable_variables:
             raise InputError(
                 f"The model {model.name!r} has no trainable weights. Build it, or unfreeze a layer."
             )
         inputs = getattr(model, "inputs", None) or []
-        if feature_shape is None and len(inputs) == 1:
-            feature_shape = tuple(inputs[0].shape[1:])
-        if len(inputs) > 1 or feature_shape is None or None in feature_shape:
+        if len(inputs) != 1 or None in inputs[0].shape[1:]:
             raise InputError(
                 f"The model {model.name!r} must have one input of a fixed shape, but has "
                 f"{[tuple(each.shape) for each in inputs]}. Build it on keras.Input(shape)."
@@ -62,13 +58,13 @@ class UnitLoss:
         self.model = model
         self.variables = [variable.value for variable in model.trainable_variables]
         self.spec = Unit(
-            tf.TensorSpec([rows, *feature_shape]),
+            tf.TensorSpec([rows, *inputs[0].shape[1:]]),
             tf.TensorSpec([rows, target_width]),
             tf.TensorSpec([rows]),
             tf.TensorSpec([2], tf.int32),
         )
         self._loss = loss
-        self._input_dtype = inputs[0].dtype if inputs else "float32"
+        self._input_dtype = inputs[0].dtype
         self._seed_states = dropout_seeds.seed_states(model)
 
     def __call__(self, unit: Unit) -> tuple[tf.Tensor, tf.Tensor]:

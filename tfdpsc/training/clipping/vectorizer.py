@@ -1,57 +1,17 @@
-"""TensorFlow's vectoriser, and the graphs on which it would be wrong or mix units.
+"""Tells whether `tf.vectorized_map` would keep units apart in a graph, and compute it rightly.
 
 It lays all units' segments end to end, unchecked. An index past one unit's last segment, which XLA
-lets through, would then write into the next unit's gradient.
+lets through, would then write into the next unit's gradient. Guarantee: a graph passes only if each
+of its segment operations has indices that are known to be in range.
 """
 
-import contextlib
-import logging
-from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.ops.parallel_for import pfor
 
 from tfdpsc.models.keras_internals.operations import nodes_of
 
 _CONFINED = "tfdpsc_confined_segments"
-_STOCK_BATCH_PRODUCT = pfor._pfor_converter_registry["BatchMatMulV2"]
-
-
-def mapped(function: Callable[[Any], Any], chunk: Any) -> Any:
-    converters = pfor._pfor_converter_registry
-    converters["BatchMatMulV2"] = _batch_product
-    try:
-        return tf.vectorized_map(function, chunk, warn=False)
-    finally:
-        converters["BatchMatMulV2"] = _STOCK_BATCH_PRODUCT
-
-
-def _batch_product(node: Any) -> Any:
-    """Multiplies by one shared matrix without broadcasting it.
-
-    For [units, 1, m, k] times [k, n], oneDNN gives wrong values and writes out of bounds.
-    """
-    (left, _, _), (right, is_stacked, _) = node.inputs
-    if is_stacked or right.shape.rank is None or right.shape[:-2].num_elements() != 1:
-        return _STOCK_BATCH_PRODUCT(node)
-    node.expanddim_inputs_for_broadcast()
-    left, right = node.input(0)[0], tf.reshape(right, tf.shape(right)[-2:])
-    left = tf.linalg.matrix_transpose(left) if node.get_attr("adj_x") else left
-    right = tf.transpose(right) if node.get_attr("adj_y") else right
-    return pfor.wrap(tf.tensordot(left, right, 1), True)
-
-
-@contextlib.contextmanager
-def quiet() -> Iterator[None]:
-    """Silences the pages that the vectoriser logs for a failure that a next attempt makes good."""
-    logger = tf.get_logger()
-    level = logger.level
-    logger.setLevel(logging.CRITICAL)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)
 
 
 def densified(gradient: tf.Tensor | tf.IndexedSlices) -> tf.Tensor:
@@ -64,7 +24,7 @@ def densified(gradient: tf.Tensor | tf.IndexedSlices) -> tf.Tensor:
 
 
 def is_faithful_to(graph: tf.Graph) -> bool:
-    """Whether one unit's graph may be vectorised. Otherwise the units run one by one."""
+    """Whether one unit's graph may be vectorized. Otherwise the units run one by one."""
     confined = {op.name for op in graph.get_operations() if _is_confined(op)}
     definition = graph.as_graph_def()
     kept = [node for node in definition.node if node.name not in confined]
@@ -82,7 +42,7 @@ def _is_confined(op: tf.Operation) -> bool:
 
 
 def _is_mishandled(node: Any) -> bool:
-    """It also drops a padding's value, and fails on a loop's own gradient."""
+    """The vectorizer also drops a padding's value, and fails on a loop's own gradient."""
     if node.op == "ZerosLike":
         return node.attr["T"].type == tf.variant.as_datatype_enum
     return node.op == "PadV2" or "Segment" in node.op

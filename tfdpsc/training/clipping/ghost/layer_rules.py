@@ -1,56 +1,49 @@
-"""Runs the layers with large kernels so that their gradients can stay factored.
+"""Ghost clipping's rule for each kind of layer, so that a kernel's gradient can stay factored.
 
-A tapped layer reads its kernel behind `stop_gradient` and notes what went in and what came out.
-Any other use of the same variable, by whatever layer, still reaches the gradient tape and is added
-in full. So are normalisation weights and depthwise kernels, which are small. A layer that is not
-tapped is therefore slower, never wrong.
+A rule reads the kernel behind `stop_gradient`, and reports the activations that went in and the
+products that came out. Any other use of the same variable, by whatever layer, still reaches the
+gradient tape and is added in full. So are normalisation weights and depthwise kernels, which are
+small. A layer without a rule is therefore slower, never wrong.
 """
 
-import dataclasses
+import contextlib
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
 import tensorflow as tf
 from keras import layers
 
-from tfdpsc.models.keras_internals.patching import Replacements
-from tfdpsc.training.clipping import per_example_gradients
+from tfdpsc.models.keras_internals.patching import patched, stock_layers
 from tfdpsc.training.clipping.ghost import rnn
 from tfdpsc.training.clipping.ghost.patches import Window
+from tfdpsc.training.clipping.per_example_gradients import Layout
+from tfdpsc.training.clipping.vectorized import KernelUse
 
 
-@dataclasses.dataclass(frozen=True)
-class Tap:
-    """One use of a kernel by one unit.
-
-    Attributes:
-        variable: The kernel.
-        inputs: [positions, fan in], or for a table the indices [positions].
-        products: What the kernel gave, [positions, fan out].
-        layout: How [fan out, fan in] maps to the kernel. None for a table.
-    """
-
-    variable: keras.Variable
-    inputs: tf.Tensor
-    products: tf.Tensor
-    layout: per_example_gradients.Layout | None
+@contextlib.contextmanager
+def recording(model: keras.Model, tape: tf.GradientTape) -> Iterator[list[KernelUse]]:
+    """Inside, the model's known layers run by their rules, which add to the list that is given."""
+    recorder = _Recorder(model, tape)
+    recurrent = stock_layers(model, (layers.SimpleRNN, layers.LSTM, layers.GRU), "inner_loop")
+    with (
+        patched(stock_layers(model, recorder.rules), recorder.call),
+        patched(recurrent, recorder.inner_loop, "inner_loop"),
+    ):
+        yield recorder.uses
 
 
-class Recorder:
-    """Collects the taps of one forward pass under one tape."""
+class _Recorder:
+    """Collects the uses of kernels in one forward pass under one tape."""
 
     def __init__(self, model: keras.Model, tape: tf.GradientTape) -> None:
-        self.taps: list[Tap] = []
+        self.uses: list[KernelUse] = []
         self._tape = tape
         self._trainable = {id(variable) for variable in model.trainable_variables}
         self._graph = tf.compat.v1.get_default_graph()
-
-    def replacements(self) -> Replacements:
-        """What to run in place of each known class's own arithmetic."""
-        rules: dict[Callable[..., tf.Tensor | None], tuple[type, ...]] = {
+        served: dict[Callable[..., tf.Tensor | None], tuple[type, ...]] = {
             self._dense: (layers.Dense,),
             self._einsum_dense: (layers.EinsumDense,),
             self._embedding: (layers.Embedding,),
@@ -59,23 +52,14 @@ class Recorder:
             self._separable: (layers.SeparableConv1D, layers.SeparableConv2D),
             self._max_pooling: (layers.MaxPooling1D, layers.MaxPooling2D),
         }
-        replacements = {
-            (cls, "call"): self._guarded(rule) for rule, classes in rules.items() for cls in classes
-        }
-        for cls in (layers.SimpleRNN, layers.LSTM, layers.GRU):
-            replacements[cls, "inner_loop"] = lambda *args, **kwargs: self._loop(*args, **kwargs)
-        return replacements
+        self.rules = {cls: rule for rule, classes in served.items() for cls in classes}
 
-    def _guarded(self, rule: Callable[..., tf.Tensor | None]) -> Callable[..., tf.Tensor]:
-        """Runs the layer's own `call` wherever the rule does not apply or declines."""
+    def call(self, layer: keras.Layer, own: Any, inputs: tf.Tensor, **kwargs: Any) -> tf.Tensor:
+        """Runs the layer's rule, or its own `call` where the rule does not apply or declines."""
+        outputs = self.rules[type(layer)](layer, inputs) if self._applies(layer, inputs) else None
+        return own(inputs, **kwargs) if outputs is None else outputs
 
-        def call(layer: keras.Layer, inputs: tf.Tensor, **kwargs: Any) -> tf.Tensor:
-            outputs = rule(layer, inputs) if self._can_tap(layer, inputs) else None
-            return type(layer).call(layer, inputs, **kwargs) if outputs is None else outputs
-
-        return call
-
-    def _can_tap(self, layer: keras.Layer, inputs: tf.Tensor) -> bool:
+    def _applies(self, layer: keras.Layer, inputs: tf.Tensor) -> bool:
         return (
             tf.compat.v1.get_default_graph() is self._graph  # not in a loop or a branch
             and isinstance(inputs, tf.Tensor)
@@ -130,20 +114,21 @@ class Recorder:
         indices = tf.where(indices < 0, indices + table.shape[0], indices)
         indices = tf.clip_by_value(indices, 0, table.shape[0] - 1)
         rows = tf.gather(tf.stop_gradient(tf.convert_to_tensor(table)), indices)
-        self._note(Tap(table, indices, rows, None))
+        self._report(KernelUse(table, indices, rows, None))
         return tf.cast(tf.reshape(rows, [*inputs.shape, -1]), layer.compute_dtype)
 
-    def _loop(
+    def inner_loop(
         self,
         layer: layers.RNN,
+        own: Any,
         sequences: tf.Tensor,
         initial_state: list[tf.Tensor],
         mask: Any,
         training: bool = False,
     ) -> tuple[tf.Tensor, tf.Tensor, list[tf.Tensor]]:
         """A recurrent layer's last output, all its outputs and its last states."""
-        if not (self._can_tap(layer, sequences) and rnn.is_supported(layer)):
-            return type(layer).inner_loop(layer, sequences, initial_state, mask, training)
+        if not (self._applies(layer, sequences) and rnn.is_supported(layer)):
+            return own(sequences, initial_state, mask, training)
         cell, (rows, steps, _) = layer.cell, sequences.shape
         mask = tf.nest.flatten(mask)[0]
         mask = tf.ones([rows, steps], tf.bool) if mask is None else tf.cast(mask, tf.bool)
@@ -164,9 +149,9 @@ class Recorder:
         by_step = [tf.reshape(each, [steps, rows, -1]) for each in (fed, offsets)]
         states = rnn.run(cell, by_step[0], by_step[1], kernel, mask, first)
         before = rnn.preceding(states, first)[..., : cell.units]
-        layout = per_example_gradients.Layout(tuple(kernel.shape[::-1]), (1, 0))
-        self._note(
-            Tap(cell.recurrent_kernel, tf.reshape(before, [-1, cell.units]), offsets, layout)
+        layout = Layout(tuple(kernel.shape[::-1]), (1, 0))
+        self._report(
+            KernelUse(cell.recurrent_kernel, tf.reshape(before, [-1, cell.units]), offsets, layout)
         )
 
         # A masked step repeats the last output, which is zero until a step has run.
@@ -182,9 +167,9 @@ class Recorder:
         if layer.bias is not None:
             # A bias is a kernel on a constant 1. XLA sums it faster as a product.
             outputs += tf.stop_gradient(tf.convert_to_tensor(layer.bias))
-            layout = per_example_gradients.Layout(tuple(layer.bias.shape), (0,))
-            self._note(Tap(layer.bias, tf.ones([outputs.shape[0], 1]), outputs, layout))
-        if layer.activation is keras.activations.tanh:  # XLA vectorises it only over few axes.
+            layout = Layout(tuple(layer.bias.shape), (0,))
+            self._report(KernelUse(layer.bias, tf.ones([outputs.shape[0], 1]), outputs, layout))
+        if layer.activation is keras.activations.tanh:  # XLA vectorizes it only over few axes.
             return tf.reshape(tf.tanh(outputs), shape)
         return layer.activation(tf.reshape(outputs, shape))
 
@@ -204,16 +189,16 @@ class Recorder:
         flat = tf.cast(tf.reshape(inputs, [-1, inputs.shape[-1]]), moved.dtype)
         products = tf.matmul(flat, tf.reshape(moved, [inputs.shape[-1], -1]))
         held = order[len(order) - made :] + order[: len(order) - made]
-        layout = per_example_gradients.Layout(
+        layout = Layout(
             tuple(kernel.shape[axis] for axis in held), tuple(map(held.index, range(len(held))))
         )
-        self._note(Tap(kernel, flat, products, layout))
+        self._report(KernelUse(kernel, flat, products, layout))
         return products
 
-    def _note(self, tap: Tap) -> None:
-        if id(tap.variable) in self._trainable:
-            self._tape.watch(tap.products)
-            self.taps.append(tap)
+    def _report(self, use: KernelUse) -> None:
+        if id(use.variable) in self._trainable:
+            self._tape.watch(use.products)
+            self.uses.append(use)
 
 
 def _window(layer: keras.Layer) -> Window:

@@ -1,4 +1,4 @@
-"""Sliding windows built from slices and fixed gathers, which XLA runs fast and which vectorise.
+"""Sliding windows built from slices and fixed gathers, which XLA runs fast and which vectorize.
 
 All tensors are channels-last: [rows, *space, channels].
 """
@@ -69,7 +69,7 @@ class Window:
         padded = tf.pad(inputs, [(0, 0), *margins, (0, 0)])
         if fill == 0:
             return padded
-        # Not `constant_values`: vectorised, TensorFlow pads with zeros whatever it is given.
+        # Not `constant_values`: vectorized, TensorFlow pads with zeros whatever it is given.
         inside = np.pad(np.ones(inputs.shape[1:-1], bool), margins)
         return tf.where(inside[..., None], padded, tf.cast(fill, inputs.dtype))
 
@@ -90,11 +90,15 @@ def _gathered(values: tf.Tensor, places: np.ndarray) -> tf.Tensor:
     copies = np.full((repeat.max() + 1, values.shape[1]), -1, np.int32)  # Where each place went.
     copies[repeat, places[order]] = order
 
-    def gradient(signals: tf.Tensor) -> tf.Tensor:
-        zero = tf.zeros((), signals.dtype)
+    def gradient(output_gradients: tf.Tensor) -> tf.Tensor:
+        zero = tf.zeros((), output_gradients.dtype)
         return tf.add_n(
             [
-                tf.where(copy[:, None] >= 0, tf.gather(signals, np.maximum(copy, 0), axis=1), zero)
+                tf.where(
+                    copy[:, None] >= 0,
+                    tf.gather(output_gradients, np.maximum(copy, 0), axis=1),
+                    zero,
+                )
                 for copy in copies
             ]
         )

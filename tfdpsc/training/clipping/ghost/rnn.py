@@ -1,4 +1,4 @@
-"""Keras's three recurrent cells, in a loop whose gradient TensorFlow can vectorise over units.
+"""Keras's three recurrent cells, in a loop whose gradient TensorFlow can vectorize over units.
 
 All tensors here have time first: [steps, rows, width].
 """
@@ -58,8 +58,11 @@ def run(
 
         _, (states,) = _loop(forward, first, [first], steps)
 
-        def gradient(signals: tf.Tensor) -> tuple[tf.Tensor, ...]:
-            before, signals = preceding(states, first), tf.convert_to_tensor(signals)
+        def gradient(output_gradients: tf.Tensor) -> tuple[tf.Tensor, ...]:
+            before, output_gradients = (
+                preceding(states, first),
+                tf.convert_to_tensor(output_gradients),
+            )
 
             def backward(done: tf.Tensor, later: tf.Tensor) -> tuple[tf.Tensor, list[tf.Tensor]]:
                 time = steps - 1 - done
@@ -67,7 +70,9 @@ def run(
                 with tf.GradientTape() as tape:
                     tape.watch(sources)
                     after = advance(sources[0], sources[1], sources[2], time)
-                to_state, *to_products = tape.gradient(after, sources, signals[time] + later)
+                to_state, *to_products = tape.gradient(
+                    after, sources, output_gradients[time] + later
+                )
                 return to_state, to_products
 
             to_first, to_products = _loop(backward, tf.zeros_like(first), [fed[0], fed[0]], steps)
@@ -86,7 +91,7 @@ def _loop(
 ) -> tuple[tf.Tensor, list[tf.Tensor]]:
     """Gives the last carried value, and each step's results, which are shaped like `examples`.
 
-    Unlike `tf.scan` it uses no tensor arrays, which XLA cannot compile once they are vectorised.
+    Unlike `tf.scan` it uses no tensor arrays, which XLA cannot compile once they are vectorized.
     """
 
     def body(index: tf.Tensor, carried: tf.Tensor, stacks: list[tf.Tensor]) -> tuple:

@@ -1,13 +1,15 @@
 """Runs a model on made-up rows and watches what happens inside."""
 
 import contextlib
-import functools
-from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
+
+from tfdpsc.models.keras_internals import layers_in
+from tfdpsc.models.keras_internals.layers import own_variables
+from tfdpsc.models.keras_internals.patching import patched
 
 _UNKNOWN_SIDE = 32
 
@@ -31,38 +33,14 @@ def run(model: keras.Layer, inputs: Any, training: bool = False) -> Any:
         return model(inputs, training=training)
 
 
-@contextlib.contextmanager
-def intercepted(operations: Iterable[Any], hook: Callable[..., Any]) -> Iterator[None]:
-    """Sends the operations' calls through `hook(operation, its own call, *args, **kwargs)`."""
-    before = [(operation, vars(operation).get("call")) for operation in operations]
-    for operation, _ in before:
-        vars(operation)["call"] = functools.partial(hook, operation, operation.call)
-    try:
-        yield
-    finally:
-        for operation, call in reversed(before):
-            del vars(operation)["call"]
-            if call is not None:
-                vars(operation)["call"] = call
-
-
 def any_ids_allowed(model: keras.Layer) -> contextlib.AbstractContextManager[None]:
     """Inside, every Embedding layer wraps its ids around into its own range."""
 
     def wrap(layer: Any, call: Any, /, inputs: Any) -> Any:
         return call(tf.cast(inputs, tf.int64) % layer.input_dim)
 
-    tables = [layer for layer in model._flatten_layers() if type(layer) is keras.layers.Embedding]
-    return intercepted(tables, wrap)
-
-
-def operations_in(model: keras.Layer) -> list[Any]:
-    """Lists every layer and `keras.ops` operation at any depth, once, the model included."""
-    found = {}
-    for layer in model._flatten_layers():
-        found[id(layer)] = layer
-        found.update({id(operation): operation for operation in getattr(layer, "_operations", ())})
-    return list(found.values())
+    tables = [layer for layer in layers_in(model) if type(layer) is keras.layers.Embedding]
+    return patched(tables, wrap)
 
 
 def calls_made(model: keras.Layer, inputs: Any) -> list[tuple[Any, Any, Any]]:
@@ -74,7 +52,7 @@ def calls_made(model: keras.Layer, inputs: Any) -> list[tuple[Any, Any, Any]]:
         calls.append((layer, args[0] if args else None, output))
         return output
 
-    with intercepted(model._flatten_layers(), record):
+    with patched(layers_in(model), record):
         run(model, inputs)
     return calls
 
@@ -83,9 +61,7 @@ def has_kernel(layer: Any) -> bool:
     """Whether the layer itself holds a matrix or a filter, trained or frozen."""
     if not isinstance(layer, keras.Layer):
         return False
-    return any(
-        len(v.shape) > 1 for v in layer._trainable_variables + layer._non_trainable_variables
-    )
+    return any(len(variable.shape) > 1 for variable in own_variables(layer))
 
 
 def agree(actual: Any, expected: Any, tolerance: float = 1e-3) -> bool:
