@@ -39,7 +39,7 @@ class Scorer(Component):
             randomness = Randomness(seed_for(self.insecure_seed, "rows"))
             records = records.take(splits.one_row_per_unit(records, randomness))
         assert records.labels is not None
-        found = selector.score(input_blocks(records, selector.schema), methods)
+        found = selector.score(input_blocks(records, selector.schema, to_decide=True), methods)
         np.savez(
             job.folders["scores"] / "scores.npz",
             labels=selector.schema.label_indices(records.labels),

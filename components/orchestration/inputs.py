@@ -35,7 +35,8 @@ class GivenData:
     dataset: Dataset
 
     def fingerprint(self) -> str:
-        declared = json.dumps(self.dataset.declared.to_json(), sort_keys=True)
+        stated = self.dataset.stated or self.dataset.declared
+        declared = json.dumps(stated.to_json(), sort_keys=True)
         rows = records_fingerprint(self.dataset.train)
         return hashlib.sha256((declared + rows).encode()).hexdigest()
 

@@ -120,6 +120,18 @@ class CellArray:
         """Marks the cells that are this text."""
         return _mask(pc.equal(self.texts(), pa.scalar(text, TEXT)))
 
+    def is_code(self) -> np.ndarray:
+        """Marks the cells that match `cells.CODE`."""
+        if self.is_typed:
+            return np.zeros(len(self), bool)
+        return matches(self.arrow(), f"^(?:{cells.CODE})$")
+
+    def padded(self, count: int) -> "CellArray":
+        """Returns the column with `count` empty cells after it."""
+        empty = pa.scalar(None if self.is_typed else "", self._values.type)
+        chunks = [*self._values.chunks, pa.repeat(empty, count)]
+        return CellArray(pa.chunked_array(chunks), self._mapped)
+
     def keys(self) -> np.ndarray:
         """Returns each cell's `cells.key_of`, in an object array."""
         return self.each(cells.key_of)

@@ -19,6 +19,9 @@ SPACES = "[\\x00\t-\r \u00a0\u2000-\u200b\u202f\u3000\ufeff]+"
 WHOLE_NUMBER = r"^([+-]?[0-9]+)\.0*$"
 NUMBER = r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)(e[+-]?[0-9]+)?|[+-]?inf(inity)?"  # In either case.
 ISO_DATE = r"([0-9]{4})-([0-9]{2})-([0-9]{2})(?:[Tt ]([0-9]{2}):([0-9]{2}).*)?"
+# Like the postcode 02134 or the diagnosis V57: a sign that the numbers beside it are codes too.
+CODE = r"0[0-9]+|[A-Za-z]{1,3}-?[0-9][0-9A-Za-z.]*"
+LEAST_SHARE_OF_CODES = 0.01
 # "None" is absent on purpose: it is often a real answer.
 MISSING = (
     *("", "?", "na", "n/a", "n.a.", "nan", "nat", "null", "<na>", "\\n", ".", "-", "--", "–", "—"),

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from tfdpsc.data.cell_array import CellArray
 from tfdpsc.errors import InputError, require_choice, require_count
 
 TYPES = ("number", "category", "date")
@@ -72,13 +71,6 @@ class Column:
     def from_json(cls, content: Mapping[str, Any]) -> "Column":
         """Reads what `to_json` returned."""
         return cls(**with_tuples(content))
-
-    def raw_values(self, column: CellArray) -> np.ndarray:
-        """Returns cells as the served tensor takes them."""
-        if self.type != "number":
-            return np.asarray(column)
-        with np.errstate(over="ignore"):
-            return column.numbers().astype(np.float32)
 
 
 def with_tuples(content: Mapping[str, Any]) -> dict[str, Any]:

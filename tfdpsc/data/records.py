@@ -13,6 +13,7 @@ from tfdpsc.data import arrow_streams, memmap
 from tfdpsc.data.cell_array import CellArray
 from tfdpsc.data.columns import Column
 from tfdpsc.data.schema import KINDS, check_classes, fields_from_json, fields_to_json
+from tfdpsc.data.spelling import Spelling
 from tfdpsc.errors import InputError, require_choice
 
 _TEXT_FIELDS = ("labels", "groups", "names")
@@ -73,7 +74,8 @@ class Declared:
     """What is public before any budget is spent. The fields are those of `Schema`.
 
     `classes` is None when they must be discovered, and `columns` holds as much of each column as
-    a schema file declares. `indexed_labels` says that labels are integers meaning 0 … K−1.
+    the user or a typed file declares. `indexed_labels` says that labels are integers meaning
+    0 … K−1.
     """
 
     kind: str
@@ -84,6 +86,7 @@ class Declared:
     label: str | None = None
     file_columns: tuple[str, ...] = ()
     indexed_labels: bool = False
+    spelling: Spelling | None = None
 
     def __post_init__(self) -> None:
         require_choice("The kind of data", self.kind, KINDS)
@@ -113,6 +116,8 @@ class Dataset:
         left_out: How many units of the training data have no label and no row in `train`. They
             count in N all the same, or N would tell whether one label is blank.
         test_left_out: The same for `test`.
+        stated: `declared` without what the data says of itself, if that differs. Cache keys hash
+            this, so that learning more from the same data never trains a finished run again.
     """
 
     train: Records
@@ -121,6 +126,7 @@ class Dataset:
     public_facts: tuple[str, ...]
     left_out: int = 0
     test_left_out: int = 0
+    stated: Declared | None = None
 
 
 def save_records(records: Records, rows: np.ndarray, folder: Path) -> None:

@@ -7,14 +7,17 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import numpy as np
 
 from tfdpsc.data import cells, memmap
+from tfdpsc.data.cell_array import CellArray
 from tfdpsc.data.columns import Column, with_tuples
+from tfdpsc.data.spelling import UNREADABLE, Spelling
 from tfdpsc.errors import InputError, require_choice
 
 if TYPE_CHECKING:
     from tfdpsc.data.records import Records
 
 KINDS = ("array", "image", "table")
-FORMAT_VERSION = 1
+# Version 2 added `spelling`. A schema without one is still written as version 1.
+FORMAT_VERSION = 2
 
 ModelInputs = np.ndarray | dict[str, np.ndarray]
 
@@ -31,6 +34,7 @@ class Schema:
         columns: A table's input columns.
         label: The name of the label column or feature, where the data has names.
         file_columns: All columns of the training file in order, to read files with no header.
+        spelling: How the training file wrote its cells. None for data that is no table.
     """
 
     kind: str
@@ -40,6 +44,7 @@ class Schema:
     columns: tuple[Column, ...] = ()
     label: str | None = None
     file_columns: tuple[str, ...] = ()
+    spelling: Spelling | None = None
 
     def __post_init__(self) -> None:
         require_choice("The kind of data", self.kind, KINDS)
@@ -63,17 +68,27 @@ class Schema:
         """Returns int64 class indices, −1 for a label outside the classes."""
         return class_indices(self.classes, labels)
 
-    def model_inputs(self, records: "Records") -> ModelInputs:
+    def model_inputs(self, records: "Records", to_decide: bool = False) -> ModelInputs:
         """Returns raw inputs: one float32 array, or an array per column by tensor name.
 
-        uint8 values are not divided by 255. String columns are object arrays of `str`.
+        uint8 values are not divided by 255. String columns are object arrays of `str`. A cell that
+        is no number is missing for training; `to_decide`, it is marked so that its row is rejected.
         """
         x = records.x
         if isinstance(x, dict):
-            return {c.tensor_name: c.raw_values(x[c.name]) for c in self.columns}
+            return {c.tensor_name: self._served(c, x[c.name], to_decide) for c in self.columns}
         values = np.array(x, dtype=np.float32).reshape(len(x), *self.input_shape)
         memmap.release(x)
         return values
+
+    def _served(self, column: Column, found: CellArray, to_decide: bool) -> np.ndarray:
+        if column.type != "number":
+            return np.asarray(found)
+        numbers = found.numbers() if self.spelling is None else self.spelling.numbers(found)
+        if to_decide and self.spelling is not None:
+            numbers[np.isnan(numbers) & ~found.is_missing()] = UNREADABLE
+        with np.errstate(over="ignore"):
+            return numbers.astype(np.float32)
 
     def synthetic_inputs(self, rows: int, seed: int = 0) -> ModelInputs:
         """Returns random inputs in the form of `model_inputs`, made from the schema alone."""
@@ -120,10 +135,12 @@ def class_indices(classes: Sequence[str], labels: Sequence[str] | np.ndarray) ->
 
 def fields_to_json(description: Any) -> dict[str, Any]:
     """Writes a `Schema` or a `Declared` as a JSON object."""
-    fields = dataclasses.asdict(description).items()
+    fields = dataclasses.asdict(description)
+    if spelling := fields.pop("spelling"):
+        fields["spelling"] = {**spelling, "as_written": list(spelling["as_written"])}
     return {
-        "format_version": FORMAT_VERSION,
-        **{name: list(value) if isinstance(value, tuple) else value for name, value in fields},
+        "format_version": FORMAT_VERSION if spelling else 1,
+        **{name: list(v) if isinstance(v, tuple) else v for name, v in fields.items()},
         "columns": [column.to_json() for column in description.columns],
     }
 
@@ -133,7 +150,8 @@ def fields_from_json(content: Mapping[str, Any]) -> dict[str, Any]:
     if content.get("format_version", FORMAT_VERSION) > FORMAT_VERSION:
         raise InputError("This schema was written by a newer tfdpsc. Upgrade tfdpsc.")
     columns = tuple(Column.from_json(column) for column in content.get("columns", ()))
-    return {**with_tuples(content), "columns": columns}
+    spelling = Spelling(**with_tuples(content["spelling"])) if content.get("spelling") else None
+    return {**with_tuples(content), "columns": columns, "spelling": spelling}
 
 
 def _synthetic_column(column: Column, rows: int, generator: np.random.Generator) -> np.ndarray:

@@ -1,13 +1,12 @@
 """Units of privacy, and splits in which no unit affects where another one goes."""
 
-import collections
 import hashlib
 import json
 from collections.abc import Iterator
 
 import numpy as np
 
-from tfdpsc.data import memmap
+from tfdpsc.data import cell_array, memmap
 from tfdpsc.data.records import Records
 from tfdpsc.privacy import partition
 from tfdpsc.privacy.randomness import Randomness
@@ -29,7 +28,7 @@ def with_blank_units(records: Records, count: int) -> Records:
 
     x = records.x
     if isinstance(x, dict):
-        x = {name: np.concatenate([column, blanks]) for name, column in x.items()}
+        x = {name: column.padded(count) for name, column in x.items()}
     else:
         x = np.concatenate([x, np.zeros((count, *x.shape[1:]), x.dtype)])
     # No person's name starts with a space.
@@ -70,17 +69,33 @@ def _identities(records: Records) -> Iterator[bytes]:
         yield from (b"person" + json.dumps(person).encode() for person in records.groups)
         return
     labels = [""] * len(records) if records.labels is None else records.labels
-    occurrences: collections.Counter[bytes] = collections.Counter()
-    for content, label in zip(_contents(records), labels, strict=True):
-        digest = hashlib.sha256(json.dumps(label).encode() + content).digest()
-        occurrences[digest] += 1
-        yield b"row" + digest + occurrences[digest].to_bytes(8, "little")
+    prefixes = {label: json.dumps(label).encode() for label in set(labels)}
+    rows = zip(_contents(records), labels, strict=True)
+    digests = np.fromiter(
+        (hashlib.sha256(prefixes[label] + content).digest() for content, label in rows),
+        "V32",
+        len(records),
+    )
+    identities = np.empty(len(digests), [("kind", "S3"), ("digest", "V32"), ("occurrence", "<u8")])
+    identities["kind"], identities["digest"] = b"row", digests
+    identities["occurrence"] = _occurrences(digests)
+    for block in memmap.blocks_of(identities.view(f"V{identities.itemsize}")):
+        yield from block.tolist()
+
+
+def _occurrences(digests: np.ndarray) -> np.ndarray:
+    """Numbers each digest from 1 among those that equal it."""
+    order = np.argsort(digests.view("S32"), kind="stable")
+    ordered, places = digests[order], np.arange(len(digests))
+    is_first = np.concatenate([[True], ordered[1:] != ordered[:-1]])[: len(digests)]
+    numbers = np.empty_like(places)
+    numbers[order] = places + 1 - np.maximum.accumulate(np.where(is_first, places, 0))
+    return numbers
 
 
 def _contents(records: Records) -> Iterator[bytes]:
     if isinstance(records.x, dict):
-        columns = [records.x[name] for name in sorted(records.x)]
-        yield from (json.dumps(row).encode() for row in zip(*columns, strict=True))
+        yield from cell_array.json_rows([records.x[name] for name in sorted(records.x)])
     else:
         for block in memmap.blocks_of(records.x):
             yield from (row.tobytes() for row in block)

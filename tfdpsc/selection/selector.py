@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from tfdpsc.data.schema import ModelInputs, Schema
 from tfdpsc.models.input_spec import frozen_fingerprint, input_spec, made_finite, valid_ids
+from tfdpsc.models.layers import cell_parsing
 from tfdpsc.selection.methods import sctd
 from tfdpsc.selection.methods.base import Method
 from tfdpsc.selection.methods.trained_model import Member, ModelOutputs
@@ -92,6 +93,9 @@ class Selector:
 
     def _outputs(self, inputs: Any) -> tuple[list[ModelOutputs], tf.Tensor]:
         inputs, is_valid = made_finite(inputs)
+        if self.schema.spelling is not None:
+            inputs, is_readable = cell_parsing.plain_inputs(inputs, self.schema)
+            is_valid &= is_readable
         features: dict[str, tf.Tensor] = {}
         for key, member in zip(self._feature_keys, self.members, strict=True):
             if key not in features:

@@ -9,7 +9,7 @@ import numpy as np
 
 from tfdpsc import files
 from tfdpsc.data.records import Records
-from tfdpsc.data.schema import ModelInputs, Schema
+from tfdpsc.data.schema import FORMAT_VERSION, ModelInputs, Schema
 from tfdpsc.serving import signatures
 from tfdpsc.serving.export import versions
 from tfdpsc.serving.session import Session
@@ -44,7 +44,7 @@ def answer_all(
     decide: Callable[[ModelInputs], Mapping[str, Any]], records: Records, schema: Schema
 ) -> Predictions:
     """Runs a serving function over the records, block by block."""
-    blocks = [decide(inputs) for inputs in input_blocks(records, schema)]
+    blocks = [decide(inputs) for inputs in input_blocks(records, schema, to_decide=True)]
     blocks = blocks or [decide(schema.synthetic_inputs(1))]
     joined = {name: np.concatenate([b[name] for b in blocks])[: len(records)] for name in blocks[0]}
     joined["label"] = np.array([name.decode() for name in joined["label"]], dtype=object)
@@ -61,7 +61,9 @@ class PushedModel:
 
     def __init__(self, base: Path, version: int | None = None) -> None:
         self.folder = versions.require_versions(base, version)[-1]
-        self.schema = Schema.from_json(files.read_json(self.folder / signatures.SCHEMA_PATH))
+        self.schema = Schema.from_json(
+            files.read_json(self.folder / signatures.SCHEMA_PATH, FORMAT_VERSION)
+        )
         self.privacy = versions.privacy_of(self.folder)
         self._session = Session(self.folder)
 

@@ -21,11 +21,13 @@ IN_MEMORY_BYTES = min(3 << 30, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE
 _BLOCK_VALUES = 1 << 18
 
 
-def input_blocks(records: Records, schema: Schema) -> Iterator[ModelInputs]:
-    """Yields the records as raw model inputs, a few hundred at a time."""
+def input_blocks(
+    records: Records, schema: Schema, to_decide: bool = False
+) -> Iterator[ModelInputs]:
+    """Yields the records as `Schema.model_inputs` gives them, a few hundred at a time."""
     size = min(4096, max(16, _BLOCK_VALUES // math.prod(schema.input_shape)))
     for start in range(0, len(records), size):
-        yield schema.model_inputs(records.take(slice(start, start + size)))
+        yield schema.model_inputs(records.take(slice(start, start + size)), to_decide)
 
 
 class FeatureFile:

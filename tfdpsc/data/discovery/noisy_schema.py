@@ -11,6 +11,7 @@ import math
 import numpy as np
 
 from tfdpsc.data import cells, splits
+from tfdpsc.data.cell_array import CellArray
 from tfdpsc.data.columns import Column
 from tfdpsc.data.discovery import quantiles
 from tfdpsc.data.records import Declared, Records
@@ -130,23 +131,21 @@ def _classes(
 
 
 def _column(
-    column: Column, texts: np.ndarray, budget: GaussianBudget, share: float, units: float
+    column: Column, texts: CellArray, budget: GaussianBudget, share: float, units: float
 ) -> Column:
-    keys = cells.each(cells.key_of, texts)
     if column.type == "category":
-        return _category(column, keys, units, budget, share)
-    values = {
-        "number": cells.each(cells.number_of, texts, np.float64),
-        "date": cells.each(cells.day_of, texts, np.float64),
-    }
-    is_text = np.isnan(values["number"]) & np.isnan(values["date"]) & (keys != "")
+        return _category(column, texts.keys(), units, budget, share)
+    is_missing, is_code = texts.is_missing(), texts.is_code() & (column.type is None)
+    values = {"number": np.where(is_code, np.nan, texts.numbers()), "date": texts.days()}
+    is_text = np.isnan(values["number"]) & np.isnan(values["date"]) & ~is_missing & ~is_code
     values = {kind: np.sort(found[~np.isnan(found)]) for kind, found in values.items()}
     edges = {"number": quantiles.MAGNITUDE_EDGES, "date": quantiles.DATE_EDGES}
-    # A cell is a number, a date, text or missing, so these counts are one histogram.
+    # A cell is a number, a date, a code, text or missing, so these counts are one histogram.
     counts = [quantiles.bin_counts(values[kind], edges[kind]) for kind in edges]
     first, rest = share * _FIRST_LOOK, share * (1 - _FIRST_LOOK)
-    noisy = budget.noisy(np.concatenate([*counts, [is_text.sum(), (keys == "").sum()]]), first)
-    numbers, dates, (text, missing) = np.split(noisy, [len(counts[0]), len(noisy) - 2])
+    kinds = [is_code.sum(), is_text.sum(), is_missing.sum()]
+    noisy = budget.noisy(np.concatenate([*counts, kinds]), first)
+    numbers, dates, (codes, text, missing) = np.split(noisy, [len(counts[0]), len(noisy) - 3])
     stddev = budget.stddev(first)
     bins = {
         "number": quantiles.full_bins(edges["number"], numbers, stddev),
@@ -157,9 +156,10 @@ def _column(
     # Thinly spread numbers fill no bin, but show as rows that are neither text nor missing.
     others = units - text - missing - 2 * stddev - 3 * math.sqrt(units)
     # So do unlabelled units, which N counts. The bins' noisy total leaves those out.
-    evidence = mass[kind] or min(others, noisy[:-2].sum() + 2 * stddev * math.sqrt(len(noisy)))
-    if column.type is None and text >= evidence:
-        return _category(column, keys, units - missing, budget, rest)
+    evidence = mass[kind] or min(others, noisy[:-3].sum() + 2 * stddev * math.sqrt(len(noisy)))
+    has_codes = codes > cells.LEAST_SHARE_OF_CODES * units + 4 * stddev
+    if column.type is None and (text >= evidence or has_codes):
+        return _category(column, texts.keys(), units - missing, budget, rest)
     if not bins[kind]:
         fixed = _KNOTS_OF_UNKNOWN_SCALE if kind == "number" else tuple(edges[kind][4:16:2].tolist())
         return dataclasses.replace(column, type=kind, knots=fixed)

@@ -16,7 +16,7 @@ from tfdpsc.data import arrow_streams, cell_array, cells
 from tfdpsc.data.cell_array import CellArray, matches
 from tfdpsc.data.columns import Column
 from tfdpsc.data.tables.headers import Table
-from tfdpsc.data.tables.notation import Conventions, Notation, plain_where_clear
+from tfdpsc.data.tables.notation import Conventions, Notation, evidence_of, plain_where_clear
 from tfdpsc.errors import InputError
 
 _LOG = logging.getLogger(__name__)
@@ -38,7 +38,7 @@ def read_inputs(
     """
     own = {c.name: table.require(c.name, "Add it; its cells may be empty.") for c in columns}
     parsed = (table.column(own[c.name]) for c in columns if c.type != "category")
-    conventions = Conventions.of(parsed, notation, table.raw.separator)
+    conventions = Conventions(notation, evidence_of(parsed), table.raw.separator)
     x: dict[str, CellArray] = {}
 
     def new_arrays() -> Iterator[pa.Array]:

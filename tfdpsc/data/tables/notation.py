@@ -1,8 +1,9 @@
 """Chooses a file's decimal mark and date order, and rewrites its numbers and dates by them.
 
 Most cells have one reading. The others (1,234 and 01/02/2024) follow the user's option or the
-unanimous evidence of the file, and are refused otherwise. So one more record can make a file
-ambiguous, but cannot change how an accepted file's other records are read.
+unanimous evidence of the file, and are refused otherwise. So one more record can make a training
+file ambiguous, but cannot change how an accepted file's other records are read. A later file that
+has no evidence follows the training file.
 """
 
 import dataclasses
@@ -14,6 +15,7 @@ import pyarrow as pa
 
 from tfdpsc.data import cell_array
 from tfdpsc.data.cell_array import CellArray, matches
+from tfdpsc.data.spelling import Spelling
 from tfdpsc.data.tables import numbers_and_dates
 from tfdpsc.data.tables.numbers_and_dates import DATE_ORDERS, DECIMALS, NUMBERS, date_readings
 from tfdpsc.errors import InputError, require_choice
@@ -21,6 +23,8 @@ from tfdpsc.errors import InputError, require_choice
 # The usual cells, which are plain under any convention: whole numbers, and decimals that cannot be
 # groups of thousands.
 _PLAIN = r"^-?(?:\d*|\d+\.(?:\d\d?|\d{4,})|(?:0|\d{4,})\.\d{3})$"
+_TYPED_FRACTION = "a typed number has a fraction"
+_REPEATED_MDY = "a column has two dates that can only be month first"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,32 +57,38 @@ class Conventions:
 
     Attributes:
         given: The user's options.
-        seen: The decimal marks and date orders that some cell can only be read by.
+        seen: The decimal marks and date orders that some cell can only be read by; and, as
+            `_TYPED_FRACTION` and `_REPEATED_MDY`, two weaker and stronger signs.
         separator: The separator, if the file is text.
+        remembered: What the training file showed, if this is a later one.
+        first_short_year: The earliest year that two digits can mean.
     """
 
     given: Notation
     seen: frozenset[str]
     separator: str | None
+    remembered: Spelling = dataclasses.field(default_factory=Spelling)
+    first_short_year: int = numbers_and_dates.FIRST_SHORT_YEAR
 
-    @classmethod
-    def of(
-        cls, columns: Iterable[CellArray], given: Notation, separator: str | None
-    ) -> "Conventions":
-        """Gathers the evidence of all the columns that may hold numbers or dates."""
-        return cls(given, frozenset().union(*map(_evidence, columns)), separator)
-
-    def decimal(self, mark: str) -> str | None:
+    def decimal(self, mark: str = ",") -> str | None:
         """Returns the decimal mark by which to read 1.234 or 1,234, given its `mark`."""
-        seen = self.seen & set(DECIMALS)
+        remembered = self.remembered.decimal
+        fallback = remembered or ("point" if _TYPED_FRACTION in self.seen else None)
+        seen = self.seen & set(DECIMALS) or frozenset(filter(None, [fallback]))
         # Outside semicolon files a point is decimal by default, so evidence may only cast doubt.
-        if mark == "." and self.separator != ";":
+        if mark == "." and (self.separator == "," if remembered else self.separator != ";"):
             seen |= {"point"}
         return self.given.decimal or _only(seen)
 
-    def date_order(self) -> str | None:
-        """Returns the order in which to read 01/02/2024."""
-        return self.given.date_order or _only(self.seen & set(DATE_ORDERS))
+    def date_order(self, mark: str = "/") -> str | None:
+        """Returns the order in which to read 01/02/2024 or 01.02.2024, given its `mark`."""
+        remembered = self.remembered.date_order
+        seen = self.seen & set(DATE_ORDERS) or frozenset(filter(None, [remembered]))
+        # Among dots the day comes first by default. One record may cast doubt on that, and it takes
+        # two to overturn it, so no two files that differ by one record are read in opposite ways.
+        if mark == "." and not remembered and _REPEATED_MDY not in self.seen:
+            seen |= {"dmy"}
+        return self.given.date_order or _only(seen)
 
     def plain(self, column: CellArray, place: Callable[[int], str]) -> CellArray:
         """Returns the column with plain numbers and dates; the same object if it has no others.
@@ -86,14 +96,14 @@ class Conventions:
         Raises:
             InputError: A cell is ambiguous. The message names it by `place(row)`.
         """
-        plain, is_unread = self._rewritten(column)
+        plain, is_unread = self.rewritten(column)
         if is_unread.any():
             row = int(is_unread.argmax())
             raise InputError(f"{place(row)}: {_cure(column[row : row + 1])}")
         return plain
 
-    def _rewritten(self, column: CellArray) -> tuple[CellArray, np.ndarray]:
-        """Also marks the ambiguous cells, which stay as they are."""
+    def rewritten(self, column: CellArray) -> tuple[CellArray, np.ndarray]:
+        """Like `plain`, but leaves the ambiguous cells as they are, and marks them."""
         is_unread = np.zeros(len(column), bool)
         if column.is_typed or not (rows := ~matches(column.arrow(), _PLAIN)).any():
             return column, is_unread
@@ -128,16 +138,21 @@ class Conventions:
 
     def _date(self, cell: str) -> str | None:
         """Returns a plain date, "" for other text, and None for a date that cannot be read."""
-        found = date_readings(cell)
+        found = date_readings(cell, self.first_short_year)
         dates = set(found.values())
         if len(dates) > 1 or (self.given.date_order and found.keys() & set(DATE_ORDERS)):
-            return found.get(self.date_order() or "")
+            return found.get(self.date_order("." if "." in cell[:3] else "/") or "")
         return dates.pop() if dates else ""
 
 
 def plain_where_clear(column: CellArray) -> CellArray:
     """Rewrites the cells that have exactly one reading, and leaves the others."""
-    return Conventions(Notation(), frozenset(), ";")._rewritten(column)[0]
+    return Conventions(Notation(), frozenset(), ";").rewritten(column)[0]
+
+
+def evidence_of(columns: Iterable[CellArray]) -> frozenset[str]:
+    """Returns `Conventions.seen`, from all the columns that may hold numbers or dates."""
+    return frozenset().union(*map(_evidence, columns))
 
 
 def _only(choices: frozenset[str]) -> str | None:
@@ -156,17 +171,19 @@ def _normalized(texts: pa.Array) -> pa.Array:
 def _evidence(column: CellArray) -> set[str]:
     if column.is_typed:
         numbers = column.numbers()
-        return {"point"} if (np.floor(numbers) < numbers).any() else set()
+        return {_TYPED_FRACTION} if (np.floor(numbers) < numbers).any() else set()
     is_plain = matches(column.arrow(), _PLAIN)
     seen = {"point"} if (is_plain & matches(column.arrow(), r"\.")).any() else set()
     if is_plain.all():
         return seen
-    texts = _normalized(column[~is_plain].arrow().unique())
+    texts = _normalized(column[~is_plain].arrow())
     point, comma = (matches(texts, NUMBERS[decimal]) for decimal in DECIMALS)
     seen |= {"point"} if (point & ~comma).any() else set()
     seen |= {"comma"} if (comma & ~point).any() else set()
-    dates = texts.filter(matches(texts, numbers_and_dates.MAYBE_DATE)).to_pylist()
-    return seen.union(*(found for found in map(date_readings, dates) if len(found) == 1))
+    dates = CellArray(texts)[matches(texts, numbers_and_dates.MAYBE_DATE)]
+    orders = dates.each(lambda cell: " ".join(date_readings(cell)))
+    seen |= {order for order in DATE_ORDERS if (orders == order).any()}
+    return seen | ({_REPEATED_MDY} if (orders == "mdy").sum() > 1 else set())
 
 
 def _cure(cell: CellArray) -> str:

@@ -46,13 +46,12 @@ NUMBER_REWRITES = {
 
 # Formats for `strptime`, by the order that they show. "any" fits both orders.
 DATE_FORMATS = {
-    "any": (
-        *("%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%d.%m.%Y", "%d.%m.%y"),
-        *("%d %b %Y", "%d %b %y", "%b %d %Y"),
-    ),
-    "dmy": ("%d/%m/%Y", "%d-%m-%Y", "%d/%m/%y"),
-    "mdy": ("%m/%d/%Y", "%m-%d-%Y", "%m/%d/%y"),
+    "any": ("%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%d %b %Y", "%d %b %y", "%b %d %Y"),
+    "dmy": ("%d/%m/%Y", "%d-%m-%Y", "%d.%m.%Y", "%d/%m/%y", "%d.%m.%y"),
+    "mdy": ("%m/%d/%Y", "%m-%d-%Y", "%m.%d.%Y", "%m/%d/%y", "%m.%d.%y"),
 }
+# A year of two digits is one of the hundred from this, as in Excel. That keeps births in the past.
+FIRST_SHORT_YEAR = 1930
 MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 # The replacements that bring a day in lower case, with a named month, to one of those formats.
 MONTH_REWRITES = (
@@ -86,7 +85,7 @@ def plain_numbers(texts: pa.Array, rows: np.ndarray, decimal: str) -> pa.Array:
     return cell_array.replaced(texts, rows, numbers)
 
 
-def date_readings(cell: str) -> dict[str, str]:
+def date_readings(cell: str, first_short_year: int = FIRST_SHORT_YEAR) -> dict[str, str]:
     """Returns a cell's plain date under each order that can read it; nothing for other text."""
     timed = re.match(TIMED, cell.lower(), re.A)
     assert timed is not None
@@ -95,20 +94,23 @@ def date_readings(cell: str) -> dict[str, str]:
     if hour > 23 or minute > 59:
         return {}
     clock = f" {hour:02}:{minute:02}" if hour or minute else ""
-    return {order: date + clock for order, date in _days(day).items()}
+    return {order: date + clock for order, date in _days(day, first_short_year).items()}
 
 
 @functools.lru_cache(maxsize=1 << 16)
-def _days(text: str) -> dict[str, str]:
+def _days(text: str, first_short_year: int) -> dict[str, str]:
     for pattern, replacement in MONTH_REWRITES:
         text = re.sub(pattern, replacement, text)
     found = {}
     for order, date_format, shape in _SHAPES:
         if shape.fullmatch(text):
             try:
-                found[order] = datetime.datetime.strptime(text, date_format).date().isoformat()
+                date = datetime.datetime.strptime(text, date_format).date()
             except ValueError:
                 continue
+            if "%y" in date_format:
+                date = date.replace(first_short_year + (date.year - first_short_year) % 100)
+            found[order] = date.isoformat()
     return found
 
 

@@ -11,8 +11,7 @@ import tensorflow as tf
 from tfdpsc.data import cells
 from tfdpsc.data.columns import Column
 from tfdpsc.data.schema import Schema
-
-_NO_DATE = "0000-00-00"
+from tfdpsc.models.layers import cell_parsing
 
 
 def table_inputs(schema: Schema) -> dict[str, keras.KerasTensor]:
@@ -54,9 +53,9 @@ class TableEncoder(keras.layers.Layer):
             if column.type == "number":
                 features.append(_ramps(tf.cast(values, tf.float32), column))
             elif column.type == "date":
-                features.append(_ramps(_days(_tidy(values)), column))
+                features.append(_ramps(cell_parsing.days(cell_parsing.tidy(values)), column))
             else:
-                features.append(_one_hot(_tidy(values), column))
+                features.append(_one_hot(cell_parsing.tidy(values), column))
         return tf.ensure_shape(tf.concat(features, axis=1), [None, self.width])
 
     def compute_output_spec(self, inputs: Mapping[str, Any]) -> keras.KerasTensor:
@@ -84,18 +83,8 @@ def _ramps(values: tf.Tensor, column: Column) -> tf.Tensor:
     return tf.concat([tf.where(is_missing, 0.0, ramps), tf.cast(is_missing, tf.float32)], axis=1)
 
 
-def _tidy(texts: tf.Tensor) -> tf.Tensor:
-    valid = tf.strings.unicode_transcode(texts, "UTF-8", "UTF-8", errors="replace")
-    return tf.strings.strip(tf.strings.regex_replace(valid, cells.SPACES, " "))
-
-
-def _keys(texts: tf.Tensor) -> tf.Tensor:
-    lower = tf.strings.lower(texts, encoding="utf-8")
-    return tf.strings.regex_replace(lower, cells.WHOLE_NUMBER, r"\1")
-
-
 def _one_hot(texts: tf.Tensor, column: Column) -> tf.Tensor:
-    keys = _keys(texts)
+    keys = cell_parsing.keys(texts)
     is_missing = tf.reduce_any(keys[:, None] == tf.constant(cells.MISSING), axis=1, keepdims=True)
     known = [cells.key_of(category) for category in column.categories or ()]
     matches = keys[:, None] == tf.constant(known, tf.string)
@@ -107,27 +96,3 @@ def _one_hot(texts: tf.Tensor, column: Column) -> tf.Tensor:
     slots = tf.strings.to_hash_bucket_fast(keys, column.buckets)
     others = is_other & (slots[:, None] == tf.range(column.buckets, dtype=tf.int64))
     return tf.cast(tf.concat([matches, is_missing, others], axis=1), tf.float32)
-
-
-def _days(texts: tf.Tensor) -> tf.Tensor:
-    """Returns ISO dates as days since 1970, and NaN for anything else, like `cells.day_of`."""
-    # Only digits may reach `to_number`, which fails the whole batch on anything else.
-    dates = tf.where(tf.strings.regex_full_match(texts, cells.ISO_DATE), texts, _NO_DATE)
-    year, month, day, hour, minute = (
-        tf.strings.to_number(
-            tf.strings.regex_replace(dates, f"^{cells.ISO_DATE}$", f"0\\{group}"), tf.int32
-        )
-        for group in range(1, 6)
-    )
-    first = _first_of_month(year, month)
-    is_valid = (year >= 1) & (month >= 1) & (month <= 12) & (hour < 24) & (minute < 60)
-    is_valid &= (day >= 1) & (day <= _first_of_month(year, month + 1) - first)
-    days = tf.cast(first + day - 1, tf.float32) + tf.cast(60 * hour + minute, tf.float32) / 1440
-    return tf.where(is_valid, days, np.nan)
-
-
-def _first_of_month(year: tf.Tensor, month: tf.Tensor) -> tf.Tensor:
-    # In years that begin in March, the leap day comes last.
-    months = 12 * year + month - 3
-    year, month = months // 12, months % 12
-    return 365 * year + year // 4 - year // 100 + year // 400 + (153 * month + 2) // 5 - 719468
