@@ -64,13 +64,18 @@ def test_a_regularizer_applies_once_a_step_and_is_not_clipped():
 
 
 @pytest.mark.parametrize("name", ["sgd", "adam"])
-def test_the_optimizer_is_tensorflow_privacys(name):
+def test_the_optimizer_is_tensorflow_privacys_and_compiles_once(name, monkeypatch):
     model, plan = dense(6, 3), Plan(0.1, 5, 1.0, 1.0, 10.0)
     stepper = PrivateOptimizer(model, TrainingSettings(name), StepNoise(support.made_up(plan)))
     modules = [base.__module__ for base in type(stepper.dp_optimizer).__mro__]
     assert "tensorflow_privacy.privacy.optimizers.dp_optimizer_keras" in modules
     options = {"optimizer": name, "learning_rate": 0.1, "randomness": Randomness("0")}
+    traces, apply = [], keras.optimizers.Optimizer.apply  # Python runs it only to make a graph.
+    monkeypatch.setattr(
+        keras.optimizers.Optimizer, "apply", lambda *a: traces.append(1) or apply(*a)
+    )
     steps = trajectory(model, units_of(*blobs(100)), plan, **options)
+    assert (len(steps), len(traces)) == (5, 1)
     if name == "adam":
         assert np.abs(steps[0]) == pytest.approx([0.1] * 21, rel=0.02)
     assert np.abs(steps).min() > 0

@@ -27,7 +27,13 @@ FLAGS = {
 pytestmark = pytest.mark.xdist_group("methods")
 
 
-@pytest.fixture(scope="module", params=METHODS)
+def marked(method):
+    """A method that cannot share the plain run takes a whole training of its own."""
+    is_shared = MethodChoice(method).training == "plain"
+    return pytest.param(method, marks=() if is_shared else pytest.mark.slow)
+
+
+@pytest.fixture(scope="module", params=list(map(marked, METHODS)))
 def finished(request, tmp_path_factory):
     """Methods that can share a training run share a folder."""
     training = MethodChoice(request.param).training

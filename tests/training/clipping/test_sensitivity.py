@@ -1,5 +1,6 @@
 """One more unit moves the sum by at most the clip norm, and leaves the other units alone."""
 
+import contextlib
 import dataclasses
 
 import keras
@@ -21,10 +22,12 @@ from tfdpsc.errors import InputError
 from tfdpsc.training.clipping import per_example_gradients
 from tfdpsc.training.clipping.clip import clip_and_sum
 from tfdpsc.training.clipping.engines import Batch
+from tfdpsc.training.clipping.ghost import layer_rules
 
 CLIP = 0.01
 ROUNDING = 1e-4
 ADDED = 1  # Early in the batch, so that adding it moves other units to other slots and chunks.
+pytestmark = pytest.mark.xdist_group("sensitivity")  # So that each engine is compiled once.
 
 
 @pytest.fixture(
@@ -32,7 +35,7 @@ ADDED = 1  # Early in the batch, so that adding it moves other units to other sl
     params=[
         ("layerwise", "float32"),
         ("layerwise", "mixed_float16"),
-        ("layerwise", "mixed_bfloat16"),
+        pytest.param(("layerwise", "mixed_bfloat16"), marks=pytest.mark.slow),
         ("vectorized", "float32"),
         ("tfp", "float32"),
     ],
@@ -141,6 +144,40 @@ def test_indices_out_of_range_reach_no_other_unit(name, make_layer):
         alone = flat_sum(engine, features, subset(batch, [ADDED]))
         np.testing.assert_allclose(added, alone, atol=ROUNDING * CLIP)
         assert np.linalg.norm(added) <= CLIP * (1 + ROUNDING)
+
+
+def misreporting(monkeypatch, change):
+    """Makes the layer rules report `change(use)` for each use of a kernel."""
+    recording = layer_rules.recording
+
+    @contextlib.contextmanager
+    def wrong(model, tape):
+        with recording(model, tape) as uses:
+            yield uses
+        uses[:] = map(change, uses)
+
+    monkeypatch.setattr(layer_rules, "recording", wrong)
+
+
+def test_a_wrong_layer_rule_cannot_break_the_bound(monkeypatch):
+    misreporting(monkeypatch, lambda use: use._replace(activations=7 * use.activations - 9))
+    model = classifier((4,), layers.Embedding(6, 3), dtype="int32")
+    engine = engine_for("layerwise", model, CLIP)
+    features, batch = draw(model)
+    added = added_by_one_unit(engine, features, batch)
+    assert np.linalg.norm(added) == pytest.approx(batch.unit_weights[ADDED] * CLIP, rel=ROUNDING)
+    alone = flat_sum(engine, features, subset(batch, [ADDED]))
+    np.testing.assert_allclose(added, alone, atol=ROUNDING * CLIP)
+
+
+def test_a_layer_rule_whose_gradient_would_be_broadcast_is_refused(monkeypatch):
+    one_row = per_example_gradients.Layout((CLASSES, 1), (1, 0))
+    misreporting(
+        monkeypatch, lambda use: use._replace(activations=use.activations[:, :1], layout=one_row)
+    )
+    model = keras.Sequential([keras.Input((4,)), layers.Dense(CLASSES, use_bias=False)])
+    with pytest.raises(InputError, match="incompatible"):
+        engine_for("layerwise", model, CLIP)
 
 
 @pytest.mark.parametrize("name", ["auto", "tfp"])

@@ -18,7 +18,7 @@ from tests.training.clipping.reference import (
     subset,
 )
 from tfdpsc.errors import InputError
-from tfdpsc.training.clipping import per_example_gradients, sizing
+from tfdpsc.training.clipping import per_example_gradients, sizing, vectorized
 
 
 class RecordedSource:
@@ -31,12 +31,18 @@ class RecordedSource:
 
 
 @pytest.mark.parametrize("per_call", [1, 2])
-def test_any_batch_runs_on_one_trace_in_chunks_with_the_live_weights(per_call, monkeypatch):
+def test_an_engine_compiles_once_for_any_batch_and_reads_the_live_weights(per_call, monkeypatch):
     monkeypatch.setattr(sizing, "chunks_per_call", lambda *_: per_call)
-    traces = []
+    traces, clip_and_sum = [], vectorized.clip_and_sum
+
+    def clip(*arguments):
+        traces.append("step")
+        return clip_and_sum(*arguments)
+
+    monkeypatch.setattr(vectorized, "clip_and_sum", clip)
 
     def loss(outputs, targets):
-        traces.append(outputs.shape)
+        traces.append("loss")
         return cross_entropy(outputs, targets)
 
     model = classifier((3,))
@@ -49,7 +55,7 @@ def test_any_batch_runs_on_one_trace_in_chunks_with_the_live_weights(per_call, m
         for given in (source, features, np.asfortranarray(features, np.float64)):
             np.testing.assert_allclose(flat_sum(engine, given, batch), expected, atol=1e-5)
         assert source.sizes and set(source.sizes) <= {4, 4 * per_call}
-    assert len(traces) == 1
+    assert traces == ["loss", "step"]  # Their Python code runs only while a graph is made.
     with pytest.raises(IndexError, match="outside the 5 rows"):
         engine.clipped_sum(features[:5], batch)
 

@@ -36,7 +36,9 @@ def imported(path, schema, **options):
 
 
 @pytest.mark.parametrize("library", [keras, tf_keras], ids=["keras3", "keras2"])
-@pytest.mark.parametrize("name", ["model.keras", "model.h5", "folder"])
+@pytest.mark.parametrize(
+    "name", ["model.keras", "model.h5", pytest.param("folder", marks=pytest.mark.slow)]
+)
 def test_every_format_predicts_the_same(library, name, images, tmp_path):
     model, path, x = classifier(library), str(tmp_path / name), raw_rows(images)
     is_graph = library is keras and name == "folder"
@@ -53,6 +55,7 @@ def test_every_format_predicts_the_same(library, name, images, tmp_path):
         assert_usable(network, images, tmp_path)
 
 
+@pytest.mark.slow
 def test_keras2_sequence_layers(vectors, tmp_path):
     layers = tf_keras.layers
     model = tf_keras.Sequential(

@@ -102,7 +102,8 @@ def test_recurrent_layers():
     assert check_against_loop("auto", model, rows=2).uses_xla
 
 
-def test_a_loop_that_cannot_be_vectorised():
+@pytest.mark.slow
+def test_a_loop_that_cannot_be_vectorized():
     check_against_loop("auto", classifier((3, 2), layers.GRU(2, reset_after=False)))
 
 
@@ -117,6 +118,7 @@ class NotCompilable(layers.Layer):
         return x * ones
 
 
+@pytest.mark.slow
 def test_falls_back_where_xla_cannot_compile():
     model = classifier((3,), layers.Dense(4), NotCompilable())
     assert not check_against_loop("auto", model).uses_xla
@@ -158,7 +160,7 @@ def generated_model(seed):
     return shaken(keras.Model(inputs, layers.Dense(CLASSES)(x)))
 
 
-@pytest.mark.parametrize("seed", (0, 3))
+@pytest.mark.parametrize("seed", [0, pytest.param(3, marks=pytest.mark.slow)])
 def test_generated_models(seed):
     engine = check_against_loop("layerwise", generated_model(seed), rows=1 + seed // 2 % 2)
     assert engine.uses_xla
