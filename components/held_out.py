@@ -7,13 +7,14 @@ from tfdpsc.components.artifacts.examples import HELD_OUT, Examples
 from tfdpsc.components.artifacts.training import PublicDescription
 from tfdpsc.components.example_gen import save_all
 from tfdpsc.components.orchestration.component import Component, Input, Job, Properties
-from tfdpsc.components.orchestration.inputs import GivenData, GivenRecords
+from tfdpsc.components.orchestration.inputs import GivenFile, GivenRecords
 from tfdpsc.components.orchestration.runner import Runner
 from tfdpsc.components.orchestration.settings import Settings
 from tfdpsc.components.pipelines.run_state import RunState
 from tfdpsc.data import splits
 from tfdpsc.data.overlap import Overlap, Rows
-from tfdpsc.data.source import Source, read_dataset
+from tfdpsc.data.records import Records
+from tfdpsc.data.source import read_like
 from tfdpsc.errors import InputError
 
 _LOG = logging.getLogger(__name__)
@@ -31,23 +32,18 @@ class HeldOutGen(Component):
 
     Plain copies of training records are refused. Otherwise the split's part stretches over each
     hashed split that it repeats, and its public facts say so.
-
-    Attributes:
-        held_out: Records, or the training data's source with their file as its `test_data`.
     """
 
     OUTPUTS = {"examples": Examples}
     ACTIVITY = "Reading the held-out data"
 
     training_examples: Input[Examples]
-    held_out: GivenRecords | Source
+    held_out: GivenRecords | GivenFile
 
     def run(self, job: Job) -> Properties:
         training = job.get(self.training_examples)
-        if isinstance(self.held_out, Source):
-            dataset = read_dataset(self.held_out, job.scratch)
-            assert dataset.test is not None
-            records, left_out = dataset.test, dataset.test_left_out
+        if isinstance(self.held_out, GivenFile):
+            records, left_out = _read(self.held_out, training, job)
         else:
             records, left_out = self.held_out.records, 0
         if (records.groups is not None) != (training["unit"] == "person"):
@@ -78,6 +74,27 @@ class HeldOutGen(Component):
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class TestGen(Component):
+    """Takes test records for a model that was trained without them."""
+
+    OUTPUTS = {"examples": Examples}
+    ACTIVITY = "Reading the test data"
+
+    training_examples: Input[Examples]
+    test: GivenFile
+
+    def run(self, job: Job) -> Properties:
+        records, left_out = _read(self.test, job.get(self.training_examples), job)
+        save_all(records, job.folders["examples"] / "Split-test")
+        size = splits.count_units(records) + left_out
+        return {"examples": {"num_units": size, "edges": {"test": (1.0, 1.0)}}}
+
+
+def _read(file: GivenFile, training: Examples, job: Job) -> tuple[Records, int]:
+    return read_like(file.path, training.declared(), file.flags, job.scratch)
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class PublicSplitCheck(Component):
     """Refuses a public split that repeats any protected one."""
 
@@ -87,12 +104,13 @@ class PublicSplitCheck(Component):
     examples: Input[Examples]
     held_out: tuple[Input[Examples], ...]
     public: tuple[str, ...]
+    test: Input[Examples]
 
     def run(self, job: Job) -> Properties:
         examples = job.get(self.examples)
         private = [Rows.of(examples.split(name)) for name in examples.hashed_splits]
         homes = {"calibration": job.get(self.held_out[0])} if self.held_out else {}
-        homes |= {"test": examples} if examples.has_own_test else {}
+        homes |= {"test": job.get(self.test)} if job.get(self.test).has_own_test else {}
         own = {name: Rows.of(home.split(name)) for name, home in homes.items()}
         private += [rows for name, rows in own.items() if name not in self.public]
         for name in self.public:
@@ -105,18 +123,6 @@ class PublicSplitCheck(Component):
         return {}
 
 
-def wire_held_out(
-    examples: Input[Examples], data: Source | GivenData, settings: Settings
-) -> Input[Examples] | None:
-    """Wires the reading of --calibration_data, if it was given."""
-    path = settings.held_out.calibration_data
-    if path is None or not isinstance(data, Source):
-        return None
-    return HeldOutGen(
-        training_examples=examples, held_out=dataclasses.replace(data, test_data=path)
-    ).outputs["examples"]
-
-
 def public_splits(runner: Runner, state: RunState, settings: Settings) -> set[str]:
     """Returns the splits that are declared public and come from a file of their own.
 
@@ -126,12 +132,15 @@ def public_splits(runner: Runner, state: RunState, settings: Settings) -> set[st
     public = set(settings.public.public)
     if state.held_out is None:
         public.discard("calibration")
-    if "test" in public and not runner.get(state.examples).has_own_test:
+    if "test" in public and not runner.get(state.test_examples).has_own_test:
         public.discard("test")
     if public:
         held_out = (state.held_out,) if state.held_out else ()
         check = PublicSplitCheck(
-            examples=state.examples, held_out=held_out, public=tuple(sorted(public))
+            examples=state.examples,
+            held_out=held_out,
+            public=tuple(sorted(public)),
+            test=state.test_examples,
         )
         runner.get(check.outputs["description"])
     return public

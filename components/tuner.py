@@ -58,6 +58,7 @@ class Tuner(Trainer):
             if not (trial / "result.json").exists():
                 trial.mkdir(exist_ok=True)
                 result = self._trial(job, charge, budget, trial, draws)
+                charge.meter.advance(0, 0)  # From here on, stopping would select among the trials.
                 files.write_json(trial / "result.json", result)
             score = files.read_json(trial / "result.json")["score"]
             loser: Path | None = trial

@@ -41,16 +41,18 @@ def _act(options: Options) -> None:
     if which.output_dir and (shared := ledger.read().shared):
         ledger = Ledger(Path(shared))
     if not ledger.path.is_file():
+        ledger.read()  # It has more to say of one that was deleted.
         raise InputError(f"There is no ledger at {ledger.path}. Check the path.")
     if which.set_total_epsilon is not None:
         require_positive("set_total_epsilon", which.set_total_epsilon)
-        with ledger.editing() as book:
-            book.total_epsilon = which.set_total_epsilon
+        with ledger.editing() as state:
+            state.total_epsilon = which.set_total_epsilon
 
-    book = ledger.read()
-    spent, limit = book.epsilon, book.total_epsilon
+    state = ledger.read()
+    state.drop_orphans()
+    spent, limit = state.epsilon, state.total_epsilon
     left = None if limit is None else max(0.0, limit - spent)
-    next_run = None if limit is None else math.floor(largest_next_epsilon(book) * 100) / 100
+    next_run = None if limit is None else math.floor(largest_next_epsilon(state) * 100) / 100
     if which.json:
         totals = {
             "spent": finite_or_none(spent),
@@ -58,26 +60,24 @@ def _act(options: Options) -> None:
             "left": left,
             "next_run": next_run,
         }
-        print(json.dumps({"format_version": 1, **totals, "delta": book.delta}, indent=2))
+        print(json.dumps({"format_version": 1, **totals, "delta": state.delta}, indent=2))
         return
     rows = (
         [e.time[:16].replace("T", " "), Path(e.folder).name, e.spend.purpose, e.spend.event]
-        for e in book.entries.values()
+        for e in state.entries.values()
     )
     terminal.show_table(["Time (UTC)", "Folder", "Purpose", "Event"], rows)
     at_delta = ""
-    if book.delta:
-        spends = [entry.spend for entry in book.entries.values()]
-        falls_back = renyi_fallback(spends, [], book.delta, book.accountant)
-        at_delta = f" at δ = {book.delta:g} ({name_accountant(book.accountant, falls_back)})"
+    if state.delta:
+        spends = [entry.spend for entry in state.entries.values()]
+        falls_back = renyi_fallback(spends, [], state.delta, state.accountant)
+        at_delta = f" at δ = {state.delta:g} ({name_accountant(state.accountant, falls_back)})"
     print(f"\nSpent: ε = {spent:g}{at_delta}")
     if limit is None:
         print("Left: no limit is set")
     else:
         print(f"Left: ε = {left:.6g} of {limit:g}")
-        print(
-            f"Spends add up to less than their sum, so a run at about --epsilon={next_run:g} fits"
-        )
+        print(f"Spends add up to less than their sum, so a run at --epsilon={next_run:g} fits")
 
 
 COMMAND = Command("budget", "Shows what a ledger has spent and has left.", [Group(Which)], _act)

@@ -42,8 +42,8 @@ def _search_in_public(
 ) -> Options:
     """Shows the trials, and returns the best one's flags. Of the private data it uses only N."""
     from tfdpsc.components.example_gen import ExampleGen
+    from tfdpsc.components.orchestration.folder import open_folder
     from tfdpsc.components.orchestration.inputs import ModelSource
-    from tfdpsc.components.orchestration.runner import open_folder
     from tfdpsc.components.pipelines import standard
     from tfdpsc.components.public_tuner import PublicTuner
     from tfdpsc.launch.cli import terminal

@@ -6,7 +6,7 @@ import os
 import shutil
 import tempfile
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +15,14 @@ import tensorflow as tf
 from tfdpsc.components.artifacts.selection import load_selector
 from tfdpsc.components.distributed.chief import Chief
 from tfdpsc.components.held_out import HeldOutGen, warn_still_protected
+from tfdpsc.components.orchestration.folder import open_folder, read_folder
 from tfdpsc.components.orchestration.inputs import GivenData, GivenRecords, ModelSource
-from tfdpsc.components.orchestration.runner import Runner, open_folder
 from tfdpsc.components.orchestration.settings import Settings
-from tfdpsc.components.pipelines import calibration, outputs, shipping, standard
-from tfdpsc.components.pipelines.run import Request, pay_for, run_pipeline
-from tfdpsc.components.pipelines.run_state import RunState, stored
+from tfdpsc.components.pipelines import calibration, outputs, preflight, shipping, standard
+from tfdpsc.components.pipelines.finished import Finished
+from tfdpsc.components.pipelines.run import Request, run_pipeline
+from tfdpsc.components.pipelines.run_state import stored
+from tfdpsc.components.pipelines.spending import pay_for
 from tfdpsc.data.source import dataset_from_memory, records_from_memory
 from tfdpsc.errors import InputError, UnmetError
 from tfdpsc.models.input_spec import input_spec
@@ -54,8 +56,7 @@ class Classifier:
     @property
     def privacy(self) -> Privacy:
         """The guarantee for the model as it now stands."""
-        with self._opened() as runner:
-            return Privacy(**outputs.privacy_report(runner, self._state)["privacy"])
+        return Privacy(**outputs.privacy_report(read_folder(self._folder), self._state)["privacy"])
 
     @property
     def method(self) -> str:
@@ -79,7 +80,7 @@ class Classifier:
         groups: Any = None,
         public: bool = False,
     ) -> "Classifier":
-        """Chooses the threshold, and returns this classifier.
+        """Chooses the threshold, stores it with the run, and returns this classifier.
 
         Held-out data is read once, privately, within the model's ε. A later call with the same
         data, or with none, reuses that release and costs nothing.
@@ -108,30 +109,29 @@ class Classifier:
         )
         if (x is None) != (y is None):
             raise InputError("Calibration needs both x and y, or neither.")
-        with self._opened() as runner:
-            state = self._state
-            if x is None and state.release is not None:
-                spends = stored(state.release).spends.values()
-                if public and any(spend.purpose == "calibration" for spend in spends):
+        with open_folder(self._folder) as runner:
+            state = Finished(self._state, old).continued(settings)
+            if x is not None:
+                records = GivenRecords(records_from_memory(x, y, self._schema, groups))
+                held_out = HeldOutGen(training_examples=state.examples, held_out=records)
+                state = dataclasses.replace(state, held_out=held_out.outputs["examples"])
+            elif self._state.release is not None:
+                # The records are the last ones, and so is their protection.
+                settings = dataclasses.replace(settings, public=old.public)
+                if public and "calibration" not in old.public.public:
                     warn_still_protected("calibration")
-                state = calibration.wire_decision(state, settings)
-            else:
-                if x is not None:
-                    records = GivenRecords(records_from_memory(x, y, self._schema, groups))
-                    held_out = HeldOutGen(
-                        training_examples=state.examples, held_out=records
-                    ).outputs["examples"]
-                    state = dataclasses.replace(state, held_out=held_out)
-                state = calibration.wire_calibration(runner, state, settings)
-                if not runner.is_cached(state.ends()[-1]):
-                    calibration.require_certifiable(runner, state, settings)
-                pay_for(runner, state)
-            state = RunState.from_json(state.to_json(runner), runner.root)
-        if problems := stored(state.decision)["problems"]:
-            if self._state.decision is None:  # Keep the release, which is paid for.
-                self._state = dataclasses.replace(state, decision=None)
+            state = calibration.wire_calibration(runner, state, settings)
+            preflight.check(runner, state, None, settings)
+            pay_for(runner, state, settings)
+            assert state.decision is not None
+            problems = runner.get(state.decision)["problems"]
+            if problems and self._state.decision and stored(self._state.decision).decision:
+                state, settings = self._state, old
+            shipping.finish(runner, state, settings, "evaluate")
+        self._state, self._settings = outputs.latest(self._folder)
+        self._decide = None
+        if problems:
             raise UnmetError(" ".join(problems))
-        self._state, self._settings, self._decide = state, settings, None
         return self
 
     def predict(self, x: Any) -> Predictions:
@@ -150,8 +150,9 @@ class Classifier:
     def export(self, directory: Location) -> Path:
         """Pushes a validated SavedModel as `directory/<next version>`, and returns that path."""
         self._decision()
-        with self._opened() as runner:
-            pay_for(runner, self._state)
+        with open_folder(self._folder) as runner:
+            pay_for(runner, self._state, self._settings)
+            shipping.finish(runner, self._state, self._settings, "evaluate")
             return shipping.ship(runner, self._state, Path(directory).expanduser())
 
     def _decision(self) -> Decision:
@@ -159,11 +160,6 @@ class Classifier:
         if not decision:
             raise InputError("This classifier has no threshold yet. Call `calibrate` first.")
         return decision
-
-    @contextlib.contextmanager
-    def _opened(self) -> Iterator[Runner]:
-        with open_folder(self._folder) as runner:
-            yield runner
 
 
 def fit(

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from tfdpsc.classifier import Classifier, Location, prepared, trained
+from tfdpsc.components.orchestration.folder import open_folder
 from tfdpsc.components.orchestration.inputs import GivenData, GivenInputs, TeacherSource
-from tfdpsc.components.orchestration.runner import open_folder
 from tfdpsc.components.orchestration.settings import peel
 from tfdpsc.components.pate.teachers import OpenVote
 from tfdpsc.components.pipelines import standard

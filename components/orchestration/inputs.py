@@ -12,6 +12,7 @@ import numpy as np
 from tfdpsc.data import splits
 from tfdpsc.data.records import Dataset, Records
 from tfdpsc.data.schema import Schema
+from tfdpsc.data.source import Source
 from tfdpsc.models.layers import registration
 from tfdpsc.models.settings import ModelChoice
 from tfdpsc.pate.settings import Voting
@@ -49,6 +50,20 @@ class GivenRecords:
 
     def fingerprint(self) -> str:
         return records_fingerprint(self.records)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class GivenFile:
+    """More labelled records, in a file that is read with the flags of the training data."""
+
+    path: str
+    flags: Source
+
+    def fingerprint(self) -> str:
+        # What was declared is stored with the training examples, so their files are not needed.
+        return dataclasses.replace(
+            self.flags, data=self.path, test_data=None, schema=None
+        ).fingerprint()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

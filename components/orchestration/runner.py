@@ -1,6 +1,5 @@
 """Runs components in one output folder, each at most once, and none before it is paid for."""
 
-import contextlib
 import dataclasses
 import datetime
 import hashlib
@@ -8,22 +7,18 @@ import json
 import math
 import secrets
 import shutil
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar
-
-import filelock
 
 from tfdpsc import files
 from tfdpsc.components.distributed.chief import Chief
 from tfdpsc.components.orchestration.artifact import KINDS, Artifact
 from tfdpsc.components.orchestration.component import Channel, Component, Input, Job, Observer
-from tfdpsc.errors import InputError, UnmetError
+from tfdpsc.errors import UnmetError
 from tfdpsc.privacy import accounting
 from tfdpsc.privacy.events import Spend
 from tfdpsc.privacy.ledger import Account, Entry
 from tfdpsc.privacy.settings import MOST_STEPS
-from tfdpsc.training.replicas import ReplicaGroup
 
 _A = TypeVar("_A", bound=Artifact)
 
@@ -198,42 +193,3 @@ def stored_artifact(root: Path, address: str) -> Any:
 
 def address_of(artifact: Artifact) -> str:
     return "/".join(artifact.path.parts[-3:])
-
-
-@contextlib.contextmanager
-def open_folder(
-    output_dir: Path,
-    ledger: str | None = None,
-    total_epsilon: float | None = None,
-    observer: Observer | None = None,
-    chief: Chief | None = None,
-) -> Iterator[Runner]:
-    """Locks an output folder and yields its runner. Reservations that go unused are taken back."""
-    try:
-        output_dir.mkdir(parents=True, exist_ok=True)
-        (output_dir / "pipeline").mkdir(mode=0o700, exist_ok=True)
-        (output_dir / "pipeline").chmod(0o700)
-    except (FileExistsError, NotADirectoryError, PermissionError, FileNotFoundError) as error:
-        raise InputError(
-            f"Cannot use {output_dir} as the output folder: {error.strerror}. Give another "
-            "--output_dir."
-        ) from error
-    lock = filelock.FileLock(output_dir / "pipeline" / ".lock", timeout=0)
-    try:
-        lock.acquire()
-    except filelock.Timeout:
-        raise InputError(
-            f"Another process is using {output_dir}. Wait for it, or give another --output_dir."
-        ) from None
-    try:
-        account = Account(output_dir, Path(ledger).expanduser() if ledger else None, total_epsilon)
-        account.cancel_unstarted()
-        try:
-            yield Runner(
-                output_dir, account, observer or Observer(), chief or Chief(ReplicaGroup())
-            )
-        finally:
-            with contextlib.suppress(OSError):  # On a full disk, the next run takes them back.
-                account.cancel_unstarted()
-    finally:
-        lock.release()

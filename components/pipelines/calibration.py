@@ -30,14 +30,17 @@ def wire_calibration(runner: Runner, state: RunState, settings: Settings) -> Run
     public_data = None
     if settings.scoring.sctd_weighting == "empirical":
         public_data = Source(str(settings.public.public_data))
-    methods = MethodGen(
-        schema=state.schema,
-        models=state.models,
-        names=state.names,
-        loss=settings.loss,
-        scoring=settings.scoring,
-        public_data=public_data,
-    ).outputs["methods"]
+    methods = (
+        state.methods
+        or MethodGen(
+            schema=state.schema,
+            models=state.models,
+            names=state.names,
+            loss=settings.loss,
+            scoring=settings.scoring,
+            public_data=public_data,
+        ).outputs["methods"]
+    )
     seed = settings.privacy.insecure_seed
     scorer = Scorer(
         examples=examples,

@@ -33,7 +33,7 @@ class Forecast:
 
 
 def forecast(
-    runner: Runner, state: RunState, model: ModelSource, settings: Settings, stage: str
+    runner: Runner, state: RunState, model: ModelSource | None, settings: Settings, stage: str
 ) -> Forecast:
     budget, problems = runner.get(state.budget).budget, []
     total = budget.epsilon
@@ -49,7 +49,11 @@ def forecast(
     except UnmetError as error:
         problems.append(str(error))
 
-    engine, front_seconds, run_seconds = _probe(runner, state, model, settings, budget)
+    engine, front_seconds, run_seconds = (
+        _probe(runner, state, model, settings, budget)
+        if model
+        else (runner.get(state.models[0])["engine"], 0.0, 0.0)
+    )
     untrained = sum(not runner.is_cached(member) for member in state.models)
     return Forecast(
         Privacy.of(budget, budget.epsilon, total),

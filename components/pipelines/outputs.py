@@ -1,5 +1,6 @@
 """The files at the top of an output folder."""
 
+import contextlib
 import dataclasses
 import hashlib
 import math
@@ -18,7 +19,7 @@ from tfdpsc.privacy.reporting import report
 from tfdpsc.selection import candidates
 
 Summary = dict[str, Any]
-_MANIFEST = "latest.json"
+_MANIFEST, _PREVIOUS = "latest.json", "previous.json"
 
 
 def privacy_report(runner: Runner, state: RunState) -> dict[str, Any]:
@@ -31,7 +32,7 @@ def privacy_report(runner: Runner, state: RunState) -> dict[str, Any]:
     public = [fact for source in (examples, models[0], *later) for fact in source["public_facts"]]
     if state.test_is_public:
         # The first release could also make a random part of the private file public.
-        origin = ", from a file of its own" if examples.has_own_test else ""
+        origin = ", from a file of its own" if runner.get(state.test_examples).has_own_test else ""
         public.append(f"the test split{origin}: its records have NO protection")
     decision = state.decision and runner.get(state.decision).decision
     built = report.build_report(
@@ -64,7 +65,8 @@ def publish(
     manifest["ledger"] = sorted(runner.account.own().entries)
     if _is_current(runner, manifest):
         return files.read_json(folder / "summary.json")
-    (runner.root / _MANIFEST).unlink(missing_ok=True)
+    with contextlib.suppress(FileNotFoundError):  # A crash must not hide the finished model.
+        (runner.root / _MANIFEST).replace(runner.root / _PREVIOUS)
 
     if pushed:
         sealed = report.read_report(pushed / report.REPORT_PATH)
@@ -88,9 +90,15 @@ def publish(
     return summary
 
 
+def has_latest(output_dir: Path) -> bool:
+    """Says whether a training has finished in this folder."""
+    return any((output_dir / "pipeline" / name).exists() for name in (_MANIFEST, _PREVIOUS))
+
+
 def latest(output_dir: Path) -> tuple[RunState, Settings]:
     """Opens the model that an output folder's top-level files describe."""
     path = output_dir / "pipeline" / _MANIFEST
+    path = path if path.exists() else path.with_name(_PREVIOUS)
     if not path.exists():
         raise InputError(
             f"{output_dir} holds no finished run, or its pipeline folder is gone. Check the path, "

@@ -7,11 +7,11 @@ import dataclasses
 
 from tfdpsc.components.artifacts.examples import Examples
 from tfdpsc.components.artifacts.training import PlannedBudget, ReleasedSchema
-from tfdpsc.components.held_out import wire_held_out
+from tfdpsc.components.held_out import HeldOutGen
 from tfdpsc.components.model_check import check_preprocessing
 from tfdpsc.components.orchestration.component import Input
 from tfdpsc.components.orchestration.inputs import (
-    GivenData,
+    GivenFile,
     GivenInputs,
     ModelSource,
     TeacherSource,
@@ -31,7 +31,7 @@ from tfdpsc.privacy.settings import PrivacySettings
 
 def wire_pate(
     runner: Runner,
-    data: Source | GivenData,
+    data: standard.Data,
     model: ModelSource,
     settings: Settings,
     *,
@@ -48,8 +48,11 @@ def wire_pate(
     examples, privacy = standard.read_examples(runner, data, settings)
     found = standard.check_model(runner, examples, model, settings)
     names, classes, family = found.scores, found.classes, found.family
-    held_out = wire_held_out(examples, data, settings)
-    protected = (held_out,) if held_out and "calibration" not in settings.public.public else ()
+    protected: tuple[Input[Examples], ...] = ()
+    path = settings.held_out.calibration_data
+    if path and isinstance(data, Source) and "calibration" not in settings.public.public:
+        held_out = HeldOutGen(training_examples=examples, held_out=GivenFile(path, data))
+        protected = (held_out.outputs["examples"],)
     rows = runner.get(
         PublicCheck(examples=examples, public=public, held_out=protected).outputs["description"]
     )["rows"]

@@ -2,16 +2,27 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from tfdpsc.components.artifacts.examples import Examples
 from tfdpsc.components.distributed.chief import Chief
 from tfdpsc.components.orchestration.component import Observer
+from tfdpsc.components.orchestration.folder import open_folder
 from tfdpsc.components.orchestration.inputs import GivenData, ModelSource
-from tfdpsc.components.orchestration.runner import Runner, open_folder
+from tfdpsc.components.orchestration.runner import Runner
 from tfdpsc.components.orchestration.settings import Settings
-from tfdpsc.components.pipelines import calibration, outputs, preflight, shipping, standard
+from tfdpsc.components.pipelines import (
+    calibration,
+    outputs,
+    own_files,
+    preflight,
+    shipping,
+    standard,
+)
+from tfdpsc.components.pipelines.finished import Finished
 from tfdpsc.components.pipelines.run_state import RunState
+from tfdpsc.components.pipelines.spending import pay_for
 from tfdpsc.data.source import Source
 
 
@@ -21,16 +32,23 @@ class Request:
 
     Attributes:
         output_dir: The run's folder.
+        model: None where `finished` is given.
         stage: Where to stop: `train`, `evaluate` or `export`.
         wire: Wires the training stage.
+        finished: The model to use as it is, so that nothing can be trained.
+        examples: Stored records to train on, in place of reading `data` again.
+        earlier_test_data: The --test_data that the folder's last command had.
     """
 
     output_dir: Path
     data: Source | GivenData
-    model: ModelSource
+    model: ModelSource | None
     settings: Settings
     stage: str
     wire: standard.Wire = standard.wire_training
+    finished: Finished | None = None
+    examples: Examples | None = None
+    earlier_test_data: str | None = None
 
     @contextlib.contextmanager
     def wired(
@@ -41,19 +59,42 @@ class Request:
         with open_folder(
             self.output_dir, allowance.ledger, allowance.total_epsilon, observer, chief
         ) as runner:
-            arguments = (runner, self.data, self.model, self.settings)
-            yield runner, standard.wire_with_held_out(self.wire, *arguments)
+            state, has_test = self._training(runner)
+            yield runner, own_files.attach(runner, state, self.data, self.settings, has_test)
+
+    def _training(self, runner: Runner) -> tuple[RunState, bool]:
+        """Also says whether the examples were read with this request's test data.
+
+        Other test or calibration data is no reason to train again. So of the ways to have read
+        this data, the one that is already paid for comes first.
+        """
+        if self.finished is not None:
+            return self.finished.continued(self.settings), False
+        assert self.model is not None
+        if self.examples is not None:
+            return self.wire(runner, self.examples, self.model, self.settings), False
+        ways = own_files.ways_to_read(self.data, self.settings, self.earlier_test_data)
+        for data, settings in ways if len(ways) > 1 else ():
+            if runner.is_cached(standard.example_gen(data, settings)):
+                state = self.wire(runner, data, self.model, settings)
+                if _is_paid_for(runner, state):
+                    return state, data is self.data
+        return self.wire(runner, self.data, self.model, ways[0][1]), True
 
 
 def run_pipeline(
-    request: Request, chief: Chief, observer: Observer | None = None
+    request: Request,
+    chief: Chief,
+    observer: Observer | None = None,
+    on_commit: Callable[[Examples], None] = lambda examples: None,
 ) -> outputs.Summary:
     """Does what is left to do up to the request's stage, and returns what summary.json holds."""
     with request.wired(observer, chief) as (runner, state):
         if request.stage != "train":
             state = calibration.wire_calibration(runner, state, request.settings)
         preflight.check(runner, state, request.model, request.settings)
-        pay_for(runner, state)
+        pay_for(runner, state, request.settings)
+        on_commit(runner.get(state.examples))
         runner.observer.committed(runner.get(state.budget).budget)
         for member in state.models:
             runner.get(member)
@@ -61,12 +102,8 @@ def run_pipeline(
         return shipping.finish(runner, state, request.settings, request.stage)
 
 
-def pay_for(runner: Runner, state: RunState) -> None:
-    """Reserves all that the model still has to spend, before any of it starts."""
-    budget = runner.get(state.budget).budget
-    runner.reserve(
-        *state.ends(),
-        delta=budget.delta,
-        accountant=budget.accountant,
-        target=budget.target_epsilon,
-    )
+def _is_paid_for(runner: Runner, state: RunState) -> bool:
+    """Whether the ledger holds a spend of these very models, whether finished or interrupted."""
+    own = {entry.id for entry in runner.entries(*state.models)}
+    own -= {entry.id for entry in runner.entries(state.schema)}
+    return not own.isdisjoint(runner.account.own().entries)

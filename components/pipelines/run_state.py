@@ -19,8 +19,10 @@ from tfdpsc.components.orchestration.component import Channel, Input
 from tfdpsc.components.orchestration.runner import Runner, address_of, stored_artifact
 
 _A = TypeVar("_A", bound=Artifact)
-_SINGLE = ("examples", "budget", "schema", "methods", "release", "decision")
-_OWNERS = ("test_scores", "evaluation")
+_SINGLE = (
+    *("examples", "budget", "schema", "methods", "release", "decision"),
+    *("test_scores", "evaluation", "held_out", "own_test"),
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +32,7 @@ class RunState:
     Attributes:
         names: The scores that the models offer.
         held_out: Calibration records that are no part of `examples`.
+        own_test: Test records in place of those of `examples`.
     """
 
     examples: Input[Examples]
@@ -44,11 +47,17 @@ class RunState:
     evaluation: Input[Evaluation] | None = None
     test_is_public: bool = False
     held_out: Input[Examples] | None = None
+    own_test: Input[Examples] | None = None
 
     @property
     def calibration_examples(self) -> Input[Examples]:
         """The examples that hold the calibration split."""
         return self.held_out or self.examples
+
+    @property
+    def test_examples(self) -> Input[Examples]:
+        """The examples that hold the test split."""
+        return self.own_test or self.examples
 
     def ends(self) -> tuple[Input, ...]:
         """Returns the outputs that all of the model's spends lie behind."""
@@ -57,25 +66,26 @@ class RunState:
     def to_json(self, runner: Runner) -> dict[str, Any]:
         """Runs what is still to run, and returns where everything is."""
         models = [address_of(runner.get(model)) for model in self.models]
-        single = {name: getattr(self, name) for name in (*_SINGLE, *_OWNERS)}
+        single = {name: getattr(self, name) for name in _SINGLE}
         return {
             **{name: source and address_of(runner.get(source)) for name, source in single.items()},
             "models": models,
             "names": list(self.names),
             "test_is_public": self.test_is_public,
-            **({"held_out": address_of(runner.get(self.held_out))} if self.held_out else {}),
         }
 
     @classmethod
     def from_json(cls, content: Mapping[str, Any], root: Path) -> "RunState":
-        single = {n: content[n] and stored_artifact(root, content[n]) for n in (*_SINGLE, *_OWNERS)}
+        single: dict[str, Any] = {
+            n: content.get(n) and stored_artifact(root, content[n]) for n in _SINGLE
+        }
         return cls(
             **single,
             models=tuple(stored_artifact(root, address) for address in content["models"]),
             names=tuple(content["names"]),
             # An older folder may call a random part of the private file public.
-            test_is_public=content["test_is_public"] and single["examples"].has_own_test,
-            held_out=stored_artifact(root, content["held_out"]) if "held_out" in content else None,
+            test_is_public=content["test_is_public"]
+            and (single["own_test"] or single["examples"]).has_own_test,
         )
 
 

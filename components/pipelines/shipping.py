@@ -48,7 +48,7 @@ def finish(runner: Runner, state: RunState, settings: Settings, stage: str) -> o
     assert state.methods is not None and state.decision is not None
     runner.get(state.decision)
     scores = Scorer(
-        examples=state.examples,
+        examples=state.test_examples,
         schema=state.schema,
         models=state.models,
         methods=state.methods,

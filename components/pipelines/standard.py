@@ -1,11 +1,9 @@
 """Wires the first stage: from data to models that are trained by DP-SGD, or searched for."""
 
 import dataclasses
-import logging
 from collections.abc import Callable
 from typing import Any
 
-from tfdpsc.components import held_out
 from tfdpsc.components.artifacts.examples import Examples
 from tfdpsc.components.budget_splitter import BudgetSplitter
 from tfdpsc.components.example_gen import ExampleGen
@@ -22,12 +20,15 @@ from tfdpsc.data.source import Source
 from tfdpsc.privacy.settings import PrivacySettings, SearchSpace
 from tfdpsc.selection import candidates
 
-_LOG = logging.getLogger(__name__)
+Data = Source | GivenData | Examples
 # Wires a training stage, as `wire_training` does.
-Wire = Callable[[Runner, Source | GivenData, ModelSource, Settings], RunState]
+Wire = Callable[[Runner, Data, ModelSource, Settings], RunState]
 
 
-def _example_gen(data: Source | GivenData, settings: Settings) -> Input[Examples]:
+def example_gen(data: Data, settings: Settings) -> Input[Examples]:
+    """Wires the reading and the splitting of data that is not stored yet."""
+    if isinstance(data, Examples):
+        return data
     privacy = settings.privacy
     generator = ExampleGen(
         data=data,
@@ -39,10 +40,10 @@ def _example_gen(data: Source | GivenData, settings: Settings) -> Input[Examples
 
 
 def read_examples(
-    runner: Runner, data: Source | GivenData, settings: Settings
+    runner: Runner, data: Data, settings: Settings
 ) -> tuple[Examples, PrivacySettings]:
     """Splits the data. Returns the examples, and the privacy settings with their δ filled in."""
-    examples, privacy = runner.get(_example_gen(data, settings)), settings.privacy
+    examples, privacy = runner.get(example_gen(data, settings)), settings.privacy
     privacy = dataclasses.replace(privacy, delta=privacy.delta or runner.account.delta)
     return examples, dataclasses.replace(privacy, delta=privacy.delta_for(examples["num_units"]))
 
@@ -66,7 +67,7 @@ def check_model(
 
 def wire_training(
     runner: Runner,
-    data: Source | GivenData,
+    data: Data,
     model: ModelSource,
     settings: Settings,
     space: SearchSpace | None = None,
@@ -111,39 +112,3 @@ def trainer_arguments(state: RunState, model: ModelSource, settings: Settings) -
         "training": settings.method.training,
         "loss": settings.loss,
     }
-
-
-def wire_with_held_out(
-    wire: Wire, runner: Runner, data: Source | GivenData, model: ModelSource, settings: Settings
-) -> RunState:
-    """Wires a training stage such as `wire_training`, and reads any --calibration_data.
-
-    That file takes the place of the default calibration fraction, whose records go to training.
-    A training that is already paid for keeps the split that it has.
-    """
-    path, fractions = settings.held_out.calibration_data, settings.fractions
-    if path is None:
-        return wire(runner, data, model, settings)
-    fractions = dataclasses.replace(
-        fractions, calibration_fraction=fractions.calibration_fraction or 0.0
-    )
-    choices = (dataclasses.replace(settings, fractions=fractions), settings)
-    known = (
-        wire(runner, data, model, choice)
-        for choice in choices
-        if runner.is_cached(_example_gen(data, choice))
-    )
-    state = next((state for state in known if _is_paid_for(runner, state)), None)
-    state = state or wire(runner, data, model, choices[0])
-    if fractions.calibration_fraction:
-        _LOG.warning("With --calibration_data, nothing reads the --calibration_fraction held out.")
-    examples = held_out.wire_held_out(state.examples, data, settings)
-    assert examples is not None
-    return dataclasses.replace(state, held_out=runner.get(examples))
-
-
-def _is_paid_for(runner: Runner, state: RunState) -> bool:
-    """Whether the ledger holds a spend of these very models, whether finished or interrupted."""
-    own = {entry.id for entry in runner.entries(*state.models)}
-    own -= {entry.id for entry in runner.entries(state.schema)}
-    return not own.isdisjoint(runner.account.own().entries)

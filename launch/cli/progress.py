@@ -2,7 +2,6 @@
 
 import dataclasses
 import time
-from collections.abc import Callable
 
 from rich import progress
 
@@ -19,8 +18,7 @@ _LONGEST_ACCOUNTING_PAUSE = 5.0  # The first call is slow only because it import
 class Progress(Observer):
     """A bar with ε spent and time left. Without a terminal, a line now and then."""
 
-    def __init__(self, on_commit: Callable[[], None] = lambda: None) -> None:
-        self._on_commit = on_commit
+    def __init__(self) -> None:
         self._console = console(stderr=True)
         self._bar = progress.Progress(
             progress.SpinnerColumn(),
@@ -47,7 +45,6 @@ class Progress(Observer):
 
     def committed(self, budget: Budget) -> None:
         self._budget = budget
-        self._on_commit()
 
     def began(self, activity: str) -> None:
         self._bar.remove_task(self._task)

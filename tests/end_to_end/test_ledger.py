@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from tests.support import executions, read, spends, tfdpsc
-from tfdpsc.components.orchestration.runner import open_folder
+from tfdpsc.components.orchestration.folder import open_folder
 from tfdpsc.errors import InputError, UnmetError
 from tfdpsc.privacy.accounting import epsilon_of
 from tfdpsc.privacy.events import Gaussian, Part, Spend

@@ -6,8 +6,8 @@ import pytest
 from PIL import Image
 
 from tests.support import blobs, read, tfdpsc
+from tfdpsc.components.orchestration.folder import open_folder
 from tfdpsc.components.orchestration.inputs import GivenData
-from tfdpsc.components.orchestration.runner import open_folder
 from tfdpsc.components.orchestration.settings import Settings
 from tfdpsc.components.pipelines import outputs, standard
 from tfdpsc.data.source import Source, dataset_from_memory

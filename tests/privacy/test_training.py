@@ -96,7 +96,7 @@ class Counting(CrossEntropy):
 
 
 def test_a_statistic_shares_the_steps_noise(tmp_path):
-    plan, objective = Plan(1.0, 600, 2.0, 3.0, 10.0, statistic_share=0.2), Counting()
+    plan, objective = Plan(1.0, 600, 2.0, 0.3, 10.0, statistic_share=0.2), Counting()
     settings = TrainingSettings("sgd", 1e-3, num_checkpoints=1).completed(plan, "linear")
     charge = support.made_up(plan, Randomness("0"))
     loop.train(
@@ -104,9 +104,9 @@ def test_a_statistic_shares_the_steps_noise(tmp_path):
     )
     means = objective.means
     statistic_noise = np.std(means) * 10
-    assert np.mean(means) * 10 == pytest.approx(1, abs=0.5)
+    assert np.mean(means) * 10 == pytest.approx(1, abs=0.1)
     joint = (plan.gradient_stddev / 2.0) ** -2 + statistic_noise**-2
-    assert joint**-0.5 == pytest.approx(3.0, rel=0.02)
+    assert joint**-0.5 == pytest.approx(0.3, rel=0.02)
 
 
 def test_checkpoints_are_evenly_spaced_and_end_at_the_last_step():

@@ -12,7 +12,7 @@ from scipy import optimize, stats
 
 from tests.support import ROOT, read, tfdpsc
 from tfdpsc import files
-from tfdpsc.components.orchestration.runner import open_folder
+from tfdpsc.components.orchestration.folder import open_folder
 from tfdpsc.components.pipelines import outputs
 from tfdpsc.privacy import accounting
 from tfdpsc.privacy.events import Gaussian, Part, Pure, Spend

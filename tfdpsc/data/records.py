@@ -31,12 +31,14 @@ class Records:
         labels: Class names as the data spells them, "" where missing.
         groups: The person behind each row.
         names: The file of each image.
+        dropped: A table's columns that are no inputs, by which subgroups may be told apart.
     """
 
     x: np.ndarray | dict[str, Any]
     labels: np.ndarray | None = None
     groups: np.ndarray | None = None
     names: np.ndarray | None = None
+    dropped: dict[str, CellArray] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if isinstance(self.x, dict):
@@ -57,6 +59,17 @@ class Records:
         """Marks the rows that have a label."""
         return np.zeros(len(self), bool) if self.labels is None else self.labels != ""
 
+    def column(self, name: str) -> np.ndarray:
+        """Returns the cells of an input or a dropped column, as texts."""
+        columns = {**self.dropped, **(self.x if isinstance(self.x, dict) else {})}
+        if name not in columns:
+            raise InputError(
+                f"These records have no column {name!r}, only {', '.join(columns) or 'arrays'}. A "
+                "dropped column is stored only if many rows share its values, and never in a run "
+                "of format 1."
+            )
+        return np.array(columns[name].tolist(), dtype=object)
+
     def take(self, rows: np.ndarray | Sequence[int] | slice) -> "Records":
         """Returns some rows: a view for a slice, a copy in memory for indices or a mask."""
         chosen = rows if isinstance(rows, slice) else _as_indices(rows)
@@ -66,7 +79,8 @@ class Records:
 
         x = {n: c[chosen] for n, c in self.x.items()} if isinstance(self.x, dict) else pick(self.x)
         texts = (getattr(self, field) for field in _TEXT_FIELDS)
-        return Records(x, *(None if values is None else pick(values) for values in texts))
+        labels, groups, names = (None if values is None else pick(values) for values in texts)
+        return Records(x, labels, groups, names, {n: c[chosen] for n, c in self.dropped.items()})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -135,9 +149,9 @@ def save_records(records: Records, rows: np.ndarray, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     content: dict[str, Any] = {"cells": None}
     if isinstance(records.x, dict):
-        content["cells"] = list(records.x)
+        content["cells"], content["dropped"] = list(records.x), list(records.dropped)
         with files.atomic_write(folder / "cells.arrows", files.OWNER_ONLY) as file:
-            for column in records.x.values():
+            for column in (*records.x.values(), *records.dropped.values()):
                 arrow_streams.write_array(file, column[rows].arrow())
     else:
         _save_array(records.x, rows, folder / "x.npy")
@@ -151,15 +165,18 @@ def load_records(folder: Path) -> Records:
     """Reads what `save_records` wrote. Tables and large arrays are memory-mapped."""
     content = files.read_json(folder / "records.json", _FORMAT_VERSION)
     x: np.ndarray | dict[str, CellArray]
+    dropped: dict[str, CellArray] = {}
     try:
         if content["cells"] is None:
             is_large = (folder / "x.npy").stat().st_size > memmap.IN_MEMORY_BYTES
             x = np.load(folder / "x.npy", mmap_mode="r" if is_large else None)
         else:
             columns = _load_columns(folder, content["format_version"])
-            x = dict(zip(content["cells"], columns, strict=True))
+            x = dict(zip(content["cells"] + content.get("dropped", []), columns, strict=True))
+            dropped = {name: x.pop(name) for name in content.get("dropped", [])}
         texts = (content[field] for field in _TEXT_FIELDS)
-        return Records(x, *(None if t is None else _shared_texts(t) for t in texts))
+        labels, groups, names = (None if t is None else _shared_texts(t) for t in texts)
+        return Records(x, labels, groups, names, dropped)
     except (OSError, ValueError, KeyError, EOFError) as error:
         raise InputError(
             f"The records in {folder} are damaged ({error}). Restore them from a backup, or "

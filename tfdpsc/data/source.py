@@ -15,7 +15,7 @@ from tfdpsc.data import cells, limits
 from tfdpsc.data.readers import arrays, dispatch, feature_streams, tfds_sets
 from tfdpsc.data.readers.arrays import ArraySplit
 from tfdpsc.data.readers.request import Request, files_under
-from tfdpsc.data.records import Dataset, Records
+from tfdpsc.data.records import Dataset, Declared, Records
 from tfdpsc.data.schema import Schema, check_classes
 from tfdpsc.data.schema_file import SchemaFile, read_schema_file
 from tfdpsc.data.tables import table_records, typed_tables
@@ -114,6 +114,33 @@ def read_dataset(source: Source, scratch: Path) -> Dataset:
     if dataset.test is not None:
         _check_people(dataset.train, dataset.test)
     return dataset
+
+
+def read_like(path: str, declared: Declared, flags: Source, scratch: Path) -> tuple[Records, int]:
+    """Reads more labelled records of a kind that is known already, with no need of its files.
+
+    Also returns the number of units that are left out for want of a label.
+    """
+    request = Request(
+        scratch,
+        test_only=True,
+        label=declared.label or flags.label,
+        group=flags.group_column,
+        shape=declared.input_shape,
+        columns=tuple(column.name for column in declared.columns),
+        dropped=flags.drop_columns,
+        sheet=flags.sheet,
+    )
+    split = _test_split(path, request)
+    if isinstance(split, RawTable) != (declared.kind == "table"):
+        raise InputError(
+            f"Only one of {path} and the training data is a table. Give both in one form."
+        )
+    if isinstance(split, ArraySplit):
+        return arrays.more_records(split, declared), split.left_out
+    roles = table_records.Roles(declared.label, flags.group_column)
+    notation = Notation(flags.header, flags.decimal, flags.date_order)
+    return table_records.more_records(split, declared, roles, notation)
 
 
 def read_for_prediction(

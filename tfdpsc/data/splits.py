@@ -33,8 +33,9 @@ def with_blank_units(records: Records, count: int) -> Records:
         x = np.concatenate([x, np.zeros((count, *x.shape[1:]), x.dtype)])
     # No person's name starts with a space.
     nobodies = np.array([f" {n}" for n in range(count)], dtype=object)
+    dropped = {name: column.padded(count) for name, column in records.dropped.items()}
     return Records(
-        x, padded(records.labels), padded(records.groups, nobodies), padded(records.names)
+        x, padded(records.labels), padded(records.groups, nobodies), padded(records.names), dropped
     )
 
 

@@ -94,8 +94,9 @@ class Charge(Generic[Mechanism]):
                 f"{path} was paid for and is gone. Restore it, or delete {path.parent} to make "
                 "the release, and pay for it, again."
             )
+        content = release()
         self.meter.advance(0, 0)
-        files.write_json(path, release(), files.OWNER_ONLY)
+        files.write_json(path, content, files.OWNER_ONLY)
         try:
             self.meter.advance(0, 1)
         except UnmetError:  # A copy of this folder has used the same charge meanwhile.

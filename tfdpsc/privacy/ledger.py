@@ -1,7 +1,8 @@
 """The record of every spend, in a file that several processes may share.
 
-An entry is reserved in full before its step starts. It can be taken back only while it has not
-started, and its `steps_released` rises before any result of those steps reaches the disk.
+An entry is reserved in full before its step starts. It is marked as started, and its
+`steps_released` rises, before any result of those steps reaches the disk. Until then it can be
+taken back: nothing has been seen, and a step whose entry is gone cannot save anything.
 """
 
 import contextlib
@@ -21,7 +22,7 @@ from tfdpsc.privacy.randomness import Randomness
 
 @dataclasses.dataclass(frozen=True)
 class Entry:
-    """One spend and how far it has come. `folder` and `time` are for the reader only."""
+    """One spend and how far it has come. `folder` and `time` make a ledger unfit to share."""
 
     id: str
     spend: Spend
@@ -55,15 +56,30 @@ class LedgerState:
         spends = [entry.spend for entry in self.entries.values()]
         return accounting.total_epsilon(spends, self.delta, self.accountant)
 
+    def drop_orphans(self) -> None:
+        """Takes back the reservations that never started and whose folder is gone."""
+        entries = self.entries.values()
+        _drop_unstarted(self, [e.id for e in entries if not Path(e.folder).exists()])
+
 
 class Ledger:
-    """A `LedgerState` on disk. Every change is made under a lock and written atomically."""
+    """A `LedgerState` on disk. Every change is made under a lock and written atomically.
 
-    def __init__(self, path: Path) -> None:
+    A shared ledger keeps a hidden copy beside it, by which its deletion is noticed.
+    """
+
+    def __init__(self, path: Path, is_shared: bool = False) -> None:
         self.path = path.resolve()  # A link must lead to the same lock, and survive a rewrite.
+        self._copy, self._is_shared = self.path.with_name(f".{self.path.name}.copy"), is_shared
 
     def read(self) -> LedgerState:
         if not self.path.exists():
+            if self._copy.exists():
+                raise InputError(
+                    f"The ledger {self.path} is gone, and a new one would forget what was spent. "
+                    f"If it has moved, give its place with --ledger. Otherwise restore it from "
+                    f"{self._copy}, or delete that too to start from nothing."
+                )
             return LedgerState()
         stored = files.read_json(self.path)
         del stored["format_version"]
@@ -92,7 +108,9 @@ class Ledger:
                     {**vars(entry), "spend": entry.spend.to_json()}
                     for entry in state.entries.values()
                 ]
-                files.write_json(self.path, {**vars(state), "entries": entries})
+                has_copy = self._is_shared or self._copy.exists()
+                for path in (self.path, self._copy)[: 1 + has_copy]:
+                    files.write_json(path, {**vars(state), "entries": entries})
 
     def admit(
         self,
@@ -117,6 +135,7 @@ class Ledger:
                 f"The ledger {self.path} counts at delta = {state.delta:g}, not {delta:g}. Leave "
                 "--delta out, or use another output folder and ledger."
             )
+        state.drop_orphans()
         new = {entry.id: entry for entry in entries if entry.id not in state.entries}
         if not new:
             return
@@ -146,16 +165,30 @@ class Account:
     ) -> None:
         self._own = Ledger(folder / "ledger.json")
         self._total_epsilon = total_epsilon
+        self._ledgers = [self._own]
         if shared is None and (remembered := self._own.read().shared):
             shared = Path(remembered)
-            if not shared.exists():
-                raise InputError(
-                    f"{folder} charges the ledger {shared}, which is gone. Give its new place "
-                    "with --ledger."
-                )
-        self._ledgers = [self._own]
         if shared is not None and Ledger(shared).path != self._own.path:
-            self._ledgers.insert(0, Ledger(shared))
+            self._ledgers.insert(0, Ledger(shared, is_shared=True))
+            self._require_same_grant(folder)
+
+    def _require_same_grant(self, folder: Path) -> None:
+        """A folder keeps to its shared ledger, unless that has moved or been copied."""
+        own, given = self._own.read(), self._ledgers[0]
+        held = given.read().entries.keys()
+        if own.shared is None or not own.entries:
+            return
+        if not Path(own.shared).exists():
+            if not given.path.exists():
+                raise InputError(
+                    f"{folder} charges the ledger {own.shared}, which is gone. Give its new place "
+                    "with --ledger, or restore it from a backup."
+                )
+        elif Path(own.shared) != given.path and not own.entries.keys() <= held:
+            raise InputError(
+                f"{folder} charges the ledger {own.shared}, and --ledger names another one, "
+                f"{given.path}. Leave --ledger out, or use another output folder."
+            )
 
     def own(self) -> LedgerState:
         """Returns the folder's spends."""

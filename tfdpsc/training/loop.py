@@ -96,7 +96,8 @@ def train(
     noise = StepNoise(charge, group.noise_source(randomness))
     optimizer = PrivateOptimizer(model, settings, noise)
     released = max([meter.released(), *checkpoints.steps()])
-    meter.advance(released, released)
+    if released:
+        meter.advance(released, released)
     clip = AdaptiveClip(noise)
     updates = _restore(model, optimizer, [objective.state, clip.state], checkpoints)
     group.synchronize()

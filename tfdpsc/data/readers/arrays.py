@@ -94,21 +94,32 @@ def array_dataset(
     train_records = _records(train, shape, names)
     assert train_records.labels is not None
     labels.check_labels(train_records.labels, declared.classes, train.where)
-    test_records = None
-    if test is not None:
-        _labels_of(test)
-        if test.x.dtype != train.x.dtype:
-            raise InputError(
-                f"{test.where} holds {test.x.dtype} but {train.where} holds {train.x.dtype}, and "
-                "only uint8 is divided by 255. Save both with one type."
-            )
-        test_records = _records(test, shape, test.class_names or names)
-        assert test_records.labels is not None
-        labels.check_labels(test_records.labels, declared.classes, test.where, least=1)
+    test_records = None if test is None else more_records(test, declared, names)
     facts = ["the shape and type of the inputs", *train.facts]
     if known is not None:
         facts.append("the class names")
     return Dataset(train_records, test_records, declared, tuple(facts), train.left_out)
+
+
+def more_records(
+    split: ArraySplit, declared: Declared, names: Sequence[str] | None = None
+) -> Records:
+    """Checks labelled records against the training data's. Numeric labels index `names`."""
+    _labels_of(split)
+    if split.x.dtype.name != declared.dtype:
+        raise InputError(
+            f"{split.where} holds {split.x.dtype} but the training data holds {declared.dtype}, "
+            "and only uint8 is divided by 255. Save both with one type."
+        )
+    own = (
+        declared.classes
+        if labels.one_hot_classes(split.y)
+        else labels.names_for_indices(declared.classes)
+    )
+    records = _records(split, declared.input_shape, split.class_names or names or own)
+    assert records.labels is not None
+    labels.check_labels(records.labels, declared.classes, split.where, least=1)
+    return records
 
 
 def array_records(split: ArraySplit, schema: Schema) -> Records:

@@ -20,6 +20,7 @@ from tfdpsc.data.tables.raw_table import RawTable
 from tfdpsc.errors import InputError
 
 _LOG = logging.getLogger(__name__)
+_MOST_SUBGROUP_VALUES = 1000
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -58,10 +59,7 @@ def table_dataset(
     train_records, left_out = _labelled(table, declared, roles, notation, least_classes=2)
     test_records, test_left_out = None, 0
     if test is not None:
-        test_table = _known_table(test, declared, notation)
-        test_records, test_left_out = _labelled(
-            test_table, declared, roles, notation, least_classes=1
-        )
+        test_records, test_left_out = more_records(test, declared, roles, notation)
     facts = ["the column names", *train.facts]
     if train.names is None:
         facts.append("the file's decimal mark and date order")
@@ -70,6 +68,15 @@ def table_dataset(
     if given.classes:
         facts.append("the class names")
     return Dataset(train_records, test_records, declared, tuple(facts), left_out, test_left_out)
+
+
+def more_records(
+    raw: RawTable, declared: Declared, roles: Roles, notation: Notation
+) -> tuple[Records, int]:
+    """Reads a labelled table with the training table's columns. Also counts unlabelled units."""
+    return _labelled(
+        _known_table(raw, declared, notation), declared, roles, notation, least_classes=1
+    )
 
 
 def table_records(raw: RawTable, schema: Schema, roles: Roles, notation: Notation) -> Records:
@@ -86,7 +93,8 @@ def table_records(raw: RawTable, schema: Schema, roles: Roles, notation: Notatio
     if roles.label is None and schema.label is not None:
         roles = dataclasses.replace(roles, label=table.find(schema.label))
     x = input_columns.read_inputs(table, schema.columns, notation, is_declared=False)
-    return Records(x, _labels(table, roles, schema.classes), _people(table, roles))
+    others = {name: table.column(name) for name in table.names if name and name not in x}
+    return Records(x, _labels(table, roles, schema.classes), _people(table, roles), dropped=others)
 
 
 def _is_name(role: Any) -> bool:
@@ -149,7 +157,11 @@ def _labelled(
         )
     labels.check_labels(found, declared.classes, table.where, least_classes)
     x = input_columns.read_inputs(table, declared.columns, notation, is_declared=True)
-    records = Records(x, found, _people(table, roles))
+    others = {n: table.column(n) for n in table.names if n and n not in (*x, declared.label)}
+    # Names and other identifiers mark no subgroup, and are not worth the risk of a stored copy.
+    most = min(_MOST_SUBGROUP_VALUES, max(20, len(table) // 3))
+    others = {name: column for name, column in others.items() if len(set(column.keys())) <= most}
+    records = Records(x, found, _people(table, roles), dropped=others)
     if records.groups is None or table is whole:
         return records, len(whole) - len(table)
     named = whole.column(whole.require(roles.group, "Add it.")).keys()

@@ -49,6 +49,7 @@ def within_grant(
     Two runs of one ε can add different amounts to a total, as their Rényi curves differ. A run
     that asks for more than was promised is left as it is, for the ledger to refuse.
     """
+    ledger.drop_orphans()
     budget, asked = plan(settings), settings.target_epsilon
     if asked is None or _fits(budget, ledger) or asked > largest_next_epsilon(ledger):
         return budget
