@@ -31,6 +31,9 @@ class ExampleGen(Component):
     With `by_rank`, for replace-one adjacency, a secret permutation places the units: a hash of the
     content would move a replaced unit to another split. Batches of a fixed size need a split of a
     fixed size, so unlabelled units then keep their places, with a weight of zero.
+
+    `edition` tells these splits from the first release's, whose N left unlabelled rows out and
+    whose later steps checked less. Those serve only a training that is paid for.
     """
 
     OUTPUTS = {"examples": Examples}
@@ -40,6 +43,7 @@ class ExampleGen(Component):
     fractions: Fractions
     insecure_seed: int | None = None
     by_rank: bool = False
+    edition: int = 1
 
     def run(self, job: Job) -> Properties:
         folder, data = job.folders["examples"], self.data
@@ -64,6 +68,7 @@ class ExampleGen(Component):
             if name == "train":
                 np.save(folder / "train_positions.npy", positions[rows])
         properties = {
+            "edition": self.edition,
             "num_units": num_units,
             "unit": "record" if records.groups is None else "person",
             "partition": secrets.token_hex(16),

@@ -20,11 +20,13 @@ def _act(options: Options) -> None:
     location = require(options, "public_data", "public inputs for the teachers to label")
     voting, others = peel(Voting, options)
 
-    def wire(runner: Any, data: Source, model: Any, settings: Settings) -> Any:
+    reading, _ = peel(Source, {**others, "data": location})
+    public = dataclasses.replace(reading, test_data=None, schema=None)
+
+    def wire(runner: Any, data: Any, model: Any, settings: Settings) -> Any:
         from tfdpsc.components.orchestration.inputs import TeacherSource
         from tfdpsc.components.pipelines.pate import wire_pate
 
-        public = dataclasses.replace(data, data=location, test_data=None, schema=None)
         teacher = TeacherSource.of(voting.teacher, model, voting)
         return wire_pate(
             runner, data, model, settings, voting=voting, public=public, teacher=teacher

@@ -44,7 +44,7 @@ def _search_in_public(
     from tfdpsc.components.example_gen import ExampleGen
     from tfdpsc.components.orchestration.folder import open_folder
     from tfdpsc.components.orchestration.inputs import ModelSource
-    from tfdpsc.components.pipelines import standard
+    from tfdpsc.components.pipelines import own_files, standard
     from tfdpsc.components.public_tuner import PublicTuner
     from tfdpsc.launch.cli import terminal
     from tfdpsc.launch.cli.progress import Progress
@@ -60,7 +60,9 @@ def _search_in_public(
         )
         sized, privacy = examples, settings.privacy
         if private is not None:
-            sized, privacy = standard.read_examples(runner, private, settings)
+            older = standard.example_gen(private, settings, edition=1)
+            data: standard.Data = runner.get(older) if runner.is_cached(older) else private
+            sized, privacy = standard.read_examples(runner, data, settings)
         tuner = PublicTuner(
             examples=examples,
             model=ModelSource(settings.model),
@@ -75,6 +77,8 @@ def _search_in_public(
         is_older = runner.is_cached(found) and "heeds_loss" not in runner.get(found).properties
         if settings.loss.entropy_weight and not is_older:
             tuner = dataclasses.replace(tuner, loss=settings.loss)
+        if private is not None and not runner.is_cached(tuner.outputs["trials"]):
+            own_files.require_public_data(runner, sized, (), private, settings)
         trials = runner.get(tuner.outputs["trials"])["trials"]
     terminal.show_table(list(trials[0]), (list(trial.values()) for trial in trials))
     return {k: v for k, v in trials[0].items() if k != "accuracy" and v is not None}

@@ -31,6 +31,11 @@ class Examples(Artifact):
         return self["num_units"] * (1.0 if high == HELD_OUT[1] else high - low)
 
     @property
+    def edition(self) -> int:
+        """See `ExampleGen`."""
+        return self.properties.get("edition", 1)
+
+    @property
     def hashed_splits(self) -> list[str]:
         """The names of the splits that are random parts of the private data."""
         return [name for name in self["edges"] if self.nominal_size(name) > 0]

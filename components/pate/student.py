@@ -48,11 +48,12 @@ class PublicCheck(Component):
     examples: Input[Examples]
     public: Source | GivenInputs
     held_out: tuple[Input[Examples], ...] = ()
+    for_student: bool = True
 
     def run(self, job: Job) -> Properties:
         examples = job.get(self.examples)
         records = _read(self.public, examples.exact_schema(), job.scratch)
-        if not _FEWEST_ROWS <= len(records) <= _MOST_ROWS:
+        if self.for_student and not _FEWEST_ROWS <= len(records) <= _MOST_ROWS:
             raise InputError(
                 f"The public data has {len(records):,} rows. Give from {_FEWEST_ROWS} to "
                 f"{_MOST_ROWS:,}: a few thousand are enough."
@@ -61,8 +62,8 @@ class PublicCheck(Component):
         private += [job.get(source).split("calibration") for source in self.held_out]
         if Rows.of(records).overlap_with(*map(Rows.of, private)):
             raise InputError(
-                "The public data repeats the private data, and the student would learn those rows "
-                "without any protection. Give --public_data that is really public."
+                "The public data repeats the private data, whose records would lose their "
+                "protection. Give --public_data that is really public."
             )
         return {"description": {"rows": len(records)}}
 

@@ -30,6 +30,8 @@ def privacy_report(runner: Runner, state: RunState) -> dict[str, Any]:
     sources: list[Any] = [state.methods, state.release]
     later = [runner.get(source) for source in sources if source]
     public = [fact for source in (examples, models[0], *later) for fact in source["public_facts"]]
+    if state.has_public_data:
+        public.append("the records of --public_data, and any settings that were chosen on them")
     if state.test_is_public:
         # The first release could also make a random part of the private file public.
         origin = ", from a file of its own" if runner.get(state.test_examples).has_own_test else ""

@@ -1,13 +1,16 @@
-"""Wires --calibration_data and --test_data, which can change without training again."""
+"""Wires the files beside --data, which can change without training again."""
 
 import dataclasses
 import logging
 from pathlib import Path
 
+from tfdpsc.components.artifacts.examples import Examples
 from tfdpsc.components.held_out import HeldOutGen, TestGen
+from tfdpsc.components.orchestration.component import Input
 from tfdpsc.components.orchestration.inputs import GivenData, GivenFile
 from tfdpsc.components.orchestration.runner import Runner
 from tfdpsc.components.orchestration.settings import Settings
+from tfdpsc.components.pate.student import PublicCheck
 from tfdpsc.components.pipelines.run_state import RunState
 from tfdpsc.data.source import Source
 
@@ -52,3 +55,32 @@ def attach(
         held_out = HeldOutGen(training_examples=state.examples, held_out=GivenFile(path, data))
         state = dataclasses.replace(state, held_out=runner.get(held_out.outputs["examples"]))
     return state
+
+
+def with_public_data(
+    runner: Runner, state: RunState, data: Source | GivenData, settings: Settings
+) -> RunState:
+    """Names --public_data in the report and, before a spend, refuses one that is not public."""
+    if not all(map(runner.is_cached, state.ends())):
+        is_protected = "calibration" not in settings.public.public
+        held_out = (state.held_out,) if state.held_out and is_protected else ()
+        require_public_data(runner, state.examples, held_out, data, settings)
+    return dataclasses.replace(state, has_public_data=True)
+
+
+def require_public_data(
+    runner: Runner,
+    examples: Input[Examples],
+    held_out: tuple[Input[Examples], ...],
+    data: Source | GivenData,
+    settings: Settings,
+) -> None:
+    """Refuses --public_data that repeats protected records."""
+    path = str(settings.public.public_data)
+    public = (
+        dataclasses.replace(data, data=path, test_data=None, schema=None)
+        if isinstance(data, Source)
+        else Source(path)
+    )
+    check = PublicCheck(examples=examples, public=public, held_out=held_out, for_student=False)
+    runner.get(check.outputs["description"])

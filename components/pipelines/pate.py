@@ -7,11 +7,9 @@ import dataclasses
 
 from tfdpsc.components.artifacts.examples import Examples
 from tfdpsc.components.artifacts.training import PlannedBudget, ReleasedSchema
-from tfdpsc.components.held_out import HeldOutGen
 from tfdpsc.components.model_check import check_preprocessing
 from tfdpsc.components.orchestration.component import Input
 from tfdpsc.components.orchestration.inputs import (
-    GivenFile,
     GivenInputs,
     ModelSource,
     TeacherSource,
@@ -48,14 +46,7 @@ def wire_pate(
     examples, privacy = standard.read_examples(runner, data, settings)
     found = standard.check_model(runner, examples, model, settings)
     names, classes, family = found.scores, found.classes, found.family
-    protected: tuple[Input[Examples], ...] = ()
-    path = settings.held_out.calibration_data
-    if path and isinstance(data, Source) and "calibration" not in settings.public.public:
-        held_out = HeldOutGen(training_examples=examples, held_out=GivenFile(path, data))
-        protected = (held_out.outputs["examples"],)
-    rows = runner.get(
-        PublicCheck(examples=examples, public=public, held_out=protected).outputs["description"]
-    )["rows"]
+    rows = runner.get(PublicCheck(examples=examples, public=public).outputs["description"])["rows"]
     budget, schema = wire_teachers(
         runner, examples, privacy, voting, teacher, family, rows, classes
     )

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -72,11 +73,15 @@ class Request:
             return self.finished.continued(self.settings), False
         assert self.model is not None
         if self.examples is not None:
-            return self.wire(runner, self.examples, self.model, self.settings), False
+            state = self.wire(runner, self.examples, self.model, self.settings)
+            if self.examples.edition > 1 or _is_paid_for(runner, state):
+                return state, False
         ways = own_files.ways_to_read(self.data, self.settings, self.earlier_test_data)
-        for data, settings in ways if len(ways) > 1 else ():
-            if runner.is_cached(standard.example_gen(data, settings)):
-                state = self.wire(runner, data, self.model, settings)
+        for (data, settings), edition in itertools.product(
+            ways if runner.account.own().entries else (), (2, 1)
+        ):
+            if runner.is_cached(examples := standard.example_gen(data, settings, edition)):
+                state = self.wire(runner, runner.get(examples), self.model, settings)
                 if _is_paid_for(runner, state):
                     return state, data is self.data
         return self.wire(runner, self.data, self.model, ways[0][1]), True
@@ -92,6 +97,8 @@ def run_pipeline(
     with request.wired(observer, chief) as (runner, state):
         if request.stage != "train":
             state = calibration.wire_calibration(runner, state, request.settings)
+        if request.settings.public.public_data:
+            state = own_files.with_public_data(runner, state, request.data, request.settings)
         preflight.check(runner, state, request.model, request.settings)
         pay_for(runner, state, request.settings)
         on_commit(runner.get(state.examples))
@@ -103,7 +110,12 @@ def run_pipeline(
 
 
 def _is_paid_for(runner: Runner, state: RunState) -> bool:
-    """Whether the ledger holds a spend of these very models, whether finished or interrupted."""
-    own = {entry.id for entry in runner.entries(*state.models)}
-    own -= {entry.id for entry in runner.entries(state.schema)}
-    return not own.isdisjoint(runner.account.own().entries)
+    """Whether the ledger holds a spend of these very models, whether finished or interrupted.
+
+    A run that stopped right after its schema discovery counts too.
+    """
+    partition, held = runner.get(state.examples)["partition"], runner.account.own().entries
+    discovery = {entry.id for entry in runner.entries(state.schema)}
+    learning = {entry.id for entry in runner.entries(*state.models)} - discovery
+    on_these = {key for key, entry in held.items() if entry.spend.part.partition == partition}
+    return bool(learning & on_these or (discovery and discovery == on_these))

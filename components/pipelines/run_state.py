@@ -33,6 +33,7 @@ class RunState:
         names: The scores that the models offer.
         held_out: Calibration records that are no part of `examples`.
         own_test: Test records in place of those of `examples`.
+        has_public_data: Whether --public_data was given, which the report then names.
     """
 
     examples: Input[Examples]
@@ -48,6 +49,7 @@ class RunState:
     test_is_public: bool = False
     held_out: Input[Examples] | None = None
     own_test: Input[Examples] | None = None
+    has_public_data: bool = False
 
     @property
     def calibration_examples(self) -> Input[Examples]:
@@ -72,6 +74,7 @@ class RunState:
             "models": models,
             "names": list(self.names),
             "test_is_public": self.test_is_public,
+            "has_public_data": self.has_public_data,
         }
 
     @classmethod
@@ -83,6 +86,7 @@ class RunState:
             **single,
             models=tuple(stored_artifact(root, address) for address in content["models"]),
             names=tuple(content["names"]),
+            has_public_data=content.get("has_public_data", False),
             # An older folder may call a random part of the private file public.
             test_is_public=content["test_is_public"]
             and (single["own_test"] or single["examples"]).has_own_test,

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from tfdpsc.components.orchestration.runner import Runner
 from tfdpsc.components.orchestration.settings import Settings
-from tfdpsc.components.pipelines import finished
+from tfdpsc.components.pipelines import finished, first_release
 from tfdpsc.components.pipelines.run_state import RunState
 from tfdpsc.privacy import accounting
 from tfdpsc.privacy.ledger import Entry
@@ -15,6 +15,7 @@ _LOG = logging.getLogger(__name__)
 
 def pay_for(runner: Runner, state: RunState, settings: Settings) -> None:
     """Reserves all that the model still has to spend, before any of it starts."""
+    first_release.recheck(runner, state)
     budget, before = runner.get(state.budget).budget, runner.account.own()
     delta, accountant = budget.delta, budget.accountant
     runner.reserve(*state.ends(), delta=delta, accountant=accountant, target=budget.target_epsilon)

@@ -25,7 +25,7 @@ Data = Source | GivenData | Examples
 Wire = Callable[[Runner, Data, ModelSource, Settings], RunState]
 
 
-def example_gen(data: Data, settings: Settings) -> Input[Examples]:
+def example_gen(data: Data, settings: Settings, edition: int = 2) -> Input[Examples]:
     """Wires the reading and the splitting of data that is not stored yet."""
     if isinstance(data, Examples):
         return data
@@ -35,6 +35,7 @@ def example_gen(data: Data, settings: Settings) -> Input[Examples]:
         fractions=settings.fractions,
         insecure_seed=privacy.insecure_seed,
         by_rank=privacy.replace_one,
+        edition=edition,
     )
     return generator.outputs["examples"]
 

@@ -120,3 +120,25 @@ def test_printed_json_keeps_its_keys(release, name, capsys):
     assert main(runs.JSON_COMMANDS[name].split()) == 0
     Path("now.json").write_text(capsys.readouterr().out)
     assert_keeps_keys(read(f"{name}.printed.json"), read("now.json"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["tuned", "pate", "arrays"])
+def test_export_needs_no_data_and_replaces_the_dated_model_file(release, name):
+    before = charges(name)
+    Path("blobs.npz").unlink()
+    if name == "arrays":
+        tfdpsc.load(name).export("arrays/serving")
+    else:
+        assert main(["export", f"--output_dir={name}", "--target_coverage=0.6"]) == 0
+    assert b'"date_saved": "1980' in Path(name, "model.keras").read_bytes()
+    assert main(["verify", f"--model_dir={name}"]) == 0
+    assert charges(name) == before
+
+
+@pytest.mark.slow
+def test_a_new_training_in_an_old_folder_gets_todays_checks(release):
+    flags = [flag for flag in runs.arguments("table")[1:] if not flag.startswith("--epsilon")]
+    assert read("table/privacy.json")["num_examples"] == 1492
+    assert main(["train", *flags, "--epsilon=1"]) == 0
+    assert read("table/privacy.json")["num_examples"] == 1500

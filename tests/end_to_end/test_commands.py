@@ -157,7 +157,12 @@ def test_a_run_without_privacy_says_so_everywhere(quick, capsys):
 
 def test_other_scores_read_the_calibration_split_again_and_pay(quick):
     assert tfdpsc("evaluate", **quick) == 0
-    assert tfdpsc("evaluate", **quick, sctd_weighting="empirical", public_data=quick["data"]) == 0
+    assert tfdpsc("evaluate", **quick, sctd_weighting="empirical", public_data=quick["data"]) == 2
+    assert tfdpsc("tune", **quick, public_data=quick["data"]) == 2
+    public = quick["output_dir"].with_name("public.npz")
+    np.savez(public, x=support.blobs(200, seed=9)[0])
+    assert tfdpsc("evaluate", **quick, sctd_weighting="empirical", public_data=public) == 0
+    assert "--public_data" in str(read(quick["output_dir"] / "privacy.json")["public"])
     assert spends(quick["output_dir"]) == ["training", "calibration", "calibration"]
     privacy = read(quick["output_dir"] / "privacy.json")["privacy"]
     assert privacy["epsilon"] <= 3 < 4 < privacy["ledger_epsilon"]

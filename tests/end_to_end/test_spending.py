@@ -13,7 +13,7 @@ import tfdpsc as package
 from tests.support import blobs, executions, read, spends, tfdpsc
 from tfdpsc import files
 from tfdpsc.components.orchestration.folder import open_folder
-from tfdpsc.privacy.events import Gaussian, Part, Spend
+from tfdpsc.privacy.events import Gaussian, Part, Pure, Spend
 from tfdpsc.privacy.ledger import Account, Entry, Ledger, LedgerState
 from tfdpsc.privacy.planning import grant
 from tfdpsc.privacy.planning.budget import split_budget
@@ -181,23 +181,18 @@ def test_a_reservation_goes_with_its_folder(tmp_path, capsys):
     spend_from(str(tmp_path / "next"), ledger)
 
 
-def test_the_epsilon_that_budget_names_fits(tmp_path):
-    """Few noisy steps at a small q have a Rényi curve that is unlike one Gaussian's."""
-    spend_from(str(tmp_path / "a"), tmp_path / "grant.json", 1.2)
-    state = Ledger(tmp_path / "grant.json").read()
-    named = PrivacySettings(
-        epsilon=grant.largest_next_epsilon(state), delta=1e-5, batch_size=100, steps=50
-    )
-
-    def plan(settings):
-        return split_budget(settings, 90_000, discovery_noise=30.0)
-
-    def total_with(budget):
-        more = [Spend("training", event, Part("b")) for event in budget.training_events]
-        entries = {str(n): Entry(str(n), spend) for n, spend in enumerate(more)}
-        return LedgerState({**state.entries, **entries}, 1e-5).epsilon
-
-    assert total_with(plan(named)) > 1.2 >= total_with(grant.within_grant(plan, named, state))
+@pytest.mark.parametrize(("earlier", "later"), [("pld", "rdp"), ("rdp", "pld")])
+def test_the_epsilon_that_budget_names_fits_under_another_accountant(tmp_path, earlier, later):
+    ledger, first = tmp_path / "grant.json", Gaussian(4.0) if earlier == "pld" else Pure(0.9)
+    spent = Entry("a", Spend("training", first, Part("a")), started=True)
+    Account(tmp_path / "a", ledger, 1.0 if earlier == "pld" else 3).reserve([spent], 1e-5, earlier)
+    state = Ledger(ledger).read()
+    named = grant.largest_next_epsilon(state)
+    settings = PrivacySettings(named, delta=1e-5, accountant=later, steps=5)
+    budget = grant.within_grant(lambda s: split_budget(s, 2000), settings, state)
+    assert 0.7 * named < budget.epsilon <= named
+    entry = Entry("b", budget.spend("calibration", budget.calibration, Part("b")))
+    Account(tmp_path / "b", ledger).reserve([entry], 1e-5, later)
 
 
 class Killed(BaseException):

@@ -16,6 +16,11 @@ import tfdpsc
 from tests import support
 from tests.support import ROOT, blobs
 from tfdpsc import files
+from tfdpsc.data.schema import Schema
+from tfdpsc.models.build import build_network
+from tfdpsc.models.network import Network
+from tfdpsc.models.settings import ModelChoice
+from tfdpsc.models.stored import shareable_model
 
 SEEDED = {"seed": 0, "insecure_seed": 0, "steps": 4, "num_checkpoints": 2}
 
@@ -111,3 +116,10 @@ def test_a_new_process_exports_the_bytes_of_the_one_that_searched(tmp_path):
     subprocess.run([sys.executable, ROOT / "launch/tune.py", *arguments], check=True)
     for name in ("serving/1", "model.keras", "privacy.json"):
         assert files.hash_tree(again / name) == files.hash_tree(tmp_path / "a" / name)
+
+
+def test_a_new_network_and_a_loaded_one_ship_the_same_bytes(tmp_path):
+    """In the first release, only a search's first trial trained the new one."""
+    build_network(ModelChoice("mlp"), Schema("array", ("a", "b"), (6,))).save(tmp_path / "new")
+    Network.load(tmp_path / "new").save(tmp_path / "loaded")
+    assert shareable_model(tmp_path / "new") == shareable_model(tmp_path / "loaded")

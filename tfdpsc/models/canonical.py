@@ -70,6 +70,9 @@ def _rewritten(value: Any, key: str, names: Mapping[str, str], addresses: dict[i
     if key == "shared_object_id":
         return addresses.setdefault(value, len(addresses) + 1)
     if isinstance(value, dict):
+        if str(value.get("class_name")).endswith("DTypePolicy"):
+            # Layers share a policy when they are new, and not once they have been loaded.
+            value = {k: v for k, v in value.items() if k != "shared_object_id"}
         is_ends = key in ("input_layers", "output_layers")
         return {k: _rewritten(v, key if is_ends else k, names, addresses) for k, v in value.items()}
     if isinstance(value, list):

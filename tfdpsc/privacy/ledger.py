@@ -7,6 +7,7 @@ taken back: nothing has been seen, and a step whose entry is gone cannot save an
 
 import contextlib
 import dataclasses
+import math
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
@@ -38,7 +39,7 @@ class LedgerState:
 
     Attributes:
         delta: Fixed by the first spend.
-        accountant: That of the newest spend. Each one gives a valid bound on the total.
+        accountant: That of the newest spend, if the total then fits. Each gives a valid bound.
         total_epsilon: The limit, if there is one.
         shared: In an output folder's ledger, the shared ledger that it also charges.
     """
@@ -143,6 +144,8 @@ class Ledger:
         state.entries.update(new)
         accounting.require_common_total([entry.spend for entry in state.entries.values()])
         state.delta, state.accountant = delta, accountant
+        if before.entries and state.epsilon > (state.total_epsilon or math.inf):
+            state.accountant = before.accountant  # It may be the tighter one.
         if state.total_epsilon is not None and state.epsilon > state.total_epsilon:
             raise UnmetError(
                 f"This run would take the ledger {self.path} from epsilon = {before.epsilon:g} to "

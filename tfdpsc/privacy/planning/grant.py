@@ -70,4 +70,8 @@ def _fits(budget: Budget, ledger: LedgerState) -> bool:
     train, calibration = (Part("next", unit=spends[0].part.unit).shard(n, 2) for n in (0, 1))
     spends += [Spend("next", event, train) for event in budget.training_events]
     spends.append(Spend("next", budget.calibration, calibration))
-    return accounting.total_epsilon(spends, budget.delta, budget.accountant) <= ledger.total_epsilon
+    totals = (
+        accounting.total_epsilon(spends, budget.delta, a)
+        for a in {budget.accountant, ledger.accountant}
+    )
+    return min(totals) <= ledger.total_epsilon
