@@ -3,17 +3,19 @@
 import csv
 import dataclasses
 import io
+import logging
 import sys
 import tempfile
 from pathlib import Path
 
 from tfdpsc import files
-from tfdpsc.data.source import Source, read_for_prediction
+from tfdpsc.data.source import READING_OPTIONS, Source, read_prediction_rows
+from tfdpsc.data.tables.table_records import PredictionRows
 from tfdpsc.errors import InputError
 from tfdpsc.evaluation.table_cells import escape_formula
 from tfdpsc.launch.cli.command import Command, Group, Options, require
 
-_NOTATION = ("header", "decimal", "date_order", "sheet")
+_LOG = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,28 +27,42 @@ class Request:
         data: The inputs, with or without labels. Where they have splits, the test split.
         predictions: The CSV file to write. By default the rows are printed.
         version: The pushed version to use. By default the newest.
+        keep_columns: Columns of the input, such as an identifier, to append to each line.
+        probabilities: Appends p_CLASS, the model's probability, for each class.
     """
 
     output_dir: str
     data: str
     predictions: str | None = None
     version: int | None = None
+    keep_columns: tuple[str, ...] = ()
+    probabilities: bool = False
 
 
 def _act(options: Options) -> None:
     require(options, "output_dir", "the folder of a finished run")
     require(options, "data", "the inputs to predict for")
-    notation = {name: options.pop(name) for name in _NOTATION if name in options}
+    notation = {name: options.pop(name) for name in READING_OPTIONS if name in options}
     request = Request(**options)
     target = Path(request.predictions).expanduser() if request.predictions else None
     if target and target.resolve() == Path(request.data).expanduser().resolve():
         raise InputError("--predictions would overwrite --data. Give another file.")
-    from tfdpsc.serving.predictions import PushedModel
+    from tfdpsc.serving.predictions import PushedModel, with_rejected_rows
 
     model = PushedModel(Path(request.output_dir).expanduser() / "serving", request.version)
     with tempfile.TemporaryDirectory() as scratch:
-        records = read_for_prediction(request.data, model.schema, Path(scratch), **notation)
-        answers = model.predict(records)
+        rows = read_prediction_rows(Source(request.data, **notation), model.schema, Path(scratch))
+        records, kept = rows.records, _kept_columns(rows, request.keep_columns)
+        answers = with_rejected_rows(model.predict(records), rows.is_blank)
+    if rows.table is not None and rows.is_blank.any():
+        _LOG.warning(
+            "%s, row %d has only empty cells. Such rows are rejected: %d in all.",
+            *(
+                rows.table.where,
+                rows.table.number(int(rows.is_blank.argmax())),
+                rows.is_blank.sum(),
+            ),
+        )
 
     columns = {
         "prediction": answers.prediction,
@@ -57,6 +73,12 @@ def _act(options: Options) -> None:
     }
     if records.names is not None:
         columns["file"] = [escape_formula(name) for name in records.names]
+    chances = zip(model.schema.classes, answers.probabilities.T, strict=True)
+    last = {f"p_{name}": p.tolist() for name, p in chances} if request.probabilities else {}
+    for name, cells in kept.items():
+        is_taken = name in columns or name in last
+        columns[escape_formula(f"input_{name}" if is_taken else name)] = cells
+    columns |= last
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerows([columns, *zip(*columns.values(), strict=True)])
     if target is None:
@@ -66,16 +88,27 @@ def _act(options: Options) -> None:
         with files.atomic_write(target) as file:
             file.write(text.getvalue().encode(errors="replace"))
     print(
-        f"Version {model.folder.name} accepted {answers.accepted.sum():,} of {len(records):,} "
-        f"rows. {model.privacy}",
+        f"Version {model.folder.name} accepted {answers.accepted.sum():,} of "
+        f"{len(answers.accepted):,} rows. {model.privacy}",
         file=sys.stdout if target else sys.stderr,
     )
+
+
+def _kept_columns(rows: PredictionRows, names: tuple[str, ...]) -> dict[str, list[str]]:
+    """Returns input columns, with nothing in them that a spreadsheet would run."""
+    table, kept = rows.table, {}
+    for wanted in names:
+        if table is None:
+            raise InputError("--keep_columns is for tables, and --data is not one. Remove it.")
+        name = table.require(wanted, "Correct --keep_columns.")
+        kept[name] = table.as_written(table.column(name)).each(escape_formula).tolist()
+    return kept
 
 
 COMMAND = Command(
     "predict",
     "Writes the pushed model's decisions: prediction, label, accepted, score and top_class.",
-    [Group(Request), Group(Source, only=_NOTATION)],
+    [Group(Request), Group(Source, only=READING_OPTIONS)],
     _act,
 )
 

@@ -47,7 +47,10 @@ def _act(options: Options) -> None:
 COMMAND = Command(
     "schema",
     "Drafts a schema for a table, to edit and then pass as --schema.",
-    [Group(Source, without=("schema", "test_data", "image_size")), Group(Destination)],
+    [
+        Group(Source, without=("schema", "test_data", "image_size", "image_column")),
+        Group(Destination),
+    ],
     _act,
 )
 

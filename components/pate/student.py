@@ -20,7 +20,7 @@ from tfdpsc.components.trainer import Trainer
 from tfdpsc.data.overlap import Rows
 from tfdpsc.data.records import Records, load_records, save_records
 from tfdpsc.data.schema import Schema
-from tfdpsc.data.source import Source, read_for_prediction, records_from_memory
+from tfdpsc.data.source import READING_OPTIONS, Source, read_for_prediction, records_from_memory
 from tfdpsc.errors import InputError, UnmetError
 from tfdpsc.privacy.charge import Reason, free
 from tfdpsc.privacy.pate import ABSTAINS
@@ -34,7 +34,7 @@ def _read(public: Source | GivenInputs, schema: Schema, scratch: Path) -> Record
     """Drops any labels: the student must learn from the teachers alone."""
     if isinstance(public, GivenInputs):
         return records_from_memory(public.x, None, schema)
-    notation = {n: getattr(public, n) for n in ("header", "decimal", "date_order", "sheet")}
+    notation = {n: getattr(public, n) for n in READING_OPTIONS}
     return Records(read_for_prediction(public.data, schema, scratch, **notation).x)
 
 

@@ -51,6 +51,7 @@ FORMS = {
     "quoted": FRAME.to_csv(index=False, quoting=csv.QUOTE_ALL, sep="|"),
     "aligned quotes": FRAME.to_csv(index=False, quoting=csv.QUOTE_ALL).replace(",", " , "),
     "blanks": FRAME.to_csv(index=False, na_rep="NA", sep=" ").replace(" 2", "   2"),
+    "r": FRAME.to_csv(sep=" ", na_rep="NA", index_label=False),
     "missing": PLAIN.replace("\n,", "\n?,"),
     "german": "sep=;\nage;net pay;seen;city;outcome\n35;1.234,5;01.02.2023;Zürich;Well\n"
     "NA;4,857;25.03.2023;São Paulo;Sick\n61;-0,25;31.12.2022;Zürich;Well.\n",
@@ -79,7 +80,9 @@ def test_text_as_people_save_it(files, schema, form):
     dataset = files.read(path, label=" Outcome")
     assert list(dataset.train.x) == HEADER[:-1]
     assert_is_the_table(schema, dataset.train)
-    assert_is_the_table(schema, files.predict(path, schema))
+    # Prediction leaves no row out.
+    rows = {"totals": slice(-1), "units": slice(1, None)}.get(form, slice(None))
+    assert_is_the_table(schema, files.predict(path, schema).take(rows))
 
 
 def test_parquet_excel_and_frames(files, schema):
@@ -241,7 +244,7 @@ def test_an_unknown_encoding_is_reported(files, caplog):
     files.read(files.write("a,y\n東京,u\n大阪,v\n"), label="y")
     assert not caplog.text
     files.read(files.write("a,y\nМосква,u\nКиев,v\n", encoding="cp1251"), label="y")
-    assert "Save it as UTF-8" in caplog.text
+    assert "read as Windows-1252" in caplog.text
 
 
 def test_size_limits(files, monkeypatch):

@@ -30,6 +30,7 @@ MISSING = (
 
 _SPACES = re.compile(SPACES)
 _WHOLE_NUMBER = re.compile(WHOLE_NUMBER)
+_WHOLE_LABEL = re.compile(r"^([+-]?[0-9]+)(?:\.0*|,00?)$")  # 1,000 is not 1.
 _ISO_DATE = re.compile(ISO_DATE)
 _NUMBER = re.compile(NUMBER, re.I)
 _EXPONENT_FORM = re.compile(r"-?[0-9]\.[0-9]+e[+-]?[0-9]+")
@@ -84,7 +85,7 @@ def name_key(name: str) -> str:
 
 def label_of(cell: str) -> str:
     """Returns a label as it is spelled, less a closing full stop; "" when missing."""
-    label = _WHOLE_NUMBER.sub(r"\1", tidy(cell))
+    label = _WHOLE_LABEL.sub(r"\1", tidy(cell))
     if _EXPONENT_FORM.fullmatch(label):  # NumPy's savetxt writes whole numbers like this.
         label = text_of(float(label))
     # "-" is a class where the other one is "+".

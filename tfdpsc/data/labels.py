@@ -1,5 +1,6 @@
 """Turns arrays of labels and of people into text, and checks labels against the classes."""
 
+import collections
 import logging
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -45,7 +46,7 @@ def label_texts(y: np.ndarray, names: Sequence[str] | None, where: str) -> np.nd
     """Writes a label vector as text. With `names`, numeric labels are indices into them."""
     are_names = y.dtype == bool and {name.lower() for name in names or ()} == {"false", "true"}
     if names is None or are_names or y.dtype.kind not in "biuf":
-        return spelled_labels(cells.texts_of(y), names)
+        return spelled_labels(cells.texts_of(y), names, where)
     wrong = ~np.isin(y, np.arange(len(names)))
     if wrong.any():
         raise InputError(
@@ -55,10 +56,28 @@ def label_texts(y: np.ndarray, names: Sequence[str] | None, where: str) -> np.nd
     return np.array(names, dtype=object)[y.astype(np.int64)]
 
 
-def spelled_labels(texts: Iterable[str], classes: Sequence[str] | None) -> np.ndarray:
-    """Tidies labels. A declared class keeps its name, even one like "NA" that means missing."""
-    known = set(classes or ())
-    return CellArray.of(texts).each(lambda text: text if text in known else cells.label_of(text))
+def spelled_labels(texts: Iterable[str], classes: Sequence[str] | None, where: str) -> np.ndarray:
+    """Tidies labels, and warns where that makes one class of 250 and 250.0.
+
+    A declared class keeps its name, even one like "NA" that means missing.
+    """
+    known, column = set(classes or ()), CellArray.of(texts)
+    spellings = collections.defaultdict(list)
+
+    def spelled(text: str) -> str:
+        label = text if text in known else cells.label_of(text)
+        if label.lstrip("+-").isdecimal() and not text.endswith("."):
+            spellings[label].append(text)
+        return label
+
+    found = column.each(spelled)
+    if merged := sorted(sorted(texts) for texts in spellings.values() if len(texts) > 1):
+        _LOG.warning(
+            "%s: labels of equal value are one class: %s. If they are different codes, list each "
+            "in --classes.",
+            *(where, "; ".join(" = ".join(texts) for texts in merged[:5])),
+        )
+    return found
 
 
 def names_for_indices(classes: Sequence[str] | None) -> Sequence[str] | None:

@@ -28,12 +28,21 @@ _COLUMN_KEYS = {
 
 @dataclasses.dataclass(frozen=True)
 class SchemaFile:
-    """Declarations. Whatever they leave out is learned with noise."""
+    """What the user declares, in a file or by flags. Whatever it leaves out is learned with noise.
+
+    Attributes:
+        label: The label column.
+        classes: The class names.
+        columns: The described inputs.
+        ignored: The columns that are not inputs.
+        categorical: More inputs, of which only the type "category" is declared.
+    """
 
     label: str | None = None
     classes: tuple[str, ...] | None = None
     columns: tuple[Column, ...] = ()
     ignored: tuple[str, ...] = ()
+    categorical: tuple[str, ...] = ()
 
 
 def read_schema_file(schema: str | os.PathLike[str] | Mapping[str, Any] | None) -> SchemaFile:

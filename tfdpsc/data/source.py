@@ -6,13 +6,16 @@ import json
 import logging
 import numbers
 import os
+import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from tfdpsc import files, fingerprints
 from tfdpsc.data import cells, limits
-from tfdpsc.data.readers import arrays, dispatch, feature_streams, tfds_sets
+from tfdpsc.data.readers import arrays, dispatch, feature_streams, listed_images, tfds_sets
 from tfdpsc.data.readers.arrays import ArraySplit
 from tfdpsc.data.readers.request import Request, files_under
 from tfdpsc.data.records import Dataset, Declared, Records
@@ -21,9 +24,12 @@ from tfdpsc.data.schema_file import SchemaFile, read_schema_file
 from tfdpsc.data.tables import table_records, typed_tables
 from tfdpsc.data.tables.notation import Notation
 from tfdpsc.data.tables.raw_table import RawTable
+from tfdpsc.data.tables.table_records import PredictionRows
 from tfdpsc.errors import InputError, require_count
 
 _LOG = logging.getLogger(__name__)
+# The fields of `Source` that say how to read a file for a trained model.
+READING_OPTIONS = ("header", "decimal", "date_order", "sheet", "encoding", "image_column")
 _FIRST_FIELDS = (
     *("data", "test_data", "label", "classes", "schema", "drop_columns", "group_column"),
     *("image_size", "header", "decimal", "date_order", "sheet"),
@@ -47,6 +53,9 @@ class Source:
         decimal: "point" or "comma", for a table in which 1,234 is ambiguous.
         date_order: "dmy" or "mdy", for a table in which 01/02/2024 is ambiguous.
         sheet: The sheet to read, for a workbook with several that fit.
+        encoding: A text file's encoding, such as gbk, if it is not Unicode or Windows-1252.
+        category_columns: Columns of codes, such as postcodes, to read as categories.
+        image_column: The column of a table that names each row's picture, to train on those.
     """
 
     data: str
@@ -61,6 +70,9 @@ class Source:
     decimal: str | None = None
     date_order: str | None = None
     sheet: str | None = None
+    encoding: str | None = None
+    category_columns: tuple[str, ...] = ()
+    image_column: str | None = None
 
     def __post_init__(self) -> None:
         if self.classes is not None:
@@ -68,30 +80,39 @@ class Source:
         if self.image_size is not None:
             require_count("--image_size", self.image_size, limits.LARGEST_IMAGE_SIDE)
         Notation(self.header, self.decimal, self.date_order)
+        try:
+            "".encode(self.encoding or "utf-8")
+        except (LookupError, ValueError) as error:
+            raise InputError(
+                f"--encoding={self.encoding} is not known. Give one such as utf-8, cp1250, gbk or "
+                "shift_jis."
+            ) from error
 
     def fingerprint(self) -> str:
         """Hashes the options and the content of the files, but not their paths."""
         paths = {"data": self.data, "test_data": self.test_data, "schema": self.schema}
         contents = {name: _content_hash(path) for name, path in paths.items() if path is not None}
+        if self.image_column is not None:
+            contents["image_column"] = self.image_column + _pictures_hash(self)
         return fingerprints.of_settings(self, _FIRST_FIELDS, **contents)
 
 
 def read_dataset(source: Source, scratch: Path) -> Dataset:
     """Reads labelled data. Large arrays are memory-mapped in the folder `scratch`."""
     given = _declarations(source.schema, source.classes, source.drop_columns)
-    request = Request(
-        scratch,
+    given = dataclasses.replace(given, categorical=source.category_columns)
+    request = dataclasses.replace(
+        _request(source, scratch),
         label=source.label or given.label,
-        group=source.group_column,
-        image_size=source.image_size,
-        columns=tuple(column.name for column in given.columns),
+        columns=(*(column.name for column in given.columns), *given.categorical),
         dropped=given.ignored,
-        sheet=source.sheet,
     )
     splits = dispatch.read_splits(source.data, request)
     train, test = splits.get("train") or splits.get("all"), splits.get("test")
     if train is None:
         raise InputError(f"{source.data} has only a test split. Add the training split.")
+    if isinstance(train, RawTable) and test is None:
+        train = _pictures_or_table(train, source.data, request)
     if isinstance(test, ArraySplit) and test.y is None and source.test_data is None:
         _LOG.warning("%s has no labels and is not used.", test.where)
         test = None
@@ -121,15 +142,13 @@ def read_like(path: str, declared: Declared, flags: Source, scratch: Path) -> tu
 
     Also returns the number of units that are left out for want of a label.
     """
-    request = Request(
-        scratch,
+    request = dataclasses.replace(
+        _request(flags, scratch),
         test_only=True,
         label=declared.label or flags.label,
-        group=flags.group_column,
         shape=declared.input_shape,
         columns=tuple(column.name for column in declared.columns),
         dropped=flags.drop_columns,
-        sheet=flags.sheet,
     )
     split = _test_split(path, request)
     if isinstance(split, RawTable) != (declared.kind == "table"):
@@ -143,38 +162,34 @@ def read_like(path: str, declared: Declared, flags: Source, scratch: Path) -> tu
     return table_records.more_records(split, declared, roles, notation)
 
 
-def read_for_prediction(
-    path: str,
-    schema: Schema,
-    scratch: Path,
-    *,
-    header: str | None = None,
-    decimal: str | None = None,
-    date_order: str | None = None,
-    sheet: str | None = None,
-) -> Records:
-    """Reads one record per input row, in order; the test split where the data has splits.
+def read_for_prediction(path: str, schema: Schema, scratch: Path, **options: Any) -> Records:
+    """Reads records for a trained model, in order; the test split where the data has splits.
 
-    Labels are optional. The keyword arguments are those of `Source`.
+    Labels are optional. `options` are the `READING_OPTIONS` of `Source`.
     """
-    notation = Notation(header, decimal, date_order)
-    request = Request(
-        scratch,
+    return read_prediction_rows(Source(path, **options), schema, scratch).records
+
+
+def read_prediction_rows(source: Source, schema: Schema, scratch: Path) -> PredictionRows:
+    """Like `read_for_prediction`, but also tells of blank rows, and of all a table's columns."""
+    request = dataclasses.replace(
+        _request(source, scratch),
         test_only=True,
         label=schema.label,
         shape=schema.input_shape,
         columns=tuple(column.name for column in schema.columns),
-        sheet=sheet,
     )
-    split = _test_split(path, request)
+    split = _test_split(source.data, request)
     if isinstance(split, RawTable):
-        return table_records.table_records(split, schema, table_records.Roles(), notation)
+        notation = Notation(source.header, source.decimal, source.date_order)
+        return table_records.prediction_rows(split, schema, table_records.Roles(), notation)
     if split.names is not None and schema.dtype != "uint8":
         raise InputError(
-            f"The model was trained on float arrays, whose scale pictures like those in {path} "
-            "do not have. Give an .npz file, scaled like the training data."
+            f"The model was trained on float arrays, whose scale pictures like those in "
+            f"{source.data} do not have. Give an .npz file, scaled like the training data."
         )
-    return arrays.array_records(split, schema)
+    records = arrays.array_records(split, schema)
+    return PredictionRows(records, np.zeros(len(records), bool), split.table)
 
 
 def dataset_from_memory(
@@ -208,7 +223,9 @@ def dataset_from_memory(
 def records_from_memory(x: Any, y: Any, schema: Schema, groups: Any = None) -> Records:
     """Takes data for a trained model, in the forms of `dataset_from_memory`. `y` may be None."""
     if _is_table(x):
-        return table_records.table_records(_table_of(x), schema, _roles(y, groups), Notation())
+        return table_records.prediction_rows(
+            _table_of(x), schema, _roles(y, groups), Notation()
+        ).records
     split = ArraySplit("x", arrays.numeric_array(x, "x"), y, groups=groups)
     return arrays.array_records(split, schema)
 
@@ -247,7 +264,41 @@ def _declarations(schema: Any, classes: Sequence[Any] | None, dropped: Sequence[
 
 def _test_split(name: str, request: Request) -> ArraySplit | RawTable:
     splits = dispatch.read_splits(name, request)
-    return splits.get("test") or next(iter(splits.values()))
+    split = splits.get("test") or next(iter(splits.values()))
+    if isinstance(split, RawTable) and request.shape:
+        return _pictures_or_table(split, name, request)
+    return split
+
+
+def _request(source: Source, scratch: Path) -> Request:
+    return Request(
+        scratch,
+        label=source.label,
+        group=source.group_column,
+        image_size=source.image_size,
+        sheet=source.sheet,
+        encoding=source.encoding,
+        header=source.header,
+        image_column=source.image_column,
+    )
+
+
+def _pictures_or_table(raw: RawTable, name: str, request: Request) -> ArraySplit | RawTable:
+    if name.startswith(tfds_sets.PREFIX):
+        return raw
+    return listed_images.pictures_or_table(raw, dispatch.existing(name), request)
+
+
+def _pictures_hash(source: Source) -> str:
+    digest = hashlib.sha256()
+    with tempfile.TemporaryDirectory() as scratch:
+        request = dataclasses.replace(_request(source, Path(scratch)), test_only=True)
+        for name in filter(None, (source.data, source.test_data)):
+            for split in dispatch.read_splits(name, request).values():
+                if isinstance(split, RawTable):
+                    for path in listed_images.listed_files(split, dispatch.existing(name), request):
+                        digest.update(files.sha256_of(Path(path)).encode())
+    return digest.hexdigest()
 
 
 def _read_table(
@@ -267,9 +318,13 @@ def _check_array_options(source: Source, train: ArraySplit, given: SchemaFile) -
     """Refuses options that would do nothing, above all one that promises to protect people."""
     unused = {
         "--group_column": source.group_column is not None and train.groups is None,
-        "--drop_columns": given.ignored and feature_streams.FACT not in train.facts,
+        "--drop_columns": given.ignored
+        and feature_streams.FACT not in train.facts
+        and not train.table,
         "--image_size": source.image_size and train.x.shape[1:3] != (source.image_size,) * 2,
         "--schema": given.columns,
+        "--category_columns": given.categorical,
+        "--image_column": source.image_column is not None and train.table is None,
     }
     for flag, is_unused in unused.items():
         if is_unused:

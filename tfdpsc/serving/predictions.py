@@ -40,6 +40,23 @@ class Predictions:
         return self.probabilities.argmax(axis=1)
 
 
+def with_rejected_rows(answers: Predictions, is_blank: np.ndarray) -> Predictions:
+    """Spreads answers over the rows that are not blank. Those that are get an infinite score."""
+    even = 1 / answers.probabilities.shape[1]
+    fills = {
+        "prediction": -1,
+        "accepted": False,
+        "score": np.inf,
+        "label": "",
+        "probabilities": even,
+    }
+    spread = {}
+    for name, values in vars(answers).items():
+        spread[name] = np.full((len(is_blank), *values.shape[1:]), fills[name], values.dtype)
+        spread[name][~is_blank] = values
+    return Predictions(**spread)
+
+
 def answer_all(
     decide: Callable[[ModelInputs], Mapping[str, Any]], records: Records, schema: Schema
 ) -> Predictions:

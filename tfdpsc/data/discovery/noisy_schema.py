@@ -11,11 +11,12 @@ import math
 import numpy as np
 
 from tfdpsc.data import cells, splits
-from tfdpsc.data.cell_array import CellArray
+from tfdpsc.data.cell_array import CellArray, matches
 from tfdpsc.data.columns import Column
 from tfdpsc.data.discovery import quantiles
 from tfdpsc.data.records import Declared, Records
 from tfdpsc.data.schema import ExactSchema, Schema
+from tfdpsc.data.spelling import BOUND
 from tfdpsc.errors import InputError
 from tfdpsc.privacy.charge import Reason, exact_counts
 from tfdpsc.privacy.histograms import GaussianBudget
@@ -140,12 +141,13 @@ def _column(
     is_text = np.isnan(values["number"]) & np.isnan(values["date"]) & ~is_missing & ~is_code
     values = {kind: np.sort(found[~np.isnan(found)]) for kind, found in values.items()}
     edges = {"number": quantiles.MAGNITUDE_EDGES, "date": quantiles.DATE_EDGES}
-    # A cell is a number, a date, a code, text or missing, so these counts are one histogram.
+    # A cell is a number, a date or one of the four other kinds, so these counts are one histogram.
     counts = [quantiles.bin_counts(values[kind], edges[kind]) for kind in edges]
     first, rest = share * _FIRST_LOOK, share * (1 - _FIRST_LOOK)
-    kinds = [is_code.sum(), is_text.sum(), is_missing.sum()]
+    is_bound = is_text & matches(texts.arrow(), BOUND) if is_text.any() else is_text
+    kinds = [is_code.sum(), is_bound.sum(), (is_text & ~is_bound).sum(), is_missing.sum()]
     noisy = budget.noisy(np.concatenate([*counts, kinds]), first)
-    numbers, dates, (codes, text, missing) = np.split(noisy, [len(counts[0]), len(noisy) - 3])
+    numbers, dates, (codes, bounds, text, missing) = np.split(noisy, [len(counts[0]), -len(kinds)])
     stddev = budget.stddev(first)
     bins = {
         "number": quantiles.full_bins(edges["number"], numbers, stddev),
@@ -156,9 +158,13 @@ def _column(
     # Thinly spread numbers fill no bin, but show as rows that are neither text nor missing.
     others = units - text - missing - 2 * stddev - 3 * math.sqrt(units)
     # So do unlabelled units, which N counts. The bins' noisy total leaves those out.
-    evidence = mass[kind] or min(others, noisy[:-3].sum() + 2 * stddev * math.sqrt(len(noisy)))
+    evidence = mass[kind] or min(
+        others, noisy[: -len(kinds)].sum() + 2 * stddev * math.sqrt(len(noisy))
+    )
     has_codes = codes > cells.LEAST_SHARE_OF_CODES * units + 4 * stddev
-    if column.type is None and (text >= evidence or has_codes):
+    # Words among numbers reject their rows, so a third of words is enough to make a category.
+    has_words = text - 2 * stddev >= evidence / 2 or text + max(bounds - 2 * stddev, 0) >= evidence
+    if column.type is None and (has_words or has_codes):
         return _category(column, texts.keys(), units - missing, budget, rest)
     if not bins[kind]:
         fixed = _KNOTS_OF_UNKNOWN_SCALE if kind == "number" else tuple(edges[kind][4:16:2].tolist())

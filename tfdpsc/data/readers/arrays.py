@@ -1,6 +1,7 @@
 """Turns numeric arrays, from any reader, into checked records."""
 
 import dataclasses
+import logging
 import math
 import numbers
 from collections.abc import Sequence
@@ -11,7 +12,10 @@ import numpy as np
 from tfdpsc.data import labels, limits, memmap
 from tfdpsc.data.records import Dataset, Declared, Records
 from tfdpsc.data.schema import Schema
+from tfdpsc.data.tables.headers import Table
 from tfdpsc.errors import InputError
+
+_LOG = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -27,6 +31,8 @@ class ArraySplit:
         names: The file of each record.
         facts: What the reader took as public beyond the shape and the classes.
         left_out: How many more records there are, which have no label.
+        label: The name of the label column, for pictures that a table lists.
+        table: That table.
     """
 
     where: str
@@ -37,6 +43,8 @@ class ArraySplit:
     names: np.ndarray | None = None
     facts: tuple[str, ...] = ()
     left_out: int = 0
+    label: str | None = None
+    table: Table | None = None
 
 
 def stored_dtype(dtype: np.dtype, where: str) -> str:
@@ -74,6 +82,12 @@ def array_dataset(
 ) -> Dataset:
     """Checks the splits against each other and works out what is public."""
     shape = train.x.shape[1:] or (1,)
+    if len(shape) == 3 and shape[0] in (1, 3, 4) and min(shape[1:]) >= 8:
+        _LOG.warning(
+            "The records of %s have shape %s, and are not read as images. If they are images with "
+            "their channels first, put those last: np.moveaxis(x, 1, -1).",
+            *(train.where, shape),
+        )
     y = _labels_of(train)
     names = train.class_names or labels.names_for_indices(classes)
     if one_hot := labels.one_hot_classes(train.y):
@@ -89,6 +103,7 @@ def array_dataset(
         classes=None if known is None else tuple(known),
         input_shape=shape,
         dtype=train.x.dtype.name,
+        label=train.label,
         indexed_labels=y.dtype.kind in "iuf",
     )
     train_records = _records(train, shape, names)

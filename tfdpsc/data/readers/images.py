@@ -1,32 +1,25 @@
-"""Decodes pictures into one uint8 array, and reads folders of them."""
+"""Decodes pictures into one uint8 array."""
 
 import collections
 import contextlib
-import dataclasses
 import io
-import itertools
-import logging
-import os
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
-from tfdpsc.data import cells, limits, memmap
-from tfdpsc.data.readers.arrays import ArraySplit
-from tfdpsc.data.readers.request import Request, chosen_splits, entries, files_under
+from tfdpsc.data import limits, memmap
+from tfdpsc.data.readers.request import Request
 from tfdpsc.errors import InputError
 
-_LOG = logging.getLogger(__name__)
 # Pillow knows many more, one of which runs an outside program.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 _SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"),
     *(".ppm", ".pgm", ".pbm"),
 )
-_UNREAD_SUFFIXES = (".heic", ".heif", ".avif", ".dcm", ".svg", ".psd", ".cr2", ".nef", ".jp2")
 _DEFAULT_SIDE = 64
 _LARGEST_KEPT_SIDE = 96
 SHAPE_FACT = "the size and colour mode that most images have"
@@ -76,88 +69,6 @@ def decode_all(
     limits.check_array_size((count, *shape), "The set of images")
     decoded = (_decode(picture, shape)[None] for picture in pictures)
     return memmap.collect(decoded, (count, *shape), "uint8", scratch)
-
-
-def read_images(path: Path, request: Request) -> dict[str, ArraySplit]:
-    """Reads a folder per class, perhaps under train and test; for prediction, any pictures."""
-    if path.is_file():
-        return {"all": _read_files(path.parent, [str(path)], None, request)}
-    inside = [entry.name for entry in entries(path) if entry.is_dir()]
-    chosen = chosen_splits(inside, request.test_only)
-    # "train" alone, among other folders, is a class of vehicle.
-    if len(chosen_splits(inside, False)) < min(2, len(inside)) or not chosen:
-        return {"all": _read_folder(path, request)}
-    if not request.test_only and (unused := sorted(set(inside) - set(chosen.values()))):
-        _LOG.warning("%s: only %s are read, not %s.", path, list(chosen.values()), unused)
-    splits = {}
-    for split, name in chosen.items():
-        is_test = request.test_only or split == "test"
-        splits[split] = _read_folder(path / name, dataclasses.replace(request, test_only=is_test))
-        request = dataclasses.replace(request, shape=splits[split].x.shape[1:])
-    return splits
-
-
-def _read_folder(folder: Path, request: Request) -> ArraySplit:
-    found = files_under(folder)
-    paths = list(filter(is_image, found))
-    if unread := [path for path in found if path.lower().endswith(_UNREAD_SUFFIXES)]:
-        raise InputError(
-            f"{unread[0]} is in a format that tfdpsc does not read ({len(unread):,} such files). "
-            "Convert them to PNG or JPEG, or move them away."
-        )
-    if not paths:
-        raise InputError(
-            f"{folder} holds no images, IDX files or TFRecord files. For a table or an .npz file, "
-            "give the file's own path."
-        )
-    if request.test_only:
-        return _read_files(folder, paths, None, request)
-    classes = [entry.name for entry in entries(folder) if entry.is_dir()]
-    if len(classes) < 2:
-        raise InputError(
-            f"{folder} has {'only one class folder' if classes else 'no class folders'}. Put the "
-            "images of each of two or more classes in a folder named after the class."
-        )
-    loose = {entry.path for entry in entries(folder) if is_image(entry.name)}
-    if loose:
-        _LOG.warning("%s: %d images are in no class folder and are left out.", folder, len(loose))
-    by_value = all(name.isdecimal() for name in classes)
-    names = sorted(map(_class_name, classes), key=lambda name: int(name) if by_value else name)
-    split = _read_files(folder, [path for path in paths if path not in loose], names, request)
-    # A loose image names no person.
-    return dataclasses.replace(split, left_out=len(loose) if request.group is None else 0)
-
-
-def _class_name(folder_name: str) -> str:
-    return cells.text_of(os.fsencode(folder_name))
-
-
-def _read_files(
-    root: Path, paths: list[str], classes: Sequence[str] | None, request: Request
-) -> ArraySplit:
-    if not paths:
-        raise InputError(f"The class folders in {root} hold no images. Move the images into them.")
-    parts = [Path(path).relative_to(root).parts for path in paths]
-    has_labels = any(len(part) > 1 for part in parts)
-    y = [_class_name(part[0]) if len(part) > 1 else "" for part in parts] if has_labels else None
-    groups = None
-    if request.group is not None:
-        if request.group != "folder" or min(map(len, parts)) < 3:
-            raise InputError(
-                f"To group the images in {root} by person, arrange them all as CLASS/PERSON/IMAGE "
-                "and say --group_column=folder."
-            )
-        groups = np.array([_class_name(part[1]) for part in parts], dtype=object)
-    shape = common_shape(zip(paths, itertools.repeat(None)), len(paths), request)
-    return ArraySplit(
-        where=str(root),
-        x=decode_all(zip(paths, itertools.repeat(None)), len(paths), shape, request.scratch),
-        y=None if y is None else np.array(y, dtype=object),
-        class_names=None if classes is None else tuple(classes),
-        groups=groups,
-        names=np.array([os.fsencode("/".join(p)).decode(errors="replace") for p in parts], object),
-        facts=(SHAPE_FACT,),
-    )
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tfdpsc.errors import InputError
 
-_SPLIT_NAMES = {
+SPLIT_NAMES = {
     "train": ("train", "training"),
     "test": ("test", "testing", "eval", "val", "valid", "validation"),
 }
@@ -29,6 +29,8 @@ class Request:
         dropped: Features to leave out.
         sheet: The sheet of a workbook.
         encoding: The encoding of a text file.
+        header: "yes" or "no": whether a table has a row of column names.
+        image_column: The column of a table that names pictures.
     """
 
     scratch: Path
@@ -41,6 +43,8 @@ class Request:
     dropped: tuple[str, ...] = ()
     sheet: str | None = None
     encoding: str | None = None
+    header: str | None = None
+    image_column: str | None = None
 
 
 def chosen_splits(names: Iterable[str], test_only: bool) -> dict[str, str]:
@@ -48,7 +52,7 @@ def chosen_splits(names: Iterable[str], test_only: bool) -> dict[str, str]:
     found = {name.lower().removeprefix("split-"): name for name in names}
     chosen = {
         split: next(found[alias] for alias in aliases if alias in found)
-        for split, aliases in _SPLIT_NAMES.items()
+        for split, aliases in SPLIT_NAMES.items()
         if not found.keys().isdisjoint(aliases)
     }
     return {"test": chosen["test"]} if test_only and "test" in chosen else chosen

@@ -78,6 +78,28 @@ class Table:
         column = self.raw.columns[position]
         return column[self.rows[0] : self.rows[-1] + 1] if self.is_unbroken else column[self.rows]
 
+    def as_written(self, column: CellArray) -> CellArray:
+        """Undoes `typed_cell`'s exponent, for a column that is not read as numbers."""
+        if self.raw.separator is not None or column.is_typed:
+            return column
+        is_marked = cell_array.matches(column.arrow(), r"^-?\d+\.\d{3}e0$")
+        if not is_marked.any():
+            return column
+        return CellArray(cell_array.rewritten(column.arrow(), is_marked, lambda cell: cell[:-2]))
+
+    def declared_type(self, name: str) -> str | None:
+        """Returns the type that the file's format gives a column."""
+        return self.raw.types[self.names.index(name)] if self.raw.types else None
+
+    def with_blank_rows(self) -> "Table":
+        """Adds the rows of empty cells between the header and the last record."""
+        if self.raw.names is not None:
+            return self
+        above = np.flatnonzero(self.raw.ends[: self.rows[0]]).max(initial=-1)
+        is_blank = (self.raw.ends == 0) & (self.raw.lengths >= min(2, len(self.names)))
+        blanks = above + 1 + np.flatnonzero(is_blank[above + 1 : self.rows[-1]])
+        return dataclasses.replace(self, rows=np.union1d(self.rows, blanks))
+
     def place(self, row: int, name: str) -> str:
         """Names a cell in a message."""
         return f"{self.where}, row {self.number(row)}, column {name!r}"
@@ -273,6 +295,8 @@ def _table(raw: RawTable, header: Sequence[str], at: int | None) -> Table:
         is_record[raw.head_rows[at]] = False
         if not _is_value(header[-1]):
             is_record &= ~_copies_of(raw, at)
+    if at is not None and _has_row_names(raw, is_record, len(names)):
+        names = ("", *names)
     least = max((i + 1 for i, name in enumerate(names) if name), default=0)
     is_short = is_record & (raw.lengths < least)
     is_record[is_short] = ~cell_array.matches(raw.columns[0][is_short].texts(), _REMARK)
@@ -286,6 +310,13 @@ def _table(raw: RawTable, header: Sequence[str], at: int | None) -> Table:
     if not is_record.any():
         raise InputError(f"{raw.where} has a header but no rows. Check that it was saved whole.")
     return Table(raw, names, np.flatnonzero(is_record))
+
+
+def _has_row_names(raw: RawTable, is_record: np.ndarray, width: int) -> bool:
+    """Whether each record opens with a name of its own that the header lacks, as R writes them."""
+    if raw.separator not in (" ", "\t") or not (raw.ends[is_record] == width + 1).all():
+        return False
+    return len(raw.columns[0][is_record].arrow().unique()) == is_record.sum() > 1
 
 
 def _copies_of(raw: RawTable, at: int) -> np.ndarray:

@@ -197,4 +197,5 @@ def _cure(cell: CellArray) -> str:
     }
     flag = "--date_order" if dates else "--decimal"
     options = " or ".join(f"{value} ({flag}={name})" for name, value in found.items())
-    return f"{cell[0]!r} could mean {options}. Say which."
+    plain = "2024-01-31" if dates else "1234.5"
+    return f"{cell[0]!r} could mean {options}. Say which, or write the column like {plain}."

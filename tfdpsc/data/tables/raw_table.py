@@ -32,6 +32,7 @@ class RawTable:
         numbers: Each row's number in messages: its line, or its row in the sheet.
         lengths: How many cells each row came with.
         names: Column names, where the format keeps them apart from the rows.
+        types: Each column's type, where the format declares it whatever the values are.
         separator: The separator of a text file.
         facts: What the reader took as public.
         label: The label column, where the format has a usual one.
@@ -44,6 +45,7 @@ class RawTable:
     numbers: np.ndarray
     lengths: np.ndarray
     names: tuple[str, ...] | None = None
+    types: tuple[str | None, ...] = ()
     separator: str | None = None
     facts: tuple[str, ...] = ()
     label: str | None = None

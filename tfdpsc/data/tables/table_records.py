@@ -1,19 +1,20 @@
 """Turns a table into checked records: picks the label, the person and the input columns."""
 
 import dataclasses
+import functools
 import logging
-import re
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from tfdpsc.data import cells, labels
+from tfdpsc.data import labels
 from tfdpsc.data.columns import Column, columns_named
 from tfdpsc.data.records import Dataset, Declared, Records
 from tfdpsc.data.schema import Schema
 from tfdpsc.data.schema_file import SchemaFile
-from tfdpsc.data.tables import headers, input_columns
+from tfdpsc.data.spelling import Spelling
+from tfdpsc.data.tables import headers, input_columns, value_checks
 from tfdpsc.data.tables.headers import Table
 from tfdpsc.data.tables.notation import Notation
 from tfdpsc.data.tables.raw_table import RawTable
@@ -31,15 +32,28 @@ class Roles:
     group: Any = None
 
 
-def table_dataset(
-    train: RawTable, test: RawTable | None, roles: Roles, given: SchemaFile, notation: Notation
-) -> Dataset:
-    """Reads a training table, and a test table with the same columns."""
+@dataclasses.dataclass(frozen=True, eq=False)
+class PredictionRows:
+    """An input file's rows, so that answers can be written in step with them.
+
+    Attributes:
+        records: The rows that are not blank.
+        is_blank: Marks, among all rows, those whose cells are all empty.
+        table: All rows with all their columns, if the file is a table.
+    """
+
+    records: Records
+    is_blank: np.ndarray
+    table: Table | None = None
+
+
+def labelled_table(raw: RawTable, roles: Roles, header: str | None) -> tuple[Table, Roles]:
+    """Finds the header, and gives the label and the person the table's own names for them."""
     label = roles.label if _is_name(roles.label) else None
-    table = headers.training_table(train, label, notation.header)
+    table = headers.training_table(raw, label, header)
     if roles.label is None:
         raise InputError(
-            f"Name the column that holds the classes with --label. {train.where} has: "
+            f"Name the column that holds the classes with --label. {raw.where} has: "
             f"{headers.listed(table.names)}."
         )
     if label is not None:
@@ -52,49 +66,74 @@ def table_dataset(
         if group == label:
             raise InputError(f"{label!r} cannot be both the label and the person. Change one.")
         roles = dataclasses.replace(roles, group=group)
+    return table, roles
+
+
+def table_dataset(
+    train: RawTable, test: RawTable | None, roles: Roles, given: SchemaFile, notation: Notation
+) -> Dataset:
+    """Reads a training table, and a test table with the same columns."""
+    table, roles = labelled_table(train, roles, notation.header)
+    label = roles.label if _is_name(roles.label) else None
     columns = _described_inputs(table, roles, given)
-    declared = Declared(
+    stated = Declared(
         "table", given.classes, columns=columns, label=label, file_columns=table.names
     )
-    train_records, left_out = _labelled(table, declared, roles, notation, least_classes=2)
+    unknown = Spelling(as_written=tuple(c.name for c in columns if c.type == "category"))
+    train_records, left_out, spelling = _labelled(table, stated, roles, notation, unknown, 2)
     test_records, test_left_out = None, 0
     if test is not None:
-        test_records, test_left_out = more_records(test, declared, roles, notation)
-    facts = ["the column names", *train.facts]
-    if train.names is None:
-        facts.append("the file's decimal mark and date order")
+        known = dataclasses.replace(stated, spelling=spelling)
+        test_records, test_left_out = more_records(test, known, roles, notation)
+    typed = tuple(
+        dataclasses.replace(c, type=c.type or table.declared_type(c.name)) for c in columns
+    )
+    facts = ["the column names", *train.facts, "the file's decimal mark and date order"]
+    if typed != columns:
+        facts.append("the column types that the Parquet file or the DataFrame declares")
     if given.columns:
         facts.append("the types, ranges and categories in the schema")
+    if given.categorical:
+        facts.append("which columns are categories")
     if given.classes:
         facts.append("the class names")
-    return Dataset(train_records, test_records, declared, tuple(facts), left_out, test_left_out)
+    declared = dataclasses.replace(stated, columns=typed, spelling=spelling)
+    return Dataset(
+        train_records, test_records, declared, tuple(facts), left_out, test_left_out, stated
+    )
 
 
 def more_records(
     raw: RawTable, declared: Declared, roles: Roles, notation: Notation
 ) -> tuple[Records, int]:
     """Reads a labelled table with the training table's columns. Also counts unlabelled units."""
-    return _labelled(
-        _known_table(raw, declared, notation), declared, roles, notation, least_classes=1
-    )
+    table = _known_table(raw, declared, notation)
+    return _labelled(table, declared, roles, notation, declared.spelling, least_classes=1)[:2]
 
 
-def table_records(raw: RawTable, schema: Schema, roles: Roles, notation: Notation) -> Records:
-    """Reads one record per row for a trained model. The label column is optional."""
+def prediction_rows(
+    raw: RawTable, schema: Schema, roles: Roles, notation: Notation
+) -> PredictionRows:
+    """Reads every row for a trained model. The label column is optional."""
     if schema.kind != "table":
         raise InputError(
             f"The model takes {schema.kind}s of shape {schema.input_shape}, but {raw.where} is a "
             "table. Give data of the kind that it was trained on."
         )
-    table = _without_units_row(_known_table(raw, schema, notation), schema.columns)
+    table = _known_table(raw, schema, notation)
     if table.ends_with_totals():
-        _LOG.warning("%s, row %d holds totals and is left out.", raw.where, table.number(-1))
-        table = table.keep(slice(-1))
+        _LOG.warning("%s, row %d may hold totals, but is answered.", raw.where, table.number(-1))
     if roles.label is None and schema.label is not None:
         roles = dataclasses.replace(roles, label=table.find(schema.label))
-    x = input_columns.read_inputs(table, schema.columns, notation, is_declared=False)
+    conventions = input_columns.conventions_of(table, schema.columns, notation, schema.spelling)
+    check = functools.partial(value_checks.check_for_prediction, table, schema.spelling)
+    x = input_columns.read_inputs(table, schema.columns, conventions, check)
     others = {name: table.column(name) for name in table.names if name and name not in x}
-    return Records(x, _labels(table, roles, schema.classes), _people(table, roles), dropped=others)
+    records = Records(
+        x, _labels(table, roles, schema.classes), people_in(table, roles), None, others
+    )
+    whole = table.with_blank_rows()
+    return PredictionRows(records, ~np.isin(whole.rows, table.rows), whole)
 
 
 def _is_name(role: Any) -> bool:
@@ -123,12 +162,20 @@ def _described_inputs(table: Table, roles: Roles, given: SchemaFile) -> tuple[Co
     for position, name in enumerate(table.names):
         if not name and not table.column_at(position).is_empty().all():
             _LOG.warning("%s: column %d has no name and is left out.", table.where, position)
-    if described and (others := [name for name in names if name not in described]):
+    categorical = {table.require(name, "Correct --category_columns.") for name in given.categorical}
+    if described and (others := [n for n in names if n not in described and n not in categorical]):
         _LOG.warning(
             "The schema omits %s: their encoding is learned with noise. Give them the type "
             '"ignore" to leave them out.',
             headers.listed(others),
         )
+    for name in sorted(categorical):
+        column = described.setdefault(name, Column(name, name, "category"))
+        if name not in names or column.type != "category":
+            raise InputError(
+                f"{name!r} is in --category_columns, but is no input or has another type in the "
+                "schema. Remove it from one."
+            )
     return tuple(
         dataclasses.replace(described.get(c.name, c), name=c.name, tensor_name=c.tensor_name)
         for c in columns_named(names)
@@ -136,9 +183,14 @@ def _described_inputs(table: Table, roles: Roles, given: SchemaFile) -> tuple[Co
 
 
 def _labelled(
-    table: Table, declared: Declared, roles: Roles, notation: Notation, least_classes: int
-) -> tuple[Records, int]:
-    """Returns the records, and the number of units that are left out for want of a label."""
+    table: Table,
+    declared: Declared,
+    roles: Roles,
+    notation: Notation,
+    remembered: Spelling | None,
+    least_classes: int,
+) -> tuple[Records, int, Spelling]:
+    """Returns the records, the number of units left out for want of a label, and the spelling."""
     found = _labels(table, roles, declared.classes)
     assert found is not None
     whole = table
@@ -156,16 +208,21 @@ def _labelled(
             "or move it up if it is a record."
         )
     labels.check_labels(found, declared.classes, table.where, least_classes)
-    x = input_columns.read_inputs(table, declared.columns, notation, is_declared=True)
+    conventions = input_columns.conventions_of(table, declared.columns, notation, remembered)
+    spelling = dataclasses.replace(
+        conventions.remembered, decimal=conventions.decimal(), date_order=conventions.date_order()
+    )
+    check = functools.partial(value_checks.check_for_training, table, spelling)
+    x = input_columns.read_inputs(table, declared.columns, conventions, check)
     others = {n: table.column(n) for n in table.names if n and n not in (*x, declared.label)}
     # Names and other identifiers mark no subgroup, and are not worth the risk of a stored copy.
     most = min(_MOST_SUBGROUP_VALUES, max(20, len(table) // 3))
-    others = {name: column for name, column in others.items() if len(set(column.keys())) <= most}
-    records = Records(x, found, _people(table, roles), dropped=others)
+    others = {n: column for n, column in others.items() if len(column.arrow().unique()) <= most}
+    records = Records(x, found, people_in(table, roles), dropped=others)
     if records.groups is None or table is whole:
-        return records, len(whole) - len(table)
+        return records, len(whole) - len(table), spelling
     named = whole.column(whole.require(roles.group, "Add it.")).keys()
-    return records, len(set(named) - {"", *records.groups})
+    return records, len(set(named) - {"", *records.groups}), spelling
 
 
 def _labels(table: Table, roles: Roles, classes: Sequence[str] | None) -> np.ndarray | None:
@@ -173,12 +230,13 @@ def _labels(table: Table, roles: Roles, classes: Sequence[str] | None) -> np.nda
         return None
     if _is_name(roles.label):
         name = table.require(roles.label, "Add the labels.")
-        return labels.spelled_labels(table.column(name), classes)
+        return labels.spelled_labels(table.as_written(table.column(name)), classes, table.where)
     y = labels.label_vector(roles.label, table.where)
     return labels.label_texts(y, labels.names_for_indices(classes), table.where)
 
 
-def _people(table: Table, roles: Roles) -> np.ndarray | None:
+def people_in(table: Table, roles: Roles) -> np.ndarray | None:
+    """Returns each record's person, if `roles` has any."""
     if not _is_name(roles.group):
         return None if roles.group is None else labels.people_of(roles.group, table.where)
     name = table.require(roles.group, "Add it, to say which rows belong to one person.")
@@ -187,14 +245,3 @@ def _people(table: Table, roles: Roles) -> np.ndarray | None:
         place = table.place(int((people == "").argmax()), name)
         raise InputError(f"{place} is empty. Name every row's person, or remove the row.")
     return people
-
-
-def _without_units_row(table: Table, columns: Sequence[Column]) -> Table:
-    """Leaves out a first row that has words under numeric columns and nothing else."""
-    first = [(c, table.column(name)[0]) for c in columns if (name := table.find(c.name))]
-    filled = [(c, cell) for c, cell in first if not cells.is_missing(cell)]
-    is_units = all(c.type != "category" and not re.match(r"\W*(\d|inf)", v) for c, v in filled)
-    if table.raw.names is not None or len(table) < 2 or not (filled and is_units):
-        return table
-    _LOG.warning("%s, row %d holds units and is left out.", table.where, table.number(0))
-    return table.keep(slice(1, None))

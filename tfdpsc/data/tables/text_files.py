@@ -91,8 +91,9 @@ def _encoding_of(file: IO[bytes], path: Path) -> str:
     if best.encoding == "cp1252":
         _refuse_mixed_encodings(sample, path)
         _LOG.warning(
-            "%s is not Unicode, and is read as Windows-1252 (cp1252). If that garbles its text: %s",
-            *(path, _NAME_THE_ENCODING),
+            "%s is not Unicode, and is read as Windows-1252 (cp1252). If that garbles its text, "
+            "name its encoding with --encoding.",
+            path,
         )
     return best.encoding
 
@@ -110,9 +111,12 @@ def _separator(head: list[str]) -> str:
     """Returns the separator that gives the most lines one width; a space if only that does."""
     lines = re.sub(r'"[^"]*"', "x", "".join(head)).splitlines()
 
-    def evenness(separator: str | None) -> int:
+    def evenness(separator: str) -> int:
         widths = collections.Counter(len(line.split(separator)) for line in lines)
         return max((count for width, count in widths.items() if width > 1), default=0)
 
     best = max(_SEPARATORS, key=evenness)
-    return " " if evenness(None) == len(lines) > 4 * evenness(best) else best
+    first, *others = [len(line.split()) for line in lines] or [0]
+    # R writes no name above the row names.
+    is_spaced = first > 1 and set(others) in (set(), {first}, {first + 1})
+    return " " if is_spaced and len(lines) > 4 * evenness(best) else best
