@@ -77,7 +77,8 @@ def _act(options: Options) -> None:
         print("Left: no limit is set")
     else:
         print(f"Left: ε = {left:.6g} of {limit:g}")
-        print(f"Spends add up to less than their sum, so a run at --epsilon={next_run:g} fits")
+        fits = f"Spends add up to less than their sum, so a run at --epsilon={next_run:g} fits"
+        print(fits if next_run else "No further run fits")
 
 
 COMMAND = Command("budget", "Shows what a ledger has spent and has left.", [Group(Which)], _act)

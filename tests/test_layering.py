@@ -1,4 +1,4 @@
-"""Imports go one way."""
+"""Imports go one way, and the code that a wrong ε could come from is a closed list."""
 
 import ast
 from pathlib import Path
@@ -49,3 +49,103 @@ def test_no_tensorflow(part):
 
 def test_only_launch_knows_flags():
     assert [part for part in RANK if any(name[0] == "absl" for name in imports(part))] == ["launch"]
+
+
+def named(**folders):
+    return [
+        f"{folder.replace('__', '/')}/{name}"
+        for folder, names in folders.items()
+        for name in names.split()
+    ]
+
+
+# The accounting, and the mechanisms of every run.
+CORE = named(
+    privacy="events plan accounting ledger charge randomness partition sampling noise histograms",
+    data="splits",
+    training="run loop batches optimizer features isolation",
+    training__clipping="types clip per_example_gradients unit_loss dropout_seeds vectorized "
+    "vectorizer chunks",
+    selection__calibration="noisy_counts",
+)
+# What hands private records to those mechanisms, in every run.
+CALLERS = named(
+    components="example_gen schema_gen trainer scorer calibrator",
+    components__artifacts="examples",
+    components__orchestration="component runner",
+    data__discovery="noisy_schema quantiles",
+    models="row_wise",
+)
+# Trusted only by a run that uses the feature.
+OPTIONAL = named(
+    privacy="moments pate search",
+    training="adaptation adaptive_clip trials",
+    training__clipping="tfp",
+    training__distributed="strategy checkpoints",
+    pate="teachers stacked",
+    components="tuner held_out",
+    components__pate="teachers",
+    components__distributed="chief worker",
+)
+TRUSTED = {*CORE, *CALLERS, *OPTIONAL}
+# What trusted code may import besides, by prefix, and why no ε rests on it.
+SUPPORT = {
+    "plumbing": "errors files privacy/tf_privacy models/keras_internals training/checkpoints "
+    "training/precision training/replicas components/orchestration/ components/artifacts/ "
+    "components/method_gen components/pipelines/run_state",
+    "public values only": "privacy/settings privacy/planning/ training/settings selection/settings "
+    "pate/settings data/fractions data/schema data/columns components/budget_splitter",
+    "reads or encodes one record at a time": "data/source data/records data/cell data/memmap "
+    "data/spelling models/input_spec models/layers/",
+    "sees one unit at a time, and is clipped after": "models/network models/preprocessing "
+    "training/objective training/clipping/engines selection/methods/registry",
+    "speaks to the owner only": "data/overlap pate/data_dependent models/error_text",
+}
+# Whoever calls one of these adds noise, or decides what it is added to.
+SENSITIVE = {"laplace", "noisy", "frequent", "noisy_prefix_sums", "clip_and_sum", "begin"}
+SENSITIVE |= {"GaussianBudget", "Aggregator", "Charge"}
+SOURCES = {
+    path.relative_to(PACKAGE).with_suffix("").as_posix(): ast.parse(path.read_text())
+    for folder in (PACKAGE, PACKAGE / "components", PACKAGE / "launch")
+    for path in folder.rglob("*.py")
+}
+
+
+def modules_imported_by(name):
+    for node in ast.walk(SOURCES[name]):
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("tfdpsc"):
+            package = node.module.replace(".", "/").removeprefix("tfdpsc").lstrip("/")
+            for alias in node.names:
+                inner = f"{package}/{alias.name}".lstrip("/")
+                yield inner if inner in SOURCES else package
+
+
+def test_trusted_code_imports_only_what_is_listed():
+    allowed = tuple(" ".join(SUPPORT.values()).split())
+    strays = {
+        (name, module)
+        for name in TRUSTED
+        for module in modules_imported_by(name)
+        if module not in TRUSTED and not module.startswith(allowed)
+    }
+    assert strays == set()
+
+
+def test_only_trusted_code_touches_noise_or_charges():
+    def is_sensitive(call):
+        name = getattr(call.func, "attr", getattr(call.func, "id", ""))
+        return name in SENSITIVE or (
+            name == "normal" and "randomness" in ast.unparse(call.func).lower()
+        )
+
+    touching = {
+        name
+        for name, tree in SOURCES.items()
+        if any(is_sensitive(node) for node in ast.walk(tree) if isinstance(node, ast.Call))
+    }
+    assert "privacy/noise" in touching
+    assert touching - TRUSTED == set()
+
+
+def test_the_core_stays_small():
+    assert sum(len((PACKAGE / f"{name}.py").read_text().splitlines()) for name in CORE) <= 3200

@@ -134,13 +134,9 @@ class Component(abc.ABC):
 
     def parameters(self) -> dict[str, Any]:
         """Returns the parameters that belong in the cache key, as JSON."""
-        return {
-            field.name: _identity(getattr(self, field.name))
-            for field in dataclasses.fields(self)
-            if not _kind_taken(field.type)
-            and UNCACHED not in get_args(field.type)
-            and getattr(self, field.name) != field.default
-        }
+        fields = (f for f in dataclasses.fields(self) if not _kind_taken(f.type))
+        cached = {field.name for field in fields if UNCACHED not in get_args(field.type)}
+        return {k: _identity(v) for k, v in fingerprints.non_defaults(self).items() if k in cached}
 
     def spend(self, get: Get) -> Spend | None:
         """Says what the step will cost. It may read only inputs that cost nothing."""

@@ -132,7 +132,7 @@ class ModelSource:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class TeacherSource:
-    """A Keras teacher or, if `estimator` is set, an object that learns from `model`'s front."""
+    """A Keras teacher or, if `estimator` is set, an object that learns from `model`'s features."""
 
     model: ModelSource
     voting: Voting

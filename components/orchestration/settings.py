@@ -7,6 +7,7 @@ from typing import Any
 
 from tfdpsc.data.fractions import Fractions
 from tfdpsc.errors import InputError, require_choice, require_positive
+from tfdpsc.fingerprints import non_defaults
 from tfdpsc.models.settings import ModelChoice
 from tfdpsc.privacy.settings import PrivacySettings
 from tfdpsc.selection.settings import Limits, LossSettings, MethodChoice, ScoreSettings, Target
@@ -63,6 +64,8 @@ class Allowance:
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
+    """All the groups. `of` sorts flat options into them, and `options` gives those back."""
+
     model: ModelChoice = dataclasses.field(default_factory=ModelChoice)
     privacy: PrivacySettings = dataclasses.field(default_factory=PrivacySettings)
     allowance: Allowance = dataclasses.field(default_factory=Allowance)
@@ -101,12 +104,7 @@ class Settings:
 
     def options(self) -> dict[str, Any]:
         """Returns what differs from the defaults, in the form that `of` takes."""
-        return {
-            field.name: value
-            for group in vars(self).values()
-            for field in dataclasses.fields(group)
-            if (value := getattr(group, field.name)) != field.default
-        }
+        return {k: v for group in vars(self).values() for k, v in non_defaults(group).items()}
 
 
 def fill(group: Any, options: Mapping[str, Any]) -> Any:

@@ -19,6 +19,7 @@ from tfdpsc.privacy.planning.budget import split_budget
 from tfdpsc.privacy.randomness import Randomness
 from tfdpsc.privacy.reporting import comparison
 from tfdpsc.privacy.settings import PrivacySettings, SearchSpace
+from tfdpsc.training import loop
 from tfdpsc.training.adaptive_clip import AdaptiveClip
 from tfdpsc.training.clipping.engines import ClippedSum
 
@@ -202,3 +203,19 @@ def test_a_public_search_is_free_and_its_best_is_trained(quick, tmp_path):
     assert "--learning_rate=0.2\n" in (out / "best.flags").read_text()
     assert read(out / "summary.json")["training"]["learning_rate"] == 0.2
     assert spends(out) == ["training", "calibration"]
+
+
+@pytest.mark.slow
+def test_a_public_search_trains_with_the_class_weights_and_the_loss(
+    blobs_file, tmp_path, monkeypatch
+):
+    seen, train = [], loop.train
+
+    def spy(model, units, objective, *others):
+        seen.append((sorted(set(units._row_weights.tolist())), objective._entropy_weight))
+        return train(model, units, objective, *others)
+
+    monkeypatch.setattr(loop, "train", spy)
+    flags = {"class_weights": "a:2", "entropy_weight": 0.25, "trials": 2, "steps": 3}
+    assert tfdpsc("tune", public_data=blobs_file, output_dir=tmp_path, **flags) == 0
+    assert seen == [([0.5, 1.0], 0.25)] * 2

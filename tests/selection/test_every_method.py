@@ -1,6 +1,7 @@
 """One suite over all methods, on the embedded digits."""
 
 import csv
+from pathlib import Path
 
 import keras
 import numpy as np
@@ -11,10 +12,12 @@ import tfdpsc
 from tests import support
 from tests.support import blobs, read, trajectory, units_of
 from tfdpsc.data.records import load_records
+from tfdpsc.models.keras_internals.operations import nodes_of
 from tfdpsc.privacy.plan import Plan
 from tfdpsc.privacy.reporting.verification import verify
 from tfdpsc.selection.methods import registry
 from tfdpsc.selection.settings import METHODS, LossSettings, MethodChoice
+from tfdpsc.serving.validation.isolated_session import read_meta_graph
 
 EPSILON = 8
 FLAGS = {
@@ -108,9 +111,27 @@ def test_session_loader_predict_and_summary_agree(finished, tmp_path):
     assert served["accepted"].mean() == summary["test"]["coverage"]
 
 
-def test_no_shareable_file_has_a_value_per_training_record(finished):
-    out, _, _, pushed = finished
-    rows = len(load_records(out / "pipeline/ExampleGen/examples/1/Split-train"))
+def arrays_shipped(out, pushed):
+    """Lists the shapes of all variables, graph constants and Keras weights."""
     shapes = [shape for _, shape in tf.train.list_variables(str(pushed / "variables/variables"))]
     shapes += [w.shape for w in keras.saving.load_model(out / "model.keras").weights]
-    assert all(rows not in shape for shape in shapes)
+    constants = (n for n in nodes_of(read_meta_graph(pushed).graph_def) if n.op == "Const")
+    return shapes + [[d.size for d in n.attr["value"].tensor.tensor_shape.dim] for n in constants]
+
+
+def test_no_shareable_file_has_a_value_per_training_record(finished):
+    out, summary, _, pushed = finished
+    rows = len(load_records(out / "pipeline/ExampleGen/examples/1/Split-train"))
+    assert all(rows not in shape for shape in arrays_shipped(out, pushed))
+
+    # SAT's table is NumPy, so it could leave as raw bytes or as text, in any file.
+    with np.load(max(out.glob("pipeline/Trainer/model/1/checkpoints/state-*.npz"))) as state:
+        tables = [state[name] for name in state.files if name.startswith("by_row_")]
+    assert len(tables) == (summary["method"] == "sat")
+    paths = [out / "model.keras", out / "privacy.json", *filter(Path.is_file, pushed.rglob("*"))]
+    shipped = b"".join(path.read_bytes() for path in paths)
+    for table in tables:
+        first = np.flatnonzero((table[:-1] < 1) & (table[1:] < 1))[0]
+        pair = table[first : first + 2]
+        forms = (pair.tobytes(), pair.astype(float).tobytes(), str(float(pair[0]))[:11].encode())
+        assert not any(form in shipped for form in forms)

@@ -15,7 +15,7 @@ from tfdpsc.models.preprocessing import Adaptable, adaptable_layers
 from tfdpsc.privacy.histograms import GaussianBudget
 from tfdpsc.privacy.moments import noisy_moments
 from tfdpsc.privacy.randomness import Randomness
-from tfdpsc.training.clipping.engines import RowSource
+from tfdpsc.training.clipping.types import RowSource
 from tfdpsc.training.features import compute_features
 
 Statistics = list[list[list[float]]]  # Each blank layer's means and variances.

@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from tfdpsc.privacy import tf_privacy
 from tfdpsc.privacy.noise import StepNoise
-from tfdpsc.training.clipping.engines import Batch, ClippedSum
+from tfdpsc.training.clipping.types import Batch, ClippedSum
 from tfdpsc.training.optimizer import SecureGaussianSumQuery
 
 _RATE = 0.2

@@ -3,7 +3,7 @@
 import numpy as np
 
 from tfdpsc.privacy.randomness import Randomness
-from tfdpsc.training.clipping.engines import Batch, RowSource
+from tfdpsc.training.clipping.types import Batch, RowSource
 from tfdpsc.training.objective import Objective
 
 

@@ -13,7 +13,7 @@ import tensorflow as tf
 from tfdpsc.data.records import Records
 from tfdpsc.data.schema import ModelInputs, Schema
 from tfdpsc.models.input_spec import input_spec, made_finite
-from tfdpsc.training.clipping.engines import RowSource
+from tfdpsc.training.clipping.types import RowSource
 from tfdpsc.training.isolation import isolated_call
 
 # Larger features go to a file: at most a quarter of the machine's memory, and at most 3 GiB.

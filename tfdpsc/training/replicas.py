@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from tfdpsc.privacy.randomness import Randomness
 
 if TYPE_CHECKING:
-    from tfdpsc.training.clipping.engines import Engine
+    from tfdpsc.training.clipping.types import Engine
 
 
 class ReplicaGroup:

@@ -31,6 +31,8 @@ _GUESSED_SHARES = (0.02, 0.08, 0.3, 1.0)  # Fixed beforehand. They share the err
 
 @dataclasses.dataclass(frozen=True)
 class Finding:
+    """The guesses that gave the best lower bound on ε."""
+
     epsilon_lower_bound: float
     canaries: int
     guesses: int

@@ -21,7 +21,7 @@ from tfdpsc.privacy.randomness import Randomness
 from tfdpsc.training import loop
 from tfdpsc.training.batches import Units
 from tfdpsc.training.checkpoints import CheckpointManager
-from tfdpsc.training.clipping.engines import Batch
+from tfdpsc.training.clipping.types import Batch
 from tfdpsc.training.objective import Objective
 from tfdpsc.training.settings import TrainingSettings
 

@@ -14,7 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfdpsc.privacy.randomness import Randomness
-from tfdpsc.training.clipping.engines import Batch, ClippedSum, Engine, RowSource
+from tfdpsc.training.clipping.types import Batch, ClippedSum, Engine, RowSource
 from tfdpsc.training.replicas import ReplicaGroup
 
 
