@@ -90,7 +90,7 @@ OPTIONAL = named(
 TRUSTED = {*CORE, *CALLERS, *OPTIONAL}
 # What trusted code may import besides, by prefix, and why no ε rests on it.
 SUPPORT = {
-    "plumbing": "errors files privacy/tf_privacy models/keras_internals training/checkpoints "
+    "plumbing": "errors files fingerprints privacy/tf_privacy models/keras_internals training/checkpoints "
     "training/precision training/replicas components/orchestration/ components/artifacts/ "
     "components/method_gen components/pipelines/run_state",
     "public values only": "privacy/settings privacy/planning/ training/settings selection/settings "
