@@ -5,14 +5,18 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from tfdpsc.data.schema import ModelInputs, Schema
+from tfdpsc.data.spelling import truth_words
 from tfdpsc.models.settings import image_shape
 
 MODEL_NAME = "tfdpsc"
 SCHEMA_PATH = "assets.extra/schema.json"
 WARMUP_PATH = "assets.extra/tf_serving_warmup_requests"
 
-# Each signature but the default has one input, of the same name as itself.
 DEFAULT = "serving_default"
+# Like the default, but with strings for a table's numbers, or booleans for its boolean columns.
+STRINGS = "strings"
+BOOLEANS = "booleans"
+# Each of these has one input, of the same name as itself.
 IMAGE_BYTES = "image_bytes"
 EXAMPLES = "examples"
 SCORE = "score"
@@ -38,6 +42,19 @@ def encoded_signature(schema: Schema) -> str | None:
     if schema.kind == "table":
         return EXAMPLES
     return IMAGE_BYTES if picture_shape(schema) else None
+
+
+def retyped_columns(schema: Schema) -> dict[str, dict[str, str]]:
+    """Returns, for each of `STRINGS` and `BOOLEANS` that applies, its tensors of another type.
+
+    TensorFlow Serving takes only one JSON type for a tensor, so each needs a signature of its own.
+    """
+    columns = () if schema.spelling is None else schema.columns
+    retyped = {
+        STRINGS: {c.tensor_name: "string" for c in columns if c.type == "number"},
+        BOOLEANS: {c.tensor_name: "bool" for c in columns if truth_words(c.categories)},
+    }
+    return {signature: dtypes for signature, dtypes in retyped.items() if dtypes}
 
 
 def by_name(inputs: ModelInputs) -> Batch:

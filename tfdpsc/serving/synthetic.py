@@ -10,6 +10,7 @@ from PIL import Image
 
 from tfdpsc.data.schema import ModelInputs, Schema
 from tfdpsc.serving import signatures
+from tfdpsc.serving.signatures import Batch
 
 _MOST_VALUES = 1 << 20
 
@@ -55,6 +56,18 @@ def encoded(schema: Schema, inputs: ModelInputs) -> np.ndarray:
     assert shape is not None
     rows = inputs.astype(np.uint8).reshape(-1, *(shape[:2] if shape[2] == 1 else shape))
     return np.array([_png(row) for row in rows], object)
+
+
+def retyped(schema: Schema, signature: str, inputs: Batch) -> tuple[Batch, Batch]:
+    """Returns rows for one of `signatures.retyped_columns`, and the same for the default one."""
+    own, default = dict(inputs), dict(inputs)
+    for name, dtype in signatures.retyped_columns(schema)[signature].items():
+        if dtype == "bool":
+            own[name] = np.arange(len(inputs[name])) % 2 == 0
+            default[name] = np.where(own[name], "true", "false").astype(object)
+        else:  # With an exponent, no decimal mark gives a number another meaning.
+            own[name] = np.array([f"{value:.9e}" for value in inputs[name]], object)
+    return own, default
 
 
 def _png(pixels: np.ndarray) -> bytes:

@@ -122,7 +122,9 @@ def prediction_rows(
         )
     table = _known_table(raw, schema, notation)
     if table.ends_with_totals():
-        _LOG.warning("%s, row %d may hold totals, but is answered.", raw.where, table.number(-1))
+        _LOG.warning(
+            "%s, row %d may hold totals. It is read as a record.", raw.where, table.number(-1)
+        )
     if roles.label is None and schema.label is not None:
         roles = dataclasses.replace(roles, label=table.find(schema.label))
     conventions = input_columns.conventions_of(table, schema.columns, notation, schema.spelling)

@@ -13,6 +13,7 @@ import tensorflow as tf
 from tfdpsc import files
 from tfdpsc.models.input_spec import input_spec
 from tfdpsc.models.keras_internals.operations import handle_of
+from tfdpsc.models.layers import cell_parsing
 from tfdpsc.selection.methods.base import Method
 from tfdpsc.selection.selector import Selector, accepts
 from tfdpsc.serving import signatures
@@ -71,6 +72,12 @@ def _signatures(selector: Selector, method: Method, threshold: float) -> dict[st
         pixels = decode_images.decode_pictures(contents, shape)
         return from_raw(tf.reshape(pixels, [-1, *schema.input_shape]))
 
+    def from_strings(inputs: Any) -> dict[str, tf.Tensor]:
+        return from_raw(cell_parsing.from_texts(inputs, schema))
+
+    def from_booleans(inputs: Any) -> dict[str, tf.Tensor]:
+        return from_raw(cell_parsing.from_booleans(inputs))
+
     def from_score(score: tf.Tensor) -> dict[str, tf.Tensor]:
         return {"accepted": accepts(score, threshold)}
 
@@ -78,9 +85,14 @@ def _signatures(selector: Selector, method: Method, threshold: float) -> dict[st
         signatures.DEFAULT: traced(from_raw, spec),
         signatures.SCORE: traced(from_score, tf.TensorSpec([None], name=signatures.SCORE)),
     }
+    function: Callable[[Any], dict[str, tf.Tensor]]
     if name := signatures.encoded_signature(schema):
         function = from_examples if name == signatures.EXAMPLES else from_pictures
         functions[name] = traced(function, tf.TensorSpec([None], tf.string, name))
+    for name, dtypes in signatures.retyped_columns(schema).items():
+        retyped = {key: tf.TensorSpec([None], dtype, key) for key, dtype in dtypes.items()}
+        function = from_strings if name == signatures.STRINGS else from_booleans
+        functions[name] = traced(function, spec | retyped)
     return functions
 
 

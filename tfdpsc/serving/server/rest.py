@@ -61,6 +61,13 @@ def parse_request(body: bytes, signature_defs: Mapping[str, Any]) -> PredictRequ
         columns = {name: [row[name] for row in rows] for name in names}
     else:
         columns = _named(content["inputs"], names)
+    if (
+        signature == signatures.DEFAULT
+        and signatures.BOOLEANS in offered
+        and _has_booleans(columns)
+    ):
+        signature = signatures.BOOLEANS
+        specs = signature_defs[signature].inputs
     inputs = {name: _array(name, _rows(columns[name], name), specs[name]) for name in names}
     if len(set(map(len, inputs.values()))) > 1:
         raise InputError("The inputs differ in length. Give each one value for every row.")
@@ -71,6 +78,10 @@ def _rows(value: Any, name: str) -> list[Any]:
     if not isinstance(value, list) or not 1 <= len(value) <= signatures.MOST_ROWS:
         raise InputError(f"{name} must be a list of 1 to {signatures.MOST_ROWS:,} rows.")
     return value
+
+
+def _has_booleans(columns: Mapping[str, Any]) -> bool:
+    return any(bool in map(type, _rows(values, name)) for name, values in columns.items())
 
 
 def _named(value: Any, names: Sequence[str]) -> dict[str, Any]:
@@ -95,6 +106,10 @@ def _array(name: str, values: list[Any], spec: Any) -> np.ndarray:
         values = list(itertools.chain.from_iterable(values))
     if spec.dtype == tf.string.as_datatype_enum:
         return np.array([_bytes(name, value) for value in values], object).reshape(shape)
+    if spec.dtype == tf.bool.as_datatype_enum:
+        if set(map(type, values)) != {bool}:
+            raise InputError(f"Each row of {name} must be true or false, or else all be strings.")
+        return np.array(values).reshape(shape)
     if not set(map(type, values)) <= {int, float}:
         raise InputError(
             f"Each row of {name} must be numbers of shape {shape[1:]}. A missing one is NaN."

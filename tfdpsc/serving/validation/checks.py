@@ -82,6 +82,7 @@ class _RuntimeChecks:
         yield from self._beside_hostile_rows(probes, answers)
         self.stage = "on encoded inputs"
         yield from self._encoded()
+        yield from self._retyped(taken(probes, slice(4)))
         self.stage = "on a warm-up request"
         yield from self._warm_up(folder)
         yield from self._inconsistencies(joined(self._seen))
@@ -144,6 +145,12 @@ class _RuntimeChecks:
                 yield f"The signature {signature} answers differently from the default one."
             if answers["accepted"][4:].any():
                 yield f"The signature {signature} accepts bytes that it cannot decode."
+
+    def _retyped(self, probes: Batch) -> Iterator[str]:
+        for signature in signatures.retyped_columns(self._schema):
+            own, default = synthetic.retyped(self._schema, signature, probes)
+            if not self._same(self._serve(own, signature), self._serve(default)):
+                yield f"The signature {signature} answers differently from the default one."
 
     def _warm_up(self, folder: Path) -> Iterator[str]:
         """The server refuses a version whose warm-up fails."""

@@ -43,6 +43,7 @@ def signature_problems(meta_graph: Any, schema: Schema) -> list[str]:
         ),
         signatures.SCORE: ({signatures.SCORE}, ("accepted",)),
     }
+    expected |= dict.fromkeys(signatures.retyped_columns(schema), expected[signatures.DEFAULT])
     if encoded := signatures.encoded_signature(schema):
         expected[encoded] = ({encoded}, signatures.OUTPUTS)
     problems = []
