@@ -17,6 +17,7 @@ from tfdpsc.models.build import build_network
 from tfdpsc.models.settings import ModelChoice
 from tfdpsc.selection.methods import registry
 from tfdpsc.selection.methods.trained_model import Member
+from tfdpsc.selection.rules import SingleThreshold
 from tfdpsc.selection.selector import Selector
 from tfdpsc.selection.settings import LossSettings, ScoreSettings
 from tfdpsc.serving import signatures, thinning
@@ -45,7 +46,9 @@ def _selector(shape: tuple[int, ...]) -> Selector:
 def _served(selector: Selector, name: str) -> Session:
     method = registry.make_method(name, selector.members, LossSettings(), ScoreSettings())
     with tempfile.TemporaryDirectory() as folder:
-        saved_model.write_saved_model(selector, method, method.bound / 2, Path(folder))
+        saved_model.write_saved_model(
+            selector, method, SingleThreshold(method.bound / 2), Path(folder)
+        )
         return Session(Path(folder))
 
 

@@ -13,7 +13,7 @@ from tfdpsc.privacy.reporting import report
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Exporter(Component):
-    """Exports the chosen score and threshold.
+    """Exports the chosen score and decision rule.
 
     Attributes:
         report_key: Stands for the report in the cache key. It leaves out versions and other
@@ -32,6 +32,7 @@ class Exporter(Component):
     report_key: tuple[str, ...]
 
     def run(self, job: Job) -> Properties:
+        from tfdpsc.selection.rules import rule_of
         from tfdpsc.serving.export import saved_model
 
         selector = shared_selector(job, self.schema, self.models)
@@ -39,6 +40,6 @@ class Exporter(Component):
         assert decision is not None
         method = job.get(self.methods).build(selector)[decision.score]
         folder = job.folders["export"] / Export.FOLDER
-        saved_model.write_saved_model(selector, method, decision.threshold, folder)
+        saved_model.write_saved_model(selector, method, rule_of(decision), folder)
         report.seal(self.privacy_report, folder)
         return {}

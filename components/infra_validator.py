@@ -22,6 +22,7 @@ class InfraValidator(Component):
     decision: Input[ChosenRule]
 
     def run(self, job: Job) -> Properties:
+        from tfdpsc.selection.rules import rule_of
         from tfdpsc.serving.validation import checks
 
         selector = shared_selector(job, self.schema, self.models)
@@ -29,5 +30,5 @@ class InfraValidator(Component):
         assert decision is not None
         method = job.get(self.methods).build(selector)[decision.score]
         folder = job.get(self.export).saved_model
-        problems = checks.find_problems(folder, selector, method, decision.threshold)
+        problems = checks.find_problems(folder, selector, method, rule_of(decision))
         return {"blessing": bless(job.folders["blessing"], problems)}

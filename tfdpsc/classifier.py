@@ -27,7 +27,8 @@ from tfdpsc.data.source import dataset_from_memory, records_from_memory
 from tfdpsc.errors import InputError, UnmetError
 from tfdpsc.models.input_spec import input_spec
 from tfdpsc.privacy.reporting.report import Privacy
-from tfdpsc.selection.calibration.threshold import Decision
+from tfdpsc.selection.decision import Decision
+from tfdpsc.selection.rules import rule_of
 from tfdpsc.selection.settings import Target
 from tfdpsc.serving.predictions import Predictions, answer_all
 
@@ -141,7 +142,7 @@ class Classifier:
             selector = load_selector(stored(state.schema), [stored(m) for m in state.models])
             method = stored(state.methods).build(selector)[decision.score]
             self._decide = tf.function(
-                lambda inputs: selector.decide(inputs, method, decision.threshold),
+                lambda inputs: selector.decide(inputs, method, rule_of(decision)),
                 input_signature=[input_spec(self._schema)],
                 autograph=False,
             )

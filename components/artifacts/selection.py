@@ -1,5 +1,6 @@
 """The artifacts from a trained model to a pushed one."""
 
+import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,7 +12,8 @@ from tfdpsc.components.artifacts.training import Model, ReleasedSchema
 from tfdpsc.components.orchestration.artifact import Artifact
 from tfdpsc.components.orchestration.settings import fill
 from tfdpsc.selection.calibration.noisy_counts import NoisyCounts
-from tfdpsc.selection.calibration.threshold import Decision
+from tfdpsc.selection.candidates import logits_of
+from tfdpsc.selection.decision import Decision
 from tfdpsc.selection.settings import LossSettings, ScoreSettings
 
 if TYPE_CHECKING:
@@ -50,6 +52,48 @@ class Scores(Artifact):
             rows = zip(self["bounds"], stored["scores"], stored["top_classes"], strict=True)
             return labels, {name: (score, top_class == labels) for name, score, top_class in rows}
 
+    @property
+    def has_logits(self) -> bool:
+        """False for the first release's scores, which hold neither `logits` nor `rows`."""
+        return "schema" in self.properties
+
+    @property
+    def rows(self) -> np.ndarray:
+        """Where in its split each scored row lies."""
+        with np.load(self.path / "scores.npz") as stored:
+            return stored["rows"]
+
+    def logits(self, name: str) -> np.ndarray:
+        """Returns a score's logits, [rows, classes]. Those of a broken input are NaN."""
+        with np.load(self.path / "scores.npz") as stored:
+            return stored[f"logits {logits_of(name, list(self['bounds']))}"]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Outcomes:
+    """What the shipped model does with each scored row of a split. As private as the split.
+
+    Attributes:
+        rows: Where in the split each row lies.
+        labels: The true class, or −1 for a label outside the classes.
+        probabilities: As served, [rows, classes].
+        prediction: The answer, or −1 for a rejection. It need not be the `top_class`.
+        accepted: Whether `score` is at most the threshold.
+        score: As served.
+    """
+
+    rows: np.ndarray
+    labels: np.ndarray
+    probabilities: np.ndarray
+    prediction: np.ndarray
+    accepted: np.ndarray
+    score: np.ndarray
+
+    @property
+    def top_class(self) -> np.ndarray:
+        """The likeliest class, also where the row is rejected."""
+        return self.probabilities.argmax(axis=1)
+
 
 class CalibrationRelease(Artifact):
     """The noisy counts that every threshold is chosen from."""
@@ -68,6 +112,15 @@ class ChosenRule(Artifact):
     @property
     def decision(self) -> Decision | None:
         return self["decision"] and Decision(**self["decision"])
+
+    def apply(self, scores: Scores) -> Outcomes:
+        """Decides on scored rows as the export does. Where no rule was found, it rejects all."""
+        from tfdpsc.selection import rules
+
+        (labels, results), decision = scores.read(), self.decision
+        rule = rules.rule_of(decision) if decision else rules.SingleThreshold(-1.0)
+        decided = rule.apply(scores.logits(self["score"]), results[self["score"]][0])
+        return Outcomes(scores.rows, labels, **decided)
 
 
 class Evaluation(Artifact):

@@ -53,6 +53,7 @@ def finish(runner: Runner, state: RunState, settings: Settings, stage: str) -> o
         models=state.models,
         methods=state.methods,
         split="test",
+        with_logits=True,
     )
     evaluator = Evaluator(
         schema=state.schema,

@@ -15,6 +15,7 @@ from tfdpsc.models.network import Network
 from tfdpsc.models.settings import ModelChoice
 from tfdpsc.privacy.randomness import Randomness
 from tfdpsc.selection.methods import registry
+from tfdpsc.selection.rules import SingleThreshold
 from tfdpsc.selection.selector import Selector
 from tfdpsc.selection.settings import LossSettings, ScoreSettings
 from tfdpsc.serving import signatures
@@ -108,8 +109,8 @@ def test_the_export_keeps_rows_apart_and_agrees_with_calibration(tmp_path):
     made = member(VECTORS, mixing_model("head"))
     selector = Selector(VECTORS, [made])
     method = registry.make_method("sctd_soft", [made], LossSettings(), ScoreSettings())
-    saved_model.write_saved_model(selector, method, 0.5, tmp_path)
-    assert not checks.find_problems(tmp_path, selector, method, 0.5, None)
+    saved_model.write_saved_model(selector, method, SingleThreshold(0.5), tmp_path)
+    assert not checks.find_problems(tmp_path, selector, method, SingleThreshold(0.5), None)
     x = blobs(20)[0]
     served = Session(tmp_path).run(signatures.DEFAULT, {"inputs": with_outlier(x)})["score"]
     np.testing.assert_allclose(served[1:], selector.score([x], {"": method})[""].score[1:], 1e-4)

@@ -13,6 +13,7 @@ from tfdpsc.models.settings import ModelChoice
 from tfdpsc.selection.methods import registry
 from tfdpsc.selection.methods.base import Method
 from tfdpsc.selection.methods.trained_model import Member
+from tfdpsc.selection.rules import SingleThreshold
 from tfdpsc.selection.selector import Scores, Selector
 from tfdpsc.selection.settings import LossSettings, ScoreSettings
 from tfdpsc.serving.export import saved_model
@@ -42,7 +43,7 @@ class Export:
     scores: Scores  # Offline, of `synthetic_inputs(10)`.
 
     def problems(self, library=None):
-        parts = (self.folder, self.selector, self.method, self.threshold)
+        parts = (self.folder, self.selector, self.method, SingleThreshold(self.threshold))
         return " ".join(checks.find_problems(*parts, library))
 
     def offline(self, inputs):
@@ -75,7 +76,7 @@ def exported(folder, schema, model, name="sr", **scoring):
     method = registry.make_method(name, members, LossSettings(), ScoreSettings(**scoring))
     scores = selector.score([schema.synthetic_inputs(10)], {"": method})[""]
     threshold = float(np.median(scores.score))
-    saved_model.write_saved_model(selector, method, threshold, folder)
+    saved_model.write_saved_model(selector, method, SingleThreshold(threshold), folder)
     return Export(folder, selector, method, threshold, scores)
 
 

@@ -11,7 +11,7 @@ from tensorflow.compiler.tf2xla.python import xla
 
 from tests.serving.exports import VECTORS
 from tfdpsc.errors import UnmetError
-from tfdpsc.selection import selector as selector_module
+from tfdpsc.selection import rules
 from tfdpsc.serving import signatures
 from tfdpsc.serving.export import decode_examples, saved_model
 from tfdpsc.serving.validation import c_api, checks, isolated_session, threshold_search
@@ -59,7 +59,7 @@ def rewritten(export_of, tmp_path):
     def problems(name="sr", threshold=None):
         made = export_of(name)
         saved_model.write_saved_model(
-            made.selector, made.method, threshold or made.threshold, tmp_path
+            made.selector, made.method, rules.SingleThreshold(threshold or made.threshold), tmp_path
         )
         return dataclasses.replace(made, folder=tmp_path).problems()
 
@@ -142,7 +142,7 @@ def test_a_threshold_that_is_one_float_too_high(export_of, rewritten):
 
 def test_a_strict_comparison(export_of, rewritten, monkeypatch):
     export_of("sr")
-    for module in (saved_model, selector_module):
+    for module in (saved_model, rules):
         monkeypatch.setattr(module, "accepts", lambda score, threshold: score < threshold)
     assert "accept a score of exactly" in rewritten()
 
@@ -151,7 +151,7 @@ def test_bisection_finds_a_threshold_that_is_off_in_the_model_alone(
     export_of, rewritten, monkeypatch
 ):
     export_of("sr")
-    monkeypatch.setattr(selector_module, "accepts", lambda score, limit: score <= limit * 1.00002)
+    monkeypatch.setattr(rules, "accepts", lambda score, limit: score <= limit * 1.00002)
     problems = rewritten()
     assert "exactly the scores up to" in problems and "next float32" not in problems
 

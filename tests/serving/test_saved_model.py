@@ -11,6 +11,7 @@ from tests.serving.exports import CHECKPOINTS, CLASSES, METHODS, VECTORS, export
 from tfdpsc.models.settings import ModelChoice
 from tfdpsc.selection.methods.softmax_response import SoftmaxResponse
 from tfdpsc.selection.methods.trained_model import Member
+from tfdpsc.selection.rules import SingleThreshold
 from tfdpsc.selection.selector import Selector
 from tfdpsc.serving import signatures
 from tfdpsc.serving.export import saved_model
@@ -106,7 +107,9 @@ def test_a_full_disk_is_an_os_error(tmp_path):
     resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, before[1]))
     try:
         with pytest.raises(OSError) as caught:
-            saved_model.write_saved_model(selector, SoftmaxResponse(), 0.5, tmp_path)
+            saved_model.write_saved_model(
+                selector, SoftmaxResponse(), SingleThreshold(0.5), tmp_path
+            )
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
     assert caught.value.errno == errno.ENOSPC

@@ -43,6 +43,13 @@ def eligible(choice: MethodChoice, names: Sequence[str], target: Target) -> tupl
     return tuple(found)
 
 
+def logits_of(name: str, names: Sequence[str]) -> str:
+    """Returns the first of `names` that has the same logits as this score."""
+    if name == "mcdo":
+        return name
+    return next(other for other in names if other.partition("@")[2] == name.partition("@")[2])
+
+
 def method_of(name: str) -> str:
     """Returns the method that a score belongs to: `sn` for `sn/rejection@0.5`."""
     return name.partition("/")[0]

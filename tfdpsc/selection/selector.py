@@ -13,20 +13,23 @@ from tfdpsc.models.layers import cell_parsing
 from tfdpsc.selection.methods import sctd
 from tfdpsc.selection.methods.base import Method
 from tfdpsc.selection.methods.trained_model import Member, ModelOutputs
+from tfdpsc.selection.rules import DecisionRule
 from tfdpsc.training.isolation import isolated_call
 
 
 @dataclasses.dataclass(frozen=True)
 class Scores:
-    """One method's results, [rows] each: the score (lower is surer) and the likeliest class."""
+    """One method's results for some rows.
+
+    Attributes:
+        score: Lower is surer, [rows].
+        top_class: The likeliest class, [rows].
+        logits: [rows, classes], and NaN for a broken input.
+    """
 
     score: np.ndarray
     top_class: np.ndarray
-
-
-def accepts(score: tf.Tensor, threshold: float) -> tf.Tensor:
-    """Whether each score is at most the threshold, compared in float32 as when served."""
-    return score <= tf.constant(threshold, tf.float32)
+    logits: np.ndarray
 
 
 class Selector:
@@ -43,18 +46,14 @@ class Selector:
         ]
 
     def decide(
-        self, inputs: Any, method: Method, threshold: float, is_readable: tf.Tensor | bool = True
+        self, inputs: Any, method: Method, rule: DecisionRule, is_readable: tf.Tensor | bool = True
     ) -> dict[str, tf.Tensor]:
         """Returns the serving outputs. Rows that were not readable are rejected."""
         outputs, is_valid = self._outputs(inputs)
-        probabilities, score = _apply(method, outputs, is_valid & is_readable)
-        accepted, top_class = accepts(score, threshold), tf.argmax(probabilities, axis=1)
+        decided = rule.decide(*_apply(method, outputs, is_valid & is_readable))
         return {
-            "prediction": tf.where(accepted, top_class, tf.constant(-1, tf.int64)),
-            "accepted": accepted,
-            "score": score,
-            "label": tf.where(accepted, tf.gather(list(self.schema.classes), top_class), ""),
-            "probabilities": probabilities,
+            **decided,
+            "label": tf.gather(["", *self.schema.classes], decided["prediction"] + 1),
         }
 
     def score(
@@ -65,7 +64,7 @@ class Selector:
         def graph(inputs: Any) -> dict[str, list[tf.Tensor]]:
             outputs, is_valid = self._outputs(inputs)
             scored = {name: _apply(method, outputs, is_valid) for name, method in methods.items()}
-            return {name: [score, tf.argmax(p, axis=1)] for name, (p, score) in scored.items()}
+            return {name: [s, _top_class(logits), logits] for name, (logits, s) in scored.items()}
 
         return {name: Scores(*arrays) for name, arrays in self._over(blocks, graph).items()}
 
@@ -109,9 +108,13 @@ class Selector:
 def _apply(
     method: Method, outputs: Sequence[ModelOutputs], is_valid: tf.Tensor
 ) -> tuple[tf.Tensor, tf.Tensor]:
-    """Returns probabilities and scores. A broken row gets even odds and a score past any bound."""
+    """Returns logits and scores. A broken row gets NaN logits and a score past any bound."""
     logits, score = method(outputs)
     is_valid &= tf.reduce_all(tf.math.is_finite(logits), axis=1) & tf.math.is_finite(score)
-    probabilities = tf.nn.softmax(tf.where(is_valid[:, None], logits, 0.0))
+    logits = tf.where(is_valid[:, None], logits, np.nan)
     bound = np.float32(method.bound)
-    return probabilities, tf.where(is_valid, tf.clip_by_value(score, 0.0, bound), 2 * bound)
+    return logits, tf.where(is_valid, tf.clip_by_value(score, 0.0, bound), 2 * bound)
+
+
+def _top_class(logits: tf.Tensor) -> tf.Tensor:
+    return tf.argmax(tf.nn.softmax(tf.where(tf.math.is_nan(logits), 0.0, logits)), axis=1)

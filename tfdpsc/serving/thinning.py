@@ -11,6 +11,7 @@ import numpy as np
 from tfdpsc.data.records import Records
 from tfdpsc.evaluation.metrics import Curve
 from tfdpsc.selection.methods.base import Method
+from tfdpsc.selection.rules import SingleThreshold
 from tfdpsc.selection.selector import Selector
 from tfdpsc.serving import signatures
 from tfdpsc.serving.export import saved_model
@@ -55,7 +56,9 @@ def compare(
     request, choices = signatures.by_name(schema.synthetic_inputs(rows)), []
     for count, method in methods.items():
         with tempfile.TemporaryDirectory() as scratch:
-            saved_model.write_saved_model(selector, method, method.bound, Path(scratch))
+            saved_model.write_saved_model(
+                selector, method, SingleThreshold(method.bound), Path(scratch)
+            )
             size = _size_of(Path(scratch))
             [latency] = latencies([Session(Path(scratch))], request, _SECONDS_EACH)
         found = scores[str(count)]

@@ -1,6 +1,5 @@
 """Chooses a score and a threshold from the calibration release. This costs no privacy."""
 
-import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 
@@ -11,31 +10,11 @@ from tfdpsc.privacy.histograms import prefix_sum_stddev
 from tfdpsc.selection.calibration import noisy_counts, risk_control
 from tfdpsc.selection.calibration.noisy_counts import NoisyCounts
 from tfdpsc.selection.candidates import method_of
+from tfdpsc.selection.decision import Decision
 from tfdpsc.selection.settings import Target
 
 _FAVOURED_BETA_SHARE = 0.85
 _CLEAR_WIN = 2.0  # Standard deviations.
-
-
-@dataclasses.dataclass(frozen=True)
-class Decision:
-    """The shipped rule, with what the noisy release says of it.
-
-    Attributes:
-        score: The name of the score, one of `candidates.offered`.
-        estimated_accuracy: On accepted rows.
-        accuracy_stddev: The noise in that estimate.
-    """
-
-    method: str
-    score: str
-    threshold: float
-    target_coverage: float | None
-    target_risk: float | None
-    confidence: float | None
-    estimated_coverage: float
-    estimated_accuracy: float
-    accuracy_stddev: float
 
 
 def choose(

@@ -1,4 +1,4 @@
-"""Writes a SavedModel that holds the preprocessing, the scoring and the threshold."""
+"""Writes a SavedModel that holds the preprocessing, the scoring and the decision rule."""
 
 import contextlib
 import errno
@@ -15,21 +15,22 @@ from tfdpsc.models.input_spec import input_spec
 from tfdpsc.models.keras_internals.operations import handle_of
 from tfdpsc.models.layers import cell_parsing
 from tfdpsc.selection.methods.base import Method
-from tfdpsc.selection.selector import Selector, accepts
+from tfdpsc.selection.rules import DecisionRule, accepts
+from tfdpsc.selection.selector import Selector
 from tfdpsc.serving import signatures
 from tfdpsc.serving.export import canonical, decode_examples, decode_images, warmup
 
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
-def write_saved_model(selector: Selector, method: Method, threshold: float, folder: Path) -> None:
+def write_saved_model(selector: Selector, method: Method, rule: DecisionRule, folder: Path) -> None:
     """Writes the signatures, the variables that they read, the schema and warm-up requests.
 
     Raises:
         OSError: With ENOSPC, if the disk is full.
     """
     with _disk_errors(folder):
-        save_signatures(_signatures(selector, method, threshold), folder)
+        save_signatures(_signatures(selector, method, rule), folder)
         (folder / signatures.SCHEMA_PATH).parent.mkdir(exist_ok=True)
         files.write_json(folder / signatures.SCHEMA_PATH, selector.schema.to_json())
         warmup.write_requests(selector.schema, folder)
@@ -52,13 +53,13 @@ def traced(function: Callable[..., Any], *specs: Any) -> Any:
     return tf.function(function, autograph=False).get_concrete_function(*specs)
 
 
-def _signatures(selector: Selector, method: Method, threshold: float) -> dict[str, Any]:
+def _signatures(selector: Selector, method: Method, rule: DecisionRule) -> dict[str, Any]:
     schema, spec = selector.schema, input_spec(selector.schema)
 
     # Traced once, so that the signatures share one copy of the model's graph.
     @tf.function(input_signature=[spec, tf.TensorSpec(None, tf.bool)], autograph=False)
     def decide(inputs: Any, is_readable: tf.Tensor) -> dict[str, tf.Tensor]:
-        return selector.decide(inputs, method, threshold, tf.reshape(is_readable, [-1]))
+        return selector.decide(inputs, method, rule, tf.reshape(is_readable, [-1]))
 
     def from_raw(inputs: Any) -> dict[str, tf.Tensor]:
         return decide(inputs, True)
@@ -79,7 +80,7 @@ def _signatures(selector: Selector, method: Method, threshold: float) -> dict[st
         return from_raw(cell_parsing.from_booleans(inputs))
 
     def from_score(score: tf.Tensor) -> dict[str, tf.Tensor]:
-        return {"accepted": accepts(score, threshold)}
+        return {"accepted": accepts(score, rule.threshold)}
 
     functions = {
         signatures.DEFAULT: traced(from_raw, spec),

@@ -8,6 +8,7 @@ import tensorflow as tf
 from google.protobuf.message import DecodeError
 
 from tfdpsc.selection.methods.base import Method
+from tfdpsc.selection.rules import DecisionRule, SingleThreshold
 from tfdpsc.selection.selector import Selector
 from tfdpsc.serving import signatures, synthetic
 from tfdpsc.serving.export import warmup
@@ -26,13 +27,17 @@ _CURE = "Check the model's own layers, if it has any; otherwise this is a bug in
 
 
 def find_problems(
-    folder: Path, selector: Selector, method: Method, threshold: float, library: Path | None = None
+    folder: Path,
+    selector: Selector,
+    method: Method,
+    rule: DecisionRule,
+    library: Path | None = None,
 ) -> list[str]:
     """Returns every reason not to serve an export; none, if it can be blessed.
 
     Args:
         folder: The export.
-        selector: With `method` and `threshold`, the offline model that it must agree with.
+        selector: With `method` and `rule`, the offline model that it must agree with.
         library: The build of TensorFlow's C library to load it with. By default the installed one.
 
     Raises:
@@ -47,7 +52,7 @@ def find_problems(
     if problems:
         return problems
     with IsolatedSession(folder, meta_graph.signature_def, library) as session:
-        checks = _RuntimeChecks(session, selector, method, threshold)
+        checks = _RuntimeChecks(session, selector, method, rule)
         try:
             for problem in checks.problems(folder):
                 problems.append(problem)
@@ -61,10 +66,11 @@ class _RuntimeChecks:
     """The checks that run the export."""
 
     def __init__(
-        self, session: IsolatedSession, selector: Selector, method: Method, threshold: float
+        self, session: IsolatedSession, selector: Selector, method: Method, rule: DecisionRule
     ) -> None:
         self._session, self._selector, self._method = session, selector, method
-        self._schema, self._threshold = selector.schema, np.float32(threshold)
+        self._schema, self._rule = selector.schema, rule
+        self._threshold = np.float32(rule.threshold)
         self._seen: list[Batch] = []
         self.stage = "to load the export"
 
@@ -110,20 +116,26 @@ class _RuntimeChecks:
     def _against_offline(self, inputs: Batch, served: Batch) -> Iterator[str]:
         raw = inputs if self._schema.kind == "table" else inputs["inputs"]
         with tf.device("CPU"):  # A GPU multiplies with fewer digits.
-            offline = self._selector.score([raw], {"": self._method})[""]
-        differs = ~self._close(served["score"], offline.score)
-        is_clear = ~self._close(offline.score, self._threshold)
-        differs |= is_clear & (served["accepted"] != (offline.score <= self._threshold))
+            scored = self._selector.score([raw], {"": self._method})[""]
+        offline = self._rule.apply(scored.logits, scored.score)
+        differs = ~self._close(served["score"], offline["score"])
+        is_clear = ~self._close(offline["score"], self._threshold)
+        differs |= is_clear & (served["accepted"] != (offline["accepted"]))
         # Where a checkpoint is undecided, rounding alone moves SCTD's score by a whole step.
         if differs.sum() > len(differs) // 16:
             yield (
                 f"The export's scores or decisions differ from the offline ones on "
                 f"{differs.sum()} of {len(differs)} synthetic inputs."
             )
-        chances = served["probabilities"]
-        of_offline_class = chances[np.arange(len(chances)), offline.top_class]
-        if not np.all(of_offline_class >= chances.max(axis=1) - _TOLERANCE):
+        chances, rows = served["probabilities"], np.arange(len(differs))
+        of_offline_class = chances[rows, offline["probabilities"].argmax(axis=1)]
+        is_answered = served["accepted"] & offline["accepted"]
+        # Rounding may tip an input that lies on the border between two answers.
+        others = np.sum(is_answered & (served["prediction"] != offline["prediction"]))
+        if others > len(rows) // 16 or np.any(of_offline_class < chances.max(axis=1) - _TOLERANCE):
             yield "The export predicts other classes than the offline model."
+        elif not np.allclose(chances, offline["probabilities"], atol=5 * _TOLERANCE):
+            yield "The export's probabilities differ from the offline ones."
 
     def _beside_hostile_rows(self, probes: Batch, answers: Batch) -> Iterator[str]:
         hostile = signatures.by_name(synthetic.hostile_inputs(self._schema))
@@ -172,11 +184,15 @@ class _RuntimeChecks:
             yield "The export gives scores that are not finite, or probabilities that miss 1."
         if np.any(accepted != (score <= self._threshold)):
             yield f"The export does not accept exactly the scores up to {self._threshold}."
-        prediction = np.where(accepted, chances.argmax(axis=1), -1)
+        prediction = answers["prediction"]
         names = np.array([*(name.encode() for name in self._schema.classes), b""], object)
-        if np.any(answers["prediction"] != prediction) or np.any(
-            answers["label"] != names[prediction]
-        ):
+        follows = np.where(accepted, prediction >= 0, prediction == -1)
+        follows &= answers["label"] == names[prediction]
+        if isinstance(self._rule, SingleThreshold):
+            follows &= ~accepted | (
+                chances[np.arange(len(score)), prediction] == chances.max(axis=1)
+            )
+        if not follows.all():
             yield "The export's predictions or labels do not follow from its other outputs."
 
     def _same(self, one: Mapping[str, np.ndarray], other: Mapping[str, np.ndarray]) -> bool:

@@ -1,0 +1,34 @@
+"""What calibration chose, as it is stored and reported. Light to import."""
+
+import dataclasses
+from typing import Any
+
+from tfdpsc.privacy.reporting.certificates import certificate
+
+
+@dataclasses.dataclass(frozen=True)
+class Decision:
+    """The shipped rule, with what the noisy release says of it. It is a report's `selection`.
+
+    Attributes:
+        score: The name of the score, one of `candidates.offered`.
+        confidence: The least chance that all the certificates hold together.
+        estimated_accuracy: On accepted rows.
+        accuracy_stddev: The noise in that estimate.
+        certificates: What is promised, each as `certificates.certificate` makes it.
+    """
+
+    method: str
+    score: str
+    threshold: float
+    target_coverage: float | None
+    target_risk: float | None
+    confidence: float | None
+    estimated_coverage: float
+    estimated_accuracy: float
+    accuracy_stddev: float
+    certificates: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        if self.target_risk is not None and not self.certificates:
+            self.certificates.append(certificate("risk", self.target_risk))
