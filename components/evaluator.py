@@ -1,63 +1,133 @@
 """Measures the model on the test split for its owner, and blesses it against the user's limits."""
 
 import dataclasses
+from typing import Any
 
+import numpy as np
+
+from tfdpsc.components import measurement
+from tfdpsc.components.artifacts.examples import Examples
 from tfdpsc.components.artifacts.selection import (
+    CalibrationRelease,
     ChosenRule,
     Evaluation,
     ModelBlessing,
     Scores,
     bless,
 )
-from tfdpsc.components.artifacts.training import ReleasedSchema
+from tfdpsc.components.artifacts.training import Model, ReleasedSchema
+from tfdpsc.components.method_gen import shared_selector
 from tfdpsc.components.orchestration.component import Component, Input, Job, Properties
-from tfdpsc.evaluation import metrics
+from tfdpsc.data import splits
+from tfdpsc.evaluation import effects, metrics, performance, usefulness
+from tfdpsc.evaluation.outcomes import Outcomes, Share
 from tfdpsc.selection import candidates
 from tfdpsc.selection.settings import Limits
+
+_BY_RELEASE = "By the noisy calibration counts"
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Evaluator(Component):
-    """Computes the test figures, and decides whether the model may be pushed.
+    """Computes the test figures and the warnings, and decides whether the model may be pushed.
 
     Whether a model ships is public, so exact test figures decide it only if they are public.
+    Otherwise the blessing reads the noisy release alone.
+
+    Attributes:
+        examples: Those that hold the test split, which `scores` are of.
+        report_by: The columns that mark subgroups.
     """
 
     OUTPUTS = {"evaluation": Evaluation, "blessing": ModelBlessing}
     ACTIVITY = "Evaluating"
+    VERSION = 2
 
+    examples: Input[Examples]
     schema: Input[ReleasedSchema]
+    models: tuple[Input[Model], ...]
     scores: Input[Scores]
+    release: Input[CalibrationRelease]
     decision: Input[ChosenRule]
     limits: Limits
     test_is_public: bool = False
+    report_by: tuple[str, ...] = ()
 
     def run(self, job: Job) -> Properties:
-        chosen = job.get(self.decision)
-        decision, classes = chosen.decision, job.get(self.schema).schema.classes
-        labels, results = job.get(self.scores).read()
-        score, is_right = results[chosen["score"]]
-        accepted = score <= (decision.threshold if decision else -1)
-        test = metrics.at_threshold(accepted, is_right)
-        methods = {n: metrics.Curve.of(*r).metrics() for n, r in results.items() if len(labels)}
-        if methods:
-            methods[candidates.method_of(chosen["score"])] = methods[chosen["score"]]
-
-        if decision is None:
-            test.update(coverage=None)
+        found = self._measure(job)
+        chosen, test = job.get(self.decision), found["test"]
+        if (decision := chosen.decision) is None:
             problems = chosen["problems"]
         elif self.test_is_public:
             accuracy, coverage = test["selective_accuracy"] or 0.0, test["coverage"] or 0.0
             problems = self._misses(accuracy, coverage, "on the public test split")
+            problems += found["warnings"] if self.limits.strict else []
         else:
             accuracy = max(0.0, decision.estimated_accuracy - decision.accuracy_stddev)
             where = "by the calibration release, with its noise allowed for"
             problems = self._misses(accuracy, decision.estimated_coverage, where)
-        per_class = metrics.by_class(classes, labels, accepted, is_right) if decision else {}
-        return {
-            "evaluation": {"test": test, "methods": methods, "per_class": per_class},
-            "blessing": bless(job.folders["blessing"], problems),
-        }
+            noisy = self._warnings_of_release(job)
+            problems += noisy if self.limits.strict else []
+            if not test["count"] or (self.limits.strict and not found["warnings"]):
+                found["warnings"] = noisy
+        return {"evaluation": found, "blessing": bless(job.folders["blessing"], problems)}
+
+    def _measure(self, job: Job) -> dict[str, Any]:
+        """Reads the exact test split."""
+        chosen, scores = job.get(self.decision), job.get(self.scores)
+        examples, schema = job.get(self.examples), job.get(self.schema).schema
+        decided, (labels, results) = chosen.apply(scores), scores.read()
+        # The inputs are not needed, and a split of images need not fit in memory.
+        records = examples.split("test")
+        if not isinstance(records.x, dict):
+            records = dataclasses.replace(records, x=np.zeros(len(records)))
+        records = records.take(decided.rows)
+        people = splits.unit_index(records)
+        outcomes = Outcomes.of(
+            schema.classes, labels, decided.probabilities, decided.prediction, people
+        )
+        methods = {n: metrics.Curve.of(*r).metrics() for n, r in results.items() if len(labels)}
+        if methods:
+            methods[candidates.method_of(chosen["score"])] = methods[chosen["score"]]
+        found: dict[str, Any] = {"methods": methods, "effects": self._effects(job)}
+        if chosen.decision is None:
+            test = performance.overall(outcomes)
+            test |= {"coverage": None, "certificates": []}
+            test["intervals"].pop("coverage", None)
+            warnings = ["No rule meets the target, so the model can answer nothing yet."]
+            return {**found, "test": test, "per_class": {}, "subgroups": {}, "warnings": warnings}
+        selection, unit = dataclasses.asdict(chosen.decision), examples["unit"]
+        where = "On the test split" + ", counting each person once" * (unit == "person")
+        found |= measurement.measure(
+            outcomes, records, schema, selection, unit, self.report_by, where
+        )
+        return {**found, "reliability": performance.reliability(outcomes) if len(labels) else []}
+
+    def _effects(self, job: Job) -> list[dict[str, Any]]:
+        schema = job.get(self.schema).schema
+        if schema.kind != "table" or len(self.models) > 1:
+            return []
+        network = shared_selector(job, self.schema, self.models).members[0].network
+
+        def logits_of(inputs: dict[str, np.ndarray]) -> np.ndarray:
+            import tensorflow as tf
+
+            features = network.frozen_features(tf.nest.map_structure(tf.constant, inputs))
+            return network.head(features)[:, : network.num_classes]
+
+        return effects.column_effects(schema, logits_of)
+
+    def _warnings_of_release(self, job: Job) -> list[str]:
+        """Reads nothing but the noisy release, so these may stop a push."""
+        decision, classes = job.get(self.decision).decision, job.get(self.schema).schema.classes
+        assert decision is not None
+        coverage = Share(decision.estimated_coverage, job.get(self.release)["nominal_rows"])
+        answers = coverage.trials * decision.estimated_coverage
+        stddev = float(np.hypot(decision.accuracy_stddev, 0.5 / np.sqrt(max(answers, 1))))
+        return [
+            *usefulness.of_accuracy(decision.estimated_accuracy, stddev, len(classes), _BY_RELEASE),
+            *usefulness.of_coverage(coverage, decision.target_coverage, _BY_RELEASE),
+        ]
 
     def _misses(self, accuracy: float, coverage: float, where: str) -> list[str]:
         checks = [

@@ -13,6 +13,7 @@ COMMANDS = {
     "export": "The same, through to the pushed model",
     "plan": "The noise for an epsilon, or the epsilon for a noise",
     "predict": "Write a finished run's decisions to a CSV file",
+    "assess": "Measure a pushed model on new data, and detect drift",
     "serve": "Serve a finished run over TensorFlow Serving's REST API",
     "thin": "Compare size, latency and score with fewer checkpoints",
     "verify": "Recompute a shipped model's privacy report",

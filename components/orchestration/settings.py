@@ -63,6 +63,18 @@ class Allowance:
 
 
 @dataclasses.dataclass(frozen=True)
+class Reporting:
+    """What is measured for the data's owner.
+
+    Attributes:
+        report_by: Columns, also dropped ones, whose subgroups each get their own figures. Numbers
+            and dates are cut into ranges. It spends nothing.
+    """
+
+    report_by: tuple[str, ...] = ()
+
+
+@dataclasses.dataclass(frozen=True)
 class Settings:
     """All the groups. `of` sorts flat options into them, and `options` gives those back."""
 
@@ -78,6 +90,7 @@ class Settings:
     scoring: ScoreSettings = dataclasses.field(default_factory=ScoreSettings)
     target: Target = dataclasses.field(default_factory=Target)
     limits: Limits = dataclasses.field(default_factory=Limits)
+    reporting: Reporting = dataclasses.field(default_factory=Reporting)
     distribution: Distribution = dataclasses.field(default_factory=Distribution)
 
     def __post_init__(self) -> None:

@@ -20,6 +20,10 @@ from tfdpsc.selection import candidates
 
 Summary = dict[str, Any]
 _MANIFEST, _PREVIOUS = "latest.json", "previous.json"
+_NOT_EVALUATED = (
+    "The model is trained but not evaluated, so nothing shows yet that it is of use. Next comes "
+    "`tfdpsc evaluate` or, in Python, `calibrate`."
+)
 
 
 def privacy_report(runner: Runner, state: RunState) -> dict[str, Any]:
@@ -67,6 +71,8 @@ def publish(
     manifest["ledger"] = sorted(runner.account.own().entries)
     if _is_current(runner, manifest):
         return files.read_json(folder / "summary.json")
+    if pushed is None and not unmet and (pushed := _pushed_already(runner, manifest)):
+        manifest["pushed"] = pushed.name
     with contextlib.suppress(FileNotFoundError):  # A crash must not hide the finished model.
         (runner.root / _MANIFEST).replace(runner.root / _PREVIOUS)
 
@@ -85,8 +91,17 @@ def publish(
         from tfdpsc.evaluation import run_report
 
         labels, results = runner.get(state.test_scores).read()
+        assert state.evaluation is not None
+        found = runner.get(state.evaluation).properties
+        card = run_report.render(
+            summary,
+            results if len(labels) else {},
+            sealed,
+            found.get("reliability", ()),
+            found["effects"],
+        )
         with files.atomic_write(folder / "report.html", files.OWNER_ONLY) as file:
-            file.write(run_report.render(summary, results if len(labels) else {}, sealed).encode())
+            file.write(card.encode())
     options = {k: "inf" if v == math.inf else v for k, v in settings.options().items()}
     files.write_json(runner.root / _MANIFEST, {**manifest, "options": options}, files.OWNER_ONLY)
     return summary
@@ -111,6 +126,19 @@ def latest(output_dir: Path) -> tuple[RunState, Settings]:
     if options.get("epsilon") == "inf":
         options["epsilon"] = math.inf
     return RunState.from_json(last["graph"], path.parent), Settings.of(options)
+
+
+def _pushed_already(runner: Runner, manifest: dict[str, Any]) -> Path | None:
+    """Returns the version that holds this very rule, where only the evaluation is new."""
+    if not (runner.root / _MANIFEST).exists():
+        return None
+    last = files.read_json(runner.root / _MANIFEST)
+    version = runner.output_dir / "serving" / str(last["pushed"])
+    is_same = all(last["graph"][k] == manifest["graph"][k] for k in ("decision", "test_is_public"))
+    if not (is_same and last["ledger"] == manifest["ledger"] and version.is_dir()):
+        return None
+    is_recent = "model_keras_sha256" in report.read_report(version / report.REPORT_PATH)
+    return version if is_recent else None
 
 
 def _is_current(runner: Runner, manifest: dict[str, Any]) -> bool:
@@ -148,10 +176,12 @@ def _summary(
     evaluation = runner.get(state.evaluation).properties if state.evaluation else {}
     return {
         "format_version": 1,
+        "warnings": evaluation.get("warnings", [_NOT_EVALUATED]),
         "method": candidates.method_of(score) if score else settings.method.method,
         "score": score,
         "threshold": (sealed["selection"] or {}).get("threshold"),
         "classes": list(runner.get(state.schema).schema.classes),
+        "unit": sealed["unit"],
         "privacy": sealed["privacy"],
         "training": {
             **sealed["training"],
@@ -163,6 +193,7 @@ def _summary(
         "test": evaluation.get("test"),
         "methods": evaluation.get("methods", {}),
         "per_class": evaluation.get("per_class", {}),
+        "subgroups": evaluation.get("subgroups", {}),
         "examples_per_second": len(speeds) / sum(1 / s for s in speeds) if speeds else None,
         "pushed_version": manifest["pushed"] and int(manifest["pushed"]),
         "unmet": manifest["unmet"],

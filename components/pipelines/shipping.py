@@ -1,6 +1,7 @@
 """The last stage: evaluates a model, and exports, validates and pushes it."""
 
 import dataclasses
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ from tfdpsc.components.artifacts.selection import ModelBlessing
 from tfdpsc.components.evaluator import Evaluator
 from tfdpsc.components.exporter import Exporter
 from tfdpsc.components.infra_validator import InfraValidator
+from tfdpsc.components.orchestration.component import Observer
 from tfdpsc.components.orchestration.runner import Runner
 from tfdpsc.components.orchestration.settings import Settings
 from tfdpsc.components.pipelines import outputs
@@ -15,6 +17,8 @@ from tfdpsc.components.pipelines.run_state import RunState
 from tfdpsc.components.pusher import Pusher
 from tfdpsc.components.scorer import Scorer
 from tfdpsc.errors import UnmetError
+
+_LOG = logging.getLogger(__name__)
 
 
 def ship(
@@ -42,10 +46,11 @@ def finish(runner: Runner, state: RunState, settings: Settings, stage: str) -> o
     """Runs a committed state up to `stage`, and fills the output folder.
 
     A target or a blessing that is not met is listed under `unmet`. The trained model is kept.
+    After an evaluation, the warnings are logged, and the result says whether it was `strict`.
     """
     if stage == "train":
         return outputs.publish(runner, state, settings)
-    assert state.methods is not None and state.decision is not None
+    assert state.methods is not None and state.release is not None and state.decision is not None
     runner.get(state.decision)
     scores = Scorer(
         examples=state.test_examples,
@@ -56,11 +61,15 @@ def finish(runner: Runner, state: RunState, settings: Settings, stage: str) -> o
         with_logits=True,
     )
     evaluator = Evaluator(
+        examples=state.test_examples,
         schema=state.schema,
+        models=state.models,
         scores=scores.outputs["scores"],
+        release=state.release,
         decision=state.decision,
         limits=settings.limits,
         test_is_public=state.test_is_public,
+        report_by=settings.reporting.report_by,
     )
     state = dataclasses.replace(
         state,
@@ -74,4 +83,8 @@ def finish(runner: Runner, state: RunState, settings: Settings, stage: str) -> o
             pushed = ship(runner, state, runner.output_dir / "serving", (blessing,))
         except UnmetError as error:
             unmet.append(str(error).removesuffix(" Nothing was pushed."))
-    return outputs.publish(runner, state, settings, unmet, pushed)
+    summary = outputs.publish(runner, state, settings, unmet, pushed)
+    if type(runner.observer) is Observer:  # Nobody is watching. A command prints them itself.
+        for warning in summary["warnings"]:
+            _LOG.warning("%s", warning)
+    return {**summary, "strict": settings.limits.strict}

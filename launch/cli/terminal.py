@@ -8,8 +8,13 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from tfdpsc.errors import UnmetError
+from tfdpsc.evaluation import certificates, tables
 from tfdpsc.evaluation.table_cells import cell_text
 from tfdpsc.privacy.reporting.report import Privacy
+
+_MOST_CLASSES = 10  # With more, each class's figures are left to the report.
+_FILE_WIDTH = 100
 
 
 def console(stderr: bool = False) -> Console:
@@ -28,7 +33,10 @@ def show_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
         table.add_column(title, justify="right" if index else "left", overflow="fold")
     for row in rows:
         table.add_row(*map(cell_text, row))
-    console().print(table, soft_wrap=False)
+    shown = console()
+    if not shown.is_terminal:
+        shown.width = max(shown.width, _FILE_WIDTH)
+    shown.print(table, soft_wrap=False)
 
 
 def show_plan(privacy: Privacy) -> None:
@@ -44,7 +52,56 @@ def show_plan(privacy: Privacy) -> None:
     )
 
 
+def show_warnings(warnings: Sequence[str]) -> None:
+    for warning in warnings:
+        print(f"Warning: {warning}\n")
+
+
+def show_figures(figures: Mapping[str, Any], unit: str, subject: str) -> None:
+    """Shows the `test`, `per_class` and `subgroups` of a summary or of an assessment.
+
+    Args:
+        figures: Holds those three.
+        unit: The certificates' unit, `record` or `person`.
+        subject: Opens the first line, and names the data and the model.
+    """
+    test, per_class = figures["test"], figures["per_class"]
+    if test["coverage"] is not None:
+        line = f"{subject} answers {tables.with_interval(test, 'coverage')} of inputs"
+        if test.get("selective_accuracy") is not None:
+            right = tables.with_interval(test, "selective_accuracy")
+            line += f", and {right} of its answers are right"
+        print(line + ", counting rows and not people" * (unit == "person"))
+    if test.get("auroc") is not None:
+        print(
+            f"Always answering {test['majority_class']!r} is right for "
+            f"{test['majority_accuracy']:.1%}. AUROC {test['auroc']:.3f}. Brier score "
+            f"{test['brier']:.4f}, against {test['constant_brier']:.4f} for a constant"
+        )
+    for check in test["certificates"]:
+        print(check["sentence"])
+        if check["measured"] is not None:
+            verdict = ": CONTRADICTED" * check["contradicted"]
+            print(f"  Measured: {certificates.finding_of(check, unit)}{verdict}")
+    shown = [
+        tables.of_subgroups(column, own, test.get("positive_class"))
+        for column, own in figures["subgroups"].items()
+    ]
+    if test["count"] and 0 < len(per_class) <= _MOST_CLASSES:
+        shown.insert(0, tables.of_classes(per_class))
+    for table in shown:
+        print()
+        show_table(table.header, table.rows)
+    print(end="\n" * bool(shown))
+
+
 def show_summary(summary: Mapping[str, Any], folder: Path) -> None:
+    """Shows a run's result, with what went badly first.
+
+    Raises:
+        UnmetError: Under --strict, there is a warning that could not stop the push.
+    """
+    show_warnings([text for text in summary["warnings"] if text not in summary["unmet"]])
     methods = {
         k: v
         for k, v in summary["methods"].items()
@@ -64,18 +121,10 @@ def show_summary(summary: Mapping[str, Any], folder: Path) -> None:
             ),
         )
         print()
-    test, selection = summary["test"], summary["selection"]
-    if selection and test["coverage"] is not None:
-        accuracy = test["selective_accuracy"]
-        print(
-            f"Test split: * answers {test['coverage']:.1%} of inputs"
-            + ("" if accuracy is None else f", and {accuracy:.1%} of its answers are right")
-        )
-    if selection and selection["target_risk"]:
-        print(
-            f"Certified: at most {selection['target_risk']:.3%} errors on accepted inputs, with "
-            f"confidence {selection['confidence']:g}".replace(".000%", "%")
-        )
+    if test := summary["test"]:
+        if not test["count"]:
+            print("The test split is empty, so only calibration's noisy counts were checked")
+        show_figures(summary, summary["unit"], "Test split: *")
     show_plan(Privacy(**summary["privacy"]))
     if pate := summary["pate"]:
         print("PATE: {teachers} teachers answered {answered} of {queries} queries".format(**pate))
@@ -85,3 +134,11 @@ def show_summary(summary: Mapping[str, Any], folder: Path) -> None:
     if summary["pushed_version"]:
         print(f"Pushed: {folder / 'serving' / str(summary['pushed_version'])}")
     print(f"Report: {folder / ('report.html' if test else 'privacy.json')}")
+    if summary.get("strict") and summary["warnings"] and not summary["unmet"]:
+        version = summary["pushed_version"]
+        raise UnmetError(
+            "--strict: the test split gave the warnings above. Its figures are private and may not "
+            "decide a push, and the noisy calibration counts showed no fault"
+            + (f", so version {version} IS pushed." if version else ".")
+            + " To gate on test figures, give public ones: --test_data and --public=test."
+        )

@@ -39,7 +39,8 @@ class TestDefaultRun:
         assert keras.saving.load_model(out / "model.keras").output_shape == (None, 10)
         assert read(out / "privacy.json") == read(out / "serving/1" / report.REPORT_PATH)
         html = (out / "report.html").read_text()
-        assert html.count('src="data:image/png') == 2 == html.count("src=")
+        assert html.count('src="data:image/png') == 3 == html.count("src=")
+        assert summary["warnings"] == []
 
     def test_private_files_are_for_their_owner(self, default_run):
         for name in ("pipeline", "summary.json", "report.html"):

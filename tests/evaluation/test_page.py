@@ -1,8 +1,11 @@
-"""Users' text stays text in both pages."""
+"""What the model card shows. Users' text stays text in both pages."""
+
+import re
 
 import numpy as np
 
-from tfdpsc.evaluation import metrics, run_report
+from tests.evaluation.samples import answering
+from tfdpsc.evaluation import certificates, performance, run_report
 from tfdpsc.privacy.reporting.report import Privacy
 from tfdpsc.study import report
 
@@ -10,32 +13,54 @@ NAME = '<script>"'
 ESCAPED = "&lt;script&gt;&#34;"
 
 
-def run_page(monkeypatch, results):
+def run_page(monkeypatch, classes, rows=60):
     monkeypatch.setattr(run_report, "render_text", lambda stored: NAME)
-    accepted, is_right = np.array([True, True, False]), np.array([True, False, False])
+    labels = np.arange(rows) % len(classes)
+    prediction = np.select([np.arange(rows) < 4, np.arange(rows) < 8], [-1, 0], labels)
+    outcomes = answering(labels, prediction, classes=classes)
+    everybody = np.ones(rows, bool)
+    promise = {"kind": "risk", "bound": 0.1, "sentence": NAME}
+    checks = certificates.check([promise], [everybody], outcomes, 0.01)
     summary = {
         "privacy": vars(Privacy(False, None, None, 1e-5, "rdp", 0.0, 0.1, 10, None, 10.0, 1)),
+        "unit": "person",
+        "classes": list(classes),
         "unmet": [NAME],
+        "warnings": [f"First {NAME}"],
         "score": "sr",
         "threshold": 0.25,
-        "test": metrics.at_threshold(accepted, is_right),
-        "per_class": metrics.by_class([NAME, "items"], np.zeros(3, int), accepted, is_right),
+        "selection": {"confidence": 0.95},
+        "test": {**performance.overall(outcomes), "certificates": checks},
+        "per_class": performance.per_class(outcomes),
+        "subgroups": {NAME: performance.per_subgroup(outcomes, {NAME: everybody})},
     }
-    scores = {name: (np.array([0.1, 0.2, 0.3]), is_right) for name in results}
-    return run_report.render(summary, scores, {})
+    scores = {"sr": (np.linspace(0.1, 1, rows), outcomes.is_right)} if rows else {}
+    effect = {"name": NAME, "type": "category", "values": [NAME], "effects": [range(len(classes))]}
+    points = performance.reliability(outcomes) if rows else []
+    return run_report.render(summary, scores, {}, points, [effect] if rows else [])
 
 
-def test_the_run_report(monkeypatch):
-    html = run_page(monkeypatch, ["sr"])
-    assert "<script>" not in html and html.count(ESCAPED) == 3
-    assert "<td>sr</td><td>0.25</td><td>0.3333</td><td>0.6667</td><td>0.5000</td>" in html
-    assert "<td>items</td><td>0</td><td>–</td>" in html
-    assert html.count("tfdpsc report (NOT PRIVATE)") == 2
+def test_the_model_card(monkeypatch):
+    html = run_page(monkeypatch, ("items", NAME))
+    assert "<script>" not in html and html.count("Model card (NOT PRIVATE)") == 2
+    order = [f"First {ESCAPED}", "What is promised", "Against always", "Subgroups", "each column"]
+    assert [html.index(text) for text in order] == sorted(html.index(text) for text in order)
+    assert "3.6% (95% interval 0.4% to 12.3%), counting each person once" in html
+    text = " ".join(re.sub("<[^>]+>", " ", html).split())
+    assert f"Rejected items 28 0 2 {ESCAPED} 2 26 2" in text
+    assert "answered so 86.7% (69.3–96.2) 0.0%" in text and "right 93.3% (77.9–99.2) 50.0%" in text
+    assert " AUC " not in text and "Area under the accuracy–coverage curve" in text
+
+
+def test_many_classes_get_a_picture_and_their_commonest_mistakes(monkeypatch):
+    html = run_page(monkeypatch, (NAME, *(f"c{n}" for n in range(1, 77))), rows=200)
+    assert "<script>" not in html and "The confusion matrix, with a column for rejected" in html
+    assert f"<td>c5</td><td>{ESCAPED}</td><td>1</td>" in html
 
 
 def test_a_run_without_test_rows(monkeypatch):
-    html = run_page(monkeypatch, [])
-    assert "The test split is empty." in html and "<table>" not in html
+    html = run_page(monkeypatch, ("a", "b"), rows=0)
+    assert "The test split is empty." in html and "AUROC" not in html
 
 
 def test_the_study_page(tmp_path):

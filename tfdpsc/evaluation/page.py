@@ -11,6 +11,7 @@ import jinja2
 from matplotlib.figure import Figure
 
 from tfdpsc.evaluation.table_cells import cell_text
+from tfdpsc.evaluation.tables import percent
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("tfdpsc.evaluation"),
@@ -20,6 +21,7 @@ _TEMPLATES = jinja2.Environment(
     keep_trailing_newline=True,
 )
 _TEMPLATES.filters["cell_text"] = cell_text
+_TEMPLATES.filters["percent"] = percent
 
 
 def render(template: str, **values: Any) -> str:

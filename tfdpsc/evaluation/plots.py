@@ -1,8 +1,10 @@
 """The Matplotlib figures of the reports, drawn from arrays."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
+from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
 
 from tfdpsc.evaluation.metrics import Curve
@@ -37,6 +39,35 @@ def curves_figure(
     axes.set(xlim=(0, 1.01), ylim=(lowest - margin, 1 + margin))
     axes.grid(alpha=0.3)
     axes.legend(loc="lower left")
+    return figure
+
+
+def reliability_figure(points: Sequence[Sequence[float]]) -> Figure:
+    """Plots `performance.reliability`: what came true against the probability that was stated."""
+    stated, true, low, high = np.array(points).T
+    figure = Figure(figsize=(4.6, 4.2), layout="constrained")
+    axes = figure.subplots()
+    top = min(1.0, 1.1 * max(stated.max(), high.max()))
+    axes.plot([0, top], [0, top], "k--", linewidth=1, label="exact probabilities")
+    reach = np.maximum([true - low, high - true], 0)
+    axes.errorbar(stated, true, reach, fmt="o-", color=RIGHT_COLOUR, label="this model")
+    axes.set(xlabel="Probability stated", ylabel="Share that came true")
+    axes.grid(alpha=0.3)
+    axes.legend(loc="best")
+    return figure
+
+
+def confusion_figure(shares: np.ndarray) -> Figure:
+    """Draws a large confusion matrix, whose last column is for rejected, by class numbers."""
+    figure = Figure(figsize=(7.5, 6.2), layout="constrained")
+    size = len(shares)
+    axes, rejected = figure.subplots(1, 2, sharey=True, width_ratios=[25, 1])
+    style: dict[str, Any] = {"cmap": "Blues", "norm": PowerNorm(0.5, 0, 1), "aspect": "auto"}
+    axes.imshow(shares[:, :-1], extent=(0.5, size + 0.5, size + 0.5, 0.5), **style)
+    image = rejected.imshow(shares[:, -1:], extent=(0, 1, size + 0.5, 0.5), **style)
+    axes.set(xlabel="Answer (class number)", ylabel="True class (number)")
+    rejected.set_xticks([0.5], ["Rejected"])
+    figure.colorbar(image, ax=rejected, label="Share of the true class's rows", fraction=0.6)
     return figure
 
 

@@ -1,33 +1,103 @@
-"""report.html: what one run reached on its test split. The words are in the template."""
+"""report.html: the model card of one run. The words are in the templates."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from tfdpsc.evaluation import page, plots
+from tfdpsc.evaluation import certificates, page, plots, tables
 from tfdpsc.evaluation.metrics import Curve
 from tfdpsc.privacy.reporting.report import Privacy
 from tfdpsc.privacy.reporting.report_text import render_text
 
 # By score name: each test row's score, and whether its answer is right.
 Results = Mapping[str, tuple[np.ndarray, np.ndarray]]
+_MOST_IN_A_GRID = 12  # Classes.
+_MOST_CONFUSIONS = 10
 
 
-def render(summary: Mapping[str, Any], results: Results, privacy_report: Mapping[str, Any]) -> str:
-    """Returns the page for a run's `summary.json`."""
+def render(
+    summary: Mapping[str, Any],
+    results: Results,
+    privacy_report: Mapping[str, Any],
+    reliability: Sequence[Sequence[float]] = (),
+    effects: Sequence[Mapping[str, Any]] = (),
+) -> str:
+    """Returns the page for a run's `summary.json`.
+
+    Args:
+        summary: The run's summary.
+        results: Nothing if the test split is empty.
+        privacy_report: The run's `privacy.json`.
+        reliability: As `performance.reliability` gives it.
+        effects: As `effects.column_effects` gives them.
+    """
     curves = {name: Curve.of(*result) for name, result in results.items()}
+    test, per_class = summary["test"], summary["per_class"]
+    figures = _score_figures(summary, results, curves) if results else {}
+    measured = {}
+    if results and per_class and test["majority_class"] is not None:
+        figures["reliability"] = page.png_uri(plots.reliability_figure(reliability))
+        measured = {
+            "baseline": tables.against_baseline(test, per_class),
+            "classes": tables.of_classes(per_class),
+            "subgroups": [
+                tables.of_subgroups(column, own, test["positive_class"])
+                for column, own in summary["subgroups"].items()
+            ],
+            **_confusion(per_class),
+        }
     return page.render(
         "report.html",
         summary=summary,
         privacy=Privacy(**summary["privacy"]),
         privacy_text=render_text(privacy_report),
+        finding_of=certificates.finding_of,
         metrics={name: curve.metrics() for name, curve in curves.items()},
-        figures=_figures(summary, results, curves) if results else {},
+        figures=figures,
+        measured=measured,
+        effects=_effects(effects, summary["classes"], test["positive_class"]),
     )
 
 
-def _figures(
+def _confusion(per_class: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+    """A grid of counts for few classes. For many, a picture and the commonest mistakes."""
+    names = list(per_class)
+    answered = np.array([[own["answers"].get(n, 0) for n in names] for own in per_class.values()])
+    sizes = np.array([own["count"] for own in per_class.values()])
+    counts = np.column_stack([answered, sizes - answered.sum(axis=1)])
+    shares = counts / np.maximum(sizes, 1)[:, None]
+    if len(names) <= _MOST_IN_A_GRID:
+        return {"grid": list(zip(names, counts.tolist(), shares.tolist(), strict=True))}
+    np.fill_diagonal(answered, 0)
+    commonest = np.argsort(-answered, axis=None, kind="stable")[:_MOST_CONFUSIONS]
+    pairs = zip(*np.unravel_index(commonest, answered.shape), strict=True)
+    rows = [[names[t], names[a], f"{answered[t, a]:,}"] for t, a in pairs if answered[t, a]]
+    return {
+        "picture": page.png_uri(plots.confusion_figure(shares)),
+        "mistakes": tables.Table(["True class", "Answered as", "Rows"], rows),
+    }
+
+
+def _effects(
+    columns: Sequence[Mapping[str, Any]], classes: Sequence[str], positive: str | None
+) -> dict[str, Any]:
+    """Gives each value a class and a change of its log odds, with the strongest column first."""
+    shown = []
+    for column in columns:
+        moves = np.array(column["effects"])
+        if len(classes) == 2:
+            named = np.full(len(moves), classes.index(positive or classes[1]))
+            sizes = 2 * moves[:, named[0]]
+        else:
+            named, sizes = moves.argmax(axis=1), moves.max(axis=1)
+        rows = list(zip(column["values"], (classes[c] for c in named), sizes.tolist(), strict=True))
+        shown.append({**column, "rows": rows, "span": float(np.ptp(sizes))})
+    largest = max((abs(row[2]) for column in shown for row in column["rows"]), default=0.0)
+    return {"columns": sorted(shown, key=lambda c: -c["span"]), "largest": largest or 1.0}
+
+
+def _score_figures(
     summary: Mapping[str, Any], results: Results, curves: Mapping[str, Curve]
 ) -> dict[str, str]:
     chosen, threshold, test = summary["score"], summary["threshold"], summary["test"]

@@ -1,0 +1,181 @@
+"""Measures a pushed version on new data. It opens no ledger, takes no lock and writes nothing."""
+
+import dataclasses
+import os
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tfdpsc.components import measurement
+from tfdpsc.components.pipelines import outputs
+from tfdpsc.components.pipelines.run_state import stored
+from tfdpsc.data import cells, splits
+from tfdpsc.data.records import Records
+from tfdpsc.data.schema import Schema
+from tfdpsc.data.source import Source, read_prediction_rows
+from tfdpsc.errors import InputError
+from tfdpsc.evaluation import drift, performance
+from tfdpsc.evaluation.outcomes import Outcomes, Share
+from tfdpsc.privacy.reporting import report
+from tfdpsc.serving.predictions import PushedModel
+
+_WHERE = "On this data"
+_ASSUMED_HELD_OUT_UNITS = 100  # A report does not give the size of a held-out calibration set.
+
+
+@dataclasses.dataclass(frozen=True)
+class Assessment:
+    """What was found.
+
+    Attributes:
+        figures: `test`, `per_class`, `subgroups` and `warnings`, as in summary.json.
+        alarms: The warnings that are of a contradicted certificate or of drift.
+        notes: What was checked, and what could not be.
+    """
+
+    version: int
+    unit: str
+    figures: dict[str, Any]
+    alarms: list[str]
+    notes: list[str]
+
+
+def has_pipeline(folder: Path) -> bool:
+    """Says whether a run's private folder is there, and is open to this user."""
+    return os.access(folder / "pipeline", os.R_OK | os.X_OK) and outputs.has_latest(folder)
+
+
+def assess(folder: Path, version: int | None, data: Source, report_by: Sequence[str]) -> Assessment:
+    """Tests a version's certificates on the labelled rows of `data`, and all rows for drift."""
+    model = PushedModel(folder / "serving", version)
+    shipped = report.read_report(model.folder / report.REPORT_PATH)
+    unit, schema = shipped["unit"], model.schema
+    with tempfile.TemporaryDirectory() as scratch:
+        records = _read(data, schema, unit, Path(scratch))
+        outcomes = _outcomes(model, records)
+    figures = _figures(outcomes, records, schema, shipped, report_by)
+    alarms = measurement.contradictions(figures["test"]["certificates"], unit, _WHERE)
+
+    notes = [f"{len(records):,} rows, of which {records.has_label.sum():,} have a label."]
+    if calibration := _calibration_split(folder, shipped):
+        before = _outcomes(model, calibration).by_person()
+        expected = drift.watched_shares(before, calibration, schema)
+    else:
+        expected = {("rejected", None): _reported_rejections(shipped)}
+        notes.append(
+            "This version's calibration split is not at hand, so only the rejections were tested, "
+            "against the privacy report's estimate."
+        )
+    found = drift.watched_shares(outcomes.by_person(), records, schema)
+    checks = figures["test"]["drift"] = drift.compare(found, expected, measurement.FALSE_ALARM)
+    drifted = [drift.warning_of(check) for check in checks if check["drifted"]]
+    figures["warnings"] = drifted + figures["warnings"]
+    if unit == "person" and records.groups is None:
+        figures["warnings"].append(
+            "The model was calibrated by person, and this data names no people. So no certificate "
+            "was tested, and drift counts each row as a person. Give --group_column."
+        )
+    elif unit == "person":
+        notes.append("The shares above count each person once.")
+    notes.append(
+        f"If nothing has changed, about {2 * measurement.FALSE_ALARM:.0%} of runs at most give a "
+        "false alarm."
+    )
+    return Assessment(int(model.folder.name), unit, figures, drifted + alarms, notes)
+
+
+def _read(data: Source, schema: Schema, unit: str, scratch: Path) -> Records:
+    """Reads one record for each row, with its label and its person wherever they are to be had."""
+    person = data.group_column if unit == "person" else None
+    schema = dataclasses.replace(schema, label=data.label or schema.label)
+
+    def read(group_column: str | None) -> Records:
+        source = dataclasses.replace(data, group_column=group_column)
+        return read_prediction_rows(source, schema, scratch).records
+
+    try:
+        records = read(person)
+    except InputError:
+        if person is None:
+            raise
+        records = read(None)  # Much can be measured without the people.
+    if not len(records):
+        raise InputError(f"{data.data} has no rows. Give the inputs to assess the model on.")
+    if data.label and records.labels is None:
+        raise InputError(f"{data.data} has no labels named {data.label!r}. Correct --label.")
+    labels = records.labels[records.has_label] if records.labels is not None else []
+    if len(labels) and (schema.label_indices(labels) < 0).all():
+        raise InputError(
+            f"No label in {data.data}, such as {labels[0]!r}, is one of the model's classes, such "
+            f"as {schema.classes[0]!r}. Spell them as in the training data."
+        )
+    names = [n for n in records.dropped if person and cells.name_key(n) == cells.name_key(person)]
+    if not names:
+        return records
+    people = records.dropped[names[0]].keys()
+    if (people == "").any():
+        raise InputError(f"{data.data} has empty cells in {names[0]!r}. Name every row's person.")
+    return dataclasses.replace(records, groups=people)
+
+
+def _outcomes(model: PushedModel, records: Records) -> Outcomes:
+    answers, schema = model.predict(records), model.schema
+    labels = np.full(len(records), -1)
+    if records.labels is not None:
+        labels = schema.label_indices(records.labels)
+    people = splits.unit_index(records)
+    return Outcomes.of(schema.classes, labels, answers.probabilities, answers.prediction, people)
+
+
+def _figures(
+    outcomes: Outcomes,
+    records: Records,
+    schema: Schema,
+    shipped: Mapping[str, Any],
+    report_by: Sequence[str],
+) -> dict[str, Any]:
+    rows = records.has_label
+    arguments = (schema, shipped["selection"], shipped["unit"])
+    if rows.any():
+        labelled = records if rows.all() else records.take(rows)
+        return measurement.measure(outcomes.take(rows), labelled, *arguments, report_by, _WHERE)
+    test = dict.fromkeys(performance.overall(outcomes.take(rows)))
+    test |= performance.without_labels(outcomes, ~rows) | {"certificates": []}
+    subgroups = {
+        column: {name: performance.without_labels(outcomes, own) for name, own in masks.items()}
+        for column, masks in measurement.divided(records, schema, report_by).items()
+    }
+    return {"test": test, "per_class": {}, "subgroups": subgroups, "warnings": []}
+
+
+def _calibration_split(folder: Path, shipped: Mapping[str, Any]) -> Records | None:
+    """Returns the folder's calibration split, unless the version was calibrated on another."""
+    if not has_pipeline(folder):
+        return None
+    state, _ = outputs.latest(folder)
+    if state.release is None:
+        return None
+    spends = [spend.to_json() for spend in stored(state.release).spends.values()]
+    if _parts(spends) != _parts(shipped["spends"]):
+        return None
+    return stored(state.calibration_examples).split("calibration")
+
+
+def _parts(spends: Sequence[Mapping[str, Any]]) -> set[tuple[Any, ...]]:
+    return {tuple(sorted(spend["part"].items())) for spend in spends}
+
+
+def _reported_rejections(shipped: Mapping[str, Any]) -> Share:
+    """Takes the report's noisy coverage as a sample, of a size that allows for the noise."""
+    selection, units = shipped["selection"], float(_ASSUMED_HELD_OUT_UNITS)
+    for spend in shipped["spends"]:
+        if spend["purpose"] == "calibration" and (part := spend["part"])["high"] <= 1:
+            units = shipped["num_examples"] * (part["high"] - part["low"])
+    coverage = selection["estimated_coverage"]
+    spread = max(coverage * (1 - coverage), 0.05)
+    # The coverage is a ratio of sums of four noisy counts, each with the accuracy's noise.
+    noise = 2 * selection["accuracy_stddev"] * coverage
+    return Share(1 - coverage, spread / (spread / units + noise**2))

@@ -1,0 +1,95 @@
+"""The tables that the terminal and report.html both show, from the figures of summary.json."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+Figures = Mapping[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Table:
+    """A header, and rows of as many cells."""
+
+    header: list[str]
+    rows: list[list[str]]
+
+
+def percent(value: float | None) -> str:
+    """Writes a share, or a dash for a share of nothing."""
+    return "–" if value is None else f"{value:.1%}"
+
+
+def with_interval(figures: Figures, name: str) -> str:
+    """Writes a share with its 95% interval, as `81.2% (79.0–83.1)`."""
+    if name not in figures["intervals"]:
+        return percent(figures.get(name))
+    low, high = figures["intervals"][name]
+    return f"{percent(figures[name])} ({100 * low:.1f}–{100 * high:.1f})"
+
+
+def against_baseline(test: Figures, per_class: Mapping[str, Figures]) -> Table:
+    """Sets the model's figures beside those of always answering the largest class."""
+    largest, base = test["majority_class"], test["majority_accuracy"]
+    present = sum(own["count"] > 0 for own in per_class.values())
+    rows = [
+        ["Inputs answered", with_interval(test, "coverage"), percent(1)],
+        ["Answers that are right", with_interval(test, "selective_accuracy"), percent(base)],
+    ]
+    if (positive := test["positive_class"]) is not None:
+        (negative,) = per_class.keys() - {positive}
+        for title, name in (("Sensitivity", positive), ("Specificity", negative)):
+            found = with_interval(per_class[name], "sensitivity")
+            rows.append([f"{title}: true {name!r} answered so", found, percent(name == largest)])
+        for title, name in (("PPV", positive), ("NPV", negative)):
+            found = with_interval(per_class[name], "precision")
+            constant = percent(base if name == largest else None)
+            rows.append([f"{title}: answers {name!r} that are right", found, constant])
+    balanced = percent(test["balanced_accuracy"])
+    brier, constant_brier = (_number(test, name, 4) for name in ("brier", "constant_brier"))
+    rows += [
+        ["Accuracy with no rejection", with_interval(test, "accuracy"), percent(base)],
+        ["Balanced accuracy with no rejection", balanced, percent(1 / present)],
+        ["AUROC", _number(test, "auroc", 3), "0.500"],
+        ["Brier score (lower is better)", brier, constant_brier],
+    ]
+    return Table(["Figure", "This model", f"Always {largest!r}"], rows)
+
+
+def of_classes(per_class: Mapping[str, Figures]) -> Table:
+    """Shows what became of each true class's rows, and how often its name is the right answer."""
+    return Table(
+        ["True class", "Rows", "Right answer", "Wrong answer", "Rejected", "Precision"],
+        [
+            [
+                *(name, f"{own['count']:,}"),
+                *(with_interval(own, "sensitivity"), with_interval(own, "wrong")),
+                percent(None if own["coverage"] is None else 1 - own["coverage"]),
+                with_interval(own, "precision"),
+            ]
+            for name, own in per_class.items()
+        ],
+    )
+
+
+def of_subgroups(column: str, subgroups: Mapping[str, Figures], positive: str | None) -> Table:
+    """Shows each subgroup's coverage and, where there are labels, its errors."""
+    shown = {"coverage": "Answered"}
+    if any("selective_error" in own for own in subgroups.values()):
+        shown["selective_error"] = "Answers wrong"
+        if positive is not None:
+            shown["sensitivity"] = f"True {positive!r} found"
+    return Table(
+        [column, "Rows", *shown.values()],
+        [
+            [name, f"{own['count']:,}", *(with_interval(own, key) for key in shown)]
+            for name, own in subgroups.items()
+        ],
+    )
+
+
+def _number(figures: Figures, name: str, digits: int) -> str:
+    if figures[name] is None:
+        return "–"
+    ends = "–".join(f"{end:.{digits}f}" for end in figures["intervals"].get(name, ()))
+    return f"{figures[name]:.{digits}f}" + (f" ({ends})" if ends else "")
