@@ -90,9 +90,9 @@ OPTIONAL = named(
 TRUSTED = {*CORE, *CALLERS, *OPTIONAL}
 # What trusted code may import besides, by prefix, and why no ε rests on it.
 SUPPORT = {
-    "plumbing": "errors files fingerprints privacy/tf_privacy models/keras_internals training/checkpoints "
-    "training/precision training/replicas components/orchestration/ components/artifacts/ "
-    "components/method_gen components/pipelines/run_state",
+    "plumbing": "errors files fingerprints privacy/tf_privacy models/keras_internals "
+    "training/checkpoints training/precision training/replicas components/orchestration/ "
+    "components/artifacts/ components/method_gen components/pipelines/run_state",
     "public values only": "privacy/settings privacy/planning/ training/settings selection/settings "
     "pate/settings data/fractions data/schema data/columns components/budget_splitter",
     "reads or encodes one record at a time": "data/source data/records data/cell data/memmap "

@@ -97,5 +97,5 @@ def test_pate_refuses_protected_rows_in_another_type(run, tmp_path, capsys, repe
     run["data"] = save(tmp_path / "private.npz", x[:600] / 255, np.arange(600) % 2)
     run["calibration_data"] = save(tmp_path / "own.npz", x[600:] / 255, np.arange(200) % 2)
     np.savez(tmp_path / "public.npz", x=x[:100] if repeated == "private" else x[700:])
-    assert tfdpsc("pate", **run, public_data=tmp_path / "public.npz") == 2
+    assert tfdpsc("pate", **run, public_data=tmp_path / "public.npz", teachers=40, epsilon=9) == 2
     assert "repeats the private data" in capsys.readouterr().err
