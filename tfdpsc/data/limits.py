@@ -1,4 +1,4 @@
-"""Size limits. Readers check them as early as the format allows."""
+"""The largest data that is taken. Readers check it as early as the format allows."""
 
 import math
 

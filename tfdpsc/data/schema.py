@@ -1,4 +1,4 @@
-"""What a model takes and predicts. All of it is public or paid for, and it is shipped."""
+"""The schema: what a model takes and predicts. It is shipped, so it is public or paid for."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence

@@ -1,23 +1,27 @@
 """The ways in: data named on the command line, and data in memory."""
 
 import dataclasses
-import hashlib
-import json
 import logging
 import numbers
 import os
-import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from tfdpsc import files, fingerprints
+from tfdpsc import fingerprints
 from tfdpsc.data import cells, limits
-from tfdpsc.data.readers import arrays, dispatch, feature_streams, listed_images, tfds_sets
+from tfdpsc.data.readers import (
+    arrays,
+    content_hashes,
+    dispatch,
+    feature_streams,
+    listed_images,
+    tfds_sets,
+)
 from tfdpsc.data.readers.arrays import ArraySplit
-from tfdpsc.data.readers.request import Request, files_under
+from tfdpsc.data.readers.request import Request
 from tfdpsc.data.records import Dataset, Declared, Records
 from tfdpsc.data.schema import Schema, check_classes
 from tfdpsc.data.schema_file import SchemaFile, read_schema_file
@@ -91,9 +95,13 @@ class Source:
     def fingerprint(self) -> str:
         """Hashes the options and the content of the files, but not their paths."""
         paths = {"data": self.data, "test_data": self.test_data, "schema": self.schema}
-        contents = {name: _content_hash(path) for name, path in paths.items() if path is not None}
+        contents = {
+            name: content_hashes.of_data(path) for name, path in paths.items() if path is not None
+        }
         if self.image_column is not None:
-            contents["image_column"] = self.image_column + _pictures_hash(self)
+            tables = filter(None, (self.data, self.test_data))
+            pictures = content_hashes.of_pictures(tables, _request(self, Path()))
+            contents["image_column"] = self.image_column + pictures
         return fingerprints.of_settings(self, _FIRST_FIELDS, **contents)
 
 
@@ -230,29 +238,6 @@ def records_from_memory(x: Any, y: Any, schema: Schema, groups: Any = None) -> R
     return arrays.array_records(split, schema)
 
 
-def _content_hash(name: str) -> str:
-    if name == dispatch.DIGITS:
-        return name
-    is_tfds = name.startswith(tfds_sets.PREFIX)
-    try:
-        root = (
-            tfds_sets.prepared_folder(name.removeprefix(tfds_sets.PREFIX))
-            if is_tfds
-            else dispatch.existing(name)
-        )
-        if root.is_file():
-            return files.sha256_of(root)
-        # Names inside a folder are content too: they give the classes and the splits.
-        folders = sorted(p.relative_to(root).as_posix() for p in root.glob("[!.]*/") if p.is_dir())
-        digest = hashlib.sha256(json.dumps(folders).encode())
-        for path in map(Path, files_under(root)):
-            digest.update(os.fsencode(path.relative_to(root)) + b"\0")
-            digest.update(files.sha256_of(path).encode() if path.is_file() else b"")
-        return digest.hexdigest()
-    except OSError as error:
-        raise InputError(f"Cannot read {error.filename}: {error.strerror}. Check it.") from error
-
-
 def _declarations(schema: Any, classes: Sequence[Any] | None, dropped: Sequence[str]) -> SchemaFile:
     given = read_schema_file(schema)
     return dataclasses.replace(
@@ -287,18 +272,6 @@ def _pictures_or_table(raw: RawTable, name: str, request: Request) -> ArraySplit
     if name.startswith(tfds_sets.PREFIX):
         return raw
     return listed_images.pictures_or_table(raw, dispatch.existing(name), request)
-
-
-def _pictures_hash(source: Source) -> str:
-    digest = hashlib.sha256()
-    with tempfile.TemporaryDirectory() as scratch:
-        request = dataclasses.replace(_request(source, Path(scratch)), test_only=True)
-        for name in filter(None, (source.data, source.test_data)):
-            for split in dispatch.read_splits(name, request).values():
-                if isinstance(split, RawTable):
-                    for path in listed_images.listed_files(split, dispatch.existing(name), request):
-                        digest.update(files.sha256_of(Path(path)).encode())
-    return digest.hexdigest()
 
 
 def _read_table(

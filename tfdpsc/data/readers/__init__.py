@@ -1,1 +1,1 @@
-"""One reader for each kind of file that holds arrays or pictures, and the choice among them."""
+"""One reader for each kind of file or folder, and the choice among them."""

@@ -12,7 +12,7 @@ import numpy as np
 from tfdpsc.data import labels, limits, memmap
 from tfdpsc.data.records import Dataset, Declared, Records
 from tfdpsc.data.schema import Schema
-from tfdpsc.data.tables.headers import Table
+from tfdpsc.data.tables.table import Table
 from tfdpsc.errors import InputError
 
 _LOG = logging.getLogger(__name__)

@@ -10,8 +10,9 @@ from typing import Any
 
 from tfdpsc.data import cells
 from tfdpsc.data.readers.request import Request
-from tfdpsc.data.tables import headers, raw_table, text_files, typed_tables
+from tfdpsc.data.tables import raw_table, text_files, typed_tables
 from tfdpsc.data.tables.raw_table import RawTable
+from tfdpsc.data.tables.table import listed
 from tfdpsc.errors import InputError
 
 _LOG = logging.getLogger(__name__)
@@ -33,7 +34,7 @@ def read_json_lines(path: Path, request: Request) -> RawTable:
         _LOG.warning(
             "%s: these keys are left out, as half of the records or more lack them: %s. Write null "
             "for a missing value, or describe them in --schema.",
-            *(path, headers.listed(rare)),
+            *(path, listed(rare)),
         )
     rows = (
         (number, [typed_tables.typed_cell(record.get(name)) for name in names])

@@ -13,8 +13,8 @@ from tfdpsc.data.readers import images
 from tfdpsc.data.readers.arrays import ArraySplit
 from tfdpsc.data.readers.request import Request, entries
 from tfdpsc.data.tables import headers, table_records
-from tfdpsc.data.tables.headers import Table
 from tfdpsc.data.tables.raw_table import HEAD_ROWS, RawTable
+from tfdpsc.data.tables.table import Table, listed
 from tfdpsc.errors import InputError
 
 _LOG = logging.getLogger(__name__)
@@ -63,7 +63,9 @@ def pictures_or_table(raw: RawTable, path: Path, request: Request) -> ArraySplit
     dropped = {table.require(column, "Correct --drop_columns.") for column in request.dropped}
     others = [n for n in table.names if n not in ("", name, roles.label, roles.group, *dropped)]
     if not request.test_only:
-        if request.image_column is None and (name in ("", roles.label, roles.group, *dropped)):
+        described = map(table.find, request.columns)
+        has_another_role = name in ("", roles.label, roles.group, *dropped, *described)
+        if request.image_column is None and has_another_role:
             return raw
         if request.image_column is None and others:
             _LOG.warning(
@@ -73,9 +75,7 @@ def pictures_or_table(raw: RawTable, path: Path, request: Request) -> ArraySplit
             )
             return raw
         if others:
-            _LOG.warning(
-                "%s: only the pictures are inputs, not %s.", table.where, headers.listed(others)
-            )
+            _LOG.warning("%s: only the pictures are inputs, not %s.", table.where, listed(others))
     return _read(table, name, roles, finder, request)
 
 

@@ -9,9 +9,9 @@ from tfdpsc.data import arrow_streams, cell_array, cells
 from tfdpsc.data.cell_array import CellArray
 from tfdpsc.data.columns import Column
 from tfdpsc.data.spelling import Spelling
-from tfdpsc.data.tables.headers import Table
 from tfdpsc.data.tables.notation import Conventions, Notation, evidence_of
 from tfdpsc.data.tables.numbers_and_dates import FIRST_SHORT_YEAR
+from tfdpsc.data.tables.table import Table
 
 _FIRST_SHORT_YEAR_OF_VERSION_1 = 1969
 # Sees a column, its name in the table and its plain cells. It may warn or refuse.

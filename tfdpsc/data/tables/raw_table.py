@@ -1,6 +1,6 @@
 """The cells of a table as its file has them, before the header is found.
 
-A table is read in a straight line: file (`text_files`, `workbooks`, `typed_tables`), cells (here),
+A table is read in a straight line: file (`text_files`, `workbooks` and others), cells (here),
 header (`headers`), column roles (`table_records`), typed columns (`input_columns`), records.
 Readers hand over blocks of rows, and every later step takes one column at a time.
 """

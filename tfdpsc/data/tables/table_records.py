@@ -15,9 +15,9 @@ from tfdpsc.data.schema import Schema
 from tfdpsc.data.schema_file import SchemaFile
 from tfdpsc.data.spelling import Spelling
 from tfdpsc.data.tables import headers, input_columns, value_checks
-from tfdpsc.data.tables.headers import Table
 from tfdpsc.data.tables.notation import Notation
 from tfdpsc.data.tables.raw_table import RawTable
+from tfdpsc.data.tables.table import Table, listed
 from tfdpsc.errors import InputError
 
 _LOG = logging.getLogger(__name__)
@@ -54,7 +54,7 @@ def labelled_table(raw: RawTable, roles: Roles, header: str | None) -> tuple[Tab
     if roles.label is None:
         raise InputError(
             f"Name the column that holds the classes with --label. {raw.where} has: "
-            f"{headers.listed(table.names)}."
+            f"{listed(table.names)}."
         )
     if label is not None:
         if table.find(label) is None and label.isdecimal() and int(label) < len(table.names):
@@ -169,7 +169,7 @@ def _described_inputs(table: Table, roles: Roles, given: SchemaFile) -> tuple[Co
         _LOG.warning(
             "The schema omits %s: their encoding is learned with noise. Give them the type "
             '"ignore" to leave them out.',
-            headers.listed(others),
+            listed(others),
         )
     for name in sorted(categorical):
         column = described.setdefault(name, Column(name, name, "category"))

@@ -13,7 +13,7 @@ from tfdpsc.data import cells, spelling
 from tfdpsc.data.cell_array import CellArray, matches
 from tfdpsc.data.columns import Column
 from tfdpsc.data.spelling import Spelling
-from tfdpsc.data.tables.headers import Table
+from tfdpsc.data.tables.table import Table
 from tfdpsc.errors import InputError
 
 _LOG = logging.getLogger(__name__)
