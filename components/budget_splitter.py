@@ -9,6 +9,7 @@ from tfdpsc.components.orchestration.component import Component, Input, Job, Pro
 from tfdpsc.data.discovery.noisy_schema import wanted_noise_multiplier
 from tfdpsc.privacy import moments
 from tfdpsc.privacy.planning.budget import Budget, split_budget
+from tfdpsc.privacy.planning.defaults import family_of
 from tfdpsc.privacy.planning.grant import within_grant
 from tfdpsc.privacy.planning.tuning import plan_search
 from tfdpsc.privacy.settings import PrivacySettings, SearchSpace
@@ -46,10 +47,13 @@ class BudgetSplitter(Component):
             # Gaussian releases compose by adding 1/σ². Neither may crowd the other out.
             share = min(max(noise**2 / (noise**2 + own**2), 0.3), 0.7) if noise else 1.0
             noise = min(own * share**0.5, noise * (1 - share) ** 0.5 if noise else own)
+        columns = len(examples.declared().columns)
+        family = family_of(self.family, columns)
         data: dict[str, Any] = {
             "num_units": examples["num_units"],
             "train_fraction": examples["edges"]["train"][1],
-            "family": self.family,
+            "family": family,
+            "columns": columns,
             "discovery_noise": noise,
         }
 
@@ -60,5 +64,5 @@ class BudgetSplitter(Component):
             return split_budget(privacy, **data, **shape, statistic_share=self.statistic_share)
 
         budget = within_grant(plan, self.privacy, job.account.widest())
-        properties = {"budget": budget.to_json(), "family": self.family, "adaptation_share": share}
+        properties = {"budget": budget.to_json(), "family": family, "adaptation_share": share}
         return {"budget": properties}

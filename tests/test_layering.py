@@ -73,7 +73,7 @@ CALLERS = named(
     components="example_gen schema_gen trainer scorer calibrator",
     components__artifacts="examples",
     components__orchestration="component runner",
-    data__discovery="noisy_schema quantiles",
+    data__discovery="noisy_schema noisy_columns quantiles bisection",
     models="row_wise",
 )
 # Trusted only by a run that uses the feature.
@@ -99,6 +99,7 @@ SUPPORT = {
     "data/spelling models/input_spec models/layers/",
     "sees one unit at a time, and is clipped after": "models/network models/preprocessing "
     "training/objective training/clipping/engines selection/methods/registry",
+    "made from noisy releases alone": "data/discovery/sketch",
     "speaks to the owner only": "data/overlap pate/data_dependent models/error_text",
 }
 # Whoever calls one of these adds noise, or decides what it is added to.

@@ -28,6 +28,8 @@ class Column:
         knots: Rising ends of the linear pieces of a number, or of a date in days since 1970.
         categories: The known values of a category.
         buckets: How many hashed slots the other values of a category share.
+        means: Noisy means, which centre the features: one for each piece or known value, and
+            last the share that is missing. Only discovery gives them.
     """
 
     name: str
@@ -36,6 +38,7 @@ class Column:
     knots: tuple[float, ...] | None = None
     categories: tuple[str, ...] | None = None
     buckets: int = 1
+    means: tuple[float, ...] | None = None
 
     def __post_init__(self) -> None:
         if self.type is not None:

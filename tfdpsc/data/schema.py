@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from tfdpsc.data.records import Records
 
 KINDS = ("array", "image", "table")
-# Version 2 added `spelling`. A schema without one is still written as version 1.
+# Version 2 added `spelling` and `Column.means`. A schema with neither is written as version 1.
 FORMAT_VERSION = 2
 
 ModelInputs = np.ndarray | dict[str, np.ndarray]
@@ -138,8 +138,9 @@ def fields_to_json(description: Any) -> dict[str, Any]:
     fields = dataclasses.asdict(description)
     if spelling := fields.pop("spelling"):
         fields["spelling"] = {**spelling, "as_written": list(spelling["as_written"])}
+    is_centred = any(column.means for column in description.columns)
     return {
-        "format_version": FORMAT_VERSION if spelling else 1,
+        "format_version": FORMAT_VERSION if spelling or is_centred else 1,
         **{name: list(v) if isinstance(v, tuple) else v for name, v in fields.items()},
         "columns": [column.to_json() for column in description.columns],
     }

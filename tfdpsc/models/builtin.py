@@ -41,12 +41,19 @@ def built_in_model(name: str, schema: Schema) -> keras.Model:
         x = x if len(x.shape) == 2 else layers.Flatten()(x)
     if name == "mlp":
         x = layers.Dense(128, activation="tanh", name="hidden")(x)
-    return graph.assemble(inputs, logits_layer(len(schema.classes))(x), name)
+    logits = logits_layer(
+        len(schema.classes), near_zero=name == "linear" and schema.kind == "table"
+    )
+    return graph.assemble(inputs, logits(x), name)
 
 
-def logits_layer(classes: int) -> keras.Layer:
-    """Makes the last layer of a built-in model or a backbone."""
-    return layers.Dense(classes, name="logits")
+def logits_layer(classes: int, near_zero: bool = False) -> keras.Layer:
+    """Makes the last layer of a built-in model or a backbone.
+
+    A small table cannot pay to unlearn random first weights, so its layer starts `near_zero`.
+    """
+    first = keras.initializers.RandomNormal(stddev=0.01) if near_zero else "glorot_uniform"
+    return layers.Dense(classes, kernel_initializer=first, name="logits")
 
 
 def _scatter(x: Any) -> Any:

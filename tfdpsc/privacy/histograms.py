@@ -48,9 +48,7 @@ class GaussianBudget:
 
     def frequent_threshold(self, share: float) -> float:
         """Returns the noisy count that a key needs to pass `frequent`."""
-        if self._noise_multiplier == 0:
-            return 0.0
-        return 1 - self.stddev(share) * float(special.ndtri(self._delta * share))
+        return frequent_threshold(self.stddev(share), self._delta * share)
 
     def frequent(self, counts: Mapping[str, int], share: float) -> dict[str, float]:
         """Releases the common keys of an open domain, sorted by key, with their noisy counts.
@@ -62,6 +60,11 @@ class GaussianBudget:
         noisy = self.noisy(np.array([counts[key] for key in keys], dtype=np.float64), share)
         threshold = self.frequent_threshold(share)
         return {key: float(n) for key, n in zip(keys, noisy, strict=True) if n > threshold}
+
+
+def frequent_threshold(stddev: float, delta: float) -> float:
+    """Returns the count that a key of one record passes, under this noise, with probability δ."""
+    return 1 - stddev * float(special.ndtri(delta)) if stddev else 0.0
 
 
 def noisy_prefix_sums(

@@ -23,6 +23,7 @@ _DRIFT_AND_LARGEST_STEP = {
     "scatter": (0.05, 25.0),
     "backbone": (0.07, 25.0),
     "linear": (0.28, 6.0),
+    "table": (0.3, 20.0),
     "cnn": (0.1, 6.0),
 }
 _DEEP = (0.15, 4.0)
@@ -32,7 +33,7 @@ _PLAIN_RATES = {"sgd": 0.02, "adam": 0.001}
 
 def plain_rate(optimizer: str, family: str, num_features: int) -> float:
     """Returns the default rate without noise. Adam moves every weight of one layer alike."""
-    if optimizer == "adam" and family in ("linear", "scatter", "backbone"):
+    if optimizer == "adam" and family in ("linear", "table", "scatter", "backbone"):
         return min((0.03 if family == "scatter" else 0.1) / math.sqrt(num_features), 0.03)
     return _PLAIN_RATES[optimizer]
 
@@ -95,7 +96,9 @@ class TrainingSettings:
         if self.learning_rate is not None:
             schedule = self.schedule or "constant"
             return dataclasses.replace(self, optimizer=optimizer, schedule=schedule)
-        schedule = self.schedule or ("constant" if noisy else "cosine")
+        # On a table, a falling rate averages the late steps' noise as well as averaging weights.
+        under_noise = "linear" if family == "table" else "constant"
+        schedule = self.schedule or (under_noise if noisy else "cosine")
         rate = plain_rate(optimizer, family, num_features)
         if noisy and plan.l2_norm_clip is not None:
             drift, largest_step = _DRIFT_AND_LARGEST_STEP.get(family, _DEEP)

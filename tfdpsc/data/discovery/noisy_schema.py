@@ -1,7 +1,7 @@
 """Learns the undeclared parts of a schema from private records, and pays for them.
 
-Each unit gives one row. That row adds 1 to at most one count of every release, and the schema is a
-function of the noisy counts and of public values alone.
+Each unit gives one row. That row moves one count of every release, by at most 1, and the schema is
+a function of the noisy counts and of public values alone.
 """
 
 import collections
@@ -11,15 +11,14 @@ import math
 import numpy as np
 
 from tfdpsc.data import cells, splits
-from tfdpsc.data.cell_array import CellArray, matches
-from tfdpsc.data.columns import Column
-from tfdpsc.data.discovery import quantiles
+from tfdpsc.data.discovery.noisy_columns import FIRST_LOOK, noisy_columns
 from tfdpsc.data.records import Declared, Records
 from tfdpsc.data.schema import ExactSchema, Schema
-from tfdpsc.data.spelling import BOUND
+from tfdpsc.data.spelling import Spelling
 from tfdpsc.errors import InputError
 from tfdpsc.privacy.charge import Reason, exact_counts
-from tfdpsc.privacy.histograms import GaussianBudget
+from tfdpsc.privacy.events import Gaussian
+from tfdpsc.privacy.histograms import GaussianBudget, frequent_threshold
 from tfdpsc.privacy.randomness import Randomness
 
 # A key is found reliably once its count is this many standard deviations of the noise.
@@ -27,12 +26,7 @@ _FOUND_AT = 7.0
 _RAREST_CLASS = 0.005
 _RAREST_CATEGORY = 0.02
 _CLASS_SHARE = 0.25
-# Of a column's share, the part for its first histogram.
-_FIRST_LOOK = 0.4
-_MOST_CATEGORIES = 200
 _MOST_INDEXED_CLASSES = 1000
-_HASH_BUCKETS = 16
-_KNOTS_OF_UNKNOWN_SCALE = (-100.0, -1.0, 0.0, 1.0, 10.0, 100.0, 1e3, 1e4, 1e6)
 
 
 def wanted_noise_multiplier(declared: Declared, nominal_units: float) -> float:
@@ -45,8 +39,21 @@ def wanted_noise_multiplier(declared: Declared, nominal_units: float) -> float:
     if class_share:
         sigmas.append(_RAREST_CLASS * math.sqrt(class_share))
     if column_share:
-        sigmas.append(_RAREST_CATEGORY * math.sqrt(column_share * (1 - _FIRST_LOOK)))
+        sigmas.append(_RAREST_CATEGORY * math.sqrt(column_share * (1 - FIRST_LOOK)))
     return min(sigmas) * nominal_units / _FOUND_AT
+
+
+def records_to_find_a_class(declared: Declared, discovery: Gaussian) -> float:
+    """Returns how many training units a class needs for an even chance of being discovered.
+
+    It reads public values alone. Declared classes, and those found without noise, need none.
+    """
+    share = _shares(declared)[0]
+    if not share:
+        return 0.0
+    return frequent_threshold(
+        discovery.noise_multiplier / math.sqrt(share), discovery.delta * share
+    )
 
 
 def discover_schema(
@@ -72,15 +79,11 @@ def discover_schema(
         if classes is None:
             assert train.labels is not None
             classes = _classes(train.labels[rows], declared.indexed_labels, budget, class_share)
-        if isinstance(train.x, dict):
-            columns = tuple(
-                column
-                if column.is_complete
-                else _column(
-                    column, train.x[column.name][rows], budget, column_share, nominal_units
-                )
-                for column in columns
-            )
+        if isinstance(table := train.x, dict) and column_share:
+            wanted = [column for column in columns if not column.is_complete]
+            spelling, paid = declared.spelling or Spelling(), (nominal_units, budget, column_share)
+            found = iter(noisy_columns(wanted, lambda name: table[name][rows], spelling, *paid))
+            columns = tuple(column if column.is_complete else next(found) for column in columns)
     return declared_schema(dataclasses.replace(declared, classes=classes, columns=columns))
 
 
@@ -129,65 +132,3 @@ def _classes(
             "--classes (or classes= in Python), which takes the names as public."
         )
     return classes
-
-
-def _column(
-    column: Column, texts: CellArray, budget: GaussianBudget, share: float, units: float
-) -> Column:
-    if column.type == "category":
-        return _category(column, texts.keys(), units, budget, share)
-    is_missing, is_code = texts.is_missing(), texts.is_code() & (column.type is None)
-    values = {"number": np.where(is_code, np.nan, texts.numbers()), "date": texts.days()}
-    is_text = np.isnan(values["number"]) & np.isnan(values["date"]) & ~is_missing & ~is_code
-    values = {kind: np.sort(found[~np.isnan(found)]) for kind, found in values.items()}
-    edges = {"number": quantiles.MAGNITUDE_EDGES, "date": quantiles.DATE_EDGES}
-    # A cell is a number, a date or one of the four other kinds, so these counts are one histogram.
-    counts = [quantiles.bin_counts(values[kind], edges[kind]) for kind in edges]
-    first, rest = share * _FIRST_LOOK, share * (1 - _FIRST_LOOK)
-    is_bound = is_text & matches(texts.arrow(), BOUND) if is_text.any() else is_text
-    kinds = [is_code.sum(), is_bound.sum(), (is_text & ~is_bound).sum(), is_missing.sum()]
-    noisy = budget.noisy(np.concatenate([*counts, kinds]), first)
-    numbers, dates, (codes, bounds, text, missing) = np.split(noisy, [len(counts[0]), -len(kinds)])
-    stddev = budget.stddev(first)
-    bins = {
-        "number": quantiles.full_bins(edges["number"], numbers, stddev),
-        "date": quantiles.full_bins(edges["date"], dates, stddev),
-    }
-    mass = {kind: sum(b.count for b in bins[kind]) for kind in bins}
-    kind = column.type or max(mass, key=mass.__getitem__)
-    # Thinly spread numbers fill no bin, but show as rows that are neither text nor missing.
-    others = units - text - missing - 2 * stddev - 3 * math.sqrt(units)
-    # So do unlabelled units, which N counts. The bins' noisy total leaves those out.
-    evidence = mass[kind] or min(
-        others, noisy[: -len(kinds)].sum() + 2 * stddev * math.sqrt(len(noisy))
-    )
-    has_codes = codes > cells.LEAST_SHARE_OF_CODES * units + 4 * stddev
-    # Words among numbers reject their rows, so a third of words is enough to make a category.
-    has_words = text - 2 * stddev >= evidence / 2 or text + max(bounds - 2 * stddev, 0) >= evidence
-    if column.type is None and (has_words or has_codes):
-        return _category(column, texts.keys(), units - missing, budget, rest)
-    if not bins[kind]:
-        fixed = _KNOTS_OF_UNKNOWN_SCALE if kind == "number" else tuple(edges[kind][4:16:2].tolist())
-        return dataclasses.replace(column, type=kind, knots=fixed)
-    found = quantiles.noisy_knots(values[kind], bins[kind], _pieces_for(units), budget, rest)
-    return dataclasses.replace(column, type=kind, knots=found)
-
-
-def _pieces_for(units: float) -> int:
-    """Returns how many linear pieces a number gets. Few records cannot fit many weights."""
-    return int(np.clip(math.sqrt(units) / 12, 2, 10))
-
-
-def _category(
-    column: Column, keys: np.ndarray, present: float, budget: GaussianBudget, share: float
-) -> Column:
-    found = budget.frequent(collections.Counter(keys[keys != ""]), share)
-    common = sorted(found, key=found.__getitem__, reverse=True)[:_MOST_CATEGORIES]
-    # Hashing needs no data, and keeps the values apart where too few could be named.
-    is_covered = sum(found[key] for key in common) >= 0.85 * present
-    return dataclasses.replace(
-        column,
-        type="category",
-        categories=tuple(sorted(common)),
-        buckets=column.buckets if is_covered else max(column.buckets, _HASH_BUCKETS),
-    )

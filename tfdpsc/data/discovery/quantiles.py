@@ -9,16 +9,25 @@ import dataclasses
 
 import numpy as np
 
+from tfdpsc.data.discovery.sketch import Sketch, rounded
 from tfdpsc.privacy.histograms import GaussianBudget
 
 _POWERS = 4.0 ** np.arange(-20, 31)
-MAGNITUDE_EDGES = np.concatenate([-_POWERS[::-1], _POWERS])
-# From 1900 to 2100 by decades, in days since 1970.
-DATE_EDGES = np.linspace(-25567, 47482, 21)
+EDGES = {
+    "number": np.concatenate([-_POWERS[::-1], _POWERS]),
+    "date": np.linspace(-25567, 47482, 21),  # From 1900 to 2100 by decades, in days since 1970.
+}
+# For a column in which no bin stands out.
+FIXED_KNOTS = {
+    "number": (-100.0, -1.0, 0.0, 1.0, 10.0, 100.0, 1e3, 1e4, 1e6),
+    "date": tuple(EDGES["date"][4:16:2].tolist()),
+}
 # An empty bin passes with probability 1e-4, so about one column in a hundred gains a stray bin.
 _ALONE = 3.7
 _ZOOM_SHARES = (0.4, 0.3, 0.3)
 _MOST_PARTS = 16
+_TAIL = 2.0  # Times the span of the other pieces.
+_SPIKE = 0.25  # A last knot that holds this share is a limit, with no tail beyond it.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,8 +52,8 @@ def full_bins(edges: np.ndarray, noisy_counts: np.ndarray, stddev: float) -> lis
 
 def noisy_knots(
     values: np.ndarray, bins: list[Bin], pieces: int, budget: GaussianBudget, share: float
-) -> tuple[float, ...]:
-    """Returns rising knots that cut sorted `values` into about `pieces` equally full pieces.
+) -> tuple[tuple[float, ...], Sketch]:
+    """Returns knots that cut `values` into about `pieces` equally full pieces, and a sketch.
 
     Args:
         values: Sorted private values, at most one per unit.
@@ -62,7 +71,16 @@ def noisy_knots(
     rest = [b for b in bins if b.count < 2 * total / pieces]
     if rest and len(rest) < len(bins):
         knots = np.concatenate([knots, _quantiles(rest, np.linspace(0.02, 0.98, pieces // 2 + 1))])
-    return _distinct(np.sort(knots), bins)
+    points = np.array([np.linspace(b.low, b.high, 9)[1::2] for b in bins])
+    return _distinct(np.sort(knots), bins), Sketch.of(points, np.array([b.count for b in bins]))
+
+
+def with_tail(knots: tuple[float, ...], sketch: Sketch) -> tuple[float, ...]:
+    """Adds a piece for the large values that are too few to stand out, and often matter most."""
+    last = knots[-1] - knots[-2]
+    if sketch.weights[sketch.points > knots[-1] - last / 10].sum() > _SPIKE:
+        return knots
+    return (*knots, rounded(np.array([knots[-1], knots[-1] + _TAIL * (knots[-1] - knots[0])]))[1])
 
 
 def _stand_out(counts: np.ndarray, alone: float, beside: float) -> np.ndarray:
@@ -122,11 +140,4 @@ def _distinct(knots: np.ndarray, bins: list[Bin]) -> tuple[float, ...]:
             if is_apart.any()
             else knots[0] + np.array([-1e-3, 1e-3]) * abs(knots[0])
         )
-    room = np.minimum(np.diff(knots, prepend=-np.inf), np.diff(knots, append=np.inf))
-    return tuple(map(_rounded, knots.tolist(), (room / 10).tolist()))
-
-
-def _rounded(value: float, tolerance: float) -> float:
-    """Returns the number with the fewest digits within `tolerance` of `value`."""
-    candidates = (0.0, *(float(f"{value:.{digits}g}") for digits in range(1, 18)))
-    return next(candidate for candidate in candidates if abs(candidate - value) <= tolerance)
+    return rounded(knots)

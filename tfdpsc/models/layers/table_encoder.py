@@ -1,7 +1,8 @@
 """Turns a table's raw columns into features, with operations that TensorFlow Serving runs."""
 
+import math
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
@@ -9,9 +10,15 @@ import numpy as np
 import tensorflow as tf
 
 from tfdpsc.data import cells
-from tfdpsc.data.columns import Column
+from tfdpsc.data.columns import TYPES, Column
 from tfdpsc.data.schema import Schema
 from tfdpsc.models.layers import cell_parsing
+
+# Over the root of a column's pieces. It makes a number weigh about as much as a category.
+_RAMP_SCALE = 2.5
+_HASHES = 1 << 62
+# Features [features, rows], and the index of the column that each belongs to.
+_Block = tuple[tf.Tensor, np.ndarray]
 
 
 def table_inputs(schema: Schema) -> dict[str, keras.KerasTensor]:
@@ -27,8 +34,10 @@ class TableEncoder(keras.layers.Layer):
     """Encodes raw columns, each of shape [rows], as finite float32 features [rows, width].
 
     A category is one-hot over its known values, a slot for missing and hashed slots for the rest.
-    A number or an ISO date gives one ramp per pair of knots, and a flag for missing. The layer has
-    no weights and no lookup tables, no value makes it fail, and no row affects another.
+    A number or an ISO date gives one ramp per pair of knots, and a flag for missing. A column that
+    has means is centred on them, and its ramps are scaled. The layer has no weights and no lookup
+    tables, no value makes it fail, and no row affects another. Columns of one type are encoded
+    together, so the graph hardly grows with their number.
 
     Args:
         schema: A table's schema, or its JSON form.
@@ -46,17 +55,19 @@ class TableEncoder(keras.layers.Layer):
 
     def call(self, inputs: Mapping[str, Any]) -> tf.Tensor:
         """Returns the features."""
-        features = []
-        for column in self.schema.columns:
-            values = tf.convert_to_tensor(inputs[column.tensor_name])
-            values = tf.reshape(values, [-1])
-            if column.type == "number":
-                features.append(_ramps(tf.cast(values, tf.float32), column))
-            elif column.type == "date":
-                features.append(_ramps(cell_parsing.days(cell_parsing.tidy(values)), column))
-            else:
-                features.append(_one_hot(cell_parsing.tidy(values), column))
-        return tf.ensure_shape(tf.concat(features, axis=1), [None, self.width])
+        features, owners = [], []
+        for kind in TYPES:
+            places = [i for i, column in enumerate(self.schema.columns) if column.type == kind]
+            if not (columns := [self.schema.columns[i] for i in places]):
+                continue
+            values = _stacked([inputs[column.tensor_name] for column in columns], kind)
+            encode = _one_hot if kind == "category" else _ramps
+            for block, own in encode(values, columns):
+                features.append(block)
+                owners.append(np.take(places, own))
+        in_order = np.argsort(np.concatenate(owners), kind="stable")
+        encoded = tf.transpose(tf.gather(tf.concat(features, axis=0), in_order))
+        return tf.ensure_shape(encoded, [None, self.width])
 
     def compute_output_spec(self, inputs: Mapping[str, Any]) -> keras.KerasTensor:
         """Returns the symbolic output."""
@@ -73,26 +84,68 @@ def _width(column: Column) -> int:
     return len(column.knots or ())
 
 
-def _ramps(values: tf.Tensor, column: Column) -> tf.Tensor:
-    knots = np.array(column.knots, dtype=np.float32)
-    is_missing = tf.math.is_nan(values)[:, None]
-    inside = tf.clip_by_value(tf.where(is_missing, 0.0, values[:, None]), knots[0], knots[-1])
-    ramps = tf.clip_by_value(tf.math.divide_no_nan(inside - knots[:-1], np.diff(knots)), 0.0, 1.0)
-    # Centred on the middle knot, a typical row has small features and loses less to clipping.
-    ramps -= (np.arange(len(knots) - 1) < (len(knots) - 1) // 2).astype(np.float32)
-    return tf.concat([tf.where(is_missing, 0.0, ramps), tf.cast(is_missing, tf.float32)], axis=1)
+def _stacked(columns: Sequence[Any], kind: str) -> tf.Tensor:
+    """Returns [columns, rows] of numbers, days or category keys."""
+    tensors = [tf.convert_to_tensor(column) for column in columns]
+    tensors = [x if x.shape.rank == 1 else tf.reshape(x, [-1]) for x in tensors]
+    if kind == "number":
+        return tf.stack([tf.cast(x, tf.float32) for x in tensors])
+    parse = cell_parsing.days if kind == "date" else cell_parsing.keys
+    return parse(cell_parsing.tidy(tf.stack(tensors)))
 
 
-def _one_hot(texts: tf.Tensor, column: Column) -> tf.Tensor:
-    keys = cell_parsing.keys(texts)
-    is_missing = tf.reduce_any(keys[:, None] == tf.constant(cells.MISSING), axis=1, keepdims=True)
-    known = [cells.key_of(category) for category in column.categories or ()]
-    matches = keys[:, None] == tf.constant(known, tf.string)
+def _owners(counts: Sequence[int]) -> np.ndarray:
+    return np.repeat(np.arange(len(counts)), counts)
+
+
+def _by_feature(values: Sequence[Sequence[float] | np.ndarray]) -> np.ndarray:
+    return np.concatenate(values).astype(np.float32)[:, None]
+
+
+def _ramps(values: tf.Tensor, columns: Sequence[Column]) -> list[_Block]:
+    knots = [column.knots or () for column in columns]
+    owners = _owners([len(own) - 1 for own in knots])
+    low, high = _by_feature([own[:-1] for own in knots]), _by_feature([own[1:] for own in knots])
+    means, scales = zip(*map(_ramp_means_and_scale, columns), strict=True)
+    is_missing = tf.math.is_nan(values)
+    inside = tf.clip_by_value(tf.gather(tf.where(is_missing, 0.0, values), owners), low, high)
+    ramps = tf.clip_by_value(tf.math.divide_no_nan(inside - low, high - low), 0.0, 1.0)
+    ramps = (ramps - _by_feature([own[:-1] for own in means])) * _by_feature([scales])[owners]
+    flags = tf.cast(is_missing, tf.float32) - _by_feature([own[-1:] for own in means])
+    ramps = tf.where(tf.gather(is_missing, owners), 0.0, ramps)
+    return [(ramps, owners), (flags, np.arange(len(columns)))]
+
+
+def _ramp_means_and_scale(column: Column) -> tuple[np.ndarray, float]:
+    pieces = len(column.knots or ()) - 1
+    if column.means is None:
+        # Centred on the middle knot, a typical row has small features and loses less to clipping.
+        return np.arange(pieces + 1) < pieces // 2, 1.0
+    return np.array(column.means), _RAMP_SCALE / math.sqrt(pieces)
+
+
+def _one_hot(keys: tf.Tensor, columns: Sequence[Column]) -> list[_Block]:
+    known = [cells.key_of(category) for column in columns for category in column.categories or ()]
+    owners = _owners([len(column.categories or ()) for column in columns])
+    hashes = tf.gather(tf.strings.to_hash_bucket_fast(keys, _HASHES), owners)
+
+    def is_spelled(spellings: list[str]) -> tf.Tensor:
+        wanted = tf.strings.to_hash_bucket_fast(tf.constant(spellings, tf.string), _HASHES)
+        return hashes == wanted[:, None]
+
     # The graph cannot normalise Unicode, so it knows both spellings of an accent.
     decomposed = [unicodedata.normalize("NFD", key) for key in known]
-    if decomposed != known:
-        matches |= keys[:, None] == tf.constant(decomposed, tf.string)
-    is_other = ~(is_missing | tf.reduce_any(matches, axis=1, keepdims=True))
-    slots = tf.strings.to_hash_bucket_fast(keys, column.buckets)
-    others = is_other & (slots[:, None] == tf.range(column.buckets, dtype=tf.int64))
-    return tf.cast(tf.concat([matches, is_missing, others], axis=1), tf.float32)
+    matches = tf.cast(is_spelled(known) | is_spelled(decomposed), tf.float32)
+    is_missing = tf.reduce_any(keys[..., None] == tf.constant(cells.MISSING), axis=-1)
+    is_other = ~is_missing & (tf.math.unsorted_segment_sum(matches, owners, len(columns)) == 0)
+    means = [c.means or (0.0,) * (len(c.categories or ()) + 1) for c in columns]
+    flags = tf.cast(is_missing, tf.float32) - _by_feature([own[-1:] for own in means])
+    blocks = [(matches - _by_feature([own[:-1] for own in means]), owners)]
+    blocks.append((flags, np.arange(len(columns))))
+    for count in sorted({column.buckets for column in columns}):
+        places = np.flatnonzero([column.buckets == count for column in columns])
+        slots = tf.strings.to_hash_bucket_fast(tf.gather(keys, places), count)
+        slots = tf.where(tf.gather(is_other, places), slots, tf.constant(-1, tf.int64))
+        others = tf.reshape(tf.one_hot(slots, count, axis=1), [len(places) * count, -1])
+        blocks.append((others, np.repeat(places, count)))
+    return blocks

@@ -151,6 +151,7 @@ def split_budget(
     mode: str = "composed",
     discovery_noise: float | None = None,
     statistic_share: float = 0.0,
+    columns: int = 0,
 ) -> Budget:
     """Plans a model from public values alone.
 
@@ -164,6 +165,7 @@ def split_budget(
             gives each member a disjoint shard and the whole budget.
         discovery_noise: The σ that schema discovery asks for, if it is needed.
         statistic_share: See `Plan`.
+        columns: How many input columns a table has.
     """
     require_count("num_examples", num_units)
     require_count("ensemble_size", members, MOST_MEMBERS)
@@ -179,7 +181,7 @@ def split_budget(
         return release_for(epsilon, delta, accountant, settings.replace_one)
 
     one_run = one_release(target or DEFAULT_EPSILON).noise_multiplier * math.sqrt(runs)
-    shape = _noiseless_plan(settings, units, family, one_run, statistic_share)
+    shape = _noiseless_plan(settings, units, family, one_run, statistic_share, columns)
 
     def training(noise: float) -> list[Gaussian]:
         return [dataclasses.replace(shape.event, noise_multiplier=noise)] * runs
@@ -229,7 +231,12 @@ def discovery_for(wanted_noise: float | None, whole: Gaussian, delta: float) -> 
 
 
 def _noiseless_plan(
-    settings: PrivacySettings, units: float, family: str, run_noise: float, statistic_share: float
+    settings: PrivacySettings,
+    units: float,
+    family: str,
+    run_noise: float,
+    statistic_share: float,
+    columns: int,
 ) -> Plan:
     """Fixes everything but σ. `run_noise` is that of one release with a run's whole budget."""
     if settings.sampling == "fixed":
@@ -255,7 +262,8 @@ def _noiseless_plan(
     else:
         steps = settings.steps or defaults.steps(family, units, batch, run_noise)
     adapts = settings.clip_quantile is not None
-    clip = settings.l2_norm_clip or (defaults.l2_norm_clip(family) if run_noise or adapts else None)
+    usual_clip = defaults.l2_norm_clip(family, units, run_noise, columns)
+    clip = settings.l2_norm_clip or (usual_clip if run_noise or adapts else None)
     shares = (settings.sampling, settings.clip_quantile, _CLIP_COUNT_SHARE if adapts else 0.0)
     return Plan(q, steps, clip, 0.0, batch, statistic_share, *shares)
 

@@ -11,6 +11,7 @@ class _Habits:
     batch_size: int
     steps_per_root_signal: float
     l2_norm_clip: float
+    least_steps: int = 60
 
 
 _LINEAR_ON_FEATURES = _Habits(4096, 1.5, 0.1)
@@ -20,8 +21,10 @@ _HABITS = {
     "backbone": _LINEAR_ON_FEATURES,
     "cnn": _Habits(2048, 3.6, 1.0),
     "linear": _Habits(2048, 4.0, 1.0),
+    "table": _Habits(2048, 4.0, 1.15, least_steps=150),
 }
-_LEAST_STEPS, _MOST_STEPS = 60, 3000
+_MOST_STEPS = 3000
+_AMPLE_SIGNAL = 600  # Over the root of a table's columns.
 _PLAIN_BATCH_SIZE, _PLAIN_EPOCHS, _PLAIN_LEAST_STEPS = 256, 12, 600
 
 
@@ -37,7 +40,9 @@ def steps(family: str, num_units: float, batch: float, release_noise: float) -> 
         return max(_PLAIN_LEAST_STEPS, math.ceil(_PLAIN_EPOCHS * num_units / batch))
     habits = _HABITS.get(family, _DEEP)
     wanted = habits.steps_per_root_signal * math.sqrt(num_units / release_noise)
-    return max(round(min(max(wanted, _LEAST_STEPS), _MOST_STEPS)), math.ceil(num_units / batch))
+    return max(
+        round(min(max(wanted, habits.least_steps), _MOST_STEPS)), math.ceil(num_units / batch)
+    )
 
 
 def shuffled_epochs(family: str, num_units: float, batch: float, release_noise: float) -> int:
@@ -45,5 +50,21 @@ def shuffled_epochs(family: str, num_units: float, batch: float, release_noise: 
     return max(1, round(steps(family, num_units, batch, release_noise) * batch / num_units))
 
 
-def l2_norm_clip(family: str) -> float:
-    return _HABITS.get(family, _DEEP).l2_norm_clip
+def l2_norm_clip(family: str, num_units: float, release_noise: float, columns: int) -> float:
+    """Returns the clip norm. For the `table` family it follows the number of columns.
+
+    An encoded row's norm grows with the root of that number. Clipping below it shrinks the large
+    gradients of a rare class most, and so its probabilities. Only a table that the noise would
+    otherwise drown is clipped harder, by up to a half.
+    """
+    clip = _HABITS.get(family, _DEEP).l2_norm_clip
+    if family != "table":
+        return clip
+    root = math.sqrt(columns + 1)
+    signal = num_units / release_noise / root if release_noise else math.inf
+    return round(clip * root * min(max((signal / _AMPLE_SIGNAL) ** 0.2, 0.5), 1.0), 2)
+
+
+def family_of(model: str, columns: int) -> str:
+    """Returns the name that picks the defaults: `table` for the linear model on a table."""
+    return "table" if model == "linear" and columns else model

@@ -39,6 +39,7 @@ def plan_search(
     train_fraction: float,
     family: str,
     discovery_noise: float | None,
+    columns: int = 0,
 ) -> SearchBudget:
     """Scales all candidates' noise together until the whole search costs the target ε."""
     target = settings.target_epsilon
@@ -47,7 +48,7 @@ def plan_search(
             "A private search needs a finite --epsilon and the rdp or moments accountant. To "
             "search without privacy, give the data as --public_data."
         )
-    data: dict[str, Any] = {"num_units": num_units, "family": family}
+    data: dict[str, Any] = {"num_units": num_units, "family": family, "columns": columns}
     whole = split_budget(
         settings, train_fraction=train_fraction, discovery_noise=discovery_noise, **data
     )

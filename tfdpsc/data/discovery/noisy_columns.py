@@ -1,0 +1,214 @@
+"""Learns the type, the encoding and the feature means of each undeclared column.
+
+A first histogram of each column says what its cells are. How much more is asked follows the number
+of units over the noise: zooming histograms where they can be paid for, and bisection where not.
+Where the type stays in doubt the column is a category, which takes any value.
+"""
+
+import collections
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+from scipy import special
+
+from tfdpsc.data.cell_array import CellArray, matches
+from tfdpsc.data.cells import LEAST_SHARE_OF_CODES
+from tfdpsc.data.columns import Column
+from tfdpsc.data.discovery import bisection, quantiles
+from tfdpsc.data.spelling import BOUND, Spelling
+from tfdpsc.privacy.histograms import GaussianBudget
+
+# Of a column's share, the part for its first histogram.
+FIRST_LOOK = 0.4
+# Below this many units for each standard deviation of a column's noise, it is bisected.
+_FEW = 70
+_ALL_NUMBERS_SHARE = 0.04
+_SURE = 4.0  # Standard deviations of the noise.
+_SURE_LOG_ODDS = 5.0
+_MOST_CATEGORIES = 200
+_HASH_BUCKETS = 16
+# The kinds of cell. V57 is a code, and <5 a bound.
+_CODE, _BOUND, _WORD, _MISSING, _NUMBER, _DATE = range(6)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Look:
+    """A column's first histogram, with noise. Each cell is in at most one count."""
+
+    bins: dict[str, np.ndarray]
+    stddev: float
+    codes: float
+    bounds: float
+    words: float
+    missing: float
+
+    def clear(self, count: float) -> float:
+        """Returns a count that stands out from the noise, and 0 for any other."""
+        return count if count > 2.5 * self.stddev else 0.0
+
+
+def noisy_columns(
+    columns: Sequence[Column],
+    cells_of: Callable[[str], CellArray],
+    spelling: Spelling,
+    units: float,
+    budget: GaussianBudget,
+    share: float,
+) -> list[Column]:
+    """Completes columns, for an equal share of the budget each.
+
+    Args:
+        columns: What is declared of each.
+        cells_of: Gives a column's private cells by its name, one for each unit.
+        spelling: How numbers are written.
+        units: The public, expected number of units.
+        budget: Pays for all the releases.
+        share: Each column's share of it.
+    """
+    pieces = _pieces_for(units)
+    is_few = units < _FEW * budget.stddev(share)
+    if is_few and (untyped := [column for column in columns if column.type is None]):
+        marks = (~np.isin(_kinds(cells_of(column.name)), (_NUMBER, _MISSING)) for column in untyped)
+        has_text = functools.reduce(np.logical_or, marks)
+        if _is_rare(has_text, units, budget, _ALL_NUMBERS_SHARE * share * len(columns)):
+            columns = [dataclasses.replace(c, type=c.type or "number") for c in columns]
+        share *= 1 - _ALL_NUMBERS_SHARE
+    first, rest = share * FIRST_LOOK, share * (1 - FIRST_LOOK)
+    looks = {
+        column.name: _first_look(column, cells_of(column.name), spelling, budget, first)
+        for column in columns
+        if column.type != "category"
+    }
+    priors = {kind: _prior(kind, list(looks.values())) for kind in quantiles.EDGES if is_few}
+
+    def completed(column: Column) -> Column:
+        cells = cells_of(column.name)
+        if column.type == "category":
+            return _category(column, cells, units, 0.0, budget, share)
+        look = looks[column.name]
+        missing = min(look.clear(look.missing), units)
+        count = max(units - missing, 0.1 * units)
+        binned = max(count - look.clear(look.bounds), 0.1 * units)
+        weights = {k: p.log_weights(look.bins[k], binned, look.stddev) for k, p in priors.items()}
+        kind = column.type or _type(look, binned, weights)
+        if kind == "category":
+            return _category(column, cells, units, missing, budget, rest)
+        values = _values(cells, kind, spelling)
+        bins = quantiles.full_bins(quantiles.EDGES[kind], look.bins[kind], look.stddev)
+        if is_few:
+            found = (priors[kind].points, weights[kind])
+            sketch = bisection.noisy_sketch(values, count, *found, budget, rest)
+            knots = bisection.knots_of(sketch, pieces)
+        elif bins:
+            knots, sketch = quantiles.noisy_knots(values, bins, max(2, pieces), budget, rest)
+        else:
+            return dataclasses.replace(column, type=kind, knots=quantiles.FIXED_KNOTS[kind])
+        knots = quantiles.with_tail(knots, sketch) if kind == "number" else knots
+        means = _shares([*sketch.ramp_means(knots), missing / units])
+        return dataclasses.replace(column, type=kind, knots=knots, means=means)
+
+    return [completed(column) for column in columns]
+
+
+def _is_rare(marks: np.ndarray, units: float, budget: GaussianBudget, share: float) -> bool:
+    """Releases how many more units are unmarked than marked, and says if that is nearly all."""
+    (lead,) = budget.noisy(np.where(marks, -1.0, 1.0).sum(keepdims=True), share)
+    stddev = budget.stddev(share)
+    return lead > max(units - 3 * (stddev + math.sqrt(units)), _SURE * stddev - units)
+
+
+def _kinds(cells: CellArray) -> np.ndarray:
+    """Returns the one kind of each cell: the first that fits it."""
+    is_bound = np.zeros(len(cells), bool) if cells.is_typed else matches(cells.arrow(), BOUND)
+    fits = {
+        _MISSING: cells.is_missing(),
+        _CODE: cells.is_code(),
+        _NUMBER: ~np.isnan(cells.numbers()),
+        _DATE: ~np.isnan(cells.days()),
+        _BOUND: is_bound,
+    }
+    return np.select(list(fits.values()), list(fits), _WORD)
+
+
+def _values(cells: CellArray, kind: str, spelling: Spelling) -> np.ndarray:
+    """Returns the sorted numbers or days that a model would read in the cells."""
+    values = spelling.numbers(cells) if kind == "number" else cells.days()
+    return np.sort(values[~np.isnan(values)])
+
+
+def _first_look(
+    column: Column, cells: CellArray, spelling: Spelling, budget: GaussianBudget, share: float
+) -> _Look:
+    kinds = _kinds(cells)
+    if column.type == "number":  # Then 007, <7 and "yes" are numbers too.
+        kinds[~np.isnan(spelling.numbers(cells))] = _NUMBER
+    counts = [
+        quantiles.bin_counts(_values(cells[kinds == own], kind, spelling), quantiles.EDGES[kind])
+        for kind, own in (("number", _NUMBER), ("date", _DATE))
+    ]
+    others = np.bincount(kinds, minlength=_DATE + 1)[:_NUMBER]
+    noisy = budget.noisy(np.concatenate([*counts, others]), share)
+    numbers, dates, others = np.split(noisy, [len(counts[0]), -len(others)])
+    return _Look({"number": numbers, "date": dates}, budget.stddev(share), *others)
+
+
+def _prior(kind: str, looks: Sequence[_Look]) -> bisection.Candidates:
+    """Columns are often alike, and the sum of their histograms is less noisy than any one."""
+    total = sum((look.bins[kind] for look in looks), np.zeros(len(quantiles.EDGES[kind]) - 1))
+    total[total < 3 * math.hypot(*(look.stddev for look in looks))] = 0
+    return bisection.candidates(kind).like(total / max(total.sum(), 1))
+
+
+def _type(look: _Look, count: float, log_weights: Mapping[str, np.ndarray]) -> str:
+    """Returns `number` or `date` only on clear evidence, since those refuse other values."""
+    if look.codes > _SURE * look.stddev + LEAST_SHARE_OF_CODES * count:
+        return "category"
+    # Words among numbers reject their rows, so a third of words is enough to make a category.
+    if look.words > 2 * look.stddev + count / 3:
+        return "category"
+    text = max(look.codes, look.words)
+    if log_weights:
+        odds = {kind: special.logsumexp(weights) for kind, weights in log_weights.items()}
+        odds["date"] -= _SURE_LOG_ODDS
+        odds["category"] = _SURE_LOG_ODDS + (count * text - count**2 / 2) / look.stddev**2
+        return max(odds, key=odds.__getitem__)
+    mass = {
+        kind: sum(b.count for b in quantiles.full_bins(edges, look.bins[kind], look.stddev))
+        for kind, edges in quantiles.EDGES.items()
+    }
+    kind = max(mass, key=mass.__getitem__)
+    return kind if mass[kind] > max(text, (_SURE + 1) * look.stddev) else "category"
+
+
+def _pieces_for(units: float) -> int:
+    """Returns how many linear pieces a number gets. Few records cannot fit many weights."""
+    return int(np.clip(math.sqrt(units) / 12, 1, 10))
+
+
+def _category(
+    column: Column,
+    cells: CellArray,
+    units: float,
+    missing: float,
+    budget: GaussianBudget,
+    share: float,
+) -> Column:
+    found = budget.frequent(collections.Counter(cells.keys()), share)
+    missing = found.pop("", missing)
+    common = sorted(sorted(found, key=found.__getitem__, reverse=True)[:_MOST_CATEGORIES])
+    # Hashing needs no data, and keeps the values apart where too few could be named.
+    is_covered = sum(found[key] for key in common) >= 0.85 * (units - missing)
+    return dataclasses.replace(
+        column,
+        type="category",
+        categories=tuple(common),
+        buckets=column.buckets if is_covered else max(column.buckets, _HASH_BUCKETS),
+        means=_shares([*(found[key] / units for key in common), missing / units]),
+    )
+
+
+def _shares(values: Sequence[float]) -> tuple[float, ...]:
+    return tuple(np.clip(values, 0, 1).round(3).tolist())
