@@ -48,6 +48,8 @@ registration.register_layers()
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'tfdpsc' has no attribute {name!r}")
+    if name != "Privacy":  # A report can be read without Keras.
+        runtime.require_tensorflow_backend()
     return getattr(importlib.import_module(_HOMES[name]), name)
 
 

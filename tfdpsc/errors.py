@@ -1,12 +1,51 @@
 """The two kinds of failure that a user can act on. Each message names the cause and the cure."""
 
+import errno
 import math
 import numbers
+import os
 from collections.abc import Collection
+
+_NO_MEMORY = "Memory ran out. Free some, or use a smaller model or less data, and run this again."
+_NO_SPACE = "The disk is full. Free some space and run this again."
+_NO_HANDLES = "Too many files are open. Raise the limit with `ulimit -n` and run this again."
+_SHORTAGES = {
+    errno.ENOMEM: _NO_MEMORY,
+    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT, errno.EFBIG), _NO_SPACE),
+    **dict.fromkeys((errno.EMFILE, errno.ENFILE), _NO_HANDLES),
+}
+
+
+def shortage_behind(error: BaseException | None) -> str | None:
+    """Says what the machine ran out of, if that caused this error, however deep in its chain."""
+    while error is not None:
+        if isinstance(error, OSError) and error.errno in _SHORTAGES:
+            return _SHORTAGES[error.errno]
+        if type(error).__module__.startswith("tensorflow."):  # Its errors have no errno.
+            for code, shortage in _SHORTAGES.items():
+                if os.strerror(code) in str(error):
+                    return shortage
+        if isinstance(error, MemoryError) or type(error).__name__ == "ResourceExhaustedError":
+            return _NO_MEMORY
+        error = error.__cause__ if error.__suppress_context__ else error.__context__
+    return None
+
+
+def reraise_shortage(error: BaseException) -> None:
+    """For a handler that carries on after any error: a shortage says nothing about the input."""
+    if shortage_behind(error):
+        raise error
 
 
 class InputError(ValueError):
-    """A setting or a file is wrong. Commands exit with status 2."""
+    """A setting or a file is wrong. Commands exit with status 2.
+
+    One that was raised `from` a lack of memory or disk space names that instead, and commands exit
+    with status 1. So no handler that catches broadly can blame a sound file.
+    """
+
+    def __str__(self) -> str:
+        return shortage_behind(self.__cause__) or super().__str__()
 
 
 class UnmetError(RuntimeError):

@@ -29,6 +29,16 @@ def atomic_write(path: Path, mode: int = 0o666) -> Iterator[IO[bytes]]:
     sync(path.parent)
 
 
+def open_output(path: Path) -> contextlib.AbstractContextManager[IO[bytes]]:
+    """Opens a file that the user named, to write it.
+
+    A plain file is replaced whole or not at all. A link, a pipe or a device is written through.
+    """
+    if path.is_symlink() or (path.exists() and not path.is_file()):
+        return path.open("wb")
+    return atomic_write(path)
+
+
 def sync(path: Path) -> None:
     """Puts a file, or a folder's list of names, on the disk."""
     descriptor = os.open(path, os.O_RDONLY)

@@ -7,6 +7,8 @@ import sys
 import tempfile
 from collections.abc import Iterator
 
+from tfdpsc.errors import InputError
+
 _LOG_LEVEL = "TF_CPP_MIN_LOG_LEVEL"
 _SILENT = "3"
 
@@ -16,6 +18,19 @@ def set_defaults() -> None:
     os.environ.setdefault(_LOG_LEVEL, _SILENT)
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")  # off by default on AMD, yet faster
     os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+
+
+def require_tensorflow_backend() -> None:
+    """Refuses another backend of Keras. Call it before anything imports Keras."""
+    if hasattr(keras := sys.modules.get("keras"), "backend"):
+        backend = keras.backend.backend()  # type: ignore[union-attr]
+    else:  # The variable overrules ~/.keras/keras.json, which may be there for other work.
+        backend = os.environ["KERAS_BACKEND"] = os.environ.get("KERAS_BACKEND") or "tensorflow"
+    if backend != "tensorflow":
+        raise InputError(
+            f"tfdpsc needs Keras on TensorFlow and not on {backend}, so start it with "
+            "KERAS_BACKEND=tensorflow."
+        )
 
 
 @contextlib.contextmanager

@@ -1,23 +1,25 @@
 """What all commands share: flags from settings classes, `--help`, and exit statuses."""
 
+import contextlib
 import dataclasses
-import errno
 import functools
 import inspect
+import logging
 import sys
 import textwrap
 import types
 import typing
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 from absl import flags
 from docstring_parser import google
 
 from tfdpsc import runtime
-from tfdpsc.errors import InputError, UnmetError
+from tfdpsc.errors import InputError, UnmetError, shortage_behind
 
 Options = dict[str, Any]
+_WITHOUT_KERAS = ("budget", "plan", "schema", "verify")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,32 +57,28 @@ class Command:
     act: Callable[[Options], None]
 
     def main(self, arguments: Sequence[str] | None = None) -> int:
-        """Returns the exit status: 0 done, 2 bad input, 3 an unmet target or budget."""
+        """Returns the exit status: 0 done, 1 the machine failed, 2 bad input, 3 something unmet."""
         if hasattr(sys.stdout, "reconfigure"):
             sys.stdout.reconfigure(errors="replace")  # Not every terminal has an ε.
-        with runtime.tensorflow_silenced():
+        with runtime.tensorflow_silenced(), _log_shown():
             return self._status_of(sys.argv[1:] if arguments is None else arguments)
 
     def _status_of(self, arguments: Sequence[str]) -> int:
         try:
             if {"-h", "--help", "--helpshort", "--helpfull"} & set(arguments):
                 print(self.help())
-            else:
-                self.act(self.parse(arguments))
-        except InputError as error:
-            return _fail(f"error: {error}", 2)
-        except UnmetError as error:
-            return _fail(f"not met: {error}", 3)
+                return 0
+            if self.name not in _WITHOUT_KERAS:
+                runtime.require_tensorflow_backend()
+            self.act(self.parse(arguments))
         except KeyboardInterrupt:
             return _fail("interrupted. The same command carries on from here.", 130)
-        except ConnectionAbortedError as error:
-            return _fail(f"error: {error}", 1)
         except BrokenPipeError:
             return 141
-        except OSError as error:
-            if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-                return _fail("error: The disk is full. Free some space and run this again.", 1)
-            return _fail(f"error: {error}. Check the path and its permissions.", 2)
+        except Exception as error:
+            if (failure := _explained(error)) is None:
+                raise
+            return _fail(*failure)
         return 0
 
     def parse(self, arguments: Sequence[str]) -> Options:
@@ -150,6 +148,48 @@ def require(options: Options, name: str, meaning: str) -> Any:
     if name not in options:
         raise InputError(f"--{name} is missing. Give {meaning}.")
     return options[name]
+
+
+def _explained(error: Exception) -> tuple[str, int] | None:
+    """Returns the message and the exit status for any failure but a bug."""
+    if shortage := shortage_behind(error):
+        return f"error: {shortage}", 1
+    match error:
+        case InputError():
+            return f"error: {error}", 2
+        case UnmetError():
+            return f"not met: {error}", 3
+        case ConnectionAbortedError():
+            return f"error: {error}", 1
+        case PermissionError():
+            return f"error: {error}. Check the path and its permissions.", 2
+        case OSError():
+            return f"error: {error}. Check the path and its disk.", 2
+    return None
+
+
+class _ToTerminal(logging.Handler):
+    """Looks the streams up at each record, since a progress bar replaces them."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno >= logging.WARNING:
+            print(f"warning: {self.format(record)}", file=sys.stderr)
+        elif record.name.startswith("tfdpsc"):
+            print(self.format(record))
+
+
+@contextlib.contextmanager
+def _log_shown() -> Iterator[None]:
+    """Shows the package's information too, and marks its warnings as such."""
+    logger, handler = logging.getLogger("tfdpsc"), _ToTerminal()
+    level = logger.level
+    logger.setLevel(logging.INFO)
+    logging.root.addHandler(handler)  # With none there, absl would add a second.
+    try:
+        yield
+    finally:
+        logging.root.removeHandler(handler)
+        logger.setLevel(level)
 
 
 def _fail(message: str, status: int) -> int:

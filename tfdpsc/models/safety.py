@@ -5,7 +5,6 @@ author meant. The guarantee does not rest on it: training and scoring show such 
 a time and discard what it assigns, and an engine refuses foreign draws by itself.
 """
 
-import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,7 +13,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfdpsc.errors import InputError
+from tfdpsc.errors import InputError, reraise_shortage
 from tfdpsc.models import probing
 from tfdpsc.models.error_text import cause_of
 from tfdpsc.models.keras_internals import graph, layers_in, operations
@@ -145,10 +144,13 @@ def _probe_scales(model: keras.Model, inputs: Any, rows: int, training: bool, fo
         others = probing.probe_rows(inputs, rows, 1, other)
         expected.clear()
         # A model may refuse such values, and is none the less safe for it.
-        with contextlib.suppress(Exception), probing.any_ids_allowed(model):
-            with patched(operations_in(model), record):
-                probing.run(model, first, training)
-            _blame_mixing(model, first, others, training, expected, found)
+        try:
+            with probing.any_ids_allowed(model):
+                with patched(operations_in(model), record):
+                    probing.run(model, first, training)
+                _blame_mixing(model, first, others, training, expected, found)
+        except Exception as error:
+            reraise_shortage(error)
 
 
 def _blame_mixing(

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tfdpsc import files
-from tfdpsc.errors import InputError
+from tfdpsc.errors import InputError, reraise_shortage
 
 FORMAT_VERSION = 1
 _STATES_KEPT = 3
@@ -98,7 +98,10 @@ class CheckpointManager:
                 if stored.zip.testzip() is not None:
                     return None
             version = arrays.pop("format_version")
-        except _DAMAGE:
+        except PermissionError:  # To resume from an older checkpoint would delete this sound one.
+            raise
+        except _DAMAGE as error:
+            reraise_shortage(error)
             return None
         if version > FORMAT_VERSION:
             raise InputError(f"{self.folder} was written by a newer tfdpsc. Upgrade tfdpsc.")

@@ -14,6 +14,7 @@ import tensorflow as tf
 from keras.src import backend, ops
 from keras.src.models.functional import Functional, operation_fn
 
+from tfdpsc.errors import reraise_shortage
 from tfdpsc.models.keras_internals.layers import has_added_losses
 
 # Stands in for `operation(*args, **kwargs)`, with the operation as its first argument.
@@ -170,7 +171,8 @@ def _traced(model: keras.Model, like: Any) -> keras.Model | None:
         try:
             output = model.call(inputs, **({"training": training} if takes_mode else {}))
             graphs.append(assemble(inputs, output, model.name))
-        except Exception:  # the user's code, on tensors that it was not written for
+        except Exception as error:  # the user's code, on tensors that it was not written for
+            reraise_shortage(error)
             return None
     in_training, in_inference = map(_outline, graphs)
     constants = [x for s in steps_of(graphs[1]) for x in _arguments(s) if tf.is_tensor(x)]

@@ -5,7 +5,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from tfdpsc.errors import InputError
+from tfdpsc.errors import InputError, reraise_shortage
 from tfdpsc.models import probing
 from tfdpsc.models.error_text import cause_of
 from tfdpsc.models.keras_internals import graph, layers_in
@@ -98,7 +98,8 @@ def _require_same_predictions(
     rows = probing.probe_rows(inputs, keras.tree.flatten(inputs)[0].shape[0] or 4)
     try:
         outputs = [keras.tree.flatten(probing.run(m, rows))[0] for m in (model, model, copy)]
-    except Exception:  # the safety check comes next, and reports this with its cause
+    except Exception as error:  # the safety check comes next, and reports this with its cause
+        reraise_shortage(error)
         return
     is_repeatable = probing.agree(outputs[0], outputs[1]) and not any(
         getattr(layer, "stateful", False) for layer in _layers(model)

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfdpsc.errors import InputError
+from tfdpsc.errors import InputError, reraise_shortage
 from tfdpsc.models import probing
 from tfdpsc.models.keras_internals import graph, layers_in
 from tfdpsc.models.layers.saved_graph import SavedGraph
@@ -59,7 +59,8 @@ def takes_raw_pixels(model: keras.Model) -> bool:
     raw = keras.tree.map_structure(lambda x: x * PIXEL_MAX, unit)
     try:
         from_unit, from_raw = (_first_kernel_input(model, rows) for rows in (unit, raw))
-    except Exception:  # the safety check comes next, and reports this with its cause
+    except Exception as error:  # the safety check comes next, and reports this with its cause
+        reraise_shortage(error)
         return False
     if from_unit is None or from_raw is None:
         return False
