@@ -40,6 +40,30 @@ def drawn_figures(monkeypatch):
     monkeypatch.setattr(page, "png_uri", DRAW)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def safety_nets():
+    """Switches off the look ahead, which doubles a small run's time, and the engines' self-test,
+    whose fallback would hide a broken engine from its tests. Gives what puts them back."""
+    from tfdpsc.components.pipelines import preflight
+    from tfdpsc.training.clipping import self_test
+
+    nets = [
+        (preflight, "look_ahead", preflight.look_ahead),
+        (self_test, "fault_of", self_test.fault_of),
+    ]
+    with pytest.MonkeyPatch.context() as patch:
+        for module, name, _ in nets:
+            patch.setattr(module, name, lambda *arguments: None)
+        yield nets
+
+
+@pytest.fixture
+def with_safety_nets(safety_nets, monkeypatch):
+    """Runs warn, refuse, rehearse and test their engine, as they do outside the tests."""
+    for net in safety_nets:
+        monkeypatch.setattr(*net)
+
+
 @pytest.fixture(scope="session")
 def blobs_file(tmp_path_factory):
     from tests.support import save_blobs

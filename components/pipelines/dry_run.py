@@ -8,7 +8,7 @@ import numpy as np
 from tfdpsc.components.orchestration.inputs import ModelSource
 from tfdpsc.components.orchestration.runner import Runner
 from tfdpsc.components.orchestration.settings import Settings
-from tfdpsc.components.pipelines import calibration
+from tfdpsc.components.pipelines import calibration, preflight
 from tfdpsc.components.pipelines.run_state import RunState
 from tfdpsc.errors import UnmetError
 from tfdpsc.privacy.charge import Reason, free
@@ -46,6 +46,10 @@ def forecast(
     try:
         entries = runner.entries(*state.ends())
         total = runner.account.preview(entries, budget.delta, budget.accountant).epsilon
+    except UnmetError as error:
+        problems.append(str(error))
+    try:
+        preflight.look_ahead(runner, state, model, settings, stage == "export")
     except UnmetError as error:
         problems.append(str(error))
 

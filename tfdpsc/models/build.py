@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import keras
+import tensorflow as tf
 
 from tfdpsc.data.schema import Schema
 from tfdpsc.errors import InputError
-from tfdpsc.models import backbone
+from tfdpsc.models import backbone, probing
 from tfdpsc.models.builtin import built_in_model
 from tfdpsc.models.keras_internals import graph, layers_in
 from tfdpsc.models.keras_internals.seeding import fresh_names, seeded
@@ -81,9 +82,22 @@ def _imported(
     if not teacher:
         require_safe(model, also=_class_problems(model, schema))
     network = Network(model, _wiring(schema, choice, divide, trusted and has_code))
+    if schema.kind == "table":
+        _require_true_shape(network.frozen_features, schema)
     if teacher:  # The frozen features are computed for all the shards at once.
         require_safe(network.frozen_features, also=_class_problems(model, schema))
     return network
+
+
+def _require_true_shape(frozen: keras.Model, schema: Schema) -> None:
+    """Keras misjudges the shapes of some layers that read text, and the head is built on them."""
+    rows = {name: tf.constant(values) for name, values in schema.synthetic_inputs(2).items()}  # type: ignore[union-attr]
+    declared, found = frozen.output_shape[1:], tuple(probing.run(frozen, rows).shape[1:])
+    if found != declared:
+        raise InputError(
+            f"The model's preprocessing says that it gives rows of shape {declared}, but gives "
+            f"{found}. Declare each string input as keras.Input(shape=(), dtype='string')."
+        )
 
 
 def _own_copy(model: keras.Model, schema: Schema, choice: ModelChoice) -> keras.Model:
@@ -108,6 +122,11 @@ def _inputs_for(model: keras.Model, schema: Schema, choice: ModelChoice) -> Any:
         raise InputError("A backbone needs images or arrays, and this is a table. Drop --backbone.")
     declared = graph.inputs_of(model)
     if declared is not None:
+        if schema.kind != "table" and any(x.dtype == "string" for x in model.inputs):
+            raise InputError(
+                "The model takes strings, but the data holds numbers. Give the data as a table, "
+                "and name the model's inputs after its columns."
+            )
         if schema.kind != "table" and not choice.is_backbone and len(model.inputs) == 1:
             input_adapters.fitted_shape(schema.input_shape, model.inputs[0].shape[1:])
         return declared

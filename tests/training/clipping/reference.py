@@ -7,6 +7,8 @@ import numpy as np
 import tensorflow as tf
 
 from tfdpsc.training.clipping.engines import Batch, make_engine
+from tfdpsc.training.clipping.self_test import fault_of
+from tfdpsc.training.clipping.unit_loss import UnitLoss
 
 CLASSES = 3
 
@@ -99,4 +101,5 @@ def check_against_loop(name, model, rows=1, *, clip=True, tolerance=2e-5):
     np.testing.assert_allclose(result.outputs, outputs, atol=5 * tolerance, rtol=5 * tolerance)
     if clip:
         np.testing.assert_allclose(result.norms, norms, rtol=50 * tolerance)
+    assert fault_of(engine, UnitLoss(model, cross_entropy, rows, CLASSES), clip_norm) is None
     return engine

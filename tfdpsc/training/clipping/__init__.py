@@ -12,5 +12,6 @@ To review the sensitivity bound, read in this order:
     chunks.py                 a batch of any size as chunks of one size
 
 These import nothing else of this package. `engines.py` hands them the chunk sizes of `sizing.py`
-and the layer rules of `ghost/`, where a fault can cost speed or accuracy but not the bound.
+and the layer rules of `ghost/`, where a fault can cost speed or accuracy but not the bound. It
+then holds the engine to `self_test.py`, on the device at hand.
 """

@@ -8,18 +8,24 @@ carry one unit's data into another's gradient. They differ in how they hold thos
     tfp         a Jacobian, clipped by tensorflow-privacy
 """
 
+import logging
+
 import keras
 
 from tfdpsc import errors
 from tfdpsc.models.error_text import cause_of
 from tfdpsc.models.keras_internals import pfor
-from tfdpsc.training.clipping import sizing, tfp, vectorized
+from tfdpsc.training.clipping import self_test, sizing, tfp, vectorized
 from tfdpsc.training.clipping.ghost import layer_rules
 from tfdpsc.training.clipping.types import Batch, ClippedSum, Engine, Loss, RowSource
 from tfdpsc.training.clipping.unit_loss import UnitLoss
 from tfdpsc.training.settings import ENGINE_NAMES
 
 __all__ = ["Batch", "ClippedSum", "Engine", "Loss", "RowSource", "make_engine"]
+
+_LOG = logging.getLogger(__name__)
+# The last resort: `vectorized`, but unit by unit and with no compiler.
+_LOOP = "loop"
 
 
 def make_engine(
@@ -33,7 +39,10 @@ def make_engine(
     chunk_size: int | None = None,
     expected_batch_size: float | None = None,
 ) -> Engine:
-    """Builds an engine and runs it once on synthetic data, so that it fails now or not at all.
+    """Builds an engine and tests it on made-up units, so that it fails now or not at all.
+
+    An engine that runs but fails `self_test` gives way to the next, with a warning, even if it was
+    asked for by name.
 
     Args:
         name: One of `ENGINE_NAMES`.
@@ -59,19 +68,34 @@ def make_engine(
         errors.require_positive("batch_size", expected_batch_size)
     unit = UnitLoss(model, loss, rows_per_unit, target_width)
 
-    for candidate in ("layerwise", "vectorized") if name == "auto" else (name,):
+    fallbacks = ["layerwise", "vectorized", _LOOP]
+    candidates = fallbacks[:2] if name == "auto" else [name]
+    faults: dict[str, str] = {}
+    while candidates:
+        candidate = candidates.pop(0)
         try:
             with pfor.quiet():
-                if candidate == "tfp":
-                    return tfp.build(unit, clip_norm, chunk_size)
-                rules = layer_rules.recording if candidate == "layerwise" else None
-                backward = vectorized.BackwardPass(unit, rules)
-                chunking = sizing.chunking(backward, chunk_size, expected_batch_size)
-                return vectorized.build(candidate, backward, clip_norm, chunking)
+                engine = _build(candidate, unit, clip_norm, chunk_size, expected_batch_size)
+                fault = self_test.fault_of(engine, unit, clip_norm)
         except errors.InputError as error:
             raise errors.InputError(f"The model {model.name!r} is not safe. {error}") from None
         except Exception as error:  # A user's layer may raise anything.
             failure = error
+            continue
+        if fault is None:
+            for failed, why in faults.items():
+                _LOG.warning(
+                    "The %s engine failed its test on this device: %s. The %s engine is used.",
+                    *(failed, why, candidate),
+                )
+            return engine
+        faults[candidate] = fault
+        candidates = fallbacks[fallbacks.index(candidate) + 1 if candidate in fallbacks else 0 :]
+    if faults:
+        raise errors.InputError(
+            f"No engine passes its test on the model {model.name!r}: {[*faults.values()][-1]}. "
+            "Train on the CPU with --precision=float32, and report this bug."
+        )
     cure = (
         "Check that the model runs with training=True inside a tf.function."
         if name in ("auto", "vectorized")
@@ -80,3 +104,17 @@ def make_engine(
     raise errors.InputError(
         f"The {candidate} engine cannot train the model {model.name!r}: {cause_of(failure)} {cure}"
     ) from failure
+
+
+def _build(
+    name: str,
+    unit: UnitLoss,
+    clip_norm: float | None,
+    chunk_size: int | None,
+    expected_batch_size: float | None,
+) -> Engine:
+    if name == "tfp":
+        return tfp.build(unit, clip_norm, chunk_size)
+    backward = vectorized.BackwardPass(unit, layer_rules.recording if name == "layerwise" else None)
+    chunking = sizing.chunking(backward, chunk_size, expected_batch_size)
+    return vectorized.build(name, backward, clip_norm, chunking, as_loop=name == _LOOP)

@@ -11,7 +11,7 @@ import keras
 import tensorflow as tf
 
 from tfdpsc.errors import InputError
-from tfdpsc.models.keras_internals import operations
+from tfdpsc.models.keras_internals import layers_in, operations
 from tfdpsc.training.clipping import dropout_seeds
 from tfdpsc.training.clipping.per_example_gradients import sum_of_squares
 from tfdpsc.training.clipping.types import Loss
@@ -65,12 +65,15 @@ class UnitLoss:
         )
         self._loss = loss
         self._input_dtype = inputs[0].dtype
+        self._takes_ids = tf.as_dtype(self._input_dtype).is_integer or any(
+            isinstance(layer, keras.layers.Embedding) for layer in layers_in(model)
+        )
         self._seed_states = dropout_seeds.seed_states(model)
 
     def __call__(self, unit: Unit) -> tuple[tf.Tensor, tf.Tensor]:
         """Gives Σ row_weight·loss, and the model's outputs in float32."""
         features = unit.features
-        if tf.as_dtype(self._input_dtype).is_integer:
+        if self._takes_ids:
             # NaN would become a wild index. Such a unit is dropped anyway: see `is_usable`.
             features = tf.where(tf.math.is_finite(features), features, 0.0)
         with dropout_seeds.seeded(self.model, self._seed_states, unit.seed):

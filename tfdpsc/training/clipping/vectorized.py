@@ -101,9 +101,16 @@ class BackwardPass:
 
 
 def build(
-    name: str, backward: BackwardPass, clip_norm: float | None, chunking: Chunking
+    name: str,
+    backward: BackwardPass,
+    clip_norm: float | None,
+    chunking: Chunking,
+    as_loop: bool = False,
 ) -> ChunkedEngine:
-    """Gives the fastest engine that runs: vectorized or unit by unit, with XLA or without."""
+    """Gives the fastest engine that runs: vectorized or unit by unit, with XLA or without.
+
+    `as_loop` asks for the slowest, which relies on neither the vectorizer nor XLA.
+    """
     unit, capacity = backward.unit, chunking.size * chunking.per_call
     count = tf.TensorSpec([], tf.int32)
     signature = [unit.chunk_spec(capacity), tf.TensorSpec([capacity]), count, unit.sums_spec()]
@@ -118,7 +125,7 @@ def build(
     variants: list[tuple[_Map, bool]] = [(backward.one_by_one, True)]
     if vectorizer.is_faithful_to(backward.function.graph):
         variants = [(pfor.vectorized_map, True), (pfor.vectorized_map, False), *variants]
-    for map_units, xla in variants:
+    for map_units, xla in [] if as_loop else variants:
         # Both converters fail in many ways. A fault in the model shows again in the last attempt.
         with contextlib.suppress(Exception):
             return attempt(map_units, xla)

@@ -12,6 +12,8 @@ import tensorflow as tf
 from tfdpsc.models.keras_internals.operations import nodes_of
 
 _CONFINED = "tfdpsc_confined_segments"
+# The length of their result follows the text, and the vectorizer stacks results of one length.
+_RAGGED = ("StringSplit", "StringNGrams", "UnicodeDecode")
 
 
 def densified(gradient: tf.Tensor | tf.IndexedSlices) -> tf.Tensor:
@@ -45,4 +47,4 @@ def _is_mishandled(node: Any) -> bool:
     """The vectorizer also drops a padding's value, and fails on a loop's own gradient."""
     if node.op == "ZerosLike":
         return node.attr["T"].type == tf.variant.as_datatype_enum
-    return node.op == "PadV2" or "Segment" in node.op
+    return node.op == "PadV2" or "Segment" in node.op or node.op.startswith(_RAGGED)

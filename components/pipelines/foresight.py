@@ -1,0 +1,266 @@
+"""Says, from the exact training data, what is likely to go badly before anything is spent.
+
+It may warn or refuse, and speaks to the owner only. Nothing here changes a plan, or is stored.
+"""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from tfdpsc.components.artifacts.examples import Examples
+from tfdpsc.components.orchestration.inputs import ModelSource
+from tfdpsc.data import cells, splits
+from tfdpsc.data.cell_array import CellArray
+from tfdpsc.data.columns import Column
+from tfdpsc.data.discovery import noisy_schema
+from tfdpsc.data.records import Declared, Records
+from tfdpsc.data.schema import Schema
+from tfdpsc.errors import InputError, UnmetError, reraise_shortage
+from tfdpsc.privacy.histograms import prefix_sum_stddev
+from tfdpsc.privacy.planning.budget import Budget
+from tfdpsc.privacy.randomness import Randomness
+from tfdpsc.selection.calibration import noisy_counts, threshold
+from tfdpsc.selection.settings import Target
+
+# The noise on a class's count is about a sixth of the count that it must pass.
+_SAFELY_FOUND = 1.4
+# Discovery with this many times the noise that it wants misses a category of a fifth of the rows.
+_STARVED = 10.0
+_NEARLY_ALL = 0.95
+_FEWEST_ROWS_TO_JUDGE = 50
+_WIDEST_COVERAGE_ERROR = 0.15
+_MOST_NAMES = 12
+_RUNNING_NUMBER = "looks like an identifier"
+
+
+@dataclasses.dataclass(frozen=True)
+class Outlook:
+    """A training that is about to be paid for.
+
+    Attributes:
+        declared: What is public.
+        schema: The released schema or, while `discovers`, the exact one.
+        discovers: Whether schema discovery is still to be paid for.
+        family: A built-in model's name, `backbone` or `imported`.
+    """
+
+    examples: Examples
+    declared: Declared
+    schema: Schema
+    discovers: bool
+    budget: Budget
+    family: str
+
+    def findings(self) -> list[str]:
+        """Returns lines that show the classes, the inputs and what discovery costs."""
+        schema = self.schema
+        inputs = f"{schema.kind}s of shape {schema.input_shape}"
+        if schema.columns:
+            kinds = collections.defaultdict(list)
+            for column in schema.columns:
+                kinds[column.type].append(column.name)
+            inputs = "; ".join(f"{kind} {_listed(names)}" for kind, names in kinds.items())
+        lines = [f"Classes: {_listed(schema.classes)}", f"Inputs: {inputs}"]
+        if self._has_noisy_discovery:
+            lines.append(f"Discovery: {self._discovery_share:.1%} of the budget")
+        return lines
+
+    def warnings(self, model: ModelSource | None) -> list[str]:
+        """Returns what is likely to make the model useless, each with its cure.
+
+        Raises:
+            InputError: Nothing can be learned at all.
+        """
+        train = self.examples.split("train")
+        labels = collections.Counter(_label_of_each_unit(train))
+        return [
+            *self._undiscovered_classes(labels),
+            *self._unlearned_classes(labels),
+            *self._useless_inputs(train),
+            *self._starved_discovery(),
+            *(self._fixed_width(model) if model else ()),
+        ]
+
+    @property
+    def _has_noisy_discovery(self) -> bool:
+        event = self.budget.discovery
+        return self.discovers and event is not None and event.noise_multiplier > 0
+
+    @property
+    def _discovery_share(self) -> float:
+        """Gaussian releases compose by adding 1/σ², and calibration's has the whole budget."""
+        assert self.budget.discovery is not None
+        whole = self.budget.calibration.noise_multiplier
+        return (whole / self.budget.discovery.noise_multiplier) ** 2
+
+    def _undiscovered_classes(self, labels: collections.Counter[str]) -> Iterator[str]:
+        if not self._has_noisy_discovery or self.declared.classes:
+            return
+        assert self.budget.discovery is not None
+        needed = noisy_schema.records_to_find_a_class(self.declared, self.budget.discovery)
+        # Discovery counts each spelling on its own.
+        best = {cells.label_key(label): count for label, count in reversed(labels.most_common())}
+        counts = {name: best.get(cells.label_key(name), 0) for name in self.schema.classes}
+        rare = {name: count for name, count in counts.items() if count < _SAFELY_FOUND * needed}
+        is_hopeless = sum(count >= needed for count in counts.values()) < 2
+        if self.declared.indexed_labels and not is_hopeless and self.schema.classes[-1] not in rare:
+            return  # The highest index brings all those below it.
+        text = (
+            f"a class needs about {_SAFELY_FOUND * needed:,.0f} training {self._units} to be found "
+            f"privately, and these have fewer: {_counted(rare)}. Name all the classes with "
+            "--classes (or classes= in Python), which takes the names as public"
+        )
+        if is_hopeless:
+            check = ", or check --label" if len(counts) > _MOST_NAMES else ""
+            raise InputError(f"Fewer than two classes are common enough: {text}{check}.")
+        if rare:
+            yield f"A class may be left out of the model: {text}."
+
+    def _unlearned_classes(self, labels: collections.Counter[str]) -> Iterator[str]:
+        counts = dict.fromkeys(self.schema.classes, 0)
+        for label, index in zip(labels, self.schema.label_indices(list(labels)), strict=True):
+            if index >= 0:
+                counts[self.schema.classes[index]] += labels[label]
+        second, largest = sorted(counts.values())[-2:]
+        if not second:
+            raise InputError(
+                f"Nothing can be learned from training {self._units} of fewer than two classes: "
+                f"{_counted(counts)}. Check --label and --classes."
+            )
+        # The noise on a count, if one model's whole budget went into it.
+        noise = self.budget.calibration.noise_multiplier * math.sqrt(self.budget.members)
+        # To tell a class's mean from noise takes more records the more inputs there are. The factor
+        # is where the default model's accuracy on the digits has halved.
+        width = len(self.schema.columns) or math.prod(self.schema.input_shape)
+        needed = 2 * noise * min(max(math.sqrt(width), 4), 10)
+        small = {name: count for name, count in counts.items() if 0 < count < needed}
+        text = (
+            f"at this ε a class needs about {needed:,.0f} training {self._units} to be learned, "
+            f"and these have fewer: {_counted(small)}. Raise --epsilon, or get more data"
+        )
+        if largest < noise:
+            raise InputError(f"The noise would drown all the data: {text}.")
+        if second < needed:
+            yield f"The data is too small for its ε: {text}."
+        elif small:
+            yield f"A class may never be answered: {text}, or merge rare classes."
+
+    def _useless_inputs(self, train: Records) -> Iterator[str]:
+        if not isinstance(train.x, dict):
+            if all(np.array_equal(row, train.x[0]) for row in train.x):
+                raise InputError("Nothing can be learned: all the inputs are equal. Check --data.")
+            return
+        flaws = {c.name: self._flaw(c, train.x[c.name]) for c in self.schema.columns}
+        found = _listed(f"{name} {flaw}" for name, flaw in flaws.items() if flaw)
+        # A running number may be a time, which can teach.
+        if all(flaws.values()) and _RUNNING_NUMBER not in flaws.values():
+            raise InputError(
+                f"Nothing can be learned from any input column: {found}. Check --data, "
+                "--drop_columns and the columns' types."
+            )
+        if found:
+            yield (
+                f"Some columns can teach nothing, and add noise: {found}. Leave them out with "
+                "--drop_columns or, for a person's identifier, give it as --group_column."
+            )
+
+    def _flaw(self, column: Column, values: CellArray) -> str | None:
+        keys = values.keys()
+        counts = collections.Counter(keys[keys != ""])
+        if not counts:
+            return "is empty"
+        if len(counts) == 1 and counts.total() == len(keys):
+            return "has one value"
+        if len(counts) < max(_NEARLY_ALL * counts.total(), _FEWEST_ROWS_TO_JUDGE):
+            return None
+        if column.type == "category" and self.family != "imported":  # That may read the text.
+            return "has another value in nearly every row"
+        if column.type == "number":
+            numbers = values.numbers()
+            numbers = numbers[np.isfinite(numbers)]
+            is_dense = len(numbers) and np.ptp(numbers) < 3 * self.examples["num_units"]
+            if is_dense and np.all(numbers % 1 == 0):
+                return _RUNNING_NUMBER
+        return None
+
+    def _starved_discovery(self) -> Iterator[str]:
+        if not self._has_noisy_discovery or all(c.is_complete for c in self.declared.columns):
+            return
+        assert self.budget.discovery is not None
+        # The classes have a warning of their own.
+        declared = dataclasses.replace(self.declared, classes=self.schema.classes)
+        wanted = noisy_schema.wanted_noise_multiplier(declared, self.examples.nominal_size("train"))
+        if self.budget.discovery.noise_multiplier > _STARVED * wanted:
+            yield (
+                f"Discovery takes {self._discovery_share:.0%} of the budget, and will still miss "
+                "many of the columns' ranges and categories. Declare them with --schema, which is "
+                "free: `tfdpsc schema` drafts the file."
+            )
+
+    def _fixed_width(self, model: ModelSource) -> Iterator[str]:
+        """The model fits the exact schema. Tries it on one that is encoded one feature wider."""
+        open_columns = [c.name for c in self.declared.columns if not c.is_complete]
+        if not (self._has_noisy_discovery and open_columns and self.family == "imported"):
+            return
+        columns = [_wider(c) if c.name == open_columns[0] else c for c in self.schema.columns]
+        try:
+            model.build(dataclasses.replace(self.schema, columns=tuple(columns)))
+        except InputError as error:
+            reraise_shortage(error)
+            yield (
+                "The model takes a fixed number of encoded features, but that number is found with "
+                "noise and will match only by luck, after discovery is paid for. Leave the Input "
+                "layer out of the model, or declare every column with --schema."
+            )
+
+    @property
+    def _units(self) -> str:
+        return "records" if self.examples["unit"] == "record" else "people"
+
+
+def target_warnings(target: Target, rows: float, noise_multiplier: float) -> Iterator[str]:
+    """Warns of a target for which so many calibration records, with this noise, are few."""
+    cure = "Raise --calibration_fraction, or give --calibration_data."
+    try:
+        threshold.require_enough_rows(target, rows / 2, noise_multiplier)
+    except UnmetError:
+        yield (
+            f"About {rows:,.0f} calibration records can certify this target only for a model that "
+            f"makes almost no errors. {cure}"
+        )
+    if target.coverage is not None and target.coverage < 1:
+        noise = prefix_sum_stddev(noisy_counts.GRID_SIZE, noise_multiplier)[-1] / rows
+        error = 2 * math.sqrt(noise**2 + target.coverage * (1 - target.coverage) / rows)
+        if error > _WIDEST_COVERAGE_ERROR:
+            yield (
+                f"With about {rows:,.0f} calibration records, the coverage may miss its target by "
+                f"{min(error, 1):.0%} of the inputs. {cure}"
+            )
+
+
+def _label_of_each_unit(train: Records) -> np.ndarray:
+    """Takes one row of each person, as discovery does. The seed only makes a message repeat."""
+    assert train.labels is not None
+    labels = train.labels[splits.one_row_per_unit(train, Randomness("foresight"))]
+    return labels[labels != ""]
+
+
+def _wider(column: Column) -> Column:
+    same = (column.name, column.tensor_name, column.type)
+    if column.knots is None:
+        return Column(*same, categories=column.categories, buckets=column.buckets + 1)
+    return Column(*same, knots=tuple(map(float, range(len(column.knots) + 1))))
+
+
+def _counted(counts: dict[str, int]) -> str:
+    return _listed(f"{name} ({count:,})" for name, count in counts.items())
+
+
+def _listed(names: Iterable[str]) -> str:
+    """A cell's text could hold control characters, which a terminal would obey."""
+    shown = [name if name.isprintable() else repr(name) for name in names]
+    more = f" and {len(shown) - _MOST_NAMES:,} more" if len(shown) > _MOST_NAMES else ""
+    return ", ".join(shown[:_MOST_NAMES]) + more
