@@ -3,6 +3,8 @@
 import dataclasses
 from typing import Annotated, Any
 
+import numpy as np
+
 from tfdpsc.components.artifacts.examples import Examples
 from tfdpsc.components.artifacts.selection import CalibrationRelease, Scores
 from tfdpsc.components.artifacts.training import PlannedBudget
@@ -16,16 +18,23 @@ from tfdpsc.components.orchestration.component import (
 )
 from tfdpsc.privacy.charge import Reason, free
 from tfdpsc.privacy.events import Gaussian, Spend
-from tfdpsc.selection.calibration import noisy_counts
+from tfdpsc.privacy.histograms import GaussianBudget
+from tfdpsc.selection.calibration import lead_counts, noisy_counts
+from tfdpsc.selection.settings import Target
+from tfdpsc.selection.subgroups import Subgroups
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Calibrator(Component):
     """Releases noisy counts of right and wrong answers for every score, as one Gaussian mechanism.
 
+    The same mechanism releases the leads by class and subgroup that `lead_counts.shares` asks for.
+
     Attributes:
         favoured: The score that gets the least noise. Another favourite later reuses this release.
         public: Whether the records come from a file that was declared public.
+        target: Says which leads to release. Every later target that they cover reuses them.
+        number: How many releases from these records came before. Each is a spend of its own.
     """
 
     OUTPUTS = {"release": CalibrationRelease}
@@ -36,6 +45,8 @@ class Calibrator(Component):
     budget: Input[PlannedBudget]
     favoured: Annotated[str, UNCACHED]
     public: bool = False
+    target: Annotated[Target, UNCACHED] = dataclasses.field(default_factory=Target)
+    number: int = 0
 
     def spend(self, get: Get) -> Spend | None:
         budget, part = get(self.budget).budget, get(self.examples).part("calibration")
@@ -48,6 +59,7 @@ class Calibrator(Component):
             job.get(self.budget).budget,
         )
         facts = list(examples["public_facts"])
+        subgroups = self._subgroups(examples, scores)  # It may refuse, so it comes first.
         if self.public:
             charge = free(Gaussian(0.0), Reason.PUBLIC_DATA)
             facts.append(
@@ -58,13 +70,15 @@ class Calibrator(Component):
 
         def count_all() -> dict[str, Any]:
             (_, results), whole = scores.read(), charge.histograms()
+            leads = self._leads(scores, subgroups, whole)
+            rest = whole.part(whole.share_left)
             counts = {
                 name: noisy_counts.release_counts(
-                    *results[name], scores["bounds"][name], whole, share, charge.randomness
+                    *results[name], scores["bounds"][name], rest, share, charge.randomness
                 ).to_json()
                 for name, share in noisy_counts.shares(list(results), self.favoured).items()
             }
-            return {"tallies": counts}
+            return {"tallies": counts, "leads": leads}
 
         charge.release_once(job.folders["release"] / "release.json", count_all)
         properties = {
@@ -73,3 +87,31 @@ class Calibrator(Component):
             "public_facts": facts,
         }
         return {"release": properties}
+
+    def _subgroups(self, examples: Examples, scores: Scores) -> tuple[Subgroups, np.ndarray] | None:
+        """Returns the subgroups, and that of each scored row."""
+        if not self.target.certify_by:
+            return None
+        subgroups = Subgroups.parse(self.target.certify_by, scores.schema)
+        indices = subgroups.indices(examples.split("calibration"), scores.schema)
+        return subgroups, indices[scores.rows]
+
+    def _leads(
+        self, scores: Scores, found: tuple[Subgroups, np.ndarray] | None, budget: GaussianBudget
+    ) -> dict[str, Any] | None:
+        if not scores.has_logits:
+            return None
+        classes = scores.schema.classes
+        if not (shares := lead_counts.shares(self.target, len(classes))):
+            return None
+        (labels, results), names = scores.read(), found[0].names if found else []
+        layouts = lead_counts.release_leads(
+            scores.logits(next(iter(results))),
+            labels,
+            found[1] if found else np.zeros_like(labels),
+            len(names) or 1,
+            budget,
+            shares,
+        )
+        text, column = (self.target.certify_by, found[0].column) if found else (None, None)
+        return lead_counts.LeadRelease(classes, layouts, text, column, names).to_json()

@@ -66,7 +66,7 @@ CORE = named(
     training="run loop batches optimizer features isolation",
     training__clipping="types clip per_example_gradients unit_loss dropout_seeds vectorized "
     "vectorizer chunks",
-    selection__calibration="noisy_counts",
+    selection__calibration="noisy_counts lead_counts",
 )
 # What hands private records to those mechanisms, in every run.
 CALLERS = named(
@@ -84,6 +84,7 @@ OPTIONAL = named(
     training__distributed="strategy checkpoints",
     pate="teachers stacked",
     components="tuner held_out",
+    selection="subgroups",
     components__pate="teachers",
     components__distributed="chief worker",
 )

@@ -11,10 +11,12 @@ from tfdpsc import files
 from tfdpsc.components.artifacts.training import Model, ReleasedSchema
 from tfdpsc.components.orchestration.artifact import Artifact
 from tfdpsc.components.orchestration.settings import fill
+from tfdpsc.data.schema import Schema
+from tfdpsc.selection.calibration.lead_counts import LeadRelease
 from tfdpsc.selection.calibration.noisy_counts import NoisyCounts
 from tfdpsc.selection.candidates import logits_of
 from tfdpsc.selection.decision import Decision
-from tfdpsc.selection.settings import LossSettings, ScoreSettings
+from tfdpsc.selection.settings import LossSettings, ScoreSettings, Target
 
 if TYPE_CHECKING:
     from tfdpsc.selection.methods.base import Method
@@ -54,8 +56,13 @@ class Scores(Artifact):
 
     @property
     def has_logits(self) -> bool:
-        """False for the first release's scores, which hold neither `logits` nor `rows`."""
+        """False for the first release's scores, which hold no `logits`, `rows` or `schema`."""
         return "schema" in self.properties
+
+    @property
+    def schema(self) -> Schema:
+        """The released schema of the model that scored."""
+        return Schema.from_json(self["schema"])
 
     @property
     def rows(self) -> np.ndarray:
@@ -102,6 +109,16 @@ class CalibrationRelease(Artifact):
     def counts(self) -> dict[str, NoisyCounts]:
         stored = files.read_json(self.path / "release.json")["tallies"]
         return {name: NoisyCounts.from_json(counts) for name, counts in stored.items()}
+
+    @property
+    def leads(self) -> LeadRelease | None:
+        """The counts by class and subgroup, if any were released."""
+        stored = files.read_json(self.path / "release.json").get("leads")
+        return stored and LeadRelease.from_json(stored)
+
+    def covers(self, target: Target) -> bool:
+        """Whether the target's rule can be chosen from this release."""
+        return not target.is_by_class or bool((leads := self.leads) and leads.covers(target))
 
 
 class ChosenRule(Artifact):

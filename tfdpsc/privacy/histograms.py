@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 
 import numpy as np
-from scipy import special
+from scipy import linalg, special
 
 from tfdpsc.privacy.randomness import Randomness
 
@@ -98,6 +98,13 @@ def prefix_sum_stddev(bins: int, noise_multiplier: float) -> np.ndarray:
     """Returns the noise on each running total, for a release with this σ."""
     row_norms = np.sqrt(np.cumsum(_first_column(bins) ** 2))
     return noise_multiplier * row_norms[-1] * row_norms
+
+
+def prefix_sum_covariance(bins: int) -> np.ndarray:
+    """Returns the covariance of the noise on one histogram's running totals, for σ = 1."""
+    column = _first_column(bins)
+    factor = linalg.toeplitz(column, np.zeros(bins))
+    return column @ column * (factor @ factor.T)
 
 
 def _first_column(bins: int) -> np.ndarray:

@@ -5,6 +5,9 @@ from typing import Any
 
 from tfdpsc.privacy.reporting.certificates import certificate
 
+# With a threshold for each class, the score is a logistic function of how far an input misses it.
+LEAD_THRESHOLD = 0.5
+
 
 @dataclasses.dataclass(frozen=True)
 class Decision:
@@ -16,6 +19,9 @@ class Decision:
         estimated_accuracy: On accepted rows.
         accuracy_stddev: The noise in that estimate.
         certificates: What is promised, each as `certificates.certificate` makes it.
+        rule: `threshold`, `rule_in` or `rule_out`. `rules.py` has a class for each.
+        class_thresholds: For the last two, each class's threshold on its lead.
+        recalibration: The slope and the intercept of Platt scaling, where it is applied.
     """
 
     method: str
@@ -28,6 +34,9 @@ class Decision:
     estimated_accuracy: float
     accuracy_stddev: float
     certificates: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    rule: str = "threshold"
+    class_thresholds: list[float] | None = None
+    recalibration: list[float] | None = None
 
     def __post_init__(self) -> None:
         if self.target_risk is not None and not self.certificates:

@@ -6,11 +6,12 @@ every rule, an input is accepted exactly if its final score is at most the rule'
 
 import abc
 import dataclasses
+from collections.abc import Sequence
 
 import numpy as np
 import tensorflow as tf
 
-from tfdpsc.selection.decision import Decision
+from tfdpsc.selection.decision import LEAD_THRESHOLD, Decision
 
 _LEAST_SLOPE = 0.01
 
@@ -31,7 +32,7 @@ class DecisionRule(abc.ABC):
     """
 
     threshold: float
-    recalibration: tuple[float, float] | None = None
+    recalibration: Sequence[float] | None = None
 
     def decide(self, logits: tf.Tensor, score: tf.Tensor) -> dict[str, tf.Tensor]:
         """Returns `prediction`, `accepted`, `score` and `probabilities`.
@@ -85,6 +86,60 @@ class SingleThreshold(DecisionRule):
         return tf.where(log_odds > 0, tf.maximum(wanted, limit), tf.minimum(wanted, limit))
 
 
+@dataclasses.dataclass(frozen=True)
+class RuleIn(DecisionRule):
+    """Answers a class where its lead, its logit less the largest other, is above its threshold.
+
+    With two classes these are a clinic's rule-in and rule-out thresholds.
+
+    Attributes:
+        class_thresholds: No two have a negative sum, so at most one class passes.
+    """
+
+    class_thresholds: Sequence[float] = ()
+
+    def _answer(
+        self, logits: tf.Tensor, score: tf.Tensor, is_valid: tf.Tensor
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        excess = _excess(logits, self.class_thresholds)
+        return tf.argmax(excess, axis=1), _score(-tf.reduce_max(excess, axis=1), is_valid)
+
+
+@dataclasses.dataclass(frozen=True)
+class RuleOut(DecisionRule):
+    """Rules a class out where its lead is below its threshold, and rejects if several are left.
+
+    It answers the class that is left or, where none is, the likeliest.
+    """
+
+    class_thresholds: Sequence[float] = ()
+
+    def _answer(
+        self, logits: tf.Tensor, score: tf.Tensor, is_valid: tf.Tensor
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        excess = _excess(logits, self.class_thresholds)
+        largest = tf.math.top_k(excess, 2).values
+        answer = tf.where(largest[:, 0] > 0, tf.argmax(excess, axis=1), tf.argmax(logits, axis=1))
+        return answer, _score(largest[:, 1], is_valid)
+
+
 def rule_of(decision: Decision) -> DecisionRule:
     """Returns the rule that a stored decision describes."""
-    return SingleThreshold(decision.threshold)
+    if decision.class_thresholds is None:
+        return SingleThreshold(decision.threshold, decision.recalibration)
+    kind = {"rule_in": RuleIn, "rule_out": RuleOut}[decision.rule]
+    return kind(decision.threshold, decision.recalibration, decision.class_thresholds)
+
+
+def _excess(logits: tf.Tensor, thresholds: Sequence[float]) -> tf.Tensor:
+    """Returns each lead less its threshold. In float64 its sign is the one calibration counted."""
+    first, second = tf.split(tf.math.top_k(logits, 2).values, 2, axis=1)
+    leads = logits - tf.where(logits == first, second, first)
+    return tf.cast(leads, tf.float64) - tf.constant(thresholds, tf.float64)
+
+
+def _score(miss: tf.Tensor, is_valid: tf.Tensor) -> tf.Tensor:
+    """Returns a score from 0 to 1 that is accepted exactly where `miss` is negative."""
+    score, half = tf.cast(tf.sigmoid(miss), tf.float32), np.float32(LEAD_THRESHOLD)
+    score = tf.where(miss < 0, score, tf.maximum(score, np.nextafter(half, np.float32(1))))
+    return tf.where(is_valid, score, 2.0)

@@ -1,6 +1,8 @@
 """What the user asks of selection. Light to import."""
 
 import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from tfdpsc.errors import (
     InputError,
@@ -132,33 +134,83 @@ class MethodChoice:
 
 @dataclasses.dataclass(frozen=True)
 class Target:
-    """How the threshold is chosen.
+    """How the decision rule is chosen.
 
     Attributes:
         target_coverage: The share of inputs to answer, 0.8 by default.
         target_risk: In place of a coverage: the error rate on accepted inputs to certify.
-        confidence: The least chance that a certified error rate holds.
+        confidence: The least chance that all the certificates hold together.
+        target_class_risk: For each true class, the share of its inputs that may get a wrong
+            answer, as in yes:0.2,no:0.1. A number alone stands for every class.
+        target_precision: For each class answered, the share of those answers that must be right,
+            as in yes:0.4,no:0.95. A number alone stands for every class.
+        certify_by: A column in each of whose subgroups the certificates must hold: sex, for the
+            model's categories; sex:F,M, for these values; or age@40,60, for these cuts.
     """
 
     target_coverage: float | None = None
     target_risk: float | None = None
     confidence: float = 0.95
+    target_class_risk: tuple[str, ...] = ()
+    target_precision: tuple[str, ...] = ()
+    certify_by: str | None = None
 
     def __post_init__(self) -> None:
-        if self.target_coverage is not None and self.target_risk is not None:
-            raise InputError("target_coverage and target_risk each fix the other. Give only one.")
+        if self.target_coverage is not None and self.certifies:
+            other = "target_risk" if self.target_risk is not None else "a target for a class"
+            raise InputError(f"target_coverage and {other} each fix the other. Give only one.")
         if self.target_coverage is not None:
             require_fraction("target_coverage", self.target_coverage, one=True)
         if self.target_risk is not None:
             require_fraction("target_risk", self.target_risk)
         if not 0.5 <= self.confidence <= 0.999999:
             raise InputError(f"confidence must be from 0.5 to 0.999999, but is {self.confidence}.")
+        class_bounds("target_class_risk", self.target_class_risk)
+        class_bounds("target_precision", self.target_precision)
+        if self.certify_by and not self.certifies:
+            raise InputError(
+                "certify_by needs something to certify. Give --target_risk, --target_class_risk "
+                "or --target_precision, or clear it with --certify_by=."
+            )
+
+    @property
+    def certifies(self) -> bool:
+        """Whether a certificate is asked for, and not a coverage."""
+        return self.target_risk is not None or bool(self.target_class_risk or self.target_precision)
+
+    @property
+    def is_by_class(self) -> bool:
+        """Whether the rule has a threshold for each class, in place of the method's single one."""
+        return bool(self.target_class_risk or self.target_precision or self.certify_by)
 
     @property
     def coverage(self) -> float | None:
-        if self.target_risk is not None:
-            return None
-        return self.target_coverage or DEFAULT_COVERAGE
+        return None if self.certifies else self.target_coverage or DEFAULT_COVERAGE
+
+
+def class_bounds(flag: str, entries: Sequence[str]) -> dict[str | None, float]:
+    """Reads entries such as `yes:0.2`. A number alone, for every other class, is under None."""
+    bounds: dict[str | None, float] = {}
+    for entry in entries:
+        name, colon, number = entry.rpartition(":")  # A class's name may hold colons.
+        try:
+            bound = float(number)
+        except ValueError:
+            raise InputError(
+                f"{flag} takes a number, or CLASS:NUMBER for each class, but has {entry!r}."
+            ) from None
+        require_fraction(f"Each number in {flag}", bound)
+        if (key := name if colon else None) in bounds:
+            raise InputError(f"{flag} has two numbers for {name or 'every class'}. Give one.")
+        bounds[key] = bound
+    return bounds
+
+
+def class_entries(bounds: float | Mapping[Any, float] | None) -> tuple[str, ...]:
+    """Writes a number, or a number for each class, as `class_bounds` reads it."""
+    if isinstance(bounds, Mapping):
+        return tuple(f"{name}:{bound}" for name, bound in bounds.items())
+    return () if bounds is None else (str(bounds),)
 
 
 @dataclasses.dataclass(frozen=True)

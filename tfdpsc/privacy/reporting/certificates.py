@@ -9,7 +9,7 @@ A certificate is `{"kind", "class", "subgroup", "bound"}`. Its kind is one of:
 With a `subgroup`, `{"column", "value"}`, it speaks of that subgroup's inputs alone.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 KINDS = ("risk", "class_risk", "precision")
@@ -29,6 +29,26 @@ def certificates_of(selection: Mapping[str, Any] | None) -> list[dict[str, Any]]
     if "certificates" in selection:
         return selection["certificates"]
     return [certificate("risk", selection["target_risk"])] if selection["target_risk"] else []
+
+
+def problems(selection: Mapping[str, Any]) -> Iterator[str]:
+    """Yields the points on which a selection's certificates contradict it, or each other."""
+    promises = selection["certificates"]
+    if bool(promises) == (selection["target_coverage"] is not None):
+        yield "it aims at both a coverage and a certificate, or at neither"
+    if promises and not 0 < (selection["confidence"] or 0) < 1:
+        yield "the certificates' confidence is not a probability"
+    for one in promises:
+        is_whole = one["kind"] in KINDS and (one["kind"] == "risk") == (one["class"] is None)
+        if not (is_whole and 0 < one["bound"] < 1):
+            yield "a certificate has an unknown kind, the wrong class or an impossible bound"
+    if {p["bound"] for p in promises if p["kind"] == "risk"} != {selection["target_risk"]} - {None}:
+        yield "the certified risk is not the target risk"
+    by_class = any(one["class"] is not None or one["subgroup"] for one in promises)
+    if by_class != (selection["rule"] != "threshold") or by_class != bool(
+        selection["class_thresholds"]
+    ):
+        yield "the certificates are not of the kind that the stated rule gives"
 
 
 def sentence(promise: Mapping[str, Any], unit: str) -> str:

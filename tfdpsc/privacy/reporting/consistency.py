@@ -12,7 +12,7 @@ from tfdpsc.privacy import accounting
 from tfdpsc.privacy.events import BestOf, Gaussian, Part, Spend
 from tfdpsc.privacy.pate import Aggregation
 from tfdpsc.privacy.plan import Plan
-from tfdpsc.privacy.reporting import report
+from tfdpsc.privacy.reporting import certificates, report
 from tfdpsc.privacy.settings import ACCOUNTANTS
 
 _TOLERANCE = 1e-4  # The last digits differ between builds of SciPy.
@@ -211,3 +211,5 @@ def _unpaid_problems(stored: Mapping[str, Any], purposes: set[str]) -> Iterator[
     risk, confidence = selection["target_risk"], selection["confidence"]
     if risk is not None and not (0 < risk < 1 and 0 < confidence < 1):
         yield "the certificate's risk or confidence is not a probability"
+    if "certificates" in selection:
+        yield from certificates.problems(selection)

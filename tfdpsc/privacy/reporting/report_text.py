@@ -4,17 +4,24 @@ Verification renders a shipped report again and compares the bytes. So the text 
 format never changes: new words need a new key in the report, or a new format version.
 """
 
+import math
 import textwrap
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from tfdpsc.privacy.events import Spend
 from tfdpsc.privacy.pate import Aggregation
+from tfdpsc.privacy.reporting import certificates
 
 _SAMPLERS = {
     "poisson": "Poisson sampling",
     "fixed": "Batches of one size, without replacement,",
     "shuffle": "Shuffled epochs, with no amplification,",
+}
+_RULES = {
+    "rule_in": "A class is answered where its lead is above its threshold.",
+    "rule_out": "A class is ruled out where its lead is below its threshold, and an input is "
+    "rejected where several are left.",
 }
 # Format 1 could declare a random part of the private file public, in these words.
 _UNPROTECTED = "the {} split: its records have NO protection"
@@ -37,17 +44,20 @@ def exclusions(report: Mapping[str, Any]) -> list[str]:
 
 def render_text(report: Mapping[str, Any]) -> str:
     """Says in words what a sealed `privacy.json` holds."""
+    is_first = report["format_version"] == 1
     sections = {
         "Guarantee": _guarantee(report),
         "Training": _training(report),
         "Spends in this model": _spends(report["spends"]),
         "Other spends in the ledger": _spends(report["other_spends"]),
-        "Rejection": _selection(report["selection"], report["unit"]),
+        "Rejection": (_first_selection if is_first else _selection)(report),
         "Taken as public": report["public"],
         "Not covered": report["not_covered"],
         "Versions": [", ".join(f"{name} {v}" for name, v in report["versions"].items())],
     }
     blocks = ["PRIVACY REPORT" if report["privacy"]["private"] else "PRIVACY REPORT: NOT PRIVATE"]
+    if not is_first:
+        blocks.append(textwrap.fill(_in_plain_words(report), 96, break_on_hyphens=False))
     for title, lines in sections.items():
         bullets = [
             textwrap.fill(
@@ -60,6 +70,40 @@ def render_text(report: Mapping[str, Any]) -> str:
     if statement := report["tensorflow_privacy_statement"]:
         blocks.append(f"{_preface(report)}\n\n{textwrap.indent(statement.rstrip(), '    ')}")
     return "\n\n".join(blocks) + "\n"
+
+
+def _in_plain_words(report: Mapping[str, Any]) -> str:
+    """The opening paragraph, for a reader who knows nothing of differential privacy."""
+    privacy, unit, selection = report["privacy"], report["unit"], report["selection"]
+    if not privacy["private"]:
+        parts = ["This model has no privacy protection. Guard it as you would the data itself."]
+    else:
+        factor = f"{math.exp(privacy['epsilon']):,.1f}" if privacy["epsilon"] < 14 else "millions"
+        change = "replaced by another" if report["sampler"] == "fixed" else "left unused"
+        parts = [
+            f"This model was made from {report['num_examples']:,} "
+            f"{'people' if unit == 'person' else 'records'}, with random noise that limits what it "
+            f"can reveal about any one of them. Had one {unit} been {change}, any conclusion "
+            f"drawn from the model would be at most a factor of about {factor} more or less "
+            f"likely, give or take a chance of {privacy['delta']:g}. The nearer that factor is to "
+            "1, the stronger the protection. It does not hide what is true of many people alike."
+        ]
+        parts += ["A person with several records is less protected."] * (unit == "record")
+        parts += ["Some records are NOT protected: see below."] * any(
+            "NO protection" in fact for fact in report["public"]
+        )
+        if privacy["ledger_epsilon"] != privacy["epsilon"]:
+            parts.append("The same data had other uses, which add to what can be revealed.")
+    if selection is not None:
+        parts.append("The model declines to answer where it is unsure, and a person should decide.")
+        parts.append(
+            f"What it promises about its answers is under Rejection, holds with "
+            f"{100 * selection['confidence']:.6g}% confidence, and applies only to cases like "
+            "those that it was calibrated on."
+            if selection["certificates"]
+            else "It makes no promise about how often its answers are right."
+        )
+    return " ".join(["In plain words:", *parts])
 
 
 def _preface(report: Mapping[str, Any]) -> str:
@@ -148,7 +192,34 @@ def _spends(stored: Iterable[Mapping[str, Any]]) -> list[str]:
     ]
 
 
-def _selection(selection: Mapping[str, Any] | None, unit: str) -> list[str]:
+def _selection(report: Mapping[str, Any]) -> list[str]:
+    if (selection := report["selection"]) is None:
+        return []
+    lines = [f"Method {selection['method']}; accepts a score up to {selection['threshold']:.6g}."]
+    if thresholds := selection["class_thresholds"]:
+        lines.append(
+            f"{_RULES[selection['rule']]} A class's lead is its logit less the largest other. The "
+            f"thresholds, in the order of the classes: {', '.join(f'{t:.4g}' for t in thresholds)}."
+        )
+    if selection["recalibration"]:
+        lines.append(
+            "The log-odds are recalibrated with slope {:.4g} and intercept {:.4g}, from the same "
+            "noisy release. That changes no decision.".format(*selection["recalibration"])
+        )
+    if not (promises := selection["certificates"]):
+        return [*lines, f"Aimed at coverage {selection['target_coverage']:g}; no certified risk."]
+    lines.append(
+        f"Certified with confidence {selection['confidence']:g}, all together, for inputs from "
+        "the calibration data's distribution:"
+    )
+    lines += [certificates.sentence(promise, report["unit"]) for promise in promises]
+    if any(promise["subgroup"] for promise in promises):
+        lines.append("An input that is in none of these subgroups has no certificate.")
+    return lines
+
+
+def _first_selection(report: Mapping[str, Any]) -> list[str]:
+    selection, unit = report["selection"], report["unit"]
     if selection is None:
         return []
     lines = [f"Method {selection['method']}; accepts a score up to {selection['threshold']:.6g}."]

@@ -19,7 +19,7 @@ _BEYOND_REACH = (
     "that the weights came from the stated training, with fresh noise and clipping",
     "that N, the unit and the spends are true, and that no spend was left out",
     "that what is taken as public is public, and that held-out data shares no unit with training",
-    "that the model applies the stated threshold, and that the certificate holds",
+    "that the model applies the stated rule, and that the certificates hold",
 )
 
 

@@ -32,12 +32,16 @@ def widest_certified(
     count_beta = beta * _COUNT_BETA_SHARE if counts.stddev.any() else 0.0
     fewest = _fewest_accepted(counts, count_beta)
     levels = (beta - count_beta) * _start_weights(counts, risk, beta, nominal_rows)
+    # The binomial's lower tail is sub-Gaussian, so most p-values need not be computed.
+    room = np.maximum(risk * fewest - counts.wrong, 0) * (fewest > 0)
+    variance = np.maximum(fewest, 1) * min(risk, 0.5) * (1 - min(risk, 0.5)) + counts.stddev**2
+    at_most = np.exp(-(room**2) / (2 * variance)).tolist()
     widest, level = None, 0.0
-    for index in range(GRID_SIZE):
-        level += levels[index]
-        if (
-            level
-            and p_value(counts.wrong[index], fewest[index], risk, counts.stddev[index]) <= level
+    for index, start in enumerate(levels.tolist()):
+        level += start
+        if level and (
+            at_most[index] <= level
+            or p_value(counts.wrong[index], fewest[index], risk, counts.stddev[index]) <= level
         ):
             widest = index
         else:

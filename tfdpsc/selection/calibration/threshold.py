@@ -15,6 +15,8 @@ from tfdpsc.selection.settings import Target
 
 _FAVOURED_BETA_SHARE = 0.85
 _CLEAR_WIN = 2.0  # Standard deviations.
+# Whatever was asked for, the best risk is sought among these, which a user can type exactly.
+_ROUND_RISKS = [float(f"{digits}e{power}") for power in range(-5, -1) for digits in range(10, 100)]
 
 
 def choose(
@@ -112,10 +114,10 @@ def _why_not(
 ) -> str:
     risk, beta = target.target_risk or 0.0, 1 - target.confidence
     message = f"A risk of {risk:g} cannot be certified at confidence {target.confidence:g}. "
-    for looser in sorted({float(f"{r:.2g}") for r in np.geomspace(risk, 0.99, 60) if r > risk}):
-        if looser < 1 and (found := _widest(releases, names, looser, beta, rows)):
+    for best in _ROUND_RISKS:
+        if found := _widest(releases, names, best, beta, rows):
             coverage = releases[found[0]].coverage[found[1]]
-            message += f"The best that can is {looser:g}, at a coverage of about {coverage:.2f}. "
+            message += f"The best that can is {best:g}, at a coverage of about {coverage:.2f}. "
             break
     else:
         message += "Nor can any other, with so little calibration data. "

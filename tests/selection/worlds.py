@@ -1,0 +1,96 @@
+"""Simulated models whose true error rates are known, and their way through release and choice."""
+
+import dataclasses
+
+import numpy as np
+from scipy import special, stats
+
+from tfdpsc.data import splits
+from tfdpsc.data.records import Records
+from tfdpsc.privacy.histograms import GaussianBudget
+from tfdpsc.privacy.randomness import Randomness
+from tfdpsc.selection.calibration import lead_counts
+
+POINTS = 4000
+NORMAL = stats.norm.ppf((np.arange(POINTS) + 0.5) / POINTS)
+# Every second point is in the first subgroup.
+SUBGROUPS = ("even", "odd", "other")
+
+
+@dataclasses.dataclass(frozen=True)
+class World:
+    """Equally likely points: their logits, and the chance of each class and then of none.
+
+    Attributes:
+        has_people: Whether a person has 1 to 8 rows, more of them the easier the points are. The
+            rows of a person share their label.
+    """
+
+    logits: np.ndarray
+    chances: np.ndarray
+    has_people: bool = False
+    subgroups: np.ndarray = dataclasses.field(default_factory=lambda: np.arange(POINTS) % 2)
+
+    @property
+    def classes(self):
+        return [f"c{k}" for k in range(self.logits.shape[1])]
+
+    def release(self, target, units, noise, seed):
+        generator, randomness = np.random.default_rng(seed), Randomness(str(seed))
+        points = generator.integers(0, POINTS, units)
+        labels = (self.chances.cumsum(axis=1)[points] < generator.random((units, 1))).sum(axis=1)
+        labels[labels >= len(self.classes)] = -1
+        if self.has_people:
+            is_easy = self.logits[points].argmax(axis=1) == labels
+            people = np.repeat(np.arange(units), np.where(is_easy, 1 + points % 8, 1))
+            rows = Records(np.zeros(len(people)), groups=people.astype(str).astype(object))
+            drawn = people[splits.one_row_per_unit(rows, randomness)]
+            points, labels = points[drawn], labels[drawn]
+        names = SUBGROUPS if target.certify_by else ()
+        layouts = lead_counts.release_leads(
+            self.logits[points],
+            labels,
+            self.subgroups[points] * bool(names),
+            len(names) or 1,
+            GaussianBudget(noise, 0.0, randomness),
+            lead_counts.shares(target, len(self.classes)),
+        )
+        return lead_counts.LeadRelease(self.classes, layouts, target.certify_by, "g", names)
+
+    def answers(self, decision):
+        """The rules as the manual words them, with −1 for a rejection."""
+        is_over = lead_counts.leads_of(self.logits) > np.array(decision.class_thresholds)
+        left = is_over.sum(axis=1)
+        none = self.logits.argmax(axis=1) if decision.rule == "rule_out" else -1
+        return np.where(left == 1, is_over.argmax(axis=1), np.where(left == 0, none, -1))
+
+    def is_broken(self, answers, promise):
+        """Whether a certificate is false of the population."""
+        inside = np.ones(POINTS, bool)
+        if promise["subgroup"]:
+            inside = self.subgroups == SUBGROUPS.index(promise["subgroup"]["value"])
+        k = promise["class"] and self.classes.index(promise["class"])
+        if promise["kind"] == "class_risk":
+            is_wrong = (answers >= 0) & (answers != k)
+            return np.average(is_wrong[inside], weights=self.chances[inside, k]) > promise["bound"]
+        inside &= answers == k if promise["kind"] == "precision" else answers >= 0
+        right = self.chances[np.arange(POINTS), answers][inside]
+        least = promise["bound"] if promise["kind"] == "precision" else 1 - promise["bound"]
+        return inside.any() and right.mean() < least
+
+
+def binary(seen, true=None, outside=0.0, **more):
+    """A model that gives the log-odds `seen` where the truth is `true`."""
+    p = special.expit(seen if true is None else true)
+    chances = np.stack([1 - p, p, np.zeros(POINTS)], axis=1) * (1 - outside) + [0, 0, outside]
+    return World(np.stack([np.zeros(POINTS), seen], axis=1).astype(np.float32), chances, **more)
+
+
+def many(count, sharpness, rarity=0.0):
+    """A calibrated model of `count` classes. `rarity` lowers the last one's logit."""
+    generator = np.random.default_rng(0)
+    logits = generator.normal(size=(POINTS, count))
+    logits[np.arange(POINTS), np.arange(POINTS) // 2 % count] += sharpness
+    logits[:, -1] -= rarity
+    logits = (2 * logits).astype(np.float32)
+    return World(logits, np.pad(special.softmax(logits.astype(float), axis=1), [(0, 0), (0, 1)]))

@@ -1,0 +1,189 @@
+"""The part of the calibration release that tells classes and subgroups apart.
+
+A class's lead is its logit less the largest other logit. With two classes that is its log-odds.
+Each layout is a set of histograms of leads in which a unit is counted once, so more classes or
+subgroups cost no more privacy. The layouts, and their rows:
+
+- `true`: by true class, that class's lead. With two classes a third row holds the second class's
+  lead where the label is neither, and this one layout serves every target.
+- `answer`: by likeliest class and then wrong or right, minus that class's lead.
+- `pooled`: the same, with all classes together.
+- `rival`: by second likeliest class, its lead. It only estimates the coverage.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tfdpsc.privacy.histograms import GaussianBudget, noisy_prefix_sums, prefix_sum_covariance
+from tfdpsc.selection.settings import Target
+
+STEPS = 510
+_POSITIVE = 2 * np.sinh(np.linspace(-1, 1, STEPS)[STEPS // 2 :] * np.arcsinh(15))
+# No edge is a float32, so no lead ever equals one. Equal leads always get the same decision.
+EDGES = np.concatenate([-_POSITIVE[::-1], _POSITIVE])
+TOTAL = STEPS  # The index of a whole row's count.
+_SHARE_ASKED, _SHARE_UNASKED, _RIVAL_WEIGHT = 0.85, 0.3, 0.1
+
+# A weight, a row, and the index of a running total in it. An array stands for many sums at once.
+Term = tuple[float, int, Any]
+
+
+def layouts_for(target: Target, num_classes: int) -> list[str]:
+    """Names the layouts that a target's rule is chosen from."""
+    if not target.is_by_class:
+        return []
+    if num_classes == 2:
+        return ["true"]
+    asked = {
+        "true": target.target_class_risk,
+        "answer": target.target_precision,
+        "pooled": target.target_risk,
+        "rival": not (target.target_precision or target.target_risk),
+    }
+    return [layout for layout, is_asked in asked.items() if is_asked]
+
+
+def shares(target: Target, num_classes: int) -> dict[str, float]:
+    """Returns each layout's share of a new release. The scores' tallies get the rest.
+
+    Two classes always get theirs, to recalibrate, and so that a later target costs nothing.
+    """
+    weights = {n: _RIVAL_WEIGHT if n == "rival" else 1 for n in layouts_for(target, num_classes)}
+    if not weights and num_classes == 2:
+        return {"true": _SHARE_UNASKED}
+    return {name: _SHARE_ASKED * w / sum(weights.values()) for name, w in weights.items()}
+
+
+def num_rows(layout: str, num_classes: int) -> int:
+    """Returns how many histograms a layout has for each subgroup."""
+    rows = {"true": max(num_classes, 3), "answer": 2 * num_classes, "pooled": 2}
+    return rows.get(layout, num_classes)
+
+
+def leads_of(logits: np.ndarray) -> np.ndarray:
+    """Returns every class's lead, [rows, classes], in float32 as the export computes it."""
+    second, first = np.sort(logits, axis=1)[:, -2:, None].transpose(1, 0, 2)
+    with np.errstate(over="ignore"):
+        return logits - np.where(logits == first, second, first)
+
+
+@functools.cache
+def covariance() -> np.ndarray:
+    """Of the noise on one row's running totals, for a noise multiplier of 1."""
+    return prefix_sum_covariance(STEPS + 1)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class LeadCounts:
+    """One layout's noisy counts, for one subgroup or for all.
+
+    Attributes:
+        totals: [rows, STEPS + 1]: the units below each of `EDGES`, and then all of the row's.
+        noise: Scales `covariance` by its square. The rows' noises are independent.
+    """
+
+    totals: np.ndarray
+    noise: float
+
+    def value(self, terms: Sequence[Term]) -> Any:
+        """Returns a weighted sum of running totals."""
+        return sum(weight * self.totals[row, index] for weight, row, index in terms)
+
+    def stddev(self, terms: Sequence[Term]) -> Any:
+        """Returns the exact standard deviation of the Gaussian noise on that sum."""
+        variance = sum(
+            weight * other_weight * covariance()[index, other_index]
+            for weight, row, index in terms
+            for other_weight, other_row, other_index in terms
+            if row == other_row
+        )
+        return self.noise * np.sqrt(np.maximum(variance, 0))
+
+
+def merged(parts: Sequence[LeadCounts]) -> LeadCounts:
+    """Returns the counts of all subgroups together."""
+    totals = np.sum([part.totals for part in parts], axis=0)
+    return LeadCounts(totals, float(np.linalg.norm([part.noise for part in parts])))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class LeadRelease:
+    """All that was released about leads.
+
+    Attributes:
+        layouts: The counts of each subgroup; of one, without subgroups.
+        certify_by: As the user wrote it. `column` and `subgroups` say what it stood for.
+    """
+
+    classes: Sequence[str]
+    layouts: Mapping[str, Sequence[LeadCounts]]
+    certify_by: str | None = None
+    column: str | None = None
+    subgroups: Sequence[str] = ()
+
+    def covers(self, target: Target) -> bool:
+        """Whether the target's rule can be chosen from these counts."""
+        has_layouts = set(layouts_for(target, len(self.classes))) <= self.layouts.keys()
+        return has_layouts and (target.certify_by or self.certify_by) == self.certify_by
+
+    def to_json(self) -> dict[str, Any]:
+        layouts = {
+            name: [{"totals": part.totals.tolist(), "noise": part.noise} for part in parts]
+            for name, parts in self.layouts.items()
+        }
+        return {**vars(self), "layouts": layouts}
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> "LeadRelease":
+        layouts = {
+            name: [LeadCounts(np.array(part["totals"]), part["noise"]) for part in parts]
+            for name, parts in stored["layouts"].items()
+        }
+        return cls(**{**stored, "layouts": layouts})
+
+
+def release_leads(
+    logits: np.ndarray,
+    labels: np.ndarray,
+    subgroups: np.ndarray,
+    num_subgroups: int,
+    budget: GaussianBudget,
+    layout_shares: Mapping[str, float],
+) -> dict[str, list[LeadCounts]]:
+    """Releases the layouts, from one row for each unit. A broken input is in none.
+
+    Args:
+        logits: [rows, classes].
+        labels: Class indices, or −1 for a label outside the classes.
+        subgroups: Each row's index below `num_subgroups`.
+    """
+    is_valid = np.isfinite(logits).all(axis=1)
+    leads, labels, subgroups = leads_of(logits[is_valid]), labels[is_valid], subgroups[is_valid]
+    released = {}
+    for layout, share in layout_shares.items():
+        rows, values = _placed(layout, leads, labels)
+        exact = np.zeros((num_subgroups, num_rows(layout, leads.shape[1]), STEPS + 1))
+        is_in = rows < exact.shape[1]
+        np.add.at(exact, (subgroups[is_in], rows[is_in], np.searchsorted(EDGES, values[is_in])), 1)
+        totals, _ = noisy_prefix_sums(exact.reshape(-1, STEPS + 1), budget, share)
+        noise = budget.stddev(share)
+        released[layout] = [LeadCounts(part, noise) for part in totals.reshape(exact.shape)]
+    return released
+
+
+def _placed(layout: str, leads: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns each unit's row and value in a layout."""
+    units, count = np.arange(len(leads)), leads.shape[1]
+    if layout == "true":
+        return np.where(labels < 0, count, labels), leads[units, labels]
+    rival, top = np.argsort(leads, axis=1)[:, -2:].T
+    if layout == "rival":
+        return rival, leads[units, rival]
+    is_right = (top == labels).astype(np.int64)
+    if layout == "answer":
+        return 2 * top + is_right, -leads[units, top]
+    return is_right, -leads[units, top]
