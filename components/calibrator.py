@@ -104,14 +104,9 @@ class Calibrator(Component):
         classes = scores.schema.classes
         if not (shares := lead_counts.shares(self.target, len(classes))):
             return None
-        (labels, results), names = scores.read(), found[0].names if found else []
-        layouts = lead_counts.release_leads(
-            scores.logits(next(iter(results))),
-            labels,
-            found[1] if found else np.zeros_like(labels),
-            len(names) or 1,
-            budget,
-            shares,
-        )
-        text, column = (self.target.certify_by, found[0].column) if found else (None, None)
-        return lead_counts.LeadRelease(classes, layouts, text, column, names).to_json()
+        labels, results = scores.read()
+        subgroups, indices = found or (None, np.zeros_like(labels))
+        logits, count = scores.logits(next(iter(results))), len(subgroups.names) if subgroups else 1
+        layouts = lead_counts.release_leads(logits, labels, indices, count, budget, shares)
+        release = lead_counts.LeadRelease(classes, layouts, self.target.certify_by, subgroups)
+        return release.to_json()

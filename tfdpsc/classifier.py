@@ -29,7 +29,7 @@ from tfdpsc.models.input_spec import input_spec
 from tfdpsc.privacy.reporting.report import Privacy
 from tfdpsc.selection.decision import Decision
 from tfdpsc.selection.rules import rule_of
-from tfdpsc.selection.settings import Target
+from tfdpsc.selection.settings import Target, class_entries
 from tfdpsc.serving.predictions import Predictions, answer_all
 
 Location = str | os.PathLike[str]
@@ -80,11 +80,15 @@ class Classifier:
         method: str | None = None,
         groups: Any = None,
         public: bool = False,
+        target_class_risk: float | Mapping[Any, float] | None = None,
+        target_precision: float | Mapping[Any, float] | None = None,
+        certify_by: str | None = None,
     ) -> "Classifier":
-        """Chooses the threshold, stores it with the run, and returns this classifier.
+        """Chooses the decision rule, stores it with the run, and returns this classifier.
 
         Held-out data is read once, privately, within the model's ε. A later call with the same
-        data, or with none, reuses that release and costs nothing.
+        data, or with none, reuses that release and costs nothing, if the release covers its
+        target. With two classes it covers all but another `certify_by`. A further one is announced.
 
         Args:
             x: Inputs that training has not seen. By default, the last calibration data or the
@@ -92,19 +96,25 @@ class Classifier:
             y: Their labels or, for a DataFrame, the label column's name.
             target_coverage: The share of inputs to answer, 0.8 by default.
             target_risk: In its place, the error rate on accepted inputs to certify.
-            confidence: The least chance that the certificate holds.
+            confidence: The least chance that all the certificates hold together.
             method: Another method that needs no further training.
             groups: Each row's person, if training had them.
             public: Whether `x` needs no protection. A part of the training data always keeps it.
+            target_class_risk: For each true class, the share of its inputs that may get a wrong
+                answer, as in `{"yes": 0.2, "no": 0.1}`. One number stands for every class.
+            target_precision: In the same form, the share of each answer that must be right.
+            certify_by: A column in each of whose subgroups the certificates must hold: `"sex"`,
+                `"sex:F,M"` for these values, or `"age@40,60"` for these cuts.
 
         Raises:
-            UnmetError: The risk cannot be certified. The classifier stays as it was.
+            UnmetError: The target cannot be certified. The classifier stays as it was.
         """
         old = self._settings
+        by_class = class_entries(target_class_risk), class_entries(target_precision)
         splits = {*old.public.public} - {"calibration"} | ({"calibration"} if public else set())
         settings = dataclasses.replace(
             old,
-            target=Target(target_coverage, target_risk, confidence),
+            target=Target(target_coverage, target_risk, confidence, *by_class, certify_by),
             method=dataclasses.replace(old.method, method=method or old.method.method),
             public=dataclasses.replace(old.public, public=tuple(splits)),
         )

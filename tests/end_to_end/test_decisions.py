@@ -1,10 +1,65 @@
 """Decision rules, from the flags to the served model."""
 
-import numpy as np
+import shutil
 
-from tests.support import read, tfdpsc
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import special
+
+from tests.support import executions, read, spends, tfdpsc
+from tfdpsc import InputError, fit, load
 from tfdpsc.components.pipelines import outputs
+from tfdpsc.data.columns import Column
+from tfdpsc.data.records import Records
+from tfdpsc.data.schema import Schema
+from tfdpsc.privacy.histograms import prefix_sum_stddev
+from tfdpsc.privacy.reporting import consistency
+from tfdpsc.selection.calibration.lead_counts import STEPS
+from tfdpsc.selection.subgroups import Subgroups
 from tfdpsc.serving.predictions import PushedModel
+
+RISKS = "ill:yes:0.3,well:0.1"
+FLAGS = {"steps": 30, "num_checkpoints": 2, "epsilon": 3, "calibration_fraction": 0.4}
+
+
+def patients(rows=6000, seed=0):
+    """A rare outcome whose name holds a colon."""
+    generator = np.random.default_rng(seed)
+    marker = generator.normal(size=rows)
+    is_ill = generator.random(rows) < special.expit(2.2 * marker - 3)
+    return pd.DataFrame(
+        {
+            "marker": marker.round(2),
+            "sex": generator.choice(["F", "M"], rows),
+            "site": generator.choice(["north", "south", "tiny"], rows, p=[0.5, 0.49, 0.01]),
+            "outcome": np.where(is_ill, "ill:yes", "well"),
+        }
+    )
+
+
+@pytest.fixture(scope="module")
+def table(tmp_path_factory):
+    path = tmp_path_factory.mktemp("patients") / "patients.csv"
+    patients().to_csv(path, index=False)
+    return {"data": path, "label": "outcome", "drop_columns": "site", **FLAGS}
+
+
+@pytest.fixture(scope="module")
+def default_run(table):
+    out = table["data"].parent / "out"
+    assert tfdpsc("evaluate", **table, output_dir=out) == 0
+    return out
+
+
+@pytest.fixture
+def out(default_run, tmp_path):
+    return shutil.copytree(default_run, tmp_path / "out")
+
+
+def certificates(out):
+    found = read(out / "privacy.json")["selection"]["certificates"]
+    return [(c["kind"], c["class"], c["subgroup"] and c["subgroup"]["value"]) for c in found]
 
 
 def served_as_reported(out):
@@ -18,9 +73,112 @@ def served_as_reported(out):
     return found
 
 
-def test_the_report_sees_what_is_served(quick):
-    assert tfdpsc("run", **quick, target_risk=0.45) == 0
-    assert served_as_reported(quick["output_dir"]).accepted.any()
-    assert read(quick["output_dir"] / "privacy.json")["selection"]["certificates"] == [
-        {"kind": "risk", "class": None, "subgroup": None, "bound": 0.45}
-    ]
+def test_a_default_run_moves_to_class_risks_for_free(out):
+    before = read(out / "ledger.json")["entries"]
+    shutil.rmtree(out / "pipeline/ExampleGen/examples/1/Split-calibration")
+    assert tfdpsc("export", output_dir=out, target_class_risk=RISKS) == 0
+    assert read(out / "ledger.json")["entries"] == before
+    found = served_as_reported(out)
+    assert np.mean(found.prediction[found.labels == 0] == 0) > 0.4
+    assert certificates(out) == [("class_risk", "ill:yes", None), ("class_risk", "well", None)]
+    assert tfdpsc("verify", model_dir=out / "serving/1") == 0
+    text = " ".join((out / "serving/1/assets.extra/privacy.txt").read_text().split())
+    assert text.startswith("PRIVACY REPORT In plain words:")
+    assert 'true class is "ill:yes", the model gives a wrong answer at most 30%' in text
+
+    stored = read(out / "privacy.json")
+    for change in ({"rule": "threshold"}, {"certificates": []}, {"target_risk": 0.01}):
+        forged = {**stored, "selection": stored["selection"] | change}
+        assert list(consistency.contradictions(forged))
+
+
+def test_the_whole_release_is_one_mechanism_with_the_charged_noise(default_run):
+    release = outputs.latest(default_run)[0].release
+    noise = read(default_run / "privacy.json")["spends"][-1]["event"]["noise_multiplier"]
+    (leads,) = release.leads.layouts["true"]
+    unit = prefix_sum_stddev(1024, 1.0)[-1]
+    noises = [leads.noise, *(counts.stddev[-1] / unit for counts in release.counts.values())]
+    assert sum(one**-2 for one in noises) == pytest.approx(noise**-2)
+    # No label is outside the classes, so that row is noise alone.
+    assert np.diff(leads.totals[2]).std() > leads.noise * prefix_sum_stddev(STEPS + 1, 1.0)[0]
+
+
+@pytest.mark.parametrize(
+    ("flags", "status", "words"),
+    [
+        ({"target_class_risk": "sick:0.2"}, 2, "none of the model's classes"),
+        ({"target_class_risk": "0.02"}, 3, "0.02 for 'ill:yes' needs about"),
+        ({"target_risk": 0.1, "certify_by": "site:north,tiny"}, 3, '"tiny" of site needs about'),
+        ({"target_risk": 0.1, "certify_by": "site"}, 2, "List them"),
+        ({"target_risk": 0.1, "certify_by": "ward:a"}, 2, "no column 'ward'"),
+    ],
+)
+def test_refused_before_any_spend(table, tmp_path, capsys, flags, status, words):
+    assert tfdpsc("run", **table, **flags, output_dir=tmp_path) == status
+    assert words in capsys.readouterr().err
+    assert spends(tmp_path) == []
+
+
+@pytest.mark.slow
+def test_subgroups_are_one_more_declared_spend(out, caplog, capsys):
+    flags = {"output_dir": out, "target_risk": 0.15, "certify_by": "site:north"}
+    assert tfdpsc("export", **flags) == 0
+    assert "This takes the total" in caplog.text + capsys.readouterr().err
+    assert certificates(out) == [("risk", None, "north"), ("risk", None, "other")]
+    privacy = read(out / "privacy.json")["privacy"]
+    assert privacy["epsilon"] <= 3 < privacy["ledger_epsilon"]
+    assert tfdpsc("verify", model_dir=out) == 0
+    served_as_reported(out)
+    assert tfdpsc("evaluate", output_dir=out, target_precision="well:0.85") == 0
+    assert tfdpsc("evaluate", output_dir=out, target_coverage=0.5, certify_by="none") == 0
+    assert tfdpsc("evaluate", **flags) == 0
+    assert spends(out).count("calibration") == executions(out, "Calibrator") == 2
+
+
+@pytest.mark.slow
+def test_many_classes(quick):
+    out = quick["output_dir"]
+    assert tfdpsc("run", **quick, calibration_fraction=0.4, target_class_risk=0.25) == 0
+    found = served_as_reported(out)
+    assert found.accepted.mean() > 0.7 and len(certificates(out)) == 3
+    assert tfdpsc("evaluate", output_dir=out, target_coverage=0.5) == 0
+    assert spends(out).count("calibration") == 1
+    assert tfdpsc("export", output_dir=out, target_precision=0.7) == 0
+    served_as_reported(out)
+    assert spends(out).count("calibration") == 2
+
+
+@pytest.mark.slow
+def test_from_python(tmp_path):
+    train = patients(4000).drop(columns="site")
+    options = {**FLAGS, "calibration_fraction": 0, "class_weights": {"ill:yes": 8}}
+    classifier = fit(None, train, "outcome", output_dir=tmp_path, **options)
+    risks = {"ill:yes": 0.3, "well": 0.1}
+    classifier.calibrate(patients(seed=1), "outcome", target_class_risk=risks, certify_by="sex")
+    assert len(certificates(tmp_path)) == 4
+    new = patients(seed=2)
+    answers, is_ill = load(tmp_path).predict(new), new["outcome"] == "ill:yes"
+    assert np.mean(answers.label[is_ill] == "well") < 0.3 < np.mean(answers.label[is_ill] != "")
+    assert np.array_equal(answers.accepted, answers.score <= classifier.threshold)
+    # The class weight inflates the model's own probabilities.
+    assert read(tmp_path / "privacy.json")["selection"]["recalibration"]
+    assert answers.probabilities[:, 0].mean() == pytest.approx(is_ill.mean(), rel=0.15)
+    classifier.calibrate(target_precision=0.5, target_risk=0.2)
+    assert spends(tmp_path).count("calibration") == 1
+
+
+def test_subgroups_by_categories_values_and_cuts():
+    sex = Column("a:b", "a_b", "category", categories=("F", "other"))
+    schema = Schema("table", ("x", "y"), columns=(sex, Column("n", "n", "number", (0, 1))))
+    records = Records({"a:b": ["f", "M", "", "other"], "n": ["39.9", "40", "", "60"]})
+    for text, names in {
+        "a:b": ["F", "other", "other", "other"],
+        "a:b:m, F": ["F", "m", "other", "other"],
+        "n@40,60": ["under 40", "40 to under 60", "other", "60 or more"],
+    }.items():
+        found = Subgroups.parse(text, schema)
+        assert [found.names[index] for index in found.indices(records, schema)] == names
+        assert found.rows_of(names[0], records, schema).tolist() == [True, False, False, False]
+    for text in ("n", "n@60,40", "n@old", "n:"):
+        with pytest.raises(InputError):
+            Subgroups.parse(text, schema)

@@ -23,7 +23,6 @@ WORLDS = {
     "just over everywhere": (SMOOTH, np.full(2000, RISK * 1.01)),
     "not monotone": (SMOOTH, np.where((RANK > 0.4) & (RANK < 0.5), 0.24, 0.008) + 0.2 * RANK**9),
 }
-MARKS = dict.fromkeys(("smooth", "saturated"), pytest.mark.slow)
 
 
 def tallies(world, noise, seed, names=("a",), rows=ROWS):
@@ -49,21 +48,23 @@ def outcomes(world, noise, names=("a",), draws=DRAWS):
     return np.array(results).T
 
 
+@pytest.mark.parametrize("draws", [10, pytest.param(DRAWS, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     ("name", "noise", "names"),
     [
-        *(pytest.param(name, 1.5, ("a",), marks=MARKS.get(name, ())) for name in WORLDS),
+        *((name, 1.5, ("a",)) for name in WORLDS),
         ("tied", 0.0, ("a",)),
         ("just over everywhere", 0.0, ("a", "b", "c")),
     ],
 )
-def test_true_risk_exceeds_the_target_no_more_often_than_allowed(name, noise, names):
-    risks, coverages = outcomes(WORLDS[name], noise, names)
+def test_true_risk_exceeds_the_target_no_more_often_than_allowed(name, noise, names, draws):
+    risks, coverages = outcomes(WORLDS[name], noise, names, draws)
     assert np.mean(risks > RISK) <= 1 - CONFIDENCE
     if name != "just over everywhere":
         assert np.median(coverages) > 0.35
 
 
+@pytest.mark.slow
 def test_the_simulation_catches_a_test_that_ignores_the_noise(monkeypatch):
     honest = risk_control.p_value
     monkeypatch.setattr(risk_control, "p_value", lambda w, n, r, _: honest(max(w, 0), n, r, 0))
@@ -94,6 +95,16 @@ def test_a_missed_target_names_a_risk_and_a_size_that_work():
     risk, rows = float(words[words.index("is") + 1]), int(words[words.index("needs") + 2])
     assert threshold.choose(drawn, ["a"], Target(target_risk=risk), 800).target_risk > 0.02
     assert 800 < rows < 50_000
+
+
+def test_the_best_risk_is_one_figure_whatever_was_asked():
+    drawn, bests = tallies((SMOOTH, 0.05 + 0.2 * RANK**6), 1.5, 0), set()
+    for risk in (0.001, 0.013, 0.047):
+        with pytest.raises(UnmetError) as raised:
+            threshold.choose(drawn, ["a"], Target(target_risk=risk), ROWS)
+        bests.add(float(str(raised.value).split("The best that can is ")[1].split(",")[0]))
+    (best,) = bests
+    assert threshold.choose(drawn, ["a"], Target(target_risk=best), ROWS).estimated_coverage > 0
 
 
 @pytest.mark.parametrize("coverage", [0.3, 0.8, 1.0])

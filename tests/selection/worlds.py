@@ -10,6 +10,7 @@ from tfdpsc.data.records import Records
 from tfdpsc.privacy.histograms import GaussianBudget
 from tfdpsc.privacy.randomness import Randomness
 from tfdpsc.selection.calibration import lead_counts
+from tfdpsc.selection.subgroups import Subgroups
 
 POINTS = 4000
 NORMAL = stats.norm.ppf((np.arange(POINTS) + 0.5) / POINTS)
@@ -55,7 +56,8 @@ class World:
             GaussianBudget(noise, 0.0, randomness),
             lead_counts.shares(target, len(self.classes)),
         )
-        return lead_counts.LeadRelease(self.classes, layouts, target.certify_by, "g", names)
+        division = Subgroups("g", names[:-1]) if names else None
+        return lead_counts.LeadRelease(self.classes, layouts, target.certify_by, division)
 
     def answers(self, decision):
         """The rules as the manual words them, with −1 for a rejection."""

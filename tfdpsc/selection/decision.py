@@ -22,6 +22,7 @@ class Decision:
         rule: `threshold`, `rule_in` or `rule_out`. `rules.py` has a class for each.
         class_thresholds: For the last two, each class's threshold on its lead.
         recalibration: The slope and the intercept of Platt scaling, where it is applied.
+        subgroups: The fields of the `Subgroups` that the certificates name.
     """
 
     method: str
@@ -37,6 +38,7 @@ class Decision:
     rule: str = "threshold"
     class_thresholds: list[float] | None = None
     recalibration: list[float] | None = None
+    subgroups: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
         if self.target_risk is not None and not self.certificates:

@@ -145,7 +145,8 @@ class Target:
         target_precision: For each class answered, the share of those answers that must be right,
             as in yes:0.4,no:0.95. A number alone stands for every class.
         certify_by: A column in each of whose subgroups the certificates must hold: sex, for the
-            model's categories; sex:F,M, for these values; or age@40,60, for these cuts.
+            model's categories; sex:F,M, for these values; or age@40,60, for these cuts. none
+            clears it.
     """
 
     target_coverage: float | None = None
@@ -167,10 +168,12 @@ class Target:
             raise InputError(f"confidence must be from 0.5 to 0.999999, but is {self.confidence}.")
         class_bounds("target_class_risk", self.target_class_risk)
         class_bounds("target_precision", self.target_precision)
+        if self.certify_by == "none":  # A folder remembers its flags.
+            object.__setattr__(self, "certify_by", None)
         if self.certify_by and not self.certifies:
             raise InputError(
                 "certify_by needs something to certify. Give --target_risk, --target_class_risk "
-                "or --target_precision, or clear it with --certify_by=."
+                "or --target_precision, or clear it with --certify_by=none."
             )
 
     @property

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -25,8 +26,8 @@ class Subgroups:
     """
 
     column: str
-    values: tuple[str, ...] = ()
-    cuts: tuple[float, ...] = ()
+    values: Sequence[str] = ()
+    cuts: Sequence[float] = ()
 
     @classmethod
     def parse(cls, text: str, schema: Schema) -> "Subgroups":
@@ -69,6 +70,10 @@ class Subgroups:
         cuts = [f"{cut:.12g}" for cut in self.cuts]
         middle = [f"{low} to under {high}" for low, high in itertools.pairwise(cuts)]
         return [f"under {cuts[0]}", *middle, f"{cuts[-1]} or more", OTHER]
+
+    def rows_of(self, name: str, records: Records, schema: Schema) -> np.ndarray:
+        """Marks the rows of the subgroup that a certificate names."""
+        return self.indices(records, schema) == self.names.index(name)
 
     def indices(self, records: Records, schema: Schema) -> np.ndarray:
         """Returns each row's subgroup, which depends on that row alone."""

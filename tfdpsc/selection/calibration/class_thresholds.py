@@ -61,6 +61,7 @@ def choose(release: LeadRelease, score: str, target: Target) -> Decision:
     else:
         choice = _ruling_in(certified, count, pooled)
     size = max(choice.coverage * choice.counts.value(claims.everybody(choice.counts)), 1.0)
+    division = release.subgroups if target.certify_by else None
     return Decision(
         method=method_of(score),
         score=score,
@@ -78,6 +79,7 @@ def choose(release: LeadRelease, score: str, target: Target) -> Decision:
         ],
         rule=choice.rule,
         class_thresholds=choice.thresholds.tolist(),
+        subgroups=dataclasses.asdict(division) if division else None,
     )
 
 
@@ -91,15 +93,15 @@ class _Tester:
     def __init__(self, release: LeadRelease, layout: str, target: Target, beta: float) -> None:
         self._release, self._beta, self._confidence = release, beta, target.confidence
         self.subgroups: Sequence[dict[str, str] | None] = [None]
-        if target.certify_by:
+        if target.certify_by and (division := release.subgroups):
             other = release.layouts[layout][-1]
             is_seen = other.value(claims.everybody(other)) > claims.least_seen(other)
-            names = release.subgroups if is_seen else release.subgroups[:-1]
-            self.subgroups = [{"column": str(release.column), "value": name} for name in names]
+            names = division.names if is_seen else division.names[:-1]
+            self.subgroups = [{"column": division.column, "value": name} for name in names]
 
     def certified(self, claim: Claim) -> np.ndarray:
         parts, betas = self._parts(claim)
-        named = max(len(self._release.subgroups) - 1, 1)
+        named = max(len(self._release.layouts[claim.layout]) - 1, 1)
         found = claim.certified(parts[:named], betas[0])
         return found & claim.certified(parts[named:], betas[-1]) if parts[named:] else found
 

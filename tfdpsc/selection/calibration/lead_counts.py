@@ -20,6 +20,7 @@ import numpy as np
 
 from tfdpsc.privacy.histograms import GaussianBudget, noisy_prefix_sums, prefix_sum_covariance
 from tfdpsc.selection.settings import Target
+from tfdpsc.selection.subgroups import Subgroups
 
 STEPS = 510
 _POSITIVE = 2 * np.sinh(np.linspace(-1, 1, STEPS)[STEPS // 2 :] * np.arcsinh(15))
@@ -116,14 +117,13 @@ class LeadRelease:
 
     Attributes:
         layouts: The counts of each subgroup; of one, without subgroups.
-        certify_by: As the user wrote it. `column` and `subgroups` say what it stood for.
+        certify_by: As the user wrote it. `subgroups` says what it stood for.
     """
 
     classes: Sequence[str]
     layouts: Mapping[str, Sequence[LeadCounts]]
     certify_by: str | None = None
-    column: str | None = None
-    subgroups: Sequence[str] = ()
+    subgroups: Subgroups | None = None
 
     def covers(self, target: Target) -> bool:
         """Whether the target's rule can be chosen from these counts."""
@@ -135,7 +135,8 @@ class LeadRelease:
             name: [{"totals": part.totals.tolist(), "noise": part.noise} for part in parts]
             for name, parts in self.layouts.items()
         }
-        return {**vars(self), "layouts": layouts}
+        subgroups = self.subgroups and dataclasses.asdict(self.subgroups)
+        return {**vars(self), "layouts": layouts, "subgroups": subgroups}
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "LeadRelease":
@@ -143,7 +144,8 @@ class LeadRelease:
             name: [LeadCounts(np.array(part["totals"]), part["noise"]) for part in parts]
             for name, parts in stored["layouts"].items()
         }
-        return cls(**{**stored, "layouts": layouts})
+        subgroups = stored["subgroups"] and Subgroups(**stored["subgroups"])
+        return cls(stored["classes"], layouts, stored["certify_by"], subgroups)
 
 
 def release_leads(
