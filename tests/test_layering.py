@@ -95,6 +95,7 @@ SUPPORT = {
     "training/checkpoints training/precision training/replicas components/orchestration/ "
     "components/artifacts/ components/method_gen components/pipelines/run_state",
     "public values only": "privacy/settings privacy/planning/ training/settings selection/settings "
+    "selection/candidates "
     "pate/settings data/fractions data/schema data/columns components/budget_splitter",
     "reads or encodes one record at a time": "data/source data/records data/cell data/memmap "
     "data/spelling models/input_spec models/layers/",

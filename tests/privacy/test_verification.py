@@ -173,7 +173,7 @@ def test_a_split_without_protection_is_named_beside_the_claim(shipped, capsys, v
     assert tfdpsc("verify", model_dir=folder) == 0
     words = "does NOT cover the records of the calibration split"
     assert words in capsys.readouterr().out.split("VERIFIED")[1]
-    guarantee = (folder / report.TEXT_PATH).read_text("utf-8").split("\n\n")[1]
+    guarantee = (folder / report.TEXT_PATH).read_text("utf-8").split("\n\n")[version]
     assert (words in guarantee) == (version == 2)
 
 

@@ -6,15 +6,16 @@ A rule is one step for each class. At step j, a class is answered where its lead
 """
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from scipy import special
 
 from tfdpsc.data.schema import class_indices
 from tfdpsc.errors import InputError
 from tfdpsc.selection.calibration import rate_tests
-from tfdpsc.selection.calibration.lead_counts import STEPS, TOTAL, LeadCounts, Term
+from tfdpsc.selection.calibration.lead_counts import EDGES, STEPS, TOTAL, LeadCounts, Term
 from tfdpsc.selection.calibration.rate_tests import Rate
 from tfdpsc.selection.settings import Target, class_bounds
 
@@ -22,6 +23,9 @@ HALF = STEPS // 2  # Steps below this answer a class only where it is the likeli
 _OTHER_BETA_SHARE = 0.2
 _OTHER_FLOOR = 4  # Standard deviations.
 _PAIR_STRIDE = 5
+# A calibrated model passes most clearly near the lead whose own chance of error is the bound. So
+# most of β goes to these distances from it, and the rest evenly to all steps.
+_STARTS = {1.2: 0.15, 0.3: 0.45, -0.5: 0.1}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -33,7 +37,6 @@ class Claim:
         index: Its class, if it has one.
         bound: As the user gave it.
         rate: The error rate of each rule, in the rows of `layout`.
-        procedure: Corrects for the search among the rules.
         pairs: For a risk with two classes, the two steps of each rule. Other rules are one step.
     """
 
@@ -42,7 +45,6 @@ class Claim:
     bound: float
     layout: str
     rate: Rate
-    procedure: Callable[[np.ndarray, float], np.ndarray]
     pairs: tuple[np.ndarray, np.ndarray] | None = None
 
     @property
@@ -54,14 +56,25 @@ class Claim:
 
         A rule fails as soon as it fails in one, so the largest p-value needs no correction.
         """
-        p_values = [self.rate.p_values(part, self.error_bound) for part in parts]
-        return self.procedure(np.max(p_values, axis=0), beta)
+        p_values = np.max([self.rate.p_values(part, self.error_bound) for part in parts], axis=0)
+        if self.kind == "class_risk":
+            return rate_tests.in_sequence(p_values, beta)
+        return rate_tests.with_fallback(p_values, beta * self._weights(len(p_values)))
+
+    def _weights(self, count: int) -> np.ndarray:
+        """Divides 1 among the rules. It reads the bound alone, and nothing of the release."""
+        if count > STEPS:  # Pairs of steps, on a grid.
+            return np.full(count, 1 / count)
+        weights = np.full(count, (1 - sum(_STARTS.values())) / count)
+        for distance, weight in _STARTS.items():
+            step = np.searchsorted(EDGES, special.logit(self.error_bound) - distance)
+            weights[min(int(step), count - 1)] += weight
+        return weights
 
     def units_needed(self, noise: float, beta: float) -> int:
         """Returns how many records of its class and subgroup a model without errors needs."""
         stddev = LeadCounts(np.empty(0), noise).stddev(self.rate.excess(self.error_bound))
-        # A search rarely passes enough rules in a row to gather more of β than this.
-        level = beta if self.procedure is rate_tests.in_sequence else beta / 10
+        level = beta if self.kind == "class_risk" else beta * self._weights(len(stddev)).max()
         return rate_tests.units_needed(self.error_bound, level, float(np.median(stddev)))
 
     def described(self, classes: Sequence[str]) -> str:
@@ -79,24 +92,23 @@ def claims_of(target: Target, classes: Sequence[str]) -> list[Claim]:
     claims = []
     for k, bound in _by_index("target_class_risk", target.target_class_risk, classes).items():
         rate = Rate([(1, k, steps)], _above(k, steps))
-        claims.append(Claim("class_risk", k, bound, "true", rate, rate_tests.in_sequence))
+        claims.append(Claim("class_risk", k, bound, "true", rate))
     for k, bound in _by_index("target_precision", target.target_precision, classes).items():
         layout, rate = "answer", top_answers(k, steps[:HALF])
         if is_binary:
             layout, rate = "true", binary_answers(k, steps)
-        claims.append(Claim("precision", k, bound, layout, rate, rate_tests.with_fallback))
+        claims.append(Claim("precision", k, bound, layout, rate))
     if (risk := target.target_risk) is None:
         return claims
     if not is_binary:
         rate = top_answers(0, steps[:HALF])
-        return [*claims, Claim("risk", None, risk, "pooled", rate, rate_tests.with_fallback)]
+        return [*claims, Claim("risk", None, risk, "pooled", rate)]
     pairs = (steps[: HALF + 1], np.minimum(steps[: HALF + 1], HALF - 1))
-    procedure = rate_tests.with_fallback
     if claims:  # They need a threshold for each class, so all pairs on a coarser grid are tried.
-        first, second = np.meshgrid(steps[::_PAIR_STRIDE], steps[::-_PAIR_STRIDE])
+        first, second = np.meshgrid(steps[::_PAIR_STRIDE], steps[_PAIR_STRIDE - 1 :: _PAIR_STRIDE])
         is_disjoint = first + second < STEPS
-        pairs, procedure = (first[is_disjoint], second[is_disjoint]), rate_tests.each_alone
-    return [*claims, Claim("risk", None, risk, "true", binary_rule(*pairs), procedure, pairs)]
+        pairs = (first[is_disjoint], second[is_disjoint])
+    return [*claims, Claim("risk", None, risk, "true", binary_rule(*pairs), pairs)]
 
 
 def top_answers(k: int, steps: Any) -> Rate:

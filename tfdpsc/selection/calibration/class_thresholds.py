@@ -119,6 +119,8 @@ class _Tester:
         for bound in bounds[::-1] if claim.kind == "precision" else bounds:
             if self.certified(dataclasses.replace(claim, bound=float(bound))).any():
                 message += f"The best that can is {bound:g}. "
+                if (bound > claim.bound) == (claim.kind == "precision"):
+                    message += "It is stricter, and passes because the noise happens to favour it. "
                 break
         size = max(float(np.max(part.value(claim.rate.units))), 0)
         if claim.layout == "true" and claim.index is not None:

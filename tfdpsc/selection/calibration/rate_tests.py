@@ -74,19 +74,17 @@ def in_sequence(p_values: np.ndarray, beta: float) -> np.ndarray:
     return np.logical_and.accumulate(p_values <= beta)
 
 
-def with_fallback(p_values: np.ndarray, beta: float) -> np.ndarray:
-    """Gives each rule an equal share of β. One that passes hands its level on (Wiens, 2003)."""
+def with_fallback(p_values: np.ndarray, levels: np.ndarray) -> np.ndarray:
+    """Tests each rule at its own level. One that passes hands its level on (Wiens, 2003).
+
+    The chance of any false certificate is at most the sum of the levels, whatever the true rates.
+    """
     passed, level = np.zeros(len(p_values), bool), 0.0
-    for index, p_value in enumerate(p_values.tolist()):
-        level += beta / len(p_values)
+    for index, (p_value, own) in enumerate(zip(p_values.tolist(), levels.tolist(), strict=True)):
+        level += own
         passed[index] = p_value <= level
         level *= p_value <= level
     return passed
-
-
-def each_alone(p_values: np.ndarray, beta: float) -> np.ndarray:
-    """Bonferroni's correction, for rules that have no order."""
-    return p_values <= beta / len(p_values)
 
 
 def units_needed(bound: float, beta: float, stddev: float) -> int:
