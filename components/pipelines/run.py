@@ -15,6 +15,7 @@ from tfdpsc.components.orchestration.runner import Runner
 from tfdpsc.components.orchestration.settings import Settings
 from tfdpsc.components.pipelines import (
     calibration,
+    first_release,
     outputs,
     own_files,
     preflight,
@@ -84,6 +85,8 @@ class Request:
                 state = self.wire(runner, runner.get(examples), self.model, settings)
                 if _is_paid_for(runner, state):
                     return state, data is self.data
+        if isinstance(self.data, GivenData):
+            first_release.refuse_frame_read_anew(runner, self.data, self.settings)
         return self.wire(runner, self.data, self.model, ways[0][1]), True
 
 

@@ -1,0 +1,30 @@
+"""The first release read "13/03/55" as 2055, so such a frame now has another cache key."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import tfdpsc
+from tests.support import read
+from tfdpsc.components.pipelines import standard
+
+X = np.linspace(-1, 1, 600).round(3)
+
+
+def fit(folder, year, x=X):
+    frame = pd.DataFrame({"x": x, "born": f"{year}-03-13", "y": np.where(x > 0, "a", "b")})
+    schema = {"columns": {"x": {"type": "number", "range": [-1, 1]}}}
+    tfdpsc.fit(None, frame, "y", schema=schema, epsilon=8, steps=2, output_dir=folder)
+    return len(read(folder / "ledger.json")["entries"])
+
+
+@pytest.mark.slow
+def test_a_rerun_does_not_pay_again_but_other_data_trains(tmp_path, monkeypatch):
+    with monkeypatch.context() as first_release:
+        first_release.setattr(standard.example_gen, "__defaults__", (1,))
+        paid = fit(tmp_path, 2055)
+    assert fit(tmp_path, 2055) == paid
+    with pytest.raises(tfdpsc.InputError, match=r"tfdpsc\.load"):
+        fit(tmp_path, 1955)
+    assert len(read(tmp_path / "ledger.json")["entries"]) == paid
+    assert fit(tmp_path, 1955, X / 2) == 2 * paid
