@@ -1,6 +1,7 @@
 """Imports go one way, and the code that a wrong ε could come from is a closed list."""
 
 import ast
+import re
 from pathlib import Path
 
 import pytest
@@ -152,3 +153,15 @@ def test_only_trusted_code_touches_noise_or_charges():
 
 def test_the_core_stays_small():
     assert sum(len((PACKAGE / f"{name}.py").read_text().splitlines()) for name in CORE) <= 3200
+
+
+def test_the_manual_names_every_trusted_file():
+    page = (PACKAGE.parent / "docs/privacy.md").read_text().split("## The code to read")[1]
+    rows = [re.findall(r"`([^`]+)`", line) for line in page.splitlines() if line.startswith("|")]
+    listed = {
+        folder + name
+        for row in rows
+        for folder in [cell for cell in row if cell.endswith("/")] or [""]
+        for name in row
+    }
+    assert listed & SOURCES.keys() == TRUSTED
