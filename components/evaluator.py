@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tfdpsc.components import measurement
+from tfdpsc.components import measurement, release_warnings
 from tfdpsc.components.artifacts.examples import Examples
 from tfdpsc.components.artifacts.selection import (
     CalibrationRelease,
@@ -19,12 +19,10 @@ from tfdpsc.components.artifacts.training import Model, ReleasedSchema
 from tfdpsc.components.method_gen import shared_selector
 from tfdpsc.components.orchestration.component import Component, Input, Job, Properties
 from tfdpsc.data import splits
-from tfdpsc.evaluation import effects, metrics, performance, usefulness
-from tfdpsc.evaluation.outcomes import Outcomes, Share
+from tfdpsc.evaluation import effects, metrics, performance
+from tfdpsc.evaluation.outcomes import Outcomes
 from tfdpsc.selection import candidates
 from tfdpsc.selection.settings import Limits
-
-_BY_RELEASE = "By the noisy calibration counts"
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -66,7 +64,8 @@ class Evaluator(Component):
             accuracy = max(0.0, decision.estimated_accuracy - decision.accuracy_stddev)
             where = "by the calibration release, with its noise allowed for"
             problems = self._misses(accuracy, decision.estimated_coverage, where)
-            noisy = self._warnings_of_release(job)
+            classes = job.get(self.schema).schema.classes
+            noisy = release_warnings.warnings_of(job.get(self.release), decision, classes)
             problems += noisy if self.limits.strict else []
             if not test["count"] or (self.limits.strict and not found["warnings"]):
                 found["warnings"] = noisy
@@ -116,18 +115,6 @@ class Evaluator(Component):
             return network.head(features)[:, : network.num_classes]
 
         return effects.column_effects(schema, logits_of)
-
-    def _warnings_of_release(self, job: Job) -> list[str]:
-        """Reads nothing but the noisy release, so these may stop a push."""
-        decision, classes = job.get(self.decision).decision, job.get(self.schema).schema.classes
-        assert decision is not None
-        coverage = Share(decision.estimated_coverage, job.get(self.release)["nominal_rows"])
-        answers = coverage.trials * decision.estimated_coverage
-        stddev = float(np.hypot(decision.accuracy_stddev, 0.5 / np.sqrt(max(answers, 1))))
-        return [
-            *usefulness.of_accuracy(decision.estimated_accuracy, stddev, len(classes), _BY_RELEASE),
-            *usefulness.of_coverage(coverage, decision.target_coverage, _BY_RELEASE),
-        ]
 
     def _misses(self, accuracy: float, coverage: float, where: str) -> list[str]:
         checks = [

@@ -8,9 +8,11 @@ import numpy as np
 from tfdpsc.data import cells
 from tfdpsc.data.records import Records
 from tfdpsc.data.schema import Schema
+from tfdpsc.errors import InputError
 from tfdpsc.evaluation import certificates, performance, subgroups, usefulness
 from tfdpsc.evaluation.outcomes import Outcomes
 from tfdpsc.privacy.reporting.certificates import certificates_of, sentence
+from tfdpsc.selection.subgroups import OTHER, Subgroups
 
 # The chance, in one measurement, of contradicting true certificates. Drift gets as much again.
 FALSE_ALARM = 0.005
@@ -37,9 +39,16 @@ def measure(
         report_by: The columns that mark subgroups.
         where: Names the records, at the opening of a warning.
     """
-    promises = [{**own, "sentence": sentence(own, unit)} for own in certificates_of(selection)]
-    is_countable = unit == "record" or records.groups is not None
-    masks = [_rows_of(own["subgroup"], records) & is_countable for own in promises]
+    promises = [
+        {**own, "confidence": selection["confidence"], "sentence": sentence(own, unit)}
+        for own in certificates_of(selection)
+    ]
+    masks, untested = [np.zeros(len(records), bool)] * len(promises), []
+    if unit == "record" or records.groups is not None:
+        try:
+            masks = _certified_rows(promises, records, schema)
+        except InputError as error:
+            untested = [f"{where}, no certificate could be tested. {error}"]
     checks = certificates.check(promises, masks, outcomes, FALSE_ALARM)
     return {
         "test": {**performance.overall(outcomes), "certificates": checks},
@@ -51,6 +60,7 @@ def measure(
         "warnings": [
             *contradictions(checks, unit, where),
             *usefulness.of_outcomes(outcomes, selection["target_coverage"], where),
+            *untested,
         ],
     }
 
@@ -77,8 +87,22 @@ def divided(
     return {name: subgroups.divide(records.column(name), name in categories) for name in report_by}
 
 
-def _rows_of(subgroup: Mapping[str, str] | None, records: Records) -> np.ndarray:
-    if subgroup is None:
-        return np.ones(len(records), bool)
-    keys = cells.each(cells.key_of, records.column(subgroup["column"]))
-    return keys == cells.key_of(subgroup["value"])
+def _certified_rows(
+    promises: Sequence[Mapping[str, Any]], records: Records, schema: Schema
+) -> list[np.ndarray]:
+    """Returns, for each certificate, a mask of the records in its subgroup.
+
+    Raises:
+        InputError: The records lack the subgroups' column.
+    """
+    named = [own["subgroup"] for own in promises if own["subgroup"]]
+    if not named or not len(records):
+        return [np.ones(len(records), bool)] * len(promises)
+    # A report holds only the subgroups' names. Those of ranges open with their lower ends.
+    column, names = named[0]["column"], [*dict.fromkeys(own["value"] for own in named)]
+    names = [name for name in names if name != OTHER]
+    division = Subgroups(column, cuts=tuple(cells.number_of(n.split(" ")[0]) for n in names[1:]))
+    if division.names[:-1] != names:
+        division = Subgroups(column, tuple(names))
+    indices = division.indices(records, schema)
+    return [indices == division.names.index(own["subgroup"]["value"]) for own in promises]

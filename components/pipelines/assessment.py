@@ -63,6 +63,9 @@ def assess(folder: Path, version: int | None, data: Source, report_by: Sequence[
     if calibration := _calibration_split(folder, shipped):
         before = _outcomes(model, calibration).by_person()
         expected = drift.watched_shares(before, calibration, schema)
+    elif shipped["selection"].get("rule") == "rule_out":  # Its reported coverage is only rough.
+        expected = {}
+        notes.append("This version's calibration split is not at hand, so drift was not tested.")
     else:
         expected = {("rejected", None): _reported_rejections(shipped)}
         notes.append(

@@ -14,6 +14,7 @@ from tfdpsc.evaluation.table_cells import cell_text
 from tfdpsc.privacy.reporting.report import Privacy
 
 _MOST_CLASSES = 10  # With more, each class's figures are left to the report.
+_MOST_CERTIFICATES = 8
 _FILE_WIDTH = 100
 
 
@@ -78,11 +79,7 @@ def show_figures(figures: Mapping[str, Any], unit: str, subject: str) -> None:
             f"{test['majority_accuracy']:.1%}. AUROC {test['auroc']:.3f}. Brier score "
             f"{test['brier']:.4f}, against {test['constant_brier']:.4f} for a constant"
         )
-    for check in test["certificates"]:
-        print(check["sentence"])
-        if check["measured"] is not None:
-            verdict = ": CONTRADICTED" * check["contradicted"]
-            print(f"  Measured: {certificates.finding_of(check, unit)}{verdict}")
+    _show_certificates(test["certificates"], unit)
     shown = [
         tables.of_subgroups(column, own, test.get("positive_class"))
         for column, own in figures["subgroups"].items()
@@ -93,6 +90,18 @@ def show_figures(figures: Mapping[str, Any], unit: str, subject: str) -> None:
         print()
         show_table(table.header, table.rows)
     print(end="\n" * bool(shown))
+
+
+def _show_certificates(checks: Sequence[Mapping[str, Any]], unit: str) -> None:
+    if checks:
+        print(f"Certified with confidence {checks[0]['confidence']:g}:")
+    for check in checks[:_MOST_CERTIFICATES]:
+        print(f"  {check['sentence']}")
+        if check["measured"] is not None:
+            verdict = ": CONTRADICTED" * check["contradicted"]
+            print(f"    Measured: {certificates.finding_of(check, unit)}{verdict}")
+    if more := checks[_MOST_CERTIFICATES:]:
+        print(f"  And {len(more)} more. Any that is contradicted has a warning above.")
 
 
 def show_summary(summary: Mapping[str, Any], folder: Path) -> None:
@@ -107,7 +116,8 @@ def show_summary(summary: Mapping[str, Any], folder: Path) -> None:
         for k, v in summary["methods"].items()
         if k == summary["score"] or k != summary["method"]
     }
-    if methods:
+    # A rule with a threshold for each class uses none of the methods' scores.
+    if methods and not (summary["selection"] or {}).get("class_thresholds"):
         show_table(
             ["Method", "Accuracy", "Normalized score", "AURC"],
             (
@@ -124,7 +134,7 @@ def show_summary(summary: Mapping[str, Any], folder: Path) -> None:
     if test := summary["test"]:
         if not test["count"]:
             print("The test split is empty, so only calibration's noisy counts were checked")
-        show_figures(summary, summary["unit"], "Test split: *")
+        show_figures(summary, summary["unit"], "Test split: the model")
     show_plan(Privacy(**summary["privacy"]))
     if pate := summary["pate"]:
         print("PATE: {teachers} teachers answered {answered} of {queries} queries".format(**pate))

@@ -13,7 +13,7 @@ from tfdpsc.privacy.reporting.report_text import render_text
 # By score name: each test row's score, and whether its answer is right.
 Results = Mapping[str, tuple[np.ndarray, np.ndarray]]
 _MOST_IN_A_GRID = 12  # Classes.
-_MOST_CONFUSIONS = 10
+_MOST_LISTED = 10
 
 
 def render(
@@ -55,13 +55,14 @@ def render(
         finding_of=certificates.finding_of,
         metrics={name: curve.metrics() for name, curve in curves.items()},
         figures=figures,
+        threshold=_score_threshold(summary),
         measured=measured,
         effects=_effects(effects, summary["classes"], test["positive_class"]),
     )
 
 
 def _confusion(per_class: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
-    """A grid of counts for few classes. For many, a picture and the commonest mistakes."""
+    """A grid of counts for few classes. For many, a picture, and the worst cases."""
     names = list(per_class)
     answered = np.array([[own["answers"].get(n, 0) for n in names] for own in per_class.values()])
     sizes = np.array([own["count"] for own in per_class.values()])
@@ -70,10 +71,13 @@ def _confusion(per_class: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
     if len(names) <= _MOST_IN_A_GRID:
         return {"grid": list(zip(names, counts.tolist(), shares.tolist(), strict=True))}
     np.fill_diagonal(answered, 0)
-    commonest = np.argsort(-answered, axis=None, kind="stable")[:_MOST_CONFUSIONS]
+    commonest = np.argsort(-answered, axis=None, kind="stable")[:_MOST_LISTED]
     pairs = zip(*np.unravel_index(commonest, answered.shape), strict=True)
     rows = [[names[t], names[a], f"{answered[t, a]:,}"] for t, a in pairs if answered[t, a]]
+    seen = (name for name in names if per_class[name]["count"])
+    hardest = sorted(seen, key=lambda name: per_class[name]["sensitivity"])[:_MOST_LISTED]
     return {
+        "hardest": tables.of_classes({name: per_class[name] for name in hardest}),
         "picture": page.png_uri(plots.confusion_figure(shares)),
         "mistakes": tables.Table(["True class", "Answered as", "Rows"], rows),
     }
@@ -97,11 +101,17 @@ def _effects(
     return {"columns": sorted(shown, key=lambda c: -c["span"]), "largest": largest or 1.0}
 
 
+def _score_threshold(summary: Mapping[str, Any]) -> float | None:
+    """None where the rule has a threshold for each class, and so reads no method's score."""
+    return None if (summary["selection"] or {}).get("class_thresholds") else summary["threshold"]
+
+
 def _score_figures(
     summary: Mapping[str, Any], results: Results, curves: Mapping[str, Curve]
 ) -> dict[str, str]:
-    chosen, threshold, test = summary["score"], summary["threshold"], summary["test"]
-    point = (test["coverage"], test["selective_accuracy"]) if test["coverage"] else None
+    chosen, threshold, test = summary["score"], _score_threshold(summary), summary["test"]
+    is_on_curve = test["coverage"] and threshold is not None
+    point = (test["coverage"], test["selective_accuracy"]) if is_on_curve else None
     groups = {
         name: {"right": score[is_right], "wrong": score[~is_right]}
         for name, (score, is_right) in results.items()

@@ -84,6 +84,17 @@ def of_accuracy(accuracy: float, stddev: float, classes: int, where: str) -> lis
     ]
 
 
+def of_brier(brier: float, constant: float, error: float, where: str) -> list[str]:
+    """Warns of a Brier score above a constant's. `error` is that of their difference."""
+    if brier - constant <= _CLEARLY * error + 1e-12:
+        return []
+    return [
+        f"{where}, the probabilities are worse than a constant: their Brier score is {brier:.4f}, "
+        f"and each class's share alone scores {constant:.4f}. Do not read them as risks. Class "
+        "weights and a small clip norm both skew them."
+    ]
+
+
 def _of_skill(counts: Counts) -> list[str]:
     """A rule for a rare outcome gives up accuracy on purpose, so balanced accuracy counts too."""
     answered = counts.confusion[:, :-1]
@@ -132,12 +143,7 @@ def _of_classes(counts: Counts) -> list[str]:
 def _of_probabilities(outcomes: Outcomes, where: str) -> list[str]:
     own = performance.brier_terms(outcomes, outcomes.probabilities)
     constant = performance.brier_terms(outcomes, performance.prevalence(outcomes))
-    excess, error = outcomes.mean(own - constant)
-    if excess <= _CLEARLY * error or len(np.unique(outcomes.labels)) < 2:
-        return []
-    return [
-        f"{where}, the probabilities are worse than a constant: their Brier score is "
-        f"{outcomes.mean(own)[0]:.4f}, and each class's share alone scores "
-        f"{outcomes.mean(constant)[0]:.4f}. Do not read them as risks. Class weights and a small "
-        "clip norm both skew them."
-    ]
+    if len(np.unique(outcomes.labels)) < 2:
+        return []  # A constant is perfect.
+    _, error = outcomes.mean(own - constant)
+    return of_brier(outcomes.mean(own)[0], outcomes.mean(constant)[0], error, where)

@@ -1,0 +1,67 @@
+"""What the noisy release shows of a model's use, and certificates measured in their subgroups."""
+
+import numpy as np
+import pytest
+
+from tests.evaluation.samples import CLASSES, answering
+from tests.selection import worlds
+from tfdpsc.components import measurement, release_warnings
+from tfdpsc.data.columns import Column
+from tfdpsc.data.records import Records
+from tfdpsc.data.schema import Schema
+from tfdpsc.privacy.reporting.certificates import certificate
+from tfdpsc.selection.decision import Decision
+from tfdpsc.selection.settings import Target
+
+RARE = -2.8 + 1.2 * worlds.NORMAL
+EVEN = 2 * worlds.NORMAL
+BY_CLASS = {"rule": "rule_in", "class_thresholds": [3.2, -1.8]}
+
+
+class Release(dict):
+    def __init__(self, world, seed):
+        super().__init__(nominal_rows=6000)
+        self.leads = world.release(Target(), 6000, 4.0, seed)
+
+
+@pytest.mark.parametrize(
+    "world, rule, expected",
+    [
+        (worlds.binary(EVEN), {}, []),
+        (worlds.binary(RARE), BY_CLASS, []),
+        (worlds.binary(RARE), {}, ["not clearly better", "never answers 'yes'"]),
+        (worlds.binary(EVEN / 50, 0 * EVEN), {}, ["not clearly better"]),
+        (worlds.binary(RARE), {**BY_CLASS, "recalibration": [1, 3]}, ["worse than a constant"]),
+    ],
+)
+def test_the_release_of_two_classes_tells_the_useful_from_the_useless(world, rule, expected):
+    decision = Decision("sr", "sr", 0.5, 0.8, None, None, 0.8, 0.9, 0.01, **rule)
+    found = [release_warnings.warnings_of(Release(world, s), decision, CLASSES) for s in range(20)]
+    assert [bool(own) for own in found] == [bool(expected)] * 20
+    for words in expected:
+        assert np.mean([words in " ".join(own) for own in found]) > 0.6
+
+
+@pytest.mark.parametrize(
+    "cells, names",
+    [
+        (["-5", "40", "72", ""], ["under 2.5", "2.5 to under 60", "60 or more", "other"]),
+        (["f", "1 year", "under 5", "x"], ["F", "1 year", "under 5", "other"]),
+    ],
+)
+def test_a_certificate_is_measured_in_its_subgroup(cells, names):
+    schema = Schema("table", CLASSES, columns=(Column("g", "g", "number", knots=(0.0, 1.0)),))
+    promises = [certificate("risk", 0.15, None, {"column": "g", "value": name}) for name in names]
+    selection = {"certificates": promises, "confidence": 0.95, "target_coverage": None}
+    labels = np.arange(400) % 2
+    is_wrong = np.arange(400) % 100 < np.repeat([0, 10, 40, 20], 100)
+    outcomes = answering(labels, labels ^ is_wrong)
+
+    def measured(column):
+        records = Records({column: np.repeat(cells, 100).tolist()})
+        return measurement.measure(outcomes, records, schema, selection, "record", (), "Here")
+
+    checks = measured("g")["test"]["certificates"]
+    assert [check["measured"] for check in checks] == [0, 0.1, 0.4, 0.2]
+    assert [check["contradicted"] for check in checks] == [False, False, True, False]
+    assert "no certificate could be tested" in measured("h")["warnings"][-1]
