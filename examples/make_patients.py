@@ -1,27 +1,43 @@
-"""Writes a table of made-up patients, for the tutorial.
+"""Writes a table of made-up patients, of whom about one in fourteen is readmitted.
 
-python examples/make_patients.py patients.csv
+    python examples/make_patients.py patients.csv
+
+A month above 0 gives other patients, and a tenth as many. From month 2 on, cardiology goes by
+another name, which a model of the first table has never seen.
 """
 
-import sys
+import argparse
 
 import numpy as np
 import pandas as pd
 
-_ROWS = 20_000
+_ROWS = 40_000
 
 
-def main(path: str) -> None:
-    generator = np.random.default_rng(0)
-    age = generator.integers(18, 95, _ROWS)
+def patients(month: int) -> pd.DataFrame:
+    generator, rows = np.random.default_rng(month), _ROWS // 10 if month else _ROWS
+    age = generator.integers(18, 95, rows)
     pressure = generator.normal(105 + 0.4 * age, 15).round()
-    ward = generator.choice(["cardiology", "surgery", "maternity"], _ROWS)
-    risk = (age - 65) / 6 + (pressure - 130) / 10 + 2 * (ward == "cardiology")
-    table = pd.DataFrame({"id": np.arange(_ROWS), "age": age, "pressure": pressure, "ward": ward})
-    table["outcome"] = np.where(risk + generator.logistic(size=_ROWS) > 0, "readmitted", "well")
-    table.loc[generator.random(_ROWS) < 0.05, "pressure"] = np.nan
-    table.to_csv(path, index=False)
+    ward = generator.choice(["cardiology", "surgery", "medicine"], rows)
+    stays = generator.poisson(0.8, rows)
+    risk = (age - 60) / 25 + (pressure - 130) / 30 + 1.2 * (ward == "cardiology") + 0.6 * stays
+    table = pd.DataFrame(
+        {
+            "id": month * _ROWS + np.arange(rows),
+            "sex": generator.choice(["female", "male"], rows),
+            "age": age,
+            "pressure": np.where(generator.random(rows) < 0.05, np.nan, pressure),
+            "ward": np.where((ward == "cardiology") & (month >= 2), "heart centre", ward),
+            "earlier_stays": stays,
+        }
+    )
+    table["readmitted"] = np.where(risk + generator.logistic(size=rows) > 4.1, "yes", "no")
+    return table
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("path", help="The CSV file to write.")
+    parser.add_argument("--month", type=int, default=0, help="How long after the first table.")
+    arguments = parser.parse_args()
+    patients(arguments.month).to_csv(arguments.path, index=False)

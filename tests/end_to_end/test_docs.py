@@ -44,7 +44,8 @@ def follow(block):
     printed = ""
     for index, part in enumerate(re.split(r"^tfdpsc (.*[^&\n])\n", block, flags=re.M)):
         if index % 2:
-            assert main(shlex.split(part, comments=True)) == 0, part
+            status = 3 if part.endswith("# Exits with status 3.") else 0
+            assert main(shlex.split(part, comments=True)) == status, part
         elif part.strip():
             printed += shell(part)
     return printed
@@ -58,10 +59,15 @@ def test_the_tutorial(tmp_path, monkeypatch, capsys):
         probe.bind(("127.0.0.1", 0))
         port = str(probe.getsockname()[1])
     printed = "".join(follow(b.replace("8501", port)) for b in blocks("docs/tutorial.md", "sh"))
-    assert re.search(r'"label": ?"readmitted"', printed)
-    assert "VERIFIED" in capsys.readouterr().out
+    assert re.search(r'"label": ?"yes"', printed)
+    shown = capsys.readouterr().out
+    assert "VERIFIED" in shown and "unknown values in 'ward' is" in shown
+    summary = read("out/patients/summary.json")
+    assert (summary["warnings"], summary["pushed_version"]) == ([], 2)
+    assert summary["per_class"]["yes"]["sensitivity"] > 0.4
+    assert list(summary["subgroups"]) == ["sex", "age"]
     assert spends("out/patients") == ["schema discovery", "training", "calibration"]
-    assert len(Path("answers.csv").read_text().splitlines()) == 20_001
+    assert len(Path("answers.csv").read_text().splitlines()) == 40_001
 
 
 @pytest.mark.slow
