@@ -106,15 +106,18 @@ class Evaluator(Component):
         schema = job.get(self.schema).schema
         if schema.kind != "table" or len(self.models) > 1:
             return []
+        import tensorflow as tf
+
         network = shared_selector(job, self.schema, self.models).members[0].network
 
         def logits_of(inputs: dict[str, np.ndarray]) -> np.ndarray:
-            import tensorflow as tf
-
             features = network.frozen_features(tf.nest.map_structure(tf.constant, inputs))
             return network.head(features)[:, : network.num_classes]
 
-        return effects.column_effects(schema, logits_of)
+        try:
+            return effects.column_effects(schema, logits_of)
+        except tf.errors.InvalidArgumentError:  # A user's own model may refuse made-up values.
+            return []
 
     def _misses(self, accuracy: float, coverage: float, where: str) -> list[str]:
         checks = [
