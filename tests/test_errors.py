@@ -17,6 +17,8 @@ from tfdpsc.data.records import Records, load_records, save_records
 from tfdpsc.errors import InputError
 from tfdpsc.models.error_text import cause_of
 from tfdpsc.models.loading import model_files
+from tfdpsc.serving.export import saved_model
+from tfdpsc.serving.validation.isolated_session import IsolatedSession, read_meta_graph
 from tfdpsc.training.checkpoints import Checkpoint, CheckpointManager
 
 
@@ -88,6 +90,17 @@ def test_a_resume_does_not_pass_over_a_checkpoint_that_it_could_not_open(
     monkeypatch.setattr(np, "load", failing(os_error(code)))
     with pytest.raises(OSError, match=os.strerror(code)):
         manager.latest()
+
+
+def test_a_validator_short_of_memory_gives_no_verdict(tmp_path):
+    def enormous(size):
+        return {"sum": tf.reduce_sum(tf.ones(size, tf.float32) * tf.random.uniform([]))}
+
+    function = saved_model.traced(enormous, tf.TensorSpec([1], tf.int64, "size"))
+    saved_model.save_signatures({"enormous": function}, tmp_path)
+    session = IsolatedSession(tmp_path, read_meta_graph(tmp_path).signature_def)
+    with session, pytest.raises(MemoryError):  # More than any address space holds.
+        session.run("enormous", {"size": np.array([1 << 58])})
 
 
 def test_an_error_in_a_graph_is_quoted_without_its_stack():

@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 from google.protobuf.message import DecodeError
 
+from tfdpsc.errors import reraise_shortage
 from tfdpsc.selection.methods.base import Method
 from tfdpsc.selection.rules import DecisionRule, SingleThreshold
 from tfdpsc.selection.selector import Selector
@@ -45,7 +46,8 @@ def find_problems(
     """
     try:
         meta_graph = read_meta_graph(folder)
-    except (OSError, DecodeError, IndexError):
+    except (OSError, DecodeError, IndexError) as error:
+        reraise_shortage(error)
         return [f"The export has no readable saved_model.pb. Delete {folder.parent} to redo it."]
     problems = graph_scan.graph_problems(meta_graph)
     problems += graph_scan.signature_problems(meta_graph, selector.schema)

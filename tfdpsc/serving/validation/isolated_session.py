@@ -98,7 +98,7 @@ class IsolatedSession:
                 f"({last_line or 'no message'}). If memory ran out, free some and run this again."
             ) from None
         if isinstance(answer, str):
-            raise RuntimeRefusal(answer)
+            raise MemoryError(answer) if "OOM when allocating" in answer else RuntimeRefusal(answer)
         return answer
 
 
