@@ -133,9 +133,9 @@ class Outlook:
         # The noise on a count, if one model's whole budget went into it.
         noise = self.budget.calibration.noise_multiplier * math.sqrt(self.budget.members)
         # To tell a class's mean from noise takes more records the more inputs there are. The factor
-        # is where the default model's accuracy on the digits has halved.
+        # puts the line where accuracy on the digits falls from 0.8 to 0.7.
         width = len(self.schema.columns) or math.prod(self.schema.input_shape)
-        needed = 2 * noise * min(max(math.sqrt(width), 4), 10)
+        needed = 1.5 * noise * min(max(math.sqrt(width), 4), 10)
         small = {name: count for name, count in counts.items() if 0 < count < needed}
         text = (
             f"at this ε a class needs about {needed:,.0f} training {self._units} to be learned, "

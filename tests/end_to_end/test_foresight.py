@@ -67,7 +67,7 @@ def test_a_person_counts_once_for_a_class(foresee):
 @pytest.mark.parametrize(
     ("flags", "status", "cure"),
     [
-        ({"epsilon": 0.2}, 130, "too small for its ε"),
+        ({"epsilon": 0.1}, 130, "too small for its ε"),
         ({"epsilon": 0.01}, 2, "Raise --epsilon"),
         ({"epsilon": 1}, 130, "Declare them with --schema"),
         ({"calibration_fraction": 0.04}, 130, "coverage may miss its target"),
@@ -100,6 +100,7 @@ def test_python_refuses_what_holds_nothing_to_learn():
         )
 
 
+@pytest.mark.slow
 def test_a_width_that_can_match_only_by_luck(caplog):
     rows = table(well=2000, sick=2000)[["ward", "y"]]
     for inputs, is_warned in (([], False), ([keras.Input((4,))], True)):
@@ -108,6 +109,7 @@ def test_a_width_that_can_match_only_by_luck(caplog):
         assert ("only by luck" in caplog.text) == is_warned
 
 
+@pytest.mark.slow
 def test_the_demo_and_the_tutorial_get_no_warning(tmp_path, capsys, monkeypatch):
     runpy.run_path(str(ROOT / "examples/make_patients.py"))["main"](tmp_path / "patients.csv")
     flags = {"data": tmp_path / "patients.csv", "label": "outcome", "drop_columns": "id"}

@@ -51,6 +51,7 @@ def test_each_broken_promise_brings_the_next_engine(fault, said, monkeypatch, ca
     assert "layerwise engine failed" in message and said in message
 
 
+@pytest.mark.slow
 def test_training_keeps_its_bound_with_a_vectorizer_that_mixes_units(monkeypatch, caplog):
     real = pfor.vectorized_map
 
