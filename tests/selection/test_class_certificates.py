@@ -198,6 +198,15 @@ def test_the_shipped_rule_is_the_simulated_one_and_its_estimates_are_near(case):
     assert decision.estimated_accuracy == pytest.approx(right, abs=0.05)
 
 
+def test_a_risk_by_subgroup_also_comes_from_a_release_for_class_risks():
+    world, target = WORLDS["unequal"], Target(target_risk=0.1, certify_by="g")
+    first = Target(target_class_risk=RISKS, certify_by="g")
+    decision = class_thresholds.choose(world.release(first, UNITS, NOISE, 0), "sr", target)
+    answers = world.answers(decision)
+    assert np.mean(answers >= 0) > 0.5
+    assert not any(world.is_broken(answers, promise) for promise in decision.certificates)
+
+
 def test_an_empty_other_gets_no_certificate_and_a_full_one_does():
     target = Target(target_class_risk=("c0:0.3",), certify_by="g")
     for name, count in (("unequal", 2), ("with others", 3)):

@@ -23,8 +23,7 @@ class World:
     """Equally likely points: their logits, and the chance of each class and then of none.
 
     Attributes:
-        has_people: Whether a person has 1 to 8 rows, more of them the easier the points are. The
-            rows of a person share their label.
+        has_people: Whether a person has up to 3 equal rows if the model is right, and else 1.
     """
 
     logits: np.ndarray
@@ -43,8 +42,8 @@ class World:
         labels[labels >= len(self.classes)] = -1
         if self.has_people:
             is_easy = self.logits[points].argmax(axis=1) == labels
-            people = np.repeat(np.arange(units), np.where(is_easy, 1 + points % 8, 1))
-            rows = Records(np.zeros(len(people)), groups=people.astype(str).astype(object))
+            people = np.repeat(np.arange(units), np.where(is_easy, 1 + points % 3, 1))
+            rows = Records(np.zeros(len(people)), groups=people)
             drawn = people[splits.one_row_per_unit(rows, randomness)]
             points, labels = points[drawn], labels[drawn]
         names = SUBGROUPS if target.certify_by else ()

@@ -6,7 +6,7 @@ A rule is one step for each class. At step j, a class is answered where its lead
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -82,8 +82,8 @@ class Claim:
         return f"a {self.kind.replace('_', ' ')} of {self.bound:g}{name}"
 
 
-def claims_of(target: Target, classes: Sequence[str]) -> list[Claim]:
-    """Lists a target's claims.
+def claims_of(target: Target, classes: Sequence[str], layouts: Collection[str] = ()) -> list[Claim]:
+    """Lists a target's claims, for a release that has these layouts.
 
     Raises:
         InputError: It names an unknown class.
@@ -100,7 +100,7 @@ def claims_of(target: Target, classes: Sequence[str]) -> list[Claim]:
         claims.append(Claim("precision", k, bound, layout, rate))
     if (risk := target.target_risk) is None:
         return claims
-    if not is_binary:
+    if not is_binary or ("pooled" in layouts and not claims):
         rate = top_answers(0, steps[:HALF])
         return [*claims, Claim("risk", None, risk, "pooled", rate)]
     pairs = (steps[: HALF + 1], np.minimum(steps[: HALF + 1], HALF - 1))

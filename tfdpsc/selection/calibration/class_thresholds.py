@@ -46,7 +46,7 @@ def choose(release: LeadRelease, score: str, target: Target) -> Decision:
     Raises:
         UnmetError: There is no such rule.
     """
-    wanted = claims.claims_of(target, release.classes)
+    wanted = claims.claims_of(target, release.classes, release.layouts)
     tester = _Tester(release, wanted[0].layout, target, (1 - target.confidence) / len(wanted))
     certified = {claim: tester.certified(claim) for claim in wanted}
     if failed := [claim for claim in wanted if not certified[claim].any()]:
@@ -54,7 +54,7 @@ def choose(release: LeadRelease, score: str, target: Target) -> Decision:
         raise UnmetError(tester.why_not(failed[0]) + more)
     pooled = {layout: merged(parts) for layout, parts in release.layouts.items()}
     count = len(release.classes)
-    if count == 2:
+    if count == 2 and wanted[0].layout == "true":
         choice = _for_two(certified, pooled["true"])
     elif all(claim.kind == "class_risk" for claim in wanted):
         choice = _ruling_out(certified, count, pooled["true"], pooled["rival"])
@@ -193,7 +193,7 @@ def _ruling_out(certified: Certified, count: int, true: LeadCounts, rival: LeadC
 
 
 def _ruling_in(certified: Certified, count: int, pooled: dict[str, LeadCounts]) -> _Choice:
-    """Answers the likeliest of many classes. An overall risk needs one threshold for them all."""
+    """Answers the likeliest class. An overall risk needs one threshold for them all."""
     allowed = _allowed(certified, count, HALF)
     risks = [passed for claim, passed in certified.items() if claim.kind == "risk"]
     if risks:

@@ -56,6 +56,8 @@ def shares(target: Target, num_classes: int) -> dict[str, float]:
     weights = {n: _RIVAL_WEIGHT if n == "rival" else 1 for n in layouts_for(target, num_classes)}
     if not weights and num_classes == 2:
         return {"true": _SHARE_UNASKED}
+    if num_classes == 2 and not (target.target_class_risk or target.target_precision):
+        weights = {"pooled": 1, "true": 0.4}  # A risk from `true` would add up three rows' noise.
     return {name: _SHARE_ASKED * w / sum(weights.values()) for name, w in weights.items()}
 
 

@@ -30,8 +30,9 @@ def require_enough(target: Target, records: Records, schema: Schema, noise: floa
         InputError: The target names an unknown class or column.
         UnmetError: With the classes and subgroups that are too small, and the records they need.
     """
-    wanted, count = claims.claims_of(target, schema.classes), len(schema.classes)
+    count = len(schema.classes)
     noises = {name: noise / s**0.5 for name, s in lead_counts.shares(target, count).items()}
+    wanted = claims.claims_of(target, schema.classes, noises)
     subgroups = Subgroups.parse(target.certify_by, schema) if target.certify_by else None
     sizes = _sizes(records.take(records.has_label), schema, subgroups)
     beta = (1 - target.confidence) / len(wanted)
