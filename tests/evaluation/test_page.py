@@ -13,7 +13,7 @@ NAME = '<script>"'
 ESCAPED = "&lt;script&gt;&#34;"
 
 
-def run_page(monkeypatch, classes, rows=60):
+def run_page(monkeypatch, classes, rows=60, **changes):
     monkeypatch.setattr(run_report, "render_text", lambda stored: NAME)
     labels = np.arange(rows) % len(classes)
     prediction = np.select([np.arange(rows) < 4, np.arange(rows) < 8], [-1, 0], labels)
@@ -37,7 +37,7 @@ def run_page(monkeypatch, classes, rows=60):
     scores = {"sr": (np.linspace(0.1, 1, rows), outcomes.is_right)} if rows else {}
     effect = {"name": NAME, "type": "category", "values": [NAME], "effects": [range(len(classes))]}
     points = performance.reliability(outcomes) if rows else []
-    return run_report.render(summary, scores, {}, points, [effect] if rows else [])
+    return run_report.render(summary | changes, scores, {}, points, [effect] if rows else [])
 
 
 def test_the_model_card(monkeypatch):
@@ -50,6 +50,11 @@ def test_the_model_card(monkeypatch):
     assert f"Rejected items 28 0 2 {ESCAPED} 2 26 2" in text
     assert "answered so 86.7% (69.3–96.2) 0.0%" in text and "right 93.3% (77.9–99.2) 50.0%" in text
     assert " AUC " not in text and "Area under the accuracy–coverage curve" in text
+
+
+def test_a_card_with_no_warning_says_so(monkeypatch):
+    assert "No warnings" not in run_page(monkeypatch, ("a", "b"), unmet=[])
+    assert "No warnings" in run_page(monkeypatch, ("a", "b"), unmet=[], warnings=[])
 
 
 def test_many_classes_get_a_picture_and_their_commonest_mistakes(monkeypatch):
