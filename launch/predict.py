@@ -85,7 +85,7 @@ def _act(options: Options) -> None:
         print(text.getvalue(), end="")
     else:
         target.parent.mkdir(parents=True, exist_ok=True)
-        with files.atomic_write(target) as file:
+        with files.open_output(target) as file:
             file.write(text.getvalue().encode(errors="replace"))
     print(
         f"Version {model.folder.name} accepted {answers.accepted.sum():,} of "

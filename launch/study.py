@@ -41,7 +41,9 @@ def _act(options: Options) -> None:
                 own = [r for r in table.rows if (r["epsilon"], r["method"]) == (epsilon, method)]
                 means = (sum(row[name] for row in own) / len(own) for name in _SHOWN)
                 rows.append([table.title, f"{epsilon:g}", method, *means])
-    terminal.show_table(["Data", "ε", "Method", "Accuracy", "Normalized score", "AUC"], rows)
+    terminal.show_table(
+        ["Data", "ε", "Method", "Accuracy", "Normalized score", "Accuracy–coverage area"], rows
+    )
     print(f"\nResults: {folder / 'study.html'} and {folder / 'results.csv'}")
 
 

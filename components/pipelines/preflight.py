@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Sequence
 
-from tfdpsc.components import held_out
+from tfdpsc.components import held_out, measurement
 from tfdpsc.components.orchestration.component import Channel, Input
 from tfdpsc.components.orchestration.inputs import ModelSource
 from tfdpsc.components.orchestration.runner import Runner
@@ -66,6 +66,8 @@ def look_ahead(
         schema = outlook.schema
         if outlook.discovers:
             schema = made_up.schema_like(schema, outlook.declared)
+    if names := settings.reporting.report_by:
+        measurement.divided(runner.get(state.test_examples).split("test"), schema, names)
     if state.release is not None:
         is_public = "calibration" in held_out.public_splits(runner, state, settings)
         warnings += foresight.target_warnings(

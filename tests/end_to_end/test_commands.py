@@ -199,7 +199,8 @@ def test_people_are_the_unit_from_table_to_predictions(tmp_path):
     assert len(np.load(out / "pipeline/Scorer/scores/1/scores.npz")["labels"]) == len(people)
     assert read(out / "summary.json")["per_class"].keys() == {"=cmd", "no", "yes"}
 
-    assert tfdpsc("predict", data=data, output_dir=out, predictions=tmp_path / "p.csv") == 0
+    (link := tmp_path / "link.csv").symlink_to(tmp_path / "p.csv")
+    assert tfdpsc("predict", data=data, output_dir=out, predictions=link) == 0
     with (tmp_path / "p.csv").open() as file:
         written = list(csv.DictReader(file))
     assert list(written[0]) == ["prediction", "label", "accepted", "score", "top_class"]

@@ -120,3 +120,13 @@ def test_the_demo_and_the_tutorial_get_no_warning(tmp_path, capsys, monkeypatch)
     shown = capsys.readouterr().out
     assert "Classes: readmitted, well\nInputs: number age, pressure; category ward\n" in shown
     assert "% of the budget" in shown
+
+
+def test_a_mistyped_report_column_is_refused_before_the_spend(foresee):
+    status, said = foresee(table(well=2000, sick=2000), report_by="wrad")
+    assert status == 2 and "no column 'wrad'" in said
+
+
+def test_yes_no_and_unknown_is_no_column_of_numbers(foresee):
+    rows = table(well=2000, sick=2000).assign(loan=np.resize(["yes", "no"] * 9 + ["unknown"], 4000))
+    assert "not a number" not in foresee(rows)[1]
