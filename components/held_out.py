@@ -43,7 +43,7 @@ class HeldOutGen(Component):
     def run(self, job: Job) -> Properties:
         training = job.get(self.training_examples)
         if isinstance(self.held_out, GivenFile):
-            records, left_out = _read(self.held_out, training, job)
+            records, left_out = _read(self.held_out, training, job, is_private=True)
         else:
             records, left_out = self.held_out.records, 0
         if (records.groups is not None) != (training["unit"] == "person"):
@@ -62,13 +62,16 @@ class HeldOutGen(Component):
         low, relation = HELD_OUT[0], f"shares no {training['unit']} with the training data"
         if repeated:
             low, relation = training["edges"][repeated][0], _REPEATS[repeated]
+        facts = [f"the size of the held-out calibration set, and that it {relation}"]
+        if isinstance(self.held_out, GivenFile):
+            facts.append("the form of the held-out file, such as its encoding and separator")
         properties = {
             "num_units": splits.count_units(records) + left_out,
             "unit": training["unit"],
             "partition": training["partition"],
             "edges": {"calibration": (low, HELD_OUT[1])},
             "repeats": repeated,
-            "public_facts": [f"the size of the held-out calibration set, and that it {relation}"],
+            "public_facts": facts,
         }
         return {"examples": properties}
 
@@ -84,14 +87,14 @@ class TestGen(Component):
     test: GivenFile
 
     def run(self, job: Job) -> Properties:
-        records, left_out = _read(self.test, job.get(self.training_examples), job)
+        records, left_out = _read(self.test, job.get(self.training_examples), job, is_private=False)
         save_all(records, job.folders["examples"] / "Split-test")
         size = splits.count_units(records) + left_out
         return {"examples": {"num_units": size, "edges": {"test": (1.0, 1.0)}}}
 
 
-def _read(file: GivenFile, training: Examples, job: Job) -> tuple[Records, int]:
-    return read_like(file.path, training.declared(), file.flags, job.scratch)
+def _read(file: GivenFile, training: Examples, job: Job, is_private: bool) -> tuple[Records, int]:
+    return read_like(file.path, training.declared(), file.flags, job.scratch, is_private)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)

@@ -163,7 +163,9 @@ class Classifier:
         self._decision()
         with open_folder(self._folder) as runner:
             pay_for(runner, self._state, self._settings)
-            shipping.finish(runner, self._state, self._settings, "evaluate")
+            summary = shipping.finish(runner, self._state, self._settings, "evaluate")
+            if summary["strict"] and summary["unmet"]:
+                raise UnmetError(f"{' '.join(summary['unmet'])} Nothing was pushed.")
             return shipping.ship(runner, self._state, Path(directory).expanduser())
 
     def _decision(self) -> Decision:
@@ -213,7 +215,8 @@ def prepared(model: Any, options: Mapping[str, Any]) -> tuple[ModelSource, Setti
     if is_named and model is not None:
         given["model"] = os.fspath(model)
     settings = Settings.of({"calibration_fraction": 0.0, "test_fraction": 0.0, **given})
-    if settings.target != Target() or any(vars(settings.limits).values()):
+    limits = dataclasses.replace(settings.limits, strict=False)
+    if settings.target != Target() or any(vars(limits).values()):
         raise InputError("`fit` only trains. Give the target to the classifier's `calibrate`.")
     if settings.held_out.calibration_data is not None:
         raise InputError("`fit` only trains. Give held-out data to the classifier's `calibrate`.")

@@ -10,6 +10,7 @@ from tfdpsc.components.method_gen import MethodGen
 from tfdpsc.components.orchestration.component import Input
 from tfdpsc.components.orchestration.runner import Runner
 from tfdpsc.components.orchestration.settings import Settings
+from tfdpsc.components.pipelines import foresight
 from tfdpsc.components.pipelines.run_state import RunState
 from tfdpsc.components.scorer import Scorer
 from tfdpsc.components.thresholder import Thresholder
@@ -108,7 +109,9 @@ def require_certifiable(runner: Runner, state: RunState, settings: Settings) -> 
     if runner.is_cached(state.schema):
         schema = runner.get(state.schema).schema
     else:
-        schema = runner.get(state.examples).exact_schema()
+        schema = foresight.likely_schema(
+            runner.get(state.examples), runner.get(state.budget).budget, target
+        )
     sizes.require_enough(target, examples.split("calibration"), schema, noise)
 
 

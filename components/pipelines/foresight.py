@@ -19,7 +19,7 @@ from tfdpsc.data.discovery import noisy_schema
 from tfdpsc.data.records import Declared, Records
 from tfdpsc.data.schema import Schema
 from tfdpsc.errors import InputError, UnmetError, reraise_shortage
-from tfdpsc.privacy.histograms import prefix_sum_stddev
+from tfdpsc.privacy.histograms import frequent_threshold, prefix_sum_stddev
 from tfdpsc.privacy.planning.budget import Budget
 from tfdpsc.privacy.randomness import Randomness
 from tfdpsc.selection.calibration import noisy_counts, threshold
@@ -219,6 +219,28 @@ class Outlook:
     @property
     def _units(self) -> str:
         return "records" if self.examples["unit"] == "record" else "people"
+
+
+def likely_schema(examples: Examples, budget: Budget, target: Target) -> Schema:
+    """Returns the exact schema, less the stray values that discovery has no chance to find."""
+    schema, declared, event = examples.exact_schema(), examples.declared(), budget.discovery
+    if event is None:
+        return schema
+    least, train = frequent_threshold(event.noise_multiplier, event.delta), examples.split("train")
+    classes, columns = schema.classes, list(schema.columns)
+    if not (declared.classes or declared.indexed_labels) and train.labels is not None:
+        counts = collections.Counter(schema.label_indices(train.labels).tolist())
+        named = {
+            own.rpartition(":")[0] for own in target.target_class_risk + target.target_precision
+        }
+        common = [name for i, name in enumerate(classes) if counts[i] >= least or name in named]
+        classes = tuple(common) if len(common) > 1 else classes
+    for index, (column, given) in enumerate(zip(columns, declared.columns, strict=True)):
+        if column.categories and given.categories is None and isinstance(train.x, dict):
+            counts = collections.Counter(train.x[column.name].keys())
+            common = [name for name in column.categories if counts[cells.key_of(name)] >= least]
+            columns[index] = dataclasses.replace(column, categories=tuple(common), means=None)
+    return dataclasses.replace(schema, classes=classes, columns=tuple(columns))
 
 
 def target_warnings(target: Target, rows: float, noise_multiplier: float) -> Iterator[str]:

@@ -102,7 +102,7 @@ def run_pipeline(
             state = calibration.wire_calibration(runner, state, request.settings)
         if request.settings.public.public_data:
             state = own_files.with_public_data(runner, state, request.data, request.settings)
-        preflight.check(runner, state, request.model, request.settings)
+        preflight.check(runner, state, request.model, request.settings, request.stage == "export")
         pay_for(runner, state, request.settings)
         on_commit(runner.get(state.examples))
         runner.observer.committed(runner.get(state.budget).budget)

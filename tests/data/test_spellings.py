@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from tfdpsc.data.schema import Schema
-from tfdpsc.data.source import dataset_from_memory, records_from_memory
+from tfdpsc.data.source import Source, dataset_from_memory, read_like, records_from_memory
 from tfdpsc.data.spelling import UNREADABLE, Spelling
 from tfdpsc.errors import InputError
 
@@ -94,7 +94,7 @@ def test_a_released_schema_reads_as_it_did():
 def test_the_date_order_is_remembered_and_named_as_public(files, discover):
     dataset = files.read(table(files, ["1/31/55", "12/25/29"]), label="y")
     assert list(dataset.train.x["v"]) == ["1955-01-31", "2029-12-25"]
-    assert "the file's decimal mark and date order" in dataset.public_facts
+    assert "the file's decimal mark and date order" in " ".join(dataset.public_facts)
     stored = json.loads(json.dumps(discover(dataset).to_json()))
     schema = Schema.from_json(stored)
     assert (stored["format_version"], schema.spelling) == (2, Spelling(date_order="mdy"))
@@ -154,3 +154,25 @@ def test_a_mostly_unknown_column_is_reported(files, discover, caplog):
     assert not caplog.text
     records_from_memory({"v": ["ja", "nein", "true"]}, None, schema)
     assert "does not know 'ja', nor most of this column (2 of 3 cells)" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("shown", "ambiguous", "contrary"),
+    [("13/02/2024", "01/02/2024", "12/31/2024"), ("2.5", "1,100", "1,5")],
+)
+def test_one_calibration_record_cannot_change_how_the_others_are_read(
+    files, discover, tmp_path, shown, ambiguous, contrary
+):
+    dataset = files.read(table(files, [shown], 20), label="y")
+
+    def from_file(values):
+        path = str(table(files, values, name="held.csv"))
+        return read_like(path, dataset.declared, Source(path), tmp_path, is_private=True)[0]
+
+    def from_memory(values):
+        return records_from_memory({"v": values}, ["a"] * len(values), discover(dataset))
+
+    for read in (from_file, from_memory):
+        assert read([ambiguous] * 9).x["v"][0] in ("2024-02-01", "1100")
+        with pytest.raises(InputError, match="could mean"):
+            read([ambiguous] * 9 + [contrary])

@@ -10,9 +10,11 @@ from scipy import special
 from tests.support import executions, read, spends, tfdpsc
 from tfdpsc import InputError, fit, load
 from tfdpsc.components.pipelines import outputs
+from tfdpsc.data.cell_array import CellArray
 from tfdpsc.data.columns import Column
 from tfdpsc.data.records import Records
 from tfdpsc.data.schema import Schema
+from tfdpsc.data.spelling import Spelling
 from tfdpsc.privacy.histograms import prefix_sum_stddev
 from tfdpsc.privacy.reporting import consistency
 from tfdpsc.selection.calibration.lead_counts import STEPS
@@ -182,3 +184,11 @@ def test_subgroups_by_categories_values_and_cuts():
     for text in ("n", "n@60,40", "n@old", "n:"):
         with pytest.raises(InputError):
             Subgroups.parse(text, schema)
+
+
+def test_cuts_read_a_dropped_column_as_an_input_is_read():
+    written = ["400", "800", "1,200", "45,000", "$300", "none"]
+    records = Records({"a": np.array(["1"] * 6)}, dropped={"income": CellArray.of(written)})
+    columns = (Column("a", "a", "number", (0, 1)),)
+    schema = Schema("table", ("x", "y"), columns=columns, spelling=Spelling("point"))
+    assert Subgroups("income", cuts=(500,)).indices(records, schema).tolist() == [0, 1, 1, 1, 0, 2]

@@ -130,3 +130,9 @@ def test_a_mistyped_report_column_is_refused_before_the_spend(foresee):
 def test_yes_no_and_unknown_is_no_column_of_numbers(foresee):
     rows = table(well=2000, sick=2000).assign(loan=np.resize(["yes", "no"] * 9 + ["unknown"], 4000))
     assert "not a number" not in foresee(rows)[1]
+
+
+def test_one_stray_value_does_not_stop_a_certificate(foresee):
+    rows = table(well=10_000, sick=10_000, wel=4)
+    rows.loc[:3, "ward"] = "x"
+    assert foresee(rows, target_class_risk=0.2, certify_by="ward")[0] == 130

@@ -174,3 +174,12 @@ def test_assess_reads_the_first_releases_folders(tmp_path, capsys, name, data):
     shown = capsys.readouterr().out
     assert ("Measured:" if name == "arrays" else "each person once") in shown
     assert "not at hand" not in shown and files.hash_tree(tmp_path) == before
+
+
+@pytest.mark.slow
+def test_python_under_strict_exports_no_useless_model(tmp_path):
+    x, y = guesswork(2)
+    classifier = library.fit(None, x[:2000], y[:2000], classes=[0, 1], strict=True, **SHORT)
+    with pytest.raises(library.UnmetError, match="not clearly better"):
+        classifier.calibrate(x[2000:], y[2000:]).export(tmp_path / "serving")
+    assert not (tmp_path / "serving").exists()

@@ -145,10 +145,13 @@ def read_dataset(source: Source, scratch: Path) -> Dataset:
     return dataset
 
 
-def read_like(path: str, declared: Declared, flags: Source, scratch: Path) -> tuple[Records, int]:
+def read_like(
+    path: str, declared: Declared, flags: Source, scratch: Path, is_private: bool
+) -> tuple[Records, int]:
     """Reads more labelled records of a kind that is known already, with no need of its files.
 
-    Also returns the number of units that are left out for want of a label.
+    Also returns the number of units that are left out for want of a label. For `is_private`, see
+    `Notation`.
     """
     request = dataclasses.replace(
         _request(flags, scratch),
@@ -166,7 +169,7 @@ def read_like(path: str, declared: Declared, flags: Source, scratch: Path) -> tu
     if isinstance(split, ArraySplit):
         return arrays.more_records(split, declared), split.left_out
     roles = table_records.Roles(declared.label, flags.group_column)
-    notation = Notation(flags.header, flags.decimal, flags.date_order)
+    notation = Notation(flags.header, flags.decimal, flags.date_order, is_private)
     return table_records.more_records(split, declared, roles, notation)
 
 
@@ -232,7 +235,7 @@ def records_from_memory(x: Any, y: Any, schema: Schema, groups: Any = None) -> R
     """Takes data for a trained model, in the forms of `dataset_from_memory`. `y` may be None."""
     if _is_table(x):
         return table_records.prediction_rows(
-            _table_of(x), schema, _roles(y, groups), Notation()
+            _table_of(x), schema, _roles(y, groups), Notation(is_private=y is not None)
         ).records
     split = ArraySplit("x", arrays.numeric_array(x, "x"), y, groups=groups)
     return arrays.array_records(split, schema)

@@ -11,6 +11,8 @@ from tfdpsc.data import cells
 from tfdpsc.data.cell_array import CellArray
 from tfdpsc.data.records import Records
 from tfdpsc.data.schema import Schema
+from tfdpsc.data.spelling import Spelling
+from tfdpsc.data.tables.notation import Conventions, Notation
 from tfdpsc.errors import InputError
 
 OTHER = "other"
@@ -79,6 +81,10 @@ class Subgroups:
         """Returns each row's subgroup, which depends on that row alone."""
         found, other = CellArray.of(records.column(self.column)), len(self.names) - 1
         if self.cuts:
+            if self.column not in {c.name for c in schema.columns if c.type == "number"}:
+                # A dropped column or a category is stored as it was written.
+                own = Conventions(Notation(), frozenset(), None, schema.spelling or Spelling())
+                found = own.plain(found, lambda row: f"In the column {self.column!r}")
             numbers = schema.spelling.numbers(found) if schema.spelling else found.numbers()
             return np.where(np.isnan(numbers), other, np.searchsorted(self.cuts, numbers, "right"))
         index = {cells.key_of(value): i for i, value in enumerate(self.values)}

@@ -35,11 +35,14 @@ class Notation:
         header: "yes" or "no": whether the file has a row of column names.
         decimal: "point" or "comma".
         date_order: "dmy" or "mdy".
+        is_private: Whether a later file is protected, as calibration data is. Its cells may then
+            cast doubt on the training file's notation, but never overturn it.
     """
 
     header: str | None = None
     decimal: str | None = None
     date_order: str | None = None
+    is_private: bool = False
 
     def __post_init__(self) -> None:
         for name, choices in (
@@ -75,6 +78,8 @@ class Conventions:
         remembered = self.remembered.decimal
         fallback = remembered or ("point" if _TYPED_FRACTION in self.seen else None)
         seen = self.seen & set(DECIMALS) or frozenset(filter(None, [fallback]))
+        if remembered and self.given.is_private:
+            seen |= {remembered}
         # Outside semicolon files a point is decimal by default, so evidence may only cast doubt.
         if mark == "." and (self.separator == "," if remembered else self.separator != ";"):
             seen |= {"point"}
@@ -84,6 +89,8 @@ class Conventions:
         """Returns the order in which to read 01/02/2024 or 01.02.2024, given its `mark`."""
         remembered = self.remembered.date_order
         seen = self.seen & set(DATE_ORDERS) or frozenset(filter(None, [remembered]))
+        if remembered and self.given.is_private:
+            seen |= {remembered}
         # Among dots the day comes first by default. One record may cast doubt on that, and it takes
         # two to overturn it, so no two files that differ by one record are read in opposite ways.
         if mark == "." and not remembered and _REPEATED_MDY not in self.seen:

@@ -88,7 +88,8 @@ def table_dataset(
     typed = tuple(
         dataclasses.replace(c, type=c.type or table.declared_type(c.name)) for c in columns
     )
-    facts = ["the column names", *train.facts, "the file's decimal mark and date order"]
+    notation_fact = "the file's decimal mark and date order, and whether any cell shows them"
+    facts = ["the column names", *train.facts, notation_fact]
     if typed != columns:
         facts.append("the column types that the Parquet file or the DataFrame declares")
     if given.columns:

@@ -29,7 +29,8 @@ NOT_COVERED = (
     "the dates that the file system gives to files",
     "settings, models or data chosen by hand after looking at the data or at test results",
     "uses of the same data that are not in this ledger",
-    "whether input was refused as malformed, and how long the run took",
+    "whether a run was refused before it spent anything, since its input was malformed or too "
+    "poor to learn or certify from, and how long it took",
     "the gap between floating-point noise and the ideal Gaussian",
 )
 
