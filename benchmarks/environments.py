@@ -10,6 +10,7 @@ ROOT = Path(__file__).resolve().parent.parent
 _REQUIREMENTS = {
     "opacus": ("torch==2.13.0", "opacus==1.6.0"),
     "jax": ("jax==0.10.2", "jax-privacy==2.0.0", "optax==0.2.9"),
+    "ebm": ("interpret-core==0.7.8", "scikit-learn==1.9.1", "pandas==3.1.2"),
 }
 
 

@@ -51,7 +51,9 @@ class ExampleGen(Component):
         records = dataset.train
         num_units = splits.count_units(records) + dataset.left_out
         _warn_of_unlabelled(records, num_units)
-        edges = self.fractions.edges(num_units, dataset.test is not None)
+        edges = self.fractions.edges(
+            num_units, dataset.test is not None, dataset.declared.kind == "table"
+        )
         key = Randomness(seed_for(self.insecure_seed, "split")).key()
         files.write_json(folder / "key.json", {"key": key.hex()}, files.OWNER_ONLY)
         if self.by_rank:
