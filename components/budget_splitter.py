@@ -6,6 +6,7 @@ from typing import Any
 from tfdpsc.components.artifacts.examples import Examples
 from tfdpsc.components.artifacts.training import PlannedBudget
 from tfdpsc.components.orchestration.component import Component, Input, Job, Properties
+from tfdpsc.data.columns import Column
 from tfdpsc.data.discovery.noisy_schema import wanted_noise_multiplier
 from tfdpsc.privacy import moments
 from tfdpsc.privacy.planning.budget import Budget, split_budget
@@ -19,6 +20,11 @@ def discovery_noise(examples: Examples, classes: tuple[str, ...] | None) -> floa
     """Returns the σ that schema discovery asks for, if anything is undeclared."""
     declared, units = examples.declared(classes), examples.nominal_size("train")
     return wanted_noise_multiplier(declared, units) if declared.needs_discovery else None
+
+
+def _weight_of(column: Column) -> float:
+    """Returns about what a column adds to a row's squared norm. A declared one is not centred."""
+    return max(1.5, len(column.knots or ()) / 3.5) if column.is_complete else 1.0
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -47,7 +53,7 @@ class BudgetSplitter(Component):
             # Gaussian releases compose by adding 1/σ². Neither may crowd the other out.
             share = min(max(noise**2 / (noise**2 + own**2), 0.3), 0.7) if noise else 1.0
             noise = min(own * share**0.5, noise * (1 - share) ** 0.5 if noise else own)
-        columns = len(examples.declared().columns)
+        columns = sum(map(_weight_of, examples.declared().columns))
         family = family_of(self.family, columns)
         data: dict[str, Any] = {
             "num_units": examples["num_units"],

@@ -7,6 +7,7 @@ from tfdpsc.data.discovery import noisy_schema
 from tfdpsc.data.schema import Schema
 from tfdpsc.data.source import dataset_from_memory
 from tfdpsc.errors import InputError
+from tfdpsc.privacy.events import Gaussian
 from tfdpsc.privacy.histograms import GaussianBudget
 from tfdpsc.privacy.randomness import Randomness
 
@@ -28,8 +29,8 @@ def with_rows(*rows):
 class Replay(GaussianBudget):
     """Notes what is about to be released, and answers as it did for the first data set."""
 
-    def __init__(self, first=None):
-        super().__init__(3.0, 5e-8, Randomness("replay"))
+    def __init__(self, sigma, first=None):
+        super().__init__(sigma, 5e-8, Randomness("replay"))
         self.exact, self.answers = [], []
         self.first = first
 
@@ -52,26 +53,31 @@ def schema_with(budget, table, groups=None):
     return noisy_schema.discover_schema(dataset.train, dataset.declared, budget, ROWS, Randomness())
 
 
+@pytest.mark.parametrize("sigma", [3.0, 40.0], ids=["histograms", "bisection"])
 @pytest.mark.parametrize("copies", [1, 400])
 @pytest.mark.parametrize(
     "row",
     [
         ODD_ROW,
         {"size": 40.0, "colour": "RED", "day": "2023-06-01", "y": "YES"},
+        {"size": "<5", "colour": "V57", "day": "007", "y": "No"},
         {"size": "tall", "colour": 3, "day": None, "y": "No"},
     ],
 )
-def test_one_person_moves_each_release_by_one_and_nothing_else_reaches_the_schema(row, copies):
+def test_one_person_moves_each_release_by_one_and_nothing_else_reaches_the_schema(
+    row, copies, sigma
+):
     people = list(range(ROWS))
-    first = Replay()
+    first = Replay(sigma)
     schema = schema_with(first, TABLE, people)
-    second = Replay(first)
+    second = Replay(sigma, first)
     assert schema_with(second, with_rows(*[row] * copies), [-1] * copies + people) == schema
     moves = [
         sum(abs(a.get(key, 0) - b.get(key, 0)) for key in {*a, *b})
         for a, b in zip(first.exact, second.exact, strict=True)
     ]
     assert max(moves) == 1
+    assert any(len(release) == 1 for release in first.exact) == (sigma == 40)
     assert 0 <= second.share_left < 1e-6
 
 
@@ -168,3 +174,54 @@ def test_the_wanted_noise_finds_a_category_of_three_percent(discover):
     sigma = noisy_schema.wanted_noise_multiplier(dataset.declared, ROWS)
     assert "pink" in discover(dataset, sigma).columns[1].categories
     assert "pink" not in discover(dataset, 20 * sigma).columns[1].categories
+
+
+def test_a_class_is_found_from_about_the_stated_number_of_records(discover):
+    declared = dataset_from_memory(TABLE, "y").declared
+    needed = noisy_schema.records_to_find_a_class(declared, Gaussian(5.0, delta=5e-8))
+    for factor, is_found in ((0.5, False), (1.5, True)):
+        count = round(factor * needed)
+        dataset = dataset_from_memory({**TABLE, "y": ["Rare"] * count + TABLE["y"][count:]}, "y")
+        assert ("Rare" in discover(dataset, sigma=5.0).classes) == is_found
+
+
+@pytest.mark.parametrize("seed", "abc")
+def test_a_small_table_gets_one_ramp_on_each_columns_bulk(discover, seed):
+    random = np.random.default_rng(1)
+    table = {f"x{i}": random.lognormal(i - 6, 0.4, 400) for i in range(20)}
+    table |= {"signed": random.normal(0, 50, 400), "flag": np.arange(400) % 2}
+    columns = discover(dataset_from_memory(table, np.arange(400) % 2), 7.0, seed).columns
+    assert {column.type for column in columns} == {"number"}
+    assert max(len(column.knots) for column in columns) <= 3  # One ramp, and the tail's.
+    ramps = [np.interp(table[c.name], c.knots[:2], (0, 1)) for c in columns]
+    assert np.mean([ramp.std() > 0.1 for ramp in ramps]) > 0.9
+    errors = [abs(ramp.mean() - c.means[0]) for ramp, c in zip(ramps, columns, strict=True)]
+    assert np.median(errors) < 0.08
+
+
+@pytest.mark.parametrize("sigma", [8.0, 30.0, 100.0])
+def test_noise_gives_no_column_a_type_that_would_refuse_its_values(discover, sigma):
+    table = {name: TABLE[name][:300] for name in ("size", "colour", "day")}
+    dataset = dataset_from_memory(table, TABLE["y"][:300], classes=["No", "Yes"])
+    found = [discover(dataset, sigma, str(seed)).columns for seed in range(15)]
+    size, colour, day = ({column.type for column in own} for own in zip(*found, strict=True))
+    assert size <= {"number", "category"}
+    assert colour == {"category"}
+    assert day <= {"date", "category"}
+    if sigma == 8:
+        assert (size, day) == ({"number"}, {"date"})
+
+
+@pytest.mark.parametrize("sigma", [2.0, 6.0])
+def test_a_long_tail_is_not_flattened(discover, sigma):
+    counts = np.random.default_rng(1).negative_binomial(0.5, 0.5, ROWS)
+    (column,) = discover(dataset_from_memory({"x": counts}, TABLE["y"]), sigma).columns
+    assert column.knots[-1] >= 7
+
+
+def test_the_means_are_those_of_the_features(discover):
+    sizes = np.where(np.arange(ROWS) % 5, TABLE["size"], np.nan)
+    size, colour, _ = discover(dataset_from_memory({**TABLE, "size": sizes}, "y"), 2.0).columns
+    ramps = np.clip((sizes[:, None] - size.knots[:-1]) / np.diff(size.knots), 0, 1)
+    np.testing.assert_allclose(size.means, [*np.nanmean(ramps, axis=0), 0.2], atol=0.04)
+    np.testing.assert_allclose(colour.means, [1 / 3] * 3 + [0], atol=0.03)

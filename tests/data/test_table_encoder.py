@@ -22,6 +22,43 @@ def test_numbers_become_bounded_ramps():
     np.testing.assert_allclose(found, expected)
 
 
+def test_means_centre_the_features_and_a_missing_number_sits_at_the_centre():
+    found = encode([0, 10, np.nan], type="number", knots=(0, 10), means=(0.2, 0.1))
+    np.testing.assert_allclose(found, [[-0.5, -0.1], [2, -0.1], [0, 0.9]], rtol=1e-6)
+    found = encode(["a", "", "z"], type="category", categories=("a",), means=(0.75, 0.25))
+    np.testing.assert_allclose(found, [[0.25, -0.25, 0], [-0.75, 0.75, 0], [-0.75, -0.25, 1]])
+
+
+def test_columns_are_encoded_together_as_each_is_alone():
+    kinds = [
+        {"type": "category", "categories": ("a", "b"), "buckets": 3, "means": (0.5, 0.2, 0.1)},
+        {"type": "number", "knots": (0.0, 1.0, 3.0)},
+        {"type": "category", "categories": ("b", "other")},
+        {"type": "date", "knots": (0.0, 20000.0)},
+        {"type": "number", "knots": (5.0, 6.0), "means": (0.3, 0.0)},
+        {"type": "category", "categories": (), "buckets": 3},
+    ]
+    columns = tuple(Column(f"c{i}", f"c{i}", **kind) for i, kind in enumerate(kinds))
+    schema = Schema("table", ("a", "b"), columns=columns)
+    inputs = schema.synthetic_inputs(12)
+    alone = [encode(values, **kind) for values, kind in zip(inputs.values(), kinds, strict=True)]
+    np.testing.assert_array_equal(TableEncoder(schema)(inputs), np.hstack(alone))
+    assert TableEncoder(schema)(schema.synthetic_inputs(0)).shape == (0, np.hstack(alone).shape[1])
+
+
+def test_more_columns_add_no_operations_but_their_inputs():
+    def operations(count):
+        kinds = [{"type": "number", "knots": (0, 1)}, {"type": "category", "categories": ("a",)}]
+        columns = tuple(Column(f"c{i}", f"c{i}", **kinds[i % 2]) for i in range(count))
+        specs = {column.name: tf.TensorSpec([None], column.dtype) for column in columns}
+        call = tf.function(
+            TableEncoder(Schema("table", ("a", "b"), columns=columns)).call, autograph=False
+        )
+        return len(call.get_concrete_function(specs).graph.get_operations())
+
+    assert operations(40) - operations(4) == 36
+
+
 def test_categories_match_whatever_their_case_spaces_and_accents():
     values = [
         "são paulo",

@@ -46,7 +46,8 @@ class TrainingSettings:
         optimizer: sgd or adam. By default sgd, and adam without privacy.
         learning_rate: By default it follows the model and the noise.
         momentum: SGD's momentum, or Adam's beta 1.
-        schedule: constant, cosine or linear. A given learning rate is constant by default.
+        schedule: constant, cosine or linear. By default a given learning rate is constant, and
+            the linear model's on a table falls linearly.
         engine: The clipping engine: auto, layerwise, vectorized or tfp.
         precision: Of hidden layers in training: float32, mixed_float16 or mixed_bfloat16.
         num_checkpoints: How many evenly spaced checkpoints to keep.

@@ -17,8 +17,8 @@ from tfdpsc.data.discovery.sketch import Sketch, rounded
 from tfdpsc.privacy.histograms import GaussianBudget
 
 _POINTS = 20
-_QUESTIONS = 6
-_MOST_KEPT, _DRAWN = 4000, 100
+_MOST_QUESTIONS = 6
+_MOST_KEPT, _DRAWN = 2000, 100
 _CUT_LEVELS = np.linspace(0.06, 0.94, 15)
 _BULK = (0.08, 0.92)
 _MOST_PIECES = 4
@@ -87,14 +87,16 @@ def noisy_sketch(
     """
     kept = np.argpartition(-log_weights, min(_MOST_KEPT, len(points) - 1))[:_MOST_KEPT]
     points, log_weights = points[kept], log_weights[kept]
-    for _ in range(_QUESTIONS):
+    # More questions than this would each be answered by noise alone.
+    questions = int(np.clip(count**2 / budget.stddev(share) ** 2, 2, _MOST_QUESTIONS))
+    for _ in range(questions):
         likely = _likely(points, log_weights)
-        cuts = np.quantile(likely, _CUT_LEVELS, method="lower")
-        cut = cuts[(likely[..., None] > cuts).mean(axis=1).var(axis=0).argmax()]
+        cuts = np.sort(likely, axis=None)[(_CUT_LEVELS * likely.size).astype(int)]
+        cut = cuts[(cuts[:, None, None] < likely.T).sum(axis=1).var(axis=1).argmax()]
         lead = np.where(values > cut, 1.0, -1.0).sum(keepdims=True)
-        error = budget.noisy(lead, share / _QUESTIONS) - count * (2 * (points > cut).mean(1) - 1)
+        error = budget.noisy(lead, share / questions) - count * (2 * (points > cut).mean(1) - 1)
         # No candidate is exactly right, however little noise there is.
-        variance = budget.stddev(share / _QUESTIONS) ** 2 + (0.1 * count) ** 2
+        variance = budget.stddev(share / questions) ** 2 + (0.1 * count) ** 2
         log_weights = log_weights - error**2 / (2 * variance)
     likely = _likely(points, log_weights)
     return Sketch.of(likely, np.ones(len(likely)))

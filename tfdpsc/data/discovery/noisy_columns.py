@@ -70,11 +70,12 @@ def noisy_columns(
     """
     pieces = _pieces_for(units)
     is_few = units < _FEW * budget.stddev(share)
+    # One question about whole rows settles a table of numbers, however wide it is.
+    all_numbers = False
     if is_few and (untyped := [column for column in columns if column.type is None]):
         marks = (~np.isin(_kinds(cells_of(column.name)), (_NUMBER, _MISSING)) for column in untyped)
         has_text = functools.reduce(np.logical_or, marks)
-        if _is_rare(has_text, units, budget, _ALL_NUMBERS_SHARE * share * len(columns)):
-            columns = [dataclasses.replace(c, type=c.type or "number") for c in columns]
+        all_numbers = _is_rare(has_text, units, budget, _ALL_NUMBERS_SHARE * share * len(columns))
         share *= 1 - _ALL_NUMBERS_SHARE
     first, rest = share * FIRST_LOOK, share * (1 - FIRST_LOOK)
     looks = {
@@ -93,7 +94,9 @@ def noisy_columns(
         count = max(units - missing, 0.1 * units)
         binned = max(count - look.clear(look.bounds), 0.1 * units)
         weights = {k: p.log_weights(look.bins[k], binned, look.stddev) for k, p in priors.items()}
-        kind = column.type or _type(look, binned, weights)
+        # The few values of a mostly empty column could be words that the question missed.
+        is_number = all_numbers and missing < units / 2
+        kind = column.type or ("number" if is_number else _type(look, binned, weights))
         if kind == "category":
             return _category(column, cells, units, missing, budget, rest)
         values = _values(cells, kind, spelling)
@@ -172,11 +175,11 @@ def _type(look: _Look, count: float, log_weights: Mapping[str, np.ndarray]) -> s
     text = max(look.codes, look.words)
     if log_weights:
         odds = {kind: special.logsumexp(weights) for kind, weights in log_weights.items()}
-        odds["date"] -= _SURE_LOG_ODDS
-        odds["category"] = _SURE_LOG_ODDS + (count * text - count**2 / 2) / look.stddev**2
-        return max(odds, key=odds.__getitem__)
+        odds["category"] = (count * text - count**2 / 2) / look.stddev**2
+        *_, second, best = sorted(odds, key=odds.__getitem__)
+        return best if odds[best] > odds[second] + _SURE_LOG_ODDS else "category"
     mass = {
-        kind: sum(b.count for b in quantiles.full_bins(edges, look.bins[kind], look.stddev))
+        kind: sum(b.mass for b in quantiles.full_bins(edges, look.bins[kind], look.stddev))
         for kind, edges in quantiles.EDGES.items()
     }
     kind = max(mass, key=mass.__getitem__)

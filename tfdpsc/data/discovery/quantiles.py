@@ -5,7 +5,7 @@ that the releases before it found full. A record falls in at most one bin of eac
 every edge and every knot is a function of the noisy counts alone.
 """
 
-import dataclasses
+from typing import NamedTuple
 
 import numpy as np
 
@@ -30,13 +30,12 @@ _TAIL = 2.0  # Times the span of the other pieces.
 _SPIKE = 0.25  # A last knot that holds this share is a limit, with no tail beyond it.
 
 
-@dataclasses.dataclass(frozen=True)
-class Bin:
+class Bin(NamedTuple):
     """The values from `low` up to but excluding `high`, and their noisy count."""
 
     low: float
     high: float
-    count: float
+    mass: float
 
 
 def bin_counts(values: np.ndarray, edges: np.ndarray) -> np.ndarray:
@@ -67,12 +66,13 @@ def noisy_knots(
     knots = _quantiles(bins, np.linspace(0.01, 0.99, pieces + 1))
     # A value that many records share, like 0 in a column of gains, takes up several quantiles.
     # The bins beside such spikes get pieces of their own.
-    total = sum(b.count for b in bins)
-    rest = [b for b in bins if b.count < 2 * total / pieces]
+    total = sum(b.mass for b in bins)
+    rest = [b for b in bins if b.mass < 2 * total / pieces]
     if rest and len(rest) < len(bins):
         knots = np.concatenate([knots, _quantiles(rest, np.linspace(0.02, 0.98, pieces // 2 + 1))])
-    points = np.array([np.linspace(b.low, b.high, 9)[1::2] for b in bins])
-    return _distinct(np.sort(knots), bins), Sketch.of(points, np.array([b.count for b in bins]))
+    low, high, mass = np.array(bins).T
+    points = np.linspace(low, high, 9, axis=1)[:, 1::2]
+    return _distinct(np.sort(knots), bins), Sketch.of(points, mass)
 
 
 def with_tail(knots: tuple[float, ...], sketch: Sketch) -> tuple[float, ...]:
@@ -85,38 +85,34 @@ def with_tail(knots: tuple[float, ...], sketch: Sketch) -> tuple[float, ...]:
 
 def _stand_out(counts: np.ndarray, alone: float, beside: float) -> np.ndarray:
     """Marks large counts. Next to one of those, a smaller count is unlikely to be noise alone."""
-    is_large = np.pad(counts > alone, 1)
-    return is_large[1:-1] | ((is_large[:-2] | is_large[2:]) & (counts > beside))
+    is_large = np.pad(counts > alone, [(0, 0)] * (counts.ndim - 1) + [(1, 1)])
+    return is_large[..., 1:-1] | ((is_large[..., :-2] | is_large[..., 2:]) & (counts > beside))
 
 
 def _zoom(values: np.ndarray, bins: list[Bin], budget: GaussianBudget, share: float) -> list[Bin]:
+    """Divides each bin into as many parts as the noise allows. The bin around zero stays whole."""
     stddev = budget.stddev(share)
-    total = sum(b.count for b in bins)
-    edges = [_divide(b, max(3 * stddev, total / 400)) for b in bins]
-    noisy = budget.noisy(np.concatenate([bin_counts(values, e) for e in edges]), share)
-    ends = np.cumsum([len(e) - 1 for e in edges])
-    finer = []
-    for parent, edge, counts in zip(bins, edges, np.split(noisy, ends[:-1]), strict=True):
-        counts = np.where(_stand_out(counts, 2.7 * stddev, stddev), counts, 0)
-        if len(counts) == 1 or not counts.any():
-            finer.append(parent)
-            continue
-        counts *= parent.count / counts.sum()
-        finer += [Bin(edge[i], edge[i + 1], counts[i]) for i in np.flatnonzero(counts)]
-    return finer
-
-
-def _divide(parent: Bin, least_count: float) -> np.ndarray:
-    """Returns the edges of as many parts as the noise allows. The bin around zero stays whole."""
-    parts = int(np.clip(parent.count / least_count, 1, _MOST_PARTS))
-    return np.linspace(parent.low, parent.high, 2 if parent.low == -parent.high else parts + 1)
+    low, high, mass = np.array(bins).T[..., None]
+    parts = np.clip(mass // max(3 * stddev, mass.sum() / 400), 1, _MOST_PARTS)
+    parts[low == -high] = 1
+    steps = np.arange(_MOST_PARTS + 1)
+    edges = np.where(steps < parts, np.minimum(low + (high - low) * steps / parts, high), high)
+    is_part = steps[:-1] < parts
+    counts = np.zeros(is_part.shape)
+    counts[is_part] = budget.noisy(bin_counts(values, edges)[is_part], share)
+    counts[~_stand_out(counts, 2.7 * stddev, stddev)] = 0
+    stays_whole = ~counts.any(axis=1)
+    counts[stays_whole, 0], edges[stays_whole, 1:] = 1, high[stays_whole]
+    counts *= mass / counts.sum(axis=1, keepdims=True)
+    finer = np.stack([edges[:, :-1], edges[:, 1:], counts], axis=-1)[counts > 0]
+    return list(map(Bin._make, finer.tolist()))
 
 
 def _quantiles(bins: list[Bin], levels: np.ndarray) -> np.ndarray:
-    counts = np.array([b.count for b in bins])
+    lows, highs, counts = np.array(bins).T
     ends = np.cumsum(counts)
     index = np.searchsorted(ends, levels * ends[-1])
-    low, high = np.array([(b.low, b.high) for b in bins])[index].T
+    low, high = lows[index], highs[index]
     return high - (high - low) * (ends[index] - levels * ends[-1]) / counts[index]
 
 

@@ -151,7 +151,7 @@ def split_budget(
     mode: str = "composed",
     discovery_noise: float | None = None,
     statistic_share: float = 0.0,
-    columns: int = 0,
+    columns: float = 0,
 ) -> Budget:
     """Plans a model from public values alone.
 
@@ -165,7 +165,7 @@ def split_budget(
             gives each member a disjoint shard and the whole budget.
         discovery_noise: The σ that schema discovery asks for, if it is needed.
         statistic_share: See `Plan`.
-        columns: How many input columns a table has.
+        columns: How many input columns a table has, where one with large features counts as more.
     """
     require_count("num_examples", num_units)
     require_count("ensemble_size", members, MOST_MEMBERS)
@@ -236,7 +236,7 @@ def _noiseless_plan(
     family: str,
     run_noise: float,
     statistic_share: float,
-    columns: int,
+    columns: float,
 ) -> Plan:
     """Fixes everything but σ. `run_noise` is that of one release with a run's whole budget."""
     if settings.sampling == "fixed":

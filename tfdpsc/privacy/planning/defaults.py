@@ -50,7 +50,7 @@ def shuffled_epochs(family: str, num_units: float, batch: float, release_noise: 
     return max(1, round(steps(family, num_units, batch, release_noise) * batch / num_units))
 
 
-def l2_norm_clip(family: str, num_units: float, release_noise: float, columns: int) -> float:
+def l2_norm_clip(family: str, num_units: float, release_noise: float, columns: float) -> float:
     """Returns the clip norm. For the `table` family it follows the number of columns.
 
     An encoded row's norm grows with the root of that number. Clipping below it shrinks the large
@@ -65,6 +65,6 @@ def l2_norm_clip(family: str, num_units: float, release_noise: float, columns: i
     return round(clip * root * min(max((signal / _AMPLE_SIGNAL) ** 0.2, 0.5), 1.0), 2)
 
 
-def family_of(model: str, columns: int) -> str:
+def family_of(model: str, columns: float) -> str:
     """Returns the name that picks the defaults: `table` for the linear model on a table."""
     return "table" if model == "linear" and columns else model

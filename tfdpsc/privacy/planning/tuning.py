@@ -39,7 +39,7 @@ def plan_search(
     train_fraction: float,
     family: str,
     discovery_noise: float | None,
-    columns: int = 0,
+    columns: float = 0,
 ) -> SearchBudget:
     """Scales all candidates' noise together until the whole search costs the target ε."""
     target = settings.target_epsilon
