@@ -38,7 +38,7 @@ def test_a_rare_class_gets_nearly_the_best_brier_score(tmp_path):
 
 @pytest.mark.parametrize(
     ("units", "is_table", "train"),
-    [(400, True, 0.8), (1500, True, 0.7), (400, False, 0.65), (40_000, True, 0.65)],
+    [(1500, True, 0.7), (400, False, 0.65), (40_000, True, 0.65)],
 )
 def test_a_small_table_holds_out_less(units, is_table, train):
     assert Fractions().edges(units, False, is_table)["train"] == (0, train)

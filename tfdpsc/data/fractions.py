@@ -5,8 +5,9 @@ import dataclasses
 from tfdpsc.errors import InputError, require_fraction
 
 _WANTED_CALIBRATION_UNITS = 8000
-# A table of fewer units gains more from training on a record than from holding it out.
-_SMALL_TABLE, _TINY_TABLE = 2000, 500
+# A table of fewer units trains on more of them. Its calibration split stays as it is: any less
+# could certify no target, and a later target must find the same split.
+_SMALL_TABLE = 2000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -15,8 +16,7 @@ class Fractions:
 
     Attributes:
         calibration_fraction: The share held out to choose the threshold. By default enough for
-            8,000 records, from 0.05 to 0.2; 0.1 of a table under 500 records; and none with
-            --calibration_data.
+            8,000 records, from 0.05 to 0.2, and none with --calibration_data.
         test_fraction: The share held out for testing where the data has no test split, by default
             0.15, and 0.1 of a table under 2,000 records.
     """
@@ -39,8 +39,7 @@ class Fractions:
         test = 0.0 if has_test else usual_test if self.test_fraction is None else self.test_fraction
         calibration = self.calibration_fraction
         if calibration is None:
-            most = 0.1 if is_table and num_units < _TINY_TABLE else 0.2
-            calibration = round(min(max(_WANTED_CALIBRATION_UNITS / num_units, 0.05), most), 2)
+            calibration = round(min(max(_WANTED_CALIBRATION_UNITS / num_units, 0.05), 0.2), 2)
         train = round(1 - calibration - test, 12)
         if not train > 0:
             raise InputError("calibration_fraction and test_fraction leave nothing to train on.")
