@@ -5,6 +5,7 @@ import pytest
 from scipy import special, stats
 
 from tests.selection.worlds import NORMAL, POINTS, binary, many
+from tfdpsc.data import splits
 from tfdpsc.errors import InputError, UnmetError
 from tfdpsc.privacy.histograms import GaussianBudget
 from tfdpsc.privacy.randomness import Randomness
@@ -89,7 +90,6 @@ def no_advice(monkeypatch):
 @pytest.mark.parametrize("case", CASES)
 def test_all_certificates_hold_together(no_advice, case, draws):
     broken, coverages = simulated(*CASES[case], draws)
-    print(case, broken, np.median(coverages), np.mean(coverages > 0))
     assert broken <= max(BETA, 1 / draws)
     assert np.median(coverages) > 0.25
 
@@ -106,15 +106,14 @@ def test_all_certificates_hold_together(no_advice, case, draws):
 )
 def test_certificates_hold_at_the_extremes(no_advice, name, options, sizes):
     broken, coverages = simulated(name, options, 200 if name == "77" else 1000, **sizes)
-    print(name, broken, np.median(coverages), np.mean(coverages > 0))
     assert broken <= BETA
     assert name == "flat" or np.median(coverages) > 0.4
 
 
 def ignore_the_noise(monkeypatch):
-    honest = rate_tests.lower_tail
-    monkeypatch.setattr(rate_tests, "lower_tail", lambda *a: honest(*a[:3], a[3] / 20))
-    return "rare", {"target_class_risk": RISKS}, {"noise": 6.0}
+    honest = lead_counts.LeadCounts.stddev
+    monkeypatch.setattr(lead_counts.LeadCounts, "stddev", lambda *given: honest(*given) / 20)
+    return "flat", {"target_precision": ("c1:0.5",)}, {"noise": 10.0}
 
 
 def ignore_the_search(monkeypatch):
@@ -122,10 +121,9 @@ def ignore_the_search(monkeypatch):
     return "flat", {"target_precision": ("c1:0.5",)}, {}
 
 
-def give_each_class_all_of_beta(monkeypatch):
-    honest = rate_tests.in_sequence
-    monkeypatch.setattr(rate_tests, "in_sequence", lambda p_values, _: honest(p_values, BETA))
-    return "77", {"target_class_risk": ("0.25",)}, {"units": 12_000, "noise": 1.0}
+def count_every_row_of_a_person(monkeypatch):
+    monkeypatch.setattr(splits, "one_row_per_unit", lambda rows, _: np.arange(len(rows)))
+    return *CASES["class risk, people"], {}
 
 
 def pool_the_subgroups(monkeypatch):
@@ -138,12 +136,11 @@ def pool_the_subgroups(monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "fault", [ignore_the_noise, ignore_the_search, give_each_class_all_of_beta, pool_the_subgroups]
+    "fault", [ignore_the_noise, ignore_the_search, count_every_row_of_a_person, pool_the_subgroups]
 )
 def test_the_simulation_catches_a_broken_correction(no_advice, monkeypatch, fault):
     name, options, sizes = fault(monkeypatch)
-    broken, _ = simulated(name, options, 30 if name == "77" else 200, **sizes)
-    print(fault.__name__, broken)
+    broken, _ = simulated(name, options, 100, **sizes)
     assert broken > 1.5 * BETA
 
 
@@ -196,6 +193,21 @@ def test_the_shipped_rule_is_the_simulated_one_and_its_estimates_are_near(case):
     assert decision.estimated_coverage == pytest.approx(np.mean(answers >= 0), abs=0.05)
     right = world.chances[np.arange(POINTS), answers][answers >= 0].mean()
     assert decision.estimated_accuracy == pytest.approx(right, abs=0.05)
+
+
+@pytest.mark.parametrize("case", ["all, five", "subgroups, class risk"])
+def test_the_levels_of_all_tests_add_up_to_beta(monkeypatch, case):
+    """The certificates have too much slack for a simulation to show a level that is spent twice."""
+    levels, (name, options) = [], CASES[case]
+    for procedure in ("in_sequence", "with_fallback"):
+
+        def noted(p_values, own, honest=getattr(rate_tests, procedure)):  # noqa: B008
+            levels.append(np.sum(own))
+            return honest(p_values, own)
+
+        monkeypatch.setattr(rate_tests, procedure, noted)
+    chosen(WORLDS[name], Target(confidence=1 - BETA, **options))
+    assert sum(levels) == pytest.approx(BETA)
 
 
 def test_a_risk_by_subgroup_also_comes_from_a_release_for_class_risks():
@@ -272,7 +284,6 @@ def test_recalibration_leaves_good_probabilities_alone(middle, units, draws):
     world = binary(1.2 * NORMAL + middle)
     harm = np.array([recalibrated(world, units, seed)[1] for seed in range(draws)])
     p = world.chances[:, 1]
-    print(middle, units, np.mean(harm > 1e-9), harm.mean() / np.mean(p * (1 - p)))
     assert harm.mean() < 0.02 * np.mean(p * (1 - p))
 
 

@@ -27,7 +27,9 @@ _POSITIVE = 2 * np.sinh(np.linspace(-1, 1, STEPS)[STEPS // 2 :] * np.arcsinh(15)
 # No edge is a float32, so no lead ever equals one. Equal leads always get the same decision.
 EDGES = np.concatenate([-_POSITIVE[::-1], _POSITIVE])
 TOTAL = STEPS  # The index of a whole row's count.
-_SHARE_ASKED, _SHARE_UNASKED, _RIVAL_WEIGHT = 0.85, 0.3, 0.1
+_SHARE_ASKED, _RIVAL_WEIGHT = 0.85, 0.1
+# Noise hardly moves a coverage, and it narrows what a risk can certify.
+_SHARE_BESIDE_COVERAGE, _SHARE_BESIDE_RISK = 0.3, 0.15
 
 # A weight, a row, and the index of a running total in it. An array stands for many sums at once.
 Term = tuple[float, int, Any]
@@ -55,7 +57,7 @@ def shares(target: Target, num_classes: int) -> dict[str, float]:
     """
     weights = {n: _RIVAL_WEIGHT if n == "rival" else 1 for n in layouts_for(target, num_classes)}
     if not weights and num_classes == 2:
-        return {"true": _SHARE_UNASKED}
+        return {"true": _SHARE_BESIDE_RISK if target.certifies else _SHARE_BESIDE_COVERAGE}
     if num_classes == 2 and not (target.target_class_risk or target.target_precision):
         weights = {"pooled": 1, "true": 0.4}  # A risk from `true` would add up three rows' noise.
     return {name: _SHARE_ASKED * w / sum(weights.values()) for name, w in weights.items()}
