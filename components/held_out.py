@@ -87,10 +87,12 @@ class TestGen(Component):
     test: GivenFile
 
     def run(self, job: Job) -> Properties:
-        records, left_out = _read(self.test, job.get(self.training_examples), job, is_private=False)
+        training = job.get(self.training_examples)
+        records, left_out = _read(self.test, training, job, is_private=False)
         save_all(records, job.folders["examples"] / "Split-test")
         size = splits.count_units(records) + left_out
-        return {"examples": {"num_units": size, "edges": {"test": (1.0, 1.0)}}}
+        edges = {"test": (1.0, 1.0)}
+        return {"examples": {"num_units": size, "unit": training["unit"], "edges": edges}}
 
 
 def _read(file: GivenFile, training: Examples, job: Job, is_private: bool) -> tuple[Records, int]:

@@ -92,6 +92,7 @@ def test_a_resume_does_not_pass_over_a_checkpoint_that_it_could_not_open(
         manager.latest()
 
 
+@pytest.mark.slow
 def test_a_validator_short_of_memory_gives_no_verdict(tmp_path):
     def enormous(size):
         return {"sum": tf.reduce_sum(tf.ones(size, tf.float32) * tf.random.uniform([]))}

@@ -81,7 +81,7 @@ def run_stage(stage: str, inherits: bool, options: Options, wire: Wire | None = 
         summary = run_pipeline(request, chief, progress, remember)
     terminal.show_summary(summary, folder)
     if stage != "train" and summary["unmet"]:
-        kept = "Nothing was pushed. The model is kept, so another target or limit costs nothing."
+        kept = "Nothing was pushed. The model is kept, so a looser target or limit is free."
         raise UnmetError(" ".join([*summary["unmet"], kept]))
 
 

@@ -14,8 +14,7 @@ from tests.support import executions, read
 from tfdpsc.launch.main import main
 
 FINISHED = [name for name in runs.COMMANDS if name != "interrupted"]
-# Between them, these two hold a stored file of every kind.
-QUICK = ("table", "imported")
+QUICK = ("table",)
 
 
 def each(names):
@@ -94,6 +93,7 @@ def test_a_rerun_and_a_new_threshold_spend_nothing(release, name):
         assert_keeps_keys(then, read(f"{name}/{file}.json"))
 
 
+@pytest.mark.slow
 def test_the_same_python_calls_spend_nothing(release):
     before = charges("python")
     runs.from_python().export("python/serving")
@@ -116,6 +116,7 @@ def test_an_interrupted_run_carries_on_within_its_reservation(release):
 
 
 @pytest.mark.parametrize("name", runs.JSON_COMMANDS)
+@pytest.mark.slow
 def test_printed_json_keeps_its_keys(release, name, capsys):
     assert main(runs.JSON_COMMANDS[name].split()) == 0
     Path("now.json").write_text(capsys.readouterr().out)

@@ -41,6 +41,7 @@ def test_new_defaults_leave_a_released_run_finished(release, monkeypatch):
     assert read("arrays/ledger.json")["entries"] == before
 
 
+@pytest.mark.slow
 def test_new_defaults_leave_a_run_of_today_finished(quick, monkeypatch):
     assert tfdpsc("evaluate", **quick) == 0
     before = read(quick["output_dir"] / "ledger.json")["entries"]

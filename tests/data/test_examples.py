@@ -64,6 +64,7 @@ def test_a_cut_off_file_is_refused(files, compression):
         files.read(path)
 
 
+@pytest.mark.slow
 def test_local_tfds_data_needs_no_connection(files, monkeypatch, discover):
     attempts = []
 

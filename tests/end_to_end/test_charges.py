@@ -25,6 +25,7 @@ from tfdpsc.training.clipping.engines import make_engine
 QUICK = {"steps": 3, "num_checkpoints": 1, "classes": [0, 1, 2]}
 
 
+@pytest.mark.slow
 def test_public_calibration_data_never_makes_the_private_split_public(tmp_path):
     fitted = tfdpsc.fit(None, *blobs(), **QUICK, calibration_fraction=0.3, output_dir=tmp_path)
     fitted.calibrate(*blobs(50, seed=1), public=True).calibrate(target_coverage=0.5, public=True)

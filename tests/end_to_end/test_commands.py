@@ -119,6 +119,7 @@ def test_stages_carry_on_with_the_same_flags_and_a_new_target_is_free(quick, tmp
     assert summary["privacy"]["ledger_epsilon"] == summary["privacy"]["epsilon"] <= 2
 
 
+@pytest.mark.slow
 def test_unmet_targets_and_limits_push_nothing_and_keep_the_model(quick, capsys):
     out = quick["output_dir"]
     assert tfdpsc("run", **quick, target_risk=0.001) == 3
@@ -139,6 +140,7 @@ def test_unmet_targets_and_limits_push_nothing_and_keep_the_model(quick, capsys)
     assert spends(out) == ["training", "calibration"]
 
 
+@pytest.mark.slow
 def test_a_run_without_privacy_says_so_everywhere(quick, capsys):
     out = quick["output_dir"]
     assert tfdpsc("run", **quick, epsilon="inf") == 0
@@ -156,6 +158,7 @@ def test_a_run_without_privacy_says_so_everywhere(quick, capsys):
     assert (privacy["private"], privacy["ledger_epsilon"]) == (True, None)
 
 
+@pytest.mark.slow
 def test_other_scores_read_the_calibration_split_again_and_pay(quick):
     assert tfdpsc("evaluate", **quick) == 0
     assert tfdpsc("evaluate", **quick, sctd_weighting="empirical", public_data=quick["data"]) == 2
@@ -169,6 +172,7 @@ def test_other_scores_read_the_calibration_split_again_and_pay(quick):
     assert privacy["epsilon"] <= 3 < 4 < privacy["ledger_epsilon"]
 
 
+@pytest.mark.slow
 def test_a_partitioned_ensemble_trains_on_disjoint_shards(quick, monkeypatch):
     from tfdpsc.training import loop
 
@@ -182,6 +186,7 @@ def test_a_partitioned_ensemble_trains_on_disjoint_shards(quick, monkeypatch):
     assert (privacy["runs"], 2.99 < privacy["epsilon"] <= 3) == (1, True)
 
 
+@pytest.mark.slow
 def test_people_are_the_unit_from_table_to_predictions(tmp_path):
     x, y = support.blobs(4000)
     with (tmp_path / "visits.csv").open("w", newline="") as file:

@@ -111,14 +111,15 @@ def test_a_width_that_can_match_only_by_luck(caplog):
 
 @pytest.mark.slow
 def test_the_demo_and_the_tutorial_get_no_warning(tmp_path, capsys, monkeypatch):
-    runpy.run_path(str(ROOT / "examples/make_patients.py"))["main"](tmp_path / "patients.csv")
-    flags = {"data": tmp_path / "patients.csv", "label": "outcome", "drop_columns": "id"}
+    patients = runpy.run_path(str(ROOT / "examples/make_patients.py"))["patients"]
+    patients(0).to_csv(tmp_path / "patients.csv", index=False)
+    flags = {"data": tmp_path / "patients.csv", "label": "readmitted", "drop_columns": "id,sex"}
     assert tfdpsc("run", output_dir=tmp_path / "digits", strict=True) == 130
     monkeypatch.setattr(rehearsal, "rehearse", lambda *arguments: None)
-    flags |= {"epsilon": 2, "target_risk": 0.05, "strict": True, "dry_run": True}
+    flags |= {"epsilon": 2, "target_class_risk": 0.15, "strict": True, "dry_run": True}
     assert tfdpsc("run", output_dir=tmp_path / "out", **flags) == 0
     shown = capsys.readouterr().out
-    assert "Classes: readmitted, well\nInputs: number age, pressure; category ward\n" in shown
+    assert "Classes: no, yes\nInputs: number age, pressure, earlier_stays; category ward\n" in shown
     assert "% of the budget" in shown
 
 

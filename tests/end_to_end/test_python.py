@@ -68,6 +68,7 @@ def test_a_dataframe_with_a_built_in_model(tmp_path):
     assert read(tmp_path / "summary.json")["training"]["class_weights"] == ["p:2"]
 
 
+@pytest.mark.slow
 def test_the_seed_fixes_initial_weights_and_not_the_noise():
     def weights(rate):
         fitted = tfdpsc.fit("mlp", *blobs(), seed=1, steps=1, learning_rate=rate, classes=[0, 1, 2])

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 
 from tests import support
 from tests.support import executions, read, spends, tfdpsc
@@ -26,6 +27,7 @@ DEATHS = [
 ]
 
 
+@pytest.mark.slow
 def test_a_run_survives_many_deaths(tmp_path):
     out, grant = tmp_path / "out", tmp_path / "grant.json"
     x, y = support.blobs(2000)

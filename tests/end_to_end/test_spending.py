@@ -182,6 +182,7 @@ def test_a_reservation_goes_with_its_folder(tmp_path, capsys):
 
 
 @pytest.mark.parametrize(("earlier", "later"), [("pld", "rdp"), ("rdp", "pld")])
+@pytest.mark.slow
 def test_the_epsilon_that_budget_names_fits_under_another_accountant(tmp_path, earlier, later):
     ledger, first = tmp_path / "grant.json", Gaussian(4.0) if earlier == "pld" else Pure(0.9)
     spent = Entry("a", Spend("training", first, Part("a")), started=True)

@@ -83,6 +83,7 @@ def test_sat_is_refused_with_fixed_batches(quick, capsys):
     assert "displaces another" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_fixed_batches_ship_under_replace_one_and_do_not_mix(quick, capsys):
     out = quick["output_dir"]
     assert tfdpsc("run", **quick, sampling="fixed") == 0
@@ -163,6 +164,7 @@ def test_every_candidate_is_inside_the_charged_event():
     assert {round(plan.sampling_prob * 3600, 6) for plan in budget.candidates} == {50, 400}
 
 
+@pytest.mark.slow
 def test_a_private_search_resumes_and_shows_only_its_best(quick, monkeypatch, capsys):
     out, trial, finished = quick["output_dir"], Tuner._trial, []
     counts = iter([7, 1])

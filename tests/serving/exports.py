@@ -60,6 +60,9 @@ def member(schema, model, seed=0, extra_outputs=0):
     if extra_outputs:
         network = network.with_extra_outputs(extra_outputs, seed)
     generator = np.random.default_rng(seed)
+    for variable in network.head.trainable_variables:
+        if schema is TABLE and variable.ndim > 1:  # It starts near zero, and answers all alike.
+            variable.assign(generator.normal(size=variable.shape))
     last = [variable.numpy() for variable in network.head.trainable_variables]
     history = [
         [(w + generator.normal(0, w.std() / 2, w.shape)).astype(w.dtype) for w in last]

@@ -39,6 +39,7 @@ def trainings(monkeypatch):
     return plans
 
 
+@pytest.mark.slow
 def test_methods_share_training_and_an_interrupted_study_carries_on(
     quick, trainings, monkeypatch, capsys
 ):

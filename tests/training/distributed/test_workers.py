@@ -71,6 +71,7 @@ def require_equal_replicas(tmp_path):
     return rows
 
 
+@pytest.mark.slow
 def test_without_noise_two_workers_make_the_single_update(pair, tmp_path):
     flags = {"data": save_blobs(tmp_path / "d.npz", 400), "epsilon": "inf", "l2_norm_clip": 0.5}
     flags |= {"calibration_fraction": 0, "test_fraction": 0, "batch_size": 400, "steps": 6}
@@ -95,6 +96,7 @@ def test_the_noise_is_added_once_even_when_a_worker_draws_nothing(pair, tmp_path
     require_equal_replicas(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_killed_worker_stops_the_other_and_both_resume(pair, blobs_file, tmp_path):
     flags = {"data": blobs_file, "steps": 30, "num_checkpoints": 6, "method": "sat"}
     statuses, printed = pair.train(tmp_path, flags, fatal_steps=(None, 18))
@@ -120,6 +122,7 @@ def test_workers_that_disagree_stop_before_anything_is_spent(pair, blobs_file, t
     assert spends(tmp_path / "out0") == []
 
 
+@pytest.mark.slow
 def test_a_worker_that_decodes_other_records_stops_the_training(pair, blobs_file, tmp_path):
     statuses, printed = pair.train(tmp_path, {"data": blobs_file}, fatal_steps=(None, "misread"))
     assert statuses == [1, 2] and "reads other records" in printed[1]

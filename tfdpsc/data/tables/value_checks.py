@@ -40,8 +40,8 @@ def check_for_training(
         if column.type is not None:
             raise InputError(_misfit(table, name, found, is_odd, kind) + _example(kind))
         # "yes" and "no" can be read as numbers, but they do not make a column one of numbers.
-        is_plain = ~np.isnan(found.numbers()) | found.is_code() if kind == "number" else ~is_odd
-        if (is_present & ~is_plain).sum() <= _MOST_WORDS_AMONG_NUMBERS * is_present.sum():
+        has_own = kind == "date" or not np.isnan(found.numbers()).all()
+        if has_own and is_odd.sum() <= _MOST_WORDS_AMONG_NUMBERS * is_present.sum():
             if not has_codes:
                 _LOG.warning(
                     "%sIn a column of %ss, such cells count as missing in training, and the model "
