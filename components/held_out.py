@@ -95,6 +95,19 @@ class TestGen(Component):
         return {"examples": {"num_units": size, "unit": training["unit"], "edges": edges}}
 
 
+def from_memory(
+    runner: Runner, training: Input[Examples], records: Records, column: str | None
+) -> Input[Examples]:
+    """Wires held-out records. Stored ones serve again, unless their subgroups' `column` differs."""
+    given = GivenRecords(records, column)
+    same = HeldOutGen(training_examples=training, held_out=GivenRecords(records))
+    if column in records.dropped:
+        stored = GivenRecords(runner.get(same.outputs["examples"]).split("calibration"), column)
+        if stored.fingerprint() != given.fingerprint():
+            return dataclasses.replace(same, held_out=given).outputs["examples"]
+    return same.outputs["examples"]
+
+
 def _read(file: GivenFile, training: Examples, job: Job, is_private: bool) -> tuple[Records, int]:
     return read_like(file.path, training.declared(), file.flags, job.scratch, is_private)
 

@@ -12,11 +12,11 @@ from typing import Any
 
 import tensorflow as tf
 
+from tfdpsc.components import held_out
 from tfdpsc.components.artifacts.selection import load_selector
 from tfdpsc.components.distributed.chief import Chief
-from tfdpsc.components.held_out import HeldOutGen, warn_still_protected
 from tfdpsc.components.orchestration.folder import open_folder, read_folder
-from tfdpsc.components.orchestration.inputs import GivenData, GivenRecords, ModelSource
+from tfdpsc.components.orchestration.inputs import GivenData, ModelSource
 from tfdpsc.components.orchestration.settings import Settings
 from tfdpsc.components.pipelines import calibration, outputs, preflight, shipping, standard
 from tfdpsc.components.pipelines.finished import Finished
@@ -30,6 +30,7 @@ from tfdpsc.privacy.reporting.report import Privacy
 from tfdpsc.selection.decision import Decision
 from tfdpsc.selection.rules import rule_of
 from tfdpsc.selection.settings import Target, class_entries
+from tfdpsc.selection.subgroups import Subgroups
 from tfdpsc.serving.predictions import Predictions, answer_all
 
 Location = str | os.PathLike[str]
@@ -123,14 +124,16 @@ class Classifier:
         with open_folder(self._folder) as runner:
             state = Finished(self._state, old).continued(settings)
             if x is not None:
-                records = GivenRecords(records_from_memory(x, y, self._schema, groups))
-                held_out = HeldOutGen(training_examples=state.examples, held_out=records)
-                state = dataclasses.replace(state, held_out=held_out.outputs["examples"])
+                records = records_from_memory(x, y, self._schema, groups)
+                by = settings.target.certify_by
+                column = Subgroups.parse(by, self._schema).column if by else None
+                examples = held_out.from_memory(runner, state.examples, records, column)
+                state = dataclasses.replace(state, held_out=examples)
             elif self._state.release is not None:
                 # The records are the last ones, and so is their protection.
                 settings = dataclasses.replace(settings, public=old.public)
                 if public and "calibration" not in old.public.public:
-                    warn_still_protected("calibration")
+                    held_out.warn_still_protected("calibration")
             state = calibration.wire_calibration(runner, state, settings)
             preflight.check(runner, state, None, settings)
             pay_for(runner, state, settings)

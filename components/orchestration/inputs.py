@@ -44,12 +44,17 @@ class GivenData:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class GivenRecords:
-    """Rows in memory."""
+    """Rows in memory, known by their inputs and labels, and by the dropped `column` if named."""
 
     records: Records
+    column: str | None = None
 
     def fingerprint(self) -> str:
-        return records_fingerprint(self.records)
+        records = self.records
+        if self.column in records.dropped and isinstance(records.x, dict):
+            x = {**records.x, self.column: records.dropped[self.column]}
+            records = dataclasses.replace(records, x=x)
+        return records_fingerprint(records)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -8,7 +8,7 @@ import pytest
 from scipy import special
 
 from tests.support import executions, read, spends, tfdpsc
-from tfdpsc import InputError, fit, load
+from tfdpsc import InputError, UnmetError, fit, load
 from tfdpsc.components.pipelines import outputs
 from tfdpsc.data.cell_array import CellArray
 from tfdpsc.data.columns import Column
@@ -192,3 +192,16 @@ def test_cuts_read_a_dropped_column_as_an_input_is_read():
     columns = (Column("a", "a", "number", (0, 1)),)
     schema = Schema("table", ("x", "y"), columns=columns, spelling=Spelling("point"))
     assert Subgroups("income", cuts=(500,)).indices(records, schema).tolist() == [0, 1, 1, 1, 0, 2]
+
+
+@pytest.mark.slow
+def test_python_certifies_by_the_subgroups_as_they_are_now(tmp_path):
+    rows, held = patients().drop(columns="site"), patients(seed=1)
+    classifier = fit(None, rows, "outcome", steps=30, output_dir=tmp_path)
+    target = {"target_risk": 0.3, "certify_by": "site:north,south"}
+    held["site"] = held["site"].replace("tiny", "north")
+    for _ in range(2):
+        classifier.calibrate(held, "outcome", **target)
+    assert spends(tmp_path).count("calibration") == 1
+    with pytest.raises(UnmetError, match="south"):
+        classifier.calibrate(held.assign(site="north"), "outcome", **target)
