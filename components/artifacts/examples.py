@@ -60,6 +60,6 @@ class Examples(Artifact):
         given = {"classes": classes} if classes else {}
         return Declared.from_json({**self["declared"], **given})
 
-    def exact_schema(self) -> ExactSchema:
+    def exact_schema(self, classes: tuple[str, ...] | None = None) -> ExactSchema:
         """Reads the training split without noise, for a check that may only warn or refuse."""
-        return exact_schema(self.split("train"), self.declared(), self.nominal_size("train"))
+        return exact_schema(self.split("train"), self.declared(classes), self.nominal_size("train"))

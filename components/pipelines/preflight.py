@@ -11,7 +11,6 @@ from tfdpsc.components.orchestration.settings import Settings
 from tfdpsc.components.pipelines import calibration, foresight, made_up, rehearsal
 from tfdpsc.components.pipelines.run_state import RunState
 from tfdpsc.components.schema_gen import SchemaGen
-from tfdpsc.data.discovery.noisy_schema import exact_schema
 from tfdpsc.data.schema import Schema
 from tfdpsc.errors import UnmetError, reraise_shortage
 
@@ -39,7 +38,7 @@ def check(
         InputError: Nothing can be learned, or the model fails on made-up rows.
         UnmetError: The target or the export is out of reach, or --strict met a warning.
     """
-    if state.release is not None and not runner.is_cached(state.release):
+    if state.release is not None:
         calibration.require_certifiable(runner, state, settings)
     look_ahead(runner, state, model, settings, exports)
 
@@ -105,10 +104,9 @@ def _outlook(runner: Runner, state: RunState) -> foresight.Outlook:
     declared, discovers = examples.declared(), not runner.is_cached(state.schema)
     if discovers:
         assert isinstance(state.schema, Channel) and isinstance(state.schema.producer, SchemaGen)
-        declared = examples.declared(state.schema.producer.classes)  # A model may fix them.
-        schema: Schema = exact_schema(
-            examples.split("train"), declared, examples.nominal_size("train")
-        )
+        classes = state.schema.producer.classes  # A model may fix them.
+        declared = examples.declared(classes)
+        schema: Schema = examples.exact_schema(classes)
     else:
         schema = runner.get(state.schema).schema
     return foresight.Outlook(

@@ -42,15 +42,6 @@ class Curve:
         return float(self.coverage[self.accuracy >= accuracy - 1e-12].max(initial=0.0))
 
 
-def at_threshold(accepted: np.ndarray, is_right: np.ndarray) -> dict[str, float | None]:
-    """Returns accuracy, coverage and the accuracy on accepted rows. A mean of nothing is None."""
-    return {
-        "accuracy": _mean(is_right),
-        "coverage": _mean(accepted),
-        "selective_accuracy": _mean(is_right[accepted]),
-    }
-
-
 def by_class(
     classes: Sequence[str], labels: np.ndarray, accepted: np.ndarray, is_right: np.ndarray
 ) -> dict[str, dict[str, Any]]:
