@@ -29,8 +29,8 @@ NOT_COVERED = (
     "the dates that the file system gives to files",
     "settings, models or data chosen by hand after looking at the data or at test results",
     "uses of the same data that are not in this ledger",
-    "whether a run was refused before it spent anything, since its input was malformed or too "
-    "poor to learn or certify from, and how long it took",
+    "whether a training or a calibration was refused before it began, since its input was "
+    "malformed or too poor to learn or certify from, and how long the run took",
     "the gap between floating-point noise and the ideal Gaussian",
 )
 
