@@ -46,16 +46,19 @@ def _act(options: Options) -> None:
     from tfdpsc.privacy.reporting.report import finite_or_none
 
     trial, budget, subject = _prepare(options)
-    from tfdpsc.training.audit import measurement
+    from tfdpsc.training.audit import low_bits, measurement
     from tfdpsc.training.audit.canaries import audit
 
-    plan, claim, noise, clip = budget.plan, budget.epsilon, None, None
+    plan, claim, engine = budget.plan, budget.epsilon, subject.settings.engine
+    noise = bits = clip = None
     if plan.noise_multiplier > 0:
         noise = measurement.measure_noise(subject, plan, Randomness())
+        bits = low_bits.read(plan, engine, Randomness())
     if plan.l2_norm_clip is not None:
         clip = measurement.measure_clipping(subject, plan, Randomness())
-    found = audit(plan, budget.delta, trial.canaries, trial.confidence, subject.settings.engine)
+    found = audit(plan, budget.delta, trial.canaries, trial.confidence, engine)
     problems = [measured.problem for measured in (noise, clip) if measured and measured.problem]
+    problems += bits.problems if bits else []
     if found.epsilon_lower_bound > claim:
         problems.append("the canaries show more leakage than is claimed")
 
@@ -65,6 +68,7 @@ def _act(options: Options) -> None:
             "claimed_epsilon": finite_or_none(claim),
             "noise_ratio": noise and finite_or_none(noise.ratio),
             "clip_ratio": clip and finite_or_none(clip.ratio),
+            "low_bits": bits and dataclasses.asdict(bits),
             "problems": problems,
         }
         print(json.dumps({"format_version": 1, **result}, indent=2))
@@ -74,6 +78,11 @@ def _act(options: Options) -> None:
             print(
                 f"Noise in {network}: {noise.ratio:.3f} times the claim, from {noise.samples:,} "
                 f"samples (chance of a false alarm: {measurement.FALSE_ALARM:g})"
+            )
+        if bits:
+            print(
+                f"Low bits: {sum(bits.off_grid):,} values are off the grid. {bits.off_rays[0]:,} "
+                f"pairs are off the 32-bit rays without a unit, and {bits.off_rays[1]:,} with it"
             )
         if clip:
             print(f"Clipping in {network}: one unit adds at most {clip.ratio:.4f} clip norms")

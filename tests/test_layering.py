@@ -114,7 +114,7 @@ SUPPORT = {
 }
 # Whoever calls one of these adds noise, or decides what it is added to.
 SENSITIVE = {"laplace", "noisy", "frequent", "noisy_prefix_sums", "clip_and_sum", "begin"}
-SENSITIVE |= {"GaussianBudget", "Aggregator", "Charge"}
+SENSITIVE |= {"noised", "snapped", "GaussianBudget", "Aggregator", "Charge"}
 SOURCES = {
     path.relative_to(PACKAGE).with_suffix("").as_posix(): ast.parse(path.read_text())
     for folder in (PACKAGE, PACKAGE / "components", PACKAGE / "launch")
@@ -159,7 +159,7 @@ def test_only_trusted_code_touches_noise_or_charges():
 
 
 def test_the_core_stays_small():
-    assert sum(len((PACKAGE / f"{name}.py").read_text().splitlines()) for name in CORE) <= 3700
+    assert sum(len((PACKAGE / f"{name}.py").read_text().splitlines()) for name in CORE) <= 3800
 
 
 def test_the_manual_names_every_trusted_file():

@@ -7,12 +7,13 @@ import tarfile
 import keras
 import pytest
 
+from benchmarks.noise import plain_noise
 from tests.support import ROOT, read, tfdpsc
 from tfdpsc.privacy.plan import Plan
 from tfdpsc.privacy.randomness import Randomness
 from tfdpsc.selection.methods.cross_entropy import CrossEntropy
 from tfdpsc.training import gradient_noise, loop
-from tfdpsc.training.audit import measurement
+from tfdpsc.training.audit import low_bits, measurement
 from tfdpsc.training.audit.canaries import audit, stand_in
 from tfdpsc.training.optimizer import PrivateOptimizer
 from tfdpsc.training.settings import TrainingSettings
@@ -73,6 +74,22 @@ def test_one_small_variable_without_noise_fails(monkeypatch):
     assert "bias is 0.000 times" in noise().problem
 
 
+@pytest.mark.parametrize(
+    ("plan", "engine"),
+    [
+        (Plan(0.1, 30, 0.3, 0.01, 100.0, 0.2, "fixed", 0.5, 0.1), "auto"),
+        pytest.param(Plan(0.1, 30, 7.0, 300.0, 100.0), "vectorized", marks=pytest.mark.slow),
+    ],
+)
+def test_the_low_bits_pass_on_the_grid_and_fail_without_it(plan, engine):
+    found = low_bits.read(plan, engine, Randomness("0"))
+    assert found.problems == [] and min(found.off_rays) > 0
+    with plain_noise():
+        found = low_bits.read(plan, engine, Randomness("0"))
+    assert min(found.off_grid) > 60_000 and len(found.problems) == 2
+    assert found.off_rays[0] == 0 and found.off_rays[1] > 100
+
+
 @pytest.mark.parametrize(("factor", "least"), [(1.02, 1.019), (None, 1000)])
 def test_a_loose_or_missing_clip_fails(monkeypatch, factor, least):
     scale_clip(monkeypatch, factor)
@@ -104,11 +121,13 @@ def test_tokens_dropout_and_constraints_raise_no_false_alarm(precision):
 def test_the_command_passes_the_trainer_and_fails_a_broken_one(monkeypatch, capsys):
     flags = {"steps": 30, "batch_size": 3000}
     assert tfdpsc("audit", **flags) == 0
-    scale_noise(monkeypatch, 0.9)
     scale_clip(monkeypatch, None)
-    assert tfdpsc("audit", **flags) == 3
+    with plain_noise(), monkeypatch.context() as patch:
+        scale_noise(patch, 0.9)
+        assert tfdpsc("audit", **flags) == 3
     shown = capsys.readouterr().err
-    assert all(words in shown for words in ("the noise on", "the clip norm", "the canaries show"))
+    for words in ("the noise on", "the clip norm", "the canaries show", "their grid", "low bits"):
+        assert words in shown
 
 
 @pytest.mark.slow
@@ -133,7 +152,7 @@ def test_a_folders_own_run_is_audited_without_its_data(
     assert result["noise_ratio"] == pytest.approx(0.9, abs=0.045)
     assert result["clip_ratio"] == pytest.approx(1, abs=1e-3)
     model, units, loss, recipe, charge = runs[0][:5]
-    plan, canaries = charge.mechanism, runs[2][4].mechanism
+    plan, canaries = charge.mechanism, runs[-1][4].mechanism
     assert (type(loss).__name__, model.output_shape[-1]) == (objective, outputs)
     assert (units.rows_per_unit, recipe.engine) == (rows, summary["training"]["engine"])
     for field in ("noise_multiplier", "l2_norm_clip", "sampling_prob"):

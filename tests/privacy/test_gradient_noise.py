@@ -15,7 +15,6 @@ from tfdpsc.training import gradient_noise, optimizer
 from tfdpsc.training.gradient_noise import GradientNoise, standard_normal
 
 PLAN = Plan(0.5, 3, 0.3, 2.0, 7.0)
-LOWEST, HIGHEST = -(2**31), 2**31 - 1
 both_ways = pytest.mark.parametrize("xla", [False, True])
 
 
@@ -44,21 +43,33 @@ def test_bits_never_repeat_and_a_seed_fixes_them_whatever_the_threads(monkeypatc
         return np.stack(held).reshape(-1).view(np.int64)
 
     words = steps(4)
-    assert len(np.unique(words)) == len(words) == 6 * 3000
+    assert len(np.unique(words)) == len(words) == 6 * 4000
     assert np.array_equal(words, steps(1))
 
 
 @both_ways
 def test_the_transform_is_box_mullers_out_to_the_last_bit(xla):
-    bits = Randomness("0").words(150_000).view(np.int32).reshape(3, -1)
-    bits[:, :3] = [[LOWEST, LOWEST, HIGHEST], [LOWEST, HIGHEST, HIGHEST], [0, LOWEST, HIGHEST]]
+    bits = Randomness("0").words(200_000).view(np.int32).reshape(4, -1)
+    bits[:, :3] = [[0, 0, 0], [0, 0, -1], [0, -(2**31), 2**31 - 1], [0, -1, 1]]
     values = tf.function(standard_normal, jit_compile=xla)(bits).numpy().reshape(2, -1)
-    high, low, _ = bits.astype(float) + 2**31
-    radius, angle = np.sqrt(-2 * np.log((high + (low + 0.5) / 2**32) / 2**32)), bits[2] / 2**31
-    expected = radius * [np.cos(np.pi * angle), np.sin(np.pi * angle)]
-    np.testing.assert_allclose(values, expected, rtol=0, atol=1e-9)
-    assert values[0, 0] > 9.49
+    high, low, turns, shared = bits.view(np.uint32).astype(np.longdouble)
+    uniform = (high + (low + (shared // 2**20 + 0.5) / 2**12) / 2**32) / 2**32
+    radius = np.sqrt(-2 * np.log(uniform))
+    angle = 8 * np.arctan(np.longdouble(1)) * (turns + shared % 2**20 / 2**20) / 2**32
+    assert np.abs(values - radius * [np.cos(angle), np.sin(angle)]).max() < 2.0**-46
+    assert values[0, 0] > 10.3
     assert stats.kstest(values[:, 3:].ravel(), "norm").pvalue > 0.01
+
+
+@both_ways
+def test_a_noisy_sum_is_the_exact_one_rounded_to_the_grid(xla):
+    sums = np.float32([0, -0.0, 1e-30, -1e-30, 0.123, -77.7, 3e4, 1e12]).repeat(2000)
+    source = GradientNoise(StepNoise(made_up(PLAN, Randomness("0"))), [tf.Variable(sums)])
+    bits = source.take_bits()
+    (found,) = tf.function(source.added, jit_compile=xla)([sums], bits)
+    exact = sums + standard_normal(bits).numpy().astype(np.longdouble) * 0.6
+    expected = (np.rint(exact * 512) / 512 + 0.0).astype(np.float32)  # No zero is negative.
+    assert found.numpy().tobytes() == expected.tobytes() and (expected == 0).any()
 
 
 def noise_of(model):

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 from scipy import linalg, special
 
-from tfdpsc.privacy.randomness import Randomness
+from tfdpsc.privacy.randomness import Randomness, grid_step
 
 
 class GaussianBudget:
@@ -34,7 +34,7 @@ class GaussianBudget:
     def noisy(self, values: np.ndarray, share: float, sensitivity: float = 1.0) -> np.ndarray:
         """Releases `values`, which one record moves by at most `sensitivity` in L2 norm."""
         self._take(share)
-        return values + self.stddev(share, sensitivity) * self._randomness.normal(values.shape)
+        return self._randomness.noised(values, self.stddev(share, sensitivity))
 
     def part(self, share: float) -> "GaussianBudget":
         """Takes a share out, as a whole budget of its own."""
@@ -64,7 +64,8 @@ class GaussianBudget:
 
 def frequent_threshold(stddev: float, delta: float) -> float:
     """Returns the count that a key of one record passes, under this noise, with probability δ."""
-    return 1 - stddev * float(special.ndtri(delta)) if stddev else 0.0
+    # Rounding to the grid can lift a count by half a step.
+    return 1 - stddev * float(special.ndtri(delta)) + grid_step(stddev) / 2 if stddev else 0.0
 
 
 def noisy_prefix_sums(
@@ -82,8 +83,8 @@ def noisy_prefix_sums(
         share: The part of the budget to use.
 
     Returns:
-        The noisy totals, and each bin's standard deviation. The noise is exactly Gaussian, and
-        independent between histograms.
+        The noisy totals, and each bin's standard deviation. The noise is Gaussian but for its
+        grid, and independent between histograms.
     """
     column = _first_column(counts.shape[-1])
 

@@ -16,7 +16,7 @@ from tfdpsc.privacy.randomness import Randomness
 
 
 class StepNoise:
-    """Draws float64 noise for a charged plan. Call each method once a step.
+    """Adds a charged plan's noise to sums on the host. Call each method once a step.
 
     Args:
         charge: Gives σ, the clip norm and the shares.
@@ -26,25 +26,20 @@ class StepNoise:
     def __init__(self, charge: Charge[Plan], shared: Randomness | None = None) -> None:
         self.plan, self._randomness = charge.mechanism, shared or charge.randomness
 
-    def for_gradients(self, size: int) -> np.ndarray:
-        """For a sum that one unit moves by at most the clip norm."""
-        return self._normal(size, self.plan.gradient_stddev)
+    def noisy_sum(self, total: np.ndarray) -> np.ndarray:
+        """Releases a sum that one unit moves by at most the clip norm."""
+        return self._randomness.noised(total, self.plan.gradient_stddev)
 
     def bits_for_gradients(self, memory: np.ndarray) -> list[Callable[[], None]]:
-        """In place of `for_gradients`: jobs that write the bits from which a device makes it."""
+        """In place of `noisy_sum`: jobs that write the bits from which a device makes the noise."""
         return self._randomness.filling(memory)
 
-    def for_clip_count(self) -> float:
-        """For the adaptive clip's count, to which a unit adds ½ or −½."""
+    def noisy_clip_count(self, count: float) -> float:
+        """Releases the adaptive clip's count, to which a unit adds ½ or −½."""
         stddev = self.plan.noise_multiplier / math.sqrt(self.plan.clip_share) / 2
-        return float(self._normal(1, stddev)[0])
+        return float(self._randomness.noised(count, stddev))
 
-    def for_statistic(self) -> float:
-        """For a sum to which a unit adds from 0 to 1. Fails unless the plan has a share for it."""
+    def noisy_statistic(self, total: float) -> float:
+        """Releases a sum to which a unit adds from 0 to 1. The plan must have a share for it."""
         stddev = self.plan.noise_multiplier / math.sqrt(self.plan.statistic_share)
-        return float(self._normal(1, stddev)[0])
-
-    def _normal(self, size: int, stddev: float) -> np.ndarray:
-        values = self._randomness.normal((size,))
-        values *= stddev
-        return values
+        return float(self._randomness.noised(total, stddev))

@@ -2,6 +2,9 @@
 
 One unit is in one teacher's shard. So it takes at most one vote from a class and gives it to
 another. See Papernot et al. (2017, 2018) and Bassily, Thakkar and Thakurta (2018).
+
+No noisy number leaves this file, only which of them is largest. That is coarser than the grid in
+`randomness.py`, and hides the low bits in the same way. Rounding first would only add ties.
 """
 
 import dataclasses

@@ -1,4 +1,11 @@
-"""The cryptographic generator behind all noise and all sampling."""
+"""The cryptographic generator behind all noise and all sampling, and the grid of noisy values.
+
+Floating-point noise takes only some values, so the low bits of value + noise can give the value
+away. The defence is snapping (Mironov, 2012): the noisy value is rounded to a public grid. That is
+post-processing of the real-valued mechanism, so it costs no ε and leaves the sensitivity as it is.
+The samplers are right to about 2⁻⁴⁶ standard deviations, and the grid's step is over 2⁻⁹ of one. So
+each point of the grid has the real-valued mechanism's probability, to about one part in 2³⁵.
+"""
 
 import functools
 import hashlib
@@ -6,11 +13,13 @@ import itertools
 import math
 import os
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+from scipy import special
 
-_BLOCK_PAIRS = 1 << 13  # Larger arrays leave the cache, and come from the system page by page.
+_GRID_BITS = 8  # Rounding then adds about a millionth to the noise's variance.
 _JOB_BYTES = 1 << 23
 _ZEROS = memoryview(bytes(1 << 20))
 
@@ -60,24 +69,46 @@ class Randomness:
             return np.ones(count, dtype=bool)
         return self.words(count) < np.uint64(int(probability * 2**64))
 
+    def noised(self, values: np.ndarray | float, stddev: float) -> np.ndarray:
+        """Returns the values with Gaussian noise, on its grid. Every noisy number is made so."""
+        exact = np.asarray(values, np.float64)
+        return snapped(exact, self.normal(exact.shape), stddev) if stddev else exact.copy()
+
     def laplace(self, shape: tuple[int, ...]) -> np.ndarray:
-        """Returns float64 values of scale 1, as differences of two exponential ones."""
-        first, second = np.log1p(-self.uniform(2 * math.prod(shape))).reshape(2, *shape)
-        return first - second
+        """Returns Laplace values of scale 1, for a mechanism that releases only a comparison."""
+        return self._symmetric(shape, np.log)
 
     def normal(self, shape: tuple[int, ...]) -> np.ndarray:
-        """Returns standard normal float64 values, by the Box–Muller transform."""
-        count = math.prod(shape)
-        values = np.empty((2, (count + 1) // 2))
-        for start in range(0, values.shape[1], _BLOCK_PAIRS):
-            first, second = values[:, start : start + _BLOCK_PAIRS]
-            radius = np.sqrt(-2 * np.log(1 - self.uniform(len(first))))
-            # The tails come from the radius. The angle's sine is several times faster in float32.
-            angle = self.words((len(first) + 1) // 2).view("<i4")[: len(first)].astype(np.float32)
-            angle *= np.float32(np.pi * 2.0**-31)
-            np.multiply(radius, np.cos(angle), out=first)
-            np.multiply(radius, np.sin(angle), out=second)
-        return values.ravel()[:count].reshape(shape)
+        """Returns standard normal values, for `noised` or to release only a comparison."""
+        return self._symmetric(shape, lambda tails: special.ndtri(tails / 2))
+
+    def _symmetric(self, shape: tuple[int, ...], quantile: Callable[[Any], Any]) -> np.ndarray:
+        """Inverts the chance of both tails. It has 127 bits, so the far tails are dense too."""
+        high, low = self.words(2 * math.prod(shape)).reshape(2, -1)
+        tails = (high + (low | np.uint64(1)) * 2.0**-64) * 2.0**-64
+        return (np.where(low & np.uint64(1), 1.0, -1.0) * quantile(tails)).reshape(shape)
+
+
+def grid_step(stddev: float) -> float:
+    """Returns the power of two, from 1/512 to 1/256 of the noise, that noisy values round to."""
+    return math.ldexp(0.5, math.frexp(stddev)[1] - _GRID_BITS)
+
+
+def snapped(values: Any, normal: Any, stddev: float, floor: Callable[[Any], Any] = np.floor) -> Any:
+    """Returns values + stddev·normal at the nearest point of the grid, in float64.
+
+    Args:
+        values: An array or a tensor.
+        normal: Standard normal values, of the same kind.
+        stddev: The noise's size, which must be public and above zero.
+        floor: The function that suits `values`. Rounding in its place could make a negative zero,
+            which would show the sign of the exact value.
+    """
+    step = grid_step(stddev)
+    # Whole steps are set aside, so that a large value cannot push out the noise's low bits.
+    whole = floor(values / step)
+    rest = values / step - whole
+    return (whole + floor(rest + normal * (stddev / step) + 0.5)) * step
 
 
 def _write_keystream(key: bytes, memory: np.ndarray) -> None:

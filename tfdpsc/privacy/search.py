@@ -31,4 +31,4 @@ def draw_trial_count(charge: Charge[BestOf]) -> int:
 def noisy_score(charge: Charge[BestOf], count: float) -> float:
     """Adds the last candidate's noise to a count that one unit moves by at most 1."""
     noise = charge.mechanism.candidates[-1].noise_multiplier
-    return count + noise * float(charge.randomness.normal(()))
+    return float(charge.randomness.noised(count, noise))

@@ -35,6 +35,6 @@ class AdaptiveClip:
         if self._plan.clip_quantile is None:
             return
         centred = pool(np.where(clipped.norms <= self._plan.l2_norm_clip, 0.5, -0.5).sum())
-        unclipped = 0.5 + (centred + self._noise.for_clip_count()) / self._plan.expected_batch_size
+        unclipped = 0.5 + self._noise.noisy_clip_count(centred) / self._plan.expected_batch_size
         ratio = self.state["clip_ratio"] * np.exp(_RATE * (self._plan.clip_quantile - unclipped))
         self.state["clip_ratio"] = np.array(np.clip(ratio, 1 / _WIDEST_RATIO, _WIDEST_RATIO), "f4")

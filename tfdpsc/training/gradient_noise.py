@@ -1,7 +1,7 @@
 """The Gaussian noise on the summed gradients, made where the gradients are.
 
 The host only makes random bits, on other threads and one step ahead. The device turns them into
-Gaussians inside the optimizer's step.
+Gaussians inside the optimizer's step, and rounds the noisy sums to the grid of `randomness.py`.
 
 Guarantee: every step gets bits of its own, in memory that is never written again. They depend on
 no record, so drawing them early releases nothing.
@@ -14,11 +14,12 @@ import numpy as np
 import tensorflow as tf
 
 from tfdpsc.privacy.noise import StepNoise
+from tfdpsc.privacy.randomness import snapped
 from tfdpsc.training import transfer
 
 _THREADS = 4
-# The sine's Taylor series, highest power first. Within ±π/2 it is right to 10⁻¹¹.
-_SINE = [(-1) ** k / math.factorial(2 * k + 1) for k in reversed(range(8))]
+# The sine's Taylor series, highest power first. Within ±π/2 it is right to float64's last bit.
+_SINE = [(-1) ** k / math.factorial(2 * k + 1) for k in reversed(range(11))]
 
 
 class GradientNoise:
@@ -32,7 +33,7 @@ class GradientNoise:
         self._noise, self._device = noise, variables[0].device
         self._pairs = [(math.prod(variable.shape) + 1) // 2 for variable in variables]
         pairs = sum(self._pairs) if noise.plan.noise_multiplier else 0
-        self.spec = tf.TensorSpec([3, pairs], tf.int32)
+        self.spec = tf.TensorSpec([4, pairs], tf.int32)
         self._pool = concurrent.futures.ThreadPoolExecutor(_THREADS, "tfdpsc-noise")
         self._next = self._draw()
 
@@ -42,14 +43,14 @@ class GradientNoise:
         return ready.result()
 
     def added(self, sums: list[tf.Tensor], bits: tf.Tensor) -> list[tf.Tensor]:
-        """Adds the noise in float64, and rounds the results to float32."""
-        if not self._noise.plan.noise_multiplier:
+        """Adds the noise in float64, and returns points of its grid in float32."""
+        if not (stddev := self._noise.plan.gradient_stddev):
             return sums
         noised = []
         for total, own in zip(sums, tf.split(bits, self._pairs, axis=1), strict=True):
             normal = tf.reshape(standard_normal(own)[: math.prod(total.shape)], total.shape)
-            exact = tf.cast(total, tf.float64) + normal * self._noise.plan.gradient_stddev
-            noised.append(tf.cast(exact, tf.float32))
+            on_grid = snapped(tf.cast(total, tf.float64), normal, stddev, tf.floor)
+            noised.append(tf.cast(on_grid, tf.float32))
         return noised
 
     def _draw(self) -> concurrent.futures.Future[tf.Tensor]:
@@ -67,16 +68,20 @@ class GradientNoise:
 
 
 def standard_normal(bits: tf.Tensor) -> tf.Tensor:
-    """The Box–Muller transform, from uniform int32 [3, n] to float64 [2n].
+    """The Box–Muller transform, from uniform int32 [4, n] to float64 [2n].
 
-    A pair's radius takes 64 bits, so its tail reaches 9.49. Its angle takes 32.
+    A pair's radius takes 76 bits, so its tail reaches 10.3. Its angle takes 52, so the rays that
+    pairs lie on are far closer together than the points of the grid.
     """
-    high, low = tf.unstack(tf.cast(bits[:2], tf.float64) + 2.0**31)
-    uniform = (high + (low + 0.5) * 2.0**-32) * 2.0**-32
+    # Unsigned, since a compiler may reorder added constants, and so lose the tail's low bits.
+    high, low, _, shared = tf.unstack(tf.cast(tf.bitcast(bits, tf.uint32), tf.float64))
+    lowest = tf.floor(shared * 2.0**-20)  # The last word gives 12 bits to the radius,
+    fine = shared * 2.0**-20 - lowest  # and 20 to the angle.
+    uniform = (high + (low + (lowest + 0.5) * 2.0**-12) * 2.0**-32) * 2.0**-32
     radius = tf.sqrt(-2 * tf.math.log(uniform))
-    # The angle is θ = π·bits/2³¹, and cos θ = sin(π/2 − |θ|). A quarter turn back gives sin θ.
-    turns = tf.cast(bits[2] - tf.constant([[0], [1 << 30]]), tf.float64) * 2.0**-32
-    x = math.pi / 2 - 2 * math.pi * tf.abs(turns)
+    # The angle is θ = 2π·turns, and cos θ = sin(π/2 − |θ|). A quarter turn back gives sin θ.
+    turns = (tf.cast(bits[2] - tf.constant([[0], [1 << 30]]), tf.float64) + fine) * 2.0**-32
+    x = (0.25 - tf.abs(turns)) * (2 * math.pi)
     # On a CPU, XLA's own sine takes one value at a time, and would double the step's cost.
     sines = x * tf.math.polyval([tf.constant(term, tf.float64) for term in _SINE], x * x)
     return tf.reshape(radius * sines, [-1])

@@ -127,7 +127,7 @@ def train(
         if plan.statistic_share:
             by_row = np.nan_to_num(objective.statistic(clipped.outputs)) * batch.row_weights
             total = group.total(np.clip(np.nan_to_num(by_row.sum(1, np.float64)), 0, 1).sum())
-            objective.receive((total + noise.for_statistic()) / plan.expected_batch_size)
+            objective.receive(noise.noisy_statistic(total) / plan.expected_batch_size)
 
         if step in saves:
             meter.advance(released, step)

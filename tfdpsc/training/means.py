@@ -71,7 +71,7 @@ class NoisyMeans:
                 rows, row_weights, _ = units.rows_of(drawn[start : start + block], randomness)
                 own += _clipped_sum(vectors_of(rows), row_weights)
             parts = [np.frombuffer(part) for part in self._group.exchange(own.tobytes())]
-            total += self._clip * np.sum(parts, axis=0) + noise.for_gradients(width)
+            total += noise.noisy_sum(self._clip * np.sum(parts, axis=0))
         return total / (self._clip * self.steps * plan.expected_batch_size)
 
 

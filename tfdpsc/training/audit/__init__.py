@@ -1,1 +1,1 @@
-"""Tests of the real trainer that a reviewer can run: noise, clipping and canaries."""
+"""Tests of the real trainer that a reviewer can run: noise, its low bits, clipping and canaries."""

@@ -56,6 +56,30 @@ def stand_in(settings: TrainingSettings) -> Subject:
     return Subject(keras.Sequential(layers), 10, lambda rows: _RaiseOwnOutput(), settings)
 
 
+def trained_kernel(
+    features: np.ndarray,
+    labels: np.ndarray,
+    classes: int,
+    plan: Plan,
+    engine: str,
+    randomness: Randomness,
+) -> np.ndarray:
+    """Returns a linear model's weights after plain SGD from zero, at a rate of 1."""
+    layer = keras.layers.Dense(classes, use_bias=False, kernel_initializer="zeros")
+    model = keras.Sequential([keras.Input(features.shape[1:]), layer])
+    settings = TrainingSettings("sgd", 1.0, momentum=0.0, engine=engine, num_checkpoints=1)
+    with tempfile.TemporaryDirectory() as folder:
+        loop.train(
+            model,
+            Units(features, labels, np.ones(classes)),
+            _RaiseOwnOutput(),
+            settings.completed(plan, "linear"),
+            free(plan, Reason.MADE_UP_ROWS, randomness),
+            CheckpointManager(Path(folder)),
+        )
+    return layer.kernel.numpy()
+
+
 def audit(
     plan: Plan,
     delta: float,
@@ -75,20 +99,9 @@ def audit(
         feature, label = np.pad(feature, blanks), np.pad(label, blanks, constant_values=-1)
         plan = dataclasses.replace(plan, expected_batch_size=math.floor(count * plan.sampling_prob))
     features = np.eye(side, dtype=np.float32)[feature] * _OVERSHOOT * (plan.l2_norm_clip or 1.0)
-    layer = keras.layers.Dense(side, use_bias=False, kernel_initializer="zeros")
-    model = keras.Sequential([keras.Input((side,)), layer])
-    settings = TrainingSettings("sgd", 1.0, momentum=0.0, engine=engine, num_checkpoints=1)
-    with tempfile.TemporaryDirectory() as folder:
-        loop.train(
-            model,
-            Units(features, label, np.ones(side)),
-            _RaiseOwnOutput(),
-            settings.completed(plan, "linear"),
-            free(plan, Reason.MADE_UP_ROWS, randomness),
-            CheckpointManager(Path(folder)),
-        )
+    kernel = trained_kernel(features, label, side, plan, engine, randomness)
 
-    by_movement = is_member[np.argsort(layer.kernel.numpy().ravel(), kind="stable")]
+    by_movement = is_member[np.argsort(kernel.ravel(), kind="stable")]
     beta, findings = (1 - confidence) / len(_GUESSED_SHARES), []
     for share in _GUESSED_SHARES:
         each_end = int(share * side**2 / 2)
