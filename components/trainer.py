@@ -21,7 +21,7 @@ from tfdpsc.privacy.charge import Charge
 from tfdpsc.privacy.events import Spend
 from tfdpsc.privacy.plan import Plan
 from tfdpsc.selection.settings import LossSettings
-from tfdpsc.training.checkpoints import CheckpointManager
+from tfdpsc.training.checkpoints import Checkpoint, CheckpointManager
 from tfdpsc.training.distributed.checkpoints import SharedCheckpoints
 from tfdpsc.training.settings import TrainingSettings
 
@@ -63,7 +63,7 @@ class Trainer(Component):
 
     def run(self, job: Job) -> Properties:
         from tfdpsc.models.network import Network
-        from tfdpsc.training import run
+        from tfdpsc.training import balancing, run
 
         budget, group = job.get(self.budget).budget, job.chief.group
         network, initial = self._initial_network(job), job.folders["model"] / "initial"
@@ -71,6 +71,11 @@ class Trainer(Component):
         own = CheckpointManager(job.folders["model"] / "checkpoints")
         task = self._task(job)
         watch = job.observer.watch(self.member, initial, job.get(self.schema).schema)
+
+        def stops_at(checkpoint: Checkpoint) -> bool:
+            job.observer.trained(self.member, checkpoint.step)
+            return watch.stops_at(checkpoint)
+
         with job.chief.training(lambda: self._assignment(job, charge, own), initial):
             outcome = run.train(
                 network,
@@ -78,13 +83,13 @@ class Trainer(Component):
                 task,
                 charge,
                 SharedCheckpoints(own.folder, group) if group.size > 1 else own,
-                on_step=lambda step: job.observer.trained(self.member, step),
                 epoch_key=f"{job.get(self.examples).secret}/epochs/{job.token}",
                 group=group,
                 copy=lambda: Network.load(initial).head,
-                stops_at=watch.stops_at,
+                stops_at=stops_at,
             )
         found = vars(outcome) | watch.conclude(network, own) | {"replicas": group.replicas}
+        balancing.warn_of_hidden(run.class_shares(own))
         return {"model": self._finished(network, task, budget.plan, own, found)}
 
     def _task(self, job: Job) -> "Task":

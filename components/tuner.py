@@ -34,6 +34,8 @@ class Tuner(Trainer):
         return budget.spend("tuning", budget.learning, get(self.examples).part("train"))
 
     def run(self, job: Job) -> Properties:
+        from tfdpsc.training import balancing, run
+
         folder, budget = job.folders["model"], job.get(self.budget).budget
         assert isinstance(budget, SearchBudget)
         charge = job.begin(budget.search, budget.insecure_seed, "search")
@@ -41,6 +43,7 @@ class Tuner(Trainer):
         shutil.rmtree(folder / "trials", ignore_errors=True)
         if (best := files.read_json(folder / "best.json")["model"]) is None:
             raise UnmetError("The search found no model that trains. Lower --learning_rates.")
+        balancing.warn_of_hidden(run.class_shares(CheckpointManager(folder / "checkpoints")))
         return {"model": best}
 
     def _search(self, job: Job, charge: Charge[BestOf], budget: SearchBudget) -> dict[str, Any]:

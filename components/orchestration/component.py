@@ -64,7 +64,7 @@ class Observer:
         """A pass of the model over some records has come this far. Each begins with 0."""
 
     def trained(self, member: int, step: int) -> None:
-        """A member has finished a training step."""
+        """A member has released the checkpoint of this step."""
 
     def watch(self, member: int, initial: Path, schema: "Schema") -> Watch:
         """Returns what may see a member's noised weights. `initial` holds its untrained network."""

@@ -12,6 +12,8 @@ import tfdpsc
 from tests.support import blobs, dense, executions, flat_weights, read, spends
 from tests.support import tfdpsc as command
 from tfdpsc.api.validation import Measurer
+from tfdpsc.components.progress import Progress
+from tfdpsc.privacy import sampling
 from tfdpsc.training.checkpoints import CheckpointManager
 
 TRAIN, VALIDATION = blobs(1000), blobs(300, seed=1)
@@ -66,6 +68,19 @@ def test_callbacks_see_only_released_weights_and_public_figures(watched):
         assert step <= counted
     assert spy.params == {"epochs": 4, "steps": 10, "verbose": 0}
     assert spy.model.optimizer is None and not spy.model.losses
+
+
+def test_nobody_can_time_a_single_step(tmp_path, monkeypatch):
+    """A step's time follows the size of its batch, which is secret."""
+    drawn, hooked, shown, draw = [], [], [], sampling.draw_batch
+    monkeypatch.setattr(sampling, "draw_batch", lambda *a: drawn.append(a) or draw(*a))
+    monkeypatch.setattr(Progress, "trained", lambda *_: shown.append(len(drawn)))
+    hooks = callbacks.LambdaCallback(
+        on_train_batch_begin=lambda batch, logs: hooked.append((len(drawn), batch))
+    )
+    fit(tmp_path, callbacks=[hooks])
+    assert hooked == [(end, batch) for end in (10, 20, 30, 40) for batch in range(10)]
+    assert shown == list(range(5, 41, 5))
 
 
 def test_history_measures_the_validation_data(watched):

@@ -63,9 +63,14 @@ def test_extraction_carries_on_and_cleans_up(tmp_path):
     with extraction.tracked(tmp_path / "features", print):
         pass  # A step that needs no features leaves them for the one that does.
     found, heard = extract(tmp_path, scaling())
-    assert heard == [0, 25, 50, 75, 100] and list(tmp_path.iterdir()) == []
+    assert heard == list(range(0, 101, 5)) and list(tmp_path.iterdir()) == []
     assert (found[:32] == -1).all()
     np.testing.assert_array_equal(found[32:], ROWS[32:].clip(0))
+
+
+def test_progress_is_the_same_for_any_number_of_rows(tmp_path):
+    first, *others = (extract(tmp_path, scaling(), ROWS[:count])[1] for count in (64, 63, 5))
+    assert others == [first, first]
 
 
 @pytest.mark.parametrize(

@@ -7,12 +7,14 @@ import numpy as np
 import pytest
 
 import tfdpsc
-from tests.support import dense, made_up, read, units_of
-from tfdpsc.privacy import sampling
+from tests.support import dense, made_up, read, save_blobs, units_of
+from tests.support import tfdpsc as command
+from tfdpsc.privacy import sampling, search
 from tfdpsc.privacy.plan import Plan
-from tfdpsc.training import centring
+from tfdpsc.training import centring, run
 from tfdpsc.training.checkpoints import CheckpointManager
 from tfdpsc.training.means import NoisyMeans
+from tfdpsc.training.optimizer import PrivateOptimizer
 from tfdpsc.training.replicas import ReplicaGroup
 
 WHOLE = Plan(1.0, 25, 0.3, 0.0, 10)
@@ -73,16 +75,22 @@ def fit(x, y, **options):
     return tfdpsc.fit(encoder, x, y, backbone=True, **settings, **options, **SEEDED)
 
 
-@pytest.mark.parametrize("lost", [None, "nothing", "state"])
+@pytest.mark.parametrize("lost", [None, "older", "state"])
 def test_no_step_of_the_plan_is_used_twice(tmp_path, monkeypatch, lost):
     x, y = shifted_rows()
     drawn, draw, save = [], sampling.draw_batch, CheckpointManager.save
+
+    released, release = [], NoisyMeans.release
+    monkeypatch.setattr(NoisyMeans, "release", lambda *a: released.append(a) or release(*a))
 
     def note(plan, units, step, *more):
         drawn.append(step)
         return draw(plan, units, step, *more)
 
     def save_and_stop(self, checkpoint, state):
+        if lost == "older":  # Earlier releases kept the means in the state.
+            state = {**state, **checkpoint.means}
+            checkpoint = dataclasses.replace(checkpoint, means={})
         save(self, checkpoint, state)
         if lost == "state":
             next(self.folder.glob("state-*")).unlink()
@@ -99,14 +107,14 @@ def test_no_step_of_the_plan_is_used_twice(tmp_path, monkeypatch, lost):
 
     training = read(tmp_path / "privacy.json")["training"]
     assert training["updates"] == [50]
-    if lost != "state":
-        assert training["means"] == {"class_shares": 2, "feature_mean": 2}
-        # The stored model takes the features as they are, and finds the rare classes.
-        answers = np.argmax(model(x), axis=1)
-        assert min(np.mean(answers[y == c] == c) for c in range(3)) > 0.72
-        checkpoints = CheckpointManager(next(tmp_path.rglob("checkpoints")))
-        np.testing.assert_allclose(checkpoints.load(50).weights[1], model.get_weights()[-1], 1e-5)
-        assert checkpoints.latest()[1]["class_shares"] == pytest.approx([0.8, 0.1, 0.1], abs=0.1)
+    assert training["means"] == {"class_shares": 2, "feature_mean": 2}
+    assert len(released) == 2
+    # The stored model takes the features as they are, and finds the rare classes.
+    answers = np.argmax(model(x), axis=1)
+    assert min(np.mean(answers[y == c] == c) for c in range(3)) > 0.72
+    checkpoints = CheckpointManager(next(tmp_path.rglob("checkpoints")))
+    np.testing.assert_allclose(checkpoints.load(50).weights[1], model.get_weights()[-1], 1e-5)
+    assert run.class_shares(checkpoints) == pytest.approx([0.8, 0.1, 0.1], abs=0.1)
 
 
 def test_a_mean_that_is_all_noise_is_left_out():
@@ -119,4 +127,24 @@ def test_an_empty_class_does_not_take_the_others_weight(caplog):
     options = {"epsilon": 3, "steps": 50, "classes": [0, 1, 2, 3], "class_weights": "balanced"}
     answers = np.argmax(tfdpsc.fit(None, x, y, **options, **SEEDED).model(x), axis=1)
     assert min(np.mean(answers[y == c] == c) for c in range(3)) > 0.68
-    assert "1 of the classes are too rare" in caplog.text
+    assert caplog.text.count("1 of the classes are too rare") == 1
+
+
+def test_shares_that_were_never_released_are_never_spoken_of(tmp_path, monkeypatch, caplog):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(PrivateOptimizer, "step", interrupt)
+    options = {"steps": 50, "classes": [0, 1, 2, 3], "class_weights": "balanced"}
+    with pytest.raises(KeyboardInterrupt):
+        tfdpsc.fit(None, *shifted_rows(), output_dir=tmp_path, **options, **SEEDED)
+    assert "too rare" not in caplog.text
+
+
+@pytest.mark.slow
+def test_a_search_speaks_of_its_winners_shares_alone(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(search, "draw_trial_count", lambda charge: 3)
+    data = save_blobs(tmp_path / "blobs.npz", 3000, class_names=["a", "b", "c", "d"])
+    flags = {"model": "linear", "steps": 25, "class_weights": "balanced", "epsilon": 8}
+    assert command("tune", data=data, output_dir=tmp_path / "out", **flags, **SEEDED) == 0
+    assert caplog.text.count("of the classes are too rare") == 1

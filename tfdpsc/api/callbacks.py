@@ -1,7 +1,7 @@
 """Runs Keras callbacks beside a private training.
 
-They get the step, public metrics, and a model of their own that holds the newest released
-checkpoint. So whatever they write or decide is post-processing of what is already paid for.
+They get the step, public metrics, and a model of their own that holds a released checkpoint.
+So whatever they write or decide is post-processing of what is already paid for.
 """
 
 import hashlib
@@ -106,7 +106,6 @@ class KerasWatch(Watch):
         epochs = max(1, min(round(plan.steps * plan.sampling_prob), num_checkpoints))
         self._ends = sorted(CheckpointManager.schedule(plan.steps, epochs))
         self._shown: dict[bytes, int] = {self._digest(): 0}
-        self._first_step: int | None = None
         self._has_callbacks = bool(callbacks)
 
         self._model.optimizer = self._model.train_function = None  # TensorBoard looks at both.
@@ -117,6 +116,7 @@ class KerasWatch(Watch):
         )
         self._callbacks.on_train_begin()
         self._replay(callbacks, CheckpointManager(initial.with_name("checkpoints")))
+        self._begin_epoch()
 
     def _replay(self, callbacks: Sequence[Any], checkpoints: CheckpointManager) -> None:
         """Reminds EarlyStopping of the epochs before a resume, which are released already."""
@@ -129,25 +129,30 @@ class KerasWatch(Watch):
                 for stopper in stoppers:
                     stopper.on_epoch_end(epoch, logs)
 
-    def stepped(self, step: int) -> None:
-        """Calls the batch hooks. They get no figures, and the last checkpoint's weights."""
-        if self._first_step is None:
-            self._first_step = step
+    @property
+    def _last_end(self) -> int:
+        return self.rows[-1]["step"] if self.rows else 0
+
+    def _begin_epoch(self) -> None:
+        if self._last_end < self._ends[-1] and not self._model.stop_training:
             self._callbacks.on_epoch_begin(len(self.rows))
-        self._callbacks.on_train_batch_begin(step - self._first_step)
-        self._callbacks.on_train_batch_end(step - self._first_step, {})
 
     def stops_at(self, checkpoint: Checkpoint) -> bool:
+        last = self._last_end
+        if not (self._model.stop_training or any(last < e <= checkpoint.step for e in self._ends)):
+            return False
+        # All at once, since a step's own time would hint at the secret size of its batch.
+        for batch in range(checkpoint.step - last):
+            self._callbacks.on_train_batch_begin(batch)
+            self._callbacks.on_train_batch_end(batch, {})
         _assign(self._network, checkpoint)
         self._shown[self._digest()] = checkpoint.step
-        last = self.rows[-1]["step"] if self.rows else 0
-        if self._model.stop_training or any(last < end <= checkpoint.step for end in self._ends):
-            logs = self._measurer.metrics(self._objective) if self._measurer else {}
-            row = {"step": checkpoint.step, "epoch": checkpoint.step * self._passes_a_step}
-            self.rows.append(row | {k: v if math.isfinite(v) else None for k, v in logs.items()})
-            files.write_json(self._path, {"rows": self.rows})
-            self._callbacks.on_epoch_end(len(self.rows) - 1, logs)
-            self._first_step = None
+        logs = self._measurer.metrics(self._objective) if self._measurer else {}
+        row = {"step": checkpoint.step, "epoch": checkpoint.step * self._passes_a_step}
+        self.rows.append(row | {k: v if math.isfinite(v) else None for k, v in logs.items()})
+        files.write_json(self._path, {"rows": self.rows})
+        self._callbacks.on_epoch_end(len(self.rows) - 1, logs)
+        self._begin_epoch()
         return bool(self._model.stop_training)
 
     def conclude(self, network: Network, checkpoints: CheckpointManager) -> dict[str, Any]:

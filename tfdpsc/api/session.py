@@ -73,11 +73,6 @@ class Session(Progress):
         )
         return self._watch
 
-    def trained(self, member: int, step: int) -> None:
-        if self._watch is not None:
-            self._watch.stepped(step)
-        super().trained(member, step)
-
     def figures(self) -> str:
         last = self._watch.rows[-1] if self._watch and self._watch.rows else {}
         return "".join(f", {n} {last[n]:.4f}" for n in METRICS if last.get(n) is not None)

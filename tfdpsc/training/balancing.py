@@ -1,4 +1,4 @@
-"""Turns released class shares into ones that are safe to divide by."""
+"""Turns released class shares into class weights."""
 
 import logging
 
@@ -9,16 +9,24 @@ _CLEAR_OF_NOISE = 5.0  # Standard deviations.
 
 
 def credible(shares: np.ndarray, stddev: float) -> np.ndarray:
-    """Gives each class that the noise hides the share of the rarest one that it does not.
+    """Returns the noisy shares, with zero for each class that the noise hides."""
+    return np.where(shares > _CLEAR_OF_NOISE * stddev, shares, 0.0)
+
+
+def class_weights(shares: np.ndarray) -> np.ndarray:
+    """Evens out credible shares. A hidden class weighs as much as the rarest of the others.
 
     Weights are scaled so that the largest is 1. An empty class would take that, and so shrink every
     real gradient under an unchanged noise.
     """
-    is_clear = shares > _CLEAR_OF_NOISE * stddev
-    if not is_clear.all():
+    return 1 / np.where(shares > 0, shares, shares[shares > 0].min(initial=1.0))
+
+
+def warn_of_hidden(shares: np.ndarray | None) -> None:
+    """Takes a finished model's shares. Any others are not paid for, or lost a search."""
+    if shares is not None and not shares.all():
         _LOG.warning(
             "class_weights=balanced: %d of the classes are too rare to count at this ε. They weigh "
             "as much as the rarest of the others. To weigh them more, give weights by name.",
-            np.count_nonzero(~is_clear),
+            np.count_nonzero(shares == 0),
         )
-    return np.where(is_clear, shares, shares[is_clear].min(initial=1.0))

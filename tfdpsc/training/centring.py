@@ -10,9 +10,8 @@ from collections.abc import Mapping
 import keras
 import numpy as np
 
-from tfdpsc.training.checkpoints import Checkpoint, CheckpointManager
+from tfdpsc.training.checkpoints import FEATURE_MEAN, Checkpoint, CheckpointManager
 
-FEATURE_MEAN = "feature_mean"
 _LINEAR = (keras.layers.InputLayer, keras.layers.Dense, keras.layers.Concatenate)
 
 
@@ -54,7 +53,7 @@ def shifted(weights: list[np.ndarray], mean: np.ndarray) -> list[np.ndarray]:
 
 
 class CheckpointsWithMeans(CheckpointManager):
-    """Keeps a run's released means for a resume, and stores weights that need no centring."""
+    """Stores a run's released means with each checkpoint, and weights that need no centring."""
 
     def __init__(self, inner: CheckpointManager, means: Mapping[str, np.ndarray]) -> None:
         super().__init__(inner.folder)
@@ -62,7 +61,7 @@ class CheckpointsWithMeans(CheckpointManager):
 
     def save(self, checkpoint: Checkpoint, state: Mapping[str, np.ndarray]) -> None:
         stored = uncentred(checkpoint, self._means.get(FEATURE_MEAN))
-        self._inner.save(stored, {**state, **self._means})
+        self._inner.save(dataclasses.replace(stored, means=self._means), state)
 
     def latest(self) -> tuple[Checkpoint, dict[str, np.ndarray] | None] | None:
         found, mean = self._inner.latest(), self._means.get(FEATURE_MEAN)

@@ -13,23 +13,28 @@ from tfdpsc import files
 from tfdpsc.errors import InputError, reraise_shortage
 
 FORMAT_VERSION = 1
+CLASS_SHARES, FEATURE_MEAN = MEANS = ("class_shares", "feature_mean")
 _STATES_KEPT = 3
 _DAMAGE = (OSError, ValueError, KeyError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error)
 
 
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
-    """The trainable weights once `step` steps were charged and `updates` of them applied."""
+    """The trainable weights once `step` steps were charged and `updates` of them applied.
+
+    `means` are what some of those updates released in place of a gradient.
+    """
 
     step: int
     updates: int
     weights: list[np.ndarray]
+    means: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
 
 
 class CheckpointManager:
     """Keeps `weights-STEP.npz` for every checkpoint, and `state-STEP.npz` for the last few.
 
-    The weights are covered by the guarantee. The state may hold per-example values and is not.
+    The first kind is covered by the guarantee. The state may hold per-example values and is not.
     Each array carries a CRC, so a damaged file is noticed and reads as missing.
     """
 
@@ -51,6 +56,7 @@ class CheckpointManager:
         self._write("state", checkpoint.step, state)
         weights: dict[str, Any] = {
             **numbered("weight", checkpoint.weights),
+            **checkpoint.means,
             "updates": checkpoint.updates,
         }
         self._write("weights", checkpoint.step, weights)
@@ -61,7 +67,9 @@ class CheckpointManager:
         arrays = self._read("weights", step)
         if arrays is None or "updates" not in arrays:
             return None
-        return Checkpoint(step, int(arrays["updates"]), unnumbered("weight", arrays))
+        return Checkpoint(
+            step, int(arrays["updates"]), unnumbered("weight", arrays), means_in(arrays)
+        )
 
     def latest(self) -> tuple[Checkpoint, dict[str, np.ndarray] | None] | None:
         """Returns the newest intact checkpoint with its state, or without if no state is left."""
@@ -106,6 +114,10 @@ class CheckpointManager:
         if version > FORMAT_VERSION:
             raise InputError(f"{self.folder} was written by a newer tfdpsc. Upgrade tfdpsc.")
         return arrays
+
+
+def means_in(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    return {name: arrays[name] for name in MEANS if name in arrays}
 
 
 def numbered(prefix: str, arrays: Sequence[np.ndarray]) -> dict[str, np.ndarray]:

@@ -14,12 +14,15 @@ from numpy.typing import ArrayLike
 from tfdpsc import files
 from tfdpsc.data.schema import ModelInputs
 
+_MARKS = range(0, 101, 5)
+
 
 @dataclasses.dataclass
 class _Tracker:
     folder: Path
     on_progress: Callable[[int], None]
     was_used: bool = False
+    reached: int = 0
 
 
 _TRACKER: contextvars.ContextVar[_Tracker | None] = contextvars.ContextVar("tracker", default=None)
@@ -32,7 +35,7 @@ def tracked(folder: Path, on_progress: Callable[[int], None]) -> Iterator[None]:
     Args:
         folder: For features, which are as private as the records. It is removed once a block that
             used it has ended without an error.
-        on_progress: Hears each pass's percentage, from 0 to 100.
+        on_progress: Hears each pass's percentage, from 0 to 100 in fives.
     """
     token = _TRACKER.set(tracker := _Tracker(folder, on_progress))
     try:
@@ -44,9 +47,13 @@ def tracked(folder: Path, on_progress: Callable[[int], None]) -> Iterator[None]:
 
 
 def report(done: int, total: int) -> None:
-    """Passes progress on in whole percents, since a split's exact size is private."""
+    """Passes on every mark up to this point. Exact percents would hint at a split's size."""
     if tracker := _TRACKER.get():
-        tracker.on_progress(100 * done // total)
+        reached = 100 * done // total
+        for mark in _MARKS:
+            if mark == done == 0 or tracker.reached < mark <= reached:
+                tracker.on_progress(mark)
+        tracker.reached = reached
 
 
 def kept(model_key: bytes, inputs: ModelInputs, compute: Callable[[], ArrayLike]) -> np.ndarray:

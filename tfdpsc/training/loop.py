@@ -84,7 +84,7 @@ def train(
         settings: With its defaults filled in.
         charge: Fixes sampling, clipping, noise and the number of steps, and counts those steps.
         checkpoints: Where weights are kept.
-        on_step: Gets each step's number, and nothing that depends on the data.
+        on_step: Gets each step's number. Only for made-up rows: a step's time follows its batch.
         epoch_key: For shuffled epochs, a secret that is the same after a resume.
         group: The other devices and workers. `units` is then this worker's share.
         copy: Makes a model like `model`, for each further device.

@@ -23,15 +23,19 @@ from tfdpsc.privacy.events import Part
 from tfdpsc.privacy.plan import Plan
 from tfdpsc.training import balancing, centring, loop
 from tfdpsc.training.batches import Units
-from tfdpsc.training.checkpoints import Checkpoint, CheckpointManager
+from tfdpsc.training.checkpoints import (
+    CLASS_SHARES,
+    FEATURE_MEAN,
+    Checkpoint,
+    CheckpointManager,
+    means_in,
+)
 from tfdpsc.training.clipping.types import RowSource
 from tfdpsc.training.features import compute_features
 from tfdpsc.training.means import NoisyMeans
 from tfdpsc.training.replicas import ReplicaGroup
 from tfdpsc.training.settings import FROZEN_FEATURE_FAMILIES, TrainingSettings
 from tfdpsc.training.task import Task, family_of, squared_norm
-
-_CLASS_SHARES = "class_shares"
 
 
 class TrainingData:
@@ -76,7 +80,9 @@ class TrainingData:
     ) -> Units:
         """Returns the units that lie in `part`, and no others. Released `shares` are evened out."""
         records, schema = self.records, self._schema
-        class_weights = np.ones(len(schema.classes)) if shares is None else 1 / shares
+        class_weights = balancing.class_weights(
+            np.ones(len(schema.classes)) if shares is None else shares
+        )
         given = settings.weight_by_class()
         for index, weight in zip(schema.label_indices(list(given)), given.values(), strict=True):
             if index >= 0:
@@ -105,7 +111,6 @@ def train(
     charge: Charge[Plan],
     checkpoints: CheckpointManager,
     *,
-    on_step: Callable[[int], None] = lambda step: None,
     epoch_key: str | None = None,
     group: ReplicaGroup | None = None,
     copy: Callable[[], keras.Model] | None = None,
@@ -122,20 +127,19 @@ def train(
         data.units(network, settings, charge.part), charge, released, epoch_key, group
     )
     means = _means(network, data, task, source, checkpoints)
-    mean = means.get(centring.FEATURE_MEAN)
+    mean = means.get(FEATURE_MEAN)
     outcome = loop.train(
         centring.centred(network.head, mean),
-        data.units(network, settings, charge.part, means.get(_CLASS_SHARES)),
+        data.units(network, settings, charge.part, means.get(CLASS_SHARES)),
         task.objective(network.num_classes, len(data.records)),
         settings,
         charge,
         centring.CheckpointsWithMeans(checkpoints, means),
-        on_step,
-        epoch_key,
-        group,
-        copy and (lambda: centring.centred(copy(), mean)),
-        lambda checkpoint: stops_at(centring.uncentred(checkpoint, mean)),
-        source.taken,
+        epoch_key=epoch_key,
+        group=group,
+        copy=copy and (lambda: centring.centred(copy(), mean)),
+        stops_at=lambda checkpoint: stops_at(centring.uncentred(checkpoint, mean)),
+        steps_taken=source.taken,
     )
     if mean is not None:
         network.head.set_weights(centring.shifted(network.head.get_weights(), mean))
@@ -144,12 +148,14 @@ def train(
 
 def class_shares(checkpoints: CheckpointManager) -> np.ndarray | None:
     """Returns the noisy shares that a run with balanced class weights has released."""
-    return _stored_means(checkpoints).get(_CLASS_SHARES)
+    return _stored_means(checkpoints).get(CLASS_SHARES)
 
 
 def _stored_means(checkpoints: CheckpointManager) -> dict[str, np.ndarray]:
-    state = (checkpoints.latest() or (None, None))[1] or {}
-    return {name: state[name] for name in (_CLASS_SHARES, centring.FEATURE_MEAN) if name in state}
+    if (latest := checkpoints.latest()) is None:
+        return {}
+    checkpoint, state = latest
+    return means_in({**(state or {}), **checkpoint.means})  # Older runs have them in the state.
 
 
 def _means(
@@ -161,10 +167,10 @@ def _means(
 ) -> dict[str, np.ndarray]:
     """Returns the means that the run trains with, and releases those that it does not have yet."""
     means = _stored_means(checkpoints)
-    if task.settings.is_balanced and _CLASS_SHARES not in means and source.has_steps_left:
+    if task.settings.is_balanced and CLASS_SHARES not in means and source.has_steps_left:
         classes, labels = np.arange(network.num_classes), data.labels
         shares = source.release(lambda rows: labels[rows][..., None] == classes, len(classes))
-        means[_CLASS_SHARES] = balancing.credible(shares, source.stddev)
+        means[CLASS_SHARES] = balancing.credible(shares, source.stddev)
     width, family = network.head.input_shape[-1], family_of(network, task.family)
     if (
         not source.released
@@ -177,5 +183,5 @@ def _means(
     ):
         features, norm = data.features(network), np.float32(squared_norm(network, family) ** 0.5)
         mean = source.release(lambda rows: features[rows] / norm, width)
-        means[centring.FEATURE_MEAN] = norm * centring.shrunk(mean, source.stddev).astype("float32")
+        means[FEATURE_MEAN] = norm * centring.shrunk(mean, source.stddev).astype("float32")
     return means

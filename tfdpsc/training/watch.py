@@ -12,7 +12,7 @@ class Watch:
     """Sees one training's checkpoints, and may end it. This one does nothing.
 
     It sees no step between checkpoints: after a crash those are drawn again for free, which is
-    sound only if nobody saw them.
+    sound only if nobody saw them. A step's time would also hint at its batch's secret size.
     """
 
     def stops_at(self, checkpoint: Checkpoint) -> bool:

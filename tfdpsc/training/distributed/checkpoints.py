@@ -6,7 +6,13 @@ from pathlib import Path
 
 import numpy as np
 
-from tfdpsc.training.checkpoints import Checkpoint, CheckpointManager, numbered, unnumbered
+from tfdpsc.training.checkpoints import (
+    Checkpoint,
+    CheckpointManager,
+    means_in,
+    numbered,
+    unnumbered,
+)
 from tfdpsc.training.replicas import ReplicaGroup
 
 
@@ -33,7 +39,8 @@ class SharedCheckpoints(CheckpointManager):
         if self._group.index == 0 and (found := super().latest()):
             saved, state = found
             counts = np.array([saved.step, saved.updates, state is not None])
-            message = packed({**(state or {}), **numbered("weight", saved.weights), "at": counts})
+            weights = numbered("weight", saved.weights)
+            message = packed({**(state or {}), **saved.means, **weights, "at": counts})
         if not (message := self._group.exchange(message)[0]):
             return None
         arrays = unpacked(message)
@@ -44,7 +51,8 @@ class SharedCheckpoints(CheckpointManager):
             for name, values in arrays.items()
             if name.endswith(self._suffix)
         }
-        return Checkpoint(step, updates, unnumbered("weight", arrays)), state if has_state else None
+        checkpoint = Checkpoint(step, updates, unnumbered("weight", arrays), means_in(arrays))
+        return checkpoint, state if has_state else None
 
     @property
     def _suffix(self) -> str:
