@@ -5,7 +5,6 @@ from pathlib import Path
 
 import keras
 import numpy as np
-import pandas as pd
 import pytest
 
 import tfdpsc
@@ -13,12 +12,15 @@ from tests.compatibility import runs
 from tests.support import executions, read
 from tfdpsc.launch.main import main
 
-FINISHED = [name for name in runs.COMMANDS if name != "interrupted"]
-QUICK = ("table",)
+FINISHED = [name for name, run in runs.RUNS.items() if run.new_inputs]
+FROM_COMMANDS = [name for name in FINISHED if runs.RUNS[name].command]
+FROM_PYTHON = [name for name in FINISHED if runs.RUNS[name].calls]
+INTERRUPTED = [name for name in runs.RUNS if name not in FINISHED]
 
 
-def each(names):
-    return [n if n in QUICK else pytest.param(n, marks=pytest.mark.slow) for n in names]
+def each(names, quick=()):
+    cases = [n if n in quick else pytest.param(n, marks=pytest.mark.slow) for n in names]
+    return pytest.mark.parametrize("name", cases)
 
 
 def charges(name):
@@ -33,8 +35,7 @@ def columns(path):
 
 
 def assert_predicts_as_released(name):
-    flags = [f"--output_dir={name}", f"--data={runs.new_inputs(name)}", "--predictions=now.csv"]
-    assert main(["predict", *flags]) == 0
+    runs.write_predictions(name, "now.csv")
     now, then = columns("now.csv"), columns(f"{name}.predictions.csv")
     assert list(now) == list(then)
     assert now.pop("score").astype(float) == pytest.approx(then["score"].astype(float), rel=1e-2)
@@ -55,28 +56,25 @@ def assert_keeps_keys(then, now):
     assert keys(then) - offered == set()
 
 
-@pytest.mark.parametrize("name", [*FINISHED, "python"])
-def test_a_shipped_model_verifies(release, name):
+@each(FINISHED, quick=["table", "people", "pate", "tuned", "class_risks"])
+def test_a_shipped_model_verifies(frozen_run, name):
     assert main(["verify", f"--model_dir={name}/serving/1"]) == 0
 
 
-@pytest.mark.parametrize("name", each([*FINISHED, "python"]))
-def test_a_run_loads_and_predicts_the_same(release, name):
+@each(FINISHED, quick=["table"])
+def test_a_run_loads_and_predicts_the_same(frozen_run, name):
     assert_predicts_as_released(name)
     assert keras.saving.load_model(f"{name}/model.keras").trainable_weights
     if name == "python":
         return  # The release did not store what `calibrate` chose.
-    path = runs.new_inputs(name)
-    x = pd.read_csv(path) if path.endswith(".csv") else np.load(path)
-    if path.endswith(".npz"):
-        x = x["x"] if "x" in x else x["x_test"]
-    answers, then = tfdpsc.load(name).predict(x), columns(f"{name}.predictions.csv")
+    answers = tfdpsc.load(name).predict(runs.in_memory(frozen_run.new_inputs))
+    then = columns(f"{name}.predictions.csv")
     assert answers.prediction.tolist() == then["prediction"].astype(int).tolist()
     assert answers.score == pytest.approx(then["score"].astype(float), rel=1e-2)
 
 
-@pytest.mark.parametrize("name", each(FINISHED))
-def test_a_rerun_and_a_new_threshold_spend_nothing(release, name):
+@each(FROM_COMMANDS, quick=["class_risks"])
+def test_a_rerun_and_a_new_threshold_spend_nothing(frozen_run, name):
     before = charges(name)
     stored = {f: read(f"{name}/{f}.json") for f in ("summary", "privacy", "ledger")}
     assert main(runs.arguments(name)) == 0
@@ -88,48 +86,58 @@ def test_a_rerun_and_a_new_threshold_spend_nothing(release, name):
     assert summary["threshold"] < stored["summary"]["threshold"]
     assert summary["privacy"]["epsilon"] == pytest.approx(stored["summary"]["privacy"]["epsilon"])
     assert main(["verify", f"--model_dir={name}/serving/{summary['pushed_version']}"]) == 0
+
+    assert main(runs.arguments(name)) == 0  # The first target again, in files written today.
     assert charges(name) == before
     for file, then in stored.items():
         assert_keeps_keys(then, read(f"{name}/{file}.json"))
 
 
-@pytest.mark.slow
-def test_the_same_python_calls_spend_nothing(release):
-    before = charges("python")
-    runs.from_python().export("python/serving")
-    assert_predicts_as_released("python")
-    assert charges("python") == before
+@each(["class_risks"])
+def test_an_earlier_training_in_the_folder_stays_finished_too(frozen_run, name):
+    before = charges(name)
+    assert read(f"{name}/privacy.json")["privacy"]["ledger_epsilon"] > 3
+    assert main(runs.arguments(name, frozen_run.earlier)) == 0
+    assert charges(name) == before
 
 
-def test_an_interrupted_run_carries_on_within_its_reservation(release):
-    (training,) = read("interrupted/ledger.json")["entries"]
-    checkpoint = Path("interrupted/pipeline/Trainer/model/1/checkpoints/weights-00000004.npz")
+@each(FROM_PYTHON)
+def test_the_same_python_calls_spend_nothing(frozen_run, name):
+    before = charges(name)
+    frozen_run.calls().export(f"{name}/serving")
+    assert_predicts_as_released(name)
+    assert charges(name) == before
+
+
+@each(INTERRUPTED, quick=["interrupted_table"])
+def test_an_interrupted_run_carries_on_within_its_reservation(frozen_run, name):
+    before = charges(name)[0]
+    checkpoint = Path(name, "pipeline/Trainer/model/1/checkpoints/weights-00000004.npz")
     saved = checkpoint.read_bytes()
-    assert main(runs.arguments("interrupted")) == 0
-    entries = read("interrupted/ledger.json")["entries"]
-    assert [e["spend"]["purpose"] for e in entries] == ["training", "calibration"]
-    assert (entries[0]["id"], entries[0]["spend"]) == (training["id"], training["spend"])
-    assert (executions("interrupted", "Trainer"), checkpoint.read_bytes()) == (1, saved)
-    report = read("interrupted/privacy.json")
+    assert main(runs.arguments(name)) == 0
+    *kept, (_, added) = charges(name)[0]
+    assert (kept, added["purpose"]) == (before, "calibration")
+    assert (executions(name, "Trainer"), checkpoint.read_bytes()) == (1, saved)
+    report = read(f"{name}/privacy.json")
     assert report["training"]["updates"] == [12]
     assert report["privacy"]["ledger_epsilon"] <= 3
 
 
 @pytest.mark.parametrize("name", runs.JSON_COMMANDS)
 @pytest.mark.slow
-def test_printed_json_keeps_its_keys(release, name, capsys):
+def test_printed_json_keeps_its_keys(each_release, name, capsys):
     assert main(runs.JSON_COMMANDS[name].split()) == 0
     Path("now.json").write_text(capsys.readouterr().out)
     assert_keeps_keys(read(f"{name}.printed.json"), read("now.json"))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ["tuned", "pate", "arrays"])
-def test_export_needs_no_data_and_replaces_the_dated_model_file(release, name):
+@each(["tuned", "pate", "arrays", "class_risks", "patients", "text", "example_gen", "several"])
+def test_export_needs_no_data_and_replaces_the_dated_model_file(frozen_run, name):
     before = charges(name)
-    Path("blobs.npz").unlink()
-    if name == "arrays":
-        tfdpsc.load(name).export("arrays/serving")
+    for path in [*Path().glob("*.npz"), *Path().glob("*.csv"), *Path().glob("examples/*/*")]:
+        path.unlink()
+    if name in ("arrays", "several"):
+        tfdpsc.load(name).export(f"{name}/serving")
     else:
         assert main(["export", f"--output_dir={name}", "--target_coverage=0.6"]) == 0
     assert b'"date_saved": "1980' in Path(name, "model.keras").read_bytes()
@@ -138,7 +146,7 @@ def test_export_needs_no_data_and_replaces_the_dated_model_file(release, name):
 
 
 @pytest.mark.slow
-def test_a_new_training_in_an_old_folder_gets_todays_checks(release):
+def test_a_new_training_in_an_old_folder_gets_todays_checks(first_release):
     flags = [flag for flag in runs.arguments("table")[1:] if not flag.startswith("--epsilon")]
     assert read("table/privacy.json")["num_examples"] == 1492
     assert main(["train", *flags, "--epsilon=1"]) == 0

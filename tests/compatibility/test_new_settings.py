@@ -34,7 +34,7 @@ def change_the_defaults(monkeypatch):
     monkeypatch.setattr(recipe, "_DRIFT_AND_LARGEST_STEP", {})
 
 
-def test_new_defaults_leave_a_released_run_finished(release, monkeypatch):
+def test_new_defaults_leave_a_released_run_finished(first_release, monkeypatch):
     before = read("arrays/ledger.json")["entries"]
     change_the_defaults(monkeypatch)
     assert main(["evaluate", *runs.arguments("arrays")[1:]]) == 0

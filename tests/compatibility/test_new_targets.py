@@ -8,7 +8,7 @@ from tfdpsc.launch.main import main
 
 
 @pytest.mark.slow
-def test_a_target_by_class_is_one_more_release_and_the_first_stays_free(release):
+def test_a_target_by_class_is_one_more_release_and_the_first_stays_free(first_release):
     before = charges("arrays")[0]
     same = [flag for flag in runs.arguments("arrays") if not flag.startswith("--target_")]
     assert main([*same, "--target_class_risk=0.9"]) == 0

@@ -6,7 +6,7 @@ from tfdpsc.launch.main import main
 
 
 @pytest.mark.slow
-def test_a_released_look_at_a_random_part_is_reused_and_still_named(release, caplog):
+def test_a_released_look_at_a_random_part_is_reused_and_still_named(first_release, caplog):
     assert main([*runs.arguments("public_split"), "--target_coverage=0.4"]) == 0
     assert spends("public_split") == ["training"]
     facts = read("public_split/privacy.json")["public"]

@@ -4,14 +4,14 @@ from tests.compatibility import surface
 from tests.support import read
 
 
-def test_every_released_flag_keeps_its_type_and_default(release):
+def test_every_released_flag_keeps_its_type_and_default(each_release):
     """A flag's default is part of cache keys. One that may change is None, and set in its step."""
     now = surface.flags()
     for command, flags in read("surface.json")["flags"].items():
         assert {name: now[command].get(name) for name in flags} == flags, command
 
 
-def test_every_released_python_name_takes_the_same_calls(release):
+def test_every_released_python_name_takes_the_same_calls(each_release):
     now = surface.python_names()
     for name, then in read("surface.json")["python"].items():
         defaults = {p[0]: p[2] for p in now[name]}  # A required parameter may become optional.
