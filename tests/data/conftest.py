@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from tfdpsc.data.discovery import noisy_schema
+from tfdpsc.data.records import save_records
 from tfdpsc.data.source import Source, read_dataset, read_for_prediction
 from tfdpsc.privacy.histograms import GaussianBudget
 from tfdpsc.privacy.randomness import Randomness
@@ -31,6 +32,12 @@ class Files:
 
     def read(self, data, **options):
         return read_dataset(Source(str(data), **options), self.folder / "scratch")
+
+    def accept(self, data, **options):
+        """Reads data and stores it, as a new run does."""
+        dataset = self.read(data, **options)
+        save_records(dataset.train, [0], self.folder / "stored")
+        return dataset
 
     def predict(self, data, schema, **options):
         return read_for_prediction(str(data), schema, self.folder / "scratch", **options)

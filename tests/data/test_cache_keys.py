@@ -59,3 +59,11 @@ RELEASED_KEYS = {
 def test_a_frame_has_its_released_key(kind):
     dataset = dataset_from_memory(pd.DataFrame({**COLUMNS[kind], "y": [0.0, 1.0] * 5}), "y")
     assert GivenData(dataset).fingerprint()[:16] == RELEASED_KEYS[kind]
+
+
+def test_texts_and_a_frame_in_doubt_have_their_released_keys():
+    texts = dataset_from_memory(["a b", "c"], [0, 1])
+    frame = dataset_from_memory({"v": ["1,234", "1,5"], "d": ["1/2/24", "1/13/24"]}, [0, 1])
+    assert frame.train.doubts
+    keys = [GivenData(dataset).fingerprint()[:16] for dataset in (texts, frame)]
+    assert keys == ["24e7b8de6247879b", "52e27f399c90b8de"]

@@ -43,7 +43,7 @@ def schema_of(spelling, **column):
 def from_a_file(texts, spelling):
     """Returns the cells as training gets them, and which of them a training file can hold."""
     given = Notation(None, spelling.decimal, spelling.date_order)
-    plain, is_unread = Conventions(given, frozenset(), ",").rewritten(CellArray.of(texts))
+    plain, is_unread = Conventions(given, {}, ",").rewritten(CellArray.of(texts))
     if spelling.decimal == "point":  # There 1,5 is text, which the graph may still read.
         is_unread |= np.isnan(plain.numbers()) & np.isin(texts, NUMBERS)
     return plain, ~is_unread

@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 from tfdpsc.data.readers import tfds_sets
-from tfdpsc.data.source import Source
+from tfdpsc.data.source import Source, read_like
 from tfdpsc.errors import InputError
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (6, 8, 8, 1), dtype=np.uint8)
@@ -25,19 +25,26 @@ def write(path, rows, compression=""):
     return path
 
 
-def test_example_gen_table(files, discover):
+def test_example_gens_splits_are_pooled(files, discover):
     rows = [{"v": [1.234], "c": [b"x"], "y": [1]}, {"v": [], "c": [b"z"], "y": [0]}] * 2
     rows.append({"c": [b"x"], "y": [0], "rare diagnosis": [1]})
     for split, part in (("train", rows), ("eval", rows[:2])):
         write(files.folder / f"gen/Split-{split}/data_tfrecord-00000-of-00001.gz", part, "GZIP")
     dataset = files.read(files.folder / "gen", label="y")
     assert {name: column.tolist() for name, column in dataset.train.x.items()} == {
-        "c": ["x", "z", "x", "z", "x"],
-        "v": ["1.234", "", "1.234", "", ""],
+        "c": ["x", "z", "x", "z", "x", "z", "x"],
+        "v": ["1.234", "", "1.234", "", "1.234", "", ""],
     }
     assert "rare diagnosis" not in dataset.declared.file_columns
-    assert dataset.test.labels.tolist() == ["1", "0"]
+    assert dataset.test is None
     assert len(files.predict(files.folder / "gen", discover(dataset))) == 2
+    held_out = read_like(
+        str(files.folder / "gen"), dataset.declared, Source(""), files.folder, True
+    )
+    assert len(held_out[0]) == 7
+    for part in ("Split-train", "Split-train/data_tfrecord-00000-of-00001.gz"):
+        with pytest.raises(InputError, match=r"Give .*gen, which"):
+            files.read(files.folder / "gen" / part, label="y")
 
 
 def test_encoded_images_and_vectors(files):

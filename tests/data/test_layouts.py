@@ -52,6 +52,32 @@ def test_a_folder_of_parquet_parts(files):
         files.read(files.folder / "parts", label="y")
 
 
+@pytest.mark.parametrize("inside", ["", "data", "data/ward=A", "data/ward=A/new.parquet"])
+@pytest.mark.parametrize(
+    ("log", "kind"),
+    [
+        ("metadata/00001-5c1f.metadata.json", "Iceberg"),
+        ("metadata/v2.gz.metadata.json", "Iceberg"),
+        ("_delta_log/0.json", "Delta"),
+        (".hoodie/hoodie.properties", "Hudi"),
+    ],
+)
+def test_a_table_that_keeps_outdated_files_is_refused(files, log, kind, inside):
+    for name in ("old", "new"):
+        files.write(FRAME.to_parquet(), f"lake/data/ward=A/{name}.parquet")
+    files.write("{}", "lake/metadata/columns.metadata.json")
+    assert len(files.read(files.folder / "lake", label="y").train) == 8
+    files.write("{}", f"lake/{log}")
+    with pytest.raises(InputError, match=f"{kind} format.*Export"):
+        files.read(files.folder / "lake" / inside, label="y")
+
+
+def test_a_labels_file_that_mixes_encodings_keeps_its_cache_key(files):
+    files.write("only hashed", "0.png")
+    path = files.write("file,y\n0.png,née\n".encode() + "0.png,é\n".encode("cp1252"))
+    assert Source(path, label="y", image_column="file").fingerprint()[:16] == "c25294c2bc9658d2"
+
+
 def test_parquet_splits_stay_apart_and_a_named_index_is_a_column(files):
     FRAME.rename_axis("id").to_parquet(files.folder / "train-00000.parquet")
     FRAME[:2].rename_axis("id").to_parquet(files.folder / "test-00000.parquet")

@@ -68,7 +68,7 @@ def test_only_types_that_no_value_decides_are_public(files):
 
 
 def test_a_censored_value_is_its_bound_and_a_word_rejects_its_row(files, discover, caplog):
-    schema = discover(files.read(table(files, ["1,5", "2", "<0,5"], delimiter=";"), label="y"))
+    schema = discover(files.read(table(files, ["1,5", "2", "<0,5"], 5, delimiter=";"), label="y"))
     assert not caplog.text
     records = records_from_memory({"v": ["<0,5", "≥ 200", "1.234", "high", ""]}, None, schema)
     assert "row 4, column 'v': 'high' is not a number. Such rows are rejected" in caplog.text
@@ -92,24 +92,24 @@ def test_a_released_schema_reads_as_it_did():
 
 
 def test_the_date_order_is_remembered_and_named_as_public(files, discover):
-    dataset = files.read(table(files, ["1/31/55", "12/25/29"]), label="y")
-    assert list(dataset.train.x["v"]) == ["1955-01-31", "2029-12-25"]
+    dataset = files.read(table(files, ["1/31/55", "12/25/29"], 3), label="y")
+    assert list(dataset.train.x["v"][:2]) == ["1955-01-31", "2029-12-25"]
     assert "the file's decimal mark and date order" in " ".join(dataset.public_facts)
     stored = json.loads(json.dumps(discover(dataset).to_json()))
     schema = Schema.from_json(stored)
-    assert (stored["format_version"], schema.spelling) == (2, Spelling(date_order="mdy"))
+    assert (stored["format_version"], schema.spelling) == (2, Spelling("point", "mdy"))
     assert records_from_memory({"v": ["01/02/2024"]}, None, schema).x["v"][0] == "2024-01-02"
     other = files.predict(table(files, ["01/02/2024", "13/02/2024"], name="other.csv"), schema)
     assert other.x["v"][0] == "2024-02-01"
 
 
-def test_dotted_dates_have_one_order_that_no_single_record_overturns(files):
+def test_dotted_dates_are_day_first_unless_many_records_show_otherwise(files):
     def first(*others):
-        return files.read(table(files, ["02.03.2024", *others], 1), label="y").train.x["v"][0]
+        return files.accept(table(files, ["02.03.2024", *others]), label="y").train.x["v"][0]
 
-    assert first("04.05.2024") == "2024-03-02"
-    assert first("01.31.2024", "12.25.2024") == "2024-02-03"
-    for others in (["01.31.2024"], ["01.31.2024", "12.25.2024", "25.12.2024"]):
+    assert first("04.05.2024") == first("25.12.2024") == "2024-03-02"
+    assert first(*["01.31.2024"] * 5) == "2024-02-03"
+    for others in (["01.31.2024"], ["01.31.2024"] * 2, ["01.31.2024"] * 9 + ["25.12.2024"]):
         with pytest.raises(InputError, match="--date_order"):
             first(*others)
 
@@ -133,7 +133,7 @@ def test_a_typed_label_is_named_as_it_prints(dtype):
     ("encoding", "word"), [("gbk", "健康"), ("shift_jis", "病気です。"), ("cp1254", "sağlıklı")]
 )
 def test_an_encoding_is_named_or_shown(files, caplog, encoding, word):
-    path = files.write(f"v,y\n1,{word}\n2,b\n3,{word}\n", encoding=encoding)
+    path = files.write("v,y\n" + f"1,{word}\n2,b\n" * 20, encoding=encoding)
     assert files.read(path, label="y", encoding=encoding).train.labels[0] == word
     assert not caplog.text
     try:

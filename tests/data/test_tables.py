@@ -1,7 +1,5 @@
 import csv
-import functools
 import gzip
-import itertools
 import json
 
 import numpy as np
@@ -155,33 +153,6 @@ def test_a_position_is_not_looked_for_among_the_cells(files):
     assert files.read(files.write(PLAIN), label="4", header="yes").declared.label == "outcome"
 
 
-@pytest.mark.parametrize("separator", [",", ";", "\t"])
-def test_one_more_record_never_changes_how_the_others_are_read(files, separator):
-    values = ["1.234", "1,234", "1.5", "1,5", "01/02/2024", "13/02/2024", "02/13/2024", "é"]
-
-    names = itertools.count()
-
-    @functools.cache
-    def read(column, extra=b""):
-        lines = [f'"{value}"{separator}{label}\n' for value in sorted(column) for label in "ab"]
-        content = "".join([f"v{separator}y\n", *lines]).encode() + extra
-        try:
-            train = files.read(files.write(content, f"{next(names)}.csv"), label="y").train
-        except InputError:
-            return None
-        return dict(zip(sorted(column), train.x["v"].tolist()[::2], strict=False))
-
-    compared = 0
-    for pair in {frozenset([a, b]) for a in values[:2] + values[4:5] + values[7:] for b in values}:
-        if (before := read(pair)) is not None:
-            afters = [read(pair | {value}) for value in values]
-            afters.append(read(pair, f"\xfc{separator}a\n".encode("cp1252")))
-            accepted = list(filter(None, afters))
-            assert all(before.items() <= after.items() for after in accepted)
-            compared += len(accepted)
-    assert compared > 50
-
-
 @pytest.mark.parametrize(
     ("cell", "option", "value"),
     [
@@ -201,7 +172,7 @@ def test_ambiguous_cells_need_an_option(files, cell, option, value):
 
 @pytest.mark.parametrize("cell", ["1.2.3", "10-20", "1,2,3", "31/02/2024", "5 Apples 20", "1_000"])
 def test_other_text_is_left_alone(cell):
-    conventions = notation.Conventions(notation.Notation(), frozenset(), None)
+    conventions = notation.Conventions(notation.Notation(), {}, None)
     assert conventions.plain(CellArray.of([cell]), str)[0] == cell
 
 
@@ -217,7 +188,7 @@ def test_other_text_is_left_alone(cell):
         (PLAIN.replace("seen", "age"), {}, "two columns named 'age'"),
         ("a,outcome\n1,0\n2,1\n3,1\nTotal,2\n", {}, "row 5 looks like a row of totals"),
         (FORMS["gzip"][:-10], {}, "cut off"),
-        (bytes(range(256)) * 4, {}, "not in a format"),
+        (bytes(range(256)) * 4, {}, "not text in Unicode"),
         (PLAIN, {"drop_columns": ("name",)}, "no column 'name'"),
         (PLAIN, {"classes": ("no", "yes")}, "not among the classes"),
         (PLAIN, {"group_column": "age"}, "row 3, column 'age' is empty"),
@@ -240,10 +211,10 @@ def test_lists_of_numbers_are_not_taken_for_categories():
         dataset_from_memory({"v": list(np.arange(40.0).reshape(20, 2))}, [0, 1] * 10)
 
 
-def test_an_unknown_encoding_is_reported(files, caplog):
+def test_an_encoding_that_is_not_unicode_is_reported(files, caplog):
     files.read(files.write("a,y\n東京,u\n大阪,v\n"), label="y")
     assert not caplog.text
-    files.read(files.write("a,y\nМосква,u\nКиев,v\n", encoding="cp1251"), label="y")
+    files.read(files.write(FORMS["windows"]), label="outcome")
     assert "read as Windows-1252" in caplog.text
 
 

@@ -87,7 +87,7 @@ def test_bad_texts_in_python_harm_no_other_row():
 
 
 @pytest.mark.parametrize("name", ["a.csv", "a.jsonl", "a.parquet"])
-def test_a_badly_encoded_text_in_a_file_harms_no_other_row(files, name):
+def test_a_badly_encoded_text_in_a_file_is_refused_or_harms_no_other_row(files, name):
     rows = list(
         zip(["café".encode(), b"bad \x81", "你好".encode()], [b"a", b"b", b"a"], strict=True)
     )
@@ -96,8 +96,11 @@ def test_a_badly_encoded_text_in_a_file_harms_no_other_row(files, name):
     if name == "a.parquet":
         columns = [pa.array(column).view(pa.string()) for column in zip(*rows, strict=True)]
         parquet.write_table(pa.table(columns, ["t", "y"]), path)
-    found = files.read(path, label="y", text_columns=("t",)).train.x["t"]
-    assert found.tolist() == ["café", "bad \ufffd", "你好"]
+        found = files.read(path, label="y", text_columns=("t",)).train.x["t"]
+        assert found.tolist() == ["café", "bad \ufffd", "你好"]
+    else:
+        with pytest.raises(InputError, match="--encoding"):
+            files.read(path, label="y", text_columns=("t",))
 
 
 def test_a_file_of_one_text_a_line_needs_no_quotes(files, discover):

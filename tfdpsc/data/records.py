@@ -34,6 +34,8 @@ class Records:
         groups: The person behind each row.
         names: The file of each image.
         dropped: A table's columns that are no inputs, by which subgroups may be told apart.
+        doubts: Why a few units could have changed how the others were read. Such records can be
+            predicted on and matched to a finished run, but `save_records` refuses them.
     """
 
     x: np.ndarray | dict[str, Any]
@@ -41,6 +43,7 @@ class Records:
     groups: np.ndarray | None = None
     names: np.ndarray | None = None
     dropped: dict[str, CellArray] = dataclasses.field(default_factory=dict)
+    doubts: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if isinstance(self.x, dict):
@@ -148,6 +151,8 @@ class Dataset:
 
 def save_records(records: Records, rows: np.ndarray, folder: Path) -> None:
     """Writes the given rows (indices or a mask) for `load_records`, readable by the owner only."""
+    if records.doubts:
+        raise InputError(records.doubts[0])
     rows = _as_indices(rows)
     folder.mkdir(parents=True, exist_ok=True)
     content: dict[str, Any] = {"cells": None}

@@ -25,6 +25,7 @@ from tfdpsc.data.readers.request import Request
 from tfdpsc.data.records import Dataset, Declared, Records
 from tfdpsc.data.schema import Schema, check_classes
 from tfdpsc.data.schema_file import SchemaFile, read_schema_file
+from tfdpsc.data.spelling import Spelling
 from tfdpsc.data.tables import table_records, typed_tables
 from tfdpsc.data.tables.notation import Notation
 from tfdpsc.data.tables.raw_table import RawTable
@@ -166,6 +167,7 @@ def read_like(
     request = dataclasses.replace(
         _request(flags, scratch),
         test_only=True,
+        is_private=is_private,
         label=declared.label or flags.label,
         shape=declared.input_shape,
         columns=tuple(column.name for column in declared.columns),
@@ -235,14 +237,14 @@ def dataset_from_memory(
     """
     given = _declarations(schema, classes, ())
     if not _is_table(x) and (strings := texts.strings_in(x)) is not None:
-        return _text_dataset(strings, y, groups, given)
+        return _doubting_lists(_text_dataset(strings, y, groups, given), y)
     if _is_table(x):
         roles = _roles(given.label if y is None else y, groups)
         return table_records.table_dataset(_table_of(x), None, roles, given, Notation())
     if given.columns or given.ignored:
         raise InputError("The schema describes columns, but x is an array. Give a DataFrame.")
     split = ArraySplit("x", arrays.numeric_array(x, "x"), y, groups=groups)
-    return arrays.array_dataset(split, None, given.classes)
+    return _doubting_lists(arrays.array_dataset(split, None, given.classes), x, y)
 
 
 def records_from_memory(x: Any, y: Any, schema: Schema, groups: Any = None) -> Records:
@@ -258,6 +260,21 @@ def records_from_memory(x: Any, y: Any, schema: Schema, groups: Any = None) -> R
         ).records
     split = ArraySplit("x", arrays.numeric_array(x, "x"), y, groups=groups)
     return arrays.array_records(split, schema)
+
+
+def _doubting_lists(dataset: Dataset, *given: Any) -> Dataset:
+    """Notes a list in which one record's type makes NumPy convert all the others."""
+    for values in (values for values in given if isinstance(values, list | tuple)):
+        present = (v for v in values if not (isinstance(v, float) and np.isnan(v)))
+        types = {np.asarray(value).dtype for value in present}
+        if len({(own == np.uint8, own.kind in "iuf") for own in types}) > 1:
+            doubt = (
+                "A list mixes types, so one record could change how the others are read. Give x "
+                "and y as arrays of one type each, with NaN for a missing number."
+            )
+            train = dataclasses.replace(dataset.train, doubts=(doubt,))
+            return dataclasses.replace(dataset, train=train)
+    return dataset
 
 
 def _declarations(schema: Any, classes: Sequence[Any] | None, dropped: Sequence[str]) -> SchemaFile:
@@ -353,7 +370,10 @@ def _text_dataset(strings: np.ndarray, y: Any, groups: Any, given: SchemaFile) -
     table = _table_of(_frame_of(strings, texts.COLUMN))
     dataset = table_records.table_dataset(table, None, _roles(y, groups), given, Notation())
     are_indices = labels.label_vector(y, "x").dtype.kind in "iuf"
-    declared = dataclasses.replace(dataset.declared, indexed_labels=are_indices)
+    # The spelling is in the cache key here, and a text has no decimal mark.
+    declared = dataclasses.replace(
+        dataset.declared, indexed_labels=are_indices, spelling=Spelling()
+    )
     facts = (*dataset.public_facts, *[arrays.LABEL_TYPE_FACT] * (not declared.classes))
     return dataclasses.replace(dataset, declared=declared, stated=None, public_facts=facts)
 

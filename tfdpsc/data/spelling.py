@@ -30,7 +30,7 @@ class Spelling:
     """What is remembered of the training file's notation. The privacy report names it as public.
 
     Attributes:
-        decimal: "point" or "comma", if the user or the file said which.
+        decimal: "point" or "comma". With None, 1,234 has no reading.
         date_order: "dmy" or "mdy", likewise.
         as_written: The columns that the user declared categories, whose numbers and dates were
             therefore never made plain.

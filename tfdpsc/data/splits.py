@@ -1,5 +1,6 @@
 """Units of privacy, and splits in which no unit affects where another one goes."""
 
+import dataclasses
 import hashlib
 import json
 from collections.abc import Iterator
@@ -34,8 +35,9 @@ def with_blank_units(records: Records, count: int) -> Records:
     # No person's name starts with a space.
     nobodies = np.array([f" {n}" for n in range(count)], dtype=object)
     dropped = {name: column.padded(count) for name, column in records.dropped.items()}
-    return Records(
-        x, padded(records.labels), padded(records.groups, nobodies), padded(records.names), dropped
+    labels, groups = padded(records.labels), padded(records.groups, nobodies)
+    return dataclasses.replace(
+        records, x=x, labels=labels, groups=groups, names=padded(records.names), dropped=dropped
     )
 
 

@@ -45,7 +45,11 @@ def of_pictures(tables: Iterable[str], request: Request) -> str:
     with tempfile.TemporaryDirectory() as scratch:
         request = dataclasses.replace(request, scratch=Path(scratch), test_only=True)
         for name in tables:
-            for split in dispatch.read_splits(name, request).values():
+            try:
+                splits = dispatch.read_splits(name, request)
+            except InputError:  # A finished run's table may mix encodings, and keeps its key.
+                splits = dispatch.read_splits(name, dataclasses.replace(request, encoding="latin1"))
+            for split in splits.values():
                 if isinstance(split, RawTable):
                     for path in listed_images.listed_files(split, dispatch.existing(name), request):
                         digest.update(files.sha256_of(Path(path)).encode())

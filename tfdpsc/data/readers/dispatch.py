@@ -48,7 +48,7 @@ def read_splits(name: str, request: Request) -> Mapping[str, ArraySplit | RawTab
         return tfds_sets.read_tfds(name.removeprefix(tfds_sets.PREFIX), request)
     try:
         path = existing(name)
-        if shards := tfrecords.find_shards(path, request.test_only):
+        if shards := tfrecords.find_shards(path, request):
             return tfrecords.read_tfrecords(shards, request)
         if path.is_file():
             return _read_file(path, request)

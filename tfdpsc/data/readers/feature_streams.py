@@ -3,25 +3,63 @@
 import collections
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import logging
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from tfdpsc.data import cells, limits, memmap
+from tfdpsc.data import cells, evidence, limits, memmap
 from tfdpsc.data.readers import images
 from tfdpsc.data.readers.arrays import ArraySplit, stored_dtype
 from tfdpsc.data.readers.request import Request
 from tfdpsc.data.tables import raw_table, typed_tables
 from tfdpsc.data.tables.raw_table import RawTable
+from tfdpsc.data.tables.table import listed
 from tfdpsc.errors import InputError
 
+_LOG = logging.getLogger(__name__)
 # Each call starts the stream again. A feature is a list of values, or an array with a shape.
 Examples = Callable[[], Iterator[Mapping[str, Any]]]
 
 _IMAGE_MARKS = (b"\xff\xd8\xff", b"\x89PNG", b"GIF87a", b"GIF89a")
 _LABEL_NAMES = ("label", "image/class/label")
 FACT = "the features that most records have"
+
+
+def common_keys(records: Iterable[Mapping[str, Any]], where: str, request: Request) -> list[str]:
+    """Returns the keys that most units have, or that are named. A rare one would expose its row."""
+    votes: collections.Counter[str | None] = collections.Counter()  # All units vote for None.
+    cast: dict[str, set[str | None]] = collections.defaultdict(set)
+    group = cells.name_key(request.group or "")
+    for record in records:
+        person = group and [v for key, v in record.items() if cells.name_key(key) == group]
+        own = cast[_person_key(person[0])] if person else set()
+        votes.update({None, *record} - own)
+        own.update([None, *record])
+    named = {*request.columns, *request.dropped, request.label, request.group}
+    wanted = set(map(cells.name_key, filter(None, named)))
+    is_kept = {
+        key: cells.name_key(key) in wanted or evidence.is_most(votes[key], votes[None])
+        for key in sorted(key for key in votes if key is not None)
+    }
+    if not request.test_only and (unclear := [key for key in is_kept if is_kept[key] is None]):
+        raise InputError(
+            f"{where}: barely half of the records have {listed(unclear)}, so a few would decide "
+            "which columns there are. Describe these in --schema, or name them in --drop_columns."
+        )
+    if not request.test_only and (rare := [key for key in is_kept if not is_kept[key]]):
+        _LOG.warning(
+            "%s: these keys are left out, as too many records lack them: %s. Write null for a "
+            "missing value, or describe them in --schema.",
+            *(where, listed(rare)),
+        )
+    return [key for key in is_kept if is_kept[key] is not False]
+
+
+def _person_key(value: Any) -> str:
+    is_feature = isinstance(value, list | np.ndarray) and len(value) == 1
+    return cells.key_of(cells.text_of(value[0] if is_feature else value))
 
 
 def _default_label(names: Sequence[str], request: Request) -> str | None:
@@ -33,7 +71,7 @@ def _read_split(
     examples: Examples, where: str, request: Request, class_names: tuple[str, ...] | None = None
 ) -> ArraySplit | RawTable:
     """Reads one split. The input is an encoded image, or else a vector, or else all features."""
-    count, kinds = _survey(examples, where)
+    count, kinds = _survey(examples, where, request)
     label = _default_label(list(kinds), request)
     inputs = {
         n: kind for n, kind in kinds.items() if n not in (label, request.group, *request.dropped)
@@ -75,28 +113,36 @@ def _read_split(
             raise InputError(f"{where}, record {values.index(None) + 1} has no {name!r}. Add it.")
         return np.array(values)
 
-    read_inputs = _images if inputs[wide[0]] == "image" else _vectors
-    x = read_inputs(examples, count, wide[0], where, request)
     y, groups = values_of(label), values_of(request.group)
+    facts = [FACT]
+    if inputs[wide[0]] == "image":
+        x = images.read(lambda: _pictures(examples, wide[0], where), count, groups, request)
+        facts.append(images.SHAPE_FACT)
+    else:
+        x = _vectors(examples, count, wide[0], where, request)
     if request.test_only and y is not None and y.dtype.kind == "i" and (y < 0).all():
         y = None  # A test split whose labels are withheld.
-    facts = (FACT, images.SHAPE_FACT) if read_inputs is _images else (FACT,)
-    return ArraySplit(where, x, y, class_names, groups, facts=facts)
+    return ArraySplit(where, x, y, class_names, groups, facts=tuple(facts))
 
 
-def _survey(examples: Examples, where: str) -> tuple[int, dict[str, str]]:
-    """Counts records, and finds the features that most have: a rare name would expose its row."""
+def _survey(examples: Examples, where: str, request: Request) -> tuple[int, dict[str, str]]:
+    """Counts records, and finds each common feature's kind. Another kind is refused later."""
     kinds: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
     count = 0
-    for count, example in enumerate(examples(), 1):
-        limits.check_array_size((count,), where)
-        for name, values in example.items():
-            is_vector = len(values) > 1 or getattr(values, "ndim", 1) > 1
-            first = values[0] if len(values) == 1 else None
-            is_image = isinstance(first, bytes) and first.startswith(_IMAGE_MARKS)
-            kinds[name]["image" if is_image else "vector" if is_vector else "single"] += 1
+
+    def rows() -> Iterator[Mapping[str, Any]]:
+        nonlocal count
+        for count, example in enumerate(examples(), 1):
+            limits.check_array_size((count,), where)
+            for name, values in example.items():
+                is_vector = len(values) > 1 or getattr(values, "ndim", 1) > 1
+                first = values[0] if len(values) == 1 else None
+                is_image = isinstance(first, bytes) and first.startswith(_IMAGE_MARKS)
+                kinds[name]["image" if is_image else "vector" if is_vector else "single"] += 1
+            yield example
+
+    common = common_keys(rows(), where, request)
     limits.check_array_size((count,), where)
-    common = sorted(name for name in kinds if kinds[name].total() > count / 2)
     return count, {name: kinds[name].most_common(1)[0][0] for name in common}
 
 
@@ -138,13 +184,9 @@ def _table(
     return dataclasses.replace(table, names=tuple(cells.texts_of(names)), facts=(FACT,))
 
 
-def _images(examples: Examples, count: int, name: str, where: str, request: Request) -> np.ndarray:
-    def pictures() -> Iterator[images.Picture]:
-        for number, example in enumerate(examples(), 1):
-            yield f"{where}, record {number}", next(iter(example.get(name, ())), b"")
-
-    shape = images.common_shape(pictures(), count, request)
-    return images.decode_all(pictures(), count, shape, request.scratch)
+def _pictures(examples: Examples, name: str, where: str) -> Iterator[images.Picture]:
+    for number, example in enumerate(examples(), 1):
+        yield f"{where}, record {number}", next(iter(example.get(name, ())), b"")
 
 
 def _vectors(examples: Examples, count: int, name: str, where: str, request: Request) -> np.ndarray:

@@ -1,7 +1,6 @@
 """Reads folders of pictures: one for each class, perhaps under folders for the splits."""
 
 import dataclasses
-import itertools
 import logging
 import os
 import re
@@ -11,8 +10,9 @@ from pathlib import Path
 import numpy as np
 
 from tfdpsc.data import cells
+from tfdpsc.data.readers import images
 from tfdpsc.data.readers.arrays import ArraySplit
-from tfdpsc.data.readers.images import SHAPE_FACT, common_shape, decode_all, is_image
+from tfdpsc.data.readers.images import SHAPE_FACT, is_image
 from tfdpsc.data.readers.request import SPLIT_NAMES, Request, entries, files_under
 from tfdpsc.errors import InputError
 
@@ -84,8 +84,15 @@ def _split_folders(folder: Path, test_only: bool) -> dict[str, str]:
     is_whole = len(chosen) == min(2, len(inside))
     # "train" alone, among other folders, is a class of vehicle too, if it is laid out like them.
     is_alone = "train" in chosen and [n for n in inside if has_classes[n]] == [chosen["train"]]
-    is_alone = is_alone and not _has_loose_images(folder / chosen["train"])
-    return chosen if is_whole or (is_alone and len(inside) <= 3) else {}
+    is_alone = is_alone and len(inside) <= 3
+    if is_alone and not is_whole and _has_loose_images(folder / chosen["train"]):
+        if test_only:
+            return {}
+        raise InputError(
+            f"{folder / chosen['train']} holds both pictures and folders, so it could be a class "
+            "or the training split. Move its pictures into its folders, or all out of them."
+        )
+    return chosen if is_whole or is_alone else {}
 
 
 def _read_folder(folder: Path, request: Request) -> ArraySplit:
@@ -144,10 +151,9 @@ def _read_files(
                 "and say --group_column=folder."
             )
         groups = np.array([_class_name(part[1]) for part in parts], dtype=object)
-    shape = common_shape(zip(paths, itertools.repeat(None)), len(paths), request)
     return ArraySplit(
         where=str(root),
-        x=decode_all(zip(paths, itertools.repeat(None)), len(paths), shape, request.scratch),
+        x=images.read(lambda: ((path, None) for path in paths), len(paths), groups, request),
         y=None if y is None else np.array(y, dtype=object),
         class_names=None if classes is None else tuple(classes),
         groups=groups,

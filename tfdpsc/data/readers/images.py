@@ -4,13 +4,12 @@ import collections
 import contextlib
 import io
 import warnings
-from collections.abc import Iterable, Iterator
-from pathlib import Path
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
-from tfdpsc.data import limits, memmap
+from tfdpsc.data import evidence, labels, limits, memmap
 from tfdpsc.data.readers.request import Request
 from tfdpsc.errors import InputError
 
@@ -33,7 +32,24 @@ def is_image(path: str) -> bool:
     return path.lower().endswith(_SUFFIXES)
 
 
-def common_shape(pictures: Iterable[Picture], count: int, request: Request) -> tuple[int, ...]:
+def read(
+    pictures: Callable[[], Iterable[Picture]],
+    count: int,
+    groups: np.ndarray | None,
+    request: Request,
+) -> np.ndarray:
+    """Returns uint8 [count, *shape]: upright, on white where transparent, resized bilinearly."""
+    voters, units = pictures(), count
+    if groups is not None:
+        people = labels.people_of(groups, "the pictures")
+        voters, units = evidence.first_of_each(voters, people), len(set(people))
+    shape = (count, *_common_shape(voters, units, request))
+    limits.check_array_size(shape, "The set of images")
+    decoded = (_decode(picture, shape[1:])[None] for picture in pictures())
+    return memmap.collect(decoded, shape, "uint8", request.scratch)
+
+
+def _common_shape(pictures: Iterable[Picture], count: int, request: Request) -> tuple[int, ...]:
     """Returns the shape to decode to. Only what most pictures share counts, never an odd one."""
     if request.shape is not None:
         if len(request.shape) != 3 or request.shape[2] not in (1, 3):
@@ -54,21 +70,23 @@ def common_shape(pictures: Iterable[Picture], count: int, request: Request) -> t
             sizes[size] += 1
             grey += image.mode != "P" and Image.getmodebase(image.mode) == "L"
         # Once both majorities are certain, the other pictures need not be opened twice.
-        if min(sizes[size], max(grey, sizes.total() - grey)) > count / 2:
+        if evidence.is_most(min(sizes[size], max(grey, sizes.total() - grey)), count):
             break
     ((size, most),) = sizes.most_common(1)
-    if request.image_size or most <= count / 2 or max(size) > _LARGEST_KEPT_SIDE:
-        size = (request.image_size or DEFAULT_SIDE,) * 2
-    return (*size, 1 if grey > count / 2 else 3)
-
-
-def decode_all(
-    pictures: Iterable[Picture], count: int, shape: tuple[int, ...], scratch: Path
-) -> np.ndarray:
-    """Returns uint8 [count, *shape]: upright, on white where transparent, resized bilinearly."""
-    limits.check_array_size((count, *shape), "The set of images")
-    decoded = (_decode(picture, shape)[None] for picture in pictures)
-    return memmap.collect(decoded, (count, *shape), "uint8", scratch)
+    is_kept = not request.image_size and max(size) <= _LARGEST_KEPT_SIDE
+    is_common, is_grey = is_kept and evidence.is_most(most, count), evidence.is_most(grey, count)
+    if is_common is None and size != (DEFAULT_SIDE, DEFAULT_SIDE):
+        raise InputError(
+            f"Barely half of the pictures are {size[1]} × {size[0]}, so a few would decide the "
+            "size of all. Give --image_size."
+        )
+    if is_grey is None:
+        raise InputError(
+            "Barely half of the pictures are grey, so a few would decide the colours of all. Save "
+            "them all in grey, or all in colour."
+        )
+    size = size if is_common else (request.image_size or DEFAULT_SIDE,) * 2
+    return (*size, 1 if is_grey else 3)
 
 
 @contextlib.contextmanager

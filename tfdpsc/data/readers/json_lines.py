@@ -1,41 +1,25 @@
 """Reads JSON Lines: one object a line, whose keys are the columns."""
 
-import collections
 import dataclasses
 import json
-import logging
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from tfdpsc.data import cells
+from tfdpsc.data.readers import feature_streams
 from tfdpsc.data.readers.request import Request
 from tfdpsc.data.tables import raw_table, text_files, typed_tables
 from tfdpsc.data.tables.raw_table import RawTable
-from tfdpsc.data.tables.table import listed
 from tfdpsc.errors import InputError
 
-_LOG = logging.getLogger(__name__)
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".jsonl.gz", ".ndjson.gz", ".json.gz")
 
 
 def read_json_lines(path: Path, request: Request) -> RawTable:
-    """The columns are the keys that most records have, since a rare one would expose its row."""
-    counts: collections.Counter[str] = collections.Counter()
-    total = 0
-    for _, record in _records(path, request.encoding):
-        counts.update(record.keys())
-        total += 1
-    # A key that the user or the model names is public already.
-    named = {*request.columns, *request.dropped, request.label, request.group}
-    wanted = set(map(cells.name_key, filter(None, named)))
-    names = sorted(n for n in counts if counts[n] > total / 2 or cells.name_key(n) in wanted)
-    if not request.test_only and (rare := sorted(counts.keys() - set(names))):
-        _LOG.warning(
-            "%s: these keys are left out, as half of the records or more lack them: %s. Write null "
-            "for a missing value, or describe them in --schema.",
-            *(path, listed(rare)),
-        )
+    """Reads the keys that most records have as columns."""
+    records = (record for _, record in _records(path, request.encoding))
+    names = feature_streams.common_keys(records, str(path), request)
     rows = (
         (number, [typed_tables.typed_cell(record.get(name)) for name in names])
         for number, record in _records(path, request.encoding)

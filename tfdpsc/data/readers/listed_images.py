@@ -5,10 +5,12 @@ import itertools
 import logging
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
 
+from tfdpsc.data import evidence
 from tfdpsc.data.readers import images
 from tfdpsc.data.readers.arrays import ArraySplit
 from tfdpsc.data.readers.request import Request, entries
@@ -52,21 +54,26 @@ def pictures_or_table(raw: RawTable, path: Path, request: Request) -> ArraySplit
     With `request.test_only`, the model is known to take pictures, and any such column serves.
     """
     finder = _Finder(path)
-    positions = _picture_columns(raw, finder)
+    positions = _picture_columns(raw, _sample(raw, request), finder)
     if not positions and request.image_column is None:
         return raw
     table, roles = _table_of(raw, positions, request)
+    dropped = {table.require(column, "Correct --drop_columns.") for column in request.dropped}
     if request.image_column is not None:
         name = table.require(request.image_column, "Correct --image_column.")
+    elif request.is_protected:
+        # Which of several columns has the most names could hang on one row, so their roles decide.
+        taken = {"", roles.label, roles.group, *dropped, *map(table.find, request.columns)}
+        names = [table.names[at] for at in positions if table.names[at] not in taken]
+        if not names:
+            return raw
+        if request.is_private and len(names) > 1:
+            raise InputError(f"{table.where}: {listed(names)} all name pictures. Keep one of them.")
+        name = names[0]
     else:
         name = table.names[positions[0]]
-    dropped = {table.require(column, "Correct --drop_columns.") for column in request.dropped}
     others = [n for n in table.names if n not in ("", name, roles.label, roles.group, *dropped)]
     if not request.test_only:
-        described = map(table.find, request.columns)
-        has_another_role = name in ("", roles.label, roles.group, *dropped, *described)
-        if request.image_column is None and has_another_role:
-            return raw
         if request.image_column is None and others:
             _LOG.warning(
                 "%s: column %r names pictures, but is read as text. Say --image_column=%s to "
@@ -87,20 +94,34 @@ def listed_files(raw: RawTable, path: Path, request: Request) -> list[str]:
     return list(filter(None, map(_Finder(path).find, names)))
 
 
-def _picture_columns(raw: RawTable, finder: _Finder) -> list[int]:
-    """Returns the positions of the columns in which most of the first cells name a picture."""
+def _sample(raw: RawTable, request: Request) -> np.ndarray:
+    """Returns the first rows or, in training, the first row of each of the first people."""
+    rows: Iterable[int] = range(len(raw.numbers))
+    if request.group and request.label and not request.test_only:
+        table, roles = _table_of(raw, [], request)
+        rows = evidence.first_of_each(table.rows, table.column(roles.group).keys())
+    return np.fromiter(itertools.islice(rows, HEAD_ROWS), np.int64)
+
+
+def _picture_columns(raw: RawTable, rows: np.ndarray, finder: _Finder) -> list[int]:
+    """Returns the positions of the columns in which most of these rows' cells name a picture.
+
+    Once such a column is read, every cell must name one. So a refusal lies between the readings.
+    """
     is_narrow = len(raw.columns) <= _MOST_COLUMNS_WITH_BARE_NAMES
+
+    samples = [set(column[: rows.max(initial=0) + 1][rows]) for column in raw.columns]
 
     def names_pictures(position: int) -> bool:
         if raw.columns[position].is_typed and not is_narrow:
             return False
-        found = set(raw.columns[position][:HEAD_ROWS]) - {""}
+        found = samples[position] - {""}
         count = sum(images.is_image(c) or bool(is_narrow and finder.find(c)) for c in found)
         return count > 0 and count >= len(found) / 2
 
     # Labels like 0 and 1 can be the bare names of pictures too, but there are fewer of them.
     positions = filter(names_pictures, range(len(raw.columns)))
-    return sorted(positions, key=lambda position: -len(set(raw.columns[position][:HEAD_ROWS])))
+    return sorted(positions, key=lambda position: -len(samples[position]))
 
 
 def _table_of(
@@ -133,12 +154,12 @@ def _read(
                 f"{' or '.join(map(str, finder.folders))}. Give its path from the table's folder."
             )
         paths.append(path)
-    shape = images.common_shape(zip(paths, itertools.repeat(None)), len(paths), request)
+    groups = table_records.people_in(table, roles)
     return ArraySplit(
         where=table.where,
-        x=images.decode_all(zip(paths, itertools.repeat(None)), len(paths), shape, request.scratch),
+        x=images.read(lambda: ((path, None) for path in paths), len(paths), groups, request),
         y=None if roles.label is None else np.asarray(table.as_written(table.column(roles.label))),
-        groups=table_records.people_in(table, roles),
+        groups=groups,
         names=np.asarray(names),
         facts=(FACT, images.SHAPE_FACT),
         label=roles.label,

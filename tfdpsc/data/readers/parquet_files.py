@@ -20,12 +20,18 @@ from tfdpsc.errors import InputError
 _LOG = logging.getLogger(__name__)
 SUFFIXES = (".parquet", ".pq")
 _NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
+# What stands at the top of a table whose log alone says which of its files are current.
+_LOGS = {
+    "Delta": "_delta_log",
+    "Iceberg": "metadata/[v0-9]*.metadata.json*",
+    "Hudi": ".hoodie",
+    "Paimon": "snapshot/snapshot-[0-9]*",
+    "Spark streaming": "_spark_metadata",
+}
 
 
 def read_folder(folder: Path, paths: Sequence[str], request: Request) -> dict[str, RawTable]:
     """Reads the parts, by split if their paths have the words "train" and "test"."""
-    if (folder / "_delta_log").exists():
-        raise InputError(f"{folder} is a Delta table, with outdated parts. Export it as Parquet.")
     inside = [Path(path).relative_to(folder) for path in paths]
     # Spark keeps unfinished work in folders like _temporary.
     inside = [path for path in inside if not any(part[0] == "_" for part in path.parts)] or inside
@@ -50,6 +56,7 @@ def read_parts(root: Path, paths: Sequence[Path], scratch: Path) -> RawTable:
     """Joins files of equal columns. A folder named like `ward=A` under `root` gives one more."""
     from pyarrow import parquet
 
+    _refuse_logged_tables(paths)
     layouts: list[dict[str, Any]] = []
 
     def blocks() -> Iterator[list[pa.Array]]:
@@ -79,6 +86,17 @@ def read_parts(root: Path, paths: Sequence[Path], scratch: Path) -> RawTable:
     names = tuple(cells.texts_of(layouts[0]))
     types = tuple(map(_declared_type, layouts[0].values()))
     return dataclasses.replace(table, names=names, types=types)
+
+
+def _refuse_logged_tables(paths: Sequence[Path]) -> None:
+    for folder in sorted({above for path in paths for above in path.resolve().parents}):
+        for kind, log in _LOGS.items():
+            if any(folder.glob(log)):
+                raise InputError(
+                    f"{folder} holds a table in the {kind} format. Its files include outdated "
+                    "ones, in which people repeat and deleted records return. Export the table's "
+                    "current rows to a Parquet file outside it."
+                )
 
 
 def _columns_of(fields: pa.Schema) -> tuple[dict[str, pa.DataType], dict[str, range]]:

@@ -21,6 +21,7 @@ class Request:
     Attributes:
         scratch: A folder for memory-mapped files.
         test_only: Read just the test split, or all data that has no splits; labels are optional.
+        is_private: With `test_only`, whether those records are protected, as in calibration.
         label: The label's column, array or feature.
         group: The person's column, array or feature.
         image_size: The side of a square to resize images to.
@@ -36,6 +37,7 @@ class Request:
 
     scratch: Path
     test_only: bool = False
+    is_private: bool = False
     label: str | None = None
     group: str | None = None
     image_size: int | None = None
@@ -47,6 +49,11 @@ class Request:
     header: str | None = None
     image_column: str | None = None
     is_one_text: bool = False
+
+    @property
+    def is_protected(self) -> bool:
+        """Whether no unit may change how the others are read."""
+        return self.is_private or not self.test_only
 
 
 def chosen_splits(names: Iterable[str], test_only: bool) -> dict[str, str]:

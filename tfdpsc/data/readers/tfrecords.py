@@ -26,8 +26,11 @@ def is_tfrecord(path: Path) -> bool:
     return bool(_NAME.search(path.name)) and path.suffix.lower() not in (".json", ".txt", ".csv")
 
 
-def find_shards(path: Path, test_only: bool) -> dict[str, list[Path]]:
+def find_shards(path: Path, request: Request) -> dict[str, list[Path]]:
     """Returns TFRecord files by split; nothing if `path` has none."""
+    test_only = request.test_only
+    if request.is_protected and (pooled := _example_gen_shards(path)):
+        return {"all": pooled}
     if path.is_file():
         return {"all": [path]} if is_tfrecord(path) else {}
     inside = chosen_splits((e.name for e in entries(path) if e.is_dir()), test_only)
@@ -57,6 +60,17 @@ def read_tfrecords(
         for split, paths in shards.items()
     }
     return feature_streams.read_splits(streams, request)
+
+
+def _example_gen_shards(path: Path) -> list[Path]:
+    """Returns the shards of all of TFX ExampleGen's splits, between which one row moves others."""
+    folder = (path.parent if path.is_file() else path).resolve()
+    if folder.name.startswith("Split-") and (is_tfrecord(path) or _shards_in(folder)):
+        raise InputError(
+            f"{path} is one of ExampleGen's splits, and one record can move others between those. "
+            f"Give {folder.parent}, which tfdpsc then splits itself."
+        )
+    return [s for split in sorted(path.glob("Split-*/")) for s in _shards_in(split)]
 
 
 def _shards_in(folder: Path) -> list[Path]:

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tfdpsc.data import cell_array, cells
+from tfdpsc.data import cell_array, cells, evidence
 from tfdpsc.data.tables.raw_table import HEAD_ROWS, RawTable
 from tfdpsc.data.tables.table import Table, listed
 from tfdpsc.errors import InputError
@@ -35,11 +35,13 @@ def training_table(raw: RawTable, label: str | None, header: str | None) -> Tabl
     if header == "no" or (header is None and label.isdecimal()):
         if header is None and tuple(raw.head[first]) == positions and len(positions) > 2:
             return _table(raw, positions, first)
-        if header is None and _looks_like_names(raw, first):
+        # One more record above it must not turn such a header into a record.
+        is_second = list(positions) in raw.head[first + 1 : first + 2] and len(positions) > 2
+        if header is None and (is_second or _looks_like_names(raw, first)):
             raise InputError(
                 f"--label={label} means that {raw.where} has no header, but row "
-                f"{_number(raw, first)} looks like one. Give --label the column's name, or say "
-                "--header=yes or --header=no."
+                f"{_number(raw, first + is_second)} looks like one. Give --label the column's "
+                "name, or say --header=yes or --header=no."
             )
         return _table(raw, positions, None)
     at = _row_naming(raw, None if label.isdecimal() else [label])
@@ -121,12 +123,20 @@ def _first_full_row(raw: RawTable) -> int:
 def _row_naming(raw: RawTable, names: Sequence[str] | None) -> int | None:
     """Returns the first row that is not just a title and holds the most of `names`, if given."""
     head = raw.head[:HEAD_ROWS]
-    least = sorted(map(_filled, head))[len(head) // 2] / 2
-    if names is None:
-        return next(i for i, row in enumerate(head) if _filled(row) > least)
-    keys = set(map(cells.name_key, names))
-    hits = [len(keys & set(map(cells.name_key, row))) * (_filled(row) > least) for row in head]
-    return hits.index(max(hits)) if max(hits) else None
+    widths, keys = sorted(map(_filled, head)), set(map(cells.name_key, names or ()))
+    hits = [len(keys & set(map(cells.name_key, row))) if names is not None else 1 for row in head]
+
+    def first_beyond(width: float) -> int | None:
+        kept = [count * (_filled(row) > width) for count, row in zip(hits, head, strict=True)]
+        return kept.index(max(kept)) if max(kept) else None
+
+    # A title fills at most half of the cells that the median row does. A few records can move the
+    # median, so the widths on either side of it must give the same answer.
+    middle, reach = len(head) // 2, min(evidence.MANY, len(head) // 4)
+    at = first_beyond(widths[middle] / 2)
+    if any(first_beyond(widths[middle + step] / 2) != at for step in (-reach, reach)):
+        raise InputError(f"{raw.where} has no clear header. Remove the title rows above it.")
+    return at
 
 
 def _is_value(cell: str) -> bool:

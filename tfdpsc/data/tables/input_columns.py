@@ -1,8 +1,10 @@
 """Reads a table's input columns one at a time, with plain numbers and dates."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
 
+import numpy as np
 import pyarrow as pa
 
 from tfdpsc.data import arrow_streams, cell_array, cells
@@ -19,7 +21,11 @@ Check = Callable[[Column, str, CellArray], None]
 
 
 def conventions_of(
-    table: Table, columns: Sequence[Column], notation: Notation, remembered: Spelling | None
+    table: Table,
+    columns: Sequence[Column],
+    notation: Notation,
+    remembered: Spelling | None,
+    people: np.ndarray | None,
 ) -> Conventions:
     """Gathers the evidence of the columns that are not known to be categories or text.
 
@@ -30,7 +36,11 @@ def conventions_of(
     )
     first_year = FIRST_SHORT_YEAR if remembered else _FIRST_SHORT_YEAR_OF_VERSION_1
     return Conventions(
-        notation, evidence_of(parsed), table.raw.separator, remembered or Spelling(), first_year
+        notation,
+        evidence_of(parsed, people),
+        table.raw.separator,
+        remembered or Spelling(),
+        first_year,
     )
 
 
@@ -60,6 +70,22 @@ def read_inputs(
     spooled, mapped = arrow_streams.spool(new_arrays(), table.raw.scratch)
     arrays = iter(spooled)
     return {name: x[name] if name in x else CellArray(next(arrays), mapped) for name in own}
+
+
+def doubts(
+    table: Table, columns: Sequence[Column], conventions: Conventions, is_shipped: bool
+) -> Iterator[str]:
+    """Yields `Records.doubts`: the notation's, and any about the categories that are declared."""
+    yield from conventions.doubts(is_shipped)
+    settled = dataclasses.replace(conventions, seen={}, remembered=conventions.spelling())
+    for column in (column for column in columns if column.categories):
+        written = table.as_written(table.column(_name_in(table, column)))
+        one, other = (_categories(written, column, own).arrow() for own in (conventions, settled))
+        if not one.equals(other):
+            yield (
+                f"Column {column.name!r} has numbers or dates whose category is in doubt. Write "
+                "them as the schema does, or give --decimal or --date_order."
+            )
 
 
 def _name_in(table: Table, column: Column) -> str:

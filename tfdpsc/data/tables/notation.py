@@ -1,19 +1,20 @@
 """Chooses a file's decimal mark and date order, and rewrites its numbers and dates by them.
 
 Most cells have one reading. The others (1,234 and 01/02/2024) follow the user's option or the
-unanimous evidence of the file, and are refused otherwise. So one more record can make a training
-file ambiguous, but cannot change how an accepted file's other records are read. A later file that
-has no evidence follows the training file.
+unanimous evidence of the file, and are refused otherwise. A later file that has no evidence follows
+the training file. Where records are protected, `Conventions.doubts` asks for more: any notation but
+the default must be shown by many units.
 """
 
+import collections
 import dataclasses
 import unicodedata
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import numpy as np
 import pyarrow as pa
 
-from tfdpsc.data import cell_array
+from tfdpsc.data import cell_array, evidence
 from tfdpsc.data.cell_array import CellArray, matches
 from tfdpsc.data.spelling import Spelling
 from tfdpsc.data.tables import numbers_and_dates
@@ -26,6 +27,9 @@ from tfdpsc.errors import InputError, require_choice
 _PLAIN = r"^-?(?:\d*|\d+\.(?:\d\d?|\d{4,})|(?:0|\d{4,})\.\d{3})$"
 _TYPED_FRACTION = "a typed number has a fraction"
 _REPEATED_MDY = "a column has two dates that can only be month first"
+# By choice, the sign of a cell like 1,234 that it reads otherwise than its alternative does.
+_SWAYS = {choice: f"{choice} sways a cell" for choice in (*DECIMALS, *DATE_ORDERS)}
+_CHOICES = {"decimal": DECIMALS, "date_order": DATE_ORDERS}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,11 +50,7 @@ class Notation:
     is_private: bool = False
 
     def __post_init__(self) -> None:
-        for name, choices in (
-            ("header", ("yes", "no")),
-            ("decimal", DECIMALS),
-            ("date_order", DATE_ORDERS),
-        ):
+        for name, choices in {"header": ("yes", "no"), **_CHOICES}.items():
             if getattr(self, name) is not None:
                 require_choice(f"--{name}", getattr(self, name), choices)
 
@@ -61,15 +61,15 @@ class Conventions:
 
     Attributes:
         given: The user's options.
-        seen: The decimal marks and date orders that some cell can only be read by; and, as
-            `_TYPED_FRACTION` and `_REPEATED_MDY`, two weaker and stronger signs.
+        seen: How many units have a cell that only one decimal mark or date order can read, by its
+            name; or one of the other signs above. A sign that none has is left out.
         separator: The separator, if the file is text.
         remembered: What the training file showed, if this is a later one.
         first_short_year: The earliest year that two digits can mean.
     """
 
     given: Notation
-    seen: frozenset[str]
+    seen: Mapping[str, int]
     separator: str | None
     remembered: Spelling = dataclasses.field(default_factory=Spelling)
     first_short_year: int = numbers_and_dates.FIRST_SHORT_YEAR
@@ -78,7 +78,7 @@ class Conventions:
         """Returns the decimal mark by which to read 1.234 or 1,234, given its `mark`."""
         remembered = self.remembered.decimal
         fallback = remembered or ("point" if _TYPED_FRACTION in self.seen else None)
-        seen = self.seen & set(DECIMALS) or frozenset(filter(None, [fallback]))
+        seen = self.seen.keys() & DECIMALS or set(filter(None, [fallback]))
         if remembered and self.given.is_private:
             seen |= {remembered}
         # Outside semicolon files a point is decimal by default, so evidence may only cast doubt.
@@ -89,14 +89,45 @@ class Conventions:
     def date_order(self, mark: str = "/") -> str | None:
         """Returns the order in which to read 01/02/2024 or 01.02.2024, given its `mark`."""
         remembered = self.remembered.date_order
-        seen = self.seen & set(DATE_ORDERS) or frozenset(filter(None, [remembered]))
+        seen = self.seen.keys() & DATE_ORDERS or set(filter(None, [remembered]))
         if remembered and self.given.is_private:
             seen |= {remembered}
-        # Among dots the day comes first by default. One record may cast doubt on that, and it takes
-        # two to overturn it, so no two files that differ by one record are read in opposite ways.
+        # Among dots the day comes first by default. One date only casts doubt on that.
         if mark == "." and not remembered and _REPEATED_MDY not in self.seen:
             seen |= {"dmy"}
         return self.given.date_order or _only(seen)
+
+    def spelling(self) -> Spelling:
+        """Returns the notation to ship: what is given or remembered, many show, or the default."""
+        given, known = self.given, self.remembered
+        # Semicolons go with either mark, so they have no default.
+        usual = None if self.separator == ";" else "point"
+        return dataclasses.replace(
+            known,
+            decimal=given.decimal or known.decimal or self._shown(DECIMALS) or usual,
+            date_order=given.date_order or known.date_order or self._shown(DATE_ORDERS),
+        )
+
+    def doubts(self, is_shipped: bool) -> Iterator[str]:
+        """Yields a refusal for each choice that only a few units show, and that matters.
+
+        It matters if it sways a cell, or if `spelling` `is_shipped` and is close to changing.
+        """
+        for name, choices in _CHOICES.items():
+            for choice in (self.seen.keys() & choices) - {getattr(self.spelling(), name)}:
+                is_close = is_shipped and evidence.is_shown(self._lead(choice, choices)) is None
+                if (is_close or _SWAYS[choice] in self.seen) and not getattr(self.given, name):
+                    yield (
+                        f"Too few records show --{name}={choice} to decide how the others are "
+                        f"read. Give --{name} as {' or '.join(choices)}. In a DataFrame, convert "
+                        "the numbers and dates that are text."
+                    )
+
+    def _lead(self, choice: str, choices: tuple[str, str]) -> int:
+        return sum(self.seen.get(c, 0) * (1 if c == choice else -1) for c in choices)
+
+    def _shown(self, choices: tuple[str, str]) -> str | None:
+        return next((c for c in choices if evidence.is_shown(self._lead(c, choices))), None)
 
     def plain(self, column: CellArray, place: Callable[[int], str]) -> CellArray:
         """Returns the column with plain numbers and dates; the same object if it has no others.
@@ -156,15 +187,23 @@ class Conventions:
 
 def plain_where_clear(column: CellArray) -> CellArray:
     """Rewrites the cells that have exactly one reading, and leaves the others."""
-    return Conventions(Notation(), frozenset(), ";").rewritten(column)[0]
+    return Conventions(Notation(), {}, ";").rewritten(column)[0]
 
 
-def evidence_of(columns: Iterable[CellArray]) -> frozenset[str]:
+def evidence_of(columns: Iterable[CellArray], people: np.ndarray | None) -> dict[str, int]:
     """Returns `Conventions.seen`, from all the columns that may hold numbers or dates."""
-    return frozenset().union(*map(_evidence, columns))
+    rows: dict[str, np.ndarray | bool] = collections.defaultdict(bool)
+    for column in columns:
+        for sign, marks in _signs(column):
+            rows[sign] = rows[sign] | marks
+    return {
+        sign: int(np.sum(marks)) if people is None else len(set(people[marks]))
+        for sign, marks in rows.items()
+        if np.any(marks)
+    }
 
 
-def _only(choices: frozenset[str]) -> str | None:
+def _only(choices: set[str]) -> str | None:
     return next(iter(choices)) if len(choices) == 1 else None
 
 
@@ -177,22 +216,31 @@ def _normalized(texts: pa.Array) -> pa.Array:
     return cell_array.rewritten(texts, matches(texts, "[^ -~]"), normalized)
 
 
-def _evidence(column: CellArray) -> set[str]:
+def _signs(column: CellArray) -> Iterator[tuple[str, np.ndarray]]:
+    """Yields the signs of `Conventions.seen`, each with a mask of the rows that have it."""
     if column.is_typed:
         numbers = column.numbers()
-        return {_TYPED_FRACTION} if (np.floor(numbers) < numbers).any() else set()
+        yield _TYPED_FRACTION, np.floor(numbers) < numbers
+        return
     is_plain = matches(column.arrow(), _PLAIN)
-    seen = {"point"} if (is_plain & matches(column.arrow(), r"\.")).any() else set()
+    yield "point", is_plain & matches(column.arrow(), r"\.")
     if is_plain.all():
-        return seen
-    texts = _normalized(column[~is_plain].arrow())
-    point, comma = (matches(texts, NUMBERS[decimal]) for decimal in DECIMALS)
-    seen |= {"point"} if (point & ~comma).any() else set()
-    seen |= {"comma"} if (comma & ~point).any() else set()
-    dates = CellArray(texts)[matches(texts, numbers_and_dates.MAYBE_DATE)]
-    orders = dates.each(lambda cell: " ".join(date_readings(cell)))
-    seen |= {order for order in DATE_ORDERS if (orders == order).any()}
-    return seen | ({_REPEATED_MDY} if (orders == "mdy").sum() > 1 else set())
+        return
+    texts = _normalized(column.arrow())
+    point, comma = (~is_plain & matches(texts, NUMBERS[decimal]) for decimal in DECIMALS)
+    yield from (("point", point & ~comma), ("comma", comma & ~point))
+    yield from ((_SWAYS[mark], point & comma & matches(texts, "[.,]")) for mark in DECIMALS)
+    maybe, signs = matches(texts, numbers_and_dates.MAYBE_DATE), np.full(len(column), "", object)
+    signs[maybe] = CellArray(texts)[maybe].each(_date_sign)
+    yield from ((order, signs == order) for order in DATE_ORDERS)
+    yield _REPEATED_MDY, (signs == "mdy") & ((signs == "mdy").sum() > 1)
+    yield _SWAYS["mdy"], signs == "either"
+    yield _SWAYS["dmy"], (signs == "either") & ~matches(texts, r"^\d+\.")  # The default with dots.
+
+
+def _date_sign(cell: str) -> str:
+    found = date_readings(cell)
+    return "either" if len(set(found.values())) > 1 else " ".join(found)
 
 
 def _cure(cell: CellArray) -> str:
@@ -201,7 +249,7 @@ def _cure(cell: CellArray) -> str:
     if len(dates) == 1:
         return f"{cell[0]!r} is not a date in the order given. Correct it, or --date_order."
     found = dates or {
-        decimal: Conventions(Notation(decimal=decimal), frozenset(), None).plain(cell, str)[0]
+        decimal: Conventions(Notation(decimal=decimal), {}, None).plain(cell, str)[0]
         for decimal in DECIMALS
     }
     flag = "--date_order" if dates else "--decimal"

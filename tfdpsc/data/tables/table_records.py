@@ -80,7 +80,7 @@ def table_dataset(
         "table", given.classes, columns=columns, label=label, file_columns=table.names
     )
     unknown = Spelling(as_written=tuple(c.name for c in columns if c.type == "category"))
-    train_records, left_out, spelling = _labelled(table, stated, roles, notation, unknown, 2)
+    train_records, left_out, spelling = _labelled(table, stated, roles, notation, unknown, True)
     test_records, test_left_out = None, 0
     if test is not None:
         known = dataclasses.replace(stated, spelling=spelling)
@@ -88,8 +88,7 @@ def table_dataset(
     typed = tuple(
         dataclasses.replace(c, type=c.type or table.declared_type(c.name)) for c in columns
     )
-    notation_fact = "the file's decimal mark and date order, and whether any cell shows them"
-    facts = ["the column names", *train.facts, notation_fact]
+    facts = ["the column names", *train.facts, "the file's decimal mark and date order"]
     if typed != columns:
         facts.append("the column types that the Parquet file or the DataFrame declares")
     if given.columns:
@@ -111,7 +110,7 @@ def more_records(
 ) -> tuple[Records, int]:
     """Reads a labelled table with the training table's columns. Also counts unlabelled units."""
     table = _known_table(raw, declared, notation)
-    return _labelled(table, declared, roles, notation, declared.spelling, least_classes=1)[:2]
+    return _labelled(table, declared, roles, notation, declared.spelling, is_training=False)[:2]
 
 
 def prediction_rows(
@@ -130,13 +129,16 @@ def prediction_rows(
         )
     if roles.label is None and schema.label is not None:
         roles = dataclasses.replace(roles, label=table.find(schema.label))
-    conventions = input_columns.conventions_of(table, schema.columns, notation, schema.spelling)
+    people = people_in(table, roles)
+    conventions = input_columns.conventions_of(
+        table, schema.columns, notation, schema.spelling, people
+    )
     check = functools.partial(value_checks.check_for_prediction, table, schema.spelling)
     x = input_columns.read_inputs(table, schema.columns, conventions, check)
     others = {name: table.column(name) for name in table.names if name and name not in x}
-    records = Records(
-        x, _labels(table, roles, schema.classes), people_in(table, roles), None, others
-    )
+    doubts = input_columns.doubts(table, schema.columns, conventions, is_shipped=False)
+    kept = tuple(doubts) if notation.is_private else ()
+    records = Records(x, _labels(table, roles, schema.classes), people, None, others, kept)
     whole = table.with_blank_rows()
     return PredictionRows(records, ~np.isin(whole.rows, table.rows), whole)
 
@@ -197,7 +199,7 @@ def _labelled(
     roles: Roles,
     notation: Notation,
     remembered: Spelling | None,
-    least_classes: int,
+    is_training: bool,
 ) -> tuple[Records, int, Spelling]:
     """Returns the records, the number of units left out for want of a label, and the spelling."""
     found = _labels(table, roles, declared.classes)
@@ -216,18 +218,21 @@ def _labelled(
             f"{table.where}, row {table.number(-1)} looks like a row of totals. Remove it, "
             "or move it up if it is a record."
         )
-    labels.check_labels(found, declared.classes, table.where, least_classes)
-    conventions = input_columns.conventions_of(table, declared.columns, notation, remembered)
-    spelling = dataclasses.replace(
-        conventions.remembered, decimal=conventions.decimal(), date_order=conventions.date_order()
+    labels.check_labels(found, declared.classes, table.where, least=2 if is_training else 1)
+    people = people_in(table, roles)
+    conventions = input_columns.conventions_of(
+        table, declared.columns, notation, remembered, people
     )
+    spelling = conventions.spelling()
     check = functools.partial(value_checks.check_for_training, table, spelling)
     x = input_columns.read_inputs(table, declared.columns, conventions, check)
     others = {n: table.column(n) for n in table.names if n and n not in (*x, declared.label)}
     # Names and other identifiers mark no subgroup, and are not worth the risk of a stored copy.
     most = min(_MOST_SUBGROUP_VALUES, max(20, len(table) // 3))
     others = {n: column for n, column in others.items() if len(column.arrow().unique()) <= most}
-    records = Records(x, found, people_in(table, roles), dropped=others)
+    doubts = input_columns.doubts(table, declared.columns, conventions, is_shipped=is_training)
+    kept = tuple(doubts) if is_training or notation.is_private else ()
+    records = Records(x, found, people, dropped=others, doubts=kept)
     if records.groups is None or table is whole:
         return records, len(whole) - len(table), spelling
     named = whole.column(whole.require(roles.group, "Add it.")).keys()
