@@ -12,27 +12,17 @@ from tfdpsc.components.orchestration.runner import Runner
 from tfdpsc.components.orchestration.settings import Settings
 from tfdpsc.components.pipelines.run_state import RunState
 from tfdpsc.data import splits
-from tfdpsc.data.overlap import Overlap, Rows
+from tfdpsc.data.overlap import Rows
 from tfdpsc.data.records import Records
 from tfdpsc.data.source import read_like
 from tfdpsc.errors import InputError
 
 _LOG = logging.getLogger(__name__)
-_REPEATS = {
-    "train": "repeats the training data far beyond chance, so that it is charged in sequence with "
-    "training, and its certificate may be optimistic",
-    "calibration": "repeats the data's own calibration split, so that it is charged in sequence "
-    "with any release from that split",
-}
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class HeldOutGen(Component):
-    """Takes calibration records that the user has kept apart from the training data.
-
-    Plain copies of training records are refused. Otherwise the split's part stretches over each
-    hashed split that it repeats, and its public facts say so.
-    """
+    """Takes calibration records that the user has kept apart from the training data."""
 
     OUTPUTS = {"examples": Examples}
     ACTIVITY = "Reading the held-out data"
@@ -50,18 +40,8 @@ class HeldOutGen(Component):
             raise InputError("Give `groups` for both the training and the held-out data, or none.")
         if not records.has_label.any():
             raise InputError("The held-out data has no labels. Add one for each record.")
-        rows = Rows.of(records)
-        found = {name: rows.overlap_with(Rows.of(training.split(name))) for name in _REPEATS}
-        if found["train"] is Overlap.PLAIN:
-            raise InputError(
-                "The held-out data repeats the training data. That voids the certificate and "
-                "charges those records twice. Calibrate on records that training has not seen."
-            )
         save_all(records, job.folders["examples"] / "Split-calibration")
-        repeated = next((name for name in found if found[name]), None)
-        low, relation = HELD_OUT[0], f"shares no {training['unit']} with the training data"
-        if repeated:
-            low, relation = training["edges"][repeated][0], _REPEATS[repeated]
+        relation = f"shares no {training['unit']} with the training data"
         facts = [f"the size of the held-out calibration set, and that it {relation}"]
         if isinstance(self.held_out, GivenFile):
             facts.append("the form of the held-out file, such as its encoding and separator")
@@ -69,8 +49,7 @@ class HeldOutGen(Component):
             "num_units": splits.count_units(records) + left_out,
             "unit": training["unit"],
             "partition": training["partition"],
-            "edges": {"calibration": (low, HELD_OUT[1])},
-            "repeats": repeated,
+            "edges": {"calibration": HELD_OUT},
             "public_facts": facts,
         }
         return {"examples": properties}
@@ -93,6 +72,18 @@ class TestGen(Component):
         size = splits.count_units(records) + left_out
         edges = {"test": (1.0, 1.0)}
         return {"examples": {"num_units": size, "unit": training["unit"], "edges": edges}}
+
+
+def require_apart(held_out: Examples, training: Examples) -> None:
+    """Refuses held-out records that repeat a split whose records are charged already."""
+    charged = (Rows.of(training.split(name)) for name in ("train", "calibration"))
+    if Rows.of(held_out.split("calibration")).overlap_with(*charged):
+        raise InputError(
+            "The held-out data repeats the training data: it shares a person, or more rows or "
+            "longer stretches of rows than chance explains. That voids the certificate and charges "
+            "those records twice. Calibrate on records that training has not seen, or have "
+            "--calibration_fraction hold some out."
+        )
 
 
 def from_memory(
@@ -170,13 +161,3 @@ def warn_still_protected(split: str) -> None:
         "--%s_data%s.",
         *(split, split, " or, in Python, x and y" if split == "calibration" else ""),
     )
-
-
-def warn_of_repeats(examples: Examples) -> None:
-    """Tells the owner, before the spend, of a charge in sequence."""
-    if repeated := examples.properties.get("repeats"):
-        _LOG.warning(
-            "The held-out data %s. That can take ε above --epsilon. Calibrate on new records to "
-            "avoid it.",
-            _REPEATS[repeated],
-        )

@@ -29,7 +29,7 @@ class Which:
 
 def _act(options: Options) -> None:
     from tfdpsc.launch.cli import terminal
-    from tfdpsc.privacy.ledger import Ledger
+    from tfdpsc.privacy.ledger import FolderLedger, Ledger
     from tfdpsc.privacy.planning.grant import largest_next_epsilon
     from tfdpsc.privacy.reporting.report import finite_or_none, renyi_fallback
     from tfdpsc.privacy.reporting.report_text import name_accountant
@@ -37,11 +37,11 @@ def _act(options: Options) -> None:
     which = Which(**options)
     if (which.ledger is None) == (which.output_dir is None):
         raise InputError("Give either --ledger=FILE or --output_dir=FOLDER.")
-    ledger = Ledger(Path(which.ledger or f"{which.output_dir}/ledger.json").expanduser())
+    path = Path(which.ledger or str(which.output_dir)).expanduser()
+    ledger = Ledger(path) if which.ledger else FolderLedger(path)
     if which.output_dir and (shared := ledger.read().shared):
         ledger = Ledger(Path(shared))
-    if not ledger.path.is_file():
-        ledger.read()  # It has more to say of one that was deleted.
+    if not (ledger.read().entries or ledger.path.is_file()):
         raise InputError(f"There is no ledger at {ledger.path}. Check the path.")
     if which.set_total_epsilon is not None:
         require_positive("set_total_epsilon", which.set_total_epsilon)
@@ -50,7 +50,7 @@ def _act(options: Options) -> None:
 
     state = ledger.read()
     state.drop_orphans()
-    spent, limit = state.epsilon, state.total_epsilon
+    spent, limit = state.epsilon, finite_or_none(state.limit)
     left = None if limit is None else max(0.0, limit - spent)
     next_run = None if limit is None else math.floor(largest_next_epsilon(state) * 100) / 100
     if which.json:
@@ -74,7 +74,7 @@ def _act(options: Options) -> None:
         at_delta = f" at δ = {state.delta:g} ({name_accountant(state.accountant, falls_back)})"
     print(f"\nSpent: ε = {spent:g}{at_delta}")
     if limit is None:
-        print("Left: no limit is set")
+        print("Left: no limit is set" if spent else "Left: the first run's ε will be the limit")
     else:
         print(f"Left: ε = {left:.6g} of {limit:g}")
         fits = f"Spends add up to less than their sum, so a run at --epsilon={next_run:g} fits"

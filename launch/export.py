@@ -5,7 +5,7 @@ import sys
 from tfdpsc.launch.cli.stages import stage_command
 
 COMMAND = stage_command(
-    "export", "Does what is left to do, then exports and pushes.", "export", inherits=True
+    "export", "Evaluates a trained model, then exports and pushes.", "export", inherits=True
 )
 
 if __name__ == "__main__":

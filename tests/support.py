@@ -1,6 +1,7 @@
 """Small data, small models and short ways into the real code."""
 
 import json
+import re
 import tempfile
 from pathlib import Path
 
@@ -75,6 +76,16 @@ def units_of(x, y, classes=3, **options):
 def tfdpsc(command, **flags):
     """Runs a command in this process, and returns its exit status."""
     return main([command, *(f"--{name}={value}" for name, value in flags.items())])
+
+
+def train_and_evaluate(**flags):
+    """Does all that `run` does but the slow export, and returns the first status that is not 0."""
+    return tfdpsc("train", **flags) or tfdpsc("evaluate", **flags)
+
+
+def named_total(message):
+    """Returns the total that a refusal names as its cure."""
+    return float(re.search(r"total_epsilon=(\d+\.\d+)", str(message))[1])
 
 
 def read(path):

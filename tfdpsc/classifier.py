@@ -19,7 +19,7 @@ from tfdpsc.components.orchestration.folder import open_folder, read_folder
 from tfdpsc.components.pipelines import calibration, outputs, preflight, shipping
 from tfdpsc.components.pipelines.finished import Finished
 from tfdpsc.components.pipelines.run_state import stored
-from tfdpsc.components.pipelines.spending import pay_for
+from tfdpsc.components.pipelines.spending import pay_for, require_allowed
 from tfdpsc.data import splits
 from tfdpsc.data.records import Records
 from tfdpsc.errors import InputError, UnmetError
@@ -109,12 +109,14 @@ class Classifier:
         target_class_risk: float | Mapping[Any, float] | None = None,
         target_precision: float | Mapping[Any, float] | None = None,
         certify_by: str | None = None,
+        total_epsilon: float | None = None,
     ) -> "Classifier":
         """Chooses the decision rule, stores it with the run, and returns this classifier.
 
         Held-out data is read once, privately, within the model's ε. A later call with the same
         data, or with none, reuses that release and costs nothing, if the release covers its
-        target. With two classes it covers all but another `certify_by`. A further one is announced.
+        target. With two classes it covers all but another `certify_by`. A further release is a
+        new spend, which needs room under the limit.
 
         Args:
             x: Inputs that training has not seen. By default, the last calibration data or the
@@ -131,9 +133,12 @@ class Classifier:
             target_precision: In the same form, the share of each answer that must be right.
             certify_by: A column in each of whose subgroups the certificates must hold: `"sex"`,
                 `"sex:F,M"` for these values, or `"age@40,60"` for these cuts.
+            total_epsilon: A higher limit for all that the folder spends, which is at first the
+                `epsilon` of its first training.
 
         Raises:
-            UnmetError: The target cannot be certified. The classifier stays as it was.
+            UnmetError: The target cannot be certified, or the limit would be passed. The
+                classifier stays as it was.
         """
         old = self._settings
         by_class = class_entries(target_class_risk), class_entries(target_precision)
@@ -143,10 +148,11 @@ class Classifier:
             target=Target(target_coverage, target_risk, confidence, *by_class, certify_by),
             method=dataclasses.replace(old.method, method=method or old.method.method),
             public=dataclasses.replace(old.public, public=tuple(declared)),
+            allowance=dataclasses.replace(old.allowance, total_epsilon=total_epsilon),
         )
         if x is None and y is not None:
             raise InputError("There are labels, but no x. Give both, or neither.")
-        with open_folder(self._folder) as runner:
+        with open_folder(self._folder, total_epsilon=total_epsilon) as runner:
             state = Finished(self._state, old).continued(settings)
             if x is not None:
                 by = settings.target.certify_by
@@ -163,6 +169,7 @@ class Classifier:
                 if public and "calibration" not in old.public.public:
                     held_out.warn_still_protected("calibration")
             state = calibration.wire_calibration(runner, state, settings)
+            require_allowed(runner, state, settings)
             preflight.check(runner, state, None, settings)
             pay_for(runner, state, settings)
             assert state.decision is not None

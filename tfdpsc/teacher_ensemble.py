@@ -25,6 +25,7 @@ from tfdpsc.errors import UnmetError
 from tfdpsc.fitting import trained
 from tfdpsc.pate.settings import Voting
 from tfdpsc.pate.teachers import Teachers
+from tfdpsc.privacy.ledger import Terms
 from tfdpsc.privacy.pate import ABSTAINS, Aggregator
 from tfdpsc.privacy.reporting.report import Privacy
 
@@ -141,8 +142,7 @@ def fit_teachers(
             teacher=source,
             receive=lambda *both: made.append(both),
         ).outputs["labels"]
-        target = budget.target_epsilon
-        runner.reserve(labels, delta=budget.delta, accountant=budget.accountant, target=target)
+        runner.reserve(labels, terms=Terms(budget.delta, budget.accountant, budget.target_epsilon))
         runner.get(labels)
         privacy = Privacy.of(budget, budget.epsilon, runner.account.widest().epsilon)
         return Committee(*made[0], runner.get(schema_input).schema, privacy)

@@ -43,7 +43,8 @@ class Pipeline:
         components: In any order. Whatever they are wired to is included.
         output_dir: The folder for the model, its reports and its ledger.
         ledger: A ledger file that several output folders share.
-        total_epsilon: The most that all the ledger's runs may spend together.
+        total_epsilon: The most that all the runs of the folder, or of the ledger, may spend
+            together. Until it is given, that is the first run's epsilon.
         device: `auto`, `cpu` or `gpu`.
         distribute: `mirrored`, to train on all local GPUs.
 

@@ -79,5 +79,7 @@ def _start_ledger(given: Path, output_dir: Path, total_epsilon: float | None) ->
                 f"There is no ledger {given} in {Path.cwd()}, but there is {older}. Give the full "
                 "path of the one that you mean, be it that one or a new one."
             )
-    limit = "NO limit" if total_epsilon is None else f"a limit of ε = {total_epsilon:g}"
-    _LOG.warning("%s is a new ledger, with nothing spent and %s.", given.absolute(), limit)
+    limit = f"ε = {total_epsilon:g}" if total_epsilon else "its first run's ε"
+    _LOG.warning(
+        "%s is a new ledger, with nothing spent. Its limit is %s.", given.absolute(), limit
+    )

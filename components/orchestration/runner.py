@@ -17,7 +17,7 @@ from tfdpsc.components.orchestration.component import Channel, Component, Input,
 from tfdpsc.errors import UnmetError
 from tfdpsc.privacy import accounting
 from tfdpsc.privacy.events import Spend
-from tfdpsc.privacy.ledger import Account, Entry
+from tfdpsc.privacy.ledger import Account, Entry, Terms
 from tfdpsc.privacy.settings import MOST_STEPS
 from tfdpsc.training import extraction
 
@@ -25,7 +25,7 @@ _A = TypeVar("_A", bound=Artifact)
 
 
 @dataclasses.dataclass
-class _Execution:
+class Execution:
     """`<component>/executions/<id>.json`. Its `outputs` are written last, and mark it finished."""
 
     key: str
@@ -47,7 +47,7 @@ class Runner:
     ) -> None:
         self.output_dir, self.root = output_dir, output_dir / "pipeline"
         self.account, self.observer, self._chief = account, observer, chief
-        self._executions: dict[Component, _Execution] = {}
+        self._executions: dict[Component, Execution] = {}
         self._memo: dict[str, tuple[object, Any]] = {}
 
     def get(self, source: Input[_A]) -> _A:
@@ -79,20 +79,27 @@ class Runner:
                 found[token] = Entry(token, cost, folder, now)
         return list(found.values())
 
-    def reserve(self, *sources: Input, delta: float, accountant: str, target: float | None) -> None:
+    def reserve(self, *sources: Input, terms: Terms) -> None:
         """Charges, in one go, all that these outputs will cost.
 
         Their ε is computed here from the entries themselves, so no planner is trusted to meet the
-        `target`. Only held-out records that repeat the training data are charged on top of it.
+        one that was asked for.
         """
-        entries = self.entries(*sources)
-        planned = [e.spend for e in entries if e.spend.part.low > 0 or e.spend.part.high <= 1]
-        epsilon = accounting.total_epsilon(planned, delta, accountant)
-        if target is not None and target * (1 + 1e-4) < epsilon < math.inf:
-            raise UnmetError(f"The plan costs ε = {epsilon:g}, above its target. Report this bug.")
-        self.account.reserve(entries, delta, accountant)
+        entries, held = self.entries(*sources), self.account.own().entries
+        if terms.epsilon and not all(entry.id in held for entry in entries):
+            cost = accounting.total_epsilon(
+                [e.spend for e in entries], terms.delta, terms.accountant
+            )
+            if terms.epsilon * (1 + 1e-4) < cost < math.inf:
+                raise UnmetError(f"The plan costs ε = {cost:g}, above its target. Report this bug.")
+        self.account.reserve(entries, terms)
 
-    def _execution(self, component: Component) -> _Execution:
+    def history(self, kind: type[Component]) -> list[Execution]:
+        """Lists the executions of one kind of step, oldest first, whether finished or not."""
+        paths = (self.root / kind.__name__).glob("executions/[0-9]*.json")
+        return sorted(map(_read_execution, paths), key=lambda execution: execution.id or 0)
+
+    def _execution(self, component: Component) -> Execution:
         if component not in self._executions:
             inputs = [
                 [field.name, self._token(source), _output_key(source)]
@@ -104,12 +111,12 @@ class Runner:
             key = hashlib.sha256(identity.encode()).hexdigest()
             usable = [
                 execution
-                for execution in self._recorded(component)
+                for execution in self.history(type(component))
                 if execution.key == key
                 and all(folder.is_dir() for folder in self._folders(component, execution).values())
             ]
             self._executions[component] = (
-                usable[-1] if usable else _Execution(key, secrets.token_hex(16))
+                usable[-1] if usable else Execution(key, secrets.token_hex(16))
             )
         return self._executions[component]
 
@@ -118,11 +125,11 @@ class Runner:
             return source.token
         return self._execution(source.producer).token
 
-    def _execute(self, component: Component, execution: _Execution) -> None:
+    def _execute(self, component: Component, execution: Execution) -> None:
         spends = {t: s for _, i in component.inputs() for t, s in self.get(i).spends.items()}
         cost = component.spend(self.get)
         if execution.id is None:
-            execution.id = max((e.id or 0 for e in self._recorded(component)), default=0) + 1
+            execution.id = max((e.id or 0 for e in self.history(type(component))), default=0) + 1
             self._prepare(component, execution)
         elif cost is None:
             self._prepare(component, execution)
@@ -154,21 +161,17 @@ class Runner:
         self._record(component, dataclasses.replace(execution, outputs=outputs))
         execution.outputs = outputs
 
-    def _prepare(self, component: Component, execution: _Execution) -> None:
+    def _prepare(self, component: Component, execution: Execution) -> None:
         for folder in self._folders(component, execution).values():
             shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir(parents=True)
         self._record(component, execution)
 
-    def _folders(self, component: Component, execution: _Execution) -> dict[str, Path]:
+    def _folders(self, component: Component, execution: Execution) -> dict[str, Path]:
         home = self.root / type(component).__name__
         return {key: home / key / str(execution.id) for key in component.OUTPUTS}
 
-    def _recorded(self, component: Component) -> list[_Execution]:
-        paths = (self.root / type(component).__name__).glob("executions/[0-9]*.json")
-        return sorted(map(_read_execution, paths), key=lambda execution: execution.id or 0)
-
-    def _record(self, component: Component, execution: _Execution) -> None:
+    def _record(self, component: Component, execution: Execution) -> None:
         folder = self.root / type(component).__name__ / "executions"
         folder.mkdir(exist_ok=True)
         files.write_json(folder / f"{execution.id}.json", vars(execution), files.OWNER_ONLY)
@@ -178,9 +181,9 @@ def _output_key(source: Input) -> str:
     return source.path.parent.name if isinstance(source, Artifact) else source.key
 
 
-def _read_execution(path: Path) -> _Execution:
+def _read_execution(path: Path) -> Execution:
     stored = files.read_json(path)
-    return _Execution(*(stored[field.name] for field in dataclasses.fields(_Execution)))
+    return Execution(*(stored[field.name] for field in dataclasses.fields(Execution)))
 
 
 def stored_artifact(root: Path, address: str) -> Any:

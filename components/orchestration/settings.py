@@ -47,11 +47,12 @@ class PublicData:
 
 @dataclasses.dataclass(frozen=True)
 class Allowance:
-    """A budget across runs.
+    """The limit on what runs spend together.
 
     Attributes:
         ledger: A ledger file that several output folders share.
-        total_epsilon: The most that all the ledger's runs may spend together.
+        total_epsilon: The most that all the runs of the folder, or of the --ledger, may spend
+            together. Until it is given, that is the first run's --epsilon.
     """
 
     ledger: str | None = None

@@ -83,7 +83,6 @@ def wire_calibration(runner: Runner, state: RunState, settings: Settings) -> Run
         )
     for split in sorted({*asked} - public):
         held_out.warn_still_protected(split)
-    held_out.warn_of_repeats(examples)
     state = dataclasses.replace(
         state, methods=methods, release=release, test_is_public="test" in public
     )

@@ -11,11 +11,12 @@ from tfdpsc.components.orchestration.component import Observer
 from tfdpsc.components.orchestration.inputs import ModelSource
 from tfdpsc.components.orchestration.runner import Runner
 from tfdpsc.components.orchestration.settings import Settings
-from tfdpsc.components.pipelines import calibration, preflight
+from tfdpsc.components.pipelines import calibration, preflight, spending
 from tfdpsc.components.pipelines.run import Request
 from tfdpsc.components.pipelines.run_state import RunState
 from tfdpsc.errors import UnmetError
 from tfdpsc.privacy.charge import Reason, free
+from tfdpsc.privacy.ledger import FolderLedger
 from tfdpsc.privacy.noise import StepNoise
 from tfdpsc.privacy.planning.budget import Budget
 from tfdpsc.privacy.randomness import Randomness
@@ -35,6 +36,7 @@ class Forecast:
         seconds: For training alone. 0 where the model is already trained.
         calibration_rows: The expected size of the calibration split.
         problems: What would stop the run.
+        limit: The most that the folder, or its shared ledger, may spend in all.
     """
 
     privacy: Privacy
@@ -43,12 +45,14 @@ class Forecast:
     seconds: float
     calibration_rows: float
     problems: list[str]
+    limit: float
 
 
 def forecast_of(request: Request, observer: Observer) -> Forecast:
     """Spends nothing, and leaves no new folder."""
     with tempfile.TemporaryDirectory() as scratch:
-        if not (request.output_dir / "pipeline").exists():
+        has_past = FolderLedger(request.output_dir).read().entries
+        if not (has_past or (request.output_dir / "pipeline").exists()):
             request = dataclasses.replace(request, output_dir=Path(scratch))
         with request.wired(observer) as (runner, state):
             return forecast(runner, state, request.model, request.settings, request.stage)
@@ -58,7 +62,7 @@ def forecast(
     runner: Runner, state: RunState, model: ModelSource | None, settings: Settings, stage: str
 ) -> Forecast:
     budget, problems = runner.get(state.budget).budget, []
-    total = budget.epsilon
+    total, limit = budget.epsilon, runner.account.widest().limit
     if stage != "train":
         state = calibration.wire_calibration(runner, state, settings)
         try:
@@ -66,11 +70,8 @@ def forecast(
         except UnmetError as error:
             problems.append(str(error))
     try:
-        entries = runner.entries(*state.ends())
-        total = runner.account.preview(entries, budget.delta, budget.accountant).epsilon
-    except UnmetError as error:
-        problems.append(str(error))
-    try:
+        after = spending.require_allowed(runner, state, settings)
+        total, limit = after.epsilon, after.limit
         preflight.look_ahead(runner, state, model, settings, stage == "export")
     except UnmetError as error:
         problems.append(str(error))
@@ -88,6 +89,7 @@ def forecast(
         front_seconds * bool(untrained) + run_seconds * untrained,
         runner.get(state.calibration_examples).nominal_size("calibration"),
         problems,
+        limit,
     )
 
 

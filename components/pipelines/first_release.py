@@ -21,7 +21,7 @@ def recheck(runner: Runner, state: RunState) -> None:
         return
     try:
         held_out = runner.get(state.held_out) if state.held_out else None
-        if held_out and "repeats" not in held_out.properties:
+        if held_out and not held_out.properties.get("repeats"):  # Those were charged in sequence.
             rows = Rows.of(held_out.split("calibration"))
             if rows.overlap_with(Rows.of(examples.split("train"))):
                 raise InputError(

@@ -125,8 +125,8 @@ def latest(output_dir: Path) -> tuple[RunState, Settings]:
     path = path if path.exists() else path.with_name(_PREVIOUS)
     if not path.exists():
         raise InputError(
-            f"{output_dir} holds no finished run, or its pipeline folder is gone. Check the path, "
-            "or finish the run."
+            f"{output_dir} holds no finished run, or its pipeline folder is gone. Check the path. "
+            "Repeat the command that made it if that broke off, or train with `tfdpsc run`."
         )
     last = files.read_json(path, _GATED)
     options = last["options"]

@@ -40,6 +40,7 @@ from tfdpsc.data.fractions import Fractions
 from tfdpsc.data.schema import Schema
 from tfdpsc.errors import InputError, UnmetError
 from tfdpsc.models.error_text import cause_of
+from tfdpsc.privacy.ledger import Terms
 
 
 class NotServable(UnmetError):
@@ -99,9 +100,7 @@ def rehearse(runner: Runner, state: RunState, settings: Settings, schema: Schema
                 copy = _stand_in_state(runner, scratch, state, settings, schema)
                 copy = calibration.wire_calibration(scratch, copy, settings)
                 budget = scratch.get(copy.budget).budget
-                scratch.reserve(
-                    *copy.ends(), delta=budget.delta, accountant=budget.accountant, target=None
-                )
+                scratch.reserve(*copy.ends(), terms=Terms(budget.delta, budget.accountant))
                 assert copy.decision is not None
                 scratch.get(copy.decision)
             with stage.explaining(NotServable):

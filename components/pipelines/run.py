@@ -26,7 +26,7 @@ from tfdpsc.components.pipelines import (
 from tfdpsc.components.pipelines.additions import Additions
 from tfdpsc.components.pipelines.finished import Finished
 from tfdpsc.components.pipelines.run_state import RunState
-from tfdpsc.components.pipelines.spending import pay_for
+from tfdpsc.components.pipelines.spending import is_paid_for, pay_for, require_allowed
 from tfdpsc.data.source import Source
 
 
@@ -40,7 +40,6 @@ class Request:
         stage: Where to stop: `train`, `evaluate` or `export`.
         wire: Wires the training stage.
         finished: The model to use as it is, so that nothing can be trained.
-        examples: Stored records to train on, in place of reading `data` again.
         earlier_test_data: The --test_data that the folder's last command had.
         additions: A launch script's own components.
     """
@@ -52,7 +51,6 @@ class Request:
     stage: str
     wire: standard.Wire = standard.wire_training
     finished: Finished | None = None
-    examples: Examples | None = None
     earlier_test_data: str | None = None
     additions: Additions = dataclasses.field(default_factory=Additions)
 
@@ -77,10 +75,6 @@ class Request:
         if self.finished is not None:
             return self.finished.continued(self.settings), False
         assert self.model is not None
-        if self.examples is not None:
-            state = self.wire(runner, self.examples, self.model, self.settings)
-            if self.examples.edition > 1 or _is_paid_for(runner, state):
-                return state, False
         ways = own_files.ways_to_read(self.data, self.settings, self.earlier_test_data)
         for (data, settings), edition in itertools.product(
             ways if runner.account.own().entries else (), (2, 1)
@@ -89,7 +83,7 @@ class Request:
                 continue
             for examples in filter(runner.is_cached, pictures.readings(runner, read, self.model)):
                 state = self.wire(runner, runner.get(examples), self.model, settings)
-                if _is_paid_for(runner, state):
+                if is_paid_for(runner, state):
                     return state, data is self.data
         if isinstance(self.data, GivenData):
             first_release.refuse_frame_read_anew(runner, self.data, self.settings)
@@ -111,6 +105,7 @@ def run_pipeline(
             state = calibration.wire_calibration(runner, state, request.settings)
         if request.settings.public.public_data:
             state = own_files.with_public_data(runner, state, request.data, request.settings)
+        require_allowed(runner, state, request.settings)
         request.additions.before_spending(runner, state)
         preflight.check(runner, state, request.model, request.settings, request.stage == "export")
         pay_for(runner, state, request.settings)
@@ -120,15 +115,3 @@ def run_pipeline(
             runner.get(member)
         chief.dismiss()
         return shipping.finish(runner, state, request.settings, request.stage, request.additions)
-
-
-def _is_paid_for(runner: Runner, state: RunState) -> bool:
-    """Whether the ledger holds a spend of these very models, whether finished or interrupted.
-
-    A run that stopped right after its schema discovery counts too.
-    """
-    partition, held = runner.get(state.examples)["partition"], runner.account.own().entries
-    discovery = {entry.id for entry in runner.entries(state.schema)}
-    learning = {entry.id for entry in runner.entries(*state.models)} - discovery
-    on_these = {key for key, entry in held.items() if entry.spend.part.partition == partition}
-    return bool(learning & on_these or (discovery and discovery == on_these))

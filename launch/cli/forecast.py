@@ -21,6 +21,7 @@ def show_dry_run(request: Request) -> None:
 def _show(forecast: Forecast, target: Target) -> None:
     print("Dry run: nothing was spent.")
     show_plan(forecast.privacy)
+    print(f"Limit: ε = {forecast.limit:g} in all")
     print(f"Model: {forecast.family}, with no unsafe layers; {forecast.engine} engine")
     print(f"Estimated training time: {duration(forecast.seconds)}")
     verdict = (

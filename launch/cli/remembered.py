@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tfdpsc import files
 from tfdpsc.launch.cli.command import Options
-from tfdpsc.privacy.ledger import Ledger
+from tfdpsc.privacy.ledger import FolderLedger
 
 _FILE = "pipeline/flags.json"
 _PATH_FLAGS = (
@@ -22,22 +22,18 @@ class Remembered:
 
     Attributes:
         flags: With absolute paths.
-        can_train: Whether `run` with these flags would make the same kind of model.
+        is_complete: Whether they say what the model was trained on. Python leaves no flags.
         examples: Where the records that it read are stored. The first release did not say.
     """
 
     flags: Options
-    can_train: bool = True
+    is_complete: bool = True
     examples: str | None = None
 
     @classmethod
     def read(cls, folder: Path) -> "Remembered":
         if not (folder / _FILE).exists():
-            # Python leaves no flags, whether it finished or broke off.
-            has_spent = any(
-                e.started for e in Ledger(folder / "ledger.json").read().entries.values()
-            )
-            return cls({}, can_train=not (has_spent or (folder / "model.keras").exists()))
+            return cls({}, not any(e.started for e in FolderLedger(folder).read().entries.values()))
         content = files.read_json(folder / _FILE)
         stored = content["flags"] or content.get("other_flags", {})
         flags = {k: tuple(v) if isinstance(v, list) else v for k, v in stored.items()}
@@ -50,7 +46,7 @@ class Remembered:
         flags.pop("total_epsilon", None)  # The ledger keeps it, and it may change there.
         flags.pop("distribute", None)  # The next command may run on another machine.
         flags.pop("device", None)
-        content = {"flags": flags} if self.can_train else {"flags": None, "other_flags": flags}
+        content = {"flags": flags} if self.is_complete else {"flags": None, "other_flags": flags}
         files.write_json(folder / _FILE, {**content, "examples": self.examples}, files.OWNER_ONLY)
 
 

@@ -36,10 +36,7 @@ Wire = Callable[..., Any]
 def stage_command(name: str, summary: str, stage: str, inherits: bool = False) -> Command:
     """With `inherits`, flags that are not given are those of the folder's last command."""
     if inherits:
-        summary += (
-            " Flags that are left out keep their values. A finished model is used as it is stored, "
-            "and trained again only if a training flag is changed."
-        )
+        summary += " Flags that are left out keep their values. It never trains."
     return Command(name, summary, PIPELINE_GROUPS, functools.partial(run_stage, stage, inherits))
 
 

@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 
 from tests.compatibility import runs
-from tests.support import read, tfdpsc
+from tests.support import read, train_and_evaluate
 from tfdpsc.components.orchestration import settings
 from tfdpsc.components.orchestration.component import _identity
 from tfdpsc.data import fractions
@@ -37,14 +37,15 @@ def change_the_defaults(monkeypatch):
 def test_new_defaults_leave_a_released_run_finished(first_release, monkeypatch):
     before = read("arrays/ledger.json")["entries"]
     change_the_defaults(monkeypatch)
-    assert main(["evaluate", *runs.arguments("arrays")[1:]]) == 0
+    for command in ("train", "evaluate"):
+        assert main([command, *runs.arguments("arrays")[1:]]) == 0
     assert read("arrays/ledger.json")["entries"] == before
 
 
 @pytest.mark.slow
 def test_new_defaults_leave_a_run_of_today_finished(quick, monkeypatch):
-    assert tfdpsc("evaluate", **quick) == 0
+    assert train_and_evaluate(**quick) == 0
     before = read(quick["output_dir"] / "ledger.json")["entries"]
     change_the_defaults(monkeypatch)
-    assert tfdpsc("evaluate", **quick) == 0
+    assert train_and_evaluate(**quick) == 0
     assert read(quick["output_dir"] / "ledger.json")["entries"] == before

@@ -11,7 +11,8 @@ from tfdpsc.launch.main import main
 def test_a_target_by_class_is_one_more_release_and_the_first_stays_free(first_release):
     before = charges("arrays")[0]
     same = [flag for flag in runs.arguments("arrays") if not flag.startswith("--target_")]
-    assert main([*same, "--target_class_risk=0.9"]) == 0
+    assert main([*same, "--target_class_risk=0.9"]) == 3
+    assert main([*same, "--target_class_risk=0.9", "--total_epsilon=5"]) == 0
     assert main(runs.arguments("arrays")) == 0
     *kept, (_, added) = charges("arrays")[0]
     assert (kept, added["purpose"]) == (before, "calibration")

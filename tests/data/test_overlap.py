@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from tfdpsc.data.overlap import Overlap, Rows
+from tfdpsc.data.overlap import Rows
 from tfdpsc.data.source import dataset_from_memory
 
 
@@ -17,8 +17,8 @@ def verdict(new, old):
 )
 def test_arrays_are_compared_by_value(convert, top):
     x = np.random.default_rng(0).integers(0, top + 1, (400, 8, 8), np.uint8)
-    assert verdict(convert(x[:50]), x[:300]) == verdict(x[:50], convert(x[:300])) == Overlap.PLAIN
-    assert verdict(convert(x[300:]), x[:300]) == Overlap.NONE
+    assert verdict(convert(x[:50]), x[:300]) and verdict(x[:50], convert(x[:300]))
+    assert not verdict(convert(x[300:]), x[:300])
 
 
 def test_tables_are_compared_by_value():
@@ -34,8 +34,8 @@ def test_tables_are_compared_by_value():
             "flag": old["flag"].astype(int),
         }
     )
-    assert verdict(new[:50], old[:200]) == Overlap.PLAIN
-    assert verdict(new[200:], old[:200]) == Overlap.NONE
+    assert verdict(new[:50], old[:200])
+    assert not verdict(new[200:], old[:200])
 
 
 @pytest.mark.parametrize("kinds", [8, 300, 3000, 30_000, 10**6])
@@ -51,6 +51,45 @@ def test_chance_repeats_pass(kinds):
 def test_copies_among_many_equal_rows_are_beyond_chance():
     generator = np.random.default_rng(0)
     x = generator.integers(0, 3000, (3000, 1))
-    assert verdict(x[:500], x) == Overlap.BEYOND_CHANCE
+    assert verdict(generator.permutation(x[:500]), x)
     twice = np.repeat(generator.random((1500, 1)), 2, axis=0)
-    assert verdict(twice[:600:2], twice) == Overlap.BEYOND_CHANCE
+    assert verdict(generator.permutation(twice[:600:2]), twice)
+
+
+def is_copied(new, old):
+    return Rows(new, frozenset()).overlap_with(Rows(old, frozenset()))
+
+
+@pytest.mark.parametrize(("kinds", "length"), [(4, 4000), (16, 1000), (512, 200), (8192, 200)])
+def test_a_copied_stretch_shows_in_its_order_however_common_its_rows(kinds, length):
+    generator = np.random.default_rng(0)
+    file, fresh = generator.integers(0, kinds, 20_000), generator.integers(0, kinds, 4000)
+    split, stretch = file[generator.random(len(file)) < 0.85], file[7000 : 7000 + length]
+    assert is_copied(np.insert(fresh, 1500, stretch), split)
+    assert not is_copied(np.insert(fresh, 1500, generator.permutation(stretch)), split)
+
+
+def panel(generator, size):
+    """Each person has 24 visits in order, and one in ten is flagged."""
+    group = np.repeat(generator.integers(0, 2, size // 24), 24)
+    return 48 * group + 2 * (np.arange(len(group)) % 24) + (generator.random(len(group)) < 0.1)
+
+
+ORDERS = {
+    "sorted": lambda g, n: np.sort(g.integers(0, 512, n)),
+    "sorted and sparse": lambda g, n: np.sort(g.integers(0, 8192, n)),
+    "sorted and uneven": lambda g, n: np.sort(g.normal(0, 1000, n).astype(int)),
+    "sorted by site": lambda g, n: np.sort(g.integers(0, 2000, (2, n // 2))).ravel(),
+    "in runs": lambda g, n: np.repeat(g.integers(0, 8, n), g.geometric(0.2, n))[:n],
+    "mostly one row": lambda g, n: g.integers(0, 20, n) * (g.random(n) < 0.05),
+    "in a cycle": lambda g, n: np.resize([0, 0, 1, 0, 1, 1], n),
+    "by visit": panel,
+}
+
+
+@pytest.mark.parametrize("order", ORDERS)
+def test_an_order_that_honest_files_share_is_no_copy(order):
+    generator = np.random.default_rng(0)
+    for old, new in [(12_000, 3000), (3000, 600), (1000, 5000)] * 2:
+        file, fresh = ORDERS[order](generator, old), ORDERS[order](generator, new)
+        assert not is_copied(fresh, file[generator.random(len(file)) < 0.85])

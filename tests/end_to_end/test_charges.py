@@ -15,7 +15,7 @@ from tfdpsc.models.settings import ModelChoice
 from tfdpsc.privacy.charge import Charge
 from tfdpsc.privacy.events import Part, Spend
 from tfdpsc.privacy.histograms import GaussianBudget
-from tfdpsc.privacy.ledger import Account, Entry
+from tfdpsc.privacy.ledger import Account, Entry, Terms
 from tfdpsc.privacy.plan import Plan
 from tfdpsc.privacy.planning import budget
 from tfdpsc.privacy.randomness import Randomness
@@ -91,7 +91,7 @@ def test_noise_comes_only_from_what_the_ledger_holds(tmp_path, less):
     plan, account = Plan(0.1, 10, 1.0, 2.0, 50.0), Account(tmp_path)
     with pytest.raises(tfdpsc.UnmetError):
         account.begin("run", plan)
-    account.reserve([Entry("run", Spend("training", plan.event, Part("key", 0, 0.5)))], 1e-5, "rdp")
+    account.reserve([Entry("run", Spend("training", plan.event, Part("key", 0, 0.5)))], Terms(1e-5))
     assert account.begin("run", plan).part == Part("key", 0, 0.5)
     with pytest.raises(ValueError, match="was charged"):
         account.begin("run", dataclasses.replace(plan, **less))

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from tests import support
-from tests.support import executions, read, spends, tfdpsc
+from tests.support import executions, read, spends, tfdpsc, train_and_evaluate
 from tfdpsc.launch.main import COMMANDS, main
 from tfdpsc.privacy.reporting import report
 
@@ -160,12 +160,13 @@ def test_a_run_without_privacy_says_so_everywhere(quick, capsys):
 
 @pytest.mark.slow
 def test_other_scores_read_the_calibration_split_again_and_pay(quick):
-    assert tfdpsc("evaluate", **quick) == 0
+    assert train_and_evaluate(**quick) == 0
     assert tfdpsc("evaluate", **quick, sctd_weighting="empirical", public_data=quick["data"]) == 2
     assert tfdpsc("tune", **quick, public_data=quick["data"]) == 2
     public = quick["output_dir"].with_name("public.npz")
     np.savez(public, x=support.blobs(200, seed=9)[0])
-    assert tfdpsc("evaluate", **quick, sctd_weighting="empirical", public_data=public) == 0
+    flags = {"sctd_weighting": "empirical", "public_data": public, "total_epsilon": 5}
+    assert tfdpsc("evaluate", **quick, **flags) == 0
     assert "--public_data" in str(read(quick["output_dir"] / "privacy.json")["public"])
     assert spends(quick["output_dir"]) == ["training", "calibration", "calibration"]
     privacy = read(quick["output_dir"] / "privacy.json")["privacy"]

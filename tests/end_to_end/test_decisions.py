@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 from scipy import special
 
-from tests.support import executions, read, spends, tfdpsc
+from tests.support import executions, read, spends, tfdpsc, train_and_evaluate
 from tfdpsc import InputError, UnmetError, fit, load
 from tfdpsc.components.pipelines import outputs
 from tfdpsc.data.cell_array import CellArray
@@ -50,7 +50,7 @@ def table(tmp_path_factory):
 @pytest.fixture(scope="module")
 def default_run(table):
     out = table["data"].parent / "out"
-    assert tfdpsc("evaluate", **table, output_dir=out) == 0
+    assert train_and_evaluate(**table, output_dir=out) == 0
     return out
 
 
@@ -124,7 +124,8 @@ def test_refused_before_any_spend(table, tmp_path, capsys, flags, status, words)
 @pytest.mark.slow
 def test_subgroups_are_one_more_declared_spend(out, caplog, capsys):
     flags = {"output_dir": out, "target_risk": 0.15, "certify_by": "site:north"}
-    assert tfdpsc("export", **flags) == 0
+    assert tfdpsc("export", **flags) == 3
+    assert tfdpsc("export", **flags, total_epsilon=5) == 0
     assert "This takes the total" in caplog.text + capsys.readouterr().err
     assert certificates(out) == [("risk", None, "north"), ("risk", None, "other")]
     privacy = read(out / "privacy.json")["privacy"]
@@ -145,7 +146,7 @@ def test_many_classes(quick):
     assert found.accepted.mean() > 0.7 and len(certificates(out)) == 3
     assert tfdpsc("evaluate", output_dir=out, target_coverage=0.5) == 0
     assert spends(out).count("calibration") == 1
-    assert tfdpsc("export", output_dir=out, target_precision=0.7) == 0
+    assert tfdpsc("export", output_dir=out, target_precision=0.7, total_epsilon=5) == 0
     served_as_reported(out)
     assert spends(out).count("calibration") == 2
 

@@ -1,10 +1,11 @@
 """Calibration data from a file of its own, public splits, and rows that come back."""
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import tfdpsc as library
-from tests.support import blobs, executions, read, save_blobs, spends, tfdpsc
+from tests.support import blobs, executions, read, save_blobs, spends, tfdpsc, train_and_evaluate
 from tfdpsc.components.pipelines import outputs
 
 QUICK = {"steps": 3, "num_checkpoints": 1, "method": "sr", "model": "linear"}
@@ -27,7 +28,7 @@ def public_facts(out):
 
 def test_a_random_part_stays_protected_and_a_later_file_trains_nothing(run, tmp_path, caplog):
     out = run["output_dir"]
-    assert tfdpsc("evaluate", **run, public="calibration,test") == 0
+    assert train_and_evaluate(**run, public="calibration,test") == 0
     assert spends(out) == ["training", "calibration"]
     assert "NO protection" not in public_facts(out)
     assert caplog.text.count("split stays protected") == 2
@@ -37,12 +38,12 @@ def test_a_random_part_stays_protected_and_a_later_file_trains_nothing(run, tmp_
     assert (executions(out, "Trainer"), spends(out)) == (1, ["training", "calibration"])
     assert f"calibration {OWN_FILE}" in public_facts(out)
 
-    # The run's own calibration split, back in a file: never public, and not charged beside itself.
+    # The run's own calibration split, back in a file: never public, and not held out either.
     split = outputs.latest(out)[0].examples.split("calibration")
     again = save(tmp_path / "again.npz", split.x, split.labels.astype(str))
     assert tfdpsc("evaluate", output_dir=out, calibration_data=again) == 2
-    assert tfdpsc("evaluate", **run, calibration_data=again, public="test") == 0
-    assert read(out / "privacy.json")["privacy"]["ledger_epsilon"] > 4
+    assert tfdpsc("evaluate", **run, calibration_data=again, public="test", total_epsilon=9) == 2
+    assert spends(out) == ["training", "calibration"]
 
 
 def test_calibration_data_takes_the_place_of_the_fraction(run, tmp_path, monkeypatch):
@@ -54,7 +55,8 @@ def test_calibration_data_takes_the_place_of_the_fraction(run, tmp_path, monkeyp
     monkeypatch.chdir(out)
     assert tfdpsc("evaluate", output_dir=out) == 0
     assert read(out / "privacy.json")["privacy"]["ledger_epsilon"] <= 3
-    assert tfdpsc("evaluate", output_dir=out, calibration_data=tmp_path / second) == 0
+    later = {"output_dir": out, "calibration_data": tmp_path / second}
+    assert (tfdpsc("evaluate", **later), tfdpsc("evaluate", **later, total_epsilon=5)) == (3, 0)
     assert spends(out) == ["training", "calibration", "calibration"]
     # Nothing says that two files hold different people.
     assert read(out / "privacy.json")["privacy"]["ledger_epsilon"] > 4
@@ -63,12 +65,12 @@ def test_calibration_data_takes_the_place_of_the_fraction(run, tmp_path, monkeyp
 def test_a_public_test_file_must_be_apart_from_the_private_data(run, tmp_path, capsys):
     x, y = blobs()
     copied = save(tmp_path / "copied.npz", x[:100], y[:100])
-    assert tfdpsc("evaluate", **run, test_data=copied, public="test") == 2
+    assert tfdpsc("run", **run, test_data=copied, public="test") == 2
     assert "repeats protected records" in capsys.readouterr().err
     own = {"test_data": save(tmp_path / "own.npz", *blobs(200, seed=1)), "public": "test"}
-    assert tfdpsc("evaluate", **run, **own, calibration_data=own["test_data"]) == 2
+    assert tfdpsc("run", **run, **own, calibration_data=own["test_data"]) == 2
     assert spends(run["output_dir"]) == []
-    assert tfdpsc("evaluate", **run, **own, min_coverage=0.999) == 3
+    assert tfdpsc("run", **run, **own, min_coverage=0.999) == 3
     assert "public test split" in capsys.readouterr().err
 
 
@@ -79,7 +81,7 @@ def test_python_keeps_its_own_split_protected(tmp_path, caplog):
     assert "stays protected" in caplog.text
 
 
-def test_copies_among_many_equal_rows_are_charged_in_sequence(caplog):
+def test_copies_among_many_equal_rows_are_refused():
     generator = np.random.default_rng(0)
     x = generator.integers(0, 14, (3500, 3)).astype(float)
     y = (x[:, 0] > 6).astype(int)
@@ -87,8 +89,25 @@ def test_copies_among_many_equal_rows_are_charged_in_sequence(caplog):
     assert classifier.calibrate(x[3000:], y[3000:]).privacy.epsilon <= 3
     with pytest.raises(library.InputError, match="repeats protected records"):
         classifier.calibrate(x[:500], y[:500], public=True)
-    assert classifier.calibrate(x[:500], y[:500]).privacy.epsilon > 4
-    assert "charged in sequence" in caplog.text
+    with pytest.raises(library.InputError, match="repeats the training data"):
+        classifier.calibrate(x[:500], y[:500], total_epsilon=9)
+
+
+@pytest.mark.parametrize("questions", [9, 13])
+def test_a_file_that_copies_a_stretch_of_a_survey_is_refused(tmp_path, capsys, questions):
+    rows = pd.DataFrame(np.random.default_rng(0).integers(0, 2, (24_000, questions)))
+    rows = rows.add_prefix("q").assign(y=np.where(rows[0] + rows[1] > 1, "ill", "well"))
+    for name, part in {
+        "survey": rows[:20_000],
+        "copied": rows[:4000],
+        "new": rows[20_000:],
+    }.items():
+        part.to_csv(tmp_path / f"{name}.csv", index=False)
+    flags = {**QUICK, "data": tmp_path / "survey.csv", "label": "y", "output_dir": tmp_path / "out"}
+    assert tfdpsc("run", **flags, calibration_data=tmp_path / "copied.csv") == 2
+    assert "repeats the training data" in capsys.readouterr().err
+    assert spends(tmp_path / "out") == []
+    assert tfdpsc("train", **flags, calibration_data=tmp_path / "new.csv") == 0
 
 
 @pytest.mark.parametrize("repeated", ["private", "calibration"])

@@ -10,7 +10,7 @@ from tfdpsc.components.orchestration.folder import open_folder
 from tfdpsc.errors import InputError, UnmetError
 from tfdpsc.privacy.accounting import epsilon_of
 from tfdpsc.privacy.events import Gaussian, Part, Spend
-from tfdpsc.privacy.ledger import Account, Entry, Ledger
+from tfdpsc.privacy.ledger import Account, Entry, Ledger, Terms
 from tfdpsc.training import loop
 from tfdpsc.training.checkpoints import CheckpointManager
 
@@ -22,7 +22,7 @@ def entry(name):
 def test_training_again_adds_to_the_folders_total(quick):
     out = quick["output_dir"]
     assert tfdpsc("train", **quick) == 0
-    assert tfdpsc("train", **quick, learning_rate=0.5) == 0
+    assert tfdpsc("train", **quick, learning_rate=0.5, total_epsilon=5) == 0
     stored = read(out / "privacy.json")
     privacy = stored["privacy"]
     twice = Gaussian(privacy["noise_multiplier"], privacy["sampling_prob"], 2 * privacy["steps"])
@@ -100,7 +100,8 @@ def test_a_deleted_model_is_paid_for_again_and_a_deleted_ledger_is_refilled(quic
     assert tfdpsc("train", **quick) == 0
     assert spends(out) == ["training"]
     shutil.rmtree(out / "pipeline/Trainer/model/1")
-    assert tfdpsc("train", **quick) == 0
+    assert tfdpsc("train", **quick) == 3
+    assert tfdpsc("train", **quick, total_epsilon=5) == 0
     assert spends(out) == ["training"] * 2
 
 
@@ -125,7 +126,7 @@ while not all((folder / n).exists() for n in "abc") and time.monotonic() < deadl
     time.sleep(0.01)
 entry = ledger.Entry(name, Spend("training", Gaussian(4.0), Part(name)))
 try:
-    ledger.Account(folder / name, folder / "grant.json", 1.2).reserve([entry], 1e-5, "rdp")
+    ledger.Account(folder / name, folder / "grant.json", 1.2).reserve([entry], ledger.Terms(1e-5))
 except UnmetError:
     sys.exit(3)
 """
@@ -140,7 +141,7 @@ def test_racing_processes_cannot_spend_the_same_remainder(tmp_path):
 def test_two_copies_cannot_release_the_same_steps(tmp_path):
     accounts = [Account(tmp_path / name, tmp_path / "grant.json") for name in "ab"]
     for account in accounts:
-        account.reserve([entry("run")], 1e-5, "rdp")
+        account.reserve([entry("run")], Terms(1e-5))
     accounts[0].advance("run", 0, 1)
     with pytest.raises(UnmetError, match="Another process"):
         accounts[1].advance("run", 0, 1)

@@ -34,7 +34,7 @@ def test_a_run_survives_many_deaths(tmp_path):
     np.savez(tmp_path / "d.npz", x_train=x, y_train=y)
     flags = {"data": tmp_path / "d.npz", "output_dir": out, "ledger": grant, "total_epsilon": 3}
     flags |= {"steps": 30, "num_checkpoints": 6, "ensemble_size": 2}
-    arguments = ["evaluate", *(f"--{name}={value}" for name, value in flags.items())]
+    arguments = ["run", *(f"--{name}={value}" for name, value in flags.items())]
     script = "".join(json.dumps([arguments, *death]) + "\n" for death in DEATHS)
     process = subprocess.run(
         [sys.executable, "-m", "tests.end_to_end.crashing"], cwd=support.ROOT,

@@ -10,11 +10,11 @@ import pandas as pd
 import pytest
 
 import tfdpsc as package
-from tests.support import blobs, executions, read, spends, tfdpsc
+from tests.support import blobs, read, spends, tfdpsc, train_and_evaluate
 from tfdpsc import files
 from tfdpsc.components.orchestration.folder import open_folder
 from tfdpsc.privacy.events import Gaussian, Part, Pure, Spend
-from tfdpsc.privacy.ledger import Account, Entry, Ledger, LedgerState
+from tfdpsc.privacy.ledger import Account, Entry, Ledger, LedgerState, Terms
 from tfdpsc.privacy.planning import grant
 from tfdpsc.privacy.planning.budget import split_budget
 from tfdpsc.privacy.settings import PrivacySettings
@@ -35,7 +35,7 @@ def original(tmp_path_factory):
     folder = tmp_path_factory.mktemp("finished")
     write_table(folder / "t.csv")
     flags = {"data": folder / "t.csv", "output_dir": folder / "out", **READING, **SHORT}
-    assert tfdpsc("evaluate", **flags) == 0
+    assert train_and_evaluate(**flags) == 0
     return folder
 
 
@@ -73,11 +73,16 @@ def test_run_with_other_test_data_trains_nothing(original, finished):
     assert read("out/ledger.json")["entries"] == finished
 
 
-def test_a_changed_training_flag_trains_on_the_stored_records_and_says_so(finished, caplog):
-    Path("t.csv").unlink()
-    assert tfdpsc("evaluate", output_dir="out", learning_rate=0.5) == 0
-    assert "to 4." in caplog.text and "trains again with another --learning_rate" in caplog.text
-    assert (executions("out", "ExampleGen"), executions("out", "Trainer")) == (1, 2)
+@pytest.mark.parametrize("command", ["evaluate", "export"])
+@pytest.mark.parametrize(
+    "flag", [{"learning_rate": 0.5}, {"data": "other.csv"}, {"drop_columns": "a"}], ids=str
+)
+def test_looking_never_trains_whatever_the_limit(finished, capsys, command, flag):
+    shutil.copy("t.csv", "other.csv")
+    assert tfdpsc(command, output_dir="out", total_epsilon=99, **flag) == 3
+    assert f"another --{next(iter(flag))}, and `{command}` never trains" in capsys.readouterr().err
+    assert tfdpsc(command, output_dir="new", data="t.csv", **READING, **SHORT) == 2
+    assert read("out/ledger.json")["entries"] == finished and not Path("new").exists()
 
 
 def test_a_changed_file_is_named_before_it_is_paid_for(finished, caplog, monkeypatch):
@@ -85,7 +90,9 @@ def test_a_changed_file_is_named_before_it_is_paid_for(finished, caplog, monkeyp
         raise KeyboardInterrupt
 
     monkeypatch.setattr("tfdpsc.components.schema_gen.discover_schema", stop)
-    assert tfdpsc("train", output_dir="out", data="t.csv", **READING, **SHORT) == 130
+    assert (
+        tfdpsc("train", output_dir="out", data="t.csv", **READING, **SHORT, total_epsilon=5) == 130
+    )
     assert "the data has changed" in caplog.text
     assert tfdpsc("evaluate", output_dir="out", target_coverage=0.5) == 0
     assert read("out/ledger.json")["entries"] == finished
@@ -135,7 +142,7 @@ def spend_from(folder, ledger, total=None, noise=4.0, start=True):
         entry = Entry(
             folder, Spend("training", Gaussian(noise), Part(folder)), str(Path(folder).resolve())
         )
-        runner.account.reserve([entry], 1e-5, "rdp")
+        runner.account.reserve([entry], Terms(1e-5))
         if start:
             runner.account.advance(folder, 0, 1)
 
@@ -172,7 +179,7 @@ def test_a_relative_ledger_from_elsewhere_starts_no_new_one(tmp_path, monkeypatc
 def test_a_reservation_goes_with_its_folder(tmp_path, capsys):
     ledger, folder = tmp_path / "grant.json", tmp_path / "killed"
     entry = Entry("run", Spend("training", Gaussian(4.0), Part("run")), str(folder))
-    Account(folder, ledger, 1.2).reserve([entry], 1e-5, "rdp")
+    Account(folder, ledger, 1.2).reserve([entry], Terms(1e-5))
     with pytest.raises(package.UnmetError):
         spend_from(str(tmp_path / "next"), ledger)
     shutil.rmtree(folder)
@@ -186,14 +193,16 @@ def test_a_reservation_goes_with_its_folder(tmp_path, capsys):
 def test_the_epsilon_that_budget_names_fits_under_another_accountant(tmp_path, earlier, later):
     ledger, first = tmp_path / "grant.json", Gaussian(4.0) if earlier == "pld" else Pure(0.9)
     spent = Entry("a", Spend("training", first, Part("a")), started=True)
-    Account(tmp_path / "a", ledger, 1.0 if earlier == "pld" else 3).reserve([spent], 1e-5, earlier)
+    Account(tmp_path / "a", ledger, 1.0 if earlier == "pld" else 3).reserve(
+        [spent], Terms(1e-5, earlier)
+    )
     state = Ledger(ledger).read()
     named = grant.largest_next_epsilon(state)
     settings = PrivacySettings(named, delta=1e-5, accountant=later, steps=5)
     budget = grant.within_grant(lambda s: split_budget(s, 2000), settings, state)
     assert 0.7 * named < budget.epsilon <= named
     entry = Entry("b", budget.spend("calibration", budget.calibration, Part("b")))
-    Account(tmp_path / "b", ledger).reserve([entry], 1e-5, later)
+    Account(tmp_path / "b", ledger).reserve([entry], Terms(1e-5, later))
 
 
 class Killed(BaseException):

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from tests.support import spends, tfdpsc
+from tests.support import spends, tfdpsc, train_and_evaluate
 
 
 def topics(rows, seed, foreign=0):
@@ -52,10 +52,10 @@ def test_assess_points_to_the_top_logit_and_the_change_is_free(tmp_path, capsys)
 def test_a_run_from_before_the_top_logit_pays_for_it_only_when_asked(quick, monkeypatch, capsys):
     with monkeypatch.context() as patch:
         patch.setattr("tfdpsc.selection.candidates.FREE_METHODS", ("sr", "sctd", "sctd_soft"))
-        assert tfdpsc("evaluate", **quick) == 0
+        assert train_and_evaluate(**quick) == 0
     assert tfdpsc("evaluate", **quick, method="sctd") == 0
     assert spends(quick["output_dir"]) == ["training", "calibration"]
     for method in ("top_logit", "sr", "top_logit"):
-        assert tfdpsc("evaluate", **quick, method=method) == 0
+        assert tfdpsc("evaluate", **quick, method=method, total_epsilon=5) == 0
         assert spends(quick["output_dir"]) == ["training", "calibration", "calibration"]
     assert "reads calibration data again" in capsys.readouterr().err

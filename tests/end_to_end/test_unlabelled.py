@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 from PIL import Image
 
-from tests.support import blobs, read, tfdpsc
+from tests.support import blobs, read, tfdpsc, train_and_evaluate
 from tfdpsc.components.orchestration.folder import open_folder
 from tfdpsc.components.orchestration.inputs import GivenData
 from tfdpsc.components.orchestration.settings import Settings
@@ -50,7 +50,7 @@ def test_fixed_batches_keep_their_population_and_no_blank_is_scored(tmp_path):
     table().to_csv(tmp_path / "data.csv", index=False)
     flags = {"label": "y", "classes": "a,b,c", "sampling": "fixed", "steps": 3, "method": "sr"}
     flags |= {"calibration_fraction": 0.2, "test_fraction": 0.15}
-    assert tfdpsc("evaluate", data=tmp_path / "data.csv", output_dir=tmp_path / "o", **flags) == 0
+    assert train_and_evaluate(data=tmp_path / "data.csv", output_dir=tmp_path / "o", **flags) == 0
     assert read(tmp_path / "o/privacy.json")["num_examples"] == 600
     graph = outputs.latest(tmp_path / "o")[0]
     assert len(graph.examples.split("train")) == 390

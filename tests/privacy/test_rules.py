@@ -160,7 +160,7 @@ def all_else_is_paid_for(tmp_path):
     np.savez(tmp_path / "d.npz", x_train=x, y_train=labels)
     out = tmp_path / "out"
     flags = {"data": tmp_path / "d.npz", "output_dir": out, "steps": 5, "method": "sr"}
-    assert support.tfdpsc("evaluate", **flags) == 0
+    assert support.train_and_evaluate(**flags) == 0
     assert read(out / "summary.json")["classes"] == ["a", "b", "c"]
     assert sorted(support.spends(out)) == ["calibration", "schema discovery", "training"]
 

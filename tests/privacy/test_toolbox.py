@@ -192,7 +192,7 @@ def test_a_private_search_resumes_and_shows_only_its_best(quick, monkeypatch, ca
     assert "step " not in capsys.readouterr().err
     charged = read(out / "ledger.json")["entries"][0]
     assert (charged["steps_released"], charged["spend"]["event"]["mean_trials"]) == (1, 10)
-    assert tfdpsc("export", output_dir=out, epsilon=1) == 2
+    assert tfdpsc("export", output_dir=out, epsilon=1) == 3
 
 
 def test_a_public_search_is_free_and_its_best_is_trained(quick, tmp_path):

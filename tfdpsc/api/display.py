@@ -57,6 +57,7 @@ def forecast_text(forecast: Forecast) -> str:
     privacy = forecast.privacy
     found = {
         "privacy": str(privacy),
+        "limit": f"ε = {forecast.limit:g} in all",
         "training": f"{privacy.steps} steps, {_plan(privacy)}",
         "model": f"{forecast.family}, on the {forecast.engine} engine",
         "time": f"about {duration(forecast.seconds)}",

@@ -2,43 +2,32 @@
 
 Different people can have equal rows, and in a table of a few categories all of them do. The
 yardstick is Good and Turing's (Good, 1953): a new row equals one that occurs r times among n about
-as often as one of those n rows occurs r + 1 times. Where every row is common, copies look like new
-rows, and only a copy of the whole is found.
+as often as one of those n rows occurs r + 1 times. Where every row is common, those counts show
+nothing, but a copied stretch still shows in its order.
 
 All of this reads exact data.
 """
 
 import dataclasses
-import enum
 import math
 from collections.abc import Iterator
 
 import numpy as np
+from scipy import ndimage
 
 from tfdpsc.data import cells, memmap
 from tfdpsc.data.cell_array import CellArray
 from tfdpsc.data.records import Records
 from tfdpsc.data.tables import notation
 
-# Wide margins, since the verdict can change a charge: honest data stays far from them.
+# Wide margins, since the verdict refuses a file: honest data stays far from them.
 _DEVIATIONS = 6.0
 _LEAST_COPIED_SHARE = 0.1
 _MOST_OCCURRENCES = 10
+_SPARE_BITS = 12  # About one honest file in 2^12 shares a stretch that is so unlikely.
+_LONGEST_STRETCH, _NEIGHBOURHOOD = 64, 200
+_MIXER = np.uint64(0x9E3779B97F4A7C15)
 _TRUTH_VALUES = {"false": 0.0, "true": 1.0}
-
-
-class Overlap(enum.IntEnum):
-    """A verdict. Only `NONE` is false.
-
-    Attributes:
-        NONE: No more equal rows than chance explains.
-        BEYOND_CHANCE: Far more than that, among so many equal rows that none is surely a copy.
-        PLAIN: A person is in both, or most of the equal rows must be copies.
-    """
-
-    NONE = 0
-    BEYOND_CHANCE = 1
-    PLAIN = 2
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -57,20 +46,19 @@ class Rows:
             return cls(_table_hashes(x), people)
         return cls(np.fromiter(map(hash, _array_rows(x)), np.int64), people)
 
-    def overlap_with(self, *others: "Rows") -> Overlap:
-        """Returns the worst verdict on these rows against each of `others`, and against all."""
-        if any(self.people & other.people for other in others):
-            return Overlap.PLAIN
-        pools = [other.hashes for other in others]
+    def overlap_with(self, *others: "Rows") -> bool:
+        """Says whether these share a person with `others`, or copy rows of one or all of them."""
+        pools = [other.hashes for other in others if len(other.hashes) and len(self.hashes)]
         pools += [np.concatenate(pools)] if len(pools) > 1 else []
-        return max((_verdict(self.hashes, pool) for pool in pools), default=Overlap.NONE)
+        return any(self.people & other.people for other in others) or any(
+            _has_too_many_equal(self.hashes, pool) or _shares_a_stretch(self.hashes, pool)
+            for pool in pools
+        )
 
 
-def _verdict(new: np.ndarray, old: np.ndarray) -> Overlap:
-    if not (len(new) and len(old)):
-        return Overlap.NONE
+def _has_too_many_equal(new: np.ndarray, old: np.ndarray) -> bool:
     if np.array_equal(np.sort(new), np.sort(old)):
-        return Overlap.PLAIN
+        return True
     values, counts = np.unique(old, return_counts=True)
     at = np.minimum(np.searchsorted(values, new), len(values) - 1)
     # By r: the new rows that equal r old ones, and the old rows that equal r other old ones.
@@ -79,7 +67,7 @@ def _verdict(new: np.ndarray, old: np.ndarray) -> Overlap:
     usual = np.bincount(counts - 1, weights=counts, minlength=size)
     scale = len(new) / len(old)
     if len(new) - found[0] > 2 + 3 * scale * (len(old) - usual[0] + 4):
-        return Overlap.PLAIN
+        return True
 
     def margin(r: int) -> float:
         # The new rows' sampling error, and that of the yardstick itself.
@@ -91,7 +79,56 @@ def _verdict(new: np.ndarray, old: np.ndarray) -> Overlap:
     too_many_rare = any(
         found[r] - expected[r] > max(margin(r), expected[r]) for r in range(1, size - 1)
     )
-    return Overlap.BEYOND_CHANCE if too_few_new or too_many_rare else Overlap.NONE
+    return bool(too_few_new or too_many_rare)
+
+
+def _shares_a_stretch(new: np.ndarray, old: np.ndarray) -> bool:
+    """Says whether both hold the same rows in the same order, for longer than chance explains.
+
+    A split lacks some of its file's rows, so a long copy shows as many short stretches.
+    """
+    bits = np.cumsum(np.r_[0, _surprise(old)])
+    needed = math.log2(len(new) * len(old)) + _SPARE_BITS
+    ours, theirs = new_rows, old_rows = new.view(np.uint64), old.view(np.uint64)
+    for length in range(2, _LONGEST_STRETCH + 1):
+        # The hash of the stretch of this length that starts at each row.
+        ours = _joined(ours[:-1], new_rows[length - 1 :])
+        theirs = _joined(theirs[:-1], old_rows[length - 1 :])
+        if length % 4:
+            continue
+        if not np.isin(theirs, ours).any():
+            break
+        unlikely = theirs[bits[length:] - bits[:-length] >= needed]
+        # A stretch that recurs within one file is a pattern of the table, and no sign of a copy.
+        shared = np.isin(unlikely, ours[_occurrences(ours) == 1]).sum()
+        if shared > 3 * max(1, len(new) / len(old)) * (_occurrences(unlikely) > 1).sum():
+            return True
+    return False
+
+
+def _surprise(rows: np.ndarray) -> np.ndarray:
+    """Returns −log₂ of each row's chance to follow the one before, by the likeliest explanation."""
+    counts, hashes = _occurrences(rows), rows.view(np.uint64)
+    share = counts[1:] / len(rows)
+    elsewhere = _occurrences(_joined(hashes[:-1], hashes[1:])) - 1
+    # A pair may be commoner than its count shows, above all in a table where most pairs recur.
+    by_habit = (elsewhere + np.sqrt(elsewhere) + np.sum(elsewhere > 0) / len(rows)) / counts[:-1]
+    # In a sorted table, the next row is about twice as easy to guess as it is often the same row.
+    same = ndimage.uniform_filter1d((rows[1:] == rows[:-1]) - share, _NEIGHBOURHOOD)
+    by_sorting = 2 * same + 8 / _NEIGHBOURHOOD
+    chance = np.max([share, by_habit, by_sorting], axis=0).clip(max=1)
+    return -np.log2(np.r_[counts[0] / len(rows), chance])
+
+
+def _occurrences(values: np.ndarray) -> np.ndarray:
+    _, inverse, counts = np.unique(values, return_inverse=True, return_counts=True)
+    return counts[inverse]
+
+
+def _joined(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Hashes pairs of hashes, in their order."""
+    mixed = first * _MIXER
+    return (mixed ^ (mixed >> np.uint64(32))) * _MIXER + second
 
 
 def _array_rows(x: np.ndarray) -> Iterator[bytes]:
@@ -109,8 +146,7 @@ def _array_rows(x: np.ndarray) -> Iterator[bytes]:
 def _table_hashes(x: dict[str, CellArray]) -> np.ndarray:
     hashes = np.zeros(len(next(iter(x.values()))), np.uint64)
     for name in sorted(x):
-        hashes = (hashes ^ _value_hashes(x[name])) * np.uint64(0x9E3779B97F4A7C15)
-        hashes ^= hashes >> np.uint64(32)
+        hashes = _joined(hashes, _value_hashes(x[name]))
     return hashes.view(np.int64)
 
 

@@ -8,17 +8,22 @@ taken back: nothing has been seen, and a step whose entry is gone cannot save an
 import contextlib
 import dataclasses
 import math
+import sys
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import filelock
 
 from tfdpsc import files
-from tfdpsc.errors import InputError, UnmetError, require_positive
+from tfdpsc.errors import InputError, UnmetError
 from tfdpsc.privacy import accounting
 from tfdpsc.privacy.charge import Charge, Mechanism, event_of
 from tfdpsc.privacy.events import Spend
 from tfdpsc.privacy.randomness import Randomness
+from tfdpsc.privacy.settings import MOST_STEPS
+
+_VERSION = 2  # Adds `first_epsilon`.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +38,22 @@ class Entry:
     steps_released: int = 0
 
 
+@dataclasses.dataclass(frozen=True)
+class Terms:
+    """How a run's spends are counted, and what the user asked for.
+
+    Attributes:
+        epsilon: The run's --epsilon, unless its noise was given.
+        is_under_way: Whether the spends only complete a run that has begun: the rest of its
+            training, or its first calibration.
+    """
+
+    delta: float
+    accountant: str = "rdp"
+    epsilon: float | None = None
+    is_under_way: bool = False
+
+
 @dataclasses.dataclass
 class LedgerState:
     """A ledger's content.
@@ -40,8 +61,9 @@ class LedgerState:
     Attributes:
         delta: Fixed by the first spend.
         accountant: That of the newest spend, if the total then fits. Each gives a valid bound.
-        total_epsilon: The limit, if there is one.
+        total_epsilon: The limit, if the user has named one.
         shared: In an output folder's ledger, the shared ledger that it also charges.
+        first_epsilon: The ε of the first run. Earlier releases did not record it.
     """
 
     entries: dict[str, Entry] = dataclasses.field(default_factory=dict)
@@ -49,6 +71,7 @@ class LedgerState:
     accountant: str = "rdp"
     total_epsilon: float | None = None
     shared: str | None = None
+    first_epsilon: float | None = None
 
     @property
     def epsilon(self) -> float:
@@ -56,6 +79,13 @@ class LedgerState:
             return 0.0
         spends = [entry.spend for entry in self.entries.values()]
         return accounting.total_epsilon(spends, self.delta, self.accountant)
+
+    @property
+    def limit(self) -> float:
+        """The named total or else the first run's ε. Infinite until there is either."""
+        if self.total_epsilon is not None:
+            return self.total_epsilon
+        return max(self.first_epsilon or 0, self.epsilon) if self.entries else math.inf
 
     def drop_orphans(self) -> None:
         """Takes back the reservations that never started and whose folder is gone."""
@@ -74,15 +104,25 @@ class Ledger:
         self._copy, self._is_shared = self.path.with_name(f".{self.path.name}.copy"), is_shared
 
     def read(self) -> LedgerState:
-        if not self.path.exists():
-            if self._copy.exists():
-                raise InputError(
-                    f"The ledger {self.path} is gone, and a new one would forget what was spent. "
-                    f"If it has moved, give its place with --ledger. Otherwise restore it from "
-                    f"{self._copy}, or delete that too to start from nothing."
-                )
-            return LedgerState()
-        stored = files.read_json(self.path)
+        if self.path.exists():
+            return self._load(self.path)
+        if self._copy.exists():
+            raise InputError(
+                f"The ledger {self.path} is gone, and a new one would forget what was spent. "
+                f"If it has moved, give its place with --ledger. Otherwise restore it from "
+                f"{self._copy}, or delete that too to start from nothing."
+            )
+        return self._without_file()
+
+    def _without_file(self) -> LedgerState:
+        return LedgerState()
+
+    def _files(self) -> list[Path]:
+        return [self.path, self._copy] if self._is_shared or self._copy.exists() else [self.path]
+
+    @staticmethod
+    def _load(path: Path) -> LedgerState:
+        stored = files.read_json(path, _VERSION)
         del stored["format_version"]
         try:
             entries = [
@@ -92,7 +132,7 @@ class Ledger:
             return LedgerState({entry.id: entry for entry in entries}, **stored)
         except (KeyError, TypeError) as error:
             raise InputError(
-                f"{self.path} is not a ledger, or is damaged. Check the path, or restore the "
+                f"{path} is not a ledger, or is damaged. Check the path, or restore the "
                 "file from a backup."
             ) from error
 
@@ -104,71 +144,104 @@ class Ledger:
             state = self.read()
             before = dataclasses.replace(state, entries=dict(state.entries))
             yield state
-            if state != before:
+            if state != before or (state.entries and not all(map(Path.exists, self._files()))):
                 entries = [
                     {**vars(entry), "spend": entry.spend.to_json()}
                     for entry in state.entries.values()
                 ]
-                has_copy = self._is_shared or self._copy.exists()
-                for path in (self.path, self._copy)[: 1 + has_copy]:
-                    files.write_json(path, {**vars(state), "entries": entries})
+                for path in self._files():
+                    files.write_json(path, {**vars(state), "entries": entries}, version=_VERSION)
 
     def admit(
-        self,
-        state: LedgerState,
-        entries: Sequence[Entry],
-        delta: float,
-        accountant: str,
-        total_epsilon: float | None,
+        self, state: LedgerState, entries: Sequence[Entry], terms: Terms, limit: float
     ) -> None:
-        """Adds to `state` the entries that it lacks, or raises if they do not all fit."""
-        if total_epsilon is not None:
-            require_positive("total_epsilon", total_epsilon)
-            if state.total_epsilon not in (None, total_epsilon):
-                raise InputError(
-                    f"The ledger {self.path} has total_epsilon = {state.total_epsilon:g}, not "
-                    f"{total_epsilon:g}. Leave the flag out or, if the grant has changed, run "
-                    f"`tfdpsc budget --set_total_epsilon={total_epsilon:g}` on this ledger."
-                )
-            state.total_epsilon = total_epsilon
-        if state.entries and state.delta != delta:
+        """Adds to `state` the entries that it lacks, or raises if they take it past `limit`."""
+        if state.entries and state.delta not in (None, terms.delta):
             raise InputError(
-                f"The ledger {self.path} counts at delta = {state.delta:g}, not {delta:g}. Leave "
-                "--delta out, or use another output folder and ledger."
+                f"The ledger {self.path} counts at delta = {state.delta:g}, not {terms.delta:g}. "
+                "Leave --delta out, or use another output folder and ledger."
             )
-        state.drop_orphans()
-        new = {entry.id: entry for entry in entries if entry.id not in state.entries}
-        if not new:
-            return
         before = dataclasses.replace(state, entries=dict(state.entries))
-        state.entries.update(new)
+        state.entries |= {entry.id: entry for entry in entries if entry.id not in before.entries}
+        if state.entries == before.entries:
+            return
         accounting.require_common_total([entry.spend for entry in state.entries.values()])
-        state.delta, state.accountant = delta, accountant
-        if before.entries and state.epsilon > (state.total_epsilon or math.inf):
-            state.accountant = before.accountant  # It may be the tighter one.
-        if state.total_epsilon is not None and state.epsilon > state.total_epsilon:
+        state.delta, state.accountant = terms.delta, terms.accountant
+        if not before.entries:
+            first = limit if limit < math.inf else terms.epsilon or state.epsilon
+            state.first_epsilon = first if first < math.inf else None
+        elif state.epsilon > limit:
+            # The earlier accountant may be the tighter one.
+            earlier = dataclasses.replace(state, accountant=before.accountant)
+            state.accountant = min(state, earlier, key=lambda one: one.epsilon).accountant
+        if state.epsilon > limit:
             raise UnmetError(
-                f"This run would take the ledger {self.path} from epsilon = {before.epsilon:g} to "
-                f"{state.epsilon:g}, past its total of {state.total_epsilon:g}. Nothing was spent. "
-                "Lower --epsilon: `tfdpsc budget` shows what still fits."
+                f"It would take {self.path} from ε = {before.epsilon:g} to {state.epsilon:g}, past "
+                f"its total of {limit:g}, of which {max(0, limit - before.epsilon):.2f} is left. "
+                f"Nothing was spent. {self._cure(state)}"
             )
+
+    def _cure(self, state: LedgerState) -> str:
+        if state.epsilon == math.inf:
+            return "No total covers a run without privacy. Give it a folder and ledger of its own."
+        needed = math.ceil(state.epsilon * 100) / 100
+        if self._is_shared and state.total_epsilon is not None:
+            command = f"tfdpsc budget --ledger={self.path} --set_total_epsilon={needed}"
+            return f"Lower --epsilon or, if the grant has changed, run `{command}`."
+        return f"To allow it, give --total_epsilon={needed}."
+
+
+class FolderLedger(Ledger):
+    """An output folder's own ledger. If its file is deleted, the folder's results still count."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder / "ledger.json")
+        self._folder, self._spare = folder, folder / "pipeline" / "ledger.json"
+
+    def _files(self) -> list[Path]:
+        return super()._files() + ([self._spare] if self._spare.parent.is_dir() else [])
+
+    def _without_file(self) -> LedgerState:
+        """Reads the spare or, as earlier releases kept none, the steps' records and the report."""
+        if self._spare.exists():
+            return self._load(self._spare)
+
+        def read(pattern: str) -> list[dict[str, Any]]:
+            return [files.read_json(path, sys.maxsize) for path in self._folder.glob(pattern)]
+
+        steps, state = read("pipeline/*/executions/*.json"), LedgerState()
+        spends = {token: spend for step in steps for token, spend in step["spends"].items()}
+        for report in read("privacy.json"):
+            state.delta, state.accountant = (report["privacy"][k] for k in ("delta", "accountant"))
+            spends = spends or dict(enumerate(report["spends"] + report["other_spends"]))
+        for last in read("pipeline/latest.json") + read("pipeline/flags.json"):
+            flags = last.get("options") or last.get("flags") or last.get("other_flags") or {}
+            state.shared = flags.get("ledger", state.shared)
+        for token, spend in spends.items():
+            entry = Entry(
+                str(token), Spend.from_json(spend), str(self._folder), "", True, MOST_STEPS
+            )
+            state.entries[entry.id] = entry
+        return state
 
 
 class Account:
     """An output folder's ledger, and the shared one that it also charges. Needs the folder's lock.
 
+    The limit that holds is the shared ledger's, where there is one.
+
     Args:
         folder: The output folder.
         shared: A ledger for several folders. The folder remembers it for later runs.
-        total_epsilon: The limit of the shared ledger or, without one, of the folder's.
+        total_epsilon: A new limit. That of a shared ledger can be named here only once.
     """
 
     def __init__(
         self, folder: Path, shared: Path | None = None, total_epsilon: float | None = None
     ) -> None:
-        self._own = Ledger(folder / "ledger.json")
+        self._own = FolderLedger(folder)
         self._total_epsilon = total_epsilon
-        self._ledgers = [self._own]
+        self._ledgers: list[Ledger] = [self._own]
         if shared is None and (remembered := self._own.read().shared):
             shared = Path(remembered)
         if shared is not None and Ledger(shared).path != self._own.path:
@@ -199,7 +272,8 @@ class Account:
 
     def widest(self) -> LedgerState:
         """Returns the shared ledger where there is one, or else the folder's."""
-        return self._ledgers[0].read()
+        state = self._ledgers[0].read()
+        return dataclasses.replace(state, total_epsilon=self._total_epsilon or state.total_epsilon)
 
     @property
     def delta(self) -> float | None:
@@ -207,27 +281,38 @@ class Account:
         states = (ledger.read() for ledger in self._ledgers)
         return next((state.delta for state in states if state.entries), None)
 
-    def reserve(self, entries: Sequence[Entry], delta: float, accountant: str) -> None:
+    def reserve(self, entries: Sequence[Entry], terms: Terms) -> None:
         """Records all the entries in every ledger, or none. Those already there cost nothing."""
         with contextlib.ExitStack() as stack:
             states = [stack.enter_context(ledger.editing()) for ledger in self._ledgers]
-            self._admit(states, entries, delta, accountant)
+            self._admit(states, entries, terms)
 
-    def preview(self, entries: Sequence[Entry], delta: float, accountant: str) -> LedgerState:
+    def preview(self, entries: Sequence[Entry], terms: Terms) -> LedgerState:
         """Returns the widest state as `reserve` would leave it, and writes nothing."""
         states = [ledger.read() for ledger in self._ledgers]
-        self._admit(states, entries, delta, accountant)
+        self._admit(states, entries, terms)
         return states[0]
 
-    def _admit(
-        self, states: Sequence[LedgerState], entries: Sequence[Entry], delta: float, accountant: str
-    ) -> None:
-        entries = [*entries, *states[-1].entries.values()]  # The folder's past counts too.
-        for ledger, state in zip(self._ledgers, states, strict=True):
-            limit = self._total_epsilon if state is states[0] else None
-            ledger.admit(state, entries, delta, accountant, limit)
-        if len(states) > 1:
-            states[-1].shared = str(self._ledgers[0].path)
+    def _admit(self, states: Sequence[LedgerState], entries: Sequence[Entry], terms: Terms) -> None:
+        widest, own, named = states[0], states[-1], self._total_epsilon
+        if named and widest is not own and widest.total_epsilon not in (None, named):
+            raise InputError(
+                f"The ledger {self._ledgers[0].path} has total_epsilon = {widest.total_epsilon:g}, "
+                f"not {named:g}. Leave the flag out or, if the grant has changed, run "
+                f"`tfdpsc budget --set_total_epsilon={named:g}` on this ledger."
+            )
+        widest.total_epsilon = named or widest.total_epsilon
+        widest.drop_orphans()
+        # A shared ledger that is still empty takes over the folder's limit, with the folder's past.
+        limiting = widest if widest.entries or widest.total_epsilon else own
+        # An earlier release recorded no limit. What it had planned may be finished.
+        was_planned = terms.is_under_way and not (limiting.first_epsilon or limiting.total_epsilon)
+        limit = math.inf if was_planned else limiting.limit
+        entries = [*entries, *own.entries.values()]
+        self._ledgers[0].admit(widest, entries, terms, limit)
+        if widest is not own:
+            self._own.admit(own, entries, terms, math.inf)
+            own.shared = str(self._ledgers[0].path)
 
     def cancel_unstarted(self) -> None:
         """Takes back this folder's reservations whose steps never touched the data."""

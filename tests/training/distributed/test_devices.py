@@ -4,7 +4,16 @@ import keras
 import numpy as np
 import pytest
 
-from tests.support import blobs, dense, flat_weights, read, tfdpsc, trajectory, units_of
+from tests.support import (
+    blobs,
+    dense,
+    flat_weights,
+    read,
+    tfdpsc,
+    train_and_evaluate,
+    trajectory,
+    units_of,
+)
 from tfdpsc.privacy.plan import Plan
 from tfdpsc.privacy.randomness import Randomness
 from tfdpsc.training.distributed.cluster import Distribution
@@ -56,7 +65,7 @@ def test_mixed_precision_keeps_the_bound_and_the_weights_type(precision):
 
 def test_a_run_on_two_devices_in_mixed_precision(quick):
     flags = {"distribute": "mirrored", "precision": "mixed_bfloat16", "model": "mlp"}
-    assert tfdpsc("evaluate", **quick, **flags) == 0
+    assert train_and_evaluate(**quick, **flags) == 0
     assert read(quick["output_dir"] / "summary.json")["test"]["accuracy"] > 0.75
 
 

@@ -18,11 +18,10 @@ _TRIM, _MOST_TRIMS = 0.95, 60
 
 def largest_next_epsilon(state: LedgerState) -> float:
     """Returns the largest --epsilon that `within_grant` is sure to fit, for a run on new splits."""
-    if state.total_epsilon is None:
-        return math.inf
-    if not state.entries or state.delta is None:
-        return state.total_epsilon
-    if state.epsilon >= state.total_epsilon:
+    limit = state.limit
+    if limit == math.inf or not state.entries or state.delta is None:
+        return limit
+    if state.epsilon >= limit:
         return 0.0
     spends, delta = [entry.spend for entry in state.entries.values()], state.delta
 
@@ -31,8 +30,7 @@ def largest_next_epsilon(state: LedgerState) -> float:
 
     def fits(noise: float) -> bool:
         extra = Spend("next", release(noise), Part("next", unit=spends[0].part.unit))
-        total = accounting.total_epsilon([*spends, extra], delta, state.accountant)
-        return total <= (state.total_epsilon or 0)
+        return accounting.total_epsilon([*spends, extra], delta, state.accountant) <= limit
 
     noise = least_noise(fits)
     if noise is None:
@@ -65,7 +63,7 @@ def within_grant(
 
 def _fits(budget: Budget, ledger: LedgerState) -> bool:
     spends = [entry.spend for entry in ledger.entries.values()]
-    if ledger.total_epsilon is None or not spends or not budget.private:
+    if ledger.limit == math.inf or not spends or not budget.private:
         return True
     train, calibration = (Part("next", unit=spends[0].part.unit).shard(n, 2) for n in (0, 1))
     spends += [Spend("next", event, train) for event in budget.training_events]
@@ -74,4 +72,4 @@ def _fits(budget: Budget, ledger: LedgerState) -> bool:
         accounting.total_epsilon(spends, budget.delta, a)
         for a in {budget.accountant, ledger.accountant}
     )
-    return min(totals) <= ledger.total_epsilon
+    return min(totals) <= ledger.limit

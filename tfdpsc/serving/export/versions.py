@@ -8,7 +8,7 @@ from pathlib import Path
 import filelock
 
 from tfdpsc import files
-from tfdpsc.errors import InputError
+from tfdpsc.errors import InputError, UnmetError
 from tfdpsc.privacy.reporting import report
 from tfdpsc.serving.export import server_config
 
@@ -41,6 +41,9 @@ def push(export: Path, base: Path) -> Path:
     """Makes `export` the newest version, whole or not at all. Never touches an existing one.
 
     An export that already is the newest version is not pushed again.
+
+    Raises:
+        UnmetError: The export has no privacy, and the version that it would follow has.
     """
     base.mkdir(parents=True, exist_ok=True)
     # The system frees the lock when its holder dies. So whatever is staged once we hold it was
@@ -52,6 +55,12 @@ def push(export: Path, base: Path) -> Path:
         existing = list_versions(base)
         if existing and files.hash_tree(existing[-1]) == files.hash_tree(export):
             return existing[-1]
+        reported = [version for version in existing if (version / report.REPORT_PATH).exists()]
+        if reported and privacy_of(reported[-1]).private and not privacy_of(export).private:
+            raise UnmetError(
+                f"This model has no privacy, and would be served in place of the private "
+                f"{reported[-1]}. Export a baseline to another folder. Nothing was pushed."
+            )
         staged = base / f"{_STAGING}{secrets.token_hex(4)}"
         try:
             _copy(export, staged)
