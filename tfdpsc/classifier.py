@@ -160,8 +160,6 @@ class Classifier:
                 examples = given_data.calibration_examples(
                     runner, state.examples, x, y, self._schema, groups, column
                 )
-                model = stored(state.models[0])
-                validation.check_calibration_data(model, runner.get(examples), public)
                 state = dataclasses.replace(state, held_out=examples)
             elif self._state.release is not None:
                 # The records are the last ones, and so is their protection.
@@ -169,6 +167,9 @@ class Classifier:
                 if public and "calibration" not in old.public.public:
                     held_out.warn_still_protected("calibration")
             state = calibration.wire_calibration(runner, state, settings)
+            if x is not None and not all(map(runner.is_cached, state.ends())):
+                model = stored(state.models[0])
+                validation.check_calibration_data(model, runner.get(examples), public)
             require_allowed(runner, state, settings)
             preflight.check(runner, state, None, settings)
             pay_for(runner, state, settings)

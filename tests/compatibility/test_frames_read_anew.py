@@ -14,7 +14,9 @@ X = np.linspace(-1, 1, 600).round(3)
 def fit(folder, year, x=X):
     frame = pd.DataFrame({"x": x, "born": f"{year}-03-13", "y": np.where(x > 0, "a", "b")})
     schema = {"columns": {"x": {"type": "number", "range": [-1, 1]}}}
-    tfdpsc.fit(None, frame, "y", schema=schema, epsilon=8, steps=2, output_dir=folder)
+    tfdpsc.fit(
+        None, frame, "y", schema=schema, epsilon=8, total_epsilon=20, steps=2, output_dir=folder
+    )
     return len(read(folder / "ledger.json")["entries"])
 
 

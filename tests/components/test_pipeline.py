@@ -160,10 +160,12 @@ def test_a_model_of_little_use_is_warned_of(out, blobs_file, caplog):
     assert summary["warnings"][0][:30] in caplog.text
 
 
-def test_a_model_that_is_copied_in_is_charged_again_there(first, tmp_path, run):
+def test_a_model_that_is_copied_in_is_charged_again_there(first, tmp_path, run, blobs_file):
     shutil.copytree(first / "pipeline", tmp_path / "out/pipeline")
     with pytest.raises(UnmetError, match="past its total"):
-        launch(tmp_path / "out", run.evaluator, total_epsilon=2)
+        launch(tmp_path / "out", run.evaluator, ledger=tmp_path / "small.json", total_epsilon=2)
+    with pytest.raises(UnmetError, match="past its total of 3"):
+        launch(tmp_path / "out", evaluated(trained(blobs_file, rates=[None, 0.01])).evaluator)
     launch(tmp_path / "out", run.evaluator, ledger=tmp_path / "ledger.json")
     assert spends(tmp_path) == PAID and executions(tmp_path / "out", "Trainer") == 2
     assert read(tmp_path / "out/privacy.json")["spends"] == read(first / "privacy.json")["spends"]
@@ -172,7 +174,7 @@ def test_a_model_that_is_copied_in_is_charged_again_there(first, tmp_path, run):
 @pytest.mark.slow
 def test_a_member_that_is_trained_again_is_counted(out, blobs_file):
     run = evaluated(trained(blobs_file, rates=[None, 0.01]))
-    privacy = launch(out, pusher(run, Gate(looks_at=run.evaluation)))["privacy"]
+    privacy = launch(out, pusher(run, Gate(looks_at=run.evaluation)), total_epsilon=5)["privacy"]
     assert spends(out) == [*PAID, "training", "calibration"]
     assert privacy["epsilon"] <= 3 < privacy["ledger_epsilon"]
     stored = read(out / "pipeline/Trainer/executions/3.json")["outputs"]["model"]["properties"]

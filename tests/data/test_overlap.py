@@ -56,6 +56,12 @@ def test_copies_among_many_equal_rows_are_beyond_chance():
     assert verdict(generator.permutation(twice[:600:2]), twice)
 
 
+def test_rare_rows_that_have_become_common_are_no_copies():
+    generator = np.random.default_rng(0)
+    old = np.r_[generator.integers(0, 50, 10_000), np.arange(50, 60)]
+    assert not is_copied(generator.integers(0, 60, 3000), old)
+
+
 def is_copied(new, old):
     return Rows(new, frozenset()).overlap_with(Rows(old, frozenset()))
 

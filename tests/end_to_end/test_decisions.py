@@ -205,4 +205,4 @@ def test_python_certifies_by_the_subgroups_as_they_are_now(tmp_path):
         classifier.calibrate(held, "outcome", **target)
     assert spends(tmp_path).count("calibration") == 1
     with pytest.raises(UnmetError, match="south"):
-        classifier.calibrate(held.assign(site="north"), "outcome", **target)
+        classifier.calibrate(held.assign(site="north"), "outcome", **target, total_epsilon=5)

@@ -38,7 +38,7 @@ def test_fit_calibrate_predict_export(tmp_path):
     assert classifier.privacy.ledger_epsilon == classifier.privacy.epsilon <= 3
     assert classifier.export(tmp_path) == tmp_path / "1"
     assert verify(tmp_path / "1")["selection"]["method"] == "sctd"
-    classifier.calibrate(held_out[0][1:], held_out[1][1:])
+    classifier.calibrate(held_out[0][1:], held_out[1][1:], total_epsilon=5)
     assert classifier.privacy.epsilon <= 3 < classifier.privacy.ledger_epsilon
 
     folder = classifier._folder

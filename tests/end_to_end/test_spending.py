@@ -68,7 +68,7 @@ def test_new_targets_and_test_data_need_no_training_file_and_cost_nothing(finish
 def test_run_with_other_test_data_trains_nothing(original, finished):
     write_table("new.csv", 77, seed=1)
     flags = {"data": original / "t.csv", "test_data": "new.csv", **READING, **SHORT}
-    assert tfdpsc("evaluate", output_dir="out", **flags) == 0
+    assert train_and_evaluate(output_dir="out", **flags) == 0
     assert tfdpsc("train", output_dir="out", **flags) == 0
     assert read("out/ledger.json")["entries"] == finished
 

@@ -46,10 +46,10 @@ class Session(Progress):
     ) -> RunState:
         model.fingerprint()  # A missing model is refused before the data is read.
         examples, _ = standard.read_examples(runner, data, settings)
-        if self._validation is not None:
-            self._validation.require_public(examples)
         self._settings = with_loss_fitted(settings, model, examples)
         state = self._wire(runner, examples, model, self._settings)
+        if self._validation is not None and not all(map(runner.is_cached, state.models)):
+            self._validation.require_public(examples)
         is_plain = type(getattr(state.models[0], "producer", None)) is Trainer  # No search or PATE.
         if is_plain and not (self._is_wired or runner.is_cached(state.models[0])):
             planned = runner.get(state.budget)

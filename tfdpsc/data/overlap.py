@@ -60,13 +60,17 @@ def _has_too_many_equal(new: np.ndarray, old: np.ndarray) -> bool:
     if np.array_equal(np.sort(new), np.sort(old)):
         return True
     values, counts = np.unique(old, return_counts=True)
-    at = np.minimum(np.searchsorted(values, new), len(values) - 1)
+    new_values, new_counts = np.unique(new, return_counts=True)
+    at = np.minimum(np.searchsorted(values, new_values), len(values) - 1)
+    equal = np.where(values[at] == new_values, counts[at], 0)
+    # Of r old rows there can be r copies. More show only that such rows have become common.
+    new_counts = np.where(equal > 0, np.minimum(new_counts, equal), new_counts)
     # By r: the new rows that equal r old ones, and the old rows that equal r other old ones.
     size = _MOST_OCCURRENCES + 2
-    found = np.bincount(np.where(values[at] == new, counts[at], 0), minlength=size)
+    found = np.bincount(equal, weights=new_counts, minlength=size)
     usual = np.bincount(counts - 1, weights=counts, minlength=size)
     scale = len(new) / len(old)
-    if len(new) - found[0] > 2 + 3 * scale * (len(old) - usual[0] + 4):
+    if found[1:].sum() > 2 + 3 * scale * (len(old) - usual[0] + 4):
         return True
 
     def margin(r: int) -> float:
