@@ -15,7 +15,10 @@ _TIMES = pd.date_range("2024-01-30", periods=10, freq="36h")
 _TEXTS = [" a  b", 'say "x"', "Zürich", "e\u0301", "", None, "NA", "back\\slash", "\x7f\x01", "😀"]
 _TYPED = [1.234, 7, True, None, "x", b"y", decimal.Decimal("1.250"), datetime.date(2024, 1, 2)]
 _SPELLED = ["10%", "$1,234.50", "1,234", "31/01/2024", "1/2/24 1:05 PM", "3 Sept. 2021", "+2.5%"]
-_RANDOM = np.random.default_rng(0).normal(size=10) * 10.0 ** np.arange(-5, 15, 2)
+# Written out, since the last bits of a power differ between processors.
+_RANDOM = [1.2573022109339328e-06, -0.00013210486329130188, 0.0640422650443282, 1.049001171530397]
+_RANDOM += [-535.6693731611109, 36159.505490948475, 13040000.451301372, 947080963.1292422]
+_RANDOM += [-70373523580.69926, -12654214710460.525]
 
 COLUMNS = {
     "floats": {"a": _FLOATS, "b": np.float32(_FLOATS), "c": _RANDOM, "d": np.float32(_RANDOM)},

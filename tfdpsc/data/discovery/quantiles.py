@@ -12,7 +12,7 @@ import numpy as np
 from tfdpsc.data.discovery.sketch import Sketch, rounded
 from tfdpsc.privacy.histograms import GaussianBudget
 
-_POWERS = 4.0 ** np.arange(-20, 31)
+_POWERS = np.ldexp(1.0, 2 * np.arange(-20, 31))  # Of four. `**` is inexact on some processors.
 EDGES = {
     "number": np.concatenate([-_POWERS[::-1], _POWERS]),
     "date": np.linspace(-25567, 47482, 21),  # From 1900 to 2100 by decades, in days since 1970.

@@ -23,9 +23,21 @@ from tfdpsc.selection.settings import Target
 from tfdpsc.selection.subgroups import Subgroups
 
 STEPS = 510
-_POSITIVE = 2 * np.sinh(np.linspace(-1, 1, STEPS)[STEPS // 2 :] * np.arcsinh(15))
-# No edge is a float32, so no lead ever equals one. Equal leads always get the same decision.
-EDGES = np.concatenate([-_POSITIVE[::-1], _POSITIVE])
+
+
+def _edges() -> np.ndarray:
+    """Returns the bins' edges from −30 to 30, spread evenly in asinh. Stored counts rest on them.
+
+    Each is moved midway between its two float32 neighbours. So no lead ever equals one, and the
+    last bits of `sinh`, which differ between processors, do not count.
+    """
+    spread = 2 * np.sinh(np.linspace(-1, 1, STEPS)[STEPS // 2 :] * np.arcsinh(15))
+    fraction, exponent = np.frexp(spread * (1 - 1e-13))  # 30 is itself a float32. Stay below it.
+    positive = np.ldexp(np.floor(fraction * 2**24) + 0.5, exponent - 24)
+    return np.concatenate([-positive[::-1], positive])
+
+
+EDGES = _edges()
 TOTAL = STEPS  # The index of a whole row's count.
 _SHARE_ASKED, _RIVAL_WEIGHT = 0.85, 0.1
 # Noise hardly moves a coverage, and it narrows what a risk can certify.

@@ -1,0 +1,44 @@
+"""Folders move between machines, whose `sinh`, `exp` and powers differ in their last bits."""
+
+import hashlib
+
+import numpy as np
+import pytest
+
+from tfdpsc.data.discovery import quantiles
+from tfdpsc.selection.calibration import lead_counts
+from tfdpsc.selection.calibration.noisy_counts import threshold_grid
+
+# AVX-512 and plain code differ by a few parts in 1e16.
+LAST_BITS = [-4e-15, -2e-16, 0, 2e-16, 4e-15]
+
+
+def digest(values):
+    return hashlib.sha256(np.asarray(values, "<f8").tobytes()).hexdigest()[:12]
+
+
+@pytest.fixture(params=LAST_BITS)
+def another_processor(request, monkeypatch):
+    monkeypatch.setattr(np, "sinh", lambda x, sinh=np.sinh: sinh(x) * (1 + request.param))
+
+
+def test_the_grids_are_the_same_everywhere(another_processor):
+    assert digest(lead_counts._edges()) == "e3ab75d4b086"
+    assert digest(threshold_grid(1.0)) == "013b1ce011ac"
+
+
+def test_the_edges_put_each_lead_in_the_bin_where_the_releases_counted_it(another_processor):
+    """All but a lead of exactly ±30, on which the releases' processors did not agree."""
+    released = 2 * np.sinh(np.linspace(-1, 1, 510)[255:] * np.arcsinh(15))
+    released = np.concatenate([-released[::-1], released])
+    nearest = released.astype(np.float32)
+    leads = np.concatenate(
+        [nearest, *(np.nextafter(nearest, end) for end in np.float32([-99, 99]))]
+    )
+    leads = leads[np.abs(leads) != 30]
+    bins = [np.searchsorted(edges, leads) for edges in (lead_counts.EDGES, released)]
+    assert np.array_equal(*bins)
+
+
+def test_discovery_counts_between_exact_powers_of_four():
+    assert quantiles.EDGES["number"][51:].tolist() == [4**n / 4**20 for n in range(51)]
