@@ -5,6 +5,7 @@ import re
 import pytest
 
 import tfdpsc  # noqa: F401 (sets TensorFlow's environment before any test imports it)
+from tests import seeding
 from tfdpsc.evaluation import page
 from tfdpsc.privacy import tf_privacy
 
@@ -14,6 +15,7 @@ DRAW = page.png_uri
 
 
 def pytest_configure(config):
+    seeding.install()
     if getattr(config.option, "numprocesses", None) and not hasattr(config, "workerinput"):
         return  # This process only hands out the tests.
     import tensorflow as tf
@@ -26,6 +28,18 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     if re.search(r"tensorflow_privacy|\btfp\b", item.name) and not tf_privacy.is_installed():
         pytest.skip("tensorflow-privacy cannot be installed on this Python")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_fixture_setup(fixturedef, request):
+    # A shared fixture must not depend on which test asks for it first.
+    seeding.restart(f"{request.node.name} {fixturedef.argname} {request.param_index}")
+    return (yield)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_call(item):
+    seeding.restart(f"{item.path.name} {item.name}")
 
 
 def pytest_collection_finish():

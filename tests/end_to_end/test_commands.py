@@ -11,7 +11,7 @@ import keras
 import numpy as np
 import pytest
 
-from tests import support
+from tests import seeding, support
 from tests.support import executions, read, spends, tfdpsc, train_and_evaluate
 from tfdpsc.launch.main import COMMANDS, main
 from tfdpsc.privacy.reporting import report
@@ -22,7 +22,7 @@ ROOT = Path(__file__).parents[2]
 @pytest.fixture(scope="module")
 def default_run(tmp_path_factory):
     out = tmp_path_factory.mktemp("default") / "out"
-    command = [sys.executable, ROOT / "launch/run.py", f"--output_dir={out}"]
+    command = [*seeding.PYTHON, ROOT / "launch/run.py", f"--output_dir={out}"]
     return out, subprocess.run(command, capture_output=True, text=True, check=True)
 
 
