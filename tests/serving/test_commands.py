@@ -1,7 +1,6 @@
 """`tfdpsc serve` and `tfdpsc thin`, on one short run without privacy."""
 
 import concurrent.futures
-import contextlib
 import os
 import re
 import signal
@@ -31,14 +30,14 @@ def run(tmp_path_factory):
 
 @pytest.fixture
 def fake_model_server(tmp_path, monkeypatch):
-    """Logs its process id, flags and model config, and then runs the given shell command."""
+    """Logs its flags and model config, and then runs the given shell command."""
 
     def install(then):
         path = tmp_path / "tensorflow_model_server"
         path.write_text(
-            '#!/bin/sh\necho "pid $$ $*" >&2\nfor flag; do case $flag in\n'
+            '#!/bin/sh\necho "$*" >&2\nfor flag; do case $flag in\n'
             '--model_config_file=*) cat "${flag#*=}" >&2;; esac; done\n'
-            f"echo ready >&2\n{then}\n"
+            f"{then}\n"
         )
         path.chmod(0o755)
         monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
@@ -46,9 +45,8 @@ def fake_model_server(tmp_path, monkeypatch):
     return install
 
 
-@contextlib.contextmanager
-def serving(run, until, *flags):
-    """Starts the command, and yields what it has printed once that matches `until`."""
+def serve_and_stop(run, until, *flags):
+    """Starts the command, and stops it once it has printed `until`. Returns what it printed."""
     command = [sys.executable, "-m", "tfdpsc", "serve", f"--output_dir={run}", "--port=0", *flags]
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     with subprocess.Popen(command, **options) as process:
@@ -60,9 +58,10 @@ def serving(run, until, *flags):
                 line = process.stdout.readline()
                 assert line, printed
                 printed += line
-            yield printed
             process.terminate()
-            assert process.wait() == 0
+            process.communicate(timeout=60)  # The pipe stays open for as long as a child lives.
+            assert process.returncode == 0
+            return printed
         finally:
             watchdog.cancel()
             process.kill()
@@ -99,14 +98,15 @@ def test_the_preview_keeps_to_loopback_and_says_what_it_is(
 def test_the_real_server_is_started_with_a_warning_and_stopped_with_the_command(
     run, fake_model_server
 ):
-    fake_model_server("exec sleep 180")
-    with serving(run, "ready", "--version=1") as printed:
-        pid = int(re.search(r"pid (\d+)", printed)[1])
+    # It is ready once the command has finished starting it, and sleeps until it ends.
+    fake_model_server(
+        "while grep -qs '^State:.[RD]' /proc/$PPID/status; do sleep 0.01; done\n"
+        "echo ready >&2\nexec sleep 180"
+    )
+    printed = serve_and_stop(run, "ready", "--version=1")
     assert "NOT PRIVATE" in printed and "EVERY network address" in printed
     assert f'base_path: "{run / "serving"}"' in printed and "specific { versions: 1 }" in printed
     assert "--port=0 " in printed and "batching.config" in printed
-    with pytest.raises(ProcessLookupError):
-        os.kill(pid, 0)
 
 
 @pytest.mark.parametrize(
