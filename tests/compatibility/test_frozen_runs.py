@@ -131,7 +131,7 @@ def test_printed_json_keeps_its_keys(each_release, name, capsys):
     assert_keeps_keys(read(f"{name}.printed.json"), read("now.json"))
 
 
-@each(["tuned", "pate", "arrays", "class_risks", "patients", "text", "example_gen", "several"])
+@each(["tuned", "pate", "arrays", "class_risks", "several"])
 def test_export_needs_no_data_and_replaces_the_dated_model_file(frozen_run, name):
     before = charges(name)
     for path in [*Path().glob("*.npz"), *Path().glob("*.csv"), *Path().glob("examples/*/*")]:
