@@ -12,6 +12,7 @@ from tfdpsc.components.artifacts.examples import Examples
 from tfdpsc.components.orchestration.component import Component, Job, Properties
 from tfdpsc.components.orchestration.inputs import GivenData
 from tfdpsc.data import splits
+from tfdpsc.data.checks import findings
 from tfdpsc.data.fractions import Fractions
 from tfdpsc.data.records import Records, save_records
 from tfdpsc.data.source import Source, read_dataset
@@ -19,6 +20,7 @@ from tfdpsc.privacy import partition
 from tfdpsc.privacy.randomness import Randomness, seed_for
 
 _LOG = logging.getLogger(__name__)
+EDITION = 3
 _COSTLY_UNLABELLED_SHARE = 0.1
 
 
@@ -32,8 +34,9 @@ class ExampleGen(Component):
     content would move a replaced unit to another split. Batches of a fixed size need a split of a
     fixed size, so unlabelled units then keep their places, with a weight of zero.
 
-    `edition` tells these splits from the first release's, whose N left unlabelled rows out and
-    whose later steps checked less. Those serve only a training that is paid for.
+    `edition` rises when the reading or its checks change. Splits of an earlier one serve only a
+    training that is paid for. Public and made-up records are read at edition 1, with no checks.
+    `declarations` are keys of `findings.DECLARATIONS`.
     """
 
     OUTPUTS = {"examples": Examples}
@@ -45,6 +48,7 @@ class ExampleGen(Component):
     by_rank: bool = False
     edition: int = 1
     picture_shape: tuple[int, ...] | None = None
+    declarations: tuple[str, ...] = ()
 
     def run(self, job: Job) -> Properties:
         folder, data = job.folders["examples"], self.data
@@ -52,6 +56,8 @@ class ExampleGen(Component):
             dataset = read_dataset(data, job.scratch, self.picture_shape)
         else:
             dataset = data.dataset
+        if self.edition == EDITION:
+            findings.require_none(findings.of_dataset(dataset, self.declarations))
         records = dataset.train
         num_units = splits.count_units(records) + dataset.left_out
         _warn_of_unlabelled(records, num_units)
@@ -80,7 +86,11 @@ class ExampleGen(Component):
             "partition": secrets.token_hex(16),
             "edges": edges,
             "declared": dataset.declared.to_json(),
-            "public_facts": list(dataset.public_facts),
+            "public_facts": [
+                *dataset.public_facts,
+                *map(findings.DECLARATIONS.get, self.declarations),
+            ],
+            "declarations": self.declarations,
         }
         return {"examples": properties}
 

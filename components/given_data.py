@@ -18,8 +18,9 @@ from tfdpsc.components.orchestration.runner import Runner
 from tfdpsc.components.orchestration.settings import fill
 from tfdpsc.data import cells, labels, named_arrays, source
 from tfdpsc.data.readers import arrays, streams
-from tfdpsc.data.records import Declared, Records
+from tfdpsc.data.records import Dataset, Declared, Records
 from tfdpsc.data.schema import Schema
+from tfdpsc.data.schema_file import SchemaFile
 from tfdpsc.data.source import Source
 from tfdpsc.data.tables.table_records import PredictionRows
 from tfdpsc.errors import InputError
@@ -49,21 +50,30 @@ def data_to_train_on(
             f"{', '.join(reading)} says how to read a file, but x is not a path. Remove it. For a "
             "DataFrame, `y` and `groups` name columns, and `schema` gives their types."
         )
-    x, y, groups, class_names = _in_memory(x, y, groups, None)
-    classes = class_names if classes is None else classes
+    x, y, people, class_names = _in_memory(x, y, groups, None)
+    dataset = _dataset(model, x, y, class_names if classes is None else classes, schema, people)
+    if classes is None and class_names:  # A dataset's names come from its folders.
+        dataset = dataclasses.replace(dataset, given=SchemaFile())
+    return GivenData(dataset, _is_separate(groups))
+
+
+def _dataset(
+    model: Any, x: Any, y: Any, classes: Sequence[Any] | None, schema: Any, groups: Any
+) -> Dataset:
     if (found := _named_arrays(model, x, y, schema)) is None:
-        dataset = source.dataset_from_memory(
+        return source.dataset_from_memory(
             _unwrapped(x, y), y, classes=classes, schema=schema, groups=groups
         )
-        return GivenData(dataset)
     if schema is not None:
         raise InputError("`schema` describes a table's columns, but x holds arrays. Remove it.")
     y, groups = (found.pop(key) if _is_key(key, found) else key for key in (y, groups))
     if len(found) == 1:
-        return data_to_train_on(model, found.popitem()[1], y, classes, None, groups, {})
+        return _dataset(model, found.popitem()[1], y, classes, None, groups)
     names = None if classes is None else tuple(cells.texts_of(classes))
     split = arrays.named_split(found, y, groups, keys=named_inputs.looked_up(model))
-    return GivenData(arrays.array_dataset(split, None, names))
+    return dataclasses.replace(
+        arrays.array_dataset(split, None, names), given=SchemaFile(classes=names)
+    )
 
 
 def labelled_records(x: Any, y: Any, schema: Schema, groups: Any = None) -> Records:
@@ -92,7 +102,8 @@ def calibration_examples(
         file = _source(x, y, groups, {})
         step = held_out.HeldOutGen(training_examples=training, held_out=GivenFile(file.data, file))
         return step.outputs["examples"]
-    return held_out.from_memory(runner, training, labelled_records(x, y, schema, groups), column)
+    records = labelled_records(x, y, schema, groups)
+    return held_out.from_memory(runner, training, records, column, _is_separate(groups))
 
 
 def prediction_rows(x: Any, schema: Schema) -> PredictionRows:
@@ -124,6 +135,10 @@ def public_inputs(x: Any, data: GivenData | Source) -> GivenInputs | Source:
     return GivenInputs(x)
 
 
+def _is_separate(groups: Any) -> bool:
+    return isinstance(groups, str) and groups == source.NO_GROUPS
+
+
 def _is_path(x: Any, schema: Schema, is_labelled: bool) -> bool:
     """To a model of one text, a lone string is that text: a user's message must open no file."""
     if isinstance(x, str) and not is_labelled and len(schema.columns) == 1 and schema.has_text:
@@ -152,6 +167,7 @@ def _in_memory(
     x: Any, y: Any, groups: Any, schema: Schema | None
 ) -> tuple[Any, Any, Any, tuple[str, ...] | None]:
     """Reads x if it is a stream. Returns x, y, the groups and any class names."""
+    groups = None if _is_separate(groups) else groups
     if (stream := stream_of(x)) is None:
         return x, y, groups, None
     if not all(role is None or isinstance(role, str) for role in (y, groups)):

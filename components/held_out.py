@@ -12,6 +12,7 @@ from tfdpsc.components.orchestration.runner import Runner
 from tfdpsc.components.orchestration.settings import Settings
 from tfdpsc.components.pipelines.run_state import RunState
 from tfdpsc.data import splits
+from tfdpsc.data.checks import findings
 from tfdpsc.data.overlap import Rows
 from tfdpsc.data.records import Records
 from tfdpsc.data.source import read_like
@@ -29,6 +30,7 @@ class HeldOutGen(Component):
 
     training_examples: Input[Examples]
     held_out: GivenRecords | GivenFile
+    is_separate: bool = False
 
     def run(self, job: Job) -> Properties:
         training = job.get(self.training_examples)
@@ -40,9 +42,16 @@ class HeldOutGen(Component):
             raise InputError("Give `groups` for both the training and the held-out data, or none.")
         if not records.has_label.any():
             raise InputError("The held-out data has no labels. Add one for each record.")
+        declarations = {*training.properties.get("declarations", ())}
+        if self.is_separate or (
+            isinstance(self.held_out, GivenFile) and self.held_out.flags.is_separate
+        ):
+            declarations.add("separate")
+        findings.require_none(findings.of_records(records, training.declared(), declarations))
         save_all(records, job.folders["examples"] / "Split-calibration")
         relation = f"shares no {training['unit']} with the training data"
         facts = [f"the size of the held-out calibration set, and that it {relation}"]
+        facts += [findings.DECLARATIONS[name] for name in sorted(declarations)]
         if isinstance(self.held_out, GivenFile):
             facts.append("the form of the held-out file, such as its encoding and separator")
         properties = {
@@ -87,11 +96,17 @@ def require_apart(held_out: Examples, training: Examples) -> None:
 
 
 def from_memory(
-    runner: Runner, training: Input[Examples], records: Records, column: str | None
+    runner: Runner,
+    training: Input[Examples],
+    records: Records,
+    column: str | None,
+    is_separate: bool,
 ) -> Input[Examples]:
     """Wires held-out records. Stored ones serve again, unless their subgroups' `column` differs."""
     given = GivenRecords(records, column)
-    same = HeldOutGen(training_examples=training, held_out=GivenRecords(records))
+    same = HeldOutGen(
+        training_examples=training, held_out=GivenRecords(records), is_separate=is_separate
+    )
     if column in records.dropped:
         stored = GivenRecords(runner.get(same.outputs["examples"]).split("calibration"), column)
         if stored.fingerprint() != given.fingerprint():
@@ -138,7 +153,7 @@ def public_splits(runner: Runner, state: RunState, settings: Settings) -> set[st
     Raises:
         InputError: One of them repeats protected records.
     """
-    public = set(settings.public.public)
+    public = set(settings.public.public) - {"scaling"}
     if state.held_out is None:
         public.discard("calibration")
     if "test" in public and not runner.get(state.test_examples).has_own_test:

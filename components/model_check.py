@@ -24,25 +24,29 @@ if TYPE_CHECKING:
 _LOG = logging.getLogger(__name__)
 
 
-def check_preprocessing(
+def check_provenance(
     network: "Network", model: ModelSource, examples: Examples, schema: Schema
 ) -> None:
-    """Refuses statistics and vocabularies that come from this data, and warns of any others."""
+    """Refuses weights, statistics and vocabularies that come from this data, or may."""
+    from tfdpsc.models import learned
     from tfdpsc.models.preprocessing import adaptable_layers
     from tfdpsc.training import provenance
 
-    layers = adaptable_layers(network)
-    provenance.require_public(
-        layers, [examples.split(name) for name in examples.hashed_splits], schema
-    )
-    filled = [found.layer.name for found in layers if not found.is_blank]
-    if filled and model.choice.weights is None and model.choice.source() != "hub":
-        _LOG.warning(
-            "%s: the statistics, vocabulary or bins will ship with NO protection. Pass "
-            "weights=public if no private data went into them. A Normalization layer that was "
-            "never adapted is adapted privately instead.",
-            ", ".join(filled),
-        )
+    layers, own = adaptable_layers(network), model.undeclared()
+    records = [examples.split(name) for name in examples.hashed_splits if layers]
+    provenance.require_public(layers, records, schema)
+    if own is not None:
+        found = [
+            *learned.layers_that_learned(own),
+            *provenance.rare_values(layers, records, schema),
+        ]
+        if found:
+            raise InputError(
+                f"The model holds what it learned or was given before: {'; '.join(found[:4])}. "
+                "That would ship with no protection. Give a new model that was never fitted or "
+                "adapted, or --weights=reset to draw new weights. If no private data went into it, "
+                "declare that with --weights=public."
+            )
     if idle := [found.layer.name for found in layers if found.is_blank and found.feed is None]:
         _LOG.warning(
             "%s: never adapted, and so does nothing. To have it adapted privately, put it before "
@@ -96,7 +100,7 @@ class ModelCheck(Component):
         for name, index in zip(weighted, schema.label_indices(weighted), strict=True):
             if index < 0:
                 raise InputError(f"class_weights names {name!r}, which is not one of the classes.")
-        check_preprocessing(network, self.model, examples, schema)
+        check_provenance(network, self.model, examples, schema)
         known_ids.require_known_ids(network, examples.split("train"), schema)
         features = sum(np.size(found.layer.mean) for found in adaptation.blank_layers(network))
         family = self.model.family(declared.kind, declared.input_shape)

@@ -37,9 +37,9 @@ def _act(options: Options) -> None:
         with files.atomic_write(path, files.OWNER_ONLY) as file:
             file.write(text.encode())
     print(
-        "WARNING: this draft comes from the data, and is NOT private. --schema takes all of it as "
-        "public and ships it. Replace its ranges, categories and classes with ones that you know "
-        "without looking at the records.",
+        "This draft comes from the data, and is NOT private. Replace its ranges, categories and "
+        'classes with ones that you know without looking at the records. Then delete its "note", '
+        "and --schema will take it.",
         file=sys.stderr,
     )
 

@@ -110,7 +110,7 @@ SUPPORT = {
     "sees released values alone": "training/watch training/balancing "
     "training/centring training/embeddings "
     "training/keras_optimizer",
-    "speaks to the owner only": "data/overlap pate/data_dependent models/error_text",
+    "speaks to the owner only": "data/overlap data/checks/ pate/data_dependent models/error_text",
 }
 # Whoever calls one of these adds noise, or decides what it is added to.
 SENSITIVE = {"laplace", "noisy", "frequent", "noisy_prefix_sums", "clip_and_sum", "begin"}

@@ -107,8 +107,8 @@ def fit(
     A setting that is left as None follows the model, the number of records and ε.
 
     Args:
-        model: A Keras model, whose present weights are taken as public unless `weights="reset"`;
-            anything that `--model` takes; or None for the data's default.
+        model: A Keras model; anything that `--model` takes; or None for the data's default. One
+            that was fitted, adapted or loaded needs `weights="reset"` or `weights="public"`.
         x: An array; a dict or a list of arrays, for a model with several inputs; a DataFrame; a
             finite `tf.data.Dataset` or `PyDataset` of (x, y); or a path that `--data` takes.
         y: The labels or, for a table, the label column's name.
@@ -132,7 +132,8 @@ def fit(
         verbose: 0 shows no progress.
         classes: Class names, taken as public.
         schema: For a DataFrame, what `--schema` takes.
-        groups: Each row's person, which makes the person the unit of privacy.
+        groups: Each row's person, which makes the person the unit of privacy. "none" declares that
+            each row is a different person's, whatever the data suggests.
         output_dir: Keeps the run, so that it can be resumed and loaded. By default it lives in a
             private temporary folder that goes with the classifier.
         dry_run: Spend nothing, and return the `Forecast` of the noise, the steps and the time.

@@ -19,7 +19,7 @@ from tfdpsc.components.orchestration.inputs import TeacherSource
 from tfdpsc.components.orchestration.settings import peel
 from tfdpsc.components.pate.teachers import OpenVote
 from tfdpsc.components.pipelines import standard
-from tfdpsc.components.pipelines.pate import wire_pate, wire_teachers
+from tfdpsc.components.pipelines.pate import check_teacher, wire_pate, wire_teachers
 from tfdpsc.data.schema import Schema
 from tfdpsc.errors import UnmetError
 from tfdpsc.fitting import trained
@@ -132,7 +132,8 @@ def fit_teachers(
         open_folder(Path(folder), allowance.ledger, allowance.total_epsilon) as runner,
     ):
         examples, asked = standard.read_examples(runner, data, settings)
-        planned, schema_input = wire_teachers(runner, examples, asked, voting, source)
+        planned, schema_input = wire_teachers(runner, examples, asked, voting)
+        check_teacher(examples, voting, source)
         budget = planned.vote
         made: list[tuple[Teachers, Aggregator]] = []
         labels = OpenVote(

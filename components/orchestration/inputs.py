@@ -32,9 +32,10 @@ def records_fingerprint(records: Records) -> str:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class GivenData:
-    """A data set in memory."""
+    """A data set in memory. `is_separate` declares that each row is a different person's."""
 
     dataset: Dataset
+    is_separate: bool = False
 
     def fingerprint(self) -> str:
         stated = self.dataset.stated or self.dataset.declared
@@ -117,6 +118,15 @@ class ModelSource:
             return self.choice.public_facts(revision_of(network.model) if network else None)
         weights = "" if self.choice.weights == "reset" else " and initial weights"
         return (f"the given model's architecture{weights}",)
+
+    def undeclared(self) -> Any:
+        """Returns the user's own Keras model, unless --weights says what its weights are."""
+        from tfdpsc.models.loading import model_files
+
+        if self.choice.weights is not None:
+            return None
+        is_function = self.given is None and self.choice.source() == "function"
+        return model_files.load(self.choice) if is_function else self.given
 
     def build(self, schema: Schema, member: int = 0, teacher: bool = False) -> "Network":
         from tfdpsc.models import build

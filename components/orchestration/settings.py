@@ -32,8 +32,9 @@ class PublicData:
     """What needs no protection.
 
     Attributes:
-        public: Splits that are public: calibration, test or both. Only a split from a file of its
-            own can be: --calibration_data, --test_data or the data's own test split.
+        public: Any of calibration, test and scaling. A split can be public only if it is from a
+            file of its own: --calibration_data, --test_data or the data's own test split. scaling
+            declares that inputs which look standardised were scaled with public figures.
         public_data: Public inputs, which need no labels.
     """
 
@@ -42,7 +43,7 @@ class PublicData:
 
     def __post_init__(self) -> None:
         for split in self.public:
-            require_choice("Each of --public", split, ("calibration", "test"))
+            require_choice("Each of --public", split, ("calibration", "test", "scaling"))
 
 
 @dataclasses.dataclass(frozen=True)

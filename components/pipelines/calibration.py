@@ -81,7 +81,7 @@ def wire_calibration(runner: Runner, state: RunState, settings: Settings) -> Run
             "score %s is not used.",
             *(state.names[0], favoured),
         )
-    for split in sorted({*asked} - public):
+    for split in sorted({*asked} - public - {"scaling"}):
         held_out.warn_still_protected(split)
     state = dataclasses.replace(
         state, methods=methods, release=release, test_is_public="test" in public

@@ -169,7 +169,7 @@ class Outlook:
         if found:
             yield (
                 f"Some columns can teach nothing, and add noise: {found}. Leave them out with "
-                "--drop_columns or, for a person's identifier, give it as --group_column."
+                "--drop_columns. If one names each row's person, give it as --group_column instead."
                 f"{_IF_TEXT if _ALL_DIFFERENT in flaws.values() else ''}"
             )
 

@@ -7,7 +7,7 @@ import dataclasses
 
 from tfdpsc.components.artifacts.examples import Examples
 from tfdpsc.components.artifacts.training import PlannedBudget, ReleasedSchema
-from tfdpsc.components.model_check import check_preprocessing
+from tfdpsc.components.model_check import check_provenance
 from tfdpsc.components.orchestration.component import Input
 from tfdpsc.components.orchestration.inputs import (
     GivenInputs,
@@ -47,14 +47,14 @@ def wire_pate(
     found = standard.check_model(runner, examples, model, settings)
     names, classes, family = found.scores, found.classes, found.family
     rows = runner.get(PublicCheck(examples=examples, public=public).outputs["description"])["rows"]
-    budget, schema = wire_teachers(
-        runner, examples, privacy, voting, teacher, family, rows, classes
-    )
+    budget, schema = wire_teachers(runner, examples, privacy, voting, family, rows, classes)
 
     queries = QueryGen(schema=schema, budget=budget, public=public, model=model).outputs["queries"]
     votes = TeacherTrainer(
         examples=examples, schema=schema, budget=budget, queries=queries, teacher=teacher
     ).outputs["votes"]
+    if not runner.is_cached(votes):
+        check_teacher(examples, voting, teacher)
     labels = Labeller(examples=examples, budget=budget, votes=votes).outputs["labels"]
     state = RunState(examples, budget, schema, (), names)
     shared = standard.trainer_arguments(state, model, settings)
@@ -67,12 +67,11 @@ def wire_teachers(
     examples: Examples,
     privacy: PrivacySettings,
     voting: Voting,
-    teacher: TeacherSource,
     family: str = "imported",
     num_public: int | None = None,
     classes: tuple[str, ...] | None = None,
 ) -> tuple[PlannedBudget, Input[ReleasedSchema]]:
-    """Plans the vote and tries the teacher. Returns the budget, and the schema still to pay for."""
+    """Plans the vote. Returns the budget, and the schema still to pay for."""
     splitter = PateBudget(
         examples=examples,
         privacy=privacy,
@@ -82,10 +81,12 @@ def wire_teachers(
         classes=classes,
     )
     budget = runner.get(splitter.outputs["budget"])
-    exact = examples.exact_schema()
-    count = voting.count_for(examples.nominal_size("train"))
-    prototype = teacher.prototype(exact)
-    prototype.require_usable(exact, count)
-    # Through statistics of all the shards, one unit would sway every teacher.
-    check_preprocessing(prototype.network, teacher.model, examples, exact)
     return budget, SchemaGen(examples=examples, budget=budget, classes=classes).outputs["schema"]
+
+
+def check_teacher(examples: Examples, voting: Voting, teacher: TeacherSource) -> None:
+    """Tries the teacher. Through anything learned from all shards, one unit would sway them all."""
+    exact = examples.exact_schema()
+    prototype = teacher.prototype(exact)
+    prototype.require_usable(exact, voting.count_for(examples.nominal_size("train")))
+    check_provenance(prototype.network, teacher.model, examples, exact)

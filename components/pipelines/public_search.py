@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tfdpsc.components.artifacts.examples import Examples
-from tfdpsc.components.example_gen import ExampleGen
+from tfdpsc.components.example_gen import EDITION, ExampleGen
 from tfdpsc.components.orchestration.inputs import GivenData, ModelSource
 from tfdpsc.components.orchestration.runner import Runner
 from tfdpsc.components.orchestration.settings import Settings
@@ -33,8 +33,8 @@ def search(
     examples = runner.get(pictures.readings(runner, generator.outputs["examples"], model)[-1])
     sized, privacy = examples, settings.privacy
     if private is not None:
-        older = standard.example_gen(private, settings, edition=1)
-        data = runner.get(older) if runner.is_cached(older) else private
+        older = (standard.example_gen(private, settings, edition) for edition in range(1, EDITION))
+        data = next(map(runner.get, filter(runner.is_cached, older)), private)
         sized, privacy = standard.read_examples(runner, data, settings)
     tuner = PublicTuner(
         examples=examples,

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from tfdpsc.components.artifacts.examples import Examples
 from tfdpsc.components.distributed.chief import Chief
+from tfdpsc.components.example_gen import EDITION
 from tfdpsc.components.orchestration.component import Observer
 from tfdpsc.components.orchestration.folder import open_folder
 from tfdpsc.components.orchestration.inputs import GivenData, ModelSource
@@ -77,7 +78,7 @@ class Request:
         assert self.model is not None
         ways = own_files.ways_to_read(self.data, self.settings, self.earlier_test_data)
         for (data, settings), edition in itertools.product(
-            ways if runner.account.own().entries else (), (2, 1)
+            ways if runner.account.own().entries else (), range(EDITION, 0, -1)
         ):
             if not runner.is_cached(read := standard.example_gen(data, settings, edition)):
                 continue

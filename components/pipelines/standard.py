@@ -6,7 +6,7 @@ from typing import Any
 
 from tfdpsc.components.artifacts.examples import Examples
 from tfdpsc.components.budget_splitter import BudgetSplitter
-from tfdpsc.components.example_gen import ExampleGen
+from tfdpsc.components.example_gen import EDITION, ExampleGen
 from tfdpsc.components.model_check import Description, ModelCheck
 from tfdpsc.components.orchestration.component import Input
 from tfdpsc.components.orchestration.inputs import GivenData, ModelSource
@@ -25,17 +25,19 @@ Data = Source | GivenData | Examples
 Wire = Callable[[Runner, Data, ModelSource, Settings], RunState]
 
 
-def example_gen(data: Data, settings: Settings, edition: int = 2) -> Input[Examples]:
+def example_gen(data: Data, settings: Settings, edition: int = EDITION) -> Input[Examples]:
     """Wires the reading and the splitting of data that is not stored yet."""
     if isinstance(data, Examples):
         return data
     privacy = settings.privacy
+    declared = {"separate": data.is_separate, "scaling": "scaling" in settings.public.public}
     generator = ExampleGen(
         data=data,
         fractions=settings.fractions,
         insecure_seed=privacy.insecure_seed,
         by_rank=privacy.replace_one,
         edition=edition,
+        declarations=tuple(name for name in declared if declared[name]),
     )
     return generator.outputs["examples"]
 

@@ -90,12 +90,19 @@ def test_a_listed_vocabulary_passes():
     assert tfdpsc.fit(towns(layer), table, "y", **QUICK, classes=[0, 1, 2]).privacy.private
 
 
-def test_other_statistics_are_named_unless_declared_public(caplog):
+def test_a_listed_value_of_a_few_records_is_refused():
+    table = town_table()
+    rarest = table["town"].value_counts().index[-1]
+    layer = layers.StringLookup(vocabulary=["t1", "t2", rarest], output_mode="one_hot")
+    with pytest.raises(tfdpsc.InputError, match=f"lists '{rarest}'"):
+        tfdpsc.fit(towns(layer), table, "y", **QUICK)
+
+
+def test_other_statistics_are_refused_unless_declared_public():
     model = behind(adapted(layers.Normalization(name="scaler"), measurements(5000, seed=1)[0]))
-    tfdpsc.fit(model, *measurements(600), **QUICK, weights="public")
-    assert "scaler" not in caplog.text
-    tfdpsc.fit(model, *measurements(600), **QUICK)
-    assert "scaler: the statistics" in caplog.text
+    with pytest.raises(tfdpsc.InputError, match="scaler has statistics"):
+        tfdpsc.fit(model, *measurements(600), **QUICK)
+    assert tfdpsc.fit(model, *measurements(600), **QUICK, weights="public").privacy.private
 
 
 def test_a_blank_layer_is_adapted_within_the_budget(tmp_path):

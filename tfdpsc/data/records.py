@@ -14,12 +14,14 @@ from tfdpsc.data.cell_array import CellArray
 from tfdpsc.data.columns import Column
 from tfdpsc.data.named_arrays import NamedArray
 from tfdpsc.data.schema import KINDS, check_classes, fields_from_json, fields_to_json
+from tfdpsc.data.schema_file import SchemaFile
 from tfdpsc.data.spelling import Spelling
 from tfdpsc.errors import InputError, require_choice
 
 _TEXT_FIELDS = ("labels", "groups", "names")
 # Version 1 kept a table's cells in `cells.jsonl`, as one JSON list of texts for each column.
 _FORMAT_VERSION = 2
+_MOST_SUBGROUP_VALUES = 1000
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -33,7 +35,7 @@ class Records:
         labels: Class names as the data spells them, "" where missing.
         groups: The person behind each row.
         names: The file of each image.
-        dropped: A table's columns that are no inputs, by which subgroups may be told apart.
+        dropped: Columns that are no inputs, which may tell subgroups or people apart.
         doubts: Why a few units could have changed how the others were read. Such records can be
             predicted on and matched to a finished run, but `save_records` refuses them.
     """
@@ -138,6 +140,7 @@ class Dataset:
         test_left_out: The same for `test`.
         stated: `declared` without what the data says of itself, if that differs. Cache keys hash
             this, so that learning more from the same data never trains a finished run again.
+        given: What the user declared, as opposed to what the data's files name.
     """
 
     train: Records
@@ -147,6 +150,7 @@ class Dataset:
     left_out: int = 0
     test_left_out: int = 0
     stated: Declared | None = None
+    given: SchemaFile = dataclasses.field(default_factory=SchemaFile)
 
 
 def save_records(records: Records, rows: np.ndarray, folder: Path) -> None:
@@ -157,9 +161,12 @@ def save_records(records: Records, rows: np.ndarray, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     content: dict[str, Any] = {"cells": None}
     if isinstance(records.x, dict):
-        content["cells"], content["dropped"] = list(records.x), list(records.dropped)
+        # Names and other identifiers mark no subgroup, and are not worth the risk of a stored copy.
+        most = min(_MOST_SUBGROUP_VALUES, max(20, len(records) // 3))
+        dropped = {n: c for n, c in records.dropped.items() if len(c.arrow().unique()) <= most}
+        content["cells"], content["dropped"] = list(records.x), list(dropped)
         with files.atomic_write(folder / "cells.arrows", files.OWNER_ONLY) as file:
-            for column in (*records.x.values(), *records.dropped.values()):
+            for column in (*records.x.values(), *dropped.values()):
                 arrow_streams.write_array(file, column[rows].arrow())
     else:
         _save_array(records.x, rows, folder / "x.npy")

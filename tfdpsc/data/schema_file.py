@@ -16,6 +16,7 @@ from tfdpsc.errors import InputError, require_choice
 
 FORMAT_VERSION = 1
 IGNORE = "ignore"
+DRAFT_MARK = "This draft comes from the private data"
 _PIECES_OF_A_RANGE = 10
 _KEYS = ("format_version", "note", "label", "classes", "columns")
 _COLUMN_KEYS = {
@@ -38,6 +39,7 @@ class SchemaFile:
         ignored: The columns that are not inputs.
         categorical: More inputs, of which only the type "category" is declared.
         textual: More inputs, of the type "text".
+        is_draft: Whether the file still has the note that `tfdpsc schema` gave it.
     """
 
     label: str | None = None
@@ -46,6 +48,7 @@ class SchemaFile:
     ignored: tuple[str, ...] = ()
     categorical: tuple[str, ...] = ()
     textual: tuple[str, ...] = ()
+    is_draft: bool = False
 
 
 def read_schema_file(schema: str | os.PathLike[str] | Mapping[str, Any] | None) -> SchemaFile:
@@ -94,6 +97,7 @@ def _parse(content: Any) -> SchemaFile:
         classes=None if classes is None else _texts(classes, '"classes"'),
         columns=tuple(column for column in columns.values() if column is not None),
         ignored=tuple(name for name, column in columns.items() if column is None),
+        is_draft=str(content.get("note")).startswith(DRAFT_MARK),
     )
 
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from tfdpsc import fingerprints
 from tfdpsc.data import cells, labels, limits, texts
+from tfdpsc.data.cell_array import CellArray
 from tfdpsc.data.readers import (
     arrays,
     content_hashes,
@@ -35,6 +36,7 @@ from tfdpsc.errors import InputError, require_count
 _LOG = logging.getLogger(__name__)
 # The fields of `Source` that say how to read a file for a trained model.
 READING_OPTIONS = ("header", "decimal", "date_order", "sheet", "encoding", "image_column")
+NO_GROUPS = "none"
 _FIRST_FIELDS = (
     *("data", "test_data", "label", "classes", "schema", "drop_columns", "group_column"),
     *("image_size", "header", "decimal", "date_order", "sheet"),
@@ -52,7 +54,8 @@ class Source:
         classes: Class names, taken as public.
         schema: A JSON file of public column types, ranges, categories and classes.
         drop_columns: Columns that are not inputs.
-        group_column: The column that names each row's person.
+        group_column: The column that names each row's person. `none` declares that each row is a
+            different person's, whatever the data suggests.
         image_size: The side of the square that pictures are resized to.
         header: "yes" or "no", for a table in which that is unclear.
         decimal: "point" or "comma", for a table in which 1,234 is ambiguous.
@@ -94,6 +97,16 @@ class Source:
                 f"--encoding={self.encoding} is not known. Give one such as utf-8, cp1250, gbk or "
                 "shift_jis."
             ) from error
+
+    @property
+    def is_separate(self) -> bool:
+        """Whether the user has declared that each row is a different person's."""
+        return self.group_column == NO_GROUPS
+
+    @property
+    def person(self) -> str | None:
+        """The column that names each row's person."""
+        return None if self.is_separate else self.group_column
 
     def fingerprint(self) -> str:
         """Hashes the options and the content of the files, but not their paths."""
@@ -153,7 +166,7 @@ def read_dataset(
         )
     if dataset.test is not None:
         _check_people(dataset.train, dataset.test)
-    return dataset
+    return dataclasses.replace(dataset, given=given)
 
 
 def read_like(
@@ -180,7 +193,7 @@ def read_like(
         )
     if isinstance(split, ArraySplit):
         return arrays.more_records(split, declared), split.left_out
-    roles = table_records.Roles(declared.label, flags.group_column)
+    roles = table_records.Roles(declared.label, flags.person)
     notation = Notation(flags.header, flags.decimal, flags.date_order, is_private)
     return table_records.more_records(split, declared, roles, notation)
 
@@ -236,11 +249,16 @@ def dataset_from_memory(
         groups: Each row's person; for a table, also a column's name.
     """
     given = _declarations(schema, classes, ())
+    return dataclasses.replace(_dataset_of(x, y, groups, given), given=given)
+
+
+def _dataset_of(x: Any, y: Any, groups: Any, given: SchemaFile) -> Dataset:
     if not _is_table(x) and (strings := texts.strings_in(x)) is not None:
         return _doubting_lists(_text_dataset(strings, y, groups, given), y)
     if _is_table(x):
-        roles = _roles(given.label if y is None else y, groups)
-        return table_records.table_dataset(_table_of(x), None, roles, given, Notation())
+        roles = _roles(given.label if y is None else y, _index_of(x, groups))
+        dataset = table_records.table_dataset(_table_of(x), None, roles, given, Notation())
+        return dataclasses.replace(dataset, train=_with_index(dataset.train, x))
     if given.columns or given.ignored:
         raise InputError("The schema describes columns, but x is an array. Give a DataFrame.")
     split = ArraySplit("x", arrays.numeric_array(x, "x"), y, groups=groups)
@@ -255,9 +273,9 @@ def records_from_memory(x: Any, y: Any, schema: Schema, groups: Any = None) -> R
         strings = texts.strings_in([x] if isinstance(x, str | bytes) else x)
         x = x if strings is None else _frame_of(strings, schema.columns[0].name)
     if _is_table(x):
-        return table_records.prediction_rows(
-            _table_of(x), schema, _roles(y, groups), Notation(is_private=y is not None)
-        ).records
+        roles, notation = _roles(y, _index_of(x, groups)), Notation(is_private=y is not None)
+        rows = table_records.prediction_rows(_table_of(x), schema, roles, notation)
+        return _with_index(rows.records, x)
     split = ArraySplit("x", arrays.numeric_array(x, "x"), y, groups=groups)
     return arrays.array_records(split, schema)
 
@@ -298,7 +316,7 @@ def _request(source: Source, scratch: Path) -> Request:
     return Request(
         scratch,
         label=source.label,
-        group=source.group_column,
+        group=source.person,
         image_size=source.image_size,
         sheet=source.sheet,
         encoding=source.encoding,
@@ -329,7 +347,7 @@ def _read_table(
 def _check_array_options(source: Source, train: ArraySplit, given: SchemaFile) -> None:
     """Refuses options that would do nothing, above all one that promises to protect people."""
     unused = {
-        "--group_column": source.group_column is not None and train.groups is None,
+        "--group_column": source.person is not None and train.groups is None,
         "--drop_columns": given.ignored
         and feature_streams.FACT not in train.facts
         and not train.table,
@@ -392,6 +410,23 @@ def _table_of(x: Any) -> RawTable:
     except ValueError as error:
         raise InputError(f"x is not a table ({error}). Give equally long columns.") from error
     return typed_tables.from_frame(frame, "x")
+
+
+def _levels(x: Any) -> dict[str, Any]:
+    """Returns the named levels of a DataFrame's index, which are no inputs but may name people."""
+    names = getattr(getattr(x, "index", None), "names", ())
+    return {n: x.index.get_level_values(n) for n in names if isinstance(n, str) and n not in x}
+
+
+def _index_of(x: Any, groups: Any) -> Any:
+    return _levels(x).get(groups, groups) if isinstance(groups, str) else groups
+
+
+def _with_index(records: Records, x: Any) -> Records:
+    levels = {
+        n: CellArray.of(cells.texts_of(v)) for n, v in _levels(x).items() if len(v) == len(records)
+    }
+    return dataclasses.replace(records, dropped=records.dropped | levels)
 
 
 def _roles(y: Any, groups: Any) -> table_records.Roles:

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+import weakref
 from collections.abc import Iterator
 
 import numpy as np
@@ -11,6 +12,9 @@ from tfdpsc.data import cell_array, memmap
 from tfdpsc.data.records import Records
 from tfdpsc.privacy import partition
 from tfdpsc.privacy.randomness import Randomness
+
+# They are slow to make, and the cache key, the check for copies and the split all need them.
+_DIGESTS: weakref.WeakKeyDictionary[Records, np.ndarray] = weakref.WeakKeyDictionary()
 
 
 def count_units(records: Records) -> int:
@@ -67,18 +71,26 @@ def unit_positions(records: Records, key: bytes) -> np.ndarray:
     return partition.hashed_positions(_identities(records), key)
 
 
+def row_digests(records: Records) -> np.ndarray:
+    """Returns a hash of each row's content and label."""
+    if records not in _DIGESTS:
+        _DIGESTS[records] = _digests(records)
+    return _DIGESTS[records]
+
+
+def _digests(records: Records) -> np.ndarray:
+    labels = [""] * len(records) if records.labels is None else records.labels
+    prefixes = {label: json.dumps(label).encode() for label in set(labels)}
+    rows = zip(_contents(records), labels, strict=True)
+    digests = (hashlib.sha256(prefixes[label] + content).digest() for content, label in rows)
+    return np.fromiter(digests, "V32", len(records))
+
+
 def _identities(records: Records) -> Iterator[bytes]:
     if records.groups is not None:
         yield from (b"person" + json.dumps(person).encode() for person in records.groups)
         return
-    labels = [""] * len(records) if records.labels is None else records.labels
-    prefixes = {label: json.dumps(label).encode() for label in set(labels)}
-    rows = zip(_contents(records), labels, strict=True)
-    digests = np.fromiter(
-        (hashlib.sha256(prefixes[label] + content).digest() for content, label in rows),
-        "V32",
-        len(records),
-    )
+    digests = row_digests(records)
     identities = np.empty(len(digests), [("kind", "S3"), ("digest", "V32"), ("occurrence", "<u8")])
     identities["kind"], identities["digest"] = b"row", digests
     identities["occurrence"] = _occurrences(digests)

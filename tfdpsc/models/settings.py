@@ -31,7 +31,8 @@ class ModelChoice:
     Attributes:
         model: A built-in name, a model file, `module:function`, `file.py:function` or `hf://…`.
             None picks by the kind of data.
-        weights: `public` keeps a saved model's weights, and `reset` draws new ones.
+        weights: For a model that is saved, fitted or adapted: `public` keeps what it holds and
+            declares that no private data went into it, and `reset` draws new weights.
         batch_norm: `freeze` fixes BatchNormalization layers, and `group` replaces them.
         trust_code: Whether code inside a model file may run.
         dropout: A rate at which to add Dropout.

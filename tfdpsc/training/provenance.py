@@ -14,10 +14,12 @@ import numpy as np
 import tensorflow as tf
 from scipy import stats
 
+from tfdpsc.data.checks.names import FEWEST_HOLDERS
 from tfdpsc.data.records import Records
 from tfdpsc.data.schema import Schema
 from tfdpsc.errors import InputError
 from tfdpsc.models.input_spec import input_spec, made_finite
+from tfdpsc.models.loading.cloning import LOOKUPS
 from tfdpsc.models.preprocessing import Adaptable
 from tfdpsc.training.features import input_blocks
 
@@ -49,6 +51,22 @@ def require_public(layers: Iterable[Adaptable], records: Sequence[Records], sche
     if problems:
         listed = "".join(f"\n  - {problem}" for problem in problems)
         raise InputError(f"The model would ship figures from the data with no protection:{listed}")
+
+
+def rare_values(
+    layers: Iterable[Adaptable], records: Sequence[Records], schema: Schema
+) -> Iterator[str]:
+    """Finds a listed value that only a few records hold, as a list that was made from them has."""
+    for found in layers:
+        if found.feed is not None and isinstance(found.layer, LOOKUPS[:2]):
+            counts = _counts(np.concatenate(list(_inputs(found.feed, records, schema))))
+            for value in found.layer.get_vocabulary(include_special_tokens=False):
+                if 0 < counts[str(value)] < FEWEST_HOLDERS:
+                    yield f"{found.layer.name} lists {str(value)!r}, which few records have"
+
+
+def _counts(inputs: np.ndarray) -> collections.Counter[str]:
+    return collections.Counter(map(tf.compat.as_str_any, inputs.ravel().tolist()))
 
 
 def _inputs(feed: keras.Model, records: Sequence[Records], schema: Schema) -> Iterator[np.ndarray]:
@@ -107,7 +125,7 @@ def _has_their_values(layer: keras.Layer, inputs: np.ndarray) -> bool:
         return _is_in_their_order(own, theirs) or _has_their_words(
             set(own), _word_counts({**config, **forgotten}, inputs)
         )
-    counts = collections.Counter(map(tf.compat.as_str_any, inputs.ravel().tolist()))
+    counts = _counts(inputs)
     held = [counts[str(value)] for value in own]
     return 0 not in held and held.count(1) >= _FEWEST_LONE_VALUES
 

@@ -14,6 +14,8 @@ from typing import IO, Any
 import numpy as np
 
 from tfdpsc.data import cells, limits, memmap
+from tfdpsc.data.cell_array import CellArray
+from tfdpsc.data.checks.people import names_people
 from tfdpsc.data.readers.arrays import ArraySplit, stored_dtype, with_channels
 from tfdpsc.data.readers.request import Request
 from tfdpsc.errors import InputError
@@ -104,7 +106,15 @@ def read_npz(path: Path, request: Request) -> Splits:
             if group is not None and groups is None:
                 wanted = group if split == "all" else f"{group}_{split}"
                 raise InputError(f"{path} has no array {wanted}. Add it, or fix --group_column.")
-            splits[split] = ArraySplit(where, x, load(find(y_names, split)), class_names, groups)
+            stems = {name.replace(split, "").strip("_") for name in members}
+            people = {s: load(find((s,), split)) for s in stems if names_people(s)}
+            others = {
+                stem: CellArray.of(cells.texts_of(values))
+                for stem, values in people.items()
+                if np.shape(values) == (len(x),)
+            }
+            y = load(find(y_names, split))
+            splits[split] = ArraySplit(where, x, y, class_names, groups, others=others)
         return splits
 
 

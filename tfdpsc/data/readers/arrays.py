@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from tfdpsc.data import labels, limits, memmap, named_arrays
+from tfdpsc.data.cell_array import CellArray
 from tfdpsc.data.named_arrays import NamedArray
 from tfdpsc.data.records import Dataset, Declared, Records
 from tfdpsc.data.schema import Schema
@@ -37,6 +38,7 @@ class ArraySplit:
         label: The name of the label column, for pictures that a table lists.
         table: That table.
         arrays: The named arrays that each row of `x` holds as bytes.
+        others: Any other values that the data has for each record, by name.
     """
 
     where: str
@@ -50,6 +52,7 @@ class ArraySplit:
     label: str | None = None
     table: Table | None = None
     arrays: tuple[NamedArray, ...] = ()
+    others: dict[str, CellArray] = dataclasses.field(default_factory=dict)
 
 
 def stored_dtype(dtype: np.dtype, where: str) -> str:
@@ -228,6 +231,7 @@ def _records(split: ArraySplit, shape: tuple[int, ...], names: Sequence[str] | N
         labels=None if y is None else labels.label_texts(y, names, split.where),
         groups=None if split.groups is None else labels.people_of(split.groups, split.where),
         names=split.names,
+        dropped=split.others,
     )
 
 

@@ -164,4 +164,5 @@ def _read(
         facts=(FACT, images.SHAPE_FACT),
         label=roles.label,
         table=table,
+        others={n: table.column(n) for n in table.names if n not in ("", name, roles.label)},
     )

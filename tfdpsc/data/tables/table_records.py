@@ -21,7 +21,6 @@ from tfdpsc.data.tables.table import Table, listed
 from tfdpsc.errors import InputError
 
 _LOG = logging.getLogger(__name__)
-_MOST_SUBGROUP_VALUES = 1000
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -227,9 +226,6 @@ def _labelled(
     check = functools.partial(value_checks.check_for_training, table, spelling)
     x = input_columns.read_inputs(table, declared.columns, conventions, check)
     others = {n: table.column(n) for n in table.names if n and n not in (*x, declared.label)}
-    # Names and other identifiers mark no subgroup, and are not worth the risk of a stored copy.
-    most = min(_MOST_SUBGROUP_VALUES, max(20, len(table) // 3))
-    others = {n: column for n, column in others.items() if len(column.arrow().unique()) <= most}
     doubts = input_columns.doubts(table, declared.columns, conventions, is_shipped=is_training)
     kept = tuple(doubts) if is_training or notation.is_private else ()
     records = Records(x, found, people, dropped=others, doubts=kept)

@@ -34,8 +34,7 @@ def copy_model(model: keras.Model, inputs: Any, reset: bool) -> keras.Model:
         rounded = _to_float32(config)
         if reset:
             _forget_statistics(config)
-        with custom_code.available(config), saving.substituting(constructors.revivable):
-            copy = keras.saving.deserialize_keras_object(config, safe_mode=False)
+        copy = _revived(config)
         _copy_vocabularies(model, copy)
         if graph.inputs_of(copy) is None:
             copy(probing.probe_rows(inputs, 2))
@@ -55,6 +54,17 @@ def copy_model(model: keras.Model, inputs: Any, reset: bool) -> keras.Model:
     elif any(layer.weights for layer in layers_in(model)):
         _copy_state(model, copy)  # an unbuilt model around pretrained parts
     return copy
+
+
+def with_fresh_layers(model: keras.Model) -> list[tuple[keras.Layer, keras.Layer]]:
+    """Pairs each layer with one that is newly built from its config. `copy_model` comes first."""
+    model = graph.as_stock_graph(model)
+    return list(zip(_layers(model), _layers(_revived(custom_code.config_of(model))), strict=False))
+
+
+def _revived(config: dict[str, Any]) -> keras.Model:
+    with custom_code.available(config), saving.substituting(constructors.revivable):
+        return keras.saving.deserialize_keras_object(config, safe_mode=False)
 
 
 def trainable_flags(model: keras.Model) -> list[list[bool]]:

@@ -1,0 +1,1 @@
+"""Checks of what ε assumes about the data. `findings.py` lists them."""
