@@ -8,7 +8,7 @@ import pytest
 
 PACKAGE = Path(__file__).parents[1] / "tfdpsc"
 TIERS = [
-    {"errors", "files", "fingerprints", "runtime"},
+    {"errors", "files", "fingerprints", "runtime", "upgrade"},
     {"privacy"},
     {"data"},
     {"models", "evaluation"},
@@ -95,7 +95,7 @@ OPTIONAL = named(
 TRUSTED = {*CORE, *CALLERS, *OPTIONAL}
 # What trusted code may import besides, by prefix, and why no ε rests on it.
 SUPPORT = {
-    "plumbing": "errors files fingerprints privacy/tf_privacy models/keras_internals "
+    "plumbing": "errors files fingerprints upgrade privacy/tf_privacy models/keras_internals "
     "training/checkpoints training/precision training/replicas components/orchestration/ "
     "training/devices training/transfer runtime "
     "components/artifacts/ components/method_gen components/pipelines/run_state",
