@@ -6,7 +6,9 @@ import pytest
 
 import tfdpsc as library
 from tests.support import blobs, executions, read, save_blobs, spends, tfdpsc, train_and_evaluate
-from tfdpsc.components.pipelines import outputs
+from tfdpsc.components import held_out
+from tfdpsc.components.pipelines import outputs, spending
+from tfdpsc.privacy.ledger import Terms
 
 QUICK = {"steps": 3, "num_checkpoints": 1, "method": "sr", "model": "linear"}
 OWN_FILE = "split, from a file of its own: its records have NO protection"
@@ -91,6 +93,25 @@ def test_copies_among_many_equal_rows_are_refused():
         classifier.calibrate(x[:500], y[:500], public=True)
     with pytest.raises(library.InputError, match="repeats the training data"):
         classifier.calibrate(x[:500], y[:500], total_epsilon=9)
+
+
+def test_a_stored_run_that_was_charged_in_sequence_still_reruns(run, tmp_path, monkeypatch):
+    out, read_apart = run["output_dir"], held_out.HeldOutGen.run
+    run["calibration_data"] = save(tmp_path / "copied.npz", *(part[:200] for part in blobs()))
+
+    def as_released(step, job):
+        charged = {"edges": {"calibration": (0.0, 2.0)}, "repeats": "train"}
+        return {"examples": read_apart(step, job)["examples"] | charged}
+
+    with monkeypatch.context() as patch:
+        patch.setattr(held_out.HeldOutGen, "run", as_released)
+        patch.setattr(held_out, "require_apart", lambda *_: None)
+        patch.setattr(spending, "Terms", lambda delta, *_: Terms(delta))
+        assert train_and_evaluate(**run, total_epsilon=5) == 0
+    stated = read(out / "privacy.json")["privacy"]["epsilon"]
+    assert tfdpsc("evaluate", **run, target_coverage=0.5) == 0
+    assert library.load(out).privacy.ledger_epsilon == stated > 3.5
+    assert tfdpsc("evaluate", **run, sctd_k=1) == 2
 
 
 @pytest.mark.parametrize("questions", [9, 13])
