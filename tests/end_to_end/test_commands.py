@@ -178,7 +178,9 @@ def test_a_partitioned_ensemble_trains_on_disjoint_shards(quick, monkeypatch):
     from tfdpsc.training import loop
 
     shards, train = [], loop.train
-    monkeypatch.setattr(loop, "train", lambda m, u, *a: shards.append(u._rows) or train(m, u, *a))
+    monkeypatch.setattr(
+        loop, "train", lambda m, u, *a, **k: shards.append(u._rows) or train(m, u, *a, **k)
+    )
     assert tfdpsc("train", **quick, ensemble_size=3, ensemble_mode="partitioned") == 0
     rows = np.concatenate(shards)
     assert sorted(rows) == list(range(len(rows)))
