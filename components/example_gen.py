@@ -13,9 +13,8 @@ from tfdpsc.components.orchestration.component import Component, Job, Properties
 from tfdpsc.components.orchestration.inputs import GivenData
 from tfdpsc.data import splits
 from tfdpsc.data.checks import findings
-from tfdpsc.data.fractions import Fractions
 from tfdpsc.data.records import Records, save_records
-from tfdpsc.data.source import Source, read_dataset
+from tfdpsc.data.source import Fractions, Source, read_dataset
 from tfdpsc.privacy import partition
 from tfdpsc.privacy.randomness import Randomness, seed_for
 

@@ -101,9 +101,9 @@ SUPPORT = {
     "components/artifacts/ components/method_gen components/pipelines/run_state",
     "public values only": "privacy/settings privacy/planning/ training/settings training/task "
     "training/given selection/settings selection/candidates "
-    "pate/settings data/fractions data/schema data/columns components/budget_splitter",
-    "reads or encodes one record at a time": "data/source data/records data/cell data/memmap "
-    "data/spelling data/texts data/tables/notation models/input_spec models/layers/",
+    "pate/settings data/schema data/columns components/budget_splitter",
+    "reads or encodes one record at a time": "data/source data/records data/cell data/storage "
+    "data/spelling data/tables/notation models/input_spec models/layers/",
     "sees one unit at a time, and is clipped after": "models/network models/preprocessing "
     "training/objective training/clipping/engines selection/methods/registry",
     "made from noisy releases alone": "data/discovery/sketch",

@@ -16,8 +16,7 @@ from tfdpsc.components.artifacts.training import Model, PlannedBudget
 from tfdpsc.components.orchestration.artifact import Artifact
 from tfdpsc.components.orchestration.component import Channel, Component, Job
 from tfdpsc.components.orchestration.settings import HeldOut, PublicData, Reporting
-from tfdpsc.data.fractions import Fractions
-from tfdpsc.data.source import Source
+from tfdpsc.data.source import Fractions, Source
 from tfdpsc.errors import InputError, require_choice, require_count
 from tfdpsc.models.settings import ModelChoice
 from tfdpsc.privacy.settings import ENSEMBLE_MODES, PrivacySettings

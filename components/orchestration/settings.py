@@ -5,7 +5,7 @@ import difflib
 from collections.abc import Mapping
 from typing import Any
 
-from tfdpsc.data.fractions import Fractions
+from tfdpsc.data.source import Fractions
 from tfdpsc.errors import InputError, require_choice, require_positive
 from tfdpsc.fingerprints import non_defaults
 from tfdpsc.models.settings import ModelChoice

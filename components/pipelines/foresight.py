@@ -12,8 +12,8 @@ import numpy as np
 
 from tfdpsc.components.artifacts.examples import Examples
 from tfdpsc.components.orchestration.inputs import ModelSource
-from tfdpsc.data import cells, splits, texts
-from tfdpsc.data.cell_array import CellArray
+from tfdpsc.data import cells, splits
+from tfdpsc.data.cells import CellArray
 from tfdpsc.data.columns import Column
 from tfdpsc.data.discovery import noisy_schema
 from tfdpsc.data.records import Declared, Records
@@ -200,7 +200,7 @@ class Outlook:
         assert self.budget.discovery is not None and isinstance(train.x, dict)
         needed = noisy_schema.records_to_find_text(self.declared, self.budget.discovery)
         rows = splits.one_row_per_unit(train, Randomness("foresight"))
-        counts = {name: texts.is_prose(train.x[name][rows]).sum() for name in names}
+        counts = {name: train.x[name][rows].is_prose().sum() for name in names}
         if rare := [name for name in names if counts[name] < _SAFELY_FOUND * needed]:
             yield (
                 f"Discovery may take text for a category, which would teach nothing: "

@@ -11,8 +11,7 @@ from tfdpsc.components.orchestration.runner import Runner
 from tfdpsc.components.orchestration.settings import Settings
 from tfdpsc.components.pipelines import pictures, standard
 from tfdpsc.components.public_tuner import PublicTuner
-from tfdpsc.data.fractions import Fractions
-from tfdpsc.data.source import Source
+from tfdpsc.data.source import Fractions, Source
 from tfdpsc.privacy.settings import SearchSpace
 
 Trial = dict[str, Any]

@@ -36,8 +36,8 @@ from tfdpsc.components.pate.teachers import TeacherTrainer
 from tfdpsc.components.pipelines import calibration, made_up, shipping
 from tfdpsc.components.pipelines.run_state import RunState
 from tfdpsc.components.tuner import Tuner
-from tfdpsc.data.fractions import Fractions
 from tfdpsc.data.schema import Schema
+from tfdpsc.data.source import Fractions
 from tfdpsc.errors import InputError, UnmetError
 from tfdpsc.models.error_text import cause_of
 from tfdpsc.privacy.ledger import Terms

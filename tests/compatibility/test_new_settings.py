@@ -8,7 +8,7 @@ from tests.compatibility import runs
 from tests.support import read, train_and_evaluate
 from tfdpsc.components.orchestration import settings
 from tfdpsc.components.orchestration.component import _identity
-from tfdpsc.data import fractions
+from tfdpsc.data import source
 from tfdpsc.data.source import Source
 from tfdpsc.launch.main import main
 from tfdpsc.models.settings import ModelChoice
@@ -29,7 +29,7 @@ def test_a_new_field_enters_a_cache_key_only_when_it_is_set(group):
 def change_the_defaults(monkeypatch):
     monkeypatch.setattr(candidates, "FREE_METHODS", ("sr", "sctd"))
     monkeypatch.setattr(ModelChoice, "family", lambda *_: "mlp")
-    monkeypatch.setattr(fractions, "_WANTED_CALIBRATION_UNITS", 1)
+    monkeypatch.setattr(source, "_WANTED_CALIBRATION_UNITS", 1)
     monkeypatch.setattr(defaults, "batch_size", lambda *_: 7)
     monkeypatch.setattr(recipe, "_DRIFT_AND_LARGEST_STEP", {})
 

@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 
-from tfdpsc.data import memmap
+from tfdpsc.data import storage
 from tfdpsc.data.records import Declared, load_records, save_records
 from tfdpsc.data.schema import Schema
 from tfdpsc.data.source import Source, dataset_from_memory, records_from_memory
@@ -161,8 +161,8 @@ def test_new_arrays_must_fit_the_schema():
 @pytest.mark.parametrize("is_large", [False, True])
 def test_records_survive_the_disk(files, monkeypatch, is_large):
     if is_large:
-        monkeypatch.setattr(memmap, "IN_MEMORY_BYTES", 100)
-        monkeypatch.setattr(memmap, "BLOCK_BYTES", 130)
+        monkeypatch.setattr(storage, "IN_MEMORY_BYTES", 100)
+        monkeypatch.setattr(storage, "BLOCK_BYTES", 130)
     train = files.read(write_npz(files, x=X, y=Y)).train
     rows = np.array([7, 0, 11, 3, 3])
     save_records(train, rows, files.folder / "saved")

@@ -7,8 +7,8 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
-from tfdpsc.data import cell_array, cells, memmap
-from tfdpsc.data.cell_array import CellArray
+from tfdpsc.data import cells, storage
+from tfdpsc.data.cells import CellArray
 from tfdpsc.data.records import load_records, save_records
 from tfdpsc.data.tables import raw_table
 
@@ -23,13 +23,13 @@ def test_texts_follow_the_rules_for_one_cell():
         "1e999",
         "+Infinity",
     ]
-    column, texts = CellArray(cell_array.tidied(pa.array(raw))), list(map(cells.tidy, raw))
+    column, texts = CellArray(cells.tidied(pa.array(raw))), list(map(cells.tidy, raw))
     assert column.tolist() == texts
     np.testing.assert_array_equal(column.numbers(), list(map(cells.number_of, texts)))
     np.testing.assert_array_equal(column.days(), list(map(cells.day_of, texts)))
     assert column.is_missing().tolist() == list(map(cells.is_missing, texts))
     rows = [json.dumps([text, text]).encode() for text in texts]
-    assert list(cell_array.json_rows([column, column])) == rows
+    assert list(cells.json_rows([column, column])) == rows
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -48,7 +48,7 @@ def test_a_table_on_disk_reads_like_one_in_memory(files, monkeypatch, name):
     path = files.folder / name
     frame.to_csv(path, index=False) if name == "data.csv" else frame.to_parquet(path)
     expected = files.read(path, label="y").train
-    monkeypatch.setattr(memmap, "IN_MEMORY_BYTES", 10)
+    monkeypatch.setattr(storage, "IN_MEMORY_BYTES", 10)
     monkeypatch.setattr(raw_table, "BLOCK_CELLS", 150)
     train = files.read(path, label="y").train
     assert train.x["p"]._mapped or train.x["n"]._mapped

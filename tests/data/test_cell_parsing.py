@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tfdpsc.data.cell_array import CellArray
+from tfdpsc.data.cells import CellArray
 from tfdpsc.data.columns import Column
 from tfdpsc.data.records import Records
 from tfdpsc.data.schema import Schema

@@ -12,7 +12,7 @@ from PIL import Image
 from tests.support import blobs
 from tfdpsc.components import given_data
 from tfdpsc.components.orchestration.inputs import GivenInputs
-from tfdpsc.data import memmap
+from tfdpsc.data import storage
 from tfdpsc.data.readers import arrays, streams
 from tfdpsc.data.schema import Schema
 from tfdpsc.data.source import Source
@@ -122,7 +122,7 @@ def test_a_dataset_of_dicts_may_name_its_labels_and_people():
 
 def test_a_large_stream_goes_to_disk(monkeypatch):
     expected = given(X, Y).fingerprint()
-    monkeypatch.setattr(memmap, "IN_MEMORY_BYTES", 500)
+    monkeypatch.setattr(storage, "IN_MEMORY_BYTES", 500)
     monkeypatch.setattr(streams, "_BLOCK_ROWS", 16)
     x, _ = streams.read(streams.Stream(FORMS["generator"]()), None, with_labels=True)
     assert isinstance(x, np.memmap) and np.array_equal(x, X)

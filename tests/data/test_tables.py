@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from tfdpsc.data import limits
-from tfdpsc.data.cell_array import CellArray
+from tfdpsc.data.cells import CellArray
 from tfdpsc.data.draft import draft_schema
 from tfdpsc.data.records import load_records, save_records
 from tfdpsc.data.source import Source, dataset_from_memory, records_from_memory

@@ -8,11 +8,11 @@ import pyarrow as pa
 import pytest
 from pyarrow import parquet
 
+from tfdpsc.data.cells import MOST_CHARACTERS, synthetic_texts
 from tfdpsc.data.discovery import noisy_schema
 from tfdpsc.data.draft import draft_schema
 from tfdpsc.data.schema import Schema
 from tfdpsc.data.source import Source, dataset_from_memory, records_from_memory
-from tfdpsc.data.texts import MOST_CHARACTERS, synthetic_texts
 from tfdpsc.errors import InputError
 from tfdpsc.models.layers import hashed_ngrams
 from tfdpsc.models.layers.table_encoder import TableEncoder

@@ -10,7 +10,7 @@ from scipy import special
 from tests.support import executions, read, spends, tfdpsc, train_and_evaluate
 from tfdpsc import InputError, UnmetError, fit, load
 from tfdpsc.components.pipelines import outputs
-from tfdpsc.data.cell_array import CellArray
+from tfdpsc.data.cells import CellArray
 from tfdpsc.data.columns import Column
 from tfdpsc.data.records import Records
 from tfdpsc.data.schema import Schema

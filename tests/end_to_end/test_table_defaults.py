@@ -6,7 +6,7 @@ import pytest
 from sklearn import datasets
 
 from tests.support import read, tfdpsc
-from tfdpsc.data.fractions import Fractions
+from tfdpsc.data.source import Fractions
 
 
 def figures_on(table, test_rows, folder):

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from tfdpsc.data import cells, schema_file
-from tfdpsc.data.checks import names
-from tfdpsc.data.checks.names import FEWEST_HOLDERS
+from tfdpsc.data.checks import findings
+from tfdpsc.data.checks.findings import FEWEST_HOLDERS
 from tfdpsc.data.discovery import noisy_schema
 from tfdpsc.data.records import Records
 from tfdpsc.data.source import Source, read_dataset
@@ -31,13 +31,13 @@ def draft_schema(source: Source) -> dict[str, Any]:
     for column in schema.columns:
         entry = schema_file.column_entry(column)
         if column.type == "category":
-            counts = names.holders(train, train.x[column.name].keys())
+            counts = findings.holders(train, train.x[column.name].keys())
             entry["categories"] = [
                 name for name in entry["categories"] if counts[cells.key_of(name)] >= FEWEST_HOLDERS
             ]
         if entry.get("categories") != []:
             entries[column.name] = entry
-    counts = names.holders(train, cells.each(cells.label_key, train.labels))
+    counts = findings.holders(train, cells.each(cells.label_key, train.labels))
     common = [name for name in schema.classes if counts[cells.label_key(name)] >= FEWEST_HOLDERS]
     return {
         "format_version": schema_file.FORMAT_VERSION,

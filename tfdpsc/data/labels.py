@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tfdpsc.data import cells, limits
-from tfdpsc.data.cell_array import CellArray
+from tfdpsc.data.cells import CellArray
 from tfdpsc.data.schema import class_indices
 from tfdpsc.errors import InputError
 

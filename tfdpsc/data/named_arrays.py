@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from tfdpsc.data import limits, memmap
+from tfdpsc.data import limits, storage
 from tfdpsc.data.columns import columns_named
 from tfdpsc.errors import InputError, require_choice
 
@@ -92,17 +92,17 @@ def described(x: Mapping[str, np.ndarray], keys: Collection[str] = ()) -> tuple[
 def packed(x: Mapping[str, np.ndarray], arrays: Sequence[NamedArray]) -> np.ndarray:
     """Returns uint8 [rows, bytes], which is memory-mapped if it is large."""
     layout, rows = _layout(arrays), len(x[arrays[0].name])
-    step = memmap.rows_per_block((), layout.itemsize)
+    step = storage.rows_per_block((), layout.itemsize)
 
     def blocks() -> Iterator[np.ndarray]:
         for start in range(0, rows, step):
             block = np.empty(min(step, rows - start), layout)
             for array in arrays:
                 block[array.tensor_name] = _stored(x[array.name][start : start + step], array)
-                memmap.release(x[array.name])
+                storage.release(x[array.name])
             yield block.view(np.uint8).reshape(len(block), -1)
 
-    return memmap.collect(blocks(), (rows, layout.itemsize), "uint8", Path(tempfile.gettempdir()))
+    return storage.collect(blocks(), (rows, layout.itemsize), "uint8", Path(tempfile.gettempdir()))
 
 
 def unpacked(rows: np.ndarray, arrays: Sequence[NamedArray]) -> dict[str, np.ndarray]:

@@ -15,8 +15,8 @@ from collections.abc import Iterator
 import numpy as np
 from scipy import ndimage
 
-from tfdpsc.data import cells, memmap
-from tfdpsc.data.cell_array import CellArray
+from tfdpsc.data import cells, storage
+from tfdpsc.data.cells import CellArray
 from tfdpsc.data.records import Records
 from tfdpsc.data.tables import notation
 
@@ -136,7 +136,7 @@ def _joined(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 
 
 def _array_rows(x: np.ndarray) -> Iterator[bytes]:
-    for block in memmap.blocks_of(x) if len(x) else ():
+    for block in storage.blocks_of(x) if len(x) else ():
         rows = np.nan_to_num(block.reshape(len(block), -1).astype(np.float32), copy=False)
         # Undoes a division by 255. Twice, since a row of 0 and 1 may be either side of one.
         for _ in range(2):

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from tfdpsc import files
-from tfdpsc.data import arrow_streams, memmap
-from tfdpsc.data.cell_array import CellArray
+from tfdpsc.data import storage
+from tfdpsc.data.cells import CellArray
 from tfdpsc.data.columns import Column
 from tfdpsc.data.named_arrays import NamedArray
 from tfdpsc.data.schema import KINDS, check_classes, fields_from_json, fields_to_json
@@ -82,7 +82,7 @@ class Records:
         chosen = rows if isinstance(rows, slice) else _as_indices(rows)
 
         def pick(values: np.ndarray) -> np.ndarray:
-            return values[chosen] if isinstance(chosen, slice) else memmap.gather(values, chosen)
+            return values[chosen] if isinstance(chosen, slice) else storage.gather(values, chosen)
 
         x = {n: c[chosen] for n, c in self.x.items()} if isinstance(self.x, dict) else pick(self.x)
         texts = (getattr(self, field) for field in _TEXT_FIELDS)
@@ -167,7 +167,7 @@ def save_records(records: Records, rows: np.ndarray, folder: Path) -> None:
         content["cells"], content["dropped"] = list(records.x), list(dropped)
         with files.atomic_write(folder / "cells.arrows", files.OWNER_ONLY) as file:
             for column in (*records.x.values(), *dropped.values()):
-                arrow_streams.write_array(file, column[rows].arrow())
+                storage.write_array(file, column[rows].arrow())
     else:
         _save_array(records.x, rows, folder / "x.npy")
     for field in _TEXT_FIELDS:
@@ -183,7 +183,7 @@ def load_records(folder: Path) -> Records:
     dropped: dict[str, CellArray] = {}
     try:
         if content["cells"] is None:
-            is_large = (folder / "x.npy").stat().st_size > memmap.IN_MEMORY_BYTES
+            is_large = (folder / "x.npy").stat().st_size > storage.IN_MEMORY_BYTES
             x = np.load(folder / "x.npy", mmap_mode="r" if is_large else None)
         else:
             columns = _load_columns(folder, content["format_version"])
@@ -204,17 +204,17 @@ def _load_columns(folder: Path, version: int) -> list[CellArray]:
         with (folder / "cells.jsonl").open("rb") as file:
             return [CellArray.of(json.loads(line)) for line in file]
     with (folder / "cells.arrows").open("rb") as file:
-        mapped = arrow_streams.MappedFile(file)
+        mapped = storage.MappedFile(file)
     return [CellArray(array, mapped) for array in mapped.arrays]
 
 
 def _save_array(x: np.ndarray, rows: np.ndarray, path: Path) -> None:
     header = {"descr": x.dtype.str, "fortran_order": False, "shape": (len(rows), *x.shape[1:])}
-    step = memmap.rows_per_block(x.shape[1:], x.itemsize)
+    step = storage.rows_per_block(x.shape[1:], x.itemsize)
     with files.atomic_write(path, files.OWNER_ONLY) as file:
         np.lib.format.write_array_header_1_0(file, header)
         for start in range(0, len(rows), step):
-            file.write(memmap.gather(x, rows[start : start + step]).tobytes())
+            file.write(storage.gather(x, rows[start : start + step]).tobytes())
 
 
 def _shared_texts(texts: list[str]) -> np.ndarray:

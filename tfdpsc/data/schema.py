@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
-from tfdpsc.data import cells, memmap, named_arrays, texts
-from tfdpsc.data.cell_array import CellArray
+from tfdpsc.data import cells, named_arrays, storage
+from tfdpsc.data.cells import CellArray
 from tfdpsc.data.columns import Column, with_tuples
 from tfdpsc.data.named_arrays import NamedArray
 from tfdpsc.data.spelling import UNREADABLE, Spelling
@@ -91,7 +91,7 @@ class Schema:
             values = named_arrays.unpacked(x, self.arrays)
         else:
             values = np.array(x, dtype=np.float32).reshape(len(x), *self.input_shape)
-        memmap.release(x)
+        storage.release(x)
         return values
 
     def _served(self, column: Column, found: CellArray, to_decide: bool) -> np.ndarray:
@@ -176,7 +176,7 @@ def fields_from_json(content: Mapping[str, Any]) -> dict[str, Any]:
 
 def _synthetic_column(column: Column, rows: int, generator: np.random.Generator) -> np.ndarray:
     if column.type == "text":
-        return texts.synthetic_texts(rows, generator)
+        return cells.synthetic_texts(rows, generator)
     if column.knots is None:
         return generator.choice(np.array([*(column.categories or ()), "other"], object), rows)
     values = np.interp(generator.random(rows), np.linspace(0, 1, len(column.knots)), column.knots)

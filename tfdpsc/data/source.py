@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from tfdpsc import fingerprints
-from tfdpsc.data import cells, labels, limits, texts
-from tfdpsc.data.cell_array import CellArray
+from tfdpsc.data import cells, labels, limits
+from tfdpsc.data.cells import CellArray
 from tfdpsc.data.readers import (
     arrays,
     content_hashes,
@@ -31,7 +31,7 @@ from tfdpsc.data.tables import table_records, typed_tables
 from tfdpsc.data.tables.notation import Notation
 from tfdpsc.data.tables.raw_table import RawTable
 from tfdpsc.data.tables.table_records import PredictionRows
-from tfdpsc.errors import InputError, require_count
+from tfdpsc.errors import InputError, require_count, require_fraction
 
 _LOG = logging.getLogger(__name__)
 # The fields of `Source` that say how to read a file for a trained model.
@@ -253,7 +253,7 @@ def dataset_from_memory(
 
 
 def _dataset_of(x: Any, y: Any, groups: Any, given: SchemaFile) -> Dataset:
-    if not _is_table(x) and (strings := texts.strings_in(x)) is not None:
+    if not _is_table(x) and (strings := cells.strings_in(x)) is not None:
         return _doubting_lists(_text_dataset(strings, y, groups, given), y)
     if _is_table(x):
         roles = _roles(given.label if y is None else y, _index_of(x, groups))
@@ -270,7 +270,7 @@ def records_from_memory(x: Any, y: Any, schema: Schema, groups: Any = None) -> R
     if schema.arrays:
         return arrays.array_records(arrays.named_split(x, y, groups, schema.arrays), schema)
     if len(schema.columns) == 1 and not _is_table(x):
-        strings = texts.strings_in([x] if isinstance(x, str | bytes) else x)
+        strings = cells.strings_in([x] if isinstance(x, str | bytes) else x)
         x = x if strings is None else _frame_of(strings, schema.columns[0].name)
     if _is_table(x):
         roles, notation = _roles(y, _index_of(x, groups)), Notation(is_private=y is not None)
@@ -384,8 +384,8 @@ def _text_dataset(strings: np.ndarray, y: Any, groups: Any, given: SchemaFile) -
     one_hot = labels.one_hot_classes(y)
     if one_hot and given.classes:
         y = labels.label_texts(labels.label_vector(y, "x"), given.classes, "x")
-    given = dataclasses.replace(given, classes=given.classes or one_hot, textual=(texts.COLUMN,))
-    table = _table_of(_frame_of(strings, texts.COLUMN))
+    given = dataclasses.replace(given, classes=given.classes or one_hot, textual=(cells.COLUMN,))
+    table = _table_of(_frame_of(strings, cells.COLUMN))
     dataset = table_records.table_dataset(table, None, _roles(y, groups), given, Notation())
     are_indices = labels.label_vector(y, "x").dtype.kind in "iuf"
     # The spelling is in the cache key here, and a text has no decimal mark.
@@ -434,3 +434,45 @@ def _roles(y: Any, groups: Any) -> table_records.Roles:
     return table_records.Roles(
         *(str(v) if isinstance(v, numbers.Integral) else v for v in (y, groups))
     )
+
+
+_WANTED_CALIBRATION_UNITS = 8000
+# A table of fewer units trains on more of them. Its calibration split stays as it is: any less
+# could certify no target, and a later target must find the same split.
+_SMALL_TABLE = 2000
+
+
+@dataclasses.dataclass(frozen=True)
+class Fractions:
+    """The nominal sizes of the splits.
+
+    Attributes:
+        calibration_fraction: The share held out to choose the threshold. By default enough for
+            8,000 records, from 0.05 to 0.2, and none with --calibration_data.
+        test_fraction: The share held out for testing where the data has no test split, by default
+            0.15, and 0.1 of a table under 2,000 records.
+    """
+
+    calibration_fraction: float | None = None
+    test_fraction: float | None = None
+
+    def __post_init__(self) -> None:
+        for name, fraction in vars(self).items():
+            if fraction is not None:
+                require_fraction(name, fraction, zero=True)
+
+    def edges(
+        self, num_units: int, has_test: bool, is_table: bool = False
+    ) -> dict[str, tuple[float, float]]:
+        """Returns each split's stretch of [0, 1), from public values alone."""
+        if has_test and self.test_fraction:
+            raise InputError("The data has a test split of its own. Leave --test_fraction out.")
+        usual_test = 0.1 if is_table and num_units < _SMALL_TABLE else 0.15
+        test = 0.0 if has_test else usual_test if self.test_fraction is None else self.test_fraction
+        calibration = self.calibration_fraction
+        if calibration is None:
+            calibration = round(min(max(_WANTED_CALIBRATION_UNITS / num_units, 0.05), 0.2), 2)
+        train = round(1 - calibration - test, 12)
+        if not train > 0:
+            raise InputError("calibration_fraction and test_fraction leave nothing to train on.")
+        return {"train": (0.0, train), "calibration": (train, 1 - test), "test": (1 - test, 1.0)}

@@ -5,16 +5,124 @@ format version 1 has none, and reads only plain numbers, ISO dates and its own c
 """
 
 import dataclasses
+import datetime
+import functools
+import re
 from collections.abc import Sequence
 
 import numpy as np
+import pyarrow as pa
 from pyarrow import compute as pc
 
 from tfdpsc.data import cells
-from tfdpsc.data.cell_array import CellArray, matches
-from tfdpsc.data.tables import numbers_and_dates
-from tfdpsc.data.tables.numbers_and_dates import DATE_ORDERS, DECIMALS, NUMBERS
+from tfdpsc.data.cells import CellArray, matches
 from tfdpsc.errors import require_choice
+
+DECIMALS = ("point", "comma")
+DATE_ORDERS = ("dmy", "mdy")
+
+
+def _amount(ungrouped: str, grouped: str) -> str:
+    """An exponent rules out thousands, and a typed value may carry one only to say so."""
+    digits = rf"(?:{ungrouped})(?:[eE][+-]?\d+)?|{grouped}"
+    return rf"^(?:[+-]?[$€£¥₹]? ?|[$€£¥₹] ?[+-])(?:{digits}) ?[$€£¥₹%]?$"
+
+
+# What reads as a number, by decimal mark.
+NUMBERS = {
+    "point": _amount(
+        r"\d*\.?\d+", r"[1-9]\d{0,2}(?:(?:,\d\d)*(?:,\d{3})+|(?:[ '’]\d{3})+)(?:\.\d+)?"
+    ),
+    "comma": _amount(r"\d+(?:,\d+)?", r"[1-9]\d{0,2}(?:[. '’]\d{3})+(?:,\d+)?"),
+}
+_PERCENT = (
+    (r"([eE][+-]?\d+)%$", r"\1"),
+    (r"e0$", ""),
+    (r"^\+?(-?)(\d*)\.?(\d*)%$", r"\1 000\2.\3%"),
+    (r"^(-?) 0*(\d+)(\d\d)\.(\d*)%$", r"\1\2.\3\4"),
+)
+# The replacements, in order, that make such a number plain.
+NUMBER_REWRITES = {
+    "point": (("[$€£¥₹ '’,]", ""), *_PERCENT),
+    "comma": (("[$€£¥₹ '’.]", ""), (",", "."), *_PERCENT),
+}
+
+# Formats for `strptime`, by the order that they show. "any" fits both orders.
+DATE_FORMATS = {
+    "any": ("%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%d %b %Y", "%d %b %y", "%b %d %Y"),
+    "dmy": ("%d/%m/%Y", "%d-%m-%Y", "%d.%m.%Y", "%d/%m/%y", "%d.%m.%y"),
+    "mdy": ("%m/%d/%Y", "%m-%d-%Y", "%m.%d.%Y", "%m/%d/%y", "%m.%d.%y"),
+}
+# A year of two digits is one of the hundred from this, as in Excel. That keeps births in the past.
+FIRST_SHORT_YEAR = 1930
+MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
+# The replacements that bring a day in lower case, with a named month, to one of those formats.
+MONTH_REWRITES = (
+    (r"\b(jan|feb|mar|apr|jun|jul|aug)(?:uary|ruary|ch|il|e|y|ust)\b", r"\1"),
+    (r"\b(sep|oct|nov|dec)(?:t|tember|ober|ember)\b", r"\1"),
+    (r"^(\d\d?)\.?[ -]([a-z]{3})\.?,?[ -](\d+)$", r"\1 \2 \3"),
+    (r"^([a-z]{3})\.? (\d\d?),? (\d+)$", r"\1 \2 \3"),
+)
+# A text in lower case as its day, hour, minute and half of the day.
+TIMED = r"^(.*?)(?:,?[ t](\d\d?):(\d\d)(?::\d\d(?:[.,]\d+)?)? ?([ap]m)?)?$"
+# Quickly rules out most of what is no date.
+MAYBE_DATE = r"^(?:\d+[-/.]\d+[-/.]\d|\d\d?\.?[ -][A-Za-z]{3}|[A-Za-z]{3,9}\.? \d\d?,? \d)"
+_FIELDS = {"Y": r"\d{4}", "y": r"\d\d", "m": r"\d\d?", "d": r"\d\d?", "b": "|".join(MONTHS)}
+
+
+def pattern_of(date_format: str) -> str:
+    """Returns a pattern with one group for each field of a date format."""
+    # With dots and a short year, 1.2.24 is more likely a version or a code than 01.02.24 is.
+    padded = {"m": r"\d\d", "d": r"\d\d"} if date_format.endswith(".%y") else {}
+    escaped = date_format.replace(".", r"\.")
+    return re.sub("%(.)", lambda field: f"({(_FIELDS | padded)[field[1]]})", escaped)
+
+
+def plain_numbers(texts: pa.Array, rows: np.ndarray, decimal: str) -> pa.Array:
+    """Rewrites the marked texts, which match `NUMBERS[decimal]`."""
+    if not rows.any():
+        return texts
+    numbers = texts.filter(rows)
+    for pattern, replacement in NUMBER_REWRITES[decimal]:
+        numbers = pc.replace_substring_regex(numbers, pattern, replacement)
+    return cells.replaced(texts, rows, numbers)
+
+
+def date_readings(cell: str, first_short_year: int = FIRST_SHORT_YEAR) -> dict[str, str]:
+    """Returns a cell's plain date under each order that can read it; nothing for other text."""
+    timed = re.match(TIMED, cell.lower(), re.A)
+    assert timed is not None
+    day, hour, minute = timed[1], int(timed[2] or 0), int(timed[3] or 0)
+    hour = hour % 12 + 12 * (timed[4] == "pm") if timed[4] else hour
+    if hour > 23 or minute > 59:
+        return {}
+    clock = f" {hour:02}:{minute:02}" if hour or minute else ""
+    return {order: date + clock for order, date in _days(day, first_short_year).items()}
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def _days(text: str, first_short_year: int) -> dict[str, str]:
+    for pattern, replacement in MONTH_REWRITES:
+        text = re.sub(pattern, replacement, text)
+    found = {}
+    for order, date_format, shape in _SHAPES:
+        if shape.fullmatch(text):
+            try:
+                date = datetime.datetime.strptime(text, date_format).date()
+            except ValueError:
+                continue
+            if "%y" in date_format:
+                date = date.replace(first_short_year + (date.year - first_short_year) % 100)
+            found[order] = date.isoformat()
+    return found
+
+
+_SHAPES = [
+    (order, date_format, re.compile(pattern_of(date_format), re.A))
+    for order, formats in DATE_FORMATS.items()
+    for date_format in formats
+]
+
 
 # Stands, in a tensor of numbers, for a value that is present and is no number. It rejects its row.
 UNREADABLE = np.finfo(np.float32).min
@@ -66,7 +174,7 @@ class Spelling:
             fits = is_open & matches(bounds, pattern)
             is_open &= ~fits
             if decimal:
-                plain = numbers_and_dates.plain_numbers(bounds, fits, decimal)
+                plain = plain_numbers(bounds, fits, decimal)
                 found[fits] = CellArray(plain)[fits].numbers()
         numbers[rows] = found
         return numbers

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tfdpsc.data import cell_array, memmap
+from tfdpsc.data import cells, storage
 from tfdpsc.data.records import Records
 from tfdpsc.privacy import partition
 from tfdpsc.privacy.randomness import Randomness
@@ -94,7 +94,7 @@ def _identities(records: Records) -> Iterator[bytes]:
     identities = np.empty(len(digests), [("kind", "S3"), ("digest", "V32"), ("occurrence", "<u8")])
     identities["kind"], identities["digest"] = b"row", digests
     identities["occurrence"] = _occurrences(digests)
-    for block in memmap.blocks_of(identities.view(f"V{identities.itemsize}")):
+    for block in storage.blocks_of(identities.view(f"V{identities.itemsize}")):
         yield from block.tolist()
 
 
@@ -110,7 +110,7 @@ def _occurrences(digests: np.ndarray) -> np.ndarray:
 
 def _contents(records: Records) -> Iterator[bytes]:
     if isinstance(records.x, dict):
-        yield from cell_array.json_rows([records.x[name] for name in sorted(records.x)])
+        yield from cells.json_rows([records.x[name] for name in sorted(records.x)])
     else:
-        for block in memmap.blocks_of(records.x):
+        for block in storage.blocks_of(records.x):
             yield from (row.tobytes() for row in block)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tfdpsc.data import cells, spelling
-from tfdpsc.data.cell_array import CellArray
+from tfdpsc.data.cells import CellArray
 from tfdpsc.data.columns import Column
 from tfdpsc.data.records import Records
 from tfdpsc.data.schema import Schema

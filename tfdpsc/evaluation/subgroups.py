@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 
 from tfdpsc.data import cells
-from tfdpsc.data.cell_array import CellArray
+from tfdpsc.data.cells import CellArray
 
 MISSING, OTHER = "(missing)", "(other)"
 _MOST_VALUES = 30

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tfdpsc.data import cells
-from tfdpsc.data.cell_array import CellArray
+from tfdpsc.data.cells import CellArray
 from tfdpsc.data.records import Records
 from tfdpsc.data.schema import Schema
 from tfdpsc.data.spelling import Spelling

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import numpy as np
 from scipy import special
 
-from tfdpsc.data import memmap
-from tfdpsc.data.checks.columns import arrays_of
+from tfdpsc.data import storage
+from tfdpsc.data.checks.repeats import arrays_of
 from tfdpsc.data.records import Declared, Records
 
 _BY_CHANCE = 1e-6
@@ -153,7 +153,7 @@ def _features(records: Records, declared: Declared) -> Iterator[_Feature]:
         for _, (name, values) in zip(range(most), fractional, strict=False):
             yield _Feature(name, values, values**2, values, values)
     elif declared.dtype != "uint8":
-        blocks = [_summaries(block, declared, most) for block in memmap.blocks_of(records.x)]
+        blocks = [_summaries(block, declared, most) for block in storage.blocks_of(records.x)]
         for name in blocks[0]:
             summary = np.concatenate([block[name] for block in blocks], axis=1)
             yield _Feature(name, *summary[:, np.isfinite(summary).all(axis=0)])

@@ -16,9 +16,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 import numpy as np
 from scipy import special
 
-from tfdpsc.data import texts
-from tfdpsc.data.cell_array import CellArray, matches
-from tfdpsc.data.cells import LEAST_SHARE_OF_CODES
+from tfdpsc.data.cells import LEAST_SHARE_OF_CODES, CellArray, matches
 from tfdpsc.data.columns import Column
 from tfdpsc.data.discovery import bisection, quantiles
 from tfdpsc.data.spelling import BOUND, Spelling
@@ -241,7 +239,7 @@ def _noisy_counts(
 
 
 def _prose_among(keys: Collection[str]) -> list[str]:
-    return list(itertools.compress(keys, texts.is_prose(CellArray.of(keys))))
+    return list(itertools.compress(keys, CellArray.of(keys).is_prose()))
 
 
 def _shares(values: Sequence[float]) -> tuple[float, ...]:

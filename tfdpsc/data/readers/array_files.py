@@ -13,9 +13,9 @@ from typing import IO, Any
 
 import numpy as np
 
-from tfdpsc.data import cells, limits, memmap
-from tfdpsc.data.cell_array import CellArray
-from tfdpsc.data.checks.people import names_people
+from tfdpsc.data import cells, limits, storage
+from tfdpsc.data.cells import CellArray
+from tfdpsc.data.checks.repeats import names_people
 from tfdpsc.data.readers.arrays import ArraySplit, stored_dtype, with_channels
 from tfdpsc.data.readers.request import Request
 from tfdpsc.errors import InputError
@@ -149,7 +149,7 @@ def _read_idx(path: Path, scratch: Path, is_input: bool) -> np.ndarray:
         dtype = np.dtype(_IDX_TYPES[code])
         limits.check_array_size(shape, str(path))
         stored = stored_dtype(dtype, str(path)) if is_input else dtype.name
-        return memmap.collect(_blocks(file, shape, dtype), shape, stored, scratch)
+        return storage.collect(_blocks(file, shape, dtype), shape, stored, scratch)
 
 
 def _read_npy(file: IO[bytes], where: str, scratch: Path | None) -> np.ndarray:
@@ -168,11 +168,11 @@ def _read_npy(file: IO[bytes], where: str, scratch: Path | None) -> np.ndarray:
         file.seek(0)
         whole = formats.read_array(file)
         return whole if scratch is None else whole.astype(stored_dtype(dtype, where), order="C")
-    return memmap.collect(_blocks(file, shape, dtype), shape, stored_dtype(dtype, where), scratch)
+    return storage.collect(_blocks(file, shape, dtype), shape, stored_dtype(dtype, where), scratch)
 
 
 def _blocks(file: IO[bytes], shape: tuple[int, ...], dtype: np.dtype) -> Iterator[np.ndarray]:
-    step = memmap.rows_per_block(shape[1:], dtype.itemsize)
+    step = storage.rows_per_block(shape[1:], dtype.itemsize)
     row_bytes = math.prod(shape[1:]) * dtype.itemsize
     for start in range(0, shape[0], step):
         rows = min(step, shape[0] - start)

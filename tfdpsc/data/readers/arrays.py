@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from tfdpsc.data import labels, limits, memmap, named_arrays
-from tfdpsc.data.cell_array import CellArray
+from tfdpsc.data import labels, limits, named_arrays, storage
+from tfdpsc.data.cells import CellArray
 from tfdpsc.data.named_arrays import NamedArray
 from tfdpsc.data.records import Dataset, Declared, Records
 from tfdpsc.data.schema import Schema
@@ -236,5 +236,5 @@ def _records(split: ArraySplit, shape: tuple[int, ...], names: Sequence[str] | N
 
 
 def _looks_rescaled(x: np.ndarray) -> bool:
-    block = np.nan_to_num(next(memmap.blocks_of(x)), posinf=0, neginf=0)
+    block = np.nan_to_num(next(storage.blocks_of(x)), posinf=0, neginf=0)
     return bool(block.min() >= 0 and block.max() <= 1 and (block % 1 != 0).any())

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tfdpsc.data import cells, evidence, limits, memmap
+from tfdpsc.data import cells, evidence, limits, storage
 from tfdpsc.data.readers import images
 from tfdpsc.data.readers.arrays import ArraySplit, stored_dtype
 from tfdpsc.data.readers.request import Request
@@ -204,7 +204,7 @@ def _vectors(examples: Examples, count: int, name: str, where: str, request: Req
                 )
             yield row[None]
 
-    return memmap.collect(rows(), (count, *first.shape), dtype, request.scratch)
+    return storage.collect(rows(), (count, *first.shape), dtype, request.scratch)
 
 
 def read_splits(

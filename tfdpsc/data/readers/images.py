@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
-from tfdpsc.data import evidence, labels, limits, memmap
+from tfdpsc.data import evidence, labels, limits, storage
 from tfdpsc.data.readers.request import Request
 from tfdpsc.errors import InputError
 
@@ -46,7 +46,7 @@ def read(
     shape = (count, *_common_shape(voters, units, request))
     limits.check_array_size(shape, "The set of images")
     decoded = (_decode(picture, shape[1:])[None] for picture in pictures())
-    return memmap.collect(decoded, shape, "uint8", request.scratch)
+    return storage.collect(decoded, shape, "uint8", request.scratch)
 
 
 def _common_shape(pictures: Iterable[Picture], count: int, request: Request) -> tuple[int, ...]:

@@ -11,7 +11,7 @@ from typing import Any
 import pyarrow as pa
 
 from tfdpsc.data import cells, limits
-from tfdpsc.data.cell_array import TEXT
+from tfdpsc.data.cells import TEXT
 from tfdpsc.data.readers.request import Request, chosen_splits
 from tfdpsc.data.tables import raw_table, typed_tables
 from tfdpsc.data.tables.raw_table import RawTable

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from tfdpsc.data import limits, memmap
+from tfdpsc.data import limits, storage
 from tfdpsc.data.records import Declared
 from tfdpsc.data.schema import Schema
 from tfdpsc.errors import InputError
@@ -119,7 +119,7 @@ def _blocks(
                 f"The dataset has more than {limits.MOST_RECORDS:,} records. Use a sample."
             )
         size = len(pending) * sum(values.nbytes for values in parts.values())
-        if len(pending) * max(count, 1) >= _BLOCK_ROWS or size >= memmap.BLOCK_BYTES:
+        if len(pending) * max(count, 1) >= _BLOCK_ROWS or size >= storage.BLOCK_BYTES:
             yield _joined(pending)
             pending = []
     if len(like_one_hot) >= 10 and all(like_one_hot):
@@ -212,7 +212,7 @@ class _Spool:
         self._rows += len(block)
         self._blocks.append(block)
         size = self._rows * block[:1].nbytes
-        if block.dtype == object or (size <= memmap.IN_MEMORY_BYTES and not self._file):
+        if block.dtype == object or (size <= storage.IN_MEMORY_BYTES and not self._file):
             return
         folder = tempfile.gettempdir()
         if shutil.disk_usage(folder).free < size:  # The splits will be a second copy.

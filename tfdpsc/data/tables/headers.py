@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tfdpsc.data import cell_array, cells, evidence
+from tfdpsc.data import cells, evidence
 from tfdpsc.data.tables.raw_table import HEAD_ROWS, RawTable
 from tfdpsc.data.tables.table import Table, listed
 from tfdpsc.errors import InputError
@@ -206,7 +206,7 @@ def _table(raw: RawTable, header: Sequence[str], at: int | None) -> Table:
         names = ("", *names)
     least = max((i + 1 for i, name in enumerate(names) if name), default=0)
     is_short = is_record & (raw.lengths < least)
-    is_record[is_short] = ~cell_array.matches(raw.columns[0][is_short].texts(), _REMARK)
+    is_record[is_short] = ~cells.matches(raw.columns[0][is_short].texts(), _REMARK)
     if (is_odd := is_record & (is_short | (raw.ends > len(names)))).any():
         row = is_odd.argmax()
         raise InputError(

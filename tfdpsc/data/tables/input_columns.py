@@ -7,12 +7,11 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 import pyarrow as pa
 
-from tfdpsc.data import arrow_streams, cell_array, cells
-from tfdpsc.data.cell_array import CellArray
+from tfdpsc.data import cells, storage
+from tfdpsc.data.cells import CellArray
 from tfdpsc.data.columns import Column
-from tfdpsc.data.spelling import Spelling
+from tfdpsc.data.spelling import FIRST_SHORT_YEAR, Spelling
 from tfdpsc.data.tables.notation import Conventions, Notation, evidence_of
-from tfdpsc.data.tables.numbers_and_dates import FIRST_SHORT_YEAR
 from tfdpsc.data.tables.table import Table
 
 _FIRST_SHORT_YEAR_OF_VERSION_1 = 1969
@@ -67,7 +66,7 @@ def read_inputs(
             else:
                 yield plain.arrow()
 
-    spooled, mapped = arrow_streams.spool(new_arrays(), table.raw.scratch)
+    spooled, mapped = storage.spool(new_arrays(), table.raw.scratch)
     arrays = iter(spooled)
     return {name: x[name] if name in x else CellArray(next(arrays), mapped) for name in own}
 
@@ -77,7 +76,7 @@ def doubts(
 ) -> Iterator[str]:
     """Yields `Records.doubts`: the notation's, and any about the categories that are declared."""
     yield from conventions.doubts(is_shipped)
-    settled = dataclasses.replace(conventions, seen={}, remembered=conventions.spelling())
+    settled = dataclasses.replace(conventions, seen={}, remembered=conventions.shipped())
     for column in (column for column in columns if column.categories):
         written = table.as_written(table.column(_name_in(table, column)))
         one, other = (_categories(written, column, own).arrow() for own in (conventions, settled))
@@ -101,4 +100,4 @@ def _categories(written: CellArray, column: Column, conventions: Conventions) ->
         found.each(lambda cell: cells.key_of(cell) in known, bool) for found in (plain, written)
     )
     rows = is_known & ~was_known
-    return CellArray(cell_array.replaced(written.arrow(), rows, plain[rows].arrow()))
+    return CellArray(cells.replaced(written.arrow(), rows, plain[rows].arrow()))

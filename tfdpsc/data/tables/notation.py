@@ -14,12 +14,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 import numpy as np
 import pyarrow as pa
 
-from tfdpsc.data import cell_array, evidence
-from tfdpsc.data.cell_array import CellArray, matches
-from tfdpsc.data.spelling import Spelling
-from tfdpsc.data.tables import numbers_and_dates
-from tfdpsc.data.tables.numbers_and_dates import DATE_ORDERS, DECIMALS, NUMBERS, date_readings
-from tfdpsc.data.texts import is_prose
+from tfdpsc.data import cells, evidence, spelling
+from tfdpsc.data.cells import CellArray, matches
+from tfdpsc.data.spelling import DATE_ORDERS, DECIMALS, NUMBERS, Spelling, date_readings
 from tfdpsc.errors import InputError, require_choice
 
 # The usual cells, which are plain under any convention: whole numbers, and decimals that cannot be
@@ -72,7 +69,7 @@ class Conventions:
     seen: Mapping[str, int]
     separator: str | None
     remembered: Spelling = dataclasses.field(default_factory=Spelling)
-    first_short_year: int = numbers_and_dates.FIRST_SHORT_YEAR
+    first_short_year: int = spelling.FIRST_SHORT_YEAR
 
     def decimal(self, mark: str = ",") -> str | None:
         """Returns the decimal mark by which to read 1.234 or 1,234, given its `mark`."""
@@ -97,7 +94,7 @@ class Conventions:
             seen |= {"dmy"}
         return self.given.date_order or _only(seen)
 
-    def spelling(self) -> Spelling:
+    def shipped(self) -> Spelling:
         """Returns the notation to ship: what is given or remembered, many show, or the default."""
         given, known = self.given, self.remembered
         # Semicolons go with either mark, so they have no default.
@@ -111,10 +108,10 @@ class Conventions:
     def doubts(self, is_shipped: bool) -> Iterator[str]:
         """Yields a refusal for each choice that only a few units show, and that matters.
 
-        It matters if it sways a cell, or if `spelling` `is_shipped` and is close to changing.
+        It matters if it sways a cell, or if the spelling `is_shipped` and is close to changing.
         """
         for name, choices in _CHOICES.items():
-            for choice in (self.seen.keys() & choices) - {getattr(self.spelling(), name)}:
+            for choice in (self.seen.keys() & choices) - {getattr(self.shipped(), name)}:
                 is_close = is_shipped and evidence.is_shown(self._lead(choice, choices)) is None
                 if (is_close or _SWAYS[choice] in self.seen) and not getattr(self.given, name):
                     yield (
@@ -138,7 +135,7 @@ class Conventions:
         plain, is_unread = self.rewritten(column)
         if is_unread.any():
             row = int(is_unread.argmax())
-            hint = " For free text, give --text_columns." * bool(is_prose(column).any())
+            hint = " For free text, give --text_columns." * bool(column.is_prose().any())
             raise InputError(f"{place(row)}: {_cure(column[row : row + 1])}{hint}")
         return plain
 
@@ -163,18 +160,18 @@ class Conventions:
                 is_ambiguous &= ~is_marked
         is_read = fits["point"] | fits["comma"]
         for decimal in DECIMALS:
-            texts = numbers_and_dates.plain_numbers(texts, fits[decimal], decimal)
-        if (maybe := ~is_read & matches(texts, numbers_and_dates.MAYBE_DATE)).any():
+            texts = spelling.plain_numbers(texts, fits[decimal], decimal)
+        if (maybe := ~is_read & matches(texts, spelling.MAYBE_DATE)).any():
             dates = CellArray(texts)[maybe].each(self._date)
             is_ambiguous[maybe] = [date is None for date in dates]
             is_read[maybe] = dates.astype(bool)
-            texts = cell_array.replaced(texts, maybe & is_read, dates[dates.astype(bool)])
+            texts = cells.replaced(texts, maybe & is_read, dates[dates.astype(bool)])
         is_unread[rows] = is_ambiguous
         new = texts.filter(is_read)
         if new.equals(written.filter(is_read)):
             return column, is_unread
         rows[rows] = is_read
-        return CellArray(cell_array.replaced(column.arrow(), rows, new)), is_unread
+        return CellArray(cells.replaced(column.arrow(), rows, new)), is_unread
 
     def _date(self, cell: str) -> str | None:
         """Returns a plain date, "" for other text, and None for a date that cannot be read."""
@@ -213,7 +210,7 @@ def _normalized(texts: pa.Array) -> pa.Array:
     def normalized(cell: str) -> str:
         return unicodedata.normalize("NFKC", cell).replace("−", "-")
 
-    return cell_array.rewritten(texts, matches(texts, "[^ -~]"), normalized)
+    return cells.rewritten(texts, matches(texts, "[^ -~]"), normalized)
 
 
 def _signs(column: CellArray) -> Iterator[tuple[str, np.ndarray]]:
@@ -230,7 +227,7 @@ def _signs(column: CellArray) -> Iterator[tuple[str, np.ndarray]]:
     point, comma = (~is_plain & matches(texts, NUMBERS[decimal]) for decimal in DECIMALS)
     yield from (("point", point & ~comma), ("comma", comma & ~point))
     yield from ((_SWAYS[mark], point & comma & matches(texts, "[.,]")) for mark in DECIMALS)
-    maybe, signs = matches(texts, numbers_and_dates.MAYBE_DATE), np.full(len(column), "", object)
+    maybe, signs = matches(texts, spelling.MAYBE_DATE), np.full(len(column), "", object)
     signs[maybe] = CellArray(texts)[maybe].each(_date_sign)
     yield from ((order, signs == order) for order in DATE_ORDERS)
     yield _REPEATED_MDY, (signs == "mdy") & ((signs == "mdy").sum() > 1)

@@ -14,8 +14,8 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from tfdpsc.data import arrow_streams, cell_array, limits
-from tfdpsc.data.cell_array import TEXT, CellArray
+from tfdpsc.data import cells, limits, storage
+from tfdpsc.data.cells import TEXT, CellArray
 
 # How far down a header, and the evidence for a separator, are looked for.
 HEAD_ROWS = 100
@@ -90,7 +90,7 @@ def from_rows(
             limits.check_table_size(sum(map(len, numbers)), width, where)
             # The last cell stands in for those that a short row lacks.
             flat = [*itertools.chain.from_iterable(row for _, row in block), ""]
-            texts = cell_array.tidied(pa.array(flat, TEXT))
+            texts = cells.tidied(pa.array(flat, TEXT))
             starts = np.cumsum(lengths[-1]) - lengths[-1]
             yield [
                 texts.take(np.where(i < lengths[-1], starts + i, len(texts) - 1))
@@ -125,7 +125,7 @@ def _joined(blocks: Iterable[list[pa.Array]], where: str, scratch: Path | None) 
             limits.check_table_size(count, width, where)
             yield from block
 
-    spooled, mapped = arrow_streams.spool(arrays(), scratch)
+    spooled, mapped = storage.spool(arrays(), scratch)
     parts = iter(spooled)
     columns: list[list[pa.Array]] = [[] for _ in range(max((w for _, w in shapes), default=0))]
     for count, width in shapes:

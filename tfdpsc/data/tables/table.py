@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tfdpsc.data import cell_array, cells
-from tfdpsc.data.cell_array import CellArray
+from tfdpsc.data import cells
+from tfdpsc.data.cells import CellArray
 from tfdpsc.data.tables.raw_table import RawTable
 from tfdpsc.errors import InputError
 
@@ -74,10 +74,10 @@ class Table:
         """Undoes `typed_cell`'s exponent, for a column that is not read as numbers."""
         if self.raw.separator is not None or column.is_typed:
             return column
-        is_marked = cell_array.matches(column.arrow(), r"^-?\d+\.\d{3}e0$")
+        is_marked = cells.matches(column.arrow(), r"^-?\d+\.\d{3}e0$")
         if not is_marked.any():
             return column
-        return CellArray(cell_array.rewritten(column.arrow(), is_marked, lambda cell: cell[:-2]))
+        return CellArray(cells.rewritten(column.arrow(), is_marked, lambda cell: cell[:-2]))
 
     def declared_type(self, name: str) -> str | None:
         """Returns the type that the file's format gives a column."""

@@ -222,7 +222,7 @@ def _labelled(
     conventions = input_columns.conventions_of(
         table, declared.columns, notation, remembered, people
     )
-    spelling = conventions.spelling()
+    spelling = conventions.shipped()
     check = functools.partial(value_checks.check_for_training, table, spelling)
     x = input_columns.read_inputs(table, declared.columns, conventions, check)
     others = {n: table.column(n) for n in table.names if n and n not in (*x, declared.label)}

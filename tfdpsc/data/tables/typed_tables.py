@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tfdpsc.data import cell_array, cells, limits
-from tfdpsc.data.cell_array import TEXT
+from tfdpsc.data import cells, limits
+from tfdpsc.data.cells import TEXT
 from tfdpsc.data.tables import raw_table
 from tfdpsc.data.tables.raw_table import RawTable
 
@@ -41,7 +41,7 @@ def from_arrow(array: pa.Array) -> pa.Array:
             array.validate(full=True)
         except pa.ArrowInvalid:  # Parquet's readers do not check that strings are UTF-8.
             return _texts(array.cast(pa.large_binary()).to_pandas())
-        return cell_array.tidied(array)
+        return cells.tidied(array)
     return _texts(array.to_pandas(integer_object_nulls=True))
 
 

@@ -10,7 +10,7 @@ import re
 import numpy as np
 
 from tfdpsc.data import cells, spelling
-from tfdpsc.data.cell_array import CellArray, matches
+from tfdpsc.data.cells import CellArray, matches
 from tfdpsc.data.columns import Column
 from tfdpsc.data.spelling import Spelling
 from tfdpsc.data.tables.table import Table

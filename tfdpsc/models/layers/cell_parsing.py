@@ -11,10 +11,10 @@ import numpy as np
 import tensorflow as tf
 
 from tfdpsc.data import cells, spelling
+from tfdpsc.data import spelling as rules
 from tfdpsc.data.columns import Column
 from tfdpsc.data.schema import Schema
 from tfdpsc.data.spelling import Spelling
-from tfdpsc.data.tables import numbers_and_dates as rules
 
 _NO_DATE = "0000-00-00"
 _HASHES = 1 << 62

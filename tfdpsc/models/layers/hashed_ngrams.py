@@ -11,7 +11,7 @@ import unicodedata
 import numpy as np
 import tensorflow as tf
 
-from tfdpsc.data.texts import MOST_CHARACTERS
+from tfdpsc.data.cells import MOST_CHARACTERS
 from tfdpsc.models.layers import cell_parsing
 
 WIDTH = 4096

@@ -10,7 +10,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfdpsc.data.texts import MOST_CHARACTERS
+from tfdpsc.data.cells import MOST_CHARACTERS
 from tfdpsc.models.layers import cell_parsing
 
 CONTINUATION = "##"
