@@ -17,7 +17,7 @@ import tensorflow as tf
 
 from benchmarks.networks import NETWORKS, Network
 from benchmarks.trainers import ours
-from tfdpsc.models.keras_internals import gpus, operations
+from tfdpsc.models import tf_internals
 from tfdpsc.training.clipping import self_test
 
 _BATCHES = {"resnet18": 128, "mlp": 512, "cnn": 512}
@@ -48,8 +48,8 @@ def _measure(network: Network) -> tuple[float, float, float]:
         return len(laps) > 2 * _STEPS
 
     with (
-        mock.patch.object(operations, "call_unchecked", do_nothing),
-        mock.patch.object(gpus, "memory", return_value=16 << 30),
+        mock.patch.object(tf_internals, "call_unchecked", do_nothing),
+        mock.patch.object(tf_internals, "gpu_memory", return_value=16 << 30),
         mock.patch.object(self_test, "fault_of", return_value=None),
     ):
         ours.train(network, on_step, steps_apart=10 * _STEPS)

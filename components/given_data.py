@@ -24,8 +24,8 @@ from tfdpsc.data.schema_file import SchemaFile
 from tfdpsc.data.source import Source
 from tfdpsc.data.tables.table_records import PredictionRows
 from tfdpsc.errors import InputError
-from tfdpsc.models.keras_internals.datasets import stream_of
-from tfdpsc.models.rewrites import named_inputs
+from tfdpsc.models import input_adapters
+from tfdpsc.models.tf_internals import stream_of
 
 _LOG = logging.getLogger(__name__)
 
@@ -70,7 +70,7 @@ def _dataset(
     if len(found) == 1:
         return _dataset(model, found.popitem()[1], y, classes, None, groups)
     names = None if classes is None else tuple(cells.texts_of(classes))
-    split = arrays.named_split(found, y, groups, keys=named_inputs.looked_up(model))
+    split = arrays.named_split(found, y, groups, keys=input_adapters.looked_up(model))
     return dataclasses.replace(
         arrays.array_dataset(split, None, names), given=SchemaFile(classes=names)
     )
@@ -191,7 +191,7 @@ def _in_memory(
 
 def _named_arrays(model: Any, x: Any, y: Any, schema: Any) -> dict[str, Any] | None:
     """Returns several inputs by name, in the model's order. None for one array or a table."""
-    names = named_inputs.input_names(model)
+    names = input_adapters.input_names(model)
     if _is_list_of_inputs(x, y) and len(x) > 1:
         is_named = names and len(names) == len(x) and not isinstance(model.input, dict)
         keys = names if names and is_named else named_arrays.positional_names(len(x))
@@ -202,7 +202,7 @@ def _named_arrays(model: Any, x: Any, y: Any, schema: Any) -> dict[str, Any] | N
     if all(map(_is_column, x.values())):
         # A table's encoding costs privacy, and is of no use to an Embedding for each column.
         is_table = schema is not None or isinstance(y, str) or not is_models
-        if is_table or not named_inputs.trains_before_joining(model):
+        if is_table or not input_adapters.trains_before_joining(model):
             return None
     return {**dict.fromkeys(names if names and is_models else ()), **x}
 

@@ -28,8 +28,7 @@ def check_provenance(
     network: "Network", model: ModelSource, examples: Examples, schema: Schema
 ) -> None:
     """Refuses weights, statistics and vocabularies that come from this data, or may."""
-    from tfdpsc.models import learned
-    from tfdpsc.models.preprocessing import adaptable_layers
+    from tfdpsc.models.network import adaptable_layers
     from tfdpsc.training import provenance
 
     layers, own = adaptable_layers(network), model.undeclared()
@@ -37,7 +36,7 @@ def check_provenance(
     provenance.require_public(layers, records, schema)
     if own is not None:
         found = [
-            *learned.layers_that_learned(own),
+            *provenance.layers_that_learned(own),
             *provenance.rare_values(layers, records, schema),
         ]
         if found:
@@ -90,7 +89,7 @@ class ModelCheck(Component):
 
     def run(self, job: Job) -> Properties:
         from tfdpsc.selection.methods import registry, trained_model
-        from tfdpsc.training import adaptation, known_ids
+        from tfdpsc.training import adaptation, provenance
 
         examples = job.get(self.examples)
         declared, schema = examples.declared(), examples.exact_schema()
@@ -101,7 +100,7 @@ class ModelCheck(Component):
             if index < 0:
                 raise InputError(f"class_weights names {name!r}, which is not one of the classes.")
         check_provenance(network, self.model, examples, schema)
-        known_ids.require_known_ids(network, examples.split("train"), schema)
+        provenance.require_known_ids(network, examples.split("train"), schema)
         features = sum(np.size(found.layer.mean) for found in adaptation.blank_layers(network))
         family = self.model.family(declared.kind, declared.input_shape)
         # An imported model's outputs are public, and they say which integer labels there are.

@@ -14,9 +14,8 @@ import tensorflow as tf
 from tests.support import dense, save_blobs, tfdpsc
 from tfdpsc import files
 from tfdpsc.data.records import Records, load_records, save_records
-from tfdpsc.errors import InputError
-from tfdpsc.models.error_text import cause_of
-from tfdpsc.models.loading import model_files
+from tfdpsc.errors import InputError, cause_of
+from tfdpsc.models import model_files
 from tfdpsc.serving.export import saved_model
 from tfdpsc.serving.validation.isolated_session import IsolatedSession, read_meta_graph
 from tfdpsc.training.checkpoints import Checkpoint, CheckpointManager

@@ -104,13 +104,14 @@ SUPPORT = {
     "pate/settings data/schema data/columns components/budget_splitter",
     "reads or encodes one record at a time": "data/source data/records data/cell data/storage "
     "data/spelling data/tables/notation models/input_spec models/layers/",
-    "sees one unit at a time, and is clipped after": "models/network models/preprocessing "
+    "sees one unit at a time, and is clipped after": "models/network "
+    "models/graph models/tf_internals "
     "training/objective training/clipping/engines selection/methods/registry",
     "made from noisy releases alone": "data/discovery/sketch",
     "sees released values alone": "training/watch training/balancing "
     "training/centring training/embeddings "
     "training/keras_optimizer",
-    "speaks to the owner only": "data/overlap data/checks/ pate/data_dependent models/error_text",
+    "speaks to the owner only": "data/overlap data/checks/ pate/data_dependent",
 }
 # Whoever calls one of these adds noise, or decides what it is added to.
 SENSITIVE = {"laplace", "noisy", "frequent", "noisy_prefix_sums", "clip_and_sum", "begin"}

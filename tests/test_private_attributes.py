@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-KERAS_INTERNALS = "tfdpsc/models/keras_internals/"
+KERAS_INTERNALS = "tfdpsc/models/keras_internals.py"
+INTERNALS = (KERAS_INTERNALS, "tfdpsc/models/tf_internals.py", "tfdpsc/models/graph.py")
 PRIVATE_MODULES = ("keras.src", "tf_keras.src", "tensorflow.python")
 # Without an underscore, but in no public API either.
 UNDOCUMENTED = {"inference_fn", "call_flat"}
@@ -74,7 +75,7 @@ def test_each_private_name_has_one_home(sources):
         name: paths
         for name, paths in users.items()
         if not paths <= ELSEWHERE.get(name, set())
-        and not (len(paths) == 1 and min(paths).startswith(KERAS_INTERNALS))
+        and not (len(paths) == 1 and min(paths) in INTERNALS)
     }
     assert not strays
 
@@ -97,7 +98,7 @@ def patches_a_layer(source):
 
 def test_layers_are_patched_in_one_file(sources):
     patching = [path for path, source in sources.items() if patches_a_layer(source)]
-    assert patching == [KERAS_INTERNALS + "patching.py"]
+    assert patching == [KERAS_INTERNALS]
 
 
 @pytest.mark.parametrize(

@@ -121,7 +121,7 @@ class ModelSource:
 
     def undeclared(self) -> Any:
         """Returns the user's own Keras model, unless --weights says what its weights are."""
-        from tfdpsc.models.loading import model_files
+        from tfdpsc.models import model_files
 
         if self.choice.weights is not None:
             return None
@@ -165,7 +165,7 @@ class TeacherSource:
         """Takes what `fit_pate` takes as its teacher."""
         import keras
 
-        from tfdpsc.models.loading import model_files
+        from tfdpsc.models import model_files
 
         if teacher is None:
             return cls(student, voting)

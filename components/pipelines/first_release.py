@@ -29,7 +29,7 @@ def recheck(runner: Runner, state: RunState) -> None:
                     "those records. Calibrate on records that training has not seen."
                 )
         if runner.get(state.budget)["family"] in ("imported", "backbone"):
-            from tfdpsc.models.preprocessing import adaptable_layers
+            from tfdpsc.models.network import adaptable_layers
             from tfdpsc.training import provenance
 
             layers = adaptable_layers(runner.get(state.models[0]).network())

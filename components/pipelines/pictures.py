@@ -23,7 +23,7 @@ class PictureShape(Component):
     shape: tuple[int, ...]
 
     def run(self, job: Job) -> Properties:
-        from tfdpsc.models.picture_shape import picture_shape
+        from tfdpsc.models.build import picture_shape
 
         found = picture_shape(self.model.choice, self.model.given, self.shape)
         return {"description": {"shape": list(found)}}

@@ -38,8 +38,7 @@ from tfdpsc.components.pipelines.run_state import RunState
 from tfdpsc.components.tuner import Tuner
 from tfdpsc.data.schema import Schema
 from tfdpsc.data.source import Fractions
-from tfdpsc.errors import InputError, UnmetError
-from tfdpsc.models.error_text import cause_of
+from tfdpsc.errors import InputError, UnmetError, cause_of
 from tfdpsc.privacy.ledger import Terms
 
 

@@ -19,8 +19,8 @@ from tests.training.clipping.reference import (
 )
 from tfdpsc.data.schema import Schema
 from tfdpsc.errors import InputError
+from tfdpsc.models import tf_internals
 from tfdpsc.models.build import network_from_model
-from tfdpsc.models.keras_internals import operations, pfor
 from tfdpsc.models.layers import augmentation
 from tfdpsc.models.network import Network
 from tfdpsc.models.settings import ModelChoice
@@ -121,9 +121,11 @@ def test_a_crop_is_keras_own_and_reaches_every_place():
 def test_a_chunk_needs_no_loop_over_its_units(make):
     unit = UnitLoss(on_pictures(*make()), cross_entropy, 1, 3)
     backward = vectorized.BackwardPass(unit, None).function
-    mapped = tf.function(lambda chunk: pfor.vectorized_map(backward, chunk), autograph=False)
+    mapped = tf.function(
+        lambda chunk: tf_internals.vectorized_map(backward, chunk), autograph=False
+    )
     definition = mapped.get_concrete_function(unit.chunk_spec(4)).graph.as_graph_def()
-    assert not [node.name for node in operations.nodes_of(definition) if "While" in node.op]
+    assert not [node.name for node in tf_internals.nodes_of(definition) if "While" in node.op]
 
 
 @pytest.mark.slow

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from keras import layers
 
-from tfdpsc.models.learned import layers_that_learned
+from tfdpsc.training.provenance import layers_that_learned
 
 X = np.random.default_rng(0).integers(0, 9, (32, 8)).astype("float32")
 

@@ -12,8 +12,8 @@ import tf_keras
 from tests.models.checks import assert_usable, names, outputs, probabilities, raw_rows
 from tfdpsc.data.schema import Schema
 from tfdpsc.errors import InputError
+from tfdpsc.models import custom_code
 from tfdpsc.models.build import build_network
-from tfdpsc.models.loading import custom_code
 from tfdpsc.models.network import Network
 from tfdpsc.models.settings import ModelChoice
 

@@ -16,9 +16,8 @@ from tfdpsc.data.schema import Schema
 from tfdpsc.data.source import Source
 from tfdpsc.errors import InputError
 from tfdpsc.models import stored
-from tfdpsc.models.build import build_network, network_from_model
+from tfdpsc.models.build import build_network, network_from_model, picture_shape
 from tfdpsc.models.network import Network
-from tfdpsc.models.picture_shape import picture_shape
 from tfdpsc.models.settings import ModelChoice
 
 pytestmark = pytest.mark.filterwarnings("ignore")

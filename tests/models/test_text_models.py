@@ -9,7 +9,7 @@ from tfdpsc.data.discovery.noisy_schema import declared_schema
 from tfdpsc.data.source import dataset_from_memory
 from tfdpsc.errors import InputError
 from tfdpsc.models.build import network_from_model
-from tfdpsc.models.preprocessing import adaptable_layers
+from tfdpsc.models.network import adaptable_layers
 from tfdpsc.models.settings import ModelChoice
 from tfdpsc.serving.predictions import PushedModel
 from tfdpsc.training import provenance

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from tfdpsc.errors import InputError
-from tfdpsc.models.pretrained import hub
+from tfdpsc.models import hub
 
 
 @pytest.fixture

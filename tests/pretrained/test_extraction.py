@@ -10,9 +10,9 @@ import pytest
 from tests.support import read, tfdpsc
 from tfdpsc.data.records import Records
 from tfdpsc.data.schema import Schema
+from tfdpsc.models import hub
 from tfdpsc.models.layers.text_encoder import TextEncoder
 from tfdpsc.models.network import Network
-from tfdpsc.models.pretrained import hub
 from tfdpsc.serving.session import Session
 from tfdpsc.training import extraction, features
 

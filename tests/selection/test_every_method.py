@@ -12,7 +12,7 @@ import tfdpsc
 from tests import support
 from tests.support import blobs, read, trajectory, units_of
 from tfdpsc.data.records import load_records
-from tfdpsc.models.keras_internals.operations import nodes_of
+from tfdpsc.models.tf_internals import nodes_of
 from tfdpsc.privacy.plan import Plan
 from tfdpsc.privacy.reporting.verification import verify
 from tfdpsc.selection.methods import registry

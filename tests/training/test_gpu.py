@@ -17,8 +17,8 @@ from tfdpsc import runtime
 from tfdpsc.data.schema import Schema
 from tfdpsc.errors import InputError
 from tfdpsc.models import safety
-from tfdpsc.models.keras_internals.operations import nodes_of
 from tfdpsc.models.network import Network
+from tfdpsc.models.tf_internals import nodes_of
 from tfdpsc.serving.export import channels_last, saved_model
 from tfdpsc.serving.session import Session
 from tfdpsc.serving.validation import graph_scan

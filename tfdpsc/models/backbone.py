@@ -10,14 +10,12 @@ from keras import layers
 
 from tfdpsc.data.schema import Schema
 from tfdpsc.errors import InputError
-from tfdpsc.models import probing
+from tfdpsc.models import graph, input_adapters, pretrained, probing, rewrites
 from tfdpsc.models.builtin import logits_layer
-from tfdpsc.models.keras_internals import graph, layers_in
+from tfdpsc.models.hub import Snapshot, missing_extra
+from tfdpsc.models.keras_internals import layers_in
 from tfdpsc.models.layers.standardize import standardized
-from tfdpsc.models.pretrained import images, text
-from tfdpsc.models.pretrained.checkpoint import FAMILIES
-from tfdpsc.models.pretrained.hub import Snapshot, missing_extra
-from tfdpsc.models.rewrites import input_adapters, logits
+from tfdpsc.models.pretrained import FAMILIES
 from tfdpsc.models.settings import ModelChoice, image_shape
 
 SIDE = 128  # images are resized to this for a backbone that takes any size
@@ -58,13 +56,13 @@ def transformer_classifier(snapshot: Snapshot, schema: Schema, choice: ModelChoi
             flag = "--unfreeze" if choice.unfreeze else "--backbone_size"
             raise InputError(f"{flag} is for image encoders, and this one reads text. Drop it.")
         with snapshot.reading():
-            inputs, x = text.embedded_table(snapshot, schema)
+            inputs, x = pretrained.embedded_table(snapshot, schema)
     else:
         inputs = keras.Input(tuple(schema.input_shape), name="inputs")
         is_8_bit = schema.dtype == "uint8" and choice.rescale != "no"
         with snapshot.reading():
             x = _in_colours(inputs, 3)
-            x = images.embedded_images(snapshot, x, choice.backbone_size, is_8_bit)
+            x = pretrained.embedded_images(snapshot, x, choice.backbone_size, is_8_bit)
     return _with_logits(inputs, x, schema, choice.unfreeze)
 
 
@@ -154,7 +152,7 @@ def _skipping_dropout(operation: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def _without_classifier(output: Any) -> Any:
     """Drops a final Dense layer that gives logits or probabilities."""
-    operation, sources = graph.origin_of(logits.without_activation(output))
+    operation, sources = graph.origin_of(rewrites.without_activation(output))
     if type(operation) is layers.Dense and operation.activation is keras.activations.linear:
         return sources[0]
     return output

@@ -7,22 +7,22 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tfdpsc.data.readers.images import DEFAULT_SIDE
 from tfdpsc.data.schema import Schema
 from tfdpsc.errors import InputError
-from tfdpsc.models import backbone, probing
+from tfdpsc.models import backbone, custom_code, graph, hub, input_adapters, model_files, probing
 from tfdpsc.models.builtin import built_in_model
-from tfdpsc.models.keras_internals import graph, layers_in
-from tfdpsc.models.keras_internals.seeding import fresh_names, seeded
-from tfdpsc.models.loading import custom_code, model_files
-from tfdpsc.models.loading.cloning import copy_model
+from tfdpsc.models.cloning import copy_model
+from tfdpsc.models.keras_internals import fresh_names, layers_in, seeded
 from tfdpsc.models.network import Network, Wiring
-from tfdpsc.models.pretrained import hub
-from tfdpsc.models.rewrites import input_adapters, named_inputs, table_inputs
-from tfdpsc.models.rewrites.batch_norm import freeze_batch_norm, group_batch_norm
-from tfdpsc.models.rewrites.grouped_conv import without_grouped_convolutions
-from tfdpsc.models.rewrites.random_crop import with_centre_crops
+from tfdpsc.models.rewrites import (
+    freeze_batch_norm,
+    group_batch_norm,
+    with_centre_crops,
+    without_grouped_convolutions,
+)
 from tfdpsc.models.safety import require_safe
-from tfdpsc.models.settings import ModelChoice
+from tfdpsc.models.settings import ModelChoice, image_shape
 
 
 @fresh_names()
@@ -99,9 +99,9 @@ def _imported(
             model = group_batch_norm(model)
         has_code = bool(custom_code.code_in(custom_code.config_of(model)))
         if schema.kind == "table":
-            model = table_inputs.taking_columns(model, schema)
+            model = input_adapters.taking_columns(model, schema)
         elif schema.arrays:
-            model = named_inputs.taking_arrays(model, schema, choice.rescale, choice.pixel_range)
+            model = input_adapters.taking_arrays(model, schema, choice.rescale, choice.pixel_range)
     if not teacher:
         problems = _class_problems(model, schema)
         if is_pixels and len(model.inputs) == 1:
@@ -172,7 +172,7 @@ def _inputs_for(model: keras.Model, schema: Schema, choice: ModelChoice) -> Any:
         )
     declared = graph.inputs_of(model)
     if schema.arrays:
-        return named_inputs.symbolic_inputs(schema) if declared is None else declared
+        return input_adapters.symbolic_inputs(schema) if declared is None else declared
     if declared is not None:
         if schema.kind != "table" and any(x.dtype == "string" for x in model.inputs):
             raise InputError(
@@ -185,7 +185,7 @@ def _inputs_for(model: keras.Model, schema: Schema, choice: ModelChoice) -> Any:
     if model.built and (shape := (model.get_build_config() or {}).get("input_shape")):
         return keras.Input(tuple(shape[1:]))
     if schema.kind == "table":
-        return table_inputs.input_for(model, schema)
+        return input_adapters.input_for(model, schema)
     return keras.Input(tuple(schema.input_shape))
 
 
@@ -214,3 +214,39 @@ def _wiring(schema: Schema, choice: ModelChoice, divide: bool, trusted: bool) ->
         trusted=trusted,
         pixel_range=None if is_wrapped else choice.pixel_range,
     )
+
+
+_TRANSFORMER_SIDE = 224  # What ViT and DINOv2 crop to. They resize any other size themselves.
+
+
+def picture_shape(choice: ModelChoice, given: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Gives (height, width, colours) for the model.
+
+    Args:
+        choice: The model, unless one is `given`.
+        given: A Keras model or None.
+        shape: What the pictures are read as for a built-in model. It stands wherever the model
+            names no size. It also stands for a backbone, unless the pictures were shrunk to it.
+    """
+    if choice.is_backbone and shape[:2] != (DEFAULT_SIDE, DEFAULT_SIDE):
+        return shape
+    height, width, colours = _declared(choice, given) or (None, None, None)
+    if choice.is_backbone:
+        side = choice.backbone_size or backbone.SIDE
+        return max(height or side, shape[0]), max(width or side, shape[1]), shape[2]
+    return height or shape[0], width or shape[1], colours if colours in (1, 3) else shape[2]
+
+
+def _declared(choice: ModelChoice, model: Any) -> tuple[int | None, int | None, int | None] | None:
+    if model is None and choice.source() == "hub":
+        is_transformer = "model_type" in hub.snapshot_of(str(choice.model)).config
+        side = choice.backbone_size or (_TRANSFORMER_SIDE if is_transformer else None)
+        return side, side, None
+    if model is None:
+        with fresh_names(), seeded(choice.seed):
+            model = model_files.load(choice)
+    model_files.require_keras_model(model, "The model")
+    inputs = graph.inputs_of(model)
+    rows = getattr(inputs, "shape", (None,))[1:]
+    is_picture = len(rows) in (2, 3) and None not in rows[2:]
+    return image_shape(rows) if is_picture else None

@@ -8,10 +8,10 @@ from keras import layers
 
 from tfdpsc.data.schema import Schema
 from tfdpsc.errors import InputError
-from tfdpsc.models.keras_internals import graph
+from tfdpsc.models import graph
+from tfdpsc.models.input_adapters import encoded_table
 from tfdpsc.models.layers.scattering import Scattering
 from tfdpsc.models.layers.standardize import standardized
-from tfdpsc.models.rewrites.table_inputs import encoded_table
 from tfdpsc.models.settings import image_shape
 
 _SMALL_SIDE = 16

@@ -7,8 +7,8 @@ import keras
 import tensorflow as tf
 
 from tfdpsc.data.schema import Schema
+from tfdpsc.models.frozen_prefix import PACKED
 from tfdpsc.models.keras_internals import layers_in
-from tfdpsc.models.rewrites.packing import PACKED
 
 
 def input_spec(schema: Schema) -> Any:

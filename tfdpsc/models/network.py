@@ -14,14 +14,11 @@ import numpy as np
 from tfdpsc import runtime
 from tfdpsc.errors import InputError, require_count
 from tfdpsc.files import atomic_write
-from tfdpsc.models import stored
-from tfdpsc.models.keras_internals import graph, layers_in
-from tfdpsc.models.keras_internals.seeding import fresh_names, refresh_masks, seeded
-from tfdpsc.models.loading import cloning, custom_code
-from tfdpsc.models.rewrites import input_adapters, logits
-from tfdpsc.models.rewrites.frozen_prefix import split
-from tfdpsc.models.rewrites.packing import PACKED
-from tfdpsc.models.rewrites.stock_only import in_stock_layers
+from tfdpsc.models import cloning, custom_code, graph, input_adapters, rewrites, stored
+from tfdpsc.models.cloning import LOOKUPS
+from tfdpsc.models.frozen_prefix import PACKED, split
+from tfdpsc.models.keras_internals import fresh_names, layers_in, refresh_masks, seeded
+from tfdpsc.models.rewrites import in_stock_layers
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,9 +77,9 @@ class Network:
                 self._extra = keras.layers.Dense(extra_outputs, name="extra_outputs")
             inputs, output = _from_raw_input(model, wiring)
             if wiring.probabilities is None:
-                found = logits.gives_probabilities(graph.assemble(inputs, output, "whole"))
+                found = rewrites.gives_probabilities(graph.assemble(inputs, output, "whole"))
                 wiring = dataclasses.replace(wiring, probabilities=found)
-            output = logits.as_logits(output, bool(wiring.probabilities))
+            output = rewrites.as_logits(output, bool(wiring.probabilities))
             whole = graph.assemble(inputs, output, "whole")
             self.frozen_features, self.head = split(
                 whole, wiring.dropout, self._extra, wiring.packed is not False
@@ -190,5 +187,74 @@ def _raw_input(model: keras.Model, wiring: Wiring) -> tuple[Any, Any]:
 def _from_raw_input(model: keras.Model, wiring: Wiring) -> tuple[Any, Any]:
     """Gives symbolic raw inputs, and the model's output before its last activation."""
     inputs, x = _raw_input(model, wiring)
-    output = graph.inline(model, x, logits.exposing_last_dense, open_frozen=False)
-    return inputs, logits.without_activation(output)
+    output = graph.inline(model, x, rewrites.exposing_last_dense, open_frozen=False)
+    return inputs, rewrites.without_activation(output)
+
+
+_ADAPTABLE = (keras.layers.Normalization, keras.layers.Discretization, *LOOKUPS)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Adaptable:
+    """A layer of a network that `adapt` fills from data, and the way to its inputs.
+
+    Attributes:
+        layer: The layer.
+        feed: From the network's raw inputs to the layer's. None where that passes through trained
+            weights, or the layer is called from Python code.
+    """
+
+    layer: keras.Layer
+    feed: keras.Model | None
+
+    @property
+    def is_blank(self) -> bool:
+        """Whether it is a Normalization layer that was never adapted, and so does nothing."""
+        if not isinstance(self.layer, keras.layers.Normalization):
+            return False
+        return not np.any(self.layer.mean) and bool(np.all(np.asarray(self.layer.variance) == 1))
+
+    @property
+    def wants_adapting(self) -> bool:
+        """Whether it is blank, was given no values on purpose, and can be reached."""
+        is_open = self.is_blank and self.layer.input_mean is None and not self.layer.invert
+        return is_open and self.feed is not None
+
+    def by_feature(self, inputs: np.ndarray) -> np.ndarray:
+        """Arranges a Normalization layer's inputs as [rows, positions, features]."""
+        kept = sorted(axis % inputs.ndim for axis in self.layer.axis)
+        moved = np.moveaxis(inputs, kept, range(-len(kept), 0))
+        return moved.reshape(len(inputs), -1, np.size(self.layer.mean))
+
+    def assign(self, mean: Any, variance: Any) -> None:
+        """Sets what `adapt` would set, from one value for each feature."""
+        layer = self.layer
+        for variable, values in ((layer.adapt_mean, mean), (layer.adapt_variance, variance)):
+            variable.assign(np.reshape(values, variable.shape))
+        layer.finalize_state()
+
+
+def adaptable_layers(network: Network) -> list[Adaptable]:
+    """Lists them in the model's own order."""
+    layers = [x for x in layers_in(network.model) if isinstance(x, _ADAPTABLE)]
+    if not layers:
+        return []
+    inputs = graph.inputs_like(graph.inputs_of(network.frozen_features))
+    arguments: dict[int, Any] = {}
+
+    def note(operation: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if args:
+            arguments.setdefault(id(operation), args[0])
+        if "training" in kwargs:
+            kwargs["training"] = False
+        return operation(*args, **kwargs)
+
+    graph.inline(network.head, graph.inline(network.frozen_features, inputs, note), note)
+
+    def feed_of(layer: keras.Layer) -> keras.Model | None:
+        if id(layer) not in arguments:
+            return None
+        feed = graph.assemble(inputs, keras.layers.Identity()(arguments[id(layer)]), "feed")
+        return None if feed.trainable_weights else feed
+
+    return [Adaptable(layer, feed_of(layer)) for layer in layers]

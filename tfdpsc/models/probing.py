@@ -8,9 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfdpsc import runtime
-from tfdpsc.models.keras_internals import layers_in
-from tfdpsc.models.keras_internals.layers import own_variables
-from tfdpsc.models.keras_internals.patching import patched
+from tfdpsc.models.keras_internals import layers_in, own_variables, patched
 
 _UNKNOWN_SIDE = 32
 

@@ -10,7 +10,8 @@ import keras
 import numpy as np
 from keras import layers
 
-from tfdpsc.models.keras_internals import graph, layers_in
+from tfdpsc.models import graph
+from tfdpsc.models.keras_internals import layers_in
 from tfdpsc.models.layers.pillow_resizing import PillowResizing
 from tfdpsc.models.layers.scattering import Scattering
 from tfdpsc.models.layers.standardize import Standardize

@@ -13,13 +13,15 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfdpsc.errors import InputError, reraise_shortage
-from tfdpsc.models import probing
-from tfdpsc.models.error_text import cause_of
-from tfdpsc.models.keras_internals import graph, layers_in, operations
-from tfdpsc.models.keras_internals.layers import operations_in, own_variables
-from tfdpsc.models.keras_internals.patching import patched
-from tfdpsc.models.keras_internals.seeding import seed_states
+from tfdpsc.errors import InputError, cause_of, reraise_shortage
+from tfdpsc.models import graph, probing, tf_internals
+from tfdpsc.models.keras_internals import (
+    layers_in,
+    operations_in,
+    own_variables,
+    patched,
+    seed_states,
+)
 from tfdpsc.models.row_wise import is_row_wise
 
 _MIXES = (
@@ -28,7 +30,7 @@ _MIXES = (
 )
 _DRAWS = (
     "draws random numbers outside Keras, which would tie one record's draws to the others. "
-    + operations.USE_KERAS_DRAWS
+    + tf_internals.USE_KERAS_DRAWS
 )
 _UPDATES = (
     "updates state that is not trained, which would record the data without noise. Remove the "
@@ -226,7 +228,7 @@ def _is_own_code(layer: Any) -> bool:
 def _draws_itself(call: Callable[[], Any]) -> bool:
     with keras.StatelessScope():
         traced = tf.function(lambda: call(), autograph=False).get_concrete_function()
-    return bool(operations.foreign_draws(traced.graph))
+    return bool(tf_internals.foreign_draws(traced.graph))
 
 
 def _differing(

@@ -1,12 +1,18 @@
-"""Reads a saved network's folder without TensorFlow."""
+"""A saved network's folder, and the model.keras that is shipped from it. Needs no TensorFlow."""
 
+import collections
+import io
+import json
+import re
 import zipfile
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import h5py
+
 from tfdpsc import files
 from tfdpsc.errors import InputError
-from tfdpsc.models import canonical
 
 MODEL = "model.keras"
 STOCK_MODEL = "stock.keras"  # The same without our own layers, where that can be had.
@@ -41,6 +47,89 @@ def shareable_model(folder: Path, name: str | None = None) -> bytes:
     path = folder / (name or (STOCK_MODEL if (folder / STOCK_MODEL).exists() else MODEL))
     renumber = not read_record(folder)["wiring"].get("public_names")
     try:
-        return canonical.keras_bytes(path, renumber)
+        return keras_bytes(path, renumber)
     except (FileNotFoundError, zipfile.BadZipFile) as error:
         raise InputError(f"{path} is missing or damaged. Restore it from a backup.") from error
+
+
+_NO_DATE = "1980-01-01@00:00:00"
+# What Keras and our rewrites add to a class's name to make up a layer's.
+_SUFFIXES = r"(?:_\d+|CLONE|_again|_group_\d+)*"
+
+
+def keras_bytes(path: Path, renumber: bool) -> bytes:
+    """Returns the content of a .keras file that holds the same model as `path`.
+
+    Args:
+        path: A .keras file.
+        renumber: Whether to number automatic names afresh. Names that a person chose stay.
+    """
+    with zipfile.ZipFile(path) as archive:
+        parts = {name: archive.read(name) for name in sorted(archive.namelist())}
+    config = json.loads(parts["config.json"])
+    names = _renumbered(config) if renumber else {}
+    parts["config.json"] = json.dumps(_rewritten(config, "", names, {})).encode()
+    metadata = {**json.loads(parts["metadata.json"]), "date_saved": _NO_DATE}
+    parts["metadata.json"] = json.dumps(metadata).encode()
+    parts["model.weights.h5"] = _weights(parts["model.weights.h5"], names)
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w") as archive:
+        for name, part in parts.items():
+            archive.writestr(zipfile.ZipInfo(name), part)
+    return content.getvalue()
+
+
+def _named(config: Any) -> Iterator[tuple[str, str]]:
+    """Yields the class and the name of every layer, model and operation."""
+    if isinstance(config, dict):
+        inner = config.get("config")
+        if "class_name" in config and isinstance(inner, dict) and inner.get("name"):
+            yield config["class_name"], inner["name"]
+        config = list(config.values())
+    for value in config if isinstance(config, list) else ():
+        yield from _named(value)
+
+
+def _renumbered(config: Any) -> dict[str, str]:
+    """Maps each automatic name to the one that a new process would give it, in order."""
+    counts: collections.Counter[str] = collections.Counter()
+    names = {}
+    for kind, name in _named(config):
+        snake_case = "_?".join(re.sub(r"[\W_]", "", kind).lower())
+        stem = rf"(?:forward_|backward_|_)?{snake_case}|keras_tensor"
+        if name not in names and (found := re.fullmatch(f"({stem}){_SUFFIXES}", name)):
+            names[name] = f"{found[1]}_{counts[found[1]]}".removesuffix("_0")
+            counts[found[1]] += 1
+    return names
+
+
+def _rewritten(value: Any, key: str, names: Mapping[str, str], addresses: dict[int, int]) -> Any:
+    if key == "shared_object_id":
+        return addresses.setdefault(value, len(addresses) + 1)
+    if isinstance(value, dict):
+        if str(value.get("class_name")).endswith("DTypePolicy"):
+            # Layers share a policy when they are new, and not once they have been loaded.
+            value = {k: v for k, v in value.items() if k != "shared_object_id"}
+        is_ends = key in ("input_layers", "output_layers")
+        return {k: _rewritten(v, key if is_ends else k, names, addresses) for k, v in value.items()}
+    if isinstance(value, list):
+        return [_rewritten(item, key, names, addresses) for item in value]
+    is_name = key in ("name", "keras_history", "input_layers", "output_layers")
+    return names.get(value, value) if is_name and isinstance(value, str) else value
+
+
+def _weights(content: bytes, names: Mapping[str, str]) -> bytes:
+    """Copies into a new file, since HDF5 would keep an overwritten name in its free space."""
+    copied = io.BytesIO()
+    with h5py.File(io.BytesIO(content)) as old, h5py.File(copied, "w") as new:
+
+        def copy(path: str, item: Any) -> None:
+            if isinstance(item, h5py.Dataset):
+                made = new.create_dataset(path, data=item[()], dtype=item.dtype)
+            else:
+                made = new.require_group(path)
+            for key, value in item.attrs.items():
+                made.attrs[key] = names.get(value, value) if key == "name" else value
+
+        old.visititems(copy)
+    return copied.getvalue()

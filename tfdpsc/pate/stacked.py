@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfdpsc.models.keras_internals import pfor
+from tfdpsc.models import tf_internals
 from tfdpsc.training.clipping.types import RowSource
 
 BATCH_SIZE = 32
@@ -30,7 +30,7 @@ class StackedTeachers:
         self._groups: list[tuple[int, list[tf.Tensor], list[tf.Tensor]]] = []
         # Dense layers become one batched product. Others would gain nothing over a loop.
         is_dense = all(type(layer) in _DENSE_PARTS for layer in head.layers)
-        self._map = pfor.vectorized_map if is_dense else _one_by_one
+        self._map = tf_internals.vectorized_map if is_dense else _one_by_one
         self._step = tf.function(self._adam_step, jit_compile=is_dense, autograph=False)
         self._labels = tf.function(self._top_classes, reduce_retracing=True, autograph=False)
 

@@ -18,9 +18,8 @@ import numpy as np
 
 from tfdpsc.data.records import Records
 from tfdpsc.data.schema import Schema
-from tfdpsc.errors import InputError
-from tfdpsc.models.error_text import cause_of
-from tfdpsc.models.keras_internals.seeding import seeded
+from tfdpsc.errors import InputError, cause_of
+from tfdpsc.models.keras_internals import seeded
 from tfdpsc.models.network import Network
 from tfdpsc.pate.stacked import BATCH_SIZE, StackedTeachers
 from tfdpsc.training.clipping.types import RowSource

@@ -10,8 +10,7 @@ import numpy as np
 from tfdpsc.data import splits
 from tfdpsc.data.records import Records
 from tfdpsc.data.schema import Schema
-from tfdpsc.models.network import Network
-from tfdpsc.models.preprocessing import Adaptable, adaptable_layers
+from tfdpsc.models.network import Adaptable, Network, adaptable_layers
 from tfdpsc.privacy.histograms import GaussianBudget
 from tfdpsc.privacy.moments import noisy_moments
 from tfdpsc.privacy.randomness import Randomness

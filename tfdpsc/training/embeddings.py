@@ -9,7 +9,8 @@ import math
 import keras
 import numpy as np
 
-from tfdpsc.models.keras_internals import graph, layers_in
+from tfdpsc.models import graph
+from tfdpsc.models.keras_internals import layers_in
 
 _POOLED, _OTHERWISE = 1.25, 4.0
 

@@ -15,8 +15,8 @@ import tensorflow as tf
 
 from tfdpsc.data.records import Records
 from tfdpsc.data.schema import ModelInputs, Schema
+from tfdpsc.models import tf_internals
 from tfdpsc.models.input_spec import frozen_fingerprint, input_spec, made_finite
-from tfdpsc.models.keras_internals import gpus
 from tfdpsc.training import extraction
 from tfdpsc.training.clipping.types import RowSource
 from tfdpsc.training.isolation import isolated_call
@@ -34,7 +34,7 @@ def input_blocks(
     records: Records, schema: Schema, to_decide: bool = False
 ) -> Iterator[ModelInputs]:
     """Yields the records as `Schema.model_inputs` gives them, a few hundred at a time."""
-    values = max(_BLOCK_VALUES, gpus.memory() // _GPU_BYTES_A_VALUE)
+    values = max(_BLOCK_VALUES, tf_internals.gpu_memory() // _GPU_BYTES_A_VALUE)
     size = min(4096, max(16, values // math.prod(schema.input_shape)))
     size = _BLOCK_TEXTS if schema.has_text else size
     for start in range(0, len(records), size):

@@ -12,9 +12,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfdpsc.models.keras_internals import graph, pfor
-from tfdpsc.models.keras_internals.operations import nodes_of
+from tfdpsc.models import graph, tf_internals
 from tfdpsc.models.row_wise import is_row_wise, is_row_wise_step
+from tfdpsc.models.tf_internals import nodes_of
 from tfdpsc.training.clipping import vectorizer
 
 _BRANCHES = ("If", "StatelessIf", "Case", "StatelessCase")
@@ -138,9 +138,9 @@ def _map_rows(traced: Any, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
     nodes = nodes_of(traced.graph.as_graph_def())
     if not vectorizer.is_faithful_to(traced.graph) or any(n.op in _BRANCHES for n in nodes):
         return looped()
-    vectorized = tf.function(lambda: pfor.vectorized_map(traced, tensors), autograph=False)
+    vectorized = tf.function(lambda: tf_internals.vectorized_map(traced, tensors), autograph=False)
     try:
-        with pfor.quiet():
+        with tf_internals.quiet_vectorizer():
             together = vectorized.get_concrete_function()
     except Exception:  # The vectorizer fails in many ways.
         return looped()

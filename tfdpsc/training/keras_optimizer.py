@@ -7,7 +7,7 @@ from typing import Any
 import keras
 
 from tfdpsc.errors import InputError
-from tfdpsc.models.keras_internals.optimizers import schedule_of, undecayed_in
+from tfdpsc.models.keras_internals import schedule_of, undecayed_in
 from tfdpsc.training import content, given
 
 _UNSUPPORTED = {

@@ -13,7 +13,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfdpsc.models.keras_internals import operations
+from tfdpsc.models import tf_internals
 from tfdpsc.privacy import tf_privacy
 from tfdpsc.privacy.noise import StepNoise
 from tfdpsc.training import embeddings, given, keras_optimizer
@@ -50,14 +50,14 @@ class PrivateOptimizer:
         """Starts one update. On a GPU it returns without waiting for it."""
         arguments = [self._noise.take_bits(), tf.constant(learning_rate, tf.float32), *clipped_sum]
         try:
-            operations.call_unchecked(self._traced, arguments)
+            tf_internals.call_unchecked(self._traced, arguments)
         except tf.errors.OpError:
             if not self._uses_xla:
                 raise
             # XLA cannot compile every optimizer, regularizer or constraint that a user may bring.
             self._uses_xla = False
             self._traced = self._trace()
-            operations.call_unchecked(self._traced, arguments)
+            tf_internals.call_unchecked(self._traced, arguments)
 
     def get_state(self) -> list[np.ndarray]:
         return [variable.numpy() for variable in self.dp_optimizer.variables]

@@ -6,6 +6,7 @@ These checks read the exact data, so they may only refuse or warn.
 
 import collections
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -18,9 +19,12 @@ from tfdpsc.data.checks.findings import FEWEST_HOLDERS
 from tfdpsc.data.records import Records
 from tfdpsc.data.schema import Schema
 from tfdpsc.errors import InputError
+from tfdpsc.models import cloning
+from tfdpsc.models.cloning import LOOKUPS
+from tfdpsc.models.frozen_prefix import PACKED
 from tfdpsc.models.input_spec import input_spec, made_finite
-from tfdpsc.models.loading.cloning import LOOKUPS
-from tfdpsc.models.preprocessing import Adaptable
+from tfdpsc.models.keras_internals import layers_in, own_variables, was_given_vocabulary
+from tfdpsc.models.network import Adaptable, Network
 from tfdpsc.training.features import input_blocks
 
 _BY_CHANCE = 1e-6
@@ -157,3 +161,100 @@ def _has_their_words(vocabulary: set[str], counts: dict[str, int]) -> bool:
     is_from_a_part = strays <= held / 20
     is_from_more = held >= 0.98 * len(lone) and strays < len(vocabulary) / 2
     return held >= _FEWEST_LONE_VALUES and (is_from_a_part or is_from_more)
+
+
+_LONGEST_TYPED_LIST = 60
+_ADAPTABLE = (keras.layers.Normalization, keras.layers.Discretization, *cloning.LOOKUPS)
+
+
+def layers_that_learned(model: keras.Model) -> Iterator[str]:
+    """Names each layer that holds more than random draws and figures that a person typed."""
+    doubtful = []
+    for layer in layers_in(model):
+        if isinstance(layer, _ADAPTABLE):
+            if not _has_typed_content(layer):
+                yield f"{layer.name} has statistics, bins or a vocabulary"
+        elif not all(_is_as_drawn(layer, variable) for variable in own_variables(layer)):
+            if type(layer).__module__.startswith("keras.src."):
+                yield f"{layer.name} has weights that are not its initializer's"
+            else:
+                doubtful.append(layer)
+    if int(getattr(getattr(model, "optimizer", None), "iterations", 0)):
+        yield "its optimizer has made steps"
+    # A layer of the user's own need not keep its initializers, so it is compared with a new one.
+    for layer, fresh in cloning.with_fresh_layers(model) if doubtful else ():
+        if layer in doubtful and not _are_alike(own_variables(layer), own_variables(fresh)):
+            yield f"{layer.name} has weights that are not its initializer's"
+
+
+def _is_as_drawn(layer: keras.Layer, variable: keras.Variable) -> bool:
+    """A Keras initializer keeps its seed, and so draws the very same values again."""
+    values = np.asarray(variable.numpy(), float)
+    if len(distinct := np.unique(values)) <= 2 and _is_typed(distinct):
+        return True
+    for initializer in vars(layer).values():
+        if isinstance(initializer, keras.initializers.Constant):
+            continue  # Stored values, such as word vectors or the classes' log-odds.
+        if isinstance(initializer, keras.Initializer):
+            try:
+                drawn = np.asarray(initializer(variable.shape, dtype=variable.dtype), float)
+            except (ValueError, TypeError):  # It is another weight's, and takes no such shape.
+                continue
+            # A layer may scale its draws, as attention does by the size of its heads.
+            scale = np.abs(values).max() / (np.abs(drawn).max() or 1)
+            if np.allclose(values, scale * drawn, rtol=1e-5, atol=0):
+                return True
+    return False
+
+
+def _are_alike(variables: list[keras.Variable], fresh: list[keras.Variable]) -> bool:
+    def is_alike(own: np.ndarray, new: np.ndarray) -> bool:
+        if np.array_equal(own, new) or len(np.unique(new)) <= 2 < new.size:
+            return np.array_equal(own, new)
+        return stats.ks_2samp(own.ravel(), new.ravel(), method="asymp").pvalue > 1e-6
+
+    pairs = zip(variables, fresh, strict=False)
+    return len(variables) == len(fresh) and all(is_alike(a.numpy(), b.numpy()) for a, b in pairs)
+
+
+def _has_typed_content(layer: keras.Layer) -> bool:
+    if isinstance(layer, keras.layers.Discretization):
+        return layer.num_bins is None and _is_typed(layer.bin_boundaries)
+    if isinstance(layer, keras.layers.Normalization):
+        if layer.input_mean is not None:
+            spreads = (layer.input_variance, np.sqrt(layer.input_variance))
+            return _is_typed(layer.input_mean) and any(map(_is_typed, spreads))
+        return not layer.built or not (
+            np.any(layer.mean) or np.any(np.asarray(layer.variance) != 1)
+        )
+    size = len(layer.get_vocabulary(include_special_tokens=False))
+    return was_given_vocabulary(layer) and size <= _LONGEST_TYPED_LIST
+
+
+def _is_typed(values: Any) -> bool:
+    """Whether all have at most four digits, as figures that were computed from data do not."""
+    values = np.ravel(values).astype(float)
+    return np.allclose(values, [float(f"{value:.4g}") for value in values], rtol=2e-7, atol=0)
+
+
+# The frozen layers may be a large backbone, so only a sample goes through them.
+_MOST_VALUES, _FEWEST_ROWS = 1 << 19, 32
+
+
+def require_known_ids(network: Network, records: Records, schema: Schema) -> None:
+    """Refuses records of which an evenly spread sample has an id out of range."""
+    if network.head.inputs[0].name != PACKED:
+        return
+    size = len(schema.columns) or math.prod(schema.input_shape)
+    step = math.ceil(len(records) / max(_FEWEST_ROWS, _MOST_VALUES // size))
+    sample, unknown = records.take(slice(None, None, max(step, 1))), 0
+    for block in input_blocks(sample, schema):
+        inputs, _ = made_finite(tf.nest.map_structure(tf.constant, block), schema)
+        unknown += np.isnan(network.frozen_features(inputs, training=False)).any(axis=1).sum()
+    if unknown:
+        raise InputError(
+            f"Of {len(sample):,} records looked at, {unknown:,} have an id that its Embedding "
+            "lacks, or give NaN before the first trained layer. Ids must run from 0 to "
+            "input_dim − 1, and a lookup layer adds one for unknown values. Raise input_dim, or "
+            "put a Hashing layer in front."
+        )

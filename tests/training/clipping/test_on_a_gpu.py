@@ -6,19 +6,19 @@ import tensorflow as tf
 
 from tests.support import blobs, dense, trajectory, units_of
 from tests.training.clipping.reference import engine_for
-from tfdpsc.models.keras_internals import gpus
+from tfdpsc.models import tf_internals
 from tfdpsc.privacy.plan import Plan
 from tfdpsc.training.clipping import sizing, vectorized
 from tfdpsc.training.clipping.types import ClippedSum
 
 
 def test_tensorflow_tells_a_devices_memory():
-    assert gpus._smallest_limit("CPU") == 256 << 20  # What it always says of a CPU.
+    assert tf_internals._smallest_limit("CPU") == 256 << 20  # What it always says of a CPU.
 
 
 def test_chunks_follow_the_devices_memory(monkeypatch):
     def size(gigabytes):
-        monkeypatch.setattr(gpus, "memory", lambda: gigabytes << 30)
+        monkeypatch.setattr(tf_internals, "gpu_memory", lambda: gigabytes << 30)
         return sizing.chunk_size(1 << 23, 10**7, None)
 
     assert [size(gigabytes) for gigabytes in (4, 16, 64, 256)] == [8, 32, 128, 128]

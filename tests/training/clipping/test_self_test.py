@@ -8,7 +8,7 @@ from keras import layers
 from tests.support import blobs, dense, trajectory, units_of
 from tests.training.clipping.reference import classifier, engine_for
 from tfdpsc.errors import InputError
-from tfdpsc.models.keras_internals import pfor
+from tfdpsc.models import tf_internals
 from tfdpsc.privacy.plan import Plan
 from tfdpsc.training.clipping import vectorized
 
@@ -53,7 +53,7 @@ def test_each_broken_promise_brings_the_next_engine(fault, said, monkeypatch, ca
 
 @pytest.mark.slow
 def test_training_keeps_its_bound_with_a_vectorizer_that_mixes_units(monkeypatch, caplog):
-    real = pfor.vectorized_map
+    real = tf_internals.vectorized_map
 
     def mixing(function, chunk):
         return tf.nest.map_structure(lambda x: tf.roll(x, 1, 0), real(function, chunk))
@@ -61,7 +61,7 @@ def test_training_keeps_its_bound_with_a_vectorizer_that_mixes_units(monkeypatch
     units, plan = units_of(*blobs(8)), Plan(1.0, 1, 0.1, 0.0, 8.0)
     expected = trajectory(dense(6, 3), units, plan)
     assert "failed its test" not in caplog.text
-    monkeypatch.setattr(pfor, "vectorized_map", mixing)
+    monkeypatch.setattr(tf_internals, "vectorized_map", mixing)
     np.testing.assert_allclose(trajectory(dense(6, 3), units, plan), expected, atol=1e-6)
     assert "The loop engine is used" in caplog.text
 

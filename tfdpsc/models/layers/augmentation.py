@@ -13,7 +13,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfdpsc.models.keras_internals.patching import patched, replaced, stock_layers
+from tfdpsc.models.keras_internals import patched, replaced, stock_layers
 
 _FILTERS = (keras.layers.RandomSharpness, keras.layers.RandomGaussianBlur)
 

@@ -13,11 +13,7 @@ from tensorflow.core.protobuf import saved_model_pb2
 
 from tfdpsc.errors import InputError
 from tfdpsc.models import probing
-from tfdpsc.models.keras_internals.operations import (
-    definition_of,
-    nodes_of,
-    with_constant_variables,
-)
+from tfdpsc.models.tf_internals import definition_of, nodes_of, with_constant_variables
 
 _CONTROL = ("If", "While", "Case", "StatefulPartitionedCall", "Assert")
 _FOR_LOADING = (

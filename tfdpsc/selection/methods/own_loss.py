@@ -14,9 +14,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfdpsc.errors import InputError, reraise_shortage
-from tfdpsc.models.error_text import cause_of
-from tfdpsc.models.keras_internals.operations import definition_of, nodes_of
+from tfdpsc.errors import InputError, cause_of, reraise_shortage
+from tfdpsc.models.tf_internals import definition_of, nodes_of
 from tfdpsc.selection.methods.cross_entropy import CrossEntropy
 from tfdpsc.training import content, given
 

@@ -9,8 +9,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfdpsc.models.keras_internals import graph, layers_in
-from tfdpsc.models.keras_internals.patching import patched
+from tfdpsc.models import graph
+from tfdpsc.models.keras_internals import layers_in, patched
 from tfdpsc.models.network import Network
 from tfdpsc.models.row_wise import is_row_wise
 from tfdpsc.training.checkpoints import Checkpoint

@@ -11,7 +11,7 @@ from typing import Any
 
 from tensorflow.core.protobuf import saved_model_pb2
 
-from tfdpsc.models.keras_internals.operations import nodes_of
+from tfdpsc.models.tf_internals import nodes_of
 from tfdpsc.serving import signatures
 from tfdpsc.serving.export import channels_last
 

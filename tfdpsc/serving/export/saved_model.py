@@ -12,8 +12,8 @@ import tensorflow as tf
 
 from tfdpsc import files
 from tfdpsc.models.input_spec import input_spec
-from tfdpsc.models.keras_internals.operations import handle_of
 from tfdpsc.models.layers import cell_parsing
+from tfdpsc.models.tf_internals import handle_of
 from tfdpsc.selection.methods.base import Method
 from tfdpsc.selection.rules import DecisionRule, accepts
 from tfdpsc.selection.selector import Selector

@@ -3,7 +3,7 @@
 from typing import Any
 
 from tfdpsc.data.schema import Schema
-from tfdpsc.models.keras_internals.operations import nodes_of
+from tfdpsc.models.tf_internals import nodes_of
 from tfdpsc.serving import signatures
 from tfdpsc.serving.signatures import MUST_COMPILE
 

@@ -8,7 +8,7 @@ from keras import layers
 from tfdpsc.data.schema import Schema
 from tfdpsc.models.build import network_from_model
 from tfdpsc.models.builtin import hidden_options
-from tfdpsc.models.keras_internals.seeding import seeded
+from tfdpsc.models.keras_internals import seeded
 from tfdpsc.models.layers.standardize import Standardize
 from tfdpsc.models.network import Network
 from tfdpsc.models.settings import ModelChoice, image_shape

@@ -14,7 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfdpsc import runtime
-from tfdpsc.models.keras_internals import operations
+from tfdpsc.models import tf_internals
 from tfdpsc.training import transfer
 from tfdpsc.training.clipping import dropout_seeds
 from tfdpsc.training.clipping.types import Batch, ClippedSum, RowSource
@@ -111,7 +111,7 @@ class ChunkedEngine:
         finally:
             concurrent.futures.wait(others)
         for other in others:
-            sums = operations.call_unchecked(self._add, [*sums, *other.result()])
+            sums = tf_internals.call_unchecked(self._add, [*sums, *other.result()])
         return ClippedSum(list(sums), functools.cache(fetch))
 
     def _tensors(self, features: RowSource, slots: _Slots, part: slice) -> list[tf.Tensor]:

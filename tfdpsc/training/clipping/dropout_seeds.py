@@ -13,8 +13,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfdpsc.models.keras_internals.patching import replaced
-from tfdpsc.models.keras_internals.seeding import global_seed_state
+from tfdpsc.models.keras_internals import global_seed_state, replaced
 from tfdpsc.models.layers import augmentation
 
 _BITS = 24  # as many as float32 holds exactly

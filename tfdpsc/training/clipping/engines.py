@@ -13,8 +13,8 @@ import logging
 import keras
 
 from tfdpsc import errors
-from tfdpsc.models.error_text import cause_of
-from tfdpsc.models.keras_internals import pfor
+from tfdpsc.errors import cause_of
+from tfdpsc.models import tf_internals
 from tfdpsc.privacy import tf_privacy
 from tfdpsc.training.clipping import self_test, sizing, tfp, vectorized
 from tfdpsc.training.clipping.ghost import layer_rules
@@ -80,7 +80,7 @@ def make_engine(
     while candidates:
         candidate = candidates.pop(0)
         try:
-            with pfor.quiet():
+            with tf_internals.quiet_vectorizer():
                 engine = _build(candidate, unit, clip_norm, chunk_size, expected_batch_size)
                 fault = self_test.fault_of(engine, unit, clip_norm)
         except errors.InputError as error:

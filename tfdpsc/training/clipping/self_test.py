@@ -9,7 +9,8 @@ import dataclasses
 import numpy as np
 import tensorflow as tf
 
-from tfdpsc.models.keras_internals import layers_in, operations
+from tfdpsc.models import tf_internals
+from tfdpsc.models.keras_internals import layers_in
 from tfdpsc.training.clipping import dropout_seeds
 from tfdpsc.training.clipping.types import Batch, Engine
 from tfdpsc.training.clipping.unit_loss import Unit, UnitLoss
@@ -83,7 +84,7 @@ def _gradient(loss: UnitLoss, unit: Unit) -> list[tf.Tensor]:
 
 def _has_random_operations(unit: UnitLoss) -> bool:
     graph = tf.function(unit, autograph=False).get_concrete_function(unit.spec).graph
-    names = (node.op for node in operations.nodes_of(graph.as_graph_def()))
+    names = (node.op for node in tf_internals.nodes_of(graph.as_graph_def()))
     return any(name.startswith("Stateless") and name not in _CONTROL_FLOW for name in names)
 
 

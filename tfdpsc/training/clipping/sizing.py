@@ -5,7 +5,7 @@ import os
 
 import tensorflow as tf
 
-from tfdpsc.models.keras_internals import gpus
+from tfdpsc.models import tf_internals
 from tfdpsc.training.clipping.chunks import Chunking
 from tfdpsc.training.clipping.vectorized import BackwardPass
 
@@ -30,7 +30,7 @@ def chunking(backward: BackwardPass, size: int | None, expected_units: float | N
 
 def lanes() -> int:
     """How many chunks to run at once. One chunk is too small to keep several cores busy."""
-    if gpus.memory():
+    if tf_internals.gpu_memory():
         return 1
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     allowed = tf.config.threading.get_intra_op_parallelism_threads() or _MOST_LANES
@@ -47,7 +47,7 @@ def chunk_size(numbers_per_unit: int, numbers_in_sums: int, expected_units: floa
         expected_units: The expected batch size, if known. Chunks are then evened out so that
             most batches fill whole rounds of all the lanes with little padding.
     """
-    if memory := gpus.memory():
+    if memory := tf_internals.gpu_memory():
         budget = min(memory // _GPU_BYTES_A_NUMBER, _LARGEST_GPU_NUMBERS)
     else:
         budget = min(max(_CACHE_NUMBERS, 4 * numbers_in_sums), _LARGEST_CPU_NUMBERS)
@@ -62,7 +62,7 @@ def chunk_size(numbers_per_unit: int, numbers_in_sums: int, expected_units: floa
 
 def chunks_per_call(size: int, features_per_unit: int, expected_units: float | None) -> int:
     """How many chunks one call may take: a lane's whole share, if its features are small."""
-    if gpus.memory():
+    if tf_internals.gpu_memory():
         return 1
     wanted = math.ceil(_large_draw(expected_units or 256) / (size * lanes()))
     return max(min(wanted, _CALL_NUMBERS // (size * features_per_unit)), 1)

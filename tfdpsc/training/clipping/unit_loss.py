@@ -11,7 +11,8 @@ import keras
 import tensorflow as tf
 
 from tfdpsc.errors import InputError
-from tfdpsc.models.keras_internals import layers_in, operations
+from tfdpsc.models import tf_internals
+from tfdpsc.models.keras_internals import layers_in
 from tfdpsc.training.clipping import dropout_seeds
 from tfdpsc.training.clipping.per_example_gradients import sum_of_squares
 from tfdpsc.training.clipping.types import Loss
@@ -28,10 +29,10 @@ class Unit(NamedTuple):
 
 def require_own_draws(graph: tf.Graph) -> None:
     """Refuses a traced step with random numbers that do not come from the unit's seed."""
-    if names := operations.foreign_draws(graph):
+    if names := tf_internals.foreign_draws(graph):
         raise InputError(
             f"It draws random numbers outside Keras, with {', '.join(names)}. "
-            + operations.USE_KERAS_DRAWS
+            + tf_internals.USE_KERAS_DRAWS
         )
 
 

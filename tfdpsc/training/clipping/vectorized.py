@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from tfdpsc.models.keras_internals import operations, pfor
+from tfdpsc.models import tf_internals
 from tfdpsc.training.clipping import vectorizer
 from tfdpsc.training.clipping.chunks import ChunkedEngine, Chunking, ChunkResult, ChunkStep
 from tfdpsc.training.clipping.clip import clip_and_sum
@@ -125,7 +125,11 @@ def build(
 
     variants: list[tuple[_Map, bool]] = [(backward.one_by_one, True)]
     if vectorizer.is_faithful_to(backward.function.graph):
-        variants = [(pfor.vectorized_map, True), (pfor.vectorized_map, False), *variants]
+        variants = [
+            (tf_internals.vectorized_map, True),
+            (tf_internals.vectorized_map, False),
+            *variants,
+        ]
     for map_units, xla in [] if as_loop else variants:
         # Both converters fail in many ways. A fault in the model shows again in the last attempt.
         try:
@@ -187,7 +191,9 @@ def _unchecked(function: Any) -> ChunkStep:
     """Calls a traced step without matching its signature, which takes longer than a small step."""
 
     def step(units: Unit, weights: tf.Tensor, count: tf.Tensor, sums: list[tf.Tensor]) -> Any:
-        *sums, outputs, norms = operations.call_unchecked(function, [*units, weights, count, *sums])
+        *sums, outputs, norms = tf_internals.call_unchecked(
+            function, [*units, weights, count, *sums]
+        )
         return sums, outputs, norms
 
     return step

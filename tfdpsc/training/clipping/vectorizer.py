@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfdpsc.models.keras_internals.operations import nodes_of
+from tfdpsc.models.tf_internals import nodes_of
 
 _CONFINED = "tfdpsc_confined_segments"
 # The length of their result follows the text, and the vectorizer stacks results of one length.

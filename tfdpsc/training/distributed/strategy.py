@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfdpsc.models.keras_internals import operations
+from tfdpsc.models import tf_internals
 from tfdpsc.privacy.randomness import Randomness
 from tfdpsc.training.clipping.types import Batch, ClippedSum, Engine, RowSource
 from tfdpsc.training.replicas import ReplicaGroup
@@ -151,4 +151,4 @@ class _ReplicatedEngine:
         sums = [on_device(0), *others]
         parts = [part for each in sums for part in each.gradients]
         with self._group.reaching_workers():
-            return ClippedSum(list(operations.call_unchecked(self._add_up, parts)), fetch)
+            return ClippedSum(list(tf_internals.call_unchecked(self._add_up, parts)), fetch)

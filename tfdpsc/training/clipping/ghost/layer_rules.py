@@ -16,7 +16,7 @@ import keras
 import tensorflow as tf
 from keras import layers
 
-from tfdpsc.models.keras_internals.patching import patched, stock_layers
+from tfdpsc.models.keras_internals import patched, stock_layers
 from tfdpsc.training.clipping.ghost import rnn
 from tfdpsc.training.clipping.ghost.patches import Window
 from tfdpsc.training.clipping.per_example_gradients import Layout

@@ -9,8 +9,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from tfdpsc.errors import InputError
-from tfdpsc.models.error_text import cause_of
+from tfdpsc.errors import InputError, cause_of
 from tfdpsc.models.settings import HUB_PREFIX
 
 _LOG = logging.getLogger(__name__)

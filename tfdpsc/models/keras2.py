@@ -11,9 +11,7 @@ import tf_keras
 from keras import ops
 
 from tfdpsc.errors import InputError
-from tfdpsc.models import probing
-from tfdpsc.models.keras_internals import graph
-from tfdpsc.models.loading import custom_code
+from tfdpsc.models import custom_code, graph, probing
 
 _MODELS = ("Sequential", "Functional", "Model")
 _PARTS = (keras.layers, keras.initializers, keras.regularizers, keras.constraints)

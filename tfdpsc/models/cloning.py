@@ -5,12 +5,9 @@ from typing import Any
 import keras
 import numpy as np
 
-from tfdpsc.errors import InputError, reraise_shortage
-from tfdpsc.models import probing
-from tfdpsc.models.error_text import cause_of
-from tfdpsc.models.keras_internals import graph, layers_in, saving
-from tfdpsc.models.keras_internals.layers import own_variables, was_given_vocabulary
-from tfdpsc.models.loading import constructors, custom_code
+from tfdpsc.errors import InputError, cause_of, reraise_shortage
+from tfdpsc.models import custom_code, graph, keras_internals, probing
+from tfdpsc.models.keras_internals import layers_in, own_variables, was_given_vocabulary
 
 _OTHER_PRECISIONS = ("mixed_float16", "mixed_bfloat16", "float16", "bfloat16", "float64")
 LOOKUPS = (keras.layers.StringLookup, keras.layers.IntegerLookup, keras.layers.TextVectorization)
@@ -63,7 +60,7 @@ def with_fresh_layers(model: keras.Model) -> list[tuple[keras.Layer, keras.Layer
 
 
 def _revived(config: dict[str, Any]) -> keras.Model:
-    with custom_code.available(config), saving.substituting(constructors.revivable):
+    with custom_code.available(config), keras_internals.substituting(custom_code.revivable):
         return keras.saving.deserialize_keras_object(config, safe_mode=False)
 
 

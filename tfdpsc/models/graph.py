@@ -15,7 +15,7 @@ from keras.src import backend, ops
 from keras.src.models.functional import Functional, operation_fn
 
 from tfdpsc.errors import reraise_shortage
-from tfdpsc.models.keras_internals.layers import has_added_losses
+from tfdpsc.models.keras_internals import has_added_losses
 
 # Stands in for `operation(*args, **kwargs)`, with the operation as its first argument.
 Call = Callable[..., Any]

@@ -1,8 +1,11 @@
 """Decides when a model's own Python code may run, and finds that code again."""
 
 import contextlib
+import dataclasses
+import functools
 import importlib
 import importlib.util
+import inspect
 import json
 import math
 import sys
@@ -17,11 +20,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfdpsc.errors import InputError
-from tfdpsc.models.error_text import cause_of
-from tfdpsc.models.keras_internals import layers_in, saving
+from tfdpsc.errors import InputError, cause_of
+from tfdpsc.models import keras_internals
+from tfdpsc.models.keras_internals import layers_in
 from tfdpsc.models.layers import registration
-from tfdpsc.models.loading import constructors
 from tfdpsc.models.settings import find_module_file
 
 _RUNS_CODE = ("Lambda", "__lambda__", "TFSMLayer", "TorchModuleWrapper", "FlaxLayer", "JaxLayer")
@@ -98,8 +100,8 @@ def loading(
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            guard = available(config, files) if trusted else saving.safe_mode(True)
-            reviving = saving.substituting(constructors.revivable)
+            guard = available(config, files) if trusted else keras_internals.safe_mode(True)
+            reviving = keras_internals.substituting(revivable)
             with keras.saving.custom_object_scope(_ALIASES), reviving, guard:
                 yield
     except InputError:
@@ -127,8 +129,8 @@ def available(config: Any, files: Mapping[str, str] | None = None) -> Iterator[N
             objects[registered or name] = found
     with (
         keras.saving.custom_object_scope(objects),
-        saving.lambda_globals(_lambda_names),
-        saving.safe_mode(False),
+        keras_internals.lambda_globals(_lambda_names),
+        keras_internals.safe_mode(False),
     ):
         yield
 
@@ -160,7 +162,7 @@ def source_files(model: keras.Model) -> dict[str, str]:
 
 def config_of(model: keras.Model) -> dict[str, Any]:
     """Serializes a model's architecture, without how it was compiled."""
-    with warnings.catch_warnings(), saving.sharing_objects():
+    with warnings.catch_warnings(), keras_internals.sharing_objects():
         warnings.simplefilter("ignore")
         config = keras.saving.serialize_keras_object(model)
     for entry in entries(config):
@@ -228,3 +230,65 @@ def _find(module: str, name: str, files: Mapping[str, str]) -> Any:
     except InputError:
         return None  # it may be registered all the same; if not, Keras names what is missing
     return getattr(import_file(module, file), name, None)
+
+
+def revivable(found: Any) -> Any:
+    """Gives a stand-in for a layer class that may need one, and anything else as it is."""
+    if found is keras.layers.RandomShear:
+        return _ShearReviver
+    is_layer = inspect.isclass(found) and issubclass(found, keras.Layer)
+    if not is_layer or _is_stock(found) or not _is_stock(found.from_config):
+        return found
+    if found.call is keras.Sequential.call and not _takes_any_keyword(found):
+        return keras.Sequential  # The config lists the layers that the constructor would add again.
+    return _Reviver(found)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Reviver:
+    kind: Any
+
+    def from_config(self, config: dict[str, Any]) -> keras.Layer:
+        # Keras rebuilds a graph without the constructor.
+        if _takes_any_keyword(self.kind) or "input_layers" in config:
+            layer = self.kind.from_config(config)
+        else:
+            layer = self.kind.from_config(self._accepted(config))
+            if not config.get("trainable", True):
+                layer.trainable = False
+            whole = layer.get_config
+            # What is saved from here on loads in plain Keras too. `wraps` keeps the mark by which
+            # Keras knows that it has to list the constructor's arguments itself.
+            layer.get_config = functools.wraps(whole)(lambda: self._accepted(whole()))
+        if self.kind.build is keras.Layer.build and _is_stock(self.kind.build_from_config):
+            # A model is built by calling it, which builds its sublayers.
+            layer.build_from_config = functools.partial(keras.Model.build_from_config, layer)
+        return layer
+
+    def _accepted(self, config: dict[str, Any]) -> dict[str, Any]:
+        names = inspect.signature(self.kind.__init__).parameters
+        return {key: value for key, value in config.items() if key in names}
+
+
+class _ShearReviver:
+    """RandomShear's config gives a factor f as (−f, f), which its constructor refuses."""
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> keras.Layer:
+        layer = keras.layers.RandomShear.from_config(cls._accepted(config))
+        whole = layer.get_config
+        layer.get_config = lambda: cls._accepted(whole())
+        return layer
+
+    @staticmethod
+    def _accepted(config: dict[str, Any]) -> dict[str, Any]:
+        spans = {key: keras.tree.flatten(config[key]) for key in ("x_factor", "y_factor")}
+        return config | {key: span[1] for key, span in spans.items() if span[0] < 0}
+
+
+def _is_stock(code: Any) -> bool:
+    return str(code.__module__).startswith(("keras.", "keras_hub.", "tfdpsc."))
+
+
+def _takes_any_keyword(kind: Any) -> bool:
+    return inspect.getfullargspec(kind.__init__).varkw is not None

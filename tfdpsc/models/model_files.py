@@ -8,11 +8,9 @@ from typing import Any
 import h5py
 import keras
 
-from tfdpsc.errors import InputError
-from tfdpsc.models.error_text import cause_of
-from tfdpsc.models.keras_internals import graph, saving
+from tfdpsc.errors import InputError, cause_of
+from tfdpsc.models import custom_code, graph, keras_internals
 from tfdpsc.models.layers import saved_graph
-from tfdpsc.models.loading import custom_code
 from tfdpsc.models.settings import ModelChoice, find_module_file
 
 
@@ -100,11 +98,11 @@ def _load_h5(path: Path, trusted: bool) -> keras.Model:
         if is_step and (module := graph.module_of_operation(entry["class_name"])):
             entry["module"] = module
     with custom_code.loading(config, path, trusted):
-        return saving.load_h5(path, config, trusted)
+        return keras_internals.load_h5(path, config, trusted)
 
 
 def _load_keras2(path: Path, config: Any, trusted: bool) -> keras.Model:
-    from tfdpsc.models.loading.keras2 import load_keras2  # tf_keras takes a second to import
+    from tfdpsc.models.keras2 import load_keras2  # tf_keras takes a second to import
 
     return load_keras2(path, config, trusted)
 
@@ -116,7 +114,7 @@ def _load_saved_model(folder: Path, trusted: bool) -> keras.Model:
     if metadata.is_file():
         from tf_keras.protobuf.saved_metadata_pb2 import SavedMetadata
 
-        from tfdpsc.models.loading.keras2 import unconvertible
+        from tfdpsc.models.keras2 import unconvertible
 
         nodes = SavedMetadata.FromString(metadata.read_bytes()).nodes
         parts = [json.loads(n.metadata) for n in nodes if n.identifier != "_tf_keras_metric"]

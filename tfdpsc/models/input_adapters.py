@@ -1,0 +1,359 @@
+"""The layers that bring raw inputs (an array, a table or named arrays) to what a model takes."""
+
+import itertools
+import math
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfdpsc.data.named_arrays import NamedArray, positional_names
+from tfdpsc.data.schema import ExactSchema, Schema
+from tfdpsc.errors import InputError, reraise_shortage
+from tfdpsc.models import frozen_prefix, graph, probing
+from tfdpsc.models.frozen_prefix import EXACT_INTEGERS
+from tfdpsc.models.keras_internals import layers_in
+from tfdpsc.models.layers.saved_graph import SavedGraph
+from tfdpsc.models.layers.table_encoder import TableEncoder, table_inputs
+
+PIXEL_MAX = 255
+# What these do grows with their `value_range`. The other image layers only clip to it.
+_SCALED_BY_RANGE = (
+    *("RandomBrightness", "RandomColorJitter", "RandomErasing", "RandomInvert"),
+    *("RandomPosterization", "RandAugment", "Solarization"),
+)
+
+
+def to_range(low: float, high: float) -> keras.Layer:
+    """Makes the layer that brings pixels from 0 to 255 into another range."""
+    return keras.layers.Rescaling((high - low) / PIXEL_MAX, low, name="to_pixel_range")
+
+
+def fitted(x: Any, model: keras.Model) -> Any:
+    """Reshapes and casts a symbolic float32 tensor to a single-input model's input."""
+    wanted = graph.inputs_of(model)
+    if wanted is None:
+        return x
+    [wanted] = keras.tree.flatten(wanted)
+    shape = fitted_shape(x.shape[1:], wanted.shape[1:])
+    if shape != tuple(x.shape[1:]):
+        x = keras.layers.Reshape(shape, name="fit_shape")(x)
+    if vocabulary := _vocabulary_size(model):
+        # An id out of range would fail every row of its batch. NaN is not above 0.
+        x = keras.ops.minimum(keras.ops.where(x > 0, x, 0.0), vocabulary - 1.0)
+    return x if wanted.dtype.startswith("float") else keras.ops.cast(x, wanted.dtype)
+
+
+def fitted_shape(given: Sequence[int], wanted: Sequence[int | None]) -> tuple[int, ...]:
+    """Gives the shape in which rows reach a model, if a reshape can keep their meaning."""
+    core = tuple(size for size in given if size != 1)
+    for shape in (tuple(given), (*given, 1), core, (1, *core), (math.prod(given),)):
+        if len(shape) == len(wanted) and all(
+            w in (None, size) for size, w in zip(shape, wanted, strict=True)
+        ):
+            return shape
+    known = tuple(size for size in wanted if size is not None)
+    if len(known) == len(wanted) and len(core) <= 1 and math.prod(known) == math.prod(given):
+        return known
+    raise InputError(
+        f"The model takes rows of shape {tuple(wanted)}, but the data's have shape "
+        f"{tuple(given)}. Use a model made for this data, or pass --backbone to resize images to "
+        "it and train a new last layer."
+    )
+
+
+def takes_raw_pixels(model: keras.Model) -> bool:
+    """Whether a model expects 0 to 255, judged by what reaches its first layer with a kernel."""
+    inputs = graph.inputs_of(model)
+    [wanted] = keras.tree.flatten(inputs)
+    if _vocabulary_size(model) or not wanted.dtype.startswith("float"):
+        return True
+    unit = keras.tree.map_structure(lambda x: x / 2, probing.probe_rows(inputs, 2))
+    raw = keras.tree.map_structure(lambda x: x * PIXEL_MAX, unit)
+    try:
+        from_unit, from_raw = (_first_kernel_input(model, rows) for rows in (unit, raw))
+    except Exception as error:  # the safety check comes next, and reports this with its cause
+        reraise_shortage(error)
+        return False
+    if from_unit is None or from_raw is None:
+        return False
+    # Layers that standardise each example give the same for both, and want no exception.
+    shrinks = np.abs(from_raw).max() < 16 and np.ptp(from_unit, 0).max() < 0.1
+    subtracts_pixel_mean = from_unit.mean() < -30
+    return bool(shrinks or subtracts_pixel_mean)
+
+
+def range_problems(model: keras.Model, low: float, high: float) -> list[str]:
+    """Names image layers whose `value_range` is far from what reaches them, and so ruins pictures.
+
+    Args:
+        model: A model with one input.
+        low: What it is given for a black pixel.
+        high: And for a white one.
+    """
+    if not any(hasattr(layer, "value_range") for layer in layers_in(model)):
+        return []
+    rows = probing.probe_rows(graph.inputs_of(model), 4, scale=0.5)
+    rows = keras.tree.map_structure(lambda x: low + (high - low) * tf.cast(x, tf.float32), rows)
+    try:
+        calls = probing.calls_made(model, rows)
+    except Exception as error:  # the safety check reports this with its cause
+        reraise_shortage(error)
+        return []
+    problems = []
+    for layer, pixels, _ in itertools.takewhile(lambda c: not probing.has_kernel(c[0]), calls):
+        if not (hasattr(layer, "value_range") and type(layer).__module__.startswith("keras.")):
+            continue
+        (bottom, top), least, most = layer.value_range, np.min(pixels), np.max(pixels)
+        clips = max(bottom - least, most - top) > (most - least) / 4
+        drowns = top - bottom > 16 * (most - least) and type(layer).__name__ in _SCALED_BY_RANGE
+        if clips or drowns:
+            found = f"({round(float(least))}, {round(float(most))})"
+            problems.append(
+                f"{layer.name} ({type(layer).__name__}) has value_range={(bottom, top)}, but gets "
+                f"pixels of about {found}, and would ruin them. Give it value_range={found}."
+            )
+    return problems
+
+
+def _first_kernel_input(model: keras.Model, rows: Any) -> np.ndarray | None:
+    for layer, argument, _ in probing.calls_made(model, rows):
+        if isinstance(layer, SavedGraph):
+            argument = layer.first_kernel_input(argument)
+        if probing.has_kernel(layer):
+            return np.asarray(argument, np.float32) if tf.is_tensor(argument) else None
+    return None
+
+
+def _vocabulary_size(model: keras.Model) -> int | None:
+    """Gives the size of the Embedding that reads the model's input, if one does."""
+    inputs = graph.inputs_like(graph.inputs_of(model))
+    [tensor] = keras.tree.flatten(inputs)
+    sizes = []
+
+    def note(operation: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(operation, keras.layers.Embedding) and args and args[0] is tensor:
+            sizes.append(operation.input_dim)
+        return operation(*args, **kwargs)
+
+    if any(isinstance(layer, keras.layers.Embedding) for layer in layers_in(model)):
+        graph.inline(model, inputs, note)
+    return min(sizes, default=None)
+
+
+def encoded_table(schema: Schema) -> tuple[dict[str, Any], Any]:
+    """Gives a table's symbolic columns and their features."""
+    inputs = table_inputs(schema)
+    return inputs, TableEncoder(schema)(inputs)
+
+
+def input_for(model: keras.Model, schema: Schema) -> Any:
+    """Gives an input for a model that declares none: the one text, if it reads text itself."""
+    if any(isinstance(x, keras.layers.TextVectorization) for x in layers_in(model)):
+        return keras.Input((), dtype="string")
+    return keras.Input(encoded_table(schema)[1].shape[1:])
+
+
+def taking_columns(model: keras.Model, schema: Schema) -> keras.Model:
+    """Gives a model that takes the table's columns by name.
+
+    `model` may name columns in its inputs, take the only column as strings, take one raw number
+    for each column, or take the encoded features.
+    """
+    columns, features = encoded_table(schema)
+    wanted = graph.inputs_of(model)
+    flat = keras.tree.flatten(wanted)
+    numeric = all(column.type == "number" for column in schema.columns)
+    served = {name: c.tensor_name for c in schema.columns for name in (c.name, c.tensor_name)}
+    if by_name := all(x.name in served for x in flat):
+        _require_exact_ids(flat, schema)
+        x = keras.tree.map_structure(lambda x: _column(columns[served[x.name]], x), wanted)
+    elif len(flat) == len(columns) == 1 and flat[0].dtype == "string":
+        x = _column(next(iter(columns.values())), flat[0])
+    elif len(flat) == 1 and flat[0].shape[1:] == features.shape[1:]:
+        x = features
+    elif len(flat) == 1 and numeric and flat[0].shape[1:] == (len(columns),):
+        x = keras.ops.stack([_finite(columns[c.tensor_name]) for c in schema.columns], axis=1)
+    else:
+        found = ", ".join(f"{x.name} of shape {x.shape[1:]}" for x in flat)
+        raise InputError(
+            f"The model takes {found}, but the table has the columns {', '.join(columns)}, which "
+            f"are encoded as {features.shape[1]} features. Leave the Input layer out of the "
+            "model so that it adapts, or name its inputs after the columns."
+        )
+    output = graph.inline(model, x, on_flat_texts, open_frozen=False)
+    if unused := [
+        name for name in columns if by_name and name not in {served[x.name] for x in flat}
+    ]:
+        raise InputError(
+            f"The model has no input for the columns {', '.join(unused)}. Leave them out with "
+            "--drop_columns."
+        )
+    return graph.assemble(columns, output, model.name)
+
+
+def _require_exact_ids(inputs: list[Any], schema: Schema) -> None:
+    """Only the exact schema may refuse, as it comes before any spend."""
+    integers = {x.name for x in inputs if "int" in x.dtype}
+    for column in schema.columns if isinstance(schema, ExactSchema) else ():
+        is_integer = integers & {column.name, column.tensor_name}
+        if is_integer and max(map(abs, column.knots or [0])) > EXACT_INTEGERS:
+            raise InputError(
+                f"The model takes {column.name} as integers, but a table's numbers are float32, "
+                f"which merges ids above {EXACT_INTEGERS:,}. Take the column as strings, or in "
+                "Python give the inputs as a list of arrays."
+            )
+
+
+def on_flat_texts(operation: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """TextVectorization reads [rows, 1] as it does [rows], but Keras then misjudges its shape."""
+    reads_text = isinstance(operation, keras.layers.TextVectorization)
+    if reads_text and args and args[0].shape[1:] == (1,) and operation.get_config()["split"]:
+        args = (keras.ops.squeeze(args[0], 1),)
+    return operation(*args, **kwargs)
+
+
+def _column(column: Any, like: Any) -> Any:
+    if (column.dtype == "string") != (like.dtype == "string"):
+        raise InputError(
+            f"The model takes {like.name} as {like.dtype}, but that column is {column.dtype}. "
+            "Declare its type with --schema."
+        )
+    if column.dtype != "string":
+        column = keras.ops.cast(_finite(column), like.dtype)
+    return keras.ops.expand_dims(column, 1) if len(like.shape) == 2 else column
+
+
+def _finite(column: Any) -> Any:
+    """A missing number becomes 0."""
+    return keras.ops.where(keras.ops.isfinite(column), column, 0.0)
+
+
+# These count the layers that the process has made, so they must reach no shipped file.
+_AUTOMATIC_NAME = re.compile(r"(input_layer|keras_tensor)(_\d+|CLONE)*")
+
+
+def input_names(model: Any) -> list[str] | None:
+    """Names the inputs of a functional model, by position where its author gave no names."""
+    inputs = graph.inputs_of(model) if isinstance(model, keras.Model) else None
+    if inputs is None:
+        return None
+    if isinstance(inputs, dict):
+        return list(inputs)
+    names = [x.name for x in keras.tree.flatten(inputs)]
+    return positional_names(len(names)) if any(map(_AUTOMATIC_NAME.fullmatch, names)) else names
+
+
+def looked_up(model: Any) -> set[str]:
+    """Names the inputs that go straight into a StringLookup or a Hashing layer."""
+    if (names := input_names(model)) is None:
+        return set()
+    inputs, lookups = graph.inputs_of(model), (keras.layers.StringLookup, keras.layers.Hashing)
+    tensors = inputs.values() if isinstance(inputs, dict) else keras.tree.flatten(inputs)
+    steps = graph.steps_of(graph.functional_of(model))
+    keys = {id(x) for step in steps if isinstance(step.operation, lookups) for x in step.inputs}
+    return {name for name, x in zip(names, tensors, strict=True) if id(x) in keys}
+
+
+def trains_before_joining(model: keras.Model) -> bool:
+    """Whether a functional model has several inputs, and learns from one of them on its own."""
+    inputs = graph.inputs_like(graph.inputs_of(model))
+    flat = graph.assemble(inputs, graph.inline(model, inputs, open_frozen=False), "flat")
+    return len(flat.inputs) > 1 and frozen_prefix.single_cut(flat, graph.steps_of(flat)) is None
+
+
+def symbolic_inputs(schema: Schema) -> Any:
+    """Gives inputs for a model that declares none: a list or a dict, as the data came."""
+    inputs = {array.name: _input(array) for array in schema.arrays}
+    return list(inputs.values()) if _is_list(schema) else inputs
+
+
+def taking_arrays(
+    model: keras.Model, schema: Schema, rescale: str, pixel_range: Sequence[float] | None = None
+) -> keras.Model:
+    """Gives a model that takes the raw arrays by their tensor names.
+
+    Args:
+        model: A functional model.
+        schema: Holds the arrays.
+        rescale: Whether uint8 pictures are divided by 255: `yes`, `no` or, for each picture by
+            what the model does with it, `auto`.
+        pixel_range: What all of them are brought to instead.
+    """
+    wanted, raw, fed = graph.inputs_of(model), {}, []
+    for like, array in zip(keras.tree.flatten(wanted), _arrays_for(model, schema), strict=True):
+        x = raw[array.tensor_name] = _input(array)
+        is_picture = array.dtype == "uint8" and len(array.shape) > 1
+        if is_picture and pixel_range:
+            x = to_range(*pixel_range)(x)
+        elif is_picture and (
+            rescale == "yes" or (rescale == "auto" and _wants_fractions(model, like))
+        ):
+            x = keras.layers.Rescaling(1 / PIXEL_MAX)(x)
+        fed.append(_fitted(x, like, array))
+    x = keras.tree.pack_sequence_as(wanted, fed)
+    output = graph.inline(model, x, on_flat_texts, open_frozen=False)
+    return graph.assemble(dict(sorted(raw.items())), output, model.name)
+
+
+def _input(array: NamedArray) -> Any:
+    return keras.Input(array.shape, dtype=array.served_dtype, name=array.tensor_name)
+
+
+def _is_list(schema: Schema) -> bool:
+    return [array.name for array in schema.arrays] == positional_names(len(schema.arrays))
+
+
+def _arrays_for(model: keras.Model, schema: Schema) -> Sequence[NamedArray]:
+    """Gives the array for each of the model's inputs, in Keras's flat order."""
+    wanted = graph.inputs_of(model)
+    names = sorted(wanted) if isinstance(wanted, dict) else [x.name for x in model.inputs]
+    by_name = {array.name: array for array in schema.arrays}
+    if by_name.keys() == set(names) and len(names) == len(model.inputs):
+        return [by_name[name] for name in names]
+    if _is_list(schema) and not isinstance(wanted, dict) and len(names) == len(by_name):
+        return schema.arrays
+    raise InputError(
+        f"The model's inputs are {', '.join(names)}, but the data's are {', '.join(by_name)}. "
+        "Give a dict with one array for each keras.Input(name=…), and no other."
+    )
+
+
+def _fitted(x: Any, like: Any, array: NamedArray) -> Any:
+    """Reshapes and casts a raw array to one of the model's inputs."""
+    try:
+        shape = fitted_shape(array.shape, like.shape[1:])
+    except InputError:
+        shape = None
+    if shape is None or (x.dtype == "string") != (like.dtype == "string"):
+        raise InputError(
+            f"The data has {array}, but the model takes {like.dtype} of shape {like.shape[1:]} "
+            "there. Check that input, and the order of a list."
+        )
+    if shape != array.shape:
+        x = keras.layers.Reshape(shape)(x)
+    if x.dtype == like.dtype:
+        return x
+    if x.dtype == "int64" and "int" in like.dtype:  # A cast would wrap round to a valid id.
+        bounds = np.iinfo(like.dtype)
+        x = keras.ops.minimum(keras.ops.maximum(x, bounds.min), min(bounds.max, 2**63 - 1))
+    return keras.ops.cast(x, like.dtype)
+
+
+def _wants_fractions(model: keras.Model, picture: Any) -> bool:
+    """Judges the layers that read only this picture, as a model of one input is judged."""
+    end, own = picture, {id(picture)}
+    for step in graph.steps_of(graph.functional_of(model)):
+        if step.inputs and all(id(x) in own for x in step.inputs):
+            own.update(map(id, step.outputs))
+            end = step.outputs[0]
+            is_layer = isinstance(step.operation, keras.Layer)
+            if is_layer and any(map(probing.has_kernel, layers_in(step.operation))):
+                break
+    # The branch may have no kernel of its own before it is joined to the others.
+    reader = keras.layers.Dense(1, kernel_initializer="zeros")
+    branch = graph.assemble(picture, reader(end), "branch")
+    return not takes_raw_pixels(branch)

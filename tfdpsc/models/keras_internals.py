@@ -1,0 +1,187 @@
+"""The private parts of Keras that we use: layers, seeds, patches, optimizers and saving.
+
+Each private name is reached from here alone, so a new version of Keras is met in one place.
+"""
+
+import contextlib
+import functools
+import io
+import json
+import random
+import secrets
+from collections.abc import Callable, Collection, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import h5py
+import keras
+from keras.src.backend.common import global_state
+from keras.src.legacy.saving import legacy_h5_format
+from keras.src.random import seed_generator
+from keras.src.saving import serialization_lib
+from keras.src.utils import python_utils
+
+
+def layers_in(model: keras.Layer) -> list[Any]:
+    """Lists the model or layer itself, and then every layer inside it at any depth, once each."""
+    return list(model._flatten_layers())
+
+
+def operations_in(model: keras.Layer) -> list[Any]:
+    """Lists the same, together with the `keras.ops` operations of its functional models."""
+    found = {}
+    for layer in layers_in(model):
+        found[id(layer)] = layer
+        found.update({id(operation): operation for operation in getattr(layer, "_operations", ())})
+    return list(found.values())
+
+
+def own_variables(layer: keras.Layer) -> list[keras.Variable]:
+    """Lists the layer's variables, trained or not, without those of its sublayers."""
+    return [*layer._trainable_variables, *layer._non_trainable_variables]
+
+
+def seed_generators(model: keras.Layer) -> list[keras.random.SeedGenerator]:
+    """Lists the generators from which Dropout and its kin draw, at any depth."""
+    return [generator for layer in layers_in(model) for generator in layer._seed_generators]
+
+
+def takes_training_argument(layer: keras.Layer) -> bool:
+    """Whether the layer's `call` is told if it runs in training."""
+    return bool(layer._call_has_training_arg)
+
+
+def has_added_losses(layer: keras.Layer) -> bool:
+    """Whether the layer itself called `add_loss` in its last pass."""
+    return bool(layer._losses)
+
+
+def was_given_vocabulary(lookup: keras.Layer) -> bool:
+    """Whether a lookup layer's vocabulary came from its constructor, and so is in its config."""
+    return bool(lookup._has_input_vocabulary)
+
+
+def share_weights(source: keras.layers.Dense, target: keras.layers.Dense) -> None:
+    """Builds `target` on the very kernel and bias variables of `source`."""
+    target._kernel, target.bias = source._kernel, source.bias
+    target.built = True
+
+
+@contextlib.contextmanager
+def seeded(seed: int | None) -> Iterator[None]:
+    """Fixes the initial weights of layers made inside. None draws them afresh.
+
+    Keras seeds each initializer from Python's generator, which is put back afterwards.
+    """
+    state = random.getstate()
+    random.seed(None if seed is None else int(seed))
+    try:
+        yield
+    finally:
+        random.setstate(state)
+
+
+@contextlib.contextmanager
+def fresh_names() -> Iterator[None]:
+    """Has Keras name the layers made inside as a new process would, and puts its counters back."""
+    counters = global_state.get_global_attribute("object_name_uids")
+    global_state.set_global_attribute("object_name_uids", None)
+    try:
+        yield
+    finally:
+        global_state.set_global_attribute("object_name_uids", counters)
+
+
+def seed_states(layer: keras.Layer) -> list[keras.Variable]:
+    """Lists the variables from which Dropout and its kin draw."""
+    return [generator.state for generator in seed_generators(layer)]
+
+
+def global_seed_state() -> keras.Variable:
+    """Gives the variable from which `keras.random` draws when it is given no seed."""
+    return seed_generator.global_seed_generator().state
+
+
+def refresh_masks(layer: keras.Layer) -> None:
+    """Makes dropout masks differ between layers, models and loads, whatever seed was set."""
+    for state in seed_states(layer):
+        state.assign([secrets.randbits(31), 0])
+
+
+@contextlib.contextmanager
+def patched(
+    layers: Iterable[Any], hook: Callable[..., Any], method: str = "call"
+) -> Iterator[None]:
+    """Inside, each layer's method runs `hook(layer, the method as it was, *args, **kwargs)`.
+
+    Only these objects change, not their classes. Patches nest, and are undone on any exit.
+    """
+    before = [(layer, vars(layer).get(method)) for layer in layers]
+    for layer, _ in before:
+        # Not `setattr`: Keras would track the value as part of the layer's state.
+        vars(layer)[method] = functools.partial(hook, layer, getattr(layer, method))
+    try:
+        yield
+    finally:
+        for layer, earlier in reversed(before):
+            vars(layer).pop(method, None)
+            if earlier is not None:
+                vars(layer)[method] = earlier
+
+
+@contextlib.contextmanager
+def replaced(module: Any, **stand_ins: Any) -> Iterator[None]:
+    """Inside, whoever looks these names up in the module gets the stand-ins."""
+    before = {name: getattr(module, name) for name in stand_ins}
+    vars(module).update(stand_ins)
+    try:
+        yield
+    finally:
+        vars(module).update(before)
+
+
+def stock_layers(model: keras.Layer, classes: Collection[type], method: str = "call") -> list[Any]:
+    """Lists the layers whose method is known: of exactly these classes, and not yet patched."""
+    return [x for x in layers_in(model) if type(x) in classes and method not in vars(x)]
+
+
+def schedule_of(optimizer: Any) -> Any:
+    """Gives the schedule or the function itself, of which the config has only a description."""
+    return optimizer._learning_rate
+
+
+def undecayed_in(optimizer: Any) -> tuple[bool, str | None]:
+    """Says if weight decay skips certain variables, and gives the pattern of names it skips."""
+    pattern = getattr(optimizer, "_exclude_from_weight_decay_pattern", None)
+    return bool(getattr(optimizer, "_exclude_from_weight_decay", None)), pattern and pattern.pattern
+
+
+def safe_mode(is_on: bool) -> contextlib.AbstractContextManager[Any]:
+    """Inside, Keras refuses or allows saved lambdas, whatever each loader's own default is."""
+    return serialization_lib.SafeModeScope(is_on)
+
+
+def sharing_objects() -> contextlib.AbstractContextManager[Any]:
+    """Inside, a layer that is used twice is serialized as one object."""
+    return serialization_lib.ObjectSharingScope()
+
+
+def lambda_globals(names: dict[str, Any]) -> contextlib.AbstractContextManager[None]:
+    """Inside, each lambda that Keras loads gets these global names."""
+    load = python_utils.func_load
+    return replaced(python_utils, func_load=lambda *a, **k: load(*a, **{**k, "globs": names}))
+
+
+def substituting(swap: Callable[[Any], Any]) -> contextlib.AbstractContextManager[None]:
+    """Inside, each class or function that Keras finds for a config goes through `swap`."""
+    find = serialization_lib._retrieve_class_or_fn
+    return replaced(serialization_lib, _retrieve_class_or_fn=lambda *a, **k: swap(find(*a, **k)))
+
+
+def load_h5(path: Path, config: dict[str, Any], trusted: bool) -> keras.Model:
+    """Loads the weights of a Keras 3 model in HDF5 into the model that `config` describes."""
+    # This loader decodes the `...` of a slice, and then does not know it for a plain value.
+    knowing = replaced(serialization_lib, PLAIN_TYPES=(*serialization_lib.PLAIN_TYPES, type(...)))
+    with h5py.File(io.BytesIO(path.read_bytes()), "r+") as copy, knowing:
+        copy.attrs["model_config"] = json.dumps(config)
+        return legacy_h5_format.load_model_from_hdf5(copy, compile=False, safe_mode=not trusted)

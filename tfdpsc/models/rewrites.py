@@ -1,0 +1,258 @@
+"""Rewrites of a Keras model that make it fit to train, to serve or to ship."""
+
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfdpsc.errors import InputError
+from tfdpsc.models import graph, probing
+from tfdpsc.models.keras_internals import (
+    fresh_names,
+    layers_in,
+    patched,
+    seed_generators,
+    share_weights,
+)
+from tfdpsc.models.tf_internals import nodes_of
+
+_MOST_GROUPS = 32
+_FEWEST_FLAT_UNITS = 8
+
+
+def freeze_batch_norm(model: keras.Model) -> None:
+    """Fixes every BatchNormalization layer at its stored statistics, scale and offset."""
+    for layer in _batch_norms(model):
+        layer.trainable = False
+
+
+def group_batch_norm(model: keras.Model) -> keras.Model:
+    """Gives a flat model with GroupNormalization for each trainable BatchNormalization."""
+    swaps: dict[int, keras.Layer] = {}
+
+    def swap(operation: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not (isinstance(operation, keras.layers.BatchNormalization) and operation.trainable):
+            return operation(*args, **kwargs)
+        if id(operation) not in swaps:
+            swaps[id(operation)] = _group_norm_for(operation, args[0].shape)
+        return swaps[id(operation)](args[0])
+
+    inputs = graph.inputs_like(graph.inputs_of(model))
+    repaired = graph.assemble(inputs, graph.inline(model, inputs, swap), model.name)
+    if hidden := [layer.name for layer in _batch_norms(repaired) if layer.trainable]:
+        raise InputError(
+            f"--batch_norm=group cannot reach {', '.join(hidden)}, inside a custom layer or "
+            "model. Pass --batch_norm=freeze, or use GroupNormalization in that code."
+        )
+    return repaired
+
+
+def _batch_norms(model: keras.Model) -> list[keras.Layer]:
+    return [x for x in layers_in(model) if isinstance(x, keras.layers.BatchNormalization)]
+
+
+def _group_norm_for(old: keras.Layer, shape: tuple[Any, ...]) -> keras.Layer:
+    channels = shape[old.axis]
+    # Without positions to average over, a group of one unit would always give zero.
+    most = _MOST_GROUPS if len(shape) > 2 else min(_MOST_GROUPS, channels // _FEWEST_FLAT_UNITS)
+    new = keras.layers.GroupNormalization(
+        groups=max(n for n in range(1, max(most, 1) + 1) if channels % n == 0),
+        axis=-1 if old.axis == len(shape) - 1 else old.axis,
+        epsilon=old.epsilon,
+        center=old.center,
+        scale=old.scale,
+        beta_regularizer=old.beta_regularizer,
+        gamma_regularizer=old.gamma_regularizer,
+        name=old.name,
+    )
+    new.build(shape)
+    new.set_weights([v.numpy() for v in (old.gamma, old.beta) if v is not None])
+    return new
+
+
+_CONVOLUTIONS = (keras.layers.Conv1D, keras.layers.Conv2D, keras.layers.Conv3D)
+
+
+def without_grouped_convolutions(model: keras.Model) -> keras.Model:
+    """Gives a model with the same outputs and one plain convolution for each group."""
+    if not any(map(_is_grouped, layers_in(model))):
+        return model
+    parts: dict[int, list[keras.Layer]] = {}
+
+    def split(operation: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not _is_grouped(operation):
+            return operation(*args, **kwargs)
+        axis = -1 if operation.data_format == "channels_last" else 1
+        slices = keras.ops.split(args[0], operation.groups, axis)
+        if id(operation) not in parts:
+            parts[id(operation)] = _one_for_each_group(operation, slices[0].shape)
+        outputs = [part(x) for part, x in zip(parts[id(operation)], slices, strict=True)]
+        joined = keras.layers.Concatenate(axis)(outputs)
+        return keras.layers.Activation(operation.activation)(joined)
+
+    inputs = graph.inputs_like(graph.inputs_of(model))
+    return graph.assemble(inputs, graph.inline(model, inputs, split), model.name)
+
+
+def _is_grouped(layer: Any) -> bool:
+    return type(layer) in _CONVOLUTIONS and layer.groups > 1
+
+
+def _one_for_each_group(layer: keras.Layer, shape: tuple[Any, ...]) -> list[keras.Layer]:
+    settings = {"groups": 1, "filters": layer.filters // layer.groups, "activation": None}
+    parts = []
+    for index in range(layer.groups):
+        name = f"{layer.name}_group_{index}"
+        part = type(layer).from_config({**layer.get_config(), **settings, "name": name})
+        part.build(shape)
+        part.set_weights([np.split(w, layer.groups, -1)[index] for w in layer.get_weights()])
+        parts.append(part)
+    return parts
+
+
+def with_centre_crops(model: keras.Model) -> keras.Model:
+    """Puts a CenterCrop of the same size after each RandomCrop, which in training does nothing."""
+    if not any(isinstance(layer, keras.layers.RandomCrop) for layer in layers_in(model)):
+        return model
+
+    def crop(operation: Any, /, *args: Any, **kwargs: Any) -> Any:
+        output = operation(*args, **kwargs)
+        if not isinstance(operation, keras.layers.RandomCrop):
+            return output
+        size = operation.height, operation.width
+        return keras.layers.CenterCrop(*size, data_format=operation.data_format)(output)
+
+    inputs = graph.inputs_like(graph.inputs_of(model))
+    return graph.assemble(inputs, graph.inline(model, inputs, crop, open_frozen=False), model.name)
+
+
+@fresh_names()
+def in_stock_layers(model: keras.Model) -> keras.Model | None:
+    """Gives a model that shares this one's weights and holds no layer of ours.
+
+    Returns None if it holds none already, or one that Keras cannot express. A layer that can be
+    expressed has a `stock_call`, which is its `call` for symbolic tensors.
+    """
+    ours = [layer for layer in layers_in(model) if type(layer).__module__.startswith("tfdpsc.")]
+    if not ours or not all(getattr(x, "stock_call", None) and x in model.layers for x in ours):
+        return None
+
+    def spell_out(operation: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if operation not in ours:
+            return operation(*args, **kwargs)
+        given = keras.tree.flatten(args[0])
+        inputs = [keras.Input(x.shape[1:], dtype=x.dtype) for x in given]
+        output = operation.stock_call(keras.tree.pack_sequence_as(args[0], inputs))
+        part = keras.Model(inputs if len(inputs) > 1 else inputs[0], output, name=operation.name)
+        # Automatic names would be numbered together with the user's, and show how those count.
+        for index, step in enumerate(part.operations):
+            step.name = f"step_{index}"
+        return part(given if len(given) > 1 else given[0])
+
+    inputs = graph.inputs_like(graph.inputs_of(model))
+    output = graph.inline(model, inputs, spell_out, open_frozen=False)
+    return graph.assemble(inputs, output, model.name)
+
+
+TWO_LOGITS = "two_logits"
+_SQUASHING = (keras.activations.softmax, keras.activations.sigmoid, keras.activations.log_softmax)
+_TINY = 1e-30
+
+
+def without_activation(output: Any) -> Any:
+    """Gives the symbolic tensor before a final softmax or sigmoid, where the graph shows one."""
+    operation, sources = graph.origin_of(output)
+    if len(sources) != 1:
+        return output
+    squashes = getattr(operation, "activation", None) in _SQUASHING
+    if type(operation) is keras.layers.Dense and squashes and not operation.lora_enabled:
+        return _linear_twin(operation)(sources[0])
+    if type(operation) is keras.layers.Activation and squashes:
+        return sources[0]
+    is_stock = type(operation).__module__.startswith("keras.")
+    if is_stock and type(operation).__name__ in ("Softmax", "LogSoftmax", "Sigmoid"):
+        return sources[0]
+    return output
+
+
+def gives_probabilities(model: keras.Model) -> bool:
+    """Whether a functional model's output is still probabilities after `without_activation`."""
+    last, _ = graph.origin_of(model.outputs[0])
+    if type(last) is keras.layers.Dense and last.activation is keras.activations.linear:
+        return False
+    rows = probing.probe_rows(graph.inputs_of(model), 16)
+    values = np.asarray(probing.run(model, rows)).reshape(16, -1)
+    if not ((values >= 0) & (values <= 1)).all():
+        return False
+    if values.shape[1] > 1:
+        return bool(np.allclose(values.sum(axis=1), 1, atol=1e-3))
+    # A lone logit can lie in [0, 1] by chance, so look for the sigmoid too.
+    traced = tf.function(model, autograph=False).get_concrete_function(rows).graph.as_graph_def()
+    return any(node.op == "Sigmoid" for node in nodes_of(traced))
+
+
+def as_logits(output: Any, probabilities: bool) -> Any:
+    """Turns a symbolic output into [rows, classes] logits. A lone logit z becomes (−z/2, z/2)."""
+    if len(output.shape) == 1:
+        output = keras.ops.expand_dims(output, 1)
+    elif len(output.shape) > 2:
+        output = keras.layers.Flatten()(output)
+    lone = output.shape[1] == 1
+    if probabilities:
+        both = keras.ops.concatenate([1 - output, output], axis=1) if lone else output
+        return keras.ops.log(keras.ops.maximum(both, _TINY))
+    if not lone:
+        return output
+    kernel = keras.initializers.Constant([[-0.5, 0.5]])
+    return keras.layers.Dense(
+        2, use_bias=False, kernel_initializer=kernel, trainable=False, name=TWO_LOGITS
+    )(output)
+
+
+def exposing_last_dense(operation: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A `graph.Call` that splits off the final Dense layer of a model that cannot be opened."""
+    if graph.is_subclassed(operation) and len(args) == 1:
+        calls = probing.calls_made(operation, probing.probe_rows(args[0], 2))
+        dense = [call for call in calls if type(call[0]) is keras.layers.Dense]
+        if dense and dense[-1][2] is calls[-1][2]:
+            last, features, _ = dense[-1]
+            if sum(call[0] is last for call in dense) == 1 and len(features.shape) == 2:
+                return last(_BeforeDense(operation, last, features.shape[1])(args[0]))
+    return operation(*args, **kwargs)
+
+
+def layers_run_by(layer: keras.Layer) -> list[Any]:
+    """Like `layers_in`, but also sees into a model that `exposing_last_dense` has hidden."""
+    return layers_in(layer.whole_model() if isinstance(layer, _BeforeDense) else layer)
+
+
+class _BeforeDense(keras.layers.Layer):
+    """Runs a subclassed model up to its final Dense layer, and owns all its other variables."""
+
+    def __init__(self, model: keras.Model, dense: keras.Layer, width: int) -> None:
+        super().__init__(name=model.name)
+        self._width = width
+        self._parts = lambda: (model, dense)  # hidden, or Keras would count `dense` as ours
+        self.owned = [v for v in model.weights if all(v is not w for w in dense.weights)]
+        self.generators = seed_generators(model)
+        self.built = True
+
+    def whole_model(self) -> keras.Model:
+        return self._parts()[0]
+
+    def compute_output_spec(self, inputs: Any, training: bool | None = None) -> Any:
+        return keras.KerasTensor((None, self._width))
+
+    def call(self, inputs: Any, training: bool | None = None) -> tf.Tensor:
+        model, dense = self._parts()
+        with patched([dense], lambda _layer, _call, features, **_: features):
+            return model(inputs, training=training)
+
+
+def _linear_twin(dense: keras.Layer) -> keras.Layer:
+    """Makes a Dense layer with the same variables and no activation."""
+    twin = keras.layers.Dense(dense.units, use_bias=dense.use_bias, name=dense.name)
+    twin.trainable = dense.trainable
+    share_weights(dense, twin)
+    return twin

@@ -1,0 +1,209 @@
+"""The private parts of TensorFlow that we use: graphs, the vectorizer, GPUs and datasets.
+
+Each private name is reached from here alone, so a new version of TensorFlow is met in one place.
+"""
+
+import contextlib
+import functools
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+from tensorflow.python.client import device_lib
+from tensorflow.python.eager import context
+from tensorflow.python.framework import convert_to_constants, op_def_registry
+from tensorflow.python.ops.parallel_for import pfor
+
+from tfdpsc.data.readers.streams import ENDLESS_CURE, Stream
+from tfdpsc.errors import InputError, cause_of
+
+USE_KERAS_DRAWS = "Use keras.layers.Dropout, or keras.random with a SeedGenerator of the layer."
+_GENERATORS = ("Rng", "StatefulRandom", "StatefulStandard", "StatefulTruncated", "StatefulUniform")
+
+
+def nodes_of(definition: tf.compat.v1.GraphDef) -> list[Any]:
+    """Lists a graph's nodes, with those of its loops, branches and functions."""
+    return [*definition.node, *(n for f in definition.library.function for n in f.node_def)]
+
+
+def definition_of(name: str) -> Any:
+    """Gives an operation's `OpDef`, or None for the name of one of a graph's own functions."""
+    return op_def_registry.get(name)
+
+
+def with_constant_variables(function: Any) -> Any:
+    """Gives a concrete function in which variables are constants, and calls are inlined."""
+    return convert_to_constants.convert_variables_to_constants_v2(
+        function, lower_control_flow=False, aggressive_inlining=True
+    )
+
+
+def call_unchecked(function: Any, arguments: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    """Calls a concrete function on flat tensors, without matching them against its signature."""
+    return function.inference_fn.call_flat(*arguments, *function.captured_inputs)
+
+
+def handle_of(resource: Any) -> tf.Tensor | None:
+    """Gives a lookup table's handle if it has one. The public property would create it."""
+    return getattr(resource, "_resource_handle", None)
+
+
+def foreign_draws(graph: tf.Graph) -> list[str]:
+    """Names the operations that draw from one of TensorFlow's own generators.
+
+    Keras's draws can be keyed by the unit. These follow a row's place in the batch, and repeat
+    under XLA or after a seed, so one more record would change every later record's gradient.
+    """
+    return sorted({node.op for node in nodes_of(graph.as_graph_def()) if _draws(node)})
+
+
+def _draws(node: Any) -> bool:
+    if node.op.startswith("CudnnRNN"):  # It has a seed even where it drops nothing.
+        return node.attr["dropout"].f > 0
+    definition = definition_of(node.op)
+    has_seed = definition is not None and any(attr.name == "seed" for attr in definition.attr)
+    return has_seed or node.op.startswith((*_GENERATORS, "NonDeterministic"))
+
+
+_CONVERTERS = pfor._pfor_converter_registry
+_STOCK_BATCH_PRODUCT = _CONVERTERS["BatchMatMulV2"]
+
+
+def vectorized_map(function: Callable[[Any], Any], stacked: Any) -> Any:
+    """Applies `function` along the first axis of every tensor, as batched operations."""
+    _CONVERTERS["BatchMatMulV2"] = _batch_product
+    try:
+        return tf.vectorized_map(function, stacked, warn=False)
+    finally:
+        _CONVERTERS["BatchMatMulV2"] = _STOCK_BATCH_PRODUCT
+
+
+@contextlib.contextmanager
+def quiet_vectorizer() -> Iterator[None]:
+    """Silences the pages that the vectorizer logs for a failure that a next attempt makes good."""
+    logger = tf.get_logger()
+    level = logger.level
+    logger.setLevel(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+
+
+def _batch_product(node: Any) -> Any:
+    """Multiplies by one shared matrix without broadcasting it.
+
+    For [units, 1, m, k] times [k, n], oneDNN gives wrong values and writes out of bounds.
+    """
+    (left, _, _), (right, is_stacked, _) = node.inputs
+    if is_stacked or right.shape.rank is None or right.shape[:-2].num_elements() != 1:
+        return _STOCK_BATCH_PRODUCT(node)
+    node.expanddim_inputs_for_broadcast()
+    left, right = node.input(0)[0], tf.reshape(right, tf.shape(right)[-2:])
+    left = tf.linalg.matrix_transpose(left) if node.get_attr("adj_x") else left
+    right = tf.transpose(right) if node.get_attr("adj_y") else right
+    return pfor.wrap(tf.tensordot(left, right, 1), True)
+
+
+def gpu_memory() -> int:
+    """The bytes that the smallest visible GPU offers, or 0 without a GPU."""
+    return _smallest_limit("GPU") if tf.config.get_visible_devices("GPU") else 0
+
+
+@functools.cache
+def _smallest_limit(kind: str) -> int:
+    context.ensure_initialized()
+    # Under any other configuration, listing the devices would try to set them up a second time.
+    devices = device_lib.list_local_devices(context.context().config)
+    return min(device.memory_limit for device in devices if device.device_type == kind)
+
+
+_BATCH_ROWS = 1024
+# Transformations that end only when their inputs end.
+_ENDLESS_WITH_INPUT = ("Filter", "Map", "Interleave", "Unbatch", "IgnoreErrors", "Concatenate")
+_KEEP_RECORDS = ("Batch", "Unbatch", "Cache", "Prefetch", "Shuffle", "Skip", "Options", "Shard")
+
+
+def stream_of(x: Any) -> Stream | None:
+    """Returns None for anything but a dataset, a `PyDataset` or an iterator over batches."""
+    if isinstance(x, tf.data.Dataset):
+        return _from_dataset(x)
+    if isinstance(x, keras.utils.PyDataset):
+        if x.num_batches is None:
+            raise InputError("The PyDataset is endless. Give it a __len__, with each record once.")
+        x.on_epoch_begin()
+        return Stream(x[index] for index in range(x.num_batches))
+    return Stream(x, is_finite=False) if isinstance(x, Iterator) else None
+
+
+def _from_dataset(dataset: tf.data.Dataset) -> Stream:
+    if _is_endless(dataset):
+        raise InputError(f"The dataset is endless. {ENDLESS_CURE}.")
+    specs = tf.nest.flatten(dataset.element_spec)
+    if not all(isinstance(spec, tf.TensorSpec) for spec in specs):
+        raise InputError(
+            "The dataset yields ragged or sparse tensors. Make them dense, of one fixed shape."
+        )
+    shapes = [spec.shape for spec in specs]
+    is_batched = all(shape.rank and shape[0] is None for shape in shapes) or _batches(dataset)
+    elements = dataset
+    if any(shape.rank == 0 for shape in shapes) and all(s.is_fully_defined() for s in shapes):
+        rows = max(1, min(_BATCH_ROWS, (1 << 22) // max(1, sum(s.num_elements() for s in shapes))))
+        elements, is_batched = dataset.batch(rows), True  # Far faster than one by one.
+    return Stream(
+        _arrays_of(elements),
+        is_batched,
+        is_finite=int(dataset.cardinality()) >= 0,
+        is_shuffled=_is_shuffled(dataset),
+        class_names=_class_names(dataset),
+    )
+
+
+def _arrays_of(dataset: tf.data.Dataset) -> Iterator[Any]:
+    try:
+        yield from dataset.as_numpy_iterator()
+    except tf.errors.OpError as error:
+        raise InputError(
+            f"The dataset fails as it is read: {cause_of(error)} Check that a plain `for` loop "
+            "over it works."
+        ) from error
+
+
+def _is_endless(dataset: tf.data.Dataset) -> bool:
+    length = int(dataset.cardinality())
+    if length != tf.data.UNKNOWN_CARDINALITY or not _is_a(
+        dataset, *_ENDLESS_WITH_INPUT, *_KEEP_RECORDS
+    ):
+        return length == tf.data.INFINITE_CARDINALITY
+    # Random sampling from several datasets has an endless chooser, but ends with them.
+    return not _is_a(dataset, "DirectedInterleave") and any(map(_is_endless, dataset._inputs()))
+
+
+def _batches(dataset: tf.data.Dataset) -> bool | None:
+    """Whether its steps make batches. None where that is up to a function, or to a saved file."""
+    if _is_a(dataset, "Unbatch", "TensorSlice"):
+        return False
+    if _is_a(dataset, "Batch"):
+        return True
+    if _is_a(dataset, "FlatMap", "Interleave"):
+        return None
+    earlier = set(map(_batches, dataset._inputs()))
+    return earlier.pop() if len(earlier) == 1 else None
+
+
+def _is_shuffled(dataset: tf.data.Dataset) -> bool:
+    return _is_a(dataset, "Shuffle") or any(map(_is_shuffled, dataset._inputs()))
+
+
+def _class_names(dataset: tf.data.Dataset) -> tuple[str, ...] | None:
+    """A `map` may have changed the labels, so the names from before it do not count."""
+    if names := getattr(dataset, "class_names", None):
+        return tuple(map(str, names))
+    keeps_labels = _is_a(dataset, *_KEEP_RECORDS, "Take", "Filter")
+    return _class_names(dataset._inputs()[0]) if keeps_labels else None
+
+
+def _is_a(dataset: tf.data.Dataset, *kinds: str) -> bool:
+    return type(dataset).__name__.removesuffix("Dataset").endswith(kinds)
