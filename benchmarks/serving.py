@@ -15,14 +15,13 @@ from absl import app, flags
 from tfdpsc.data.schema import Schema
 from tfdpsc.models.build import build_network
 from tfdpsc.models.settings import ModelChoice
-from tfdpsc.selection.methods import registry
-from tfdpsc.selection.methods.trained_model import Member
+from tfdpsc.selection.members import Member
 from tfdpsc.selection.rules import SingleThreshold
+from tfdpsc.selection.scores import make_method
 from tfdpsc.selection.selector import Selector
 from tfdpsc.selection.settings import LossSettings, ScoreSettings
-from tfdpsc.serving import signatures, thinning
-from tfdpsc.serving.export import saved_model
-from tfdpsc.serving.session import Session
+from tfdpsc.serving import saved_model, signatures, thinning
+from tfdpsc.serving.sessions import Session
 from tfdpsc.training.checkpoints import Checkpoint
 
 _SECONDS = flags.DEFINE_float("seconds", 3.0, "How long to time each row of the table.")
@@ -44,7 +43,7 @@ def _selector(shape: tuple[int, ...]) -> Selector:
 
 
 def _served(selector: Selector, name: str) -> Session:
-    method = registry.make_method(name, selector.members, LossSettings(), ScoreSettings())
+    method = make_method(name, selector.members, LossSettings(), ScoreSettings())
     with tempfile.TemporaryDirectory() as folder:
         saved_model.write_saved_model(
             selector, method, SingleThreshold(method.bound / 2), Path(folder)

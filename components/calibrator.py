@@ -19,7 +19,7 @@ from tfdpsc.components.orchestration.component import (
 from tfdpsc.privacy.charge import Reason, free
 from tfdpsc.privacy.events import Gaussian, Spend
 from tfdpsc.privacy.histograms import GaussianBudget
-from tfdpsc.selection.calibration import lead_counts, noisy_counts
+from tfdpsc.selection import lead_counts, noisy_counts
 from tfdpsc.selection.settings import Target
 from tfdpsc.selection.subgroups import Subgroups
 

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from tfdpsc.components import measurement, release_warnings
 from tfdpsc.components.artifacts.examples import Examples
 from tfdpsc.components.artifacts.selection import (
     CalibrationRelease,
@@ -19,7 +18,7 @@ from tfdpsc.components.artifacts.training import Model, ReleasedSchema
 from tfdpsc.components.method_gen import shared_selector
 from tfdpsc.components.orchestration.component import Component, Input, Job, Properties
 from tfdpsc.data import splits
-from tfdpsc.evaluation import effects, metrics, performance
+from tfdpsc.evaluation import effects, measurement, metrics, performance, usefulness
 from tfdpsc.evaluation.outcomes import Outcomes
 from tfdpsc.selection import candidates
 from tfdpsc.selection.settings import Limits
@@ -65,7 +64,8 @@ class Evaluator(Component):
             where = "by the calibration release, with its noise allowed for"
             problems = self._misses(accuracy, decision.estimated_coverage, where)
             classes = job.get(self.schema).schema.classes
-            noisy = release_warnings.warnings_of(job.get(self.release), decision, classes)
+            release = job.get(self.release)
+            noisy = usefulness.of_release(release.leads, release["nominal_rows"], decision, classes)
             problems += noisy if self.limits.strict else []
             if not test["count"] or (self.limits.strict and not found["warnings"]):
                 found["warnings"] = noisy

@@ -33,7 +33,7 @@ class Exporter(Component):
 
     def run(self, job: Job) -> Properties:
         from tfdpsc.selection.rules import rule_of
-        from tfdpsc.serving.export import saved_model
+        from tfdpsc.serving import saved_model
 
         selector = shared_selector(job, self.schema, self.models)
         decision = job.get(self.decision).decision

@@ -23,12 +23,12 @@ class InfraValidator(Component):
 
     def run(self, job: Job) -> Properties:
         from tfdpsc.selection.rules import rule_of
-        from tfdpsc.serving.validation import checks
+        from tfdpsc.serving import validation
 
         selector = shared_selector(job, self.schema, self.models)
         decision = job.get(self.decision).decision
         assert decision is not None
         method = job.get(self.methods).build(selector)[decision.score]
         folder = job.get(self.export).saved_model
-        problems = checks.find_problems(folder, selector, method, rule_of(decision))
+        problems = validation.find_problems(folder, selector, method, rule_of(decision))
         return {"blessing": bless(job.folders["blessing"], problems)}

@@ -88,13 +88,13 @@ class ModelCheck(Component):
     class_weights: tuple[str, ...] = ()
 
     def run(self, job: Job) -> Properties:
-        from tfdpsc.selection.methods import registry, trained_model
+        from tfdpsc.selection import losses, members
         from tfdpsc.training import adaptation, provenance
 
         examples = job.get(self.examples)
         declared, schema = examples.declared(), examples.exact_schema()
         network = self.model.build(schema)
-        registry.make_objective(self.training, self.loss, 0, network.num_classes, 0)
+        losses.make_objective(self.training, self.loss, 0, network.num_classes, 0)
         weighted = list(TrainingSettings(class_weights=self.class_weights).weight_by_class())
         for name, index in zip(weighted, schema.label_indices(weighted), strict=True):
             if index < 0:
@@ -105,7 +105,7 @@ class ModelCheck(Component):
         family = self.model.family(declared.kind, declared.input_shape)
         # An imported model's outputs are public, and they say which integer labels there are.
         gives_classes = family == "imported" and declared.indexed_labels and not declared.classes
-        has_dropout = bool(trained_model.dropout_layers(network.head))
+        has_dropout = bool(members.dropout_layers(network.head))
         properties = {
             "family": family,
             "scores": candidates.offered(self.training, self.loss, has_dropout),

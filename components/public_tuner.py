@@ -45,7 +45,7 @@ class PublicTuner(Component):
     loss: LossSettings | None = None
 
     def run(self, job: Job) -> Properties:
-        from tfdpsc.selection.methods import registry
+        from tfdpsc.selection import losses
         from tfdpsc.training import adaptation, run, trials
 
         examples, randomness = job.get(self.examples), Randomness()
@@ -59,7 +59,7 @@ class PublicTuner(Component):
             network.head.get_weights(),
         )
         objective = functools.partial(
-            registry.make_objective, "plain", self.loss or LossSettings(), 0
+            losses.make_objective, "plain", self.loss or LossSettings(), 0
         )
         usual, data = (
             run.Task(self.recipe, family, objective),

@@ -7,7 +7,7 @@ from pathlib import Path
 from tfdpsc.components.artifacts.selection import Export, InfraBlessing, ModelBlessing, PushedModel
 from tfdpsc.components.orchestration.component import Component, Input, Job, Properties
 from tfdpsc.errors import UnmetError
-from tfdpsc.serving.export import versions
+from tfdpsc.serving import versions
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)

@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from tfdpsc.components.artifacts.selection import CalibrationRelease, ChosenRule
 from tfdpsc.components.orchestration.component import Component, Input, Job, Properties
 from tfdpsc.errors import UnmetError
-from tfdpsc.selection import candidates
-from tfdpsc.selection.calibration import class_thresholds, recalibration, threshold
-from tfdpsc.selection.calibration.lead_counts import merged
+from tfdpsc.selection import candidates, class_thresholds, recalibration, threshold
 from tfdpsc.selection.decision import Decision
+from tfdpsc.selection.lead_counts import merged
 from tfdpsc.selection.settings import MethodChoice, Target
 
 

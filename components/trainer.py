@@ -93,12 +93,10 @@ class Trainer(Component):
         return {"model": self._finished(network, task, budget.plan, own, found)}
 
     def _task(self, job: Job) -> "Task":
-        from tfdpsc.selection.methods import registry
+        from tfdpsc.selection import losses
         from tfdpsc.training.task import Task
 
-        objective = functools.partial(
-            registry.make_objective, self.training, self.loss, self.member
-        )
+        objective = functools.partial(losses.make_objective, self.training, self.loss, self.member)
         settings = dataclasses.replace(self.recipe, engine=self.engine)
         return Task(settings, job.get(self.budget)["family"], objective)
 

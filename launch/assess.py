@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -33,13 +34,25 @@ class Request:
 def _act(options: Options) -> None:
     folder = Path(require(options, "output_dir", "the folder of a finished run")).expanduser()
     require(options, "data", "the new inputs")
-    from tfdpsc.components.pipelines import assessment
+    from tfdpsc.components.pipelines import outputs
+    from tfdpsc.components.pipelines.run_state import stored
     from tfdpsc.evaluation import drift, tables
     from tfdpsc.launch.cli import terminal
+    from tfdpsc.serving import assessment
+    from tfdpsc.serving.predictions import PushedModel
 
-    flags = Remembered.read(folder).flags if assessment.has_pipeline(folder) else {}
+    has_pipeline = os.access(folder / "pipeline", os.R_OK | os.X_OK) and outputs.has_latest(folder)
+    flags = Remembered.read(folder).flags if has_pipeline else {}
     data = fill(Source, {"group_column": flags.get("group_column"), **options})
-    found = assessment.assess(folder, options.get("version"), data, options.get("report_by", ()))
+    model, calibration = PushedModel(folder / "serving", options.get("version")), None
+    state = outputs.latest(folder)[0] if has_pipeline else None
+    if (
+        state
+        and state.release
+        and assessment.was_calibrated_by(model, stored(state.release).spends.values())
+    ):
+        calibration = stored(state.calibration_examples).split("calibration")
+    found = assessment.assess(model, data, options.get("report_by", ()), calibration)
     if options.get("json"):
         print(json.dumps(found.figures, indent=2))
     else:

@@ -121,7 +121,7 @@ def _finished_run(folder: Path) -> "tuple[Budget, Subject]":
     budget = dataclasses.replace(planned.budget, plan=Plan(**model["plan"]))
     if isinstance(budget, VoteBudget):
         raise InputError("The audit tests DP-SGD, and this run used PATE. Give another run.")
-    from tfdpsc.selection.methods.registry import make_objective
+    from tfdpsc.selection.losses import make_objective
     from tfdpsc.training.audit.measurement import Subject
 
     network, recipe = model.network(), fill(TrainingSettings, model["recipe"])

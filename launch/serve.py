@@ -9,9 +9,7 @@ from pathlib import Path
 
 from tfdpsc.errors import InputError, require_choice, require_count
 from tfdpsc.launch.cli.command import Command, Group, Options, require
-from tfdpsc.serving import signatures
-from tfdpsc.serving.export import versions
-from tfdpsc.serving.server import model_server
+from tfdpsc.serving import model_server, signatures, versions
 
 _LOOPBACK = "127.0.0.1"
 _EVERYWHERE = "0.0.0.0"
@@ -100,7 +98,7 @@ def _model_server(service: Service, _: list[Path]) -> None:
 
 
 def _preview(service: Service, described: list[Path]) -> None:
-    from tfdpsc.serving.server.preview import Preview
+    from tfdpsc.serving.preview import Preview
 
     def announce(folder: Path) -> None:
         if folder not in described:

@@ -60,7 +60,7 @@ def _act(options: Options) -> None:
             "--test_fraction above 0."
         )
     from tfdpsc.components.artifacts.selection import load_selector
-    from tfdpsc.selection.methods import registry
+    from tfdpsc.selection.scores import make_method
     from tfdpsc.serving import thinning
 
     selector = load_selector(state.schema, state.models)
@@ -68,7 +68,7 @@ def _act(options: Options) -> None:
     methods = {}
     for count in sorted({most, *(min(count, most) for count in wanted.keep)}):
         scoring = dataclasses.replace(settings.scoring, serve_checkpoints=count)
-        methods[count] = registry.make_method(name, selector.members, settings.loss, scoring, rates)
+        methods[count] = make_method(name, selector.members, settings.loss, scoring, rates)
 
     print(f"{name}, with requests of {wanted.rows} rows on this machine:\n", flush=True)
     print("checkpoints  size (MB)  latency (ms)  normalized score    AURC")

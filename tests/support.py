@@ -10,7 +10,7 @@ import numpy as np
 
 from tfdpsc.launch.main import main
 from tfdpsc.privacy.charge import Reason, free
-from tfdpsc.selection.methods.cross_entropy import CrossEntropy
+from tfdpsc.selection.losses import CrossEntropy
 from tfdpsc.training import loop
 from tfdpsc.training.batches import Units
 from tfdpsc.training.checkpoints import CheckpointManager

@@ -16,8 +16,8 @@ from tfdpsc import files
 from tfdpsc.data.records import Records, load_records, save_records
 from tfdpsc.errors import InputError, cause_of
 from tfdpsc.models import model_files
-from tfdpsc.serving.export import saved_model
-from tfdpsc.serving.validation.isolated_session import IsolatedSession, read_meta_graph
+from tfdpsc.serving import saved_model
+from tfdpsc.serving.sessions import IsolatedSession, read_meta_graph
 from tfdpsc.training.checkpoints import Checkpoint, CheckpointManager
 
 

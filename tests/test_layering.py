@@ -11,9 +11,10 @@ TIERS = [
     {"errors", "files", "fingerprints", "runtime", "upgrade"},
     {"privacy"},
     {"data"},
-    {"models", "evaluation"},
+    {"models"},
     {"training"},
     {"selection"},
+    {"evaluation"},
     {"serving", "pate", "study"},
     {"components"},
     {"api"},
@@ -70,7 +71,7 @@ CORE = named(
     training="run loop means batches gradient_noise optimizer features extraction isolation",
     training__clipping="types clip per_example_gradients unit_loss dropout_seeds vectorized "
     "vectorizer chunks",
-    selection__calibration="noisy_counts lead_counts",
+    selection="noisy_counts lead_counts",
 )
 # What hands private records to those mechanisms, in every run.
 CALLERS = named(
@@ -106,7 +107,7 @@ SUPPORT = {
     "data/spelling data/tables/notation models/input_spec models/layers/",
     "sees one unit at a time, and is clipped after": "models/network "
     "models/graph models/tf_internals "
-    "training/objective training/clipping/engines selection/methods/registry",
+    "training/objective training/clipping/engines selection/losses",
     "made from noisy releases alone": "data/discovery/sketch",
     "sees released values alone": "training/watch training/balancing "
     "training/centring training/embeddings "

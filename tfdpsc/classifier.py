@@ -12,7 +12,7 @@ import tensorflow as tf
 from scipy import special
 
 from tfdpsc.api import display, validation
-from tfdpsc.components import given_data, held_out, measurement
+from tfdpsc.components import given_data, held_out
 from tfdpsc.components.artifacts.selection import load_selector
 from tfdpsc.components.for_python import for_python
 from tfdpsc.components.orchestration.folder import open_folder, read_folder
@@ -23,6 +23,7 @@ from tfdpsc.components.pipelines.spending import pay_for, require_allowed
 from tfdpsc.data import splits
 from tfdpsc.data.records import Records
 from tfdpsc.errors import InputError, UnmetError
+from tfdpsc.evaluation import measurement
 from tfdpsc.evaluation.outcomes import Outcomes
 from tfdpsc.models.input_spec import input_spec
 from tfdpsc.privacy.reporting.report import Privacy

@@ -14,7 +14,7 @@ from benchmarks.keras_networks import keras_model, training_flops
 from benchmarks.networks import Network
 from tfdpsc.privacy.charge import Reason, free
 from tfdpsc.privacy.plan import Plan
-from tfdpsc.selection.methods.cross_entropy import CrossEntropy
+from tfdpsc.selection.losses import CrossEntropy
 from tfdpsc.training import loop
 from tfdpsc.training.batches import Units
 from tfdpsc.training.checkpoints import CheckpointManager

@@ -12,14 +12,14 @@ from tfdpsc.components.artifacts.training import Model, ReleasedSchema
 from tfdpsc.components.orchestration.artifact import Artifact
 from tfdpsc.components.orchestration.settings import fill
 from tfdpsc.data.schema import Schema
-from tfdpsc.selection.calibration.lead_counts import LeadRelease
-from tfdpsc.selection.calibration.noisy_counts import NoisyCounts
 from tfdpsc.selection.candidates import logits_of
 from tfdpsc.selection.decision import Decision
+from tfdpsc.selection.lead_counts import LeadRelease
+from tfdpsc.selection.noisy_counts import NoisyCounts
 from tfdpsc.selection.settings import LossSettings, ScoreSettings, Target
 
 if TYPE_CHECKING:
-    from tfdpsc.selection.methods.base import Method
+    from tfdpsc.selection.scores import Method
     from tfdpsc.selection.selector import Selector
 
 
@@ -35,11 +35,11 @@ class Methods(Artifact):
 
     def build(self, selector: "Selector") -> dict[str, "Method"]:
         """Returns each score's method, by name."""
-        from tfdpsc.selection.methods import registry
+        from tfdpsc.selection.scores import make_method
 
         loss, scoring = fill(LossSettings, self["loss"]), fill(ScoreSettings, self["scoring"])
         return {
-            name: registry.make_method(name, selector.members, loss, scoring, self["rates"])
+            name: make_method(name, selector.members, loss, scoring, self["rates"])
             for name in self["names"]
         }
 

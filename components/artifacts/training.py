@@ -11,7 +11,7 @@ from tfdpsc.training.checkpoints import CheckpointManager
 
 if TYPE_CHECKING:
     from tfdpsc.models.network import Network
-    from tfdpsc.selection.methods.trained_model import Member
+    from tfdpsc.selection.members import Member
 
 
 class ModelDescription(Artifact):
@@ -66,7 +66,7 @@ class Model(Artifact):
 
     def member(self) -> "Member":
         """Loads the network with exactly the checkpoints that it had when it finished."""
-        from tfdpsc.selection.methods.trained_model import Member
+        from tfdpsc.selection.members import Member
 
         manager, checkpoints = CheckpointManager(self.path / "checkpoints"), []
         for step in self["checkpoints"]:

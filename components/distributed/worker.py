@@ -18,7 +18,7 @@ from tfdpsc.privacy.charge import Reason, free
 from tfdpsc.privacy.events import Part
 from tfdpsc.privacy.plan import Plan
 from tfdpsc.privacy.randomness import Randomness, seed_for
-from tfdpsc.selection.methods import registry
+from tfdpsc.selection import losses
 from tfdpsc.training import run
 from tfdpsc.training.distributed.checkpoints import SharedCheckpoints
 from tfdpsc.training.replicas import ReplicaGroup
@@ -63,7 +63,7 @@ class _Share:
     def train(self, assignment: Mapping[str, Any], settings: Settings) -> None:
         member, group = assignment["member"], self._group
         loss = (settings.method.training, settings.loss, member)
-        objective = functools.partial(registry.make_objective, *loss)
+        objective = functools.partial(losses.make_objective, *loss)
         seed = seed_for(settings.privacy.insecure_seed, f"worker {group.index}/{member}")
         plan, part = Plan(**assignment["plan"]), Part(**assignment["part"])
         run.train(

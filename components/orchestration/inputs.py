@@ -141,13 +141,13 @@ class ModelSource:
         self, schema: Schema, training: str, member: int = 0, statistics: list[Any] | None = None
     ) -> "Network":
         """Builds the network with its released statistics, and the outputs that its loss needs."""
-        from tfdpsc.selection.methods import registry
+        from tfdpsc.selection import losses
         from tfdpsc.training import adaptation
 
         network = self.build(schema, member)
         if statistics:
             adaptation.assign(network, statistics)
-        count = registry.extra_outputs(training, network.num_classes)
+        count = losses.extra_outputs(training, network.num_classes)
         return network.with_extra_outputs(count, self.choice.seed) if count else network
 
 

@@ -16,8 +16,7 @@ from tfdpsc.components.scorer import Scorer
 from tfdpsc.components.thresholder import Thresholder
 from tfdpsc.data.source import Source
 from tfdpsc.errors import InputError
-from tfdpsc.selection import candidates
-from tfdpsc.selection.calibration import sizes, threshold
+from tfdpsc.selection import candidates, sizes, threshold
 from tfdpsc.selection.settings import Target
 
 _LOG = logging.getLogger(__name__)

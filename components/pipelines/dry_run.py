@@ -99,7 +99,7 @@ def _probe(
     """Times the front and the real step on synthetic rows."""
     import tensorflow as tf
 
-    from tfdpsc.selection.methods.cross_entropy import CrossEntropy
+    from tfdpsc.selection.losses import CrossEntropy
     from tfdpsc.training import loop
     from tfdpsc.training.batches import Units
     from tfdpsc.training.optimizer import PrivateOptimizer

@@ -22,7 +22,7 @@ from tfdpsc.errors import InputError, UnmetError, reraise_shortage
 from tfdpsc.privacy.histograms import frequent_threshold, prefix_sum_stddev
 from tfdpsc.privacy.planning.budget import Budget
 from tfdpsc.privacy.randomness import Randomness
-from tfdpsc.selection.calibration import noisy_counts, threshold
+from tfdpsc.selection import noisy_counts, threshold
 from tfdpsc.selection.settings import Target
 
 # The noise on a class's count is about a sixth of the count that it must pass.

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Sequence
 
-from tfdpsc.components import held_out, measurement
+from tfdpsc.components import held_out
 from tfdpsc.components.orchestration.component import Channel, Input
 from tfdpsc.components.orchestration.inputs import ModelSource
 from tfdpsc.components.orchestration.runner import Runner
@@ -13,6 +13,7 @@ from tfdpsc.components.pipelines.run_state import RunState
 from tfdpsc.components.schema_gen import SchemaGen
 from tfdpsc.data.schema import Schema
 from tfdpsc.errors import UnmetError, reraise_shortage
+from tfdpsc.evaluation import measurement
 
 _LOG = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ from rich.console import Console
 from rich.table import Table
 
 from tfdpsc.errors import UnmetError
-from tfdpsc.evaluation import certificates, tables
-from tfdpsc.evaluation.table_cells import cell_text
+from tfdpsc.evaluation import tables
+from tfdpsc.evaluation.tables import cell_text
 from tfdpsc.privacy.reporting.report import Privacy
 
 _MOST_CLASSES = 10  # With more, each class's figures are left to the report.
@@ -116,7 +116,7 @@ def _show_certificates(checks: Sequence[Mapping[str, Any]], unit: str) -> None:
         print(f"  {check['sentence']}")
         if check["measured"] is not None:
             verdict = ": CONTRADICTED" * check["contradicted"]
-            print(f"    Measured: {certificates.finding_of(check, unit)}{verdict}")
+            print(f"    Measured: {tables.finding_of(check, unit)}{verdict}")
     if more := checks[_MOST_CERTIFICATES:]:
         print(f"  And {len(more)} more. Any that is contradicted has a warning above.")
 

@@ -14,7 +14,7 @@ from tests.support import blobs, dense, executions, flat_weights, spends, trajec
 from tests.support import tfdpsc as command
 from tfdpsc.privacy import tf_privacy
 from tfdpsc.privacy.plan import Plan
-from tfdpsc.selection.methods.own_loss import Form, OwnLoss, as_setting, make_loss
+from tfdpsc.selection.losses import Form, OwnLoss, as_setting, make_loss
 
 QUICK = {"steps": 5, "num_checkpoints": 1, "insecure_seed": 0, "verbose": 0}
 

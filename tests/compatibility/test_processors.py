@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from tfdpsc.data.discovery import quantiles
-from tfdpsc.selection.calibration import lead_counts
-from tfdpsc.selection.calibration.noisy_counts import threshold_grid
+from tfdpsc.selection import lead_counts
+from tfdpsc.selection.noisy_counts import threshold_grid
 
 # AVX-512 and plain code differ by a few parts in 1e16.
 LAST_BITS = [-4e-15, -2e-16, 0, 2e-16, 4e-15]

@@ -19,7 +19,7 @@ from tfdpsc.privacy.ledger import Account, Entry, Terms
 from tfdpsc.privacy.plan import Plan
 from tfdpsc.privacy.planning import budget
 from tfdpsc.privacy.randomness import Randomness
-from tfdpsc.selection.methods.cross_entropy import CrossEntropy
+from tfdpsc.selection.losses import CrossEntropy
 from tfdpsc.training.clipping.engines import make_engine
 
 QUICK = {"steps": 3, "num_checkpoints": 1, "classes": [0, 1, 2]}

@@ -17,7 +17,7 @@ from tfdpsc.data.schema import Schema
 from tfdpsc.data.spelling import Spelling
 from tfdpsc.privacy.histograms import prefix_sum_stddev
 from tfdpsc.privacy.reporting import consistency
-from tfdpsc.selection.calibration.lead_counts import STEPS
+from tfdpsc.selection.lead_counts import STEPS
 from tfdpsc.selection.subgroups import Subgroups
 from tfdpsc.serving.predictions import PushedModel
 

@@ -13,7 +13,7 @@ from tfdpsc.components.pipelines import preflight, rehearsal
 from tfdpsc.components.scorer import Scorer
 from tfdpsc.components.trainer import Trainer
 from tfdpsc.errors import InputError, UnmetError
-from tfdpsc.serving.validation import checks
+from tfdpsc.serving import validation
 from tfdpsc.training import run, trials
 
 pytestmark = pytest.mark.usefixtures("with_safety_nets")
@@ -56,13 +56,13 @@ def test_it_changes_no_shipped_byte_and_runs_once(tmp_path, monkeypatch):
     flags = {"data": tmp_path / "wards.csv", "label": "outcome", "steps": 9}
     flags |= {"seed": 1, "insecure_seed": 1}
     on, off, seen = tmp_path / "on", tmp_path / "off", []
-    validate = checks.find_problems
+    validate = validation.find_problems
 
     def watched(folder, *arguments):
         seen.append(b"".join(path.read_bytes() for path in folder.rglob("*") if path.is_file()))
         return validate(folder, *arguments)
 
-    monkeypatch.setattr(checks, "find_problems", watched)
+    monkeypatch.setattr(validation, "find_problems", watched)
     assert tfdpsc("run", **flags, output_dir=on) == 0
     assert [b"secret" in export or b"surgery" in export for export in seen] == [False, True]
     assert [p.name for p in (on / "pipeline/Rehearsal").rglob("*") if p.is_file()] == ["1.json"]
@@ -106,7 +106,7 @@ def test_a_trained_model_is_tried_before_its_calibration_is_paid(quick, monkeypa
     folder = quick["output_dir"]
     assert tfdpsc("train", **quick) == 0
     monkeypatch.setattr(run, "train", fail)
-    monkeypatch.setattr(checks, "find_problems", lambda *arguments: ["It cannot be served."])
+    monkeypatch.setattr(validation, "find_problems", lambda *arguments: ["It cannot be served."])
     assert tfdpsc("export", output_dir=folder, dry_run=True) == 3
     assert tfdpsc("evaluate", output_dir=folder, strict=True) == 3
     assert spends(folder) == ["training"]

@@ -10,7 +10,7 @@ import pytest
 import tfdpsc as package
 from tests.serving.client import MODEL
 from tests.support import tfdpsc
-from tfdpsc.serving.server.preview import Preview
+from tfdpsc.serving.preview import Preview
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("same answers")]
 INPUTS = ["dose", "seen", "smoker", "crp"]

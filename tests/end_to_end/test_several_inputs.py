@@ -13,7 +13,7 @@ import tfdpsc
 from tests.serving.client import MODEL, call
 from tests.support import blobs, executions, save_blobs, spends
 from tfdpsc.privacy.reporting.verification import verify
-from tfdpsc.serving.server.preview import Preview
+from tfdpsc.serving.preview import Preview
 
 CARDS = [2**40, 2**40 + 1]  # float32 cannot tell these apart.
 slices = tf.data.Dataset.from_tensor_slices

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.evaluation.samples import answering, rare_outcome
-from tfdpsc.evaluation import certificates, drift, performance, usefulness
+from tfdpsc.evaluation import drift, measurement, performance, usefulness
 from tfdpsc.evaluation.outcomes import Share
 
 
@@ -67,7 +67,9 @@ def test_noise_is_allowed_for():
 def contradicted(kind, bound, outcomes, false_alarm=0.05):
     certificate = {"kind": kind, "class": "yes", "subgroup": None, "bound": bound}
     everybody = np.ones(len(outcomes), bool)
-    return certificates.check([certificate], [everybody], outcomes, false_alarm)[0]["contradicted"]
+    return measurement.check_certificates([certificate], [everybody], outcomes, false_alarm)[0][
+        "contradicted"
+    ]
 
 
 @pytest.mark.parametrize(

@@ -5,10 +5,10 @@ import pytest
 
 from tests.evaluation.samples import CLASSES, answering
 from tests.selection import worlds
-from tfdpsc.components import measurement, release_warnings
 from tfdpsc.data.columns import Column
 from tfdpsc.data.records import Records
 from tfdpsc.data.schema import Schema
+from tfdpsc.evaluation import measurement, usefulness
 from tfdpsc.privacy.reporting.certificates import certificate
 from tfdpsc.selection.decision import Decision
 from tfdpsc.selection.settings import Target
@@ -16,12 +16,6 @@ from tfdpsc.selection.settings import Target
 RARE = -2.8 + 1.2 * worlds.NORMAL
 EVEN = 2 * worlds.NORMAL
 BY_CLASS = {"rule": "rule_in", "class_thresholds": [3.2, -1.8]}
-
-
-class Release(dict):
-    def __init__(self, world, seed):
-        super().__init__(nominal_rows=6000)
-        self.leads = world.release(Target(), 6000, 4.0, seed)
 
 
 @pytest.mark.parametrize(
@@ -36,7 +30,10 @@ class Release(dict):
 )
 def test_the_release_of_two_classes_tells_the_useful_from_the_useless(world, rule, expected):
     decision = Decision("sr", "sr", 0.5, 0.8, None, None, 0.8, 0.9, 0.01, **rule)
-    found = [release_warnings.warnings_of(Release(world, s), decision, CLASSES) for s in range(20)]
+    found = [
+        usefulness.of_release(world.release(Target(), 6000, 4.0, s), 6000, decision, CLASSES)
+        for s in range(20)
+    ]
     assert [bool(own) for own in found] == [bool(expected)] * 20
     for words in expected:
         assert np.mean([words in " ".join(own) for own in found]) > 0.6

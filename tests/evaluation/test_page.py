@@ -5,7 +5,7 @@ import re
 import numpy as np
 
 from tests.evaluation.samples import answering
-from tfdpsc.evaluation import certificates, performance, run_report
+from tfdpsc.evaluation import measurement, performance, run_report
 from tfdpsc.privacy.reporting.report import Privacy
 from tfdpsc.study import report
 
@@ -20,7 +20,7 @@ def run_page(monkeypatch, classes, rows=60, **changes):
     outcomes = answering(labels, prediction, classes=classes)
     everybody = np.ones(rows, bool)
     promise = {"kind": "risk", "bound": 0.1, "sentence": NAME}
-    checks = certificates.check([promise], [everybody], outcomes, 0.01)
+    checks = measurement.check([promise], [everybody], outcomes, 0.01)
     summary = {
         "privacy": vars(Privacy(False, None, None, 1e-5, "rdp", 0.0, 0.1, 10, None, 10.0, 1)),
         "unit": "person",

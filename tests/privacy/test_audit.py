@@ -11,7 +11,7 @@ from benchmarks.noise import plain_noise
 from tests.support import ROOT, read, tfdpsc
 from tfdpsc.privacy.plan import Plan
 from tfdpsc.privacy.randomness import Randomness
-from tfdpsc.selection.methods.cross_entropy import CrossEntropy
+from tfdpsc.selection.losses import CrossEntropy
 from tfdpsc.training import gradient_noise, loop
 from tfdpsc.training.audit import low_bits, measurement
 from tfdpsc.training.audit.canaries import audit, stand_in

@@ -14,14 +14,12 @@ from tfdpsc.models import build, row_wise
 from tfdpsc.models.network import Network
 from tfdpsc.models.settings import ModelChoice
 from tfdpsc.privacy.randomness import Randomness
-from tfdpsc.selection.methods import registry
 from tfdpsc.selection.rules import SingleThreshold
+from tfdpsc.selection.scores import make_method
 from tfdpsc.selection.selector import Selector
 from tfdpsc.selection.settings import LossSettings, ScoreSettings
-from tfdpsc.serving import signatures
-from tfdpsc.serving.export import saved_model
-from tfdpsc.serving.session import Session
-from tfdpsc.serving.validation import checks
+from tfdpsc.serving import saved_model, signatures, validation
+from tfdpsc.serving.sessions import Session
 from tfdpsc.training import loop, trials
 from tfdpsc.training.clipping.engines import make_engine
 from tfdpsc.training.isolation import isolated_call
@@ -83,7 +81,7 @@ def test_one_record_moves_no_other_score(where, tmp_path):
     made.network.save(tmp_path)
     made.network = Network.load(tmp_path)
     methods = {
-        name: registry.make_method(name, [made], LossSettings(), ScoreSettings())
+        name: make_method(name, [made], LossSettings(), ScoreSettings())
         for name in ("sr", "sctd_soft", "mcdo")
     }
     x = blobs(20)[0]
@@ -108,9 +106,9 @@ def test_one_record_moves_a_trial_score_by_one_at_most():
 def test_the_export_keeps_rows_apart_and_agrees_with_calibration(tmp_path):
     made = member(VECTORS, mixing_model("head"))
     selector = Selector(VECTORS, [made])
-    method = registry.make_method("sctd_soft", [made], LossSettings(), ScoreSettings())
+    method = make_method("sctd_soft", [made], LossSettings(), ScoreSettings())
     saved_model.write_saved_model(selector, method, SingleThreshold(0.5), tmp_path)
-    assert not checks.find_problems(tmp_path, selector, method, SingleThreshold(0.5), None)
+    assert not validation.find_problems(tmp_path, selector, method, SingleThreshold(0.5), None)
     x = blobs(20)[0]
     served = Session(tmp_path).run(signatures.DEFAULT, {"inputs": with_outlier(x)})["score"]
     np.testing.assert_allclose(served[1:], selector.score([x], {"": method})[""].score[1:], 1e-4)

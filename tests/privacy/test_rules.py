@@ -29,7 +29,7 @@ from tfdpsc.privacy import accounting, sampling, tf_privacy
 from tfdpsc.privacy.histograms import GaussianBudget
 from tfdpsc.privacy.plan import Plan
 from tfdpsc.privacy.randomness import Randomness
-from tfdpsc.selection.calibration.noisy_counts import threshold_grid
+from tfdpsc.selection.noisy_counts import threshold_grid
 from tfdpsc.training import gradient_noise, loop, optimizer
 
 

@@ -16,8 +16,7 @@ from tfdpsc.privacy.planning.budget import split_budget
 from tfdpsc.privacy.randomness import Randomness
 from tfdpsc.privacy.reporting import audit_bound
 from tfdpsc.privacy.settings import PrivacySettings
-from tfdpsc.selection.methods.cross_entropy import CrossEntropy
-from tfdpsc.selection.methods.self_adaptive import SelfAdaptiveTraining
+from tfdpsc.selection.losses import CrossEntropy, SelfAdaptiveTraining
 from tfdpsc.training import features, gradient_noise, loop
 from tfdpsc.training.audit.canaries import audit
 from tfdpsc.training.checkpoints import CheckpointManager

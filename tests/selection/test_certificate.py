@@ -9,7 +9,7 @@ from scipy import special, stats
 from tfdpsc.errors import UnmetError
 from tfdpsc.privacy.histograms import GaussianBudget
 from tfdpsc.privacy.randomness import Randomness
-from tfdpsc.selection.calibration import noisy_counts, risk_control, threshold
+from tfdpsc.selection import noisy_counts, risk_control, threshold
 from tfdpsc.selection.settings import Target
 
 RISK, CONFIDENCE, ROWS, DRAWS = 0.05, 0.9, 3000, 1000

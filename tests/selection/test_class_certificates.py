@@ -9,14 +9,7 @@ from tfdpsc.data import splits
 from tfdpsc.errors import InputError, UnmetError
 from tfdpsc.privacy.histograms import GaussianBudget
 from tfdpsc.privacy.randomness import Randomness
-from tfdpsc.selection import rules
-from tfdpsc.selection.calibration import (
-    claims,
-    class_thresholds,
-    lead_counts,
-    rate_tests,
-    recalibration,
-)
+from tfdpsc.selection import claims, class_thresholds, lead_counts, rate_tests, recalibration, rules
 from tfdpsc.selection.settings import Target
 
 BETA, UNITS, NOISE = 0.1, 6000, 4.0

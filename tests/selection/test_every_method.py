@@ -15,9 +15,9 @@ from tfdpsc.data.records import load_records
 from tfdpsc.models.tf_internals import nodes_of
 from tfdpsc.privacy.plan import Plan
 from tfdpsc.privacy.reporting.verification import verify
-from tfdpsc.selection.methods import registry
+from tfdpsc.selection import losses
 from tfdpsc.selection.settings import METHODS, LossSettings, MethodChoice
-from tfdpsc.serving.validation.isolated_session import read_meta_graph
+from tfdpsc.serving.sessions import read_meta_graph
 
 EPSILON = 8
 FLAGS = {
@@ -53,13 +53,13 @@ def finished(request, tmp_path_factory):
 
 @pytest.mark.parametrize("training", FLAGS)
 def test_one_record_moves_the_sum_by_at_most_the_clip_norm(training):
-    outputs = 3 + registry.extra_outputs(training, 3)
+    outputs = 3 + losses.extra_outputs(training, 3)
     layers = [keras.layers.Dense(5, "relu"), keras.layers.Dense(outputs)]
     model = keras.Sequential([keras.Input((6,)), *layers])
     x, y = blobs(21)
     x[20], moves = 300 * x[20], []
     for rows in (20, 21):
-        objective = registry.make_objective(training, LossSettings(0.01, 0.0), 0, 3, rows)
+        objective = losses.make_objective(training, LossSettings(0.01, 0.0), 0, 3, rows)
         plan = Plan(1.0, 1, 0.1, 0.0, 1.0, 0.02 * (training == "sn"))
         moves.append(trajectory(model, units_of(x[:rows], y[:rows]), plan, objective))
     assert np.linalg.norm(moves[1] - moves[0]) <= 0.1 * (1 + 1e-4)

@@ -8,8 +8,8 @@ import tensorflow as tf
 
 from tfdpsc.evaluation import metrics
 from tfdpsc.evaluation.metrics import Curve
-from tfdpsc.selection.methods import registry, sctd
-from tfdpsc.selection.methods.base import doubt, top_margin
+from tfdpsc.selection import losses
+from tfdpsc.selection.scores import doubt, empirical_weights, make_method, top_margin
 from tfdpsc.selection.settings import LossSettings, ScoreSettings
 
 G = 1 / (1 + 3**-0.3)  # SelectiveNet's selector, for an output of log 3.
@@ -21,7 +21,7 @@ def score(name, margins, rates=None, **settings):
     history = tf.constant(np.stack([margins, 0 * margins], axis=-1))
     member = types.SimpleNamespace(positions=np.arange(1, margins.shape[1] + 1) / margins.shape[1])
     outputs = types.SimpleNamespace(history=lambda chosen: tf.gather(history, chosen, axis=1))
-    method = registry.make_method(name, [member], LossSettings(), ScoreSettings(**settings), rates)
+    method = make_method(name, [member], LossSettings(), ScoreSettings(**settings), rates)
     found = method([outputs]).score.numpy()
     assert found.max() <= method.bound
     return found
@@ -46,7 +46,7 @@ def test_sctd_forms(settings, expected):
 def test_empirical_weights_are_the_formula_less_a_constant():
     rate, a = np.array([0.4, 0.2, 0.05]), np.array([[0, 0, 0], [1, 0, 0], [0, 1, 1]])
     formula = ((a - rate) ** 2 / (rate * (1 - rate))).sum(axis=1)
-    assert a @ sctd.empirical_weights(rate) == pytest.approx(formula - formula[0])
+    assert a @ empirical_weights(rate) == pytest.approx(formula - formula[0])
 
 
 def test_sr_breaks_sctd_ties_and_reorders_nothing_else():
@@ -85,7 +85,7 @@ def test_sr_ranks_where_the_softmax_saturates():
 )
 @pytest.mark.parametrize("entropy_weight", [0.0, 0.01])
 def test_losses(training, outputs, extra, expected, entropy_weight):
-    objective = registry.make_objective(training, LossSettings(entropy_weight), 0, 3, 1)
+    objective = losses.make_objective(training, LossSettings(entropy_weight), 0, 3, 1)
     loss = objective.loss(tf.math.log(np.float32([outputs])), tf.constant([[0.0, *extra]]))
     p = np.array(outputs[:3]) / sum(outputs[:3])
     assert loss.numpy() == pytest.approx([expected - entropy_weight * (p @ np.log(p))], rel=1e-5)

@@ -10,9 +10,8 @@ from sklearn.metrics import roc_auc_score
 
 from tfdpsc.evaluation import unknown_labels
 from tfdpsc.evaluation.outcomes import Outcomes
-from tfdpsc.selection.calibration.noisy_counts import threshold_grid
-from tfdpsc.selection.methods.softmax_response import SoftmaxResponse
-from tfdpsc.selection.methods.top_logit import TopLogit
+from tfdpsc.selection.noisy_counts import threshold_grid
+from tfdpsc.selection.scores import SoftmaxResponse, TopLogit
 
 LOGITS = np.random.default_rng(0).normal(size=(2000, 10)).astype(np.float32)
 

@@ -9,7 +9,7 @@ from tfdpsc.data import splits
 from tfdpsc.data.records import Records
 from tfdpsc.privacy.histograms import GaussianBudget
 from tfdpsc.privacy.randomness import Randomness
-from tfdpsc.selection.calibration import lead_counts
+from tfdpsc.selection import lead_counts
 from tfdpsc.selection.subgroups import Subgroups
 
 POINTS = 4000

@@ -10,14 +10,13 @@ from tfdpsc.data.columns import Column
 from tfdpsc.data.schema import Schema
 from tfdpsc.models.build import build_network, network_from_model
 from tfdpsc.models.settings import ModelChoice
-from tfdpsc.selection.methods import registry
-from tfdpsc.selection.methods.base import Method
-from tfdpsc.selection.methods.trained_model import Member
+from tfdpsc.selection import losses
+from tfdpsc.selection.members import Member
 from tfdpsc.selection.rules import SingleThreshold
+from tfdpsc.selection.scores import Method, make_method
 from tfdpsc.selection.selector import Scores, Selector
 from tfdpsc.selection.settings import LossSettings, ScoreSettings
-from tfdpsc.serving.export import saved_model
-from tfdpsc.serving.validation import checks
+from tfdpsc.serving import saved_model, validation
 from tfdpsc.training.checkpoints import Checkpoint
 
 CLASSES = ("a", "b", "ç")
@@ -44,7 +43,7 @@ class Export:
 
     def problems(self, library=None):
         parts = (self.folder, self.selector, self.method, SingleThreshold(self.threshold))
-        return " ".join(checks.find_problems(*parts, library))
+        return " ".join(validation.find_problems(*parts, library))
 
     def offline(self, inputs):
         return self.selector.score([inputs], {"": self.method})[""]
@@ -73,10 +72,10 @@ def member(schema, model, seed=0, extra_outputs=0):
 
 def exported(folder, schema, model, name="sr", **scoring):
     """Exports with a threshold that about half of the synthetic inputs meet."""
-    extra = registry.extra_outputs(name.partition("/")[0], len(schema.classes))
+    extra = losses.extra_outputs(name.partition("/")[0], len(schema.classes))
     members = [member(schema, model, i, extra) for i in range(2 if name.startswith("de") else 1)]
     selector = Selector(schema, members)
-    method = registry.make_method(name, members, LossSettings(), ScoreSettings(**scoring))
+    method = make_method(name, members, LossSettings(), ScoreSettings(**scoring))
     scores = selector.score([schema.synthetic_inputs(10)], {"": method})[""]
     threshold = float(np.median(scores.score))
     saved_model.write_saved_model(selector, method, SingleThreshold(threshold), folder)

@@ -12,9 +12,7 @@ from tensorflow.compiler.tf2xla.python import xla
 from tests.serving.exports import VECTORS
 from tfdpsc.errors import UnmetError
 from tfdpsc.selection import rules
-from tfdpsc.serving import signatures
-from tfdpsc.serving.export import decode_examples, saved_model
-from tfdpsc.serving.validation import c_api, checks, isolated_session, threshold_search
+from tfdpsc.serving import c_api, decode_examples, saved_model, sessions, signatures, validation
 
 pytestmark = pytest.mark.xdist_group("exports")
 
@@ -29,7 +27,7 @@ class SessionInThisProcess(contextlib.AbstractContextManager):
         pass
 
     def wait_until_loaded(self):
-        self._session = c_api._Session(str(isolated_session._installed_library()), self._folder)
+        self._session = c_api._Session(str(sessions._installed_library()), self._folder)
 
     def run(self, signature, inputs):
         known = self.signatures[signature]
@@ -37,14 +35,14 @@ class SessionInThisProcess(contextlib.AbstractContextManager):
         try:
             outputs = self._session.run(feeds, [tensor.name for tensor in known.outputs.values()])
         except RuntimeError as error:
-            raise isolated_session.RuntimeRefusal(error) from error
+            raise sessions.RuntimeRefusal(error) from error
         return dict(zip(known.outputs, outputs, strict=True))
 
 
 @pytest.fixture(autouse=True)
 def no_new_process(request, monkeypatch):
     if "new_process" not in request.fixturenames:
-        monkeypatch.setattr(checks, "IsolatedSession", SessionInThisProcess)
+        monkeypatch.setattr(validation, "IsolatedSession", SessionInThisProcess)
 
 
 @pytest.fixture
@@ -164,7 +162,7 @@ def test_the_search_finds_a_side_that_no_probe_is_on():
         score = batch["inputs"].sum(axis=1)
         return {"score": score, "accepted": score <= threshold}
 
-    near = serve(threshold_search.crossing(serve, probes, serve(probes)))
+    near = serve(validation.crossing(serve, probes, serve(probes)))
     assert near["accepted"].tolist() == [True, True, False, False]
     np.testing.assert_allclose(near["score"], threshold, atol=0.03)
 

@@ -14,7 +14,7 @@ import pytest
 from tests.serving.client import MODEL, call
 from tests.support import read, save_blobs, tfdpsc
 from tfdpsc import files
-from tfdpsc.serving.server.preview import Preview
+from tfdpsc.serving.preview import Preview
 
 pytestmark = pytest.mark.xdist_group("serve")
 

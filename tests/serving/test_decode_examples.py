@@ -3,8 +3,8 @@ import pytest
 import tensorflow as tf
 
 from tests.serving.exports import TABLE
-from tfdpsc.serving.export import decode_examples, saved_model
-from tfdpsc.serving.session import Session
+from tfdpsc.serving import decode_examples, saved_model
+from tfdpsc.serving.sessions import Session
 
 pytestmark = pytest.mark.xdist_group("exports")
 

@@ -9,7 +9,7 @@ from PIL import ExifTags, Image
 
 from tfdpsc.data.readers import images
 from tfdpsc.data.readers.request import Request
-from tfdpsc.serving.export import decode_images, saved_model
+from tfdpsc.serving import decode_images, saved_model
 
 COLOUR, GREY = (12, 16, 3), (12, 12, 1)
 

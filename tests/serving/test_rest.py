@@ -13,10 +13,8 @@ import pytest
 
 from tests.serving.client import MODEL, call
 from tests.serving.exports import IMAGES, TABLE, VECTORS
-from tfdpsc.serving import synthetic
-from tfdpsc.serving.export import versions
-from tfdpsc.serving.server import model_server
-from tfdpsc.serving.server.preview import Preview
+from tfdpsc.serving import model_server, synthetic, versions
+from tfdpsc.serving.preview import Preview
 
 pytestmark = pytest.mark.xdist_group("exports")
 

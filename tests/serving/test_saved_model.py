@@ -9,13 +9,12 @@ from tensorflow_serving.apis import prediction_log_pb2
 
 from tests.serving.exports import CHECKPOINTS, CLASSES, METHODS, VECTORS, exported, member
 from tfdpsc.models.settings import ModelChoice
-from tfdpsc.selection.methods.softmax_response import SoftmaxResponse
-from tfdpsc.selection.methods.trained_model import Member
+from tfdpsc.selection.members import Member
 from tfdpsc.selection.rules import SingleThreshold
+from tfdpsc.selection.scores import SoftmaxResponse
 from tfdpsc.selection.selector import Selector
-from tfdpsc.serving import signatures
-from tfdpsc.serving.export import saved_model
-from tfdpsc.serving.session import Session
+from tfdpsc.serving import saved_model, signatures
+from tfdpsc.serving.sessions import Session
 from tfdpsc.training.checkpoints import Checkpoint
 
 pytestmark = pytest.mark.xdist_group("exports")

@@ -7,7 +7,7 @@ import pytest
 from google.protobuf import text_format
 from tensorflow_serving.config import model_server_config_pb2
 
-from tfdpsc.serving.export import versions
+from tfdpsc.serving import versions
 
 
 @pytest.fixture

@@ -12,9 +12,8 @@ from tfdpsc.data.source import dataset_from_memory
 from tfdpsc.models.settings import ModelChoice
 from tfdpsc.privacy.settings import PrivacySettings
 from tfdpsc.selection.settings import MethodChoice
-from tfdpsc.study.data import StudyData
 from tfdpsc.study.settings import EXPERIMENTS, Training
-from tfdpsc.study.workspace import Cell, Workspace
+from tfdpsc.study.workspace import Cell, StudyData, Workspace
 from tfdpsc.training import loop, run
 from tfdpsc.training.settings import TrainingSettings
 

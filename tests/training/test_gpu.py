@@ -19,10 +19,8 @@ from tfdpsc.errors import InputError
 from tfdpsc.models import safety
 from tfdpsc.models.network import Network
 from tfdpsc.models.tf_internals import nodes_of
-from tfdpsc.serving.export import channels_last, saved_model
-from tfdpsc.serving.session import Session
-from tfdpsc.serving.validation import graph_scan
-from tfdpsc.serving.validation.isolated_session import read_meta_graph
+from tfdpsc.serving import canonical, saved_model, validation
+from tfdpsc.serving.sessions import Session, read_meta_graph
 from tfdpsc.training.distributed.cluster import Distribution
 
 pytestmark = pytest.mark.skipif(runtime.has_nvidia_driver(), reason="It emulates a GPU")
@@ -148,7 +146,7 @@ class TestExports:
 
         def problems(model):
             graph = saved_model.traced(model, tf.TensorSpec([None, 3, 2])).graph.as_graph_def()
-            return graph_scan.graph_problems(types.SimpleNamespace(graph_def=graph))
+            return validation.graph_problems(types.SimpleNamespace(graph_def=graph))
 
         assert "cuDNN" in problems(model)[0]
         assert problems(Network.load(tmp_path).head) == []
@@ -201,5 +199,5 @@ class TestExports:
         model = keras.Sequential([keras.Input((2, 8, 8)), *layers])
         schema = Schema("array", exports.CLASSES, (2, 8, 8))
         assert exports.exported(tmp_path / "portable", schema, model, "sctd").problems() == ""
-        monkeypatch.setattr(channels_last, "rewrite", lambda function: None)
+        monkeypatch.setattr(canonical, "rewrite", lambda function: None)
         assert "NHWC" in exports.exported(tmp_path / "as traced", schema, model).problems()

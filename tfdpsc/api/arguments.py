@@ -17,7 +17,7 @@ from tfdpsc.data.source import Source
 from tfdpsc.errors import InputError
 from tfdpsc.models import probing
 from tfdpsc.privacy.plan import Plan
-from tfdpsc.selection.methods import own_loss
+from tfdpsc.selection import losses
 from tfdpsc.selection.settings import Target
 from tfdpsc.training import keras_optimizer
 from tfdpsc.training.given import Given
@@ -72,7 +72,7 @@ def prepared(model: Any, options: Mapping[str, Any]) -> tuple[ModelSource, Setti
 def _own_choices(given: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the settings that stand for a Keras loss and a Keras optimizer."""
     loss, optimizer = given.get("loss"), given.get("optimizer")
-    found: dict[str, Any] = {} if loss is None else {"loss": own_loss.as_setting(loss)}
+    found: dict[str, Any] = {} if loss is None else {"loss": losses.as_setting(loss)}
     if optimizer is None or optimizer in OPTIMIZERS:
         if callable(given.get("learning_rate")):
             raise InputError(
@@ -126,14 +126,14 @@ def warn_of_low_rate(recipe: TrainingSettings, plan: Plan, family: str) -> None:
 def with_loss_fitted(settings: Settings, model: ModelSource, examples: Examples) -> Settings:
     """Tells the user's loss what the model outputs, which is what Keras would hand it."""
     setting = settings.loss.loss
-    if not isinstance(setting, Given) or own_loss.is_stock(setting.value.loss):
+    if not isinstance(setting, Given) or losses.is_stock(setting.value.loss):
         return settings
     schema = examples.exact_schema()
     network, rows = model.build(schema), schema.synthetic_inputs(8)
     rows = keras.tree.map_structure(tf.constant, rows)
     outputs = np.reshape(probing.run(network.raw_model(), rows), (8, -1))
     logits = probing.run(network.head, probing.run(network.frozen_features, rows))
-    forms = [own_loss.Form(name, outputs.shape[1] == 1) for name in own_loss.ACTIVATIONS]
+    forms = [losses.Form(name, outputs.shape[1] == 1) for name in losses.ACTIVATIONS]
     forms = [form for form in forms if not (form.is_lone and "softmax" in form.activation)]
     form = min(forms, key=lambda form: np.abs(np.asarray(form.of(logits)) - outputs).max())
     fitted = setting.holding(dataclasses.replace(setting.value, outputs=form))

@@ -20,7 +20,7 @@ from tfdpsc.data.schema import Schema
 from tfdpsc.errors import InputError
 from tfdpsc.models.network import Network
 from tfdpsc.privacy.plan import Plan
-from tfdpsc.selection.methods import registry
+from tfdpsc.selection import losses
 from tfdpsc.selection.settings import LossSettings
 from tfdpsc.training.checkpoints import Checkpoint, CheckpointManager
 from tfdpsc.training.watch import Watch
@@ -96,7 +96,7 @@ class KerasWatch(Watch):
             records = validation.records(schema)
             save_all(records, initial.with_name(FOLDER))
             self._measurer = Measurer(self._network, records, schema, initial.parent)
-        self._objective = registry.make_objective(
+        self._objective = losses.make_objective(
             "plain", LossSettings(loss=loss.loss), 0, self._network.num_classes, 0
         )
         self.rows: list[dict[str, Any]] = (

@@ -10,8 +10,7 @@ from typing import Any
 import jinja2
 from matplotlib.figure import Figure
 
-from tfdpsc.evaluation.table_cells import cell_text
-from tfdpsc.evaluation.tables import percent
+from tfdpsc.evaluation.tables import cell_text, percent
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("tfdpsc.evaluation"),

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tfdpsc.evaluation import certificates, page, plots, tables
+from tfdpsc.evaluation import page, plots, tables
 from tfdpsc.evaluation.metrics import Curve
 from tfdpsc.privacy.reporting.report import Privacy
 from tfdpsc.privacy.reporting.report_text import render_text
@@ -55,7 +55,7 @@ def render(
         summary=summary,
         privacy=Privacy(**summary["privacy"]),
         privacy_text=render_text(privacy_report),
-        finding_of=certificates.finding_of,
+        finding_of=tables.finding_of,
         metrics={name: curve.metrics() for name, curve in curves.items()},
         figures=figures,
         threshold=_score_threshold(summary),

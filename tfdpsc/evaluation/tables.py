@@ -93,3 +93,26 @@ def _number(figures: Figures, name: str, digits: int) -> str:
         return "–"
     ends = "–".join(f"{end:.{digits}f}" for end in figures["intervals"].get(name, ()))
     return f"{figures[name]:.{digits}f}" + (f" ({ends})" if ends else "")
+
+
+def finding_of(check: Mapping[str, Any], unit: str) -> str:
+    """Says what was measured for one certificate, in its unit."""
+    if check["measured"] is None:
+        return "no rows to measure it on"
+    low, high = map(percent, check["interval"])
+    counted = ", counting each person once" if unit == "person" else ""
+    return f"{percent(check['measured'])} (95% interval {low} to {high}){counted}"
+
+
+def cell_text(value: object) -> str:
+    """Returns a value for people to read. None is a dash, and a float has four decimals."""
+    if value is None:
+        return "–"
+    return f"{value:.4f}" if isinstance(value, float) else str(value)
+
+
+def escape_formula(cell: str) -> str:
+    """Keeps a spreadsheet from running a name as a formula. Plain numbers stay as they are."""
+    is_number = cell.lstrip("+-").replace(".", "", 1).isdecimal()
+    is_formula = cell.startswith(("=", "+", "-", "@", "\t", "\r")) and not is_number
+    return f"'{cell}" if is_formula else cell

@@ -11,6 +11,10 @@ import numpy as np
 
 from tfdpsc.evaluation import performance
 from tfdpsc.evaluation.outcomes import Outcomes, Share
+from tfdpsc.selection import lead_counts
+from tfdpsc.selection.decision import Decision
+from tfdpsc.selection.lead_counts import EDGES, LeadCounts, LeadRelease
+from tfdpsc.selection.noisy_counts import rising
 
 _CLEARLY = 2.0  # Standard deviations.
 _LEAST_GAIN = 0.05  # Of the way from a constant answer to a perfect model.
@@ -147,3 +151,59 @@ def _of_probabilities(outcomes: Outcomes, where: str) -> list[str]:
         return []  # A constant is perfect.
     _, error = outcomes.mean(own - constant)
     return of_brier(outcomes.mean(own)[0], outcomes.mean(constant)[0], error, where)
+
+
+_BY_RELEASE = "By the noisy calibration counts"
+# One lead inside each bin of the release.
+_LEADS = np.concatenate([EDGES[:1] - 1, (EDGES[:-1] + EDGES[1:]) / 2, EDGES[-1:] + 1])
+
+
+def of_release(
+    leads: LeadRelease | None, nominal_rows: float, decision: Decision, classes: tuple[str, ...]
+) -> list[str]:
+    """Returns what the release shows. Only with two classes does it tell the classes apart."""
+    coverage = Share(decision.estimated_coverage, nominal_rows)
+    found = of_coverage(coverage, decision.target_coverage, _BY_RELEASE)
+    if len(classes) == 2 and leads:
+        return _of_two(lead_counts.merged(leads.layouts["true"]), decision, classes) + found
+    answers = max(coverage.trials * decision.estimated_coverage, 1)
+    stddev = math.hypot(decision.accuracy_stddev, 0.5 / math.sqrt(answers))
+    return of_accuracy(decision.estimated_accuracy, stddev, len(classes), _BY_RELEASE) + found
+
+
+def _of_two(counts: LeadCounts, decision: Decision, classes: tuple[str, ...]) -> list[str]:
+    """Runs the shipped rule on one made-up input for each bin, and weighs it by the bin's count."""
+    from tfdpsc.selection import rules
+
+    # By true class and the second class's log-odds. The first class's own lead is minus that.
+    units = np.diff([rising(totals) for totals in counts.totals[:2]], prepend=0)
+    units[0] = units[0, ::-1]
+    if not units.any():
+        return of_accuracy(0.5, 0.0, 2, _BY_RELEASE)
+    # The release does not join leads with scores, so the surest leads stand for the accepted ones.
+    surer = np.abs(_LEADS) >= np.abs(_LEADS)[:, None]
+    is_sure = surer @ units.sum(axis=0) <= decision.estimated_coverage * units.sum() + 1e-6
+    decided = rules.rule_of(decision).apply(
+        np.column_stack([np.zeros_like(_LEADS), _LEADS]), np.where(is_sure, 0.0, np.inf)
+    )
+    confusion = np.zeros((3, 3))
+    for answer in (0, 1, -1):
+        confusion[:2, answer] = units[:, decided["prediction"] == answer].sum(axis=1)
+    # A count above an edge is the difference of two running totals.
+    noise = float(counts.stddev([(1, 0, lead_counts.TOTAL), (-1, 0, len(EDGES) // 2)]))
+    return [
+        *of_answers(Counts(classes, confusion, _BY_RELEASE, noise)),
+        *_of_noisy_probabilities(counts, units, decided["probabilities"][:, 1]),
+    ]
+
+
+def _of_noisy_probabilities(counts: LeadCounts, units: np.ndarray, stated: np.ndarray) -> list[str]:
+    size, truth = units.sum(), np.array([[0.0], [1.0]])
+    own, constant = (np.square(p - truth) for p in (stated, units[1].sum() / size))
+    excess = own - constant
+    # Each bin's weight in the sum, as weights on the running totals, whose noise is known.
+    weights = -np.diff([excess[0, ::-1], excess[1]], append=0)
+    variance = counts.noise**2 * np.sum(weights @ lead_counts.covariance() * weights)
+    error = math.sqrt(variance + np.sum(units * excess**2)) / size
+    brier, baseline = (float(np.sum(units * terms) / size) for terms in (own, constant))
+    return of_brier(brier, baseline, error, _BY_RELEASE)

@@ -10,10 +10,10 @@ import tensorflow as tf
 from tfdpsc.data.schema import ModelInputs, Schema
 from tfdpsc.models.input_spec import frozen_fingerprint, input_spec, made_finite, valid_ids
 from tfdpsc.models.layers import cell_parsing
-from tfdpsc.selection.methods import sctd
-from tfdpsc.selection.methods.base import Method
-from tfdpsc.selection.methods.trained_model import Member, ModelOutputs
+from tfdpsc.selection import scores
+from tfdpsc.selection.members import Member, ModelOutputs
 from tfdpsc.selection.rules import DecisionRule
+from tfdpsc.selection.scores import Method
 from tfdpsc.training.isolation import isolated_call
 
 
@@ -77,7 +77,7 @@ class Selector:
 
         def graph(inputs: Any) -> list[tf.Tensor]:
             outputs, _ = self._outputs(inputs)
-            return [sctd.disagreements(e, np.arange(len(e.member.positions))) for e in outputs]
+            return [scores.disagreements(e, np.arange(len(e.member.positions))) for e in outputs]
 
         return self._over(blocks, graph)
 

@@ -10,9 +10,9 @@ import numpy as np
 from tfdpsc import files
 from tfdpsc.data.records import Records
 from tfdpsc.data.schema import FORMAT_VERSION, ModelInputs, Schema
-from tfdpsc.serving import signatures
-from tfdpsc.serving.export import versions
-from tfdpsc.serving.session import Session
+from tfdpsc.privacy.reporting import report
+from tfdpsc.serving import signatures, versions
+from tfdpsc.serving.sessions import Session
 from tfdpsc.training.features import input_blocks
 
 if TYPE_CHECKING:
@@ -96,7 +96,8 @@ class PushedModel:
         self.schema = Schema.from_json(
             files.read_json(self.folder / signatures.SCHEMA_PATH, FORMAT_VERSION)
         )
-        self.privacy = versions.privacy_of(self.folder)
+        self.report = report.read_report(self.folder / report.REPORT_PATH)
+        self.privacy = report.Privacy(**self.report["privacy"])
         self._session = Session(self.folder)
 
     def predict(self, records: Records) -> Predictions:

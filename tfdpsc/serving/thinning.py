@@ -10,12 +10,11 @@ import numpy as np
 
 from tfdpsc.data.records import Records
 from tfdpsc.evaluation.metrics import Curve
-from tfdpsc.selection.methods.base import Method
 from tfdpsc.selection.rules import SingleThreshold
+from tfdpsc.selection.scores import Method
 from tfdpsc.selection.selector import Selector
-from tfdpsc.serving import signatures
-from tfdpsc.serving.export import saved_model
-from tfdpsc.serving.session import Session
+from tfdpsc.serving import saved_model, signatures
+from tfdpsc.serving.sessions import Session
 from tfdpsc.training.features import input_blocks
 
 _SECONDS_EACH = 0.3

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 
 from tfdpsc import files
 from tfdpsc.evaluation import page
-from tfdpsc.evaluation.table_cells import escape_formula
+from tfdpsc.evaluation.tables import escape_formula
 from tfdpsc.study.settings import NOTICE
 
 

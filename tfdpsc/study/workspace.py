@@ -1,4 +1,4 @@
-"""Trains and scores a study's models as the pipeline does, and keeps every result on disk."""
+"""A public data set with its test split."""
 
 import dataclasses
 import functools
@@ -12,27 +12,70 @@ from typing import NamedTuple
 import numpy as np
 
 from tfdpsc import files
+from tfdpsc.data import splits
+from tfdpsc.data.discovery.noisy_schema import discover_schema
+from tfdpsc.data.records import Dataset, Records
+from tfdpsc.data.schema import Schema
+from tfdpsc.data.source import Source, read_dataset
 from tfdpsc.errors import InputError
 from tfdpsc.evaluation.metrics import Curve
 from tfdpsc.fingerprints import non_defaults
 from tfdpsc.models.build import build_network
 from tfdpsc.models.network import Network
-from tfdpsc.privacy.charge import Reason, free
+from tfdpsc.privacy.charge import Reason, exact_counts, free
 from tfdpsc.privacy.events import Part
 from tfdpsc.privacy.planning.budget import Budget, split_budget
 from tfdpsc.privacy.randomness import Randomness
-from tfdpsc.selection import candidates
-from tfdpsc.selection.methods import registry
-from tfdpsc.selection.methods.base import Method
-from tfdpsc.selection.methods.trained_model import Member, dropout_layers
+from tfdpsc.selection import candidates, losses
+from tfdpsc.selection.members import Member, dropout_layers
+from tfdpsc.selection.scores import Method, make_method
 from tfdpsc.selection.selector import Selector
 from tfdpsc.selection.settings import MethodChoice
-from tfdpsc.study.data import StudyData
 from tfdpsc.study.settings import Training
 from tfdpsc.training import run
 from tfdpsc.training.checkpoints import CheckpointManager
 from tfdpsc.training.clipping.types import RowSource
 from tfdpsc.training.features import input_blocks
+
+_HELD_OUT = 0.15
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class StudyData:
+    """A public data set, split for training and testing, with a schema found without noise.
+
+    Attributes:
+        fingerprint: Stands for the content in the names of cached results.
+    """
+
+    fingerprint: str
+    schema: Schema
+    train: Records
+    test: Records
+
+    @classmethod
+    def read(cls, source: Source, validation: bool, scratch: Path) -> "StudyData":
+        dataset = read_dataset(source, scratch)
+        if validation:
+            dataset = dataclasses.replace(dataset, test=None)
+        return cls.of(dataset, f"{source.fingerprint()}/{validation}")
+
+    @classmethod
+    def of(cls, dataset: Dataset, fingerprint: str) -> "StudyData":
+        """Holds out the same rows every time, where there is no test split."""
+        train, test = dataset.train, dataset.test
+        if test is None:
+            is_held_out = splits.unit_positions(train, bytes(32)) < _HELD_OUT
+            train, test = train.take(~is_held_out), train.take(is_held_out)
+        randomness = Randomness("study")
+        exact = exact_counts(Reason.PUBLIC_DATA)
+        schema = discover_schema(train, dataset.declared, exact, len(train), randomness)
+        return cls(hashlib.sha256(fingerprint.encode()).hexdigest(), schema, train, test)
+
+    def labels(self, records: Records) -> np.ndarray:
+        assert records.labels is not None
+        return self.schema.label_indices(records.labels)
+
 
 Arrays = dict[str, np.ndarray]
 _FORMAT_VERSION = 1
@@ -143,7 +186,7 @@ class Workspace:
         """Returns the methods that the cell's training offers, by name."""
         loss, scoring = self.training.loss, self.training.scoring
         names = candidates.offered(cell.method.training, loss, cell.method.method == "mcdo")
-        return {name: registry.make_method(name, members, loss, scoring) for name in names}
+        return {name: make_method(name, members, loss, scoring) for name in names}
 
     def score(self, members: Sequence[Member], methods: Mapping[str, Method]) -> dict[str, Scored]:
         """Scores the test split with the `Selector` that an export would hold."""
@@ -182,14 +225,14 @@ class Workspace:
         network = build_network(choice, self.data.schema)
         if cell.method.method == "mcdo" and not dropout_layers(network.head):
             return build_network(dataclasses.replace(choice, dropout=_MCDO_RATE), self.data.schema)
-        if count := registry.extra_outputs(cell.method.training, network.num_classes):
+        if count := losses.extra_outputs(cell.method.training, network.num_classes):
             return network.with_extra_outputs(count, choice.seed)
         return network
 
     def _train(self, cell: Cell, budget: Budget, index: int, data: run.TrainingData) -> Member:
         network = self._network(cell, index)
         objective = functools.partial(
-            registry.make_objective, cell.method.training, self.training.loss, index
+            losses.make_objective, cell.method.training, self.training.loss, index
         )
         task = run.Task(self.training.recipe, self._family, objective)
         everyone = Part("study")

@@ -1,1 +1,0 @@
-"""The selection methods, one to a file."""

@@ -1,0 +1,96 @@
+"""Tests that an error rate is at most a bound, from noisy counts of wrong and right units.
+
+The statistic is wrong − bound · (wrong + right). Its noise is Gaussian and known, and the unknown
+number of units matters only to its variance. This is Learn then Test (Angelopoulos et al., 2021):
+a rule is certified where the hypothesis that it errs more often is rejected.
+"""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from scipy import special
+
+from tfdpsc.selection.lead_counts import LeadCounts, Term
+
+_COUNT_REACH = 6  # Standard deviations. The chance of more units is added to each p-value.
+_NEWTON_STEPS = 12
+
+
+@dataclasses.dataclass(frozen=True)
+class Rate:
+    """wrong / (wrong + right), for each of many rules, as sums of one layout's running totals."""
+
+    wrong: Sequence[Term]
+    right: Sequence[Term]
+
+    @property
+    def units(self) -> list[Term]:
+        return [*self.wrong, *self.right]
+
+    def excess(self, bound: float) -> list[Term]:
+        """Returns wrong − bound · (wrong + right)."""
+        sides = ((1 - bound, self.wrong), (-bound, self.right))
+        return [(scale * w, row, index) for scale, terms in sides for w, row, index in terms]
+
+    def p_values(self, counts: LeadCounts, bound: float) -> np.ndarray:
+        """Returns each rule's p-value for the hypothesis that its rate is above the bound."""
+        units = counts.value(self.units)
+        if counts.noise == 0:
+            wrong, units = np.rint(counts.value(self.wrong)), np.rint(units).astype(np.int64)
+            return special.bdtr(np.clip(wrong, 0, units), units, bound)
+        most = np.maximum(units + _COUNT_REACH * counts.stddev(self.units), 0)
+        excess = self.excess(bound)
+        tail = lower_tail(counts.value(excess), most, bound, counts.stddev(excess))
+        return tail + special.ndtr(-_COUNT_REACH)
+
+
+def lower_tail(excess: Any, units: Any, rate: float, stddev: Any) -> np.ndarray:
+    """Bounds P(Binomial(n, rate) − n · rate + N(0, stddev²) ≤ excess), for every n up to `units`.
+
+    log Φ is concave, so its tangent at any point bounds it by an exponential, whose mean under the
+    binomial is known and rises with n. Newton's method only looks for the tightest such point.
+    """
+    excess, variance = np.minimum(excess, 0), units * rate * (1 - rate)
+
+    def slope_at(point: np.ndarray) -> np.ndarray:
+        return math.sqrt(2 / math.pi) / special.erfcx(-point / math.sqrt(2))
+
+    point = excess * stddev / (variance + stddev**2)
+    for _ in range(_NEWTON_STEPS):
+        slope = slope_at(point)
+        gradient = stddev**2 * point - stddev * excess - variance * slope
+        point = point - gradient / (stddev**2 + variance * slope * (point + slope))
+    tilt = slope_at(point) / stddev
+    log_mean = tilt * rate + np.log1p(rate * np.expm1(-tilt))
+    log_tail = special.log_ndtr(point) + tilt * (excess - stddev * point) + units * log_mean
+    return np.where(excess < 0, np.exp(np.minimum(log_tail, 0)), 1.0)
+
+
+def in_sequence(p_values: np.ndarray, beta: float) -> np.ndarray:
+    """Certifies rules up to the first that fails. It suits a rate that can only rise."""
+    return np.logical_and.accumulate(p_values <= beta)
+
+
+def with_fallback(p_values: np.ndarray, levels: np.ndarray) -> np.ndarray:
+    """Tests each rule at its own level. One that passes hands its level on (Wiens, 2003).
+
+    The chance of any false certificate is at most the sum of the levels, whatever the true rates.
+    """
+    passed, level = np.zeros(len(p_values), bool), 0.0
+    for index, (p_value, own) in enumerate(zip(p_values.tolist(), levels.tolist(), strict=True)):
+        level += own
+        passed[index] = p_value <= level
+        level *= p_value <= level
+    return passed
+
+
+def units_needed(bound: float, beta: float, stddev: float) -> int:
+    """Returns how many units mostly certify the bound when none of them is wrong."""
+    if stddev == 0:
+        return math.ceil(math.log(beta) / math.log1p(-bound))
+    units = np.geomspace(1, 1e10, 2000)
+    tail = lower_tail(stddev - bound * units, units + _COUNT_REACH * stddev, bound, stddev)
+    return math.ceil(units[np.argmax(np.append(tail[:-1] <= beta, True))])

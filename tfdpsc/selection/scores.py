@@ -1,0 +1,321 @@
+"""The selection methods' scores. Each says, row by row, how doubtful a prediction is."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import tensorflow as tf
+
+from tfdpsc.errors import InputError
+from tfdpsc.selection.losses import SELECTOR_SCALE
+from tfdpsc.selection.members import Member, ModelOutputs
+from tfdpsc.selection.settings import LossSettings, ScoreSettings
+
+_STEEP_MARGIN = 60.0
+
+
+class ScoredLogits(NamedTuple):
+    """A method's result for a batch.
+
+    Attributes:
+        logits: They give the prediction, [rows, classes].
+        score: Lower is more confident, [rows].
+    """
+
+    logits: tf.Tensor
+    score: tf.Tensor
+
+
+class Method(Protocol):
+    """A selection method: it scores each row on its own, from what training released.
+
+    Attributes:
+        bound: Scores lie in [0, bound].
+    """
+
+    @property
+    def bound(self) -> float: ...
+
+    def __call__(self, members: Sequence[ModelOutputs]) -> ScoredLogits: ...
+
+
+def margin(logits: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+    """Returns log(p / (1 − p)) for the label's probability p. Works on any leading axes."""
+    is_label = tf.one_hot(labels, logits.shape[-1], True, False, dtype=tf.bool)
+    own = tf.reduce_sum(tf.where(is_label, logits, 0.0), axis=-1)
+    return own - tf.reduce_logsumexp(tf.where(is_label, -1e30, logits), axis=-1)
+
+
+def top_margin(logits: tf.Tensor) -> tf.Tensor:
+    """Returns the margin of the likeliest class."""
+    return margin(logits, tf.argmax(logits, axis=-1))
+
+
+def doubt(margins: tf.Tensor) -> tf.Tensor:
+    """Returns 1 − p from the margin. Past 60 it falls slower, so as never to reach 0."""
+    excess = tf.maximum(margins - _STEEP_MARGIN, 0.0)
+    eased = tf.minimum(margins, _STEEP_MARGIN) + 10 * (excess / (excess + 100))
+    return tf.exp(-tf.math.softplus(eased))
+
+
+def log_mean_probabilities(logits: tf.Tensor) -> tf.Tensor:
+    """Averages the softmax over axis 1 of [rows, votes, classes], without leaving log space."""
+    return tf.reduce_logsumexp(tf.nn.log_softmax(logits), axis=1) - tf.math.log(
+        float(logits.shape[1])
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class SoftmaxResponse:
+    """Scores by 1 − the top probability of one member (Geifman and El-Yaniv, 2017)."""
+
+    member: int = 0
+    bound: float = 1.0
+
+    def __call__(self, members: Sequence[ModelOutputs]) -> ScoredLogits:
+        logits = members[self.member].logits
+        return ScoredLogits(logits, doubt(top_margin(logits)))
+
+
+@dataclasses.dataclass(frozen=True)
+class TopLogit:
+    """Scores by how far the top logit stands above the mean logit: the further, the surer.
+
+    A foreign input may fit one class far better than the next, and yet fit none well. The softmax
+    hides that, and the top logit shows it. It is measured from the mean because the loss never
+    sees a shift of all the logits, so that shift holds only the initial weights and DP-SGD's noise.
+    With two classes it ranks as the softmax response does.
+    """
+
+    bound: float = 1.0
+
+    def __call__(self, members: Sequence[ModelOutputs]) -> ScoredLogits:
+        logits = members[0].logits
+        height = tf.reduce_mean(tf.reduce_max(logits, axis=1, keepdims=True) - logits, axis=1)
+        # Logits have no fixed scale, and calibration's thresholds are fixed. This puts one of them
+        # at every 1.4% of the height, from 0.007 to 3,600.
+        return ScoredLogits(logits, doubt(tf.sqrt(height) - tf.math.rsqrt(height)))
+
+
+@dataclasses.dataclass(frozen=True)
+class MonteCarloDropout:
+    """Scores by 1 − the top mean probability over dropout passes (Gal and Ghahramani, 2016)."""
+
+    passes: int
+    bound: float = 1.0
+
+    def __call__(self, members: Sequence[ModelOutputs]) -> ScoredLogits:
+        logits = log_mean_probabilities(members[0].dropped(self.passes))
+        return ScoredLogits(logits, doubt(top_margin(logits)))
+
+
+@dataclasses.dataclass(frozen=True)
+class DeepEnsemble:
+    """Scores by 1 − the top mean probability over the members (Lakshminarayanan et al., 2017)."""
+
+    bound: float = 1.0
+
+    def __call__(self, members: Sequence[ModelOutputs]) -> ScoredLogits:
+        logits = log_mean_probabilities(tf.stack([member.logits for member in members], axis=1))
+        return ScoredLogits(logits, doubt(top_margin(logits)))
+
+
+@dataclasses.dataclass(frozen=True)
+class Abstention:
+    """Scores by p_⊥, the probability that the network gives to abstaining."""
+
+    bound: float = 1.0
+
+    def __call__(self, members: Sequence[ModelOutputs]) -> ScoredLogits:
+        logits, abstain = members[0].logits, members[0].outputs[:, -1]
+        return ScoredLogits(logits, doubt(tf.reduce_logsumexp(logits, axis=1) - abstain))
+
+
+@dataclasses.dataclass(frozen=True)
+class SelectorOutput:
+    """Scores by 1 − g, where g is the output of SelectiveNet's selector."""
+
+    member: int
+    bound: float = 1.0
+
+    def __call__(self, members: Sequence[ModelOutputs]) -> ScoredLogits:
+        member = members[self.member]
+        selector = SELECTOR_SCALE * member.outputs[:, member.logits.shape[1]]
+        return ScoredLogits(member.logits, doubt(selector))
+
+
+_LEAST_WEIGHT = 1e-7  # Keeps the tie-break within float32.
+
+
+def thinned(count: int, keep: int | None) -> np.ndarray:
+    """Returns `keep` evenly spaced indices out of `count`, ending with the last."""
+    keep = min(keep or count, count)
+    return -(-count * np.arange(1, keep + 1) // keep) - 1
+
+
+def power_weights(positions: np.ndarray, k: float, reverse: bool) -> np.ndarray:
+    """Returns the paper's (t/T)^k, or 1 − (t/T)^k."""
+    return 1 - positions**k if reverse else positions**k
+
+
+def empirical_weights(disagreement_rate: np.ndarray) -> np.ndarray:
+    """Returns the weights that rank as Σ (a − e)² / var does, for a of mean e on public data.
+
+    As a is 0 or 1, that sum is a constant plus Σ a·(1 − 2e) / var.
+    """
+    rate = np.clip(disagreement_rate, 1e-3, 0.5)
+    return (1 - 2 * rate) / (rate * (1 - rate))
+
+
+def disagreements(member_outputs: ModelOutputs, chosen: np.ndarray) -> tf.Tensor:
+    """Returns a_t, [rows, checkpoints]: 1 where checkpoint t's label is not the last one's."""
+    labels = tf.argmax(member_outputs.history(chosen), axis=-1)
+    return tf.cast(tf.not_equal(labels, labels[:, -1:]), tf.float32)
+
+
+def with_ties_broken(score: tf.Tensor, logits: tf.Tensor, step: float) -> tf.Tensor:
+    """Adds less than `step`, in the order of the softmax response."""
+    margins = top_margin(logits)
+    # Beside a score above zero, float32 would round a tiny 1 − p away.
+    flatter = 1 / (1 + tf.math.softplus(margins))
+    return score + step * tf.where(score > 0, flatter, doubt(margins))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Sctd:
+    """Scores by how often, and how late, checkpoints disagree with the final prediction.
+
+    The terms are v_t·a_t, where a_t is 1 if checkpoint t disagrees (Rabanser et al., 2022).
+
+    Attributes:
+        chosen: The checkpoints to read.
+        weights: v_t for each of them.
+        form: `sum`; `avg`, the sum over Σ v_t; or `max`, the heaviest disagreement.
+        tie_break: Whether the softmax response orders equal scores.
+    """
+
+    chosen: np.ndarray
+    weights: np.ndarray
+    form: str = "sum"
+    tie_break: bool = True
+    member: int = 0
+
+    @property
+    def scaled_weights(self) -> np.ndarray:
+        return self.weights / (self.weights.sum() or 1) if self.form == "avg" else self.weights
+
+    @property
+    def tie_step(self) -> float:
+        """Half the least weight: under the paper's weights, less than any two sums differ by."""
+        weights = self.scaled_weights
+        least = weights[weights > 0].min() if weights.any() else 1.0
+        return max(float(least), _LEAST_WEIGHT) / 2
+
+    @property
+    def bound(self) -> float:
+        weights = self.scaled_weights
+        return float(weights.max() if self.form == "max" else weights.sum()) + self.tie_step
+
+    def untied(self, member_outputs: ModelOutputs) -> tf.Tensor:
+        terms = disagreements(member_outputs, self.chosen) * self.scaled_weights.astype(np.float32)
+        return tf.reduce_max(terms, 1) if self.form == "max" else tf.reduce_sum(terms, 1)
+
+    def __call__(self, members: Sequence[ModelOutputs]) -> ScoredLogits:
+        member_outputs = members[self.member]
+        logits, score = member_outputs.history(self.chosen)[:, -1], self.untied(member_outputs)
+        if self.tie_break:
+            score = with_ties_broken(score, logits, self.tie_step)
+        return ScoredLogits(logits, score)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class SoftSctd:
+    """Scores by Σ v_t·(1 − p_t), where p_t is checkpoint t's probability of the final label.
+
+    Attributes:
+        chosen: The indices of the checkpoints that are read.
+        weights: Their weights v_t.
+    """
+
+    chosen: np.ndarray
+    weights: np.ndarray
+
+    @property
+    def bound(self) -> float:
+        return float(self.weights.sum()) or 1.0
+
+    def __call__(self, members: Sequence[ModelOutputs]) -> ScoredLogits:
+        history = members[0].history(self.chosen)
+        final_label = tf.argmax(history[:, -1:], axis=-1)
+        doubts = doubt(margin(history, final_label))
+        return ScoredLogits(
+            history[:, -1], tf.reduce_sum(doubts * self.weights.astype(np.float32), 1)
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class EnsembleSctd:
+    """Scores by the mean of each member's own SCTD score, and predicts as the ensemble does."""
+
+    by_member: tuple[Sctd, ...]
+
+    @property
+    def bound(self) -> float:
+        return max(sctd.bound for sctd in self.by_member)
+
+    def __call__(self, members: Sequence[ModelOutputs]) -> ScoredLogits:
+        logits = DeepEnsemble()(members).logits
+        scores = [sctd.untied(e) for sctd, e in zip(self.by_member, members, strict=True)]
+        score = tf.add_n(scores) / len(scores)
+        if self.by_member[0].tie_break:
+            step = min(sctd.tie_step for sctd in self.by_member) / len(scores)
+            score = with_ties_broken(score, logits, step)
+        return ScoredLogits(logits, score)
+
+
+def make_method(
+    name: str,
+    members: Sequence[Member],
+    loss: LossSettings,
+    settings: ScoreSettings,
+    disagreement_rates: Sequence[Sequence[float]] | None = None,
+) -> Method:
+    """Returns the score of this name, one of `candidates.offered`.
+
+    `disagreement_rates` holds each member's mean a_t on public data, for empirical weights.
+    """
+
+    def one_sctd(index: int) -> Sctd:
+        positions = members[index].positions
+        chosen = thinned(len(positions), settings.serve_checkpoints)
+        if settings.sctd_weighting == "empirical":
+            assert disagreement_rates is not None
+            weights = empirical_weights(np.array(disagreement_rates[index])[chosen])
+        else:
+            reverse = settings.sctd_weighting == "reversed"
+            weights = power_weights(positions[chosen], settings.sctd_k, reverse)
+        return Sctd(chosen, weights, settings.sctd_form, settings.sctd_tie_break, index)
+
+    name, _, coverage = name.partition("@")
+    member = [f"{c:g}" for c in loss.sn_coverages].index(coverage) if coverage else 0
+    match name:
+        case "sr" | "dg/sr" | "sat/sr" | "sn/sr":
+            return SoftmaxResponse(member)
+        case "sctd":
+            return one_sctd(0)
+        case "sctd_soft":
+            return SoftSctd(one_sctd(0).chosen, one_sctd(0).weights)
+        case "mcdo":
+            return MonteCarloDropout(settings.mcdo_passes)
+        case "top_logit":
+            return TopLogit()
+        case "dg/rejection" | "sat/rejection":
+            return Abstention()
+        case "sn/rejection":
+            return SelectorOutput(member)
+        case "de":
+            return DeepEnsemble()
+        case "de_sctd":
+            return EnsembleSctd(tuple(map(one_sctd, range(len(members)))))
+    raise InputError(f"There is no score named {name!r}. Upgrade tfdpsc.")

@@ -1,0 +1,214 @@
+"""Measures a pushed version on new data. It opens no ledger, takes no lock and writes nothing."""
+
+import dataclasses
+import tempfile
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tfdpsc.data import cells, splits
+from tfdpsc.data.records import Records
+from tfdpsc.data.schema import Schema
+from tfdpsc.data.source import Source, read_prediction_rows
+from tfdpsc.errors import InputError
+from tfdpsc.evaluation import drift, measurement, performance, unknown_labels
+from tfdpsc.evaluation.outcomes import Outcomes, Share
+from tfdpsc.privacy.events import Spend
+from tfdpsc.selection.settings import FREE_METHODS
+from tfdpsc.serving.predictions import Predictions, PushedModel
+
+_WHERE = "On this data"
+_MOST_NAMED = 3
+_ASSUMED_HELD_OUT_UNITS = 100  # A report does not give the size of a held-out calibration set.
+
+
+@dataclasses.dataclass(frozen=True)
+class Assessment:
+    """What was found.
+
+    Attributes:
+        figures: `test`, `per_class`, `subgroups` and `warnings`, as in summary.json.
+        alarms: The warnings that are of a contradicted certificate or of drift.
+        notes: What was checked, and what could not be.
+    """
+
+    version: int
+    unit: str
+    figures: dict[str, Any]
+    alarms: list[str]
+    notes: list[str]
+
+
+def assess(
+    model: PushedModel, data: Source, report_by: Sequence[str], calibration: Records | None
+) -> Assessment:
+    """Tests a version's certificates on the labelled rows of `data`, and all rows for drift.
+
+    Rows whose labels the model does not know should be rejected. An answer to one counts as wrong,
+    and its rejection is no drift. `test["unknown_labels"]` holds their figures, or None.
+
+    Args:
+        calibration: The split that this version was calibrated on, if it is at hand.
+    """
+    shipped = model.report
+    unit, schema = shipped["unit"], model.schema
+    with tempfile.TemporaryDirectory() as scratch:
+        records = _read(data, schema, unit, Path(scratch))
+        answers = model.predict(records)
+    outcomes = _outcomes(answers, records, schema)
+    figures = _figures(outcomes, records, schema, shipped, report_by)
+    alarms = measurement.contradictions(figures["test"]["certificates"], unit, _WHERE)
+
+    notes = [f"{len(records):,} rows, of which {records.has_label.sum():,} have a label."]
+    figures["test"]["unknown_labels"] = None
+    if (is_unknown := _is_unknown(outcomes, records)).any():
+        unknown = _of_unknown_labels(outcomes, answers, records.has_label, shipped["selection"])
+        figures["test"]["unknown_labels"] = unknown
+        figures["warnings"] += unknown_labels.warnings_of(unknown, _WHERE)
+        assert records.labels is not None
+        names = [*dict.fromkeys(map(str, records.labels[is_unknown]))]
+        notes.append(
+            f"The model does not know {len(names):,} of the labels, such as "
+            f"{', '.join(map(repr, names[:_MOST_NAMED]))}. An answer to such a row counts as "
+            "wrong, and its rejection is no drift."
+        )
+    if calibration:
+        before = _outcomes(model.predict(calibration), calibration, schema)
+        expected = _watched_shares(before, calibration, schema)
+    elif shipped["selection"].get("rule") == "rule_out":  # Its reported coverage is only rough.
+        expected = {}
+        notes.append("This version's calibration split is not at hand, so drift was not tested.")
+    else:
+        expected = {("rejected", None): _reported_rejections(shipped)}
+        notes.append(
+            "This version's calibration split is not at hand, so only the rejections were tested, "
+            "against the privacy report's estimate."
+        )
+    found = _watched_shares(outcomes, records, schema)
+    checks = figures["test"]["drift"] = drift.compare(found, expected, measurement.FALSE_ALARM)
+    drifted = [drift.warning_of(check) for check in checks if check["drifted"]]
+    figures["warnings"] = drifted + figures["warnings"]
+    if unit == "person" and records.groups is None:
+        figures["warnings"].append(
+            "The model was calibrated by person, and this data names no people. So no certificate "
+            "was tested, and drift counts each row as a person. Give --group_column."
+        )
+    elif unit == "person":
+        notes.append("The shares above count each person once.")
+    notes.append(
+        f"If nothing has changed, about {2 * measurement.FALSE_ALARM:.0%} of runs at most give a "
+        "false alarm."
+    )
+    return Assessment(int(model.folder.name), unit, figures, drifted + alarms, notes)
+
+
+def _read(data: Source, schema: Schema, unit: str, scratch: Path) -> Records:
+    """Reads one record for each row, with its label and its person wherever they are to be had."""
+    person = data.group_column if unit == "person" else None
+    schema = dataclasses.replace(schema, label=data.label or schema.label)
+
+    def read(group_column: str | None) -> Records:
+        source = dataclasses.replace(data, group_column=group_column)
+        return read_prediction_rows(source, schema, scratch).records
+
+    try:
+        records = read(person)
+    except InputError:
+        if person is None:
+            raise
+        records = read(None)  # Much can be measured without the people.
+    if not len(records):
+        raise InputError(f"{data.data} has no rows. Give the inputs to assess the model on.")
+    if data.label and records.labels is None:
+        raise InputError(f"{data.data} has no labels named {data.label!r}. Correct --label.")
+    labels = records.labels[records.has_label] if records.labels is not None else []
+    if len(labels) and (schema.label_indices(labels) < 0).all():
+        raise InputError(
+            f"No label in {data.data}, such as {labels[0]!r}, is one of the model's classes, such "
+            f"as {schema.classes[0]!r}. Spell them as in the training data. Inputs of no class "
+            "need some of the model's classes beside them, to be compared with."
+        )
+    names = [n for n in records.dropped if person and cells.name_key(n) == cells.name_key(person)]
+    if not names:
+        return records
+    people = records.dropped[names[0]].keys()
+    if (people == "").any():
+        raise InputError(f"{data.data} has empty cells in {names[0]!r}. Name every row's person.")
+    return dataclasses.replace(records, groups=people)
+
+
+def _outcomes(answers: Predictions, records: Records, schema: Schema) -> Outcomes:
+    labels = np.full(len(records), -1)
+    if records.labels is not None:
+        labels = schema.label_indices(records.labels)
+    people = splits.unit_index(records)
+    return Outcomes.of(schema.classes, labels, answers.probabilities, answers.prediction, people)
+
+
+def _is_unknown(outcomes: Outcomes, records: Records) -> np.ndarray:
+    return records.has_label & (outcomes.labels < 0)
+
+
+def _watched_shares(outcomes: Outcomes, records: Records, schema: Schema) -> drift.Shares:
+    outcomes = outcomes.by_person()
+    rejected = outcomes.share(~outcomes.accepted, ~_is_unknown(outcomes, records))
+    return {**drift.watched_shares(outcomes, records, schema), ("rejected", None): rejected}
+
+
+def _of_unknown_labels(
+    outcomes: Outcomes, answers: Predictions, rows: np.ndarray, selection: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Measures the labelled `rows`, with the other scores that the served probabilities give."""
+    others = {}
+    # The others serve a mean of several passes, or have a rule that no method's score can replace.
+    if selection["method"] in {*FREE_METHODS} - {"mcdo"} and not selection.get("class_thresholds"):
+        others = unknown_labels.scores_from(answers.probabilities[rows])
+        others.pop(selection["method"], None)
+    return unknown_labels.measure(outcomes.take(rows), answers.score[rows], others)
+
+
+def _figures(
+    outcomes: Outcomes,
+    records: Records,
+    schema: Schema,
+    shipped: Mapping[str, Any],
+    report_by: Sequence[str],
+) -> dict[str, Any]:
+    rows, selection = records.has_label, shipped["selection"]
+    if _is_unknown(outcomes, records).any():  # To reject those is no miss of the target.
+        selection = {**selection, "target_coverage": None}
+    arguments = (schema, selection, shipped["unit"])
+    if rows.any():
+        labelled = records if rows.all() else records.take(rows)
+        return measurement.measure(outcomes.take(rows), labelled, *arguments, report_by, _WHERE)
+    test = dict.fromkeys(performance.overall(outcomes.take(rows)))
+    test |= performance.without_labels(outcomes, ~rows) | {"certificates": []}
+    subgroups = {
+        column: {name: performance.without_labels(outcomes, own) for name, own in masks.items()}
+        for column, masks in measurement.divided(records, schema, report_by).items()
+    }
+    return {"test": test, "per_class": {}, "subgroups": subgroups, "warnings": []}
+
+
+def was_calibrated_by(model: PushedModel, spends: Iterable[Spend]) -> bool:
+    """Whether the release that rests on these spends read the same records as this version's."""
+    return _parts([spend.to_json() for spend in spends]) == _parts(model.report["spends"])
+
+
+def _parts(spends: Sequence[Mapping[str, Any]]) -> set[tuple[Any, ...]]:
+    return {tuple(sorted(spend["part"].items())) for spend in spends}
+
+
+def _reported_rejections(shipped: Mapping[str, Any]) -> Share:
+    """Takes the report's noisy coverage as a sample, of a size that allows for the noise."""
+    selection, units = shipped["selection"], float(_ASSUMED_HELD_OUT_UNITS)
+    for spend in shipped["spends"]:
+        if spend["purpose"] == "calibration" and (part := spend["part"])["high"] <= 1:
+            units = shipped["num_examples"] * (part["high"] - part["low"])
+    coverage = selection["estimated_coverage"]
+    spread = max(coverage * (1 - coverage), 0.05)
+    # The coverage is a ratio of sums of four noisy counts, each with the accuracy's noise.
+    noise = 2 * selection["accuracy_stddev"] * coverage
+    return Share(1 - coverage, spread / (spread / units + noise**2))

@@ -1,1 +1,0 @@
-"""Writes a SavedModel, and pushes it as the next version."""

@@ -1,1 +1,0 @@
-"""Serves an export, by a preview server or by tensorflow_model_server."""

@@ -1,0 +1,429 @@
+"""A study's side experiments. Each takes a workspace and the study, and returns a section."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras import layers
+from scipy import special
+from sklearn.metrics import roc_auc_score
+
+from tfdpsc.data.schema import Schema
+from tfdpsc.data.source import Source, dataset_from_memory, read_for_prediction
+from tfdpsc.evaluation import plots
+from tfdpsc.evaluation.metrics import Curve
+from tfdpsc.evaluation.plots import RIGHT_COLOUR, WRONG_COLOUR
+from tfdpsc.models.build import network_from_model
+from tfdpsc.models.builtin import hidden_options
+from tfdpsc.models.keras_internals import seeded
+from tfdpsc.models.layers.standardize import Standardize
+from tfdpsc.models.network import Network
+from tfdpsc.models.settings import ModelChoice, image_shape
+from tfdpsc.privacy.settings import ENSEMBLE_MODES, PrivacySettings
+from tfdpsc.selection.members import ModelOutputs
+from tfdpsc.selection.scores import ScoredLogits, make_method
+from tfdpsc.selection.selector import Selector
+from tfdpsc.selection.settings import MethodChoice, ScoreSettings
+from tfdpsc.study.report import Section, epsilon_text, panels
+from tfdpsc.study.settings import Study, Training
+from tfdpsc.study.workspace import Arrays, Cell, Scored, StudyData, Workspace
+from tfdpsc.training.features import input_blocks
+from tfdpsc.training.settings import TrainingSettings
+
+_BOUND_ROWS = 10_000
+_ACCURACIES = (0.5, 0.7, 0.9)
+
+
+def run_bound(workspace: Workspace, study: Study) -> Section:
+    section, generator, rows = Section("The bound is reached"), np.random.default_rng(0), []
+    figure, (axes,) = panels([""], xlabel="Coverage", ylabel="Accuracy")
+    for accuracy in _ACCURACIES:
+        is_right = generator.random(_BOUND_ROWS) < accuracy
+        curve = Curve.of((generator.random(_BOUND_ROWS) + ~is_right) / 2, is_right)
+        shown = plots.thinned_points(curve)
+        axes.plot(
+            curve.coverage[shown], curve.accuracy[shown], linewidth=3, label=f"a = {accuracy}"
+        )
+        axes.plot(curve.coverage[shown], curve.bound[shown], "k--", linewidth=1)
+        rows.append(curve.metrics())
+    axes.legend()
+    section.add_paragraph(
+        "Right answers get a score from U(0, ½) and wrong ones from U(½, 1). The dashed lines are "
+        "the bound min(1, a/c), for accuracy a and coverage c."
+    )
+    section.add_figure(figure, "Perfect rankings against the bound")
+    section.add_results(rows)
+    return section
+
+
+_TRAINING = Training(
+    ModelChoice("linear"),
+    PrivacySettings(batch_size=100, steps=1000),
+    TrainingSettings("sgd", learning_rate=0.1, num_checkpoints=1),
+)
+
+
+def run_outlier(workspace: Workspace, study: Study) -> Section:
+    generator = np.random.default_rng(0)
+    x = generator.normal(size=(1001, 2)).astype(np.float32)
+    x[-1] = (10, 0) + 0.1 * x[-1]
+    dataset = dataset_from_memory(x, np.arange(1001) // 1000, classes=("cloud", "outlier"))
+    data = StudyData.of(dataclasses.replace(dataset, test=dataset.train), "outlier")
+    own = Workspace(
+        data, _TRAINING, workspace.folder, lambda text: workspace.announce(f"outlier, {text}")
+    )
+
+    section, rows = Section("One outlier"), []
+    figure, grid = panels([f"ε = {epsilon_text(epsilon)}" for epsilon in study.epsilons])
+    plane = np.stack(np.meshgrid(np.linspace(-5, 13, 90), np.linspace(-6, 6, 60)), axis=-1)
+    for axes, epsilon in zip(grid, study.epsilons, strict=True):
+
+        def weights(epsilon: float = epsilon) -> Arrays:
+            kernel, bias = own.members(Cell(epsilon))[0].network.head.get_weights()
+            return {"slope": kernel[:, 1] - kernel[:, 0], "offset": bias[1] - bias[0]}
+
+        line = own.cached(("boundary", epsilon), weights)
+        chance = special.expit(plane @ line["slope"] + line["offset"])
+        shading = axes.contourf(
+            *plane.T.swapaxes(1, 2), chance, np.linspace(0, 1, 11), cmap="Greys"
+        )
+        if chance.min() < 0.5 < chance.max():
+            axes.contour(*plane.T.swapaxes(1, 2), chance, [0.5], colors="#009e73")
+        axes.scatter(*x[:-1].T, s=3, color=RIGHT_COLOUR)
+        axes.scatter(*x[-1], s=90, marker="*", color=WRONG_COLOUR)
+        own_class = float(special.expit(x[-1] @ line["slope"] + line["offset"]))
+        rows.append({"epsilon": epsilon, "outlier_probability": own_class})
+    figure.colorbar(shading, ax=grid, label="Probability of the outlier's class")
+    section.add_paragraph(
+        "1,000 points from N(0, I), and one of another class near (10, 0). The green line is the "
+        "decision boundary, where it is in view. Below 0.5 the outlier is classified wrongly. "
+        "Under privacy one point cannot steer the boundary, so it differs from run to run."
+    )
+    section.add_figure(figure, "Decision boundaries around one outlier")
+    section.add_results(rows)
+    return section
+
+
+_KEPT = (0.5, 0.25, 0.1, 0.01)
+_COVERAGE = 0.8
+
+
+def run_imbalance(workspace: Workspace, study: Study) -> Section:
+    is_rare, rows = workspace.data.labels(workspace.data.test) == 0, []
+    for epsilon in study.epsilons:
+        for kept in _KEPT:
+            score, is_right = workspace.results(Cell(epsilon, first_class_kept=kept))["sr"]
+            accepted = score <= np.quantile(score, _COVERAGE)
+            rows.append(
+                {
+                    "epsilon": epsilon,
+                    "kept": kept,
+                    "class_accuracy": float(is_right[is_rare].mean()),
+                    "class_accepted": float(accepted[is_rare].mean()),
+                    "class_wrong_yet_accepted": float((accepted & ~is_right)[is_rare].mean()),
+                }
+            )
+    figure, grid = panels(["Right", "Wrong, yet accepted"], xscale="log", xlabel="Share kept")
+    for axes, metric in zip(grid, ("class_accuracy", "class_wrong_yet_accepted"), strict=True):
+        for epsilon in study.epsilons:
+            values = [row[metric] for row in rows if row["epsilon"] == epsilon]
+            axes.plot(_KEPT, values, "o-", label=f"ε = {epsilon_text(epsilon)}")
+    grid[0].set_ylabel("Share of the class's test rows")
+    grid[0].legend()
+    section, rare = Section("Class imbalance"), workspace.data.schema.classes[0]
+    section.add_paragraph(
+        f"Only a share of the training rows of the class “{rare}” is kept. "
+        f"SR accepts {_COVERAGE:.0%} of all test rows."
+    )
+    section.add_figure(figure, "Errors on a rare class")
+    section.add_results(rows)
+    return section
+
+
+def run_ensembles(workspace: Workspace, study: Study) -> Section:
+    rows = []
+    for epsilon in [e for e in study.epsilons if e < math.inf] or [study.experiment_epsilon]:
+        cells = {"one model": (MethodChoice(), "sr")} | {
+            mode: (MethodChoice(ensemble_size=study.ensemble_size, ensemble_mode=mode), "de")
+            for mode in ENSEMBLE_MODES
+        }
+        for variant, (choice, method) in cells.items():
+            metrics = workspace.results(Cell(epsilon, choice))[method].curve.metrics()
+            rows.append({"epsilon": epsilon, "variant": variant, "method": method, **metrics})
+    section = Section("Composed against partitioned ensembles")
+    section.add_paragraph(f"{study.ensemble_size} members. Each row has the same total ε.")
+    section.add_results(rows)
+    return section
+
+
+_EPOCHS = 8  # Unless the study sets a length. Enough to rank the variants.
+
+
+def varied(workspace: Workspace, activation: str, width: int) -> Workspace:
+    """Returns a workspace for a network of `width` first filters, or 8 × `width` hidden units."""
+
+    def build(seed: int) -> Network:
+        with seeded(seed):
+            model = _model(workspace.data.schema, activation, width)
+        return network_from_model(model, workspace.data.schema, ModelChoice())
+
+    privacy = workspace.training.privacy
+    if privacy.epochs is None and privacy.steps is None:
+        privacy = dataclasses.replace(privacy, epochs=_EPOCHS)
+    training = dataclasses.replace(workspace.training, privacy=privacy)
+    return Workspace(
+        workspace.data,
+        training,
+        workspace.folder,
+        workspace.announce,
+        (f"{activation} {width}", build),
+    )
+
+
+def _model(schema: Schema, activation: str, width: int) -> keras.Model:
+    image = None if schema.kind == "table" else image_shape(schema.input_shape)
+    body = [layers.Flatten(), layers.Dense(8 * width, activation)]
+    if image and min(image[:2]) >= 20:
+        hidden = hidden_options(activation)
+        body = [
+            layers.Reshape(image),
+            Standardize(),
+            layers.Conv2D(width, 8, strides=2, padding="same", **hidden),
+            layers.MaxPooling2D(2, strides=1),
+            layers.Conv2D(2 * width, 4, strides=2, **hidden),
+            layers.MaxPooling2D(2, strides=1),
+            layers.Flatten(),
+            layers.Dense(2 * width, **hidden),
+        ]
+    return keras.Sequential([*body, layers.Dense(len(schema.classes))])
+
+
+def run_activation(workspace: Workspace, study: Study) -> Section:
+    section, cell = Section("tanh against ReLU"), Cell(study.experiment_epsilon)
+    section.add_paragraph(
+        "A small network trained from its raw inputs, with the same rate, scored by SR."
+    )
+    section.add_results(
+        {"epsilon": cell.epsilon, "variant": activation}
+        | varied(workspace, activation, 16).results(cell)["sr"].curve.metrics()
+        for activation in ("tanh", "relu")
+    )
+    return section
+
+
+_WIDTHS = (4, 16, 32)
+
+
+def run_width(workspace: Workspace, study: Study) -> Section:
+    section, rows = Section("Width against noise"), []
+    figure, (axes,) = panels([""], xlabel="Width", ylabel="Accuracy", xticks=_WIDTHS)
+    for epsilon in dict.fromkeys([math.inf, min(*study.epsilons, study.experiment_epsilon)]):
+        own = [
+            {"epsilon": epsilon, "variant": f"width {width}"}
+            | varied(workspace, "tanh", width).results(Cell(epsilon))["sr"].curve.metrics()
+            for width in _WIDTHS
+        ]
+        accuracies = [row["accuracy"] for row in own]
+        axes.plot(_WIDTHS, accuracies, "o-", label=f"ε = {epsilon_text(epsilon)}")
+        rows += own
+    axes.legend()
+    section.add_paragraph("A small tanh network trained from its raw inputs, scored by SR.")
+    section.add_figure(figure, "Accuracy against width")
+    section.add_results(rows)
+    return section
+
+
+_VARIANTS: dict[str, dict[str, Any]] = {
+    **{f"k = {k}": {"sctd_k": k} for k in (1, 2, 3, 5, 10)},
+    **{f"{count} checkpoints": {"serve_checkpoints": count} for count in (5, 10, 25, 50)},
+    **{form: {"sctd_form": form} for form in ("sum", "max")},
+    **{f"{way} weights": {"sctd_weighting": way} for way in ("paper", "reversed", "empirical")},
+}
+_TIES = {"ties kept": False, "ties broken": True}
+
+
+def run_sctd(workspace: Workspace, study: Study) -> Section:
+    cell = Cell(study.experiment_epsilon)
+    found = workspace.cached(("sctd", str(cell)), lambda: _measure_sctd(workspace, cell))
+    is_right, section = found["is_right"], Section("SCTD")
+    section.add_paragraph(
+        f"One model at ε = {cell.epsilon:g} with {len(found['positions'])} checkpoints. The table "
+        "gives normalized scores, with ties left as they are and with ties broken by SR. The "
+        "empirical weights come from the test inputs, without their labels."
+    )
+    section.add_results(
+        {"variant": variant}
+        | {
+            ties.replace(" ", "_"): Scored(found[f"{variant}, {ties}"], is_right).curve.metrics()[
+                "normalized_score"
+            ]
+            for ties in _TIES
+        }
+        for variant in _VARIANTS
+    )
+    scores = {name: workspace.results(cell)[name] for name in ("sr", "sctd")}
+    groups = {n: {"right": s[right], "wrong": s[~right]} for n, (s, right) in scores.items()}
+    section.add_figure(plots.histograms_figure(groups, {}), "Scores of right and wrong answers")
+    section.add_paragraph("Disagreement with the final label, over training:")
+    section.add_figure(_moments(found), "Mean and variance of disagreement")
+    section.add_paragraph("The labels of single inputs, from the surest to the least sure by SCTD:")
+    section.add_figure(_trajectories(found, workspace), "Labels of single inputs over training")
+    return section
+
+
+@dataclasses.dataclass(frozen=True)
+class _CheckpointLogits:
+    """A method that answers as one checkpoint does, and scores every row 0."""
+
+    index: int
+    bound: float = 1.0
+
+    def __call__(self, members: Sequence[ModelOutputs]) -> ScoredLogits:
+        everyone = np.arange(len(members[0].member.positions))
+        logits = members[0].history(everyone)[:, self.index]
+        return ScoredLogits(logits, tf.zeros_like(logits[:, 0]))
+
+
+def _measure_sctd(workspace: Workspace, cell: Cell) -> Arrays:
+    members = workspace.members(cell)
+    positions, schema = members[0].positions, workspace.data.schema
+    each = {str(index): _CheckpointLogits(index) for index in range(len(positions))}
+    answers = Selector(schema, members).score(input_blocks(workspace.data.test, schema), each)
+    labels = np.stack([answers[name].top_class for name in each], axis=1)
+    rates = [(labels != labels[:, -1:]).mean(axis=0)]
+    methods = {
+        f"{variant}, {ties}": make_method(
+            "sctd",
+            members,
+            workspace.training.loss,
+            dataclasses.replace(ScoreSettings(sctd_tie_break=breaks), **changes),
+            rates,
+        )
+        for variant, changes in _VARIANTS.items()
+        for ties, breaks in _TIES.items()
+    }
+    return {
+        **{name: scored.score for name, scored in workspace.score(members, methods).items()},
+        "labels": labels,
+        "positions": positions,
+        "is_right": labels[:, -1] == workspace.data.labels(workspace.data.test),
+    }
+
+
+def _moments(found: Arrays) -> Any:
+    figure, grid = panels(["Mean of aₜ", "Variance of aₜ"], xlabel="t / T")
+    disagrees, is_right = found["labels"] != found["labels"][:, -1:], found["is_right"]
+    groups = (("right", is_right, plots.RIGHT_COLOUR), ("wrong", ~is_right, plots.WRONG_COLOUR))
+    for axes, moment in zip(grid, ("mean", "var"), strict=True):
+        for name, rows, colour in groups:
+            if rows.any():
+                values = getattr(disagrees[rows], moment)(axis=0)
+                axes.plot(found["positions"], values, color=colour, label=name)
+    grid[0].legend()
+    return figure
+
+
+def _trajectories(found: Arrays, workspace: Workspace) -> Any:
+    order = np.argsort(found["k = 3, ties broken"])
+    rows = order[((len(order) - 1) * np.array([0.2, 0.9, 0.97, 1.0])).astype(int)]
+    truths, names = workspace.data.labels(workspace.data.test), workspace.data.schema.classes
+    titles = ["Right" if found["is_right"][row] else "Wrong" for row in rows]
+    figure, grid = panels(titles, xlabel="t / T")
+    for axes, row in zip(grid, rows, strict=True):
+        seen = np.unique([*found["labels"][row], max(truths[row], 0)])
+        axes.plot(found["positions"], np.searchsorted(seen, found["labels"][row]), ".-")
+        axes.axhline(np.searchsorted(seen, truths[row]), color="#009e73", ls="--", label="truth")
+        axes.set_yticks(range(len(seen)), [names[index] for index in seen], parse_math=False)
+        axes.set_ylim(-0.5, len(seen) - 0.5)
+    grid[0].legend()
+    return figure
+
+
+_ROWS = 1000
+_BLOCK = 50
+_PGD_RADIUS = 2 / 255  # Of the inputs' range, in each value.
+_PGD_STEPS = 10
+_METHODS = ("sr", "sctd", "sctd_soft")
+
+
+def run_detection(workspace: Workspace, study: Study) -> Section:
+    section, cell = Section("Detection"), Cell(study.experiment_epsilon)
+    if workspace.data.schema.kind == "table":
+        section.add_paragraph("This experiment perturbs arrays, so it does not apply to a table.")
+        return section
+    key = ("detection", str(cell), study.ood_data and Source(study.ood_data).fingerprint())
+    found = workspace.cached(key, lambda: _measure_detection(workspace, cell, study.ood_data))
+    kinds = [kind for kind in ("foreign", "noise", "PGD") if f"{kind}/sr" in found]
+    section.add_paragraph(
+        f"Up to {_ROWS:,} test inputs at ε = {cell.epsilon:g}, against as many of each other kind. "
+        f"PGD takes {_PGD_STEPS} steps on the final network, within 2/255 of the inputs' range. It "
+        f"takes accuracy from {found['accuracy'][0]:.3f} to {found['accuracy'][1]:.3f}. An AUROC "
+        "of 0.5 is chance, and a lower one means that the model is surer of the odd inputs."
+    )
+    rows = []
+    for kind in kinds:
+        for method in _METHODS:
+            usual, odd = found[f"test/{method}"], found[f"{kind}/{method}"]
+            auroc = roc_auc_score(np.arange(len(usual) + len(odd)) >= len(usual), [*usual, *odd])
+            rows.append({"variant": kind, "method": method, "auroc": float(auroc)})
+    section.add_results(rows)
+    groups = {
+        f"{method}: {kind}": {"test": found[f"test/{method}"], kind: found[f"{kind}/{method}"]}
+        for kind in kinds
+        for method in _METHODS[:2]
+    }
+    section.add_figure(plots.histograms_figure(groups, {}), "Scores of ordinary and odd inputs")
+    return section
+
+
+def _measure_detection(workspace: Workspace, cell: Cell, ood_data: str | None) -> Arrays:
+    members, schema = workspace.members(cell), workspace.data.schema
+    network, methods = members[0].network, workspace.methods(cell, members)
+    test = workspace.data.test.take(_spread(len(workspace.data.test)))
+    x, labels = np.asarray(schema.model_inputs(test)), workspace.data.labels(test)
+    noise = np.random.default_rng(0).uniform(x.min(), x.max(), x.shape).astype(np.float32)
+    inputs = {"test": x, "noise": noise, "PGD": perturbed(network, x, labels)}
+    if ood_data is not None:
+        foreign = read_for_prediction(ood_data, schema, workspace.folder)
+        inputs["foreign"] = np.asarray(schema.model_inputs(foreign.take(_spread(len(foreign)))))
+
+    selector = Selector(schema, members)
+    found: Arrays = {}
+    for kind, values in inputs.items():
+        blocks = (values[start : start + _BLOCK] for start in range(0, len(values), _BLOCK))
+        scores = selector.score(blocks, {name: methods[name] for name in _METHODS})
+        found |= {f"{kind}/{name}": own.score for name, own in scores.items()}
+        found[f"{kind}/top"] = scores["sr"].top_class
+    accuracies = [np.mean(found[f"{kind}/top"] == labels) for kind in ("test", "PGD")]
+    return {**found, "accuracy": np.array(accuracies)}
+
+
+def _spread(count: int) -> np.ndarray:
+    """Picks rows from all over, since files are often sorted by class."""
+    return np.unique(np.linspace(0, count - 1, _ROWS).astype(int))
+
+
+def perturbed(network: Network, x: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Climbs the loss by projected gradient steps (Madry et al., 2018)."""
+    low, high = x.min(), x.max()
+    radius = _PGD_RADIUS * (high - low)
+
+    @tf.function(reduce_retracing=True, autograph=False)
+    def direction(inputs: tf.Tensor, truths: tf.Tensor) -> tf.Tensor:
+        with tf.GradientTape() as tape:
+            tape.watch(inputs)
+            logits = network.head(network.frozen_features(inputs))
+            loss = tf.nn.sparse_softmax_cross_entropy_with_logits(tf.maximum(truths, 0), logits)
+        return tf.sign(tape.gradient(loss, inputs, unconnected_gradients="zero"))
+
+    moved = x.copy()
+    for start in range(0, len(x), _BLOCK):
+        rows = slice(start, start + _BLOCK)
+        for _ in range(_PGD_STEPS):
+            stepped = moved[rows] + radius / 4 * direction(moved[rows], labels[rows]).numpy()
+            moved[rows] = np.clip(stepped, x[rows] - radius, x[rows] + radius).clip(low, high)
+    return moved

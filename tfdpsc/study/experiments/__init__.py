@@ -1,1 +1,0 @@
-"""The side experiments. Each module has `run(workspace, study) -> Section`."""
