@@ -19,7 +19,8 @@ runtime.set_defaults()
 import keras  # noqa: E402
 from keras import layers  # noqa: E402
 
-from tfdpsc.training.clipping.engines import Batch, make_engine  # noqa: E402
+from tfdpsc.training.clipping.chunks import Batch  # noqa: E402
+from tfdpsc.training.clipping.engines import make_engine  # noqa: E402
 
 SHAPE, BATCH, CLASSES = (28, 28, 3), 512, 10
 UNIT = {"value_range": (0, 1)}

@@ -18,7 +18,7 @@ import tensorflow as tf
 from benchmarks.networks import NETWORKS, Network
 from benchmarks.trainers import ours
 from tfdpsc.models import tf_internals
-from tfdpsc.training.clipping import self_test
+from tfdpsc.training.clipping import engines
 
 _BATCHES = {"resnet18": 128, "mlp": 512, "cnn": 512}
 _STEPS = 50
@@ -50,7 +50,7 @@ def _measure(network: Network) -> tuple[float, float, float]:
     with (
         mock.patch.object(tf_internals, "call_unchecked", do_nothing),
         mock.patch.object(tf_internals, "gpu_memory", return_value=16 << 30),
-        mock.patch.object(self_test, "fault_of", return_value=None),
+        mock.patch.object(engines, "fault_of", return_value=None),
     ):
         ours.train(network, on_step, steps_apart=10 * _STEPS)
     instant, slow = np.reshape(laps[1:], (2, _STEPS)).mean(axis=1)

@@ -18,14 +18,14 @@ import tensorflow as tf
 
 from benchmarks.networks import NETWORKS, Network
 from benchmarks.trainers import ours
-from tfdpsc.training import gradient_noise, optimizer
+from tfdpsc.training import optimizer
 
 _NETWORKS = ("cnn", "mlp", "text")
 _ROUNDS, _STEPS = 3, 200
 _SINE = [(-1) ** k / math.factorial(2 * k + 1) for k in reversed(range(8))]
 
 
-class _ThreeWordsAPair(gradient_noise.GradientNoise):
+class _ThreeWordsAPair(optimizer.GradientNoise):
     def _draw(self) -> Any:
         self.spec = tf.TensorSpec([3, self.spec.shape[1]], tf.int32)
         return super()._draw()
@@ -45,8 +45,8 @@ def plain_noise() -> Iterator[None]:
     """Inside, the trainer's low bits give its records away."""
     with (
         mock.patch.object(optimizer, "GradientNoise", _ThreeWordsAPair),
-        mock.patch.object(gradient_noise, "standard_normal", _plain_normal),
-        mock.patch.object(gradient_noise, "snapped", lambda x, z, stddev, _: x + z * stddev),
+        mock.patch.object(optimizer, "standard_normal", _plain_normal),
+        mock.patch.object(optimizer, "snapped", lambda x, z, stddev, _: x + z * stddev),
     ):
         yield
 

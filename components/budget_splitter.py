@@ -9,10 +9,9 @@ from tfdpsc.components.orchestration.component import Component, Input, Job, Pro
 from tfdpsc.data.columns import Column
 from tfdpsc.data.discovery.noisy_schema import wanted_noise_multiplier
 from tfdpsc.privacy import moments
-from tfdpsc.privacy.planning.budget import Budget, split_budget
-from tfdpsc.privacy.planning.defaults import family_of
-from tfdpsc.privacy.planning.grant import within_grant
-from tfdpsc.privacy.planning.tuning import plan_search
+from tfdpsc.privacy.budget import Budget, split_budget
+from tfdpsc.privacy.families import family_of
+from tfdpsc.privacy.planning import plan_search, within_grant
 from tfdpsc.privacy.settings import PrivacySettings, SearchSpace
 
 

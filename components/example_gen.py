@@ -15,7 +15,7 @@ from tfdpsc.data import splits
 from tfdpsc.data.checks import findings
 from tfdpsc.data.records import Records, save_records
 from tfdpsc.data.source import Fractions, Source, read_dataset
-from tfdpsc.privacy import partition
+from tfdpsc.privacy import sampling
 from tfdpsc.privacy.randomness import Randomness, seed_for
 
 _LOG = logging.getLogger(__name__)
@@ -67,7 +67,7 @@ class ExampleGen(Component):
         files.write_json(folder / "key.json", {"key": key.hex()}, files.OWNER_ONLY)
         if self.by_rank:
             records = splits.with_blank_units(records, dataset.left_out)
-            positions = partition.ranked_positions(num_units, key)[splits.unit_index(records)]
+            positions = sampling.ranked_positions(num_units, key)[splits.unit_index(records)]
         else:
             positions = splits.unit_positions(records, key)
         for name, (low, high) in edges.items():

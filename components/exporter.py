@@ -8,7 +8,7 @@ from tfdpsc.components.artifacts.selection import ChosenRule, Export, Methods
 from tfdpsc.components.artifacts.training import Model, ReleasedSchema
 from tfdpsc.components.method_gen import shared_selector
 from tfdpsc.components.orchestration.component import UNCACHED, Component, Input, Job, Properties
-from tfdpsc.privacy.reporting import report
+from tfdpsc.privacy import report
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)

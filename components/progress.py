@@ -11,7 +11,7 @@ from rich.console import Console
 
 from tfdpsc.components.orchestration.component import Observer
 from tfdpsc.privacy import accounting
-from tfdpsc.privacy.planning.budget import Budget
+from tfdpsc.privacy.budget import Budget
 
 _ACCOUNTING_TIME_SHARE = 0.02
 _LONGEST_ACCOUNTING_PAUSE = 5.0

@@ -15,9 +15,9 @@ from tfdpsc.components.orchestration.inputs import ModelSource
 from tfdpsc.data import splits
 from tfdpsc.data.discovery.noisy_schema import discover_schema
 from tfdpsc.errors import InputError, UnmetError
+from tfdpsc.privacy import planning
 from tfdpsc.privacy.charge import Reason, exact_counts, free
 from tfdpsc.privacy.events import Part
-from tfdpsc.privacy.planning import tuning
 from tfdpsc.privacy.randomness import Randomness
 from tfdpsc.privacy.settings import PrivacySettings, SearchSpace
 from tfdpsc.selection.settings import LossSettings
@@ -76,7 +76,7 @@ class PublicTuner(Component):
             raise InputError("There is too little public data to search on. Give more.")
         most = float(validation.rows_of(np.arange(len(validation)), randomness)[2].sum())
         sizes = {"num_units": self.num_units, "train_fraction": self.train_fraction}
-        plans = tuning.candidate_plans(self.privacy, self.space, family=family, **sizes)
+        plans = planning.candidate_plans(self.privacy, self.space, family=family, **sizes)
         results: dict[object, dict[str, Any]] = {}
         for draws in randomness.uniform(40 * self.space.trials).reshape(-1, 2):
             plan, task = trials.draw_candidate(

@@ -16,14 +16,14 @@ from tfdpsc.components.orchestration.component import (
     Properties,
 )
 from tfdpsc.components.orchestration.inputs import ModelSource
-from tfdpsc.privacy import partition, tf_privacy
+from tfdpsc.privacy import sampling, tf_privacy
 from tfdpsc.privacy.charge import Charge
 from tfdpsc.privacy.events import Spend
 from tfdpsc.privacy.plan import Plan
 from tfdpsc.selection.settings import LossSettings
 from tfdpsc.training.checkpoints import Checkpoint, CheckpointManager
-from tfdpsc.training.distributed.checkpoints import SharedCheckpoints
 from tfdpsc.training.settings import TrainingSettings
+from tfdpsc.training.shared_checkpoints import SharedCheckpoints
 
 if TYPE_CHECKING:
     from tfdpsc.models.network import Network
@@ -63,7 +63,7 @@ class Trainer(Component):
 
     def run(self, job: Job) -> Properties:
         from tfdpsc.models.network import Network
-        from tfdpsc.training import balancing, run
+        from tfdpsc.training import released_means, run
 
         budget, group = job.get(self.budget).budget, job.chief.group
         network, initial = self._initial_network(job), job.folders["model"] / "initial"
@@ -89,7 +89,7 @@ class Trainer(Component):
                 stops_at=stops_at,
             )
         found = vars(outcome) | watch.conclude(network, own) | {"replicas": group.replicas}
-        balancing.warn_of_hidden(run.class_shares(own))
+        released_means.warn_of_hidden(run.class_shares(own))
         return {"model": self._finished(network, task, budget.plan, own, found)}
 
     def _task(self, job: Job) -> "Task":
@@ -113,7 +113,7 @@ class Trainer(Component):
         def read() -> TrainingData:
             records, positions = examples.split("train"), examples.train_positions
             if workers > 1:
-                is_own = partition.worker_of(positions, workers) == 0
+                is_own = sampling.worker_of(positions, workers) == 0
                 records, positions = records.take(is_own), positions[is_own]
             return TrainingData(records, schema.schema, job.scratch, positions)
 

@@ -11,9 +11,9 @@ from tfdpsc.components.orchestration.component import Get, Job, Properties
 from tfdpsc.components.trainer import Trainer
 from tfdpsc.errors import UnmetError
 from tfdpsc.privacy import search
+from tfdpsc.privacy.budget import SearchBudget
 from tfdpsc.privacy.charge import Charge
 from tfdpsc.privacy.events import BestOf, Spend
-from tfdpsc.privacy.planning.budget import SearchBudget
 from tfdpsc.training.checkpoints import CheckpointManager
 
 
@@ -34,7 +34,7 @@ class Tuner(Trainer):
         return budget.spend("tuning", budget.learning, get(self.examples).part("train"))
 
     def run(self, job: Job) -> Properties:
-        from tfdpsc.training import balancing, run
+        from tfdpsc.training import released_means, run
 
         folder, budget = job.folders["model"], job.get(self.budget).budget
         assert isinstance(budget, SearchBudget)
@@ -43,7 +43,7 @@ class Tuner(Trainer):
         shutil.rmtree(folder / "trials", ignore_errors=True)
         if (best := files.read_json(folder / "best.json")["model"]) is None:
             raise UnmetError("The search found no model that trains. Lower --learning_rates.")
-        balancing.warn_of_hidden(run.class_shares(CheckpointManager(folder / "checkpoints")))
+        released_means.warn_of_hidden(run.class_shares(CheckpointManager(folder / "checkpoints")))
         return {"model": best}
 
     def _search(self, job: Job, charge: Charge[BestOf], budget: SearchBudget) -> dict[str, Any]:

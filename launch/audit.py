@@ -13,8 +13,8 @@ from tfdpsc.privacy.settings import PrivacySettings
 from tfdpsc.training.settings import TrainingSettings
 
 if TYPE_CHECKING:
-    from tfdpsc.privacy.planning.budget import Budget
-    from tfdpsc.training.audit.measurement import Subject
+    from tfdpsc.privacy.budget import Budget
+    from tfdpsc.training.audit import Subject
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,20 +43,19 @@ class Trial:
 
 def _act(options: Options) -> None:
     from tfdpsc.privacy.randomness import Randomness
-    from tfdpsc.privacy.reporting.report import finite_or_none
+    from tfdpsc.privacy.report import finite_or_none
 
     trial, budget, subject = _prepare(options)
-    from tfdpsc.training.audit import low_bits, measurement
-    from tfdpsc.training.audit.canaries import audit
+    from tfdpsc.training import audit
 
     plan, claim, engine = budget.plan, budget.epsilon, subject.settings.engine
     noise = bits = clip = None
     if plan.noise_multiplier > 0:
-        noise = measurement.measure_noise(subject, plan, Randomness())
-        bits = low_bits.read(plan, engine, Randomness())
+        noise = audit.measure_noise(subject, plan, Randomness())
+        bits = audit.read_low_bits(plan, engine, Randomness())
     if plan.l2_norm_clip is not None:
-        clip = measurement.measure_clipping(subject, plan, Randomness())
-    found = audit(plan, budget.delta, trial.canaries, trial.confidence, engine)
+        clip = audit.measure_clipping(subject, plan, Randomness())
+    found = audit.audit_canaries(plan, budget.delta, trial.canaries, trial.confidence, engine)
     problems = [measured.problem for measured in (noise, clip) if measured and measured.problem]
     problems += bits.problems if bits else []
     if found.epsilon_lower_bound > claim:
@@ -77,7 +76,7 @@ def _act(options: Options) -> None:
         if noise:
             print(
                 f"Noise in {network}: {noise.ratio:.3f} times the claim, from {noise.samples:,} "
-                f"samples (chance of a false alarm: {measurement.FALSE_ALARM:g})"
+                f"samples (chance of a false alarm: {audit.FALSE_ALARM:g})"
             )
         if bits:
             print(
@@ -97,13 +96,13 @@ def _act(options: Options) -> None:
 
 def _prepare(options: Options) -> "tuple[Trial, Budget, Subject]":
     from tfdpsc.components.orchestration.settings import fill
-    from tfdpsc.privacy.planning.budget import split_budget
+    from tfdpsc.privacy.budget import split_budget
 
     trial, recipe = fill(Trial, options), fill(TrainingSettings, options)
     if trial.output_dir is not None:
         return trial, *_finished_run(Path(trial.output_dir).expanduser())
     budget = split_budget(fill(PrivacySettings, options), trial.num_examples)
-    from tfdpsc.training.audit.canaries import stand_in
+    from tfdpsc.training.audit import stand_in
 
     return trial, budget, stand_in(recipe)
 
@@ -113,8 +112,8 @@ def _finished_run(folder: Path) -> "tuple[Budget, Subject]":
     from tfdpsc.components.orchestration.settings import fill
     from tfdpsc.components.pipelines import outputs
     from tfdpsc.components.pipelines.run_state import stored
+    from tfdpsc.privacy.budget import VoteBudget
     from tfdpsc.privacy.plan import Plan
-    from tfdpsc.privacy.planning.budget import VoteBudget
 
     state, settings = outputs.latest(folder)
     examples, planned, model = stored(state.examples), stored(state.budget), stored(state.models[0])
@@ -122,7 +121,7 @@ def _finished_run(folder: Path) -> "tuple[Budget, Subject]":
     if isinstance(budget, VoteBudget):
         raise InputError("The audit tests DP-SGD, and this run used PATE. Give another run.")
     from tfdpsc.selection.losses import make_objective
-    from tfdpsc.training.audit.measurement import Subject
+    from tfdpsc.training.audit import Subject
 
     network, recipe = model.network(), fill(TrainingSettings, model["recipe"])
     training = settings.method.training

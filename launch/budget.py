@@ -30,9 +30,9 @@ class Which:
 def _act(options: Options) -> None:
     from tfdpsc.launch.cli import terminal
     from tfdpsc.privacy.ledger import FolderLedger, Ledger
-    from tfdpsc.privacy.planning.grant import largest_next_epsilon
-    from tfdpsc.privacy.reporting.report import finite_or_none, renyi_fallback
-    from tfdpsc.privacy.reporting.report_text import name_accountant
+    from tfdpsc.privacy.planning import largest_next_epsilon
+    from tfdpsc.privacy.report import finite_or_none, renyi_fallback
+    from tfdpsc.privacy.report_text import name_accountant
 
     which = Which(**options)
     if (which.ledger is None) == (which.output_dir is None):

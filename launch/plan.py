@@ -13,7 +13,7 @@ from tfdpsc.models.settings import BUILT_IN
 from tfdpsc.privacy.settings import ENSEMBLE_MODES, PrivacySettings
 
 if TYPE_CHECKING:
-    from tfdpsc.privacy.planning.budget import Budget
+    from tfdpsc.privacy.budget import Budget
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Question:
 
 def _act(options: Options) -> None:
     from tfdpsc.launch.cli import terminal
-    from tfdpsc.privacy.reporting.report import Privacy
+    from tfdpsc.privacy.report import Privacy
 
     require(options, "num_examples", "the number of training records")
     own = {field.name for field in dataclasses.fields(Question)}
@@ -66,7 +66,7 @@ def _act(options: Options) -> None:
 
 def _compare_schemes(budget: "Budget") -> None:
     from tfdpsc.launch.cli import terminal
-    from tfdpsc.privacy.reporting import comparison
+    from tfdpsc.privacy import comparison
 
     rows = comparison.table(budget)
     print()
@@ -85,7 +85,7 @@ def _compare_schemes(budget: "Budget") -> None:
 
 def _plot(budget: "Budget", path: Path) -> None:
     from tfdpsc.evaluation import plots
-    from tfdpsc.privacy.reporting import comparison
+    from tfdpsc.privacy import comparison
 
     figure = plots.epsilon_figure(*comparison.growth(budget), budget.delta)
     with files.atomic_write(path) as file:
@@ -93,7 +93,7 @@ def _plot(budget: "Budget", path: Path) -> None:
 
 
 def _budget(question: Question, settings: PrivacySettings, mode: str) -> "Budget":
-    from tfdpsc.privacy.planning.budget import split_budget
+    from tfdpsc.privacy.budget import split_budget
 
     return split_budget(
         settings,
@@ -106,7 +106,7 @@ def _budget(question: Question, settings: PrivacySettings, mode: str) -> "Budget
 
 def _compare_splits(question: Question, settings: PrivacySettings) -> None:
     from tfdpsc.launch.cli import terminal
-    from tfdpsc.privacy.planning.budget import rule_of_thumb
+    from tfdpsc.privacy.budget import rule_of_thumb
 
     shard = question.num_examples // question.ensemble_size
     fits = dataclasses.replace(

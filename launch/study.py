@@ -14,7 +14,7 @@ from tfdpsc.models.settings import ModelChoice
 from tfdpsc.privacy.settings import PrivacySettings
 from tfdpsc.selection.settings import LossSettings, ScoreSettings
 from tfdpsc.study.settings import NOTICE, Study, Training
-from tfdpsc.training.distributed.cluster import Distribution
+from tfdpsc.training.replicas import Distribution
 from tfdpsc.training.settings import TrainingSettings
 
 _SHOWN = ("accuracy", "normalized_score", "auc")

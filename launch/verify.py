@@ -21,7 +21,7 @@ class Shipped:
 
 
 def _act(options: Options) -> None:
-    from tfdpsc.privacy.reporting import report_text, verification
+    from tfdpsc.privacy import report_text, verification
 
     folder = Path(require(options, "model_dir", "a folder such as out/serving/1")).expanduser()
     named = Shipped(**options).keras_file

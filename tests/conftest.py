@@ -66,11 +66,11 @@ def safety_nets():
     """Switches off the look ahead, which doubles a small run's time, and the engines' self-test,
     whose fallback would hide a broken engine from its tests. Gives what puts them back."""
     from tfdpsc.components.pipelines import preflight
-    from tfdpsc.training.clipping import self_test
+    from tfdpsc.training.clipping import engines
 
     nets = [
         (preflight, "look_ahead", preflight.look_ahead),
-        (self_test, "fault_of", self_test.fault_of),
+        (engines, "fault_of", engines.fault_of),
     ]
     with pytest.MonkeyPatch.context() as patch:
         for module, name, _ in nets:

@@ -65,12 +65,10 @@ def named(**folders):
 
 # The accounting, and the mechanisms of every run.
 CORE = named(
-    privacy="events plan accounting sampled_gaussian ledger charge randomness partition sampling "
-    "noise histograms",
+    privacy="events plan accounting ledger charge randomness sampling histograms",
     data="splits",
-    training="run loop means batches gradient_noise optimizer features extraction isolation",
-    training__clipping="types clip per_example_gradients unit_loss dropout_seeds vectorized "
-    "vectorizer chunks",
+    training="run loop means batches optimizer features extraction isolation",
+    training__clipping="gradients unit_loss chunks vectorized",
     selection="noisy_counts lead_counts",
 )
 # What hands private records to those mechanisms, in every run.
@@ -84,10 +82,9 @@ CALLERS = named(
 # Trusted only by a run that uses the feature.
 OPTIONAL = named(
     privacy="moments pate search",
-    training="adaptation adaptive_clip trials",
+    training="adaptation adaptive_clip trials strategy shared_checkpoints",
     training__clipping="tfp",
-    training__distributed="strategy checkpoints",
-    pate="teachers stacked",
+    pate="teachers",
     components="tuner held_out",
     selection="subgroups",
     components__pate="teachers",
@@ -97,21 +94,20 @@ TRUSTED = {*CORE, *CALLERS, *OPTIONAL}
 # What trusted code may import besides, by prefix, and why no ε rests on it.
 SUPPORT = {
     "plumbing": "errors files fingerprints upgrade privacy/tf_privacy models/keras_internals "
-    "training/checkpoints training/precision training/replicas components/orchestration/ "
-    "training/devices training/transfer runtime "
+    "training/checkpoints training/replicas components/orchestration/ "
+    "training/devices runtime "
     "components/artifacts/ components/method_gen components/pipelines/run_state",
-    "public values only": "privacy/settings privacy/planning/ training/settings training/task "
-    "training/given selection/settings selection/candidates "
+    "public values only": "privacy/settings privacy/budget privacy/planning "
+    "training/settings training/task "
+    "privacy/families selection/settings selection/candidates "
     "pate/settings data/schema data/columns components/budget_splitter",
     "reads or encodes one record at a time": "data/source data/records data/cell data/storage "
     "data/spelling data/tables/notation models/input_spec models/layers/",
     "sees one unit at a time, and is clipped after": "models/network "
     "models/graph models/tf_internals "
-    "training/objective training/clipping/engines selection/losses",
+    "training/clipping/engines selection/losses",
     "made from noisy releases alone": "data/discovery/sketch",
-    "sees released values alone": "training/watch training/balancing "
-    "training/centring training/embeddings "
-    "training/keras_optimizer",
+    "sees released values alone": "training/released_means training/user_objects",
     "speaks to the owner only": "data/overlap data/checks/ pate/data_dependent",
 }
 # Whoever calls one of these adds noise, or decides what it is added to.
@@ -156,7 +152,7 @@ def test_only_trusted_code_touches_noise_or_charges():
         for name, tree in SOURCES.items()
         if any(is_sensitive(node) for node in ast.walk(tree) if isinstance(node, ast.Call))
     }
-    assert "privacy/noise" in touching
+    assert "privacy/charge" in touching
     assert touching - TRUSTED == set()
 
 

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from tfdpsc.classifier import Classifier, load
     from tfdpsc.components.pipelines.dry_run import Forecast
     from tfdpsc.fitting import fit, tune
-    from tfdpsc.privacy.reporting.report import Privacy
+    from tfdpsc.privacy.report import Privacy
     from tfdpsc.serving.predictions import Predictions
     from tfdpsc.teacher_ensemble import Committee, fit_pate, fit_teachers
 
@@ -43,7 +43,7 @@ _HOMES = {
     "Committee": "tfdpsc.teacher_ensemble",
     "fit_pate": "tfdpsc.teacher_ensemble",
     "fit_teachers": "tfdpsc.teacher_ensemble",
-    "Privacy": "tfdpsc.privacy.reporting.report",
+    "Privacy": "tfdpsc.privacy.report",
     "Predictions": "tfdpsc.serving.predictions",
 }
 

@@ -26,7 +26,7 @@ from tfdpsc.errors import InputError, UnmetError
 from tfdpsc.evaluation import measurement
 from tfdpsc.evaluation.outcomes import Outcomes
 from tfdpsc.models.input_spec import input_spec
-from tfdpsc.privacy.reporting.report import Privacy
+from tfdpsc.privacy.report import Privacy
 from tfdpsc.selection.decision import Decision
 from tfdpsc.selection.rules import rule_of
 from tfdpsc.selection.settings import Target, class_entries

@@ -32,7 +32,7 @@ from tfdpsc.components.pipelines.run_state import RunState
 from tfdpsc.data.source import Source
 from tfdpsc.errors import InputError, naming_arguments
 from tfdpsc.privacy.settings import SearchSpace
-from tfdpsc.training.given import is_given
+from tfdpsc.training.settings import is_given
 
 Model: TypeAlias = keras.Model | Location | None
 

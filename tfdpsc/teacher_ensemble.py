@@ -27,7 +27,7 @@ from tfdpsc.pate.settings import Voting
 from tfdpsc.pate.teachers import Teachers
 from tfdpsc.privacy.ledger import Terms
 from tfdpsc.privacy.pate import ABSTAINS, Aggregator
-from tfdpsc.privacy.reporting.report import Privacy
+from tfdpsc.privacy.report import Privacy
 
 
 class Committee:

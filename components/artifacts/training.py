@@ -6,7 +6,7 @@ from tfdpsc import files
 from tfdpsc.components.orchestration.artifact import Artifact
 from tfdpsc.data.schema import FORMAT_VERSION, Schema
 from tfdpsc.errors import InputError
-from tfdpsc.privacy.planning.budget import Budget, VoteBudget
+from tfdpsc.privacy.budget import Budget, VoteBudget
 from tfdpsc.training.checkpoints import CheckpointManager
 
 if TYPE_CHECKING:

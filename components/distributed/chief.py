@@ -18,8 +18,8 @@ import tfdpsc
 from tfdpsc.components.orchestration.settings import Settings
 from tfdpsc.data.source import Source
 from tfdpsc.errors import InputError, UnmetError
-from tfdpsc.training.distributed.checkpoints import packed, unpacked
 from tfdpsc.training.replicas import ReplicaGroup
+from tfdpsc.training.shared_checkpoints import packed, unpacked
 
 # These may differ between machines. The content behind the paths is compared instead.
 _LOCAL_FLAGS = (

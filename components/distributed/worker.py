@@ -13,15 +13,15 @@ from tfdpsc.data.schema import Schema
 from tfdpsc.data.source import Source, read_dataset
 from tfdpsc.errors import InputError
 from tfdpsc.models.network import Network
-from tfdpsc.privacy import partition
+from tfdpsc.privacy import sampling
 from tfdpsc.privacy.charge import Reason, free
 from tfdpsc.privacy.events import Part
 from tfdpsc.privacy.plan import Plan
 from tfdpsc.privacy.randomness import Randomness, seed_for
 from tfdpsc.selection import losses
 from tfdpsc.training import run
-from tfdpsc.training.distributed.checkpoints import SharedCheckpoints
 from tfdpsc.training.replicas import ReplicaGroup
+from tfdpsc.training.shared_checkpoints import SharedCheckpoints
 
 
 def assist(
@@ -56,7 +56,7 @@ class _Share:
                 "This worker reads other records from the files than the chief does, so a record "
                 "could be counted twice. Install the same versions of all packages on every worker."
             )
-        is_own = (partition.worker_of(positions, group.size) == group.index) & is_trained
+        is_own = (sampling.worker_of(positions, group.size) == group.index) & is_trained
         schema = Schema.from_json(assignment["schema"])
         self._data = run.TrainingData(records.take(is_own), schema, scratch, positions[is_own])
 

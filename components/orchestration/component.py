@@ -12,12 +12,12 @@ from tfdpsc.privacy.charge import Charge, Mechanism
 from tfdpsc.privacy.events import Spend
 from tfdpsc.privacy.ledger import Account
 from tfdpsc.privacy.randomness import seed_for
-from tfdpsc.training.watch import Watch
+from tfdpsc.training.checkpoints import Watch
 
 if TYPE_CHECKING:
     from tfdpsc.components.distributed.chief import Chief
     from tfdpsc.data.schema import Schema
-    from tfdpsc.privacy.planning.budget import Budget
+    from tfdpsc.privacy.budget import Budget
 
 Properties = dict[str, dict[str, Any]]  # By output key.
 _T = TypeVar("_T")

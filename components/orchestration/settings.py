@@ -11,7 +11,7 @@ from tfdpsc.fingerprints import non_defaults
 from tfdpsc.models.settings import ModelChoice
 from tfdpsc.privacy.settings import PrivacySettings
 from tfdpsc.selection.settings import Limits, LossSettings, MethodChoice, ScoreSettings, Target
-from tfdpsc.training.distributed.cluster import Distribution
+from tfdpsc.training.replicas import Distribution
 from tfdpsc.training.settings import TrainingSettings
 
 

@@ -29,12 +29,11 @@ from tfdpsc.components.orchestration.component import (
 from tfdpsc.components.orchestration.inputs import TeacherSource
 from tfdpsc.data.records import load_records
 from tfdpsc.pate.settings import Voting
-from tfdpsc.privacy import partition
+from tfdpsc.privacy import sampling
+from tfdpsc.privacy.budget import Budget
 from tfdpsc.privacy.events import Spend
 from tfdpsc.privacy.pate import ABSTAINS, Aggregator
-from tfdpsc.privacy.planning.budget import Budget
-from tfdpsc.privacy.planning.grant import within_grant
-from tfdpsc.privacy.planning.pate_budget import plan_pate
+from tfdpsc.privacy.planning import plan_pate, within_grant
 from tfdpsc.privacy.settings import PrivacySettings
 
 if TYPE_CHECKING:
@@ -61,7 +60,7 @@ def train_teachers(
         source.prototype(schema.schema),
         schema.schema,
         examples.split("train"),
-        partition.shard_of(examples.train_positions, examples.part("train"), count),
+        sampling.shard_of(examples.train_positions, examples.part("train"), count),
         count,
         examples.nominal_size("train") / count,
         scratch,

@@ -15,12 +15,11 @@ from tfdpsc.components.pipelines import calibration, preflight, spending
 from tfdpsc.components.pipelines.run import Request
 from tfdpsc.components.pipelines.run_state import RunState
 from tfdpsc.errors import UnmetError
-from tfdpsc.privacy.charge import Reason, free
+from tfdpsc.privacy.budget import Budget
+from tfdpsc.privacy.charge import Reason, StepNoise, free
 from tfdpsc.privacy.ledger import FolderLedger
-from tfdpsc.privacy.noise import StepNoise
-from tfdpsc.privacy.planning.budget import Budget
 from tfdpsc.privacy.randomness import Randomness
-from tfdpsc.privacy.reporting.report import Privacy
+from tfdpsc.privacy.report import Privacy
 
 _PROBE_ROWS = 256
 

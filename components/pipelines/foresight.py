@@ -19,8 +19,8 @@ from tfdpsc.data.discovery import noisy_schema
 from tfdpsc.data.records import Declared, Records
 from tfdpsc.data.schema import Schema
 from tfdpsc.errors import InputError, UnmetError, reraise_shortage
+from tfdpsc.privacy.budget import Budget
 from tfdpsc.privacy.histograms import frequent_threshold, prefix_sum_stddev
-from tfdpsc.privacy.planning.budget import Budget
 from tfdpsc.privacy.randomness import Randomness
 from tfdpsc.selection import noisy_counts, threshold
 from tfdpsc.selection.settings import Target

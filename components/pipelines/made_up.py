@@ -9,9 +9,9 @@ from tfdpsc.data.columns import Column
 from tfdpsc.data.records import Dataset, Declared, Records
 from tfdpsc.data.schema import Schema
 from tfdpsc.data.source import records_from_memory
+from tfdpsc.privacy.budget import Budget, SearchBudget, VoteBudget
 from tfdpsc.privacy.events import BestOf, Gaussian
 from tfdpsc.privacy.pate import Aggregation
-from tfdpsc.privacy.planning.budget import Budget, SearchBudget, VoteBudget
 
 STEPS = 2
 _ROWS = 32

@@ -15,9 +15,8 @@ from tfdpsc.components.pipelines import additions
 from tfdpsc.components.pipelines.run_state import RunState
 from tfdpsc.errors import InputError
 from tfdpsc.models import stored as stored_network
-from tfdpsc.privacy import tf_privacy
+from tfdpsc.privacy import report, tf_privacy
 from tfdpsc.privacy.plan import Plan
-from tfdpsc.privacy.reporting import report
 from tfdpsc.selection import candidates
 
 Summary = dict[str, Any]

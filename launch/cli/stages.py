@@ -10,8 +10,7 @@ from tfdpsc.components.orchestration.settings import Settings, peel
 from tfdpsc.data.source import Source
 from tfdpsc.errors import UnmetError
 from tfdpsc.launch.cli.command import Command, Group, Options, require
-from tfdpsc.training.distributed.cluster import Distribution
-from tfdpsc.training.replicas import ReplicaGroup
+from tfdpsc.training.replicas import Distribution, ReplicaGroup
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,7 +11,7 @@ from rich.table import Table
 from tfdpsc.errors import UnmetError
 from tfdpsc.evaluation import tables
 from tfdpsc.evaluation.tables import cell_text
-from tfdpsc.privacy.reporting.report import Privacy
+from tfdpsc.privacy.report import Privacy
 
 _MOST_CLASSES = 10  # With more, each class's figures are left to the report.
 _MOST_CERTIFICATES = 8

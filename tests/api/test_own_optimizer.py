@@ -9,7 +9,7 @@ from keras import optimizers
 import tfdpsc
 from tests.support import blobs, dense, executions, flat_weights, read, spends, trajectory, units_of
 from tfdpsc.privacy.plan import Plan
-from tfdpsc.training.keras_optimizer import as_options
+from tfdpsc.training.user_objects import as_options
 
 
 class Warmup(optimizers.schedules.LearningRateSchedule):

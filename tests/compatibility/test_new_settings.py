@@ -12,7 +12,7 @@ from tfdpsc.data import source
 from tfdpsc.data.source import Source
 from tfdpsc.launch.main import main
 from tfdpsc.models.settings import ModelChoice
-from tfdpsc.privacy.planning import defaults
+from tfdpsc.privacy import families
 from tfdpsc.selection import candidates
 from tfdpsc.training import settings as recipe
 
@@ -30,7 +30,7 @@ def change_the_defaults(monkeypatch):
     monkeypatch.setattr(candidates, "FREE_METHODS", ("sr", "sctd"))
     monkeypatch.setattr(ModelChoice, "family", lambda *_: "mlp")
     monkeypatch.setattr(source, "_WANTED_CALIBRATION_UNITS", 1)
-    monkeypatch.setattr(defaults, "batch_size", lambda *_: 7)
+    monkeypatch.setattr(families, "batch_size", lambda *_: 7)
     monkeypatch.setattr(recipe, "_DRIFT_AND_LARGEST_STEP", {})
 
 

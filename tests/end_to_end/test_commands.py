@@ -14,7 +14,7 @@ import pytest
 from tests import seeding, support
 from tests.support import executions, read, spends, tfdpsc, train_and_evaluate
 from tfdpsc.launch.main import COMMANDS, main
-from tfdpsc.privacy.reporting import report
+from tfdpsc.privacy import report
 
 ROOT = Path(__file__).parents[2]
 

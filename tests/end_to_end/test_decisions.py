@@ -15,8 +15,8 @@ from tfdpsc.data.columns import Column
 from tfdpsc.data.records import Records
 from tfdpsc.data.schema import Schema
 from tfdpsc.data.spelling import Spelling
+from tfdpsc.privacy import verification
 from tfdpsc.privacy.histograms import prefix_sum_stddev
-from tfdpsc.privacy.reporting import consistency
 from tfdpsc.selection.lead_counts import STEPS
 from tfdpsc.selection.subgroups import Subgroups
 from tfdpsc.serving.predictions import PushedModel
@@ -91,7 +91,7 @@ def test_a_default_run_moves_to_class_risks_for_free(out):
     stored = read(out / "privacy.json")
     for change in ({"rule": "threshold"}, {"certificates": []}, {"target_risk": 0.01}):
         forged = {**stored, "selection": stored["selection"] | change}
-        assert list(consistency.contradictions(forged))
+        assert list(verification.contradictions(forged))
 
 
 def test_the_whole_release_is_one_mechanism_with_the_charged_noise(default_run):

@@ -7,7 +7,7 @@ import pytest
 
 import tfdpsc
 from tests.support import blobs, executions, flat_weights, read, spends
-from tfdpsc.privacy.reporting.verification import verify
+from tfdpsc.privacy.verification import verify
 
 
 def mlp():

@@ -12,7 +12,7 @@ from keras import layers
 import tfdpsc
 from tests.serving.client import MODEL, call
 from tests.support import blobs, executions, save_blobs, spends
-from tfdpsc.privacy.reporting.verification import verify
+from tfdpsc.privacy.verification import verify
 from tfdpsc.serving.preview import Preview
 
 CARDS = [2**40, 2**40 + 1]  # float32 cannot tell these apart.

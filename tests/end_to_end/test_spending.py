@@ -13,10 +13,10 @@ import tfdpsc as package
 from tests.support import blobs, read, spends, tfdpsc, train_and_evaluate
 from tfdpsc import files
 from tfdpsc.components.orchestration.folder import open_folder
+from tfdpsc.privacy import planning
+from tfdpsc.privacy.budget import split_budget
 from tfdpsc.privacy.events import Gaussian, Part, Pure, Spend
 from tfdpsc.privacy.ledger import Account, Entry, Ledger, LedgerState, Terms
-from tfdpsc.privacy.planning import grant
-from tfdpsc.privacy.planning.budget import split_budget
 from tfdpsc.privacy.settings import PrivacySettings
 from tfdpsc.training.optimizer import PrivateOptimizer
 
@@ -197,9 +197,9 @@ def test_the_epsilon_that_budget_names_fits_under_another_accountant(tmp_path, e
         [spent], Terms(1e-5, earlier)
     )
     state = Ledger(ledger).read()
-    named = grant.largest_next_epsilon(state)
+    named = planning.largest_next_epsilon(state)
     settings = PrivacySettings(named, delta=1e-5, accountant=later, steps=5)
-    budget = grant.within_grant(lambda s: split_budget(s, 2000), settings, state)
+    budget = planning.within_grant(lambda s: split_budget(s, 2000), settings, state)
     assert 0.7 * named < budget.epsilon <= named
     entry = Entry("b", budget.spend("calibration", budget.calibration, Part("b")))
     Account(tmp_path / "b", ledger).reserve([entry], Terms(1e-5, later))

@@ -9,7 +9,7 @@ from tfdpsc.data.columns import Column
 from tfdpsc.data.records import Records
 from tfdpsc.data.schema import Schema
 from tfdpsc.evaluation import measurement, usefulness
-from tfdpsc.privacy.reporting.certificates import certificate
+from tfdpsc.privacy.certificates import certificate
 from tfdpsc.selection.decision import Decision
 from tfdpsc.selection.settings import Target
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from tests.evaluation.samples import answering
 from tfdpsc.evaluation import measurement, performance, run_report
-from tfdpsc.privacy.reporting.report import Privacy
+from tfdpsc.privacy.report import Privacy
 from tfdpsc.study import report
 
 NAME = '<script>"'

@@ -24,7 +24,7 @@ from tfdpsc.models.build import network_from_model
 from tfdpsc.models.layers import augmentation
 from tfdpsc.models.network import Network
 from tfdpsc.models.settings import ModelChoice
-from tfdpsc.training.clipping import dropout_seeds, vectorized
+from tfdpsc.training.clipping import unit_loss, vectorized
 from tfdpsc.training.clipping.unit_loss import UnitLoss
 
 CLIP = 0.01
@@ -92,7 +92,7 @@ def test_the_filters_are_keras_own(make):
 def test_the_draws_have_their_distributions():
     model, size = on_pictures(), (20_000,)
     stock = tf.random.stateless_uniform
-    with dropout_seeds.seeded(model, dropout_seeds.seed_states(model), tf.constant([3, -4])):
+    with unit_loss.seeded(model, unit_loss.seed_states(model), tf.constant([3, -4])):
         uniform, again = (keras.random.uniform(size, -1, 3).numpy() for _ in range(2))
         normal = keras.random.normal(size, 1, 2).numpy()
         whole = keras.random.randint(size, 2, 6).numpy()
@@ -109,7 +109,7 @@ def test_a_crop_is_keras_own_and_reaches_every_place():
     layer, image = layers.RandomCrop(2, 3), np.arange(20.0, dtype="f").reshape(1, 4, 5, 1)
     model, corners = keras.Sequential([layer]), set()
     for seed in range(60):
-        with dropout_seeds.seeded(model, [layer.generator.state], tf.constant([seed, 0])):
+        with unit_loss.seeded(model, [layer.generator.state], tf.constant([seed, 0])):
             crop = layer(image, training=True).numpy()
         top, left = divmod(int(crop.flat[0]), 5)
         np.testing.assert_array_equal(crop, image[:, top : top + 2, left : left + 3])

@@ -13,7 +13,7 @@ from tfdpsc.models import stored
 from tfdpsc.models.input_spec import valid_ids
 from tfdpsc.models.network import Network, Wiring
 from tfdpsc.models.row_wise import is_row_wise
-from tfdpsc.training.clipping.engines import Batch
+from tfdpsc.training.clipping.chunks import Batch
 from tfdpsc.training.isolation import isolated_call
 
 ROWS = 6

@@ -11,7 +11,7 @@ from tfdpsc import UnmetError
 from tfdpsc.pate import data_dependent
 from tfdpsc.privacy import accounting
 from tfdpsc.privacy.pate import ABSTAINS, Aggregation, Aggregator, distance_to_instability
-from tfdpsc.privacy.planning.pate_budget import plan_pate
+from tfdpsc.privacy.planning import plan_pate
 from tfdpsc.privacy.randomness import Randomness
 from tfdpsc.privacy.settings import AGGREGATORS, PrivacySettings
 

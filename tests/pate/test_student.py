@@ -11,7 +11,7 @@ from sklearn.naive_bayes import GaussianNB
 import tfdpsc
 from tests import support
 from tests.support import blobs, executions, read, spends
-from tfdpsc.privacy.reporting import report
+from tfdpsc.privacy import report
 
 pytestmark = pytest.mark.xdist_group("pate")
 

@@ -14,7 +14,7 @@ from tfdpsc.data.schema import Schema
 from tfdpsc.models.settings import ModelChoice
 from tfdpsc.pate import student, teachers
 from tfdpsc.pate.settings import Voting
-from tfdpsc.privacy import partition
+from tfdpsc.privacy import sampling
 from tfdpsc.privacy.events import Part
 
 SCHEMA = Schema("array", ("0", "1", "2"), (6,))
@@ -28,7 +28,7 @@ def prototype(teacher):
 
 def votes(made, x, y, tmp_path):
     records = Records(x, y.astype(str).astype(object))
-    shards = partition.shard_of(splits.unit_positions(records, bytes(32)), Part(""), COUNT)
+    shards = sampling.shard_of(splits.unit_positions(records, bytes(32)), Part(""), COUNT)
     trained = teachers.Teachers(made, SCHEMA, records, shards, COUNT, 20, tmp_path)
     return trained.votes(Records(blobs(200, seed=1)[0]))
 
@@ -49,7 +49,7 @@ def test_a_wild_record_moves_one_vote(teacher, tmp_path, monkeypatch):
 
     made, (x, y) = prototype(teacher and teacher()), blobs(120)
     truths = blobs(200, seed=1)[1]
-    monkeypatch.setattr("tfdpsc.pate.stacked._generator", OwnDraws)
+    monkeypatch.setattr("tfdpsc.pate.teachers._generator", OwnDraws)
     before = votes(made, x, y, tmp_path)
     after = votes(made, np.r_[300 * np.eye(1, 6, dtype="f4"), x], np.r_[1, y], tmp_path)
     assert np.mean(before.argmax(axis=1) == truths) > 0.75

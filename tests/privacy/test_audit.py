@@ -11,10 +11,9 @@ from benchmarks.noise import plain_noise
 from tests.support import ROOT, read, tfdpsc
 from tfdpsc.privacy.plan import Plan
 from tfdpsc.privacy.randomness import Randomness
-from tfdpsc.selection.losses import CrossEntropy
-from tfdpsc.training import gradient_noise, loop
-from tfdpsc.training.audit import low_bits, measurement
-from tfdpsc.training.audit.canaries import audit, stand_in
+from tfdpsc.selection.methods.cross_entropy import CrossEntropy
+from tfdpsc.training import audit, loop, optimizer
+from tfdpsc.training.audit import audit_canaries, stand_in
 from tfdpsc.training.optimizer import PrivateOptimizer
 from tfdpsc.training.settings import TrainingSettings
 
@@ -22,12 +21,12 @@ PLAN = Plan(0.1, 30, 0.5, 2.0, 100.0)
 
 
 def noise(plan=PLAN):
-    return measurement.measure_noise(stand_in(TrainingSettings()), plan, Randomness("0"))
+    return audit.measure_noise(stand_in(TrainingSettings()), plan, Randomness("0"))
 
 
 def scale_noise(monkeypatch, factor):
-    normal = gradient_noise.standard_normal
-    monkeypatch.setattr(gradient_noise, "standard_normal", lambda *a: normal(*a) * factor)
+    normal = optimizer.standard_normal
+    monkeypatch.setattr(optimizer, "standard_normal", lambda *a: normal(*a) * factor)
 
 
 def scale_clip(monkeypatch, factor):
@@ -82,10 +81,10 @@ def test_one_small_variable_without_noise_fails(monkeypatch):
     ],
 )
 def test_the_low_bits_pass_on_the_grid_and_fail_without_it(plan, engine):
-    found = low_bits.read(plan, engine, Randomness("0"))
+    found = audit.read_low_bits(plan, engine, Randomness("0"))
     assert found.problems == [] and min(found.off_rays) > 0
     with plain_noise():
-        found = low_bits.read(plan, engine, Randomness("0"))
+        found = audit.read_low_bits(plan, engine, Randomness("0"))
     assert min(found.off_grid) > 60_000 and len(found.problems) == 2
     assert found.off_rays[0] == 0 and found.off_rays[1] > 100
 
@@ -93,14 +92,14 @@ def test_the_low_bits_pass_on_the_grid_and_fail_without_it(plan, engine):
 @pytest.mark.parametrize(("factor", "least"), [(1.02, 1.019), (None, 1000)])
 def test_a_loose_or_missing_clip_fails(monkeypatch, factor, least):
     scale_clip(monkeypatch, factor)
-    found = measurement.measure_clipping(stand_in(TrainingSettings()), PLAN, Randomness("0"))
+    found = audit.measure_clipping(stand_in(TrainingSettings()), PLAN, Randomness("0"))
     assert found.ratio > least
     assert "moved the summed gradient" in found.problem
 
 
 def test_canaries_are_found_in_fixed_batches_that_were_planned_for_more_units():
     plan = Plan(0.5, 10, 1.0, 0.1, 5000.0, sampling="fixed")
-    assert audit(plan, 1e-5, 400, 0.95, "auto", Randomness("0")).epsilon_lower_bound > 2
+    assert audit_canaries(plan, 1e-5, 400, 0.95, "auto", Randomness("0")).epsilon_lower_bound > 2
 
 
 @pytest.mark.slow
@@ -112,8 +111,8 @@ def test_tokens_dropout_and_constraints_raise_no_false_alarm(precision):
     hidden = [layers.Embedding(50, 16), layers.Flatten(), layers.Dense(16), layers.Dropout(0.5)]
     model = keras.Sequential([keras.Input((4,)), *hidden, last])
     recipe = TrainingSettings(precision=precision)
-    subject = measurement.Subject(model, 3, lambda rows: CrossEntropy(3), recipe, 3)
-    for measure in (measurement.measure_noise, measurement.measure_clipping):
+    subject = audit.Subject(model, 3, lambda rows: CrossEntropy(3), recipe, 3)
+    for measure in (audit.measure_noise, audit.measure_clipping):
         assert measure(subject, PLAN, Randomness("0")).problem is None
 
 

@@ -8,11 +8,11 @@ from scipy import stats
 
 from tests.support import dense, made_up, trajectory, units_of
 from tfdpsc.privacy import randomness
-from tfdpsc.privacy.noise import StepNoise
+from tfdpsc.privacy.charge import StepNoise
 from tfdpsc.privacy.plan import Plan
 from tfdpsc.privacy.randomness import Randomness
-from tfdpsc.training import gradient_noise, optimizer
-from tfdpsc.training.gradient_noise import GradientNoise, standard_normal
+from tfdpsc.training import optimizer
+from tfdpsc.training.optimizer import GradientNoise, standard_normal
 
 PLAN = Plan(0.5, 3, 0.3, 2.0, 7.0)
 both_ways = pytest.mark.parametrize("xla", [False, True])
@@ -36,7 +36,7 @@ def test_bits_never_repeat_and_a_seed_fixes_them_whatever_the_threads(monkeypatc
     monkeypatch.setattr(randomness, "_JOB_BYTES", 1024)
 
     def steps(threads):
-        monkeypatch.setattr(gradient_noise, "_THREADS", threads)
+        monkeypatch.setattr(optimizer, "_THREADS", threads)
         noise = StepNoise(made_up(PLAN, Randomness("0")))
         source = GradientNoise(noise, [tf.Variable(np.zeros(4000, "f4"))])
         held = [source.take_bits() for _ in range(6)]  # As a slow device would hold them.

@@ -6,9 +6,9 @@ from scipy import special, stats
 
 from tests.support import made_up, units_of
 from tfdpsc.privacy import search
+from tfdpsc.privacy.charge import StepNoise
 from tfdpsc.privacy.events import BestOf, Gaussian
 from tfdpsc.privacy.histograms import frequent_threshold
-from tfdpsc.privacy.noise import StepNoise
 from tfdpsc.privacy.plan import Plan
 from tfdpsc.privacy.randomness import Randomness, grid_step, snapped
 from tfdpsc.training.means import NoisyMeans

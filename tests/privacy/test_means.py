@@ -11,7 +11,7 @@ from tests.support import dense, made_up, read, save_blobs, units_of
 from tests.support import tfdpsc as command
 from tfdpsc.privacy import sampling, search
 from tfdpsc.privacy.plan import Plan
-from tfdpsc.training import centring, run
+from tfdpsc.training import released_means, run
 from tfdpsc.training.checkpoints import CheckpointManager
 from tfdpsc.training.means import NoisyMeans
 from tfdpsc.training.optimizer import PrivateOptimizer
@@ -57,7 +57,7 @@ def test_only_a_linear_head_is_centred():
     deep = keras.layers.Dense(4)(keras.layers.Dense(4)(inputs))
     heads = [dense(4, 2), dense(4, 2, use_bias=False)]
     heads += [keras.Model(inputs, output) for output in (dropped, deep)]
-    assert [centring.is_linear(head) for head in heads] == [True, False, False, False]
+    assert [released_means.is_linear(head) for head in heads] == [True, False, False, False]
 
 
 def shifted_rows(rows=3000):
@@ -119,7 +119,7 @@ def test_no_step_of_the_plan_is_used_twice(tmp_path, monkeypatch, lost):
 
 def test_a_mean_that_is_all_noise_is_left_out():
     mean, source = mean_of(np.zeros((20, 5000)), dataclasses.replace(WHOLE, noise_multiplier=1.0))
-    assert np.linalg.norm(centring.shrunk(mean, source.stddev)) < 0.1 * np.linalg.norm(mean)
+    assert np.linalg.norm(released_means.shrunk(mean, source.stddev)) < 0.1 * np.linalg.norm(mean)
 
 
 def test_an_empty_class_does_not_take_the_others_weight(caplog):

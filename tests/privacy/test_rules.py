@@ -30,7 +30,7 @@ from tfdpsc.privacy.histograms import GaussianBudget
 from tfdpsc.privacy.plan import Plan
 from tfdpsc.privacy.randomness import Randomness
 from tfdpsc.selection.noisy_counts import threshold_grid
-from tfdpsc.training import gradient_noise, loop, optimizer
+from tfdpsc.training import loop, optimizer
 
 
 def reference_epsilon(privacy, accountant=dp_accounting.rdp.RdpAccountant):
@@ -250,7 +250,7 @@ def divide_by_drawn_size(init, self, model, settings, noise):
     init(self, model, settings, noise)
 
 
-HALF_NOISE = wrapped(gradient_noise, "standard_normal", lambda normal, *a: normal(*a) / 2)
+HALF_NOISE = wrapped(optimizer, "standard_normal", lambda normal, *a: normal(*a) / 2)
 SABOTAGES = {
     one_plan: {
         "half the noise": HALF_NOISE,
@@ -268,9 +268,7 @@ SABOTAGES = {
     },
     fresh_randomness: {
         "global seed": replaced(Randomness, "key", lambda self: random.randbytes(32)),
-        "bits kept": replaced(
-            gradient_noise.GradientNoise, "take_bits", lambda s: s._next.result()
-        ),
+        "bits kept": replaced(optimizer.GradientNoise, "take_bits", lambda s: s._next.result()),
         "one key": replaced(Randomness, "key", lambda self: hashlib.sha256(b"").digest()),
     },
     speed_changes_nothing: {"chunk means": scaled_engine(lambda engine: 4 / engine.chunk_size)},

@@ -6,9 +6,8 @@ from dp_accounting.rdp import rdp_privacy_accountant
 
 from tests.privacy.test_verification import forge, released, shipped  # noqa: F401
 from tests.support import read, tfdpsc
-from tfdpsc.privacy import accounting, sampled_gaussian, tf_privacy
+from tfdpsc.privacy import accounting, report, tf_privacy
 from tfdpsc.privacy.events import BestOf, Gaussian
-from tfdpsc.privacy.reporting import report
 
 # ruff: noqa: F811 (the fixtures)
 
@@ -48,7 +47,7 @@ def test_the_integral_is_the_exact_sum_at_whole_orders():
         q, sigma = 10 ** generator.uniform(-5, -0.001), 10 ** generator.uniform(-3, 3)
         order = int(generator.integers(2, 12))
         exact = rdp_privacy_accountant._compute_log_a_int(q, sigma, order) / (order - 1)
-        found = sampled_gaussian.divergence(q, sigma, order)
+        found = accounting.sampled_gaussian_divergence(q, sigma, order)
         assert found == pytest.approx(exact, rel=1e-9, abs=1e-14)
 
 
@@ -58,7 +57,7 @@ def test_the_integral_is_the_series_of_tensorflow_privacy():
         q, sigma = 10 ** generator.uniform(-4, -0.1), 10 ** generator.uniform(-1.5, 1)
         order = generator.uniform(1.1, 11)
         series = rdp_privacy_accountant._compute_log_a_frac(q, sigma, order) / (order - 1)
-        found = sampled_gaussian.divergence(q, sigma, order)
+        found = accounting.sampled_gaussian_divergence(q, sigma, order)
         assert found == pytest.approx(series, rel=1e-7, abs=1e-10)
 
 

@@ -10,15 +10,13 @@ from tests import support
 from tests.support import blobs, dense, trajectory, units_of
 from tfdpsc.errors import UnmetError
 from tfdpsc.privacy import tf_privacy
-from tfdpsc.privacy.noise import StepNoise
+from tfdpsc.privacy.budget import split_budget
+from tfdpsc.privacy.charge import StepNoise
 from tfdpsc.privacy.plan import Plan
-from tfdpsc.privacy.planning.budget import split_budget
 from tfdpsc.privacy.randomness import Randomness
-from tfdpsc.privacy.reporting import audit_bound
 from tfdpsc.privacy.settings import PrivacySettings
 from tfdpsc.selection.losses import CrossEntropy, SelfAdaptiveTraining
-from tfdpsc.training import features, gradient_noise, loop
-from tfdpsc.training.audit.canaries import audit
+from tfdpsc.training import audit, features, loop, optimizer
 from tfdpsc.training.checkpoints import CheckpointManager
 from tfdpsc.training.optimizer import PrivateOptimizer
 from tfdpsc.training.settings import TrainingSettings
@@ -184,12 +182,12 @@ def test_features_on_disk_equal_those_in_memory(tmp_path):
 
 @pytest.mark.parametrize(("canaries", "delta", "bound"), [(100, 0, 0.702), (1000, 1e-4, 0.673)])
 def test_audit_bound_matches_the_papers_examples(canaries, delta, bound):
-    assert audit_bound.lower_bound(canaries, 100, 75, delta, 0.05) == pytest.approx(bound, abs=2e-3)
+    assert audit.lower_bound(canaries, 100, 75, delta, 0.05) == pytest.approx(bound, abs=2e-3)
 
 
 def audited(epsilon=2.0):
     budget = split_budget(PrivacySettings(epsilon=epsilon, steps=30, batch_size=300), 1000)
-    return audit(budget.plan, budget.delta, 10_000, 0.95, "auto", Randomness("0"))
+    return audit.audit_canaries(budget.plan, budget.delta, 10_000, 0.95, "auto", Randomness("0"))
 
 
 def test_the_audit_finds_some_leakage_but_less_than_the_claim():
@@ -197,6 +195,6 @@ def test_the_audit_finds_some_leakage_but_less_than_the_claim():
 
 
 def test_the_audit_catches_too_little_noise(monkeypatch):
-    normal = gradient_noise.standard_normal
-    monkeypatch.setattr(gradient_noise, "standard_normal", lambda *a: normal(*a) / 10)
+    normal = optimizer.standard_normal
+    monkeypatch.setattr(optimizer, "standard_normal", lambda *a: normal(*a) / 10)
     assert audited().epsilon_lower_bound > 2.0

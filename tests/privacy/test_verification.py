@@ -14,11 +14,10 @@ from tests.support import ROOT, read, tfdpsc
 from tfdpsc import files
 from tfdpsc.components.orchestration.folder import open_folder
 from tfdpsc.components.pipelines import outputs
-from tfdpsc.privacy import accounting, tf_privacy
+from tfdpsc.privacy import accounting, comparison, report, tf_privacy
+from tfdpsc.privacy.budget import split_budget
 from tfdpsc.privacy.events import Gaussian, Part, Pure, Spend
-from tfdpsc.privacy.planning.budget import split_budget
-from tfdpsc.privacy.reporting import comparison, report
-from tfdpsc.privacy.reporting.report_text import render_text
+from tfdpsc.privacy.report_text import render_text
 from tfdpsc.privacy.settings import PrivacySettings
 
 

@@ -14,7 +14,7 @@ from tests.support import blobs, read, trajectory, units_of
 from tfdpsc.data.records import load_records
 from tfdpsc.models.tf_internals import nodes_of
 from tfdpsc.privacy.plan import Plan
-from tfdpsc.privacy.reporting.verification import verify
+from tfdpsc.privacy.verification import verify
 from tfdpsc.selection import losses
 from tfdpsc.selection.settings import METHODS, LossSettings, MethodChoice
 from tfdpsc.serving.sessions import read_meta_graph

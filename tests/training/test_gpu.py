@@ -21,7 +21,7 @@ from tfdpsc.models.network import Network
 from tfdpsc.models.tf_internals import nodes_of
 from tfdpsc.serving import canonical, saved_model, validation
 from tfdpsc.serving.sessions import Session, read_meta_graph
-from tfdpsc.training.distributed.cluster import Distribution
+from tfdpsc.training.replicas import Distribution
 
 pytestmark = pytest.mark.skipif(runtime.has_nvidia_driver(), reason="It emulates a GPU")
 FIRST = {"data_format": "channels_first"}

@@ -7,11 +7,11 @@ import tensorflow as tf
 from tests import support
 from tests.support import blobs, dense, made_up, trajectory, units_of
 from tfdpsc.privacy import tf_privacy
-from tfdpsc.privacy.noise import StepNoise
+from tfdpsc.privacy.charge import StepNoise
 from tfdpsc.privacy.plan import Plan
 from tfdpsc.privacy.randomness import Randomness
 from tfdpsc.training.adaptive_clip import AdaptiveClip
-from tfdpsc.training.clipping.types import ClippedSum
+from tfdpsc.training.clipping.chunks import ClippedSum
 from tfdpsc.training.optimizer import PrivateOptimizer
 from tfdpsc.training.settings import TrainingSettings
 

@@ -19,9 +19,8 @@ from tfdpsc.models import probing
 from tfdpsc.privacy.plan import Plan
 from tfdpsc.selection import losses
 from tfdpsc.selection.settings import Target
-from tfdpsc.training import keras_optimizer
-from tfdpsc.training.given import Given
-from tfdpsc.training.settings import FROZEN_FEATURE_FAMILIES, OPTIMIZERS, TrainingSettings
+from tfdpsc.training import user_objects
+from tfdpsc.training.settings import FROZEN_FEATURE_FAMILIES, OPTIMIZERS, Given, TrainingSettings
 
 _LOG = logging.getLogger(__name__)
 _LOW_RATE_FACTOR = 10
@@ -80,7 +79,7 @@ def _own_choices(given: Mapping[str, Any]) -> dict[str, Any]:
                 "optimizer=keras.optimizers.SGD(schedule, momentum=0.9)."
             )
         return found
-    found |= keras_optimizer.as_options(optimizer)
+    found |= user_objects.as_options(optimizer)
     fixed = {"momentum", "learning_rate"} | (
         {"schedule"} if "learning_rate" not in found else set()
     )

@@ -22,8 +22,7 @@ from tfdpsc.models.network import Network
 from tfdpsc.privacy.plan import Plan
 from tfdpsc.selection import losses
 from tfdpsc.selection.settings import LossSettings
-from tfdpsc.training.checkpoints import Checkpoint, CheckpointManager
-from tfdpsc.training.watch import Watch
+from tfdpsc.training.checkpoints import Checkpoint, CheckpointManager, Watch
 
 _LOG = logging.getLogger(__name__)
 _USE_A_SCHEDULE = "cannot reach the optimizer. Give that a Keras schedule, or use --schedule."

@@ -7,7 +7,7 @@ from typing import Any
 from tfdpsc.components.artifacts.training import Model
 from tfdpsc.components.pipelines.dry_run import Forecast
 from tfdpsc.components.progress import duration
-from tfdpsc.privacy.reporting.report import Privacy
+from tfdpsc.privacy.report import Privacy
 from tfdpsc.selection.decision import Decision
 
 _MOST_CLASSES = 8

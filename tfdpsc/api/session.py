@@ -16,7 +16,7 @@ from tfdpsc.components.pipelines.run_state import RunState
 from tfdpsc.components.progress import Progress
 from tfdpsc.components.trainer import Trainer
 from tfdpsc.data.schema import Schema
-from tfdpsc.training.watch import Watch
+from tfdpsc.training.checkpoints import Watch
 
 _LOG = logging.getLogger(__name__)
 

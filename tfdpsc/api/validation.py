@@ -19,7 +19,7 @@ from tfdpsc.errors import InputError
 from tfdpsc.models.network import Network
 from tfdpsc.training.features import compute_features
 from tfdpsc.training.isolation import isolated_call
-from tfdpsc.training.objective import Objective
+from tfdpsc.training.task import Objective
 
 METRICS = ("val_accuracy", "val_loss")
 FOLDER = "Split-validation"  # In the model's own.

@@ -10,7 +10,7 @@ import numpy as np
 
 from tfdpsc.data import cells, storage
 from tfdpsc.data.records import Records
-from tfdpsc.privacy import partition
+from tfdpsc.privacy import sampling
 from tfdpsc.privacy.randomness import Randomness
 
 # They are slow to make, and the cache key, the check for copies and the split all need them.
@@ -68,7 +68,7 @@ def unit_positions(records: Records, key: bytes) -> np.ndarray:
     A unit is a person, or else a row's content, label and occurrence number among equal rows.
     Adding or removing a unit therefore leaves all the others where they were.
     """
-    return partition.hashed_positions(_identities(records), key)
+    return sampling.hashed_positions(_identities(records), key)
 
 
 def row_digests(records: Records) -> np.ndarray:

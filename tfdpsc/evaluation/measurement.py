@@ -12,7 +12,7 @@ from tfdpsc.errors import InputError
 from tfdpsc.evaluation import performance, subgroups, usefulness
 from tfdpsc.evaluation.outcomes import Outcomes, Share
 from tfdpsc.evaluation.tables import finding_of
-from tfdpsc.privacy.reporting.certificates import certificates_of, sentence
+from tfdpsc.privacy.certificates import certificates_of, sentence
 from tfdpsc.selection.subgroups import OTHER, Subgroups
 
 # The chance, in one measurement, of contradicting true certificates. Drift gets as much again.

@@ -7,8 +7,8 @@ import numpy as np
 
 from tfdpsc.evaluation import page, plots, tables
 from tfdpsc.evaluation.metrics import Curve
-from tfdpsc.privacy.reporting.report import Privacy
-from tfdpsc.privacy.reporting.report_text import render_text
+from tfdpsc.privacy.report import Privacy
+from tfdpsc.privacy.report_text import render_text
 
 # By score name: each test row's score, and whether its answer is right.
 Results = Mapping[str, tuple[np.ndarray, np.ndarray]]

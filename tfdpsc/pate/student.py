@@ -10,7 +10,7 @@ import numpy as np
 from scipy import sparse
 from sklearn import cluster, decomposition, metrics, neighbors, semi_supervised
 
-from tfdpsc.training.clipping.engines import RowSource
+from tfdpsc.training.clipping.chunks import RowSource
 
 _DIMENSIONS = 100
 _FITTED_ROWS = 10_000

@@ -20,7 +20,7 @@ from dp_accounting.rdp import rdp_privacy_accountant
 from scipy import special
 
 from tfdpsc.errors import InputError, require_choice, require_fraction
-from tfdpsc.privacy import sampled_gaussian, tf_privacy
+from tfdpsc.privacy import tf_privacy
 from tfdpsc.privacy.events import BestOf, Event, Gaussian, Pure, Spend
 from tfdpsc.privacy.settings import ACCOUNTANTS
 
@@ -250,7 +250,7 @@ def _divergences(event: Event, orders: tuple[float, ...]) -> np.ndarray:
     q, curve = event.sampling_prob, np.empty(len(orders))
     is_integrated = (np.mod(orders, 1) > 0) & (q < 1 and not event.replace_one)
     for index in np.flatnonzero(is_integrated):
-        one_step = sampled_gaussian.divergence(q, event.noise_multiplier, orders[index])
+        one_step = sampled_gaussian_divergence(q, event.noise_multiplier, orders[index])
         curve[index] = event.steps * one_step
     accountant = dp_accounting.rdp.RdpAccountant(np.array(orders)[~is_integrated], relation)
     curve[~is_integrated] = accountant.compose(_dp_event(event)).rdp
@@ -287,3 +287,23 @@ def round_up(epsilon: float) -> float:
         return math.inf
     ceiling = decimal.Context(prec=6, rounding=decimal.ROUND_CEILING)
     return float(ceiling.create_decimal(max(epsilon, 1e-6)))
+
+
+_REACH = 14.0  # Standard deviations. What lies further from both peaks is below 2^order · 1e-44.
+
+
+def sampled_gaussian_divergence(q: float, sigma: float, order: float) -> float:
+    """Returns ln E[(1 − q + q·r)^order] / (order − 1), where r is the ratio of N(1, σ²) to N(0, σ²)
+    and the mean is under the latter (Mironov, Talwar and Zhang, 2019, section 3.3).
+
+    The integrand is analytic and falls off like a Gaussian, so an even grid gets it to rounding.
+
+    At an order that is not whole, dp-accounting sums a series. Its old versions give the exact
+    value and its new ones a looser bound, so ε would depend on the version.
+    """
+    step = min(max(sigma, 0.05), 1.0) / 4
+    window = np.arange(-math.ceil(_REACH / step), math.ceil(_REACH / step) + 1)
+    z = step * np.union1d(window, window + round(order / sigma / step))
+    log_ratio = np.logaddexp(math.log1p(-q), math.log(q) + z / sigma - 0.5 / sigma**2)
+    log_sum = special.logsumexp(order * log_ratio - z**2 / 2)
+    return float(log_sum + math.log(step / math.sqrt(2 * math.pi))) / (order - 1)

@@ -7,9 +7,12 @@ needs no protection gets its charge from `free`, and must say why.
 
 import dataclasses
 import enum
+import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar
+
+import numpy as np
 
 from tfdpsc import files
 from tfdpsc.errors import InputError, UnmetError
@@ -133,3 +136,37 @@ def event_of(mechanism: Plan | Gaussian | BestOf | Aggregation, is_private: bool
     """Returns what the ledger records for a mechanism. Replayable noise counts as none."""
     event = mechanism if isinstance(mechanism, Gaussian | BestOf) else mechanism.event
     return event if is_private else Gaussian(0.0, 1.0, event.steps, 0.0, event.replace_one)
+
+
+class StepNoise:
+    """Adds a charged plan's noise to sums on the host. Call each method once a step.
+
+    A step releases the sum of clipped gradients and, under some plans, one or two sums of numbers
+    from the same batch. Gaussian releases compose by adding 1/σ², so with shares that sum to 1 they
+    are together one Gaussian mechanism with the plan's σ (Andrew et al., 2021, Theorem 1).
+
+    Args:
+        charge: Gives σ, the clip norm and the shares.
+        shared: In place of the charge's own, the source that all workers draw from alike.
+    """
+
+    def __init__(self, charge: Charge[Plan], shared: Randomness | None = None) -> None:
+        self.plan, self._randomness = charge.mechanism, shared or charge.randomness
+
+    def noisy_sum(self, total: np.ndarray) -> np.ndarray:
+        """Releases a sum that one unit moves by at most the clip norm."""
+        return self._randomness.noised(total, self.plan.gradient_stddev)
+
+    def bits_for_gradients(self, memory: np.ndarray) -> list[Callable[[], None]]:
+        """In place of `noisy_sum`: jobs that write the bits from which a device makes the noise."""
+        return self._randomness.filling(memory)
+
+    def noisy_clip_count(self, count: float) -> float:
+        """Releases the adaptive clip's count, to which a unit adds ½ or −½."""
+        stddev = self.plan.noise_multiplier / math.sqrt(self.plan.clip_share) / 2
+        return float(self._randomness.noised(count, stddev))
+
+    def noisy_statistic(self, total: float) -> float:
+        """Releases a sum to which a unit adds from 0 to 1. The plan must have a share for it."""
+        stddev = self.plan.noise_multiplier / math.sqrt(self.plan.statistic_share)
+        return float(self._randomness.noised(total, stddev))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tfdpsc.errors import UnmetError
-from tfdpsc.privacy.reporting.certificates import certificate
+from tfdpsc.privacy.certificates import certificate
 from tfdpsc.selection import claims
 from tfdpsc.selection.candidates import method_of
 from tfdpsc.selection.claims import HALF, Claim

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from tfdpsc.privacy.reporting.certificates import certificate
+from tfdpsc.privacy.certificates import certificate
 
 # With a threshold for each class, the score is a logistic function of how far an input misses it.
 LEAD_THRESHOLD = 0.5

@@ -10,7 +10,7 @@ import numpy as np
 from tfdpsc import files
 from tfdpsc.data.records import Records
 from tfdpsc.data.schema import FORMAT_VERSION, ModelInputs, Schema
-from tfdpsc.privacy.reporting import report
+from tfdpsc.privacy import report
 from tfdpsc.serving import signatures, versions
 from tfdpsc.serving.sessions import Session
 from tfdpsc.training.features import input_blocks

@@ -9,7 +9,7 @@ import filelock
 
 from tfdpsc import files
 from tfdpsc.errors import InputError, UnmetError
-from tfdpsc.privacy.reporting import report
+from tfdpsc.privacy import report
 from tfdpsc.serving import model_server
 
 _STAGING = ".staging-"

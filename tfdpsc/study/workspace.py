@@ -22,9 +22,9 @@ from tfdpsc.evaluation.metrics import Curve
 from tfdpsc.fingerprints import non_defaults
 from tfdpsc.models.build import build_network
 from tfdpsc.models.network import Network
+from tfdpsc.privacy.budget import Budget, split_budget
 from tfdpsc.privacy.charge import Reason, exact_counts, free
 from tfdpsc.privacy.events import Part
-from tfdpsc.privacy.planning.budget import Budget, split_budget
 from tfdpsc.privacy.randomness import Randomness
 from tfdpsc.selection import candidates, losses
 from tfdpsc.selection.members import Member, dropout_layers
@@ -34,7 +34,7 @@ from tfdpsc.selection.settings import MethodChoice
 from tfdpsc.study.settings import Training
 from tfdpsc.training import run
 from tfdpsc.training.checkpoints import CheckpointManager
-from tfdpsc.training.clipping.types import RowSource
+from tfdpsc.training.clipping.chunks import RowSource
 from tfdpsc.training.features import input_blocks
 
 _HELD_OUT = 0.15

@@ -14,7 +14,7 @@ from tfdpsc.models.network import Adaptable, Network, adaptable_layers
 from tfdpsc.privacy.histograms import GaussianBudget
 from tfdpsc.privacy.moments import noisy_moments
 from tfdpsc.privacy.randomness import Randomness
-from tfdpsc.training.clipping.types import RowSource
+from tfdpsc.training.clipping.chunks import RowSource
 from tfdpsc.training.features import compute_features
 
 Statistics = list[list[list[float]]]  # Each blank layer's means and variances.

@@ -9,8 +9,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tfdpsc.privacy.noise import StepNoise
-from tfdpsc.training.clipping.types import Batch, ClippedSum
+from tfdpsc.privacy.charge import StepNoise
+from tfdpsc.training.clipping.chunks import Batch, ClippedSum
 
 _RATE = 0.2
 _WIDEST_RATIO = 1e6

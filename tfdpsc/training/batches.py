@@ -3,8 +3,8 @@
 import numpy as np
 
 from tfdpsc.privacy.randomness import Randomness
-from tfdpsc.training.clipping.types import Batch, RowSource
-from tfdpsc.training.objective import Objective
+from tfdpsc.training.clipping.chunks import Batch, RowSource
+from tfdpsc.training.task import Objective
 
 
 class Units:

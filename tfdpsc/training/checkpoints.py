@@ -5,12 +5,16 @@ import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tfdpsc import files
 from tfdpsc.errors import InputError, reraise_shortage
+
+if TYPE_CHECKING:
+    from tfdpsc.models.network import Network
+
 
 FORMAT_VERSION = 1
 CLASS_SHARES, FEATURE_MEAN = MEANS = ("class_shares", "feature_mean")
@@ -126,3 +130,19 @@ def numbered(prefix: str, arrays: Sequence[np.ndarray]) -> dict[str, np.ndarray]
 
 def unnumbered(prefix: str, arrays: Mapping[str, np.ndarray]) -> list[np.ndarray]:
     return [arrays[name] for name in sorted(arrays) if name.startswith(f"{prefix}_")]
+
+
+class Watch:
+    """Sees one training's checkpoints, and may end it. This one does nothing.
+
+    It sees no step between checkpoints: after a crash those are drawn again for free, which is
+    sound only if nobody saw them. A step's time would also hint at its batch's secret size.
+    """
+
+    def stops_at(self, checkpoint: Checkpoint) -> bool:
+        """Gets a checkpoint once the ledger counts it as released. True ends the training there."""
+        return False
+
+    def conclude(self, network: "Network", checkpoints: CheckpointManager) -> dict[str, Any]:
+        """Returns more properties for the model. It may first go back to an earlier checkpoint."""
+        return {}

@@ -1,14 +1,19 @@
-"""Chooses between the CPU and the GPUs, and says which was used."""
+"""The device: its choice, the precision that it computes in, and how arrays reach it."""
 
+import contextlib
 import logging
+import math
 import os
+from collections.abc import Iterator
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from tfdpsc import runtime
 from tfdpsc.errors import InputError
+from tfdpsc.models.keras_internals import layers_in
 
 _LOG = logging.getLogger(__name__)
 
@@ -67,3 +72,44 @@ def _cause() -> str:
         "There is an NVIDIA driver, so a CUDA library may be missing: install tfdpsc with its "
         "[gpu] extra. TF_CPP_MIN_LOG_LEVEL=0 TF_CPP_VMODULE=dso_loader=1 shows the search."
     )
+
+
+@contextlib.contextmanager
+def computing_in(model: keras.Model, precision: str) -> Iterator[None]:
+    """What is traced inside computes hidden layers in this precision.
+
+    Logits, weights, norms, sums and noise stay in float32.
+    """
+    if precision == "float32":
+        yield
+        return
+    layers = [layer for layer in layers_in(model) if not isinstance(layer, keras.Model)]
+    last = max(index for index, layer in enumerate(model.layers) if layer.trainable_weights)
+    in_full = {id(inner) for layer in model.layers[last:] for inner in layers_in(layer)}
+    first_ids = any(isinstance(layer, keras.layers.Embedding) for layer in layers)
+    # Token ids arrive as floats, and 16 bits would round them.
+    hidden = [x for x in layers if id(x) not in in_full and (x.weights or not first_ids)]
+    policies = [layer.dtype_policy for layer in hidden]
+    for layer in hidden:
+        layer.dtype_policy = precision
+    try:
+        yield
+    finally:
+        for layer, policy in zip(hidden, policies, strict=True):
+            layer.dtype_policy = policy
+
+
+_ALIGNMENT = 64  # TensorFlow borrows a buffer only at a multiple of this many bytes.
+
+
+def aligned_array(spec: tf.TensorSpec) -> np.ndarray:
+    """Returns a new array to fill, and then to give to `to_tensor`."""
+    size = math.prod(spec.shape) * spec.dtype.size
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
+    return memory[start : start + size].view(spec.dtype.as_numpy_dtype).reshape(spec.shape)
+
+
+def to_tensor(array: np.ndarray) -> tf.Tensor:
+    """Takes over an `aligned_array` with no copy. A device may read it later: never write again."""
+    return tf.experimental.dlpack.from_dlpack(array.__dlpack__())

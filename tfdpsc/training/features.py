@@ -18,7 +18,7 @@ from tfdpsc.data.schema import ModelInputs, Schema
 from tfdpsc.models import tf_internals
 from tfdpsc.models.input_spec import frozen_fingerprint, input_spec, made_finite
 from tfdpsc.training import extraction
-from tfdpsc.training.clipping.types import RowSource
+from tfdpsc.training.clipping.chunks import RowSource
 from tfdpsc.training.isolation import isolated_call
 
 # Larger features go to a file: at most a quarter of the machine's memory, and at most 3 GiB.

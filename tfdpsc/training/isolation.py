@@ -15,7 +15,7 @@ import tensorflow as tf
 from tfdpsc.models import graph, tf_internals
 from tfdpsc.models.row_wise import is_row_wise, is_row_wise_step
 from tfdpsc.models.tf_internals import nodes_of
-from tfdpsc.training.clipping import vectorizer
+from tfdpsc.training.clipping import vectorized
 
 _BRANCHES = ("If", "StatelessIf", "Case", "StatelessCase")
 # A backbone enlarges small pictures, so a batch that is modest going in can fill the memory.
@@ -136,12 +136,12 @@ def _map_rows(traced: Any, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
     # The vectorizer is wrong for a lone row, whose axis a `squeeze` takes away. A branch can leave
     # it with one.
     nodes = nodes_of(traced.graph.as_graph_def())
-    if not vectorizer.is_faithful_to(traced.graph) or any(n.op in _BRANCHES for n in nodes):
+    if not vectorized.is_faithful_to(traced.graph) or any(n.op in _BRANCHES for n in nodes):
         return looped()
-    vectorized = tf.function(lambda: tf_internals.vectorized_map(traced, tensors), autograph=False)
+    mapped = tf.function(lambda: tf_internals.vectorized_map(traced, tensors), autograph=False)
     try:
         with tf_internals.quiet_vectorizer():
-            together = vectorized.get_concrete_function()
+            together = mapped.get_concrete_function()
     except Exception:  # The vectorizer fails in many ways.
         return looped()
     return tf.nest.flatten(tf.cond(tf.shape(tensors[0])[0] > 1, together, looped))

@@ -13,18 +13,18 @@ import numpy as np
 
 from tfdpsc.errors import UnmetError
 from tfdpsc.privacy import sampling
-from tfdpsc.privacy.charge import Charge
-from tfdpsc.privacy.noise import StepNoise
+from tfdpsc.privacy.charge import Charge, StepNoise
 from tfdpsc.privacy.plan import Plan
 from tfdpsc.training.adaptive_clip import AdaptiveClip
 from tfdpsc.training.batches import Units
 from tfdpsc.training.checkpoints import Checkpoint, CheckpointManager, numbered, unnumbered
-from tfdpsc.training.clipping.engines import Engine, make_engine
-from tfdpsc.training.objective import Objective
+from tfdpsc.training.clipping.chunks import Engine
+from tfdpsc.training.clipping.engines import make_engine
+from tfdpsc.training.devices import computing_in
 from tfdpsc.training.optimizer import PrivateOptimizer
-from tfdpsc.training.precision import computing_in
 from tfdpsc.training.replicas import ReplicaGroup
 from tfdpsc.training.settings import TrainingSettings
+from tfdpsc.training.task import Objective
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,8 +10,7 @@ from collections.abc import Callable
 import numpy as np
 
 from tfdpsc.privacy import sampling
-from tfdpsc.privacy.charge import Charge
-from tfdpsc.privacy.noise import StepNoise
+from tfdpsc.privacy.charge import Charge, StepNoise
 from tfdpsc.privacy.plan import Plan
 from tfdpsc.training.batches import Units
 from tfdpsc.training.replicas import ReplicaGroup

@@ -21,7 +21,7 @@ from tfdpsc.models.network import Network
 from tfdpsc.privacy.charge import Charge
 from tfdpsc.privacy.events import Part
 from tfdpsc.privacy.plan import Plan
-from tfdpsc.training import balancing, centring, loop
+from tfdpsc.training import loop, released_means
 from tfdpsc.training.batches import Units
 from tfdpsc.training.checkpoints import (
     CLASS_SHARES,
@@ -30,7 +30,7 @@ from tfdpsc.training.checkpoints import (
     CheckpointManager,
     means_in,
 )
-from tfdpsc.training.clipping.types import RowSource
+from tfdpsc.training.clipping.chunks import RowSource
 from tfdpsc.training.features import compute_features
 from tfdpsc.training.means import NoisyMeans
 from tfdpsc.training.replicas import ReplicaGroup
@@ -80,7 +80,7 @@ class TrainingData:
     ) -> Units:
         """Returns the units that lie in `part`, and no others. Released `shares` are evened out."""
         records, schema = self.records, self._schema
-        class_weights = balancing.class_weights(
+        class_weights = released_means.class_weights(
             np.ones(len(schema.classes)) if shares is None else shares
         )
         given = settings.weight_by_class()
@@ -129,20 +129,20 @@ def train(
     means = _means(network, data, task, source, checkpoints)
     mean = means.get(FEATURE_MEAN)
     outcome = loop.train(
-        centring.centred(network.head, mean),
+        released_means.centred(network.head, mean),
         data.units(network, settings, charge.part, means.get(CLASS_SHARES)),
         task.objective(network.num_classes, len(data.records)),
         settings,
         charge,
-        centring.CheckpointsWithMeans(checkpoints, means),
+        released_means.CheckpointsWithMeans(checkpoints, means),
         epoch_key=epoch_key,
         group=group,
-        copy=copy and (lambda: centring.centred(copy(), mean)),
-        stops_at=lambda checkpoint: stops_at(centring.uncentred(checkpoint, mean)),
+        copy=copy and (lambda: released_means.centred(copy(), mean)),
+        stops_at=lambda checkpoint: stops_at(released_means.uncentred(checkpoint, mean)),
         steps_taken=source.taken,
     )
     if mean is not None:
-        network.head.set_weights(centring.shifted(network.head.get_weights(), mean))
+        network.head.set_weights(released_means.shifted(network.head.get_weights(), mean))
     return Outcome(**vars(outcome), means=dict.fromkeys(sorted(means), source.steps))
 
 
@@ -170,18 +170,18 @@ def _means(
     if task.settings.is_balanced and CLASS_SHARES not in means and source.has_steps_left:
         classes, labels = np.arange(network.num_classes), data.labels
         shares = source.release(lambda rows: labels[rows][..., None] == classes, len(classes))
-        means[CLASS_SHARES] = balancing.credible(shares, source.stddev)
+        means[CLASS_SHARES] = released_means.credible(shares, source.stddev)
     width, family = network.head.input_shape[-1], family_of(network, task.family)
     if (
         not source.released
         and family in FROZEN_FEATURE_FAMILIES
         # A rare outcome needs a large intercept. Beside long features only their mean can give it.
         and (network.num_classes > 2 or family == "text")
-        and centring.is_linear(network.head)
+        and released_means.is_linear(network.head)
         and source.has_steps_left
         and 0 < source.stddev * math.sqrt(width) < 1  # Or the noise is longer than a row.
     ):
         features, norm = data.features(network), np.float32(squared_norm(network, family) ** 0.5)
         mean = source.release(lambda rows: features[rows] / norm, width)
-        means[FEATURE_MEAN] = norm * centring.shrunk(mean, source.stddev).astype("float32")
+        means[FEATURE_MEAN] = norm * released_means.shrunk(mean, source.stddev).astype("float32")
     return means

@@ -1,17 +1,60 @@
 """What a training optimises, with the defaults that follow from the network."""
 
+import abc
 import dataclasses
 import math
 from collections.abc import Callable
 
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfdpsc.models import graph
 from tfdpsc.models.keras_internals import layers_in
 from tfdpsc.models.layers import hashed_ngrams
 from tfdpsc.models.layers.table_encoder import TableEncoder
 from tfdpsc.models.network import Network
 from tfdpsc.privacy.plan import Plan
-from tfdpsc.training import centring, embeddings
-from tfdpsc.training.objective import Objective
+from tfdpsc.training import released_means
 from tfdpsc.training.settings import TrainingSettings
+
+
+class Objective(abc.ABC):
+    """A per-example loss, with whatever it remembers between steps.
+
+    `rows` are indices into the training split, and `progress` runs from 0 to 1. A row's target may
+    depend on that row, on public values and on earlier noisy releases, and on nothing else.
+
+    Attributes:
+        target_width: The last axis of `targets`.
+        state: Saved for a resume. It may be private, and is never shipped. The name of an array
+            with an entry for each row starts with `by_row_`.
+    """
+
+    target_width = 1
+
+    def __init__(self) -> None:
+        self.state: dict[str, np.ndarray] = {}
+
+    @abc.abstractmethod
+    def loss(self, outputs: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
+        """Returns one loss for each row."""
+
+    def targets(self, rows: np.ndarray, labels: np.ndarray, progress: float) -> np.ndarray:
+        """Returns [*rows.shape, target_width], with the class index in column 0."""
+        return labels[..., None]
+
+    def observe(  # noqa: B027 (optional)
+        self, rows: np.ndarray, labels: np.ndarray, outputs: np.ndarray, progress: float
+    ) -> None:
+        """Sees each drawn row's outputs, and may update that row's own state."""
+
+    def statistic(self, outputs: np.ndarray) -> np.ndarray:
+        """Returns a value in [0, 1] for each row. Called only where the plan pays for it."""
+        raise TypeError(f"{type(self).__name__} has no statistic to release.")
+
+    def receive(self, noisy_mean: float) -> None:  # noqa: B027 (optional)
+        """Takes the released mean of `statistic`."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +75,7 @@ class Task:
         """Returns the settings with their defaults filled in."""
         settings = self.settings
         if plan.noise_multiplier and not (settings.learning_rate or settings.optimizer):
-            factor = settings.embedding_rate_factor or embeddings.usual_factor(network.head)
+            factor = settings.embedding_rate_factor or usual_factor(network.head)
             settings = dataclasses.replace(settings, embedding_rate_factor=factor)
         family = family_of(network, self.family, plan.noise_multiplier > 0)
         return settings.completed(plan, family, squared_norm(network, family))
@@ -42,9 +85,9 @@ def family_of(network: Network, planned: str, is_noisy: bool = True) -> str:
     """Returns the family whose rates suit a network. The plan was made before it was known."""
     if planned in ("table", "linear") and "text" in _column_types(network):
         return "text"
-    if planned == "imported" and not is_noisy and centring.is_linear(network.head):
+    if planned == "imported" and not is_noisy and released_means.is_linear(network.head):
         return "linear"
-    return "pooled_embedding" if embeddings.pooled_in(network.head) else planned
+    return "pooled_embedding" if pooled_in(network.head) else planned
 
 
 def squared_norm(network: Network, family: str) -> float:
@@ -57,3 +100,49 @@ def squared_norm(network: Network, family: str) -> float:
 def _column_types(network: Network) -> list[str | None]:
     tables = [x for x in layers_in(network.frozen_features) if isinstance(x, TableEncoder)]
     return [column.type for table in tables for column in table.schema.columns]
+
+
+_POOLED, _OTHERWISE = 1.25, 4.0
+
+
+def trained_in(head: keras.Model) -> list[keras.layers.Embedding]:
+    """Lists the embeddings that train."""
+    layers = layers_in(head)
+    return [x for x in layers if isinstance(x, keras.layers.Embedding) and x.trainable_weights]
+
+
+def pooled_in(head: keras.Model) -> dict[keras.layers.Embedding, int]:
+    """Gives those whose output is averaged at once, with the number of positions."""
+    found, trained = {}, trained_in(head)
+    for step in graph.steps_of(graph.functional_of(head)) if trained else ():
+        if isinstance(step.operation, keras.layers.GlobalAveragePooling1D):
+            source, earlier = graph.origin_of(step.inputs[0])
+            while isinstance(source, keras.layers.Dropout):
+                source, earlier = graph.origin_of(earlier[0])
+            if source in trained:
+                found[source] = step.inputs[0].shape[1] or 1
+    return found
+
+
+def usual_factor(head: keras.Model) -> float | None:
+    """Returns the default of `embedding_rate_factor`, for a head that has embeddings.
+
+    A row of an embedding is seen by few examples, and a mean over the positions shrinks what it
+    gets further. At the rate that suits the other layers it hardly moves.
+    """
+    if lengths := [1 if layer.mask_zero else n for layer, n in pooled_in(head).items()]:
+        return round(_POOLED * math.sqrt(min(lengths)), 2)
+    return _OTHERWISE if trained_in(head) else None
+
+
+def gradient_scales(head: keras.Model, factor: float | None) -> dict[int, np.ndarray]:
+    """Returns what multiplies each embedding's noised gradient, by the id of its variable."""
+    if factor is None:
+        return {}
+    scales, pooled = {}, pooled_in(head)
+    for layer in trained_in(head):
+        scale = np.full((layer.input_dim, 1), factor, np.float32)
+        if pooled.get(layer, 1) > 1:
+            scale[0] = 0  # Padding fills most positions, so its noise would drown the words.
+        scales[id(layer.embeddings)] = scale
+    return scales

@@ -8,8 +8,8 @@ import pytest
 import tensorflow as tf
 
 from tfdpsc.privacy import tf_privacy
-from tfdpsc.training.clipping.engines import Batch, make_engine
-from tfdpsc.training.clipping.self_test import fault_of
+from tfdpsc.training.clipping.chunks import Batch
+from tfdpsc.training.clipping.engines import fault_of, make_engine
 from tfdpsc.training.clipping.unit_loss import UnitLoss
 
 CLASSES = 3

@@ -18,7 +18,7 @@ from tests.training.clipping.reference import (
     subset,
 )
 from tfdpsc.errors import InputError
-from tfdpsc.training.clipping import per_example_gradients, sizing, vectorized
+from tfdpsc.training.clipping import engines, gradients, vectorized
 
 
 class RecordedSource:
@@ -32,7 +32,7 @@ class RecordedSource:
 
 @pytest.mark.parametrize("per_call", [1, 2])
 def test_an_engine_compiles_once_for_any_batch_and_reads_the_live_weights(per_call, monkeypatch):
-    monkeypatch.setattr(sizing, "chunks_per_call", lambda *_: per_call)
+    monkeypatch.setattr(engines, "chunks_per_call", lambda *_: per_call)
     traces, clip_and_sum = [], vectorized.clip_and_sum
 
     def clip(*arguments):
@@ -124,22 +124,20 @@ def test_bad_settings_are_refused():
 @pytest.mark.parametrize(
     ("positions", "width", "kind"),
     [
-        (1, 2, per_example_gradients.Factored),
-        (16, 512, per_example_gradients.Factored),
-        (196, 32, per_example_gradients.Full),
+        (1, 2, gradients.Factored),
+        (16, 512, gradients.Factored),
+        (196, 32, gradients.Full),
     ],
 )
 def test_a_kernel_stays_factored_only_where_that_is_cheaper(positions, width, kind):
     factor = tf.zeros([2, positions, width])
-    use = per_example_gradients.Factored(
-        factor, factor, per_example_gradients.Layout((width, width), (0, 1))
-    )
-    assert type(per_example_gradients.combine([use])) is kind
+    use = gradients.Factored(factor, factor, gradients.Layout((width, width), (0, 1)))
+    assert type(gradients.combine([use])) is kind
 
 
 def test_chunks_shrink_as_units_grow_and_waste_little_of_a_usual_batch():
-    sizes = [sizing.chunk_size(numbers, 1000, 8192) for numbers in (10**2, 10**4, 10**10)]
+    sizes = [engines.units_per_chunk(numbers, 1000, 8192) for numbers in (10**2, 10**4, 10**10)]
     assert sizes[0] > sizes[1] > sizes[2] == 1
     for expected in (256, 512, 2048):
-        size = sizing.chunk_size(2000, 500_000, expected)
+        size = engines.units_per_chunk(2000, 500_000, expected)
         assert -expected % size < 0.15 * expected

@@ -8,8 +8,8 @@ from tests.support import blobs, dense, trajectory, units_of
 from tests.training.clipping.reference import engine_for
 from tfdpsc.models import tf_internals
 from tfdpsc.privacy.plan import Plan
-from tfdpsc.training.clipping import sizing, vectorized
-from tfdpsc.training.clipping.types import ClippedSum
+from tfdpsc.training.clipping import engines, vectorized
+from tfdpsc.training.clipping.chunks import ClippedSum
 
 
 def test_tensorflow_tells_a_devices_memory():
@@ -19,7 +19,7 @@ def test_tensorflow_tells_a_devices_memory():
 def test_chunks_follow_the_devices_memory(monkeypatch):
     def size(gigabytes):
         monkeypatch.setattr(tf_internals, "gpu_memory", lambda: gigabytes << 30)
-        return sizing.chunk_size(1 << 23, 10**7, None)
+        return engines.units_per_chunk(1 << 23, 10**7, None)
 
     assert [size(gigabytes) for gigabytes in (4, 16, 64, 256)] == [8, 32, 128, 128]
 

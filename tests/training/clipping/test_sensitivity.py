@@ -19,10 +19,9 @@ from tests.training.clipping.reference import (
     subset,
 )
 from tfdpsc.errors import InputError
-from tfdpsc.training.clipping import per_example_gradients
-from tfdpsc.training.clipping.clip import clip_and_sum
-from tfdpsc.training.clipping.engines import Batch
-from tfdpsc.training.clipping.ghost import layer_rules
+from tfdpsc.training.clipping import gradients, layer_rules
+from tfdpsc.training.clipping.chunks import Batch
+from tfdpsc.training.clipping.gradients import clip_and_sum
 
 CLIP = 0.01
 ROUNDING = 1e-4
@@ -171,7 +170,7 @@ def test_a_wrong_layer_rule_cannot_break_the_bound(monkeypatch):
 
 
 def test_a_layer_rule_whose_gradient_would_be_broadcast_is_refused(monkeypatch):
-    one_row = per_example_gradients.Layout((CLASSES, 1), (1, 0))
+    one_row = gradients.Layout((CLASSES, 1), (1, 0))
     misreporting(
         monkeypatch, lambda use: use._replace(activations=use.activations[:, :1], layout=one_row)
     )
@@ -206,9 +205,9 @@ def test_a_unit_weight_above_one_counts_as_one(case):
 
 @tf.function(jit_compile=True, autograph=False)
 def clipped(inputs, output_gradients):
-    layout = per_example_gradients.Layout((output_gradients.shape[1], inputs.shape[1]), (0, 1))
+    layout = gradients.Layout((output_gradients.shape[1], inputs.shape[1]), (0, 1))
     return clip_and_sum(
-        [per_example_gradients.Factored(inputs[None], output_gradients[None], layout)],
+        [gradients.Factored(inputs[None], output_gradients[None], layout)],
         tf.ones(1),
         1.0,
     )[0]

@@ -1,24 +1,94 @@
-"""Feeds a batch of any size to a compiled step that takes chunks of one size.
+"""The interface of a clipping engine, and the engine that feeds a batch to a step in chunks.
 
 Guarantee: each unit of the batch is added exactly once, with a weight in [0, 1], and padding has
 weight zero. So the sizes in `Chunking` change the speed and the rounding, and never the bound.
 """
 
 import concurrent.futures
+import dataclasses
 import functools
 import secrets
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import tensorflow as tf
 
 from tfdpsc import runtime
 from tfdpsc.models import tf_internals
-from tfdpsc.training import transfer
-from tfdpsc.training.clipping import dropout_seeds
-from tfdpsc.training.clipping.types import Batch, ClippedSum, RowSource
+from tfdpsc.training import devices
+from tfdpsc.training.clipping import unit_loss
 from tfdpsc.training.clipping.unit_loss import Unit, UnitLoss
+
+
+class RowSource(Protocol):
+    """The features of all training rows: an array, or a file that is indexed like one."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def __getitem__(self, rows: np.ndarray, /) -> np.ndarray: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class Batch:
+    """One draw of units. A unit is what privacy protects: a record, or a person's rows.
+
+    A unit's gradient is that of Σ row_weight·loss over its rows. It is clipped as one, and then
+    scaled by its unit weight.
+
+    Attributes:
+        rows: Indices into the features, [units, rows per unit]. There may be no units.
+        targets: float32, [units, rows per unit, target width].
+        row_weights: float32, [units, rows per unit]. Zero marks padding.
+        unit_weights: float32 in [0, 1], [units].
+        seed: Fixes dropout and the model's other random draws, in [0, 2**64). It must be secret
+            and new in every step. None takes one from the operating system.
+    """
+
+    rows: np.ndarray
+    targets: np.ndarray
+    row_weights: np.ndarray
+    unit_weights: np.ndarray
+    seed: int | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class ClippedSum:
+    """A batch's summed gradients, with by-products. All of it is private until noise is added.
+
+    Attributes:
+        gradients: One dense float32 tensor for each of the model's `trainable_variables`.
+        fetch: Gives `outputs` and `norms`. It waits for the device, so it is called only on demand.
+    """
+
+    gradients: list[tf.Tensor]
+    fetch: Callable[[], tuple[np.ndarray, np.ndarray]]
+
+    @property
+    def outputs(self) -> np.ndarray:
+        """The model's outputs in this pass, [units, rows per unit, width]. Zero for padding."""
+        return self.fetch()[0]
+
+    @property
+    def norms(self) -> np.ndarray:
+        """Each unit's gradient norm, maybe not finite. Without a clip norm, an upper bound."""
+        return self.fetch()[1]
+
+
+class Engine(Protocol):
+    """Sums the clipped gradients of a batch's units.
+
+    Guarantee: one more unit, whatever it holds, moves the sum by at most the clip norm in L2. A
+    unit whose features or gradient are not finite adds zero.
+    """
+
+    name: str
+    chunk_size: int
+    uses_xla: bool
+
+    def clipped_sum(self, features: RowSource, batch: Batch) -> ClippedSum: ...
+
 
 # The sums with the chunks added, the model's outputs, and the units' gradient norms.
 ChunkResult = tuple[list[tf.Tensor], tf.Tensor, tf.Tensor]
@@ -116,11 +186,14 @@ class ChunkedEngine:
 
     def _tensors(self, features: RowSource, slots: _Slots, part: slice) -> list[tf.Tensor]:
         """One call's inputs. The step reads only as many chunks as are filled in."""
-        arrays, units = [transfer.empty(spec) for spec in self._specs], part.stop - part.start
+        arrays, units = (
+            [devices.aligned_array(spec) for spec in self._specs],
+            part.stop - part.start,
+        )
         _gather(features, slots.rows[part].ravel(), arrays[0][:units])
         for array, values in zip(arrays[1:], slots[1:], strict=True):
             array[:units] = values[part]
-        return [transfer.to_tensor(array) for array in arrays]
+        return [devices.to_tensor(array) for array in arrays]
 
 
 def _pad(batch: Batch, chunk_size: int) -> _Slots:
@@ -136,7 +209,7 @@ def _pad(batch: Batch, chunk_size: int) -> _Slots:
     rows = np.where(used[units, None], batch.rows[units[:, None], places], 0)
     weights = np.zeros(len(units), np.float32)
     weights[:count] = np.where(used, np.clip(batch.unit_weights, 0, 1), 0)
-    seeds = dropout_seeds.unit_seeds(
+    seeds = unit_loss.unit_seeds(
         secrets.randbits(64) if batch.seed is None else batch.seed, rows[:, 0]
     )
     targets = batch.targets[units[:, None], places]

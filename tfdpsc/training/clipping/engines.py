@@ -8,21 +8,25 @@ carry one unit's data into another's gradient. They differ in how they hold thos
     tfp         a Jacobian, clipped by tensorflow-privacy
 """
 
+import dataclasses
 import logging
+import math
+import os
 
 import keras
+import numpy as np
+import tensorflow as tf
 
 from tfdpsc import errors
 from tfdpsc.errors import cause_of
 from tfdpsc.models import tf_internals
+from tfdpsc.models.keras_internals import layers_in
 from tfdpsc.privacy import tf_privacy
-from tfdpsc.training.clipping import self_test, sizing, tfp, vectorized
-from tfdpsc.training.clipping.ghost import layer_rules
-from tfdpsc.training.clipping.types import Batch, ClippedSum, Engine, Loss, RowSource
-from tfdpsc.training.clipping.unit_loss import UnitLoss
+from tfdpsc.training.clipping import layer_rules, tfp, unit_loss, vectorized
+from tfdpsc.training.clipping.chunks import Batch, Chunking, Engine
+from tfdpsc.training.clipping.unit_loss import Loss, Unit, UnitLoss
+from tfdpsc.training.clipping.vectorized import BackwardPass
 from tfdpsc.training.settings import ENGINE_NAMES
-
-__all__ = ["Batch", "ClippedSum", "Engine", "Loss", "RowSource", "make_engine"]
 
 _LOG = logging.getLogger(__name__)
 # The last resort: `vectorized`, but unit by unit and with no compiler.
@@ -42,7 +46,7 @@ def make_engine(
 ) -> Engine:
     """Builds an engine and tests it on made-up units, so that it fails now or not at all.
 
-    An engine that runs but fails `self_test` gives way to the next, with a warning, even if it was
+    An engine that runs but fails `fault_of` gives way to the next, with a warning, even if it was
     asked for by name.
 
     Args:
@@ -82,7 +86,7 @@ def make_engine(
         try:
             with tf_internals.quiet_vectorizer():
                 engine = _build(candidate, unit, clip_norm, chunk_size, expected_batch_size)
-                fault = self_test.fault_of(engine, unit, clip_norm)
+                fault = fault_of(engine, unit, clip_norm)
         except errors.InputError as error:
             raise errors.InputError(f"The model {model.name!r} is not safe. {error}") from None
         except Exception as error:  # A user's layer may raise anything.
@@ -122,5 +126,179 @@ def _build(
     if name == "tfp":
         return tfp.build(unit, clip_norm, chunk_size)
     backward = vectorized.BackwardPass(unit, layer_rules.recording if name == "layerwise" else None)
-    chunking = sizing.chunking(backward, chunk_size, expected_batch_size)
+    chunking = choose_chunking(backward, chunk_size, expected_batch_size)
     return vectorized.build(name, backward, clip_norm, chunking, as_loop=name == _LOOP)
+
+
+_CACHE_NUMBERS = 1 << 18  # float32 values that one core keeps close at hand
+_CALL_NUMBERS = 1 << 22  # features that are gathered for one call
+_LARGEST_CPU_NUMBERS = 1 << 25
+# A number is 4 bytes. The rest is for what the estimate misses, the weights and the next chunk.
+_GPU_BYTES_A_NUMBER = 64
+_LARGEST_GPU_NUMBERS = 1 << 30  # Some kernels index with 32 bits.
+_MOST_UNITS = 2048
+_MOST_LANES = 8  # Past this the lanes wait on Python's global lock.
+_LEAST_LANE_NUMBERS = 1 << 17  # Less work is done before another thread wakes.
+
+
+def choose_chunking(
+    backward: BackwardPass, size: int | None, expected_units: float | None
+) -> Chunking:
+    """Chooses how to divide batches for this pass. A given `size` is kept."""
+    unit = backward.unit
+    numbers_in_sums = sum(map(_size, unit.variables))
+    size = size or units_per_chunk(_numbers_per_unit(backward), numbers_in_sums, expected_units)
+    return Chunking(size, chunks_per_call(size, _size(unit.spec.features), expected_units), lanes())
+
+
+def lanes() -> int:
+    """How many chunks to run at once. One chunk is too small to keep several cores busy."""
+    if tf_internals.gpu_memory():
+        return 1
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    allowed = tf.config.threading.get_intra_op_parallelism_threads() or _MOST_LANES
+    return min(cores or 1, allowed, _MOST_LANES)
+
+
+def units_per_chunk(
+    numbers_per_unit: int, numbers_in_sums: int, expected_units: float | None
+) -> int:
+    """Units in one chunk.
+
+    Args:
+        numbers_per_unit: The values that one unit's pass leaves to be clipped.
+        numbers_in_sums: The trainable weights. Every chunk reads and writes them several times,
+            so a chunk should be well above their size even when that leaves the cache.
+        expected_units: The expected batch size, if known. Chunks are then evened out so that
+            most batches fill whole rounds of all the lanes with little padding.
+    """
+    if memory := tf_internals.gpu_memory():
+        budget = min(memory // _GPU_BYTES_A_NUMBER, _LARGEST_GPU_NUMBERS)
+    else:
+        budget = min(max(_CACHE_NUMBERS, 4 * numbers_in_sums), _LARGEST_CPU_NUMBERS)
+    largest = min(max(budget // numbers_per_unit, 1), _MOST_UNITS)
+    if expected_units is None:
+        return min(largest, 256)
+    units = _large_draw(expected_units)
+    busy = min(lanes(), math.ceil(units * numbers_per_unit / _LEAST_LANE_NUMBERS))
+    rounds = math.ceil(units / (largest * busy))
+    return math.ceil(units / (rounds * busy))
+
+
+def chunks_per_call(size: int, features_per_unit: int, expected_units: float | None) -> int:
+    """How many chunks one call may take: a lane's whole share, if its features are small."""
+    if tf_internals.gpu_memory():
+        return 1
+    wanted = math.ceil(_large_draw(expected_units or 256) / (size * lanes()))
+    return max(min(wanted, _CALL_NUMBERS // (size * features_per_unit)), 1)
+
+
+def _numbers_per_unit(backward: BackwardPass) -> int:
+    """Roughly how many numbers one unit's pass holds."""
+    kept = tf.nest.flatten([backward.function.structured_outputs, backward.unit.spec.features])
+    for_repeats = sum(
+        min(_size(use.activations) ** 2, use.variable.shape[0]) // 4
+        for use in backward.uses
+        if use.layout is None
+    )
+    # The activations of a layer without a rule are not among the results, and may be far larger.
+    graph = backward.function.graph
+    from_features = {graph.inputs[0].ref()}
+    for op in graph.get_operations():
+        if any(tensor.ref() in from_features for tensor in op.inputs):
+            from_features.update(tensor.ref() for tensor in op.outputs)
+    largest = max(_size(reference.deref()) for reference in from_features)
+    return max(sum(map(_size, kept)) + for_repeats, largest)
+
+
+def _size(tensor: tf.Tensor) -> int:
+    return tensor.shape.num_elements() or 0
+
+
+def _large_draw(expected_units: float) -> float:
+    return expected_units + 2 * math.sqrt(expected_units)  # Few Poisson draws are larger.
+
+
+# The units' gradient norms, in clip norms: one is left whole, and the others are clipped.
+_NORMS = np.array([8.0, 0.5, 2.0])
+_SEED = 1
+_CONTROL_FLOW = ("StatelessIf", "StatelessCase", "StatelessWhile")  # All else so named is random.
+
+
+def fault_of(engine: Engine, unit: UnitLoss, clip_norm: float | None) -> str | None:
+    """Says which of its promises an engine breaks, or returns None.
+
+    One unit moves the sum by at most the clip norm, a unit with NaN adds zero, and the sum is that
+    of a plain loop over the units on the CPU.
+
+    The tests of the source cannot cover every model, compiler and driver. This one reads no record,
+    so the choice of an engine says nothing about the data.
+    """
+    count, rows = len(_NORMS), unit.spec.row_weights.shape[0]
+    shape = ((count + 1) * rows, *unit.spec.features.shape[1:])
+    features = np.random.default_rng(0).uniform(0, 1.99, shape).astype(np.float32)  # Valid as ids.
+    features[count * rows :] = np.nan
+    batch = Batch(
+        np.arange(len(features)).reshape(-1, rows),
+        np.ones((count + 1, *unit.spec.targets.shape), np.float32),
+        np.full((count + 1, rows), 1 / rows, np.float32),
+        np.ones(count + 1, np.float32),
+        _SEED,
+    )
+    seeds = unit_loss.unit_seeds(_SEED, batch.rows[:, 0])
+    parts = (features[batch.rows], batch.targets, batch.row_weights, seeds)
+    units = [Unit(*(tf.constant(part[index]) for part in parts)) for index in range(count)]
+    with tf.device("CPU"):
+        plain = [_flat(_gradient(unit, one)) for one in units]
+
+    norms, scales = np.array([_norm(gradient) for gradient in plain]), np.ones(count + 1)
+    if clip_norm is not None:  # Within what 16 bits can hold.
+        scales[:count] = np.clip(_NORMS * clip_norm / np.maximum(norms, 1e-9), 1 / 16, 64)
+    weights = (batch.row_weights * scales[:, None]).astype(np.float32)
+    batch = dataclasses.replace(batch, row_weights=weights)
+
+    def sum_of(*chosen: int) -> np.ndarray:
+        fields = (batch.rows, batch.targets, batch.row_weights, batch.unit_weights)
+        rows, targets, row_weights, unit_weights = (field[list(chosen)] for field in fields)
+        some = Batch(rows, targets, row_weights, unit_weights, _SEED)
+        return _flat(engine.clipped_sum(features, some).gradients)
+
+    first, together = sum_of(0), sum_of(*range(count))
+    if clip_norm is not None and not _norm(first) <= 1.001 * clip_norm:
+        return "one unit's gradient is longer than the clip norm"
+    if not _norm(sum_of(*range(count + 1)) - together) <= 1e-3 * _norm(together):
+        return "a unit with NaN changes the sum"
+
+    in_full = all(layer.compute_dtype == "float32" for layer in layers_in(unit.model))
+    lengths = np.minimum(np.nan_to_num(norms, posinf=0) * scales[:count], clip_norm or np.inf)
+    tolerance = (0.01 if in_full else 0.1) * lengths.sum() + 1e-4
+    terms = [g * (to / norm) for g, to, norm in zip(plain, lengths, norms, strict=True) if to > 0]
+    if _norm(together - sum(terms)) <= tolerance:
+        return None
+    # XLA draws other numbers from a seed than the loop does. The units must still add up.
+    if _has_random_operations(unit):
+        alone = first + sum(sum_of(index) for index in range(1, count))
+        if _norm(together - alone) <= tolerance:
+            return None
+    return "its sum differs from that of a plain loop"
+
+
+def _gradient(loss: UnitLoss, unit: Unit) -> list[tf.Tensor]:
+    with tf.GradientTape() as tape:
+        value, _ = loss(unit)
+    return tape.gradient(value, loss.variables, unconnected_gradients="zero")
+
+
+def _has_random_operations(unit: UnitLoss) -> bool:
+    graph = tf.function(unit, autograph=False).get_concrete_function(unit.spec).graph
+    names = (node.op for node in tf_internals.nodes_of(graph.as_graph_def()))
+    return any(name.startswith("Stateless") and name not in _CONTROL_FLOW for name in names)
+
+
+def _flat(gradients: list[tf.Tensor]) -> np.ndarray:
+    parts = (tf.cast(tf.convert_to_tensor(part), tf.float32) for part in gradients)
+    return np.concatenate([part.numpy().ravel() for part in parts])
+
+
+def _norm(values: np.ndarray) -> float:
+    return float(np.sqrt(np.square(values, dtype=np.float64).sum()))

@@ -2,11 +2,12 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
 
-from tfdpsc.errors import InputError, require_choice, require_count
-from tfdpsc.privacy import accounting
+from tfdpsc.errors import InputError, require_choice, require_count, require_positive
+from tfdpsc.privacy import accounting, families
+from tfdpsc.privacy.accounting import MOST_NOISE, epsilon_of
 from tfdpsc.privacy.charge import event_of
 from tfdpsc.privacy.events import (
     BestOf,
@@ -18,8 +19,6 @@ from tfdpsc.privacy.events import (
 )
 from tfdpsc.privacy.pate import Aggregation
 from tfdpsc.privacy.plan import Plan
-from tfdpsc.privacy.planning import defaults
-from tfdpsc.privacy.planning.noise_search import calibrate_noise
 from tfdpsc.privacy.settings import DEFAULT_EPSILON, ENSEMBLE_MODES, MOST_STEPS, PrivacySettings
 
 MOST_MEMBERS = 100
@@ -243,7 +242,7 @@ def _noiseless_plan(
         units = math.floor(
             units + 1e-6
         )  # These splits go by rank, so a part has at least this many.
-    batch = settings.batch_size or min(units, defaults.batch_size(family, units, run_noise > 0))
+    batch = settings.batch_size or min(units, families.batch_size(family, units, run_noise > 0))
     if not 0 < batch <= units * (1 + 1e-9):
         raise InputError(
             f"batch_size = {batch} is more than the {units:,.0f} records that one model is "
@@ -255,14 +254,14 @@ def _noiseless_plan(
         batch = q * units
     epochs = settings.epochs
     if settings.sampling == "shuffle" and epochs is None and settings.steps is None:
-        epochs = defaults.shuffled_epochs(family, units, batch, run_noise)
+        epochs = families.shuffled_epochs(family, units, batch, run_noise)
     if epochs is not None:
         steps = max(1, math.ceil(min(epochs / q - 1e-9, MOST_STEPS + 1)))
         require_count("The number of steps that --epochs comes to", steps, MOST_STEPS)
     else:
-        steps = settings.steps or defaults.steps(family, units, batch, run_noise)
+        steps = settings.steps or families.steps(family, units, batch, run_noise)
     adapts = settings.clip_quantile is not None
-    usual_clip = defaults.l2_norm_clip(family, units, run_noise, columns)
+    usual_clip = families.l2_norm_clip(family, units, run_noise, columns)
     clip = settings.l2_norm_clip or (usual_clip if run_noise or adapts else None)
     shares = (settings.sampling, settings.clip_quantile, _CLIP_COUNT_SHARE if adapts else 0.0)
     return Plan(q, steps, clip, 0.0, batch, statistic_share, *shares)
@@ -279,3 +278,36 @@ def rule_of_thumb(composed: Budget) -> tuple[float, float]:
     noise = calibrate_noise(one_member, epsilon, composed.delta / members, composed.accountant)
     events = one_member(noise) * members
     return noise, accounting.epsilon_of(events, composed.delta, composed.accountant)
+
+
+_LEAST_NOISE = 0.05
+
+
+def calibrate_noise(
+    events_for: Callable[[float], Sequence[Event]], epsilon: float, delta: float, accountant: str
+) -> float:
+    """Returns the least σ at which the reported ε of `events_for(σ)` is in target."""
+    require_positive("epsilon", epsilon)
+    noise = least_noise(lambda s: epsilon_of(events_for(s), delta, accountant) <= epsilon)
+    if noise is None:
+        raise InputError(
+            f"No amount of noise reaches epsilon = {epsilon:g} under the {accountant} accountant. "
+            "Raise --epsilon, or try --accountant=pld."
+        )
+    return noise
+
+
+def least_noise(suffices: Callable[[float], bool]) -> float | None:
+    """Returns a σ that was seen to suffice and is within 0.02% of the least, if there is one."""
+    high = 4.0
+    while not suffices(high):
+        high *= 4
+        if high > MOST_NOISE:
+            return None
+    while high / 2 >= _LEAST_NOISE and suffices(high / 2):
+        high /= 2
+    low = high / 2
+    while high / low > 1.0002:
+        middle = math.sqrt(low * high)
+        low, high = (low, middle) if suffices(middle) else (middle, high)
+    return high

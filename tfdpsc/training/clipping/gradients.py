@@ -1,4 +1,4 @@
-"""Three representations of one variable's per-example gradients, for a chunk of units.
+"""Per-example gradients of a chunk of units, in three representations, and their clipped sum.
 
 `Full` holds the gradients. `Factored` and `Sparse` hold only a layer's activations and output
 gradients, and find the norms from those: ghost clipping (Goodfellow, 2015; Li et al., 2022).
@@ -201,3 +201,28 @@ def _sum_within_units(values: tf.Tensor, places: tf.Tensor, count: int) -> tf.Te
     slots = places + count * tf.range(units)[:, None]
     total = tf.math.unsorted_segment_sum(values, slots, units * count)
     return tf.reshape(total, [units, count, -1])
+
+
+def clip_and_sum(
+    gradients: Sequence[PerExampleGradient], weights: tf.Tensor, clip_norm: float | None
+) -> tuple[list[tf.Tensor], tf.Tensor]:
+    """Gives Σ weight·gradient·min(1, clip_norm / ‖gradient‖) over the units, for each variable.
+
+    Also gives each unit's norm before clipping.
+    A unit adds exactly zero if its weight is zero, or if its squared norm is not a finite float32.
+
+    Guarantee: each unit's term has an L2 norm of at most the clip norm, over all variables together
+    and up to float32 rounding, and reads no other unit. So the clip norm is the sum's sensitivity
+    to adding or removing a unit (Abadi et al., 2016, Algorithm 1).
+
+    Args:
+        gradients: For each variable, the gradients of all units.
+        weights: In [0, 1], [units].
+        clip_norm: None leaves out the factor that clips.
+    """
+    squared_norms = tf.add_n([gradient.squared_norms() for gradient in gradients])
+    norms = tf.sqrt(squared_norms)
+    if clip_norm is not None:
+        weights *= clip_norm / tf.maximum(norms, clip_norm)
+    weights = tf.where(tf.math.is_finite(squared_norms), weights, 0.0)
+    return [gradient.weighted_sum(weights) for gradient in gradients], norms

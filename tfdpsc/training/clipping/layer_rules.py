@@ -6,20 +6,23 @@ gradient tape and is added in full. So are normalisation weights and depthwise k
 small. A layer without a rule is therefore slower, never wrong.
 """
 
+from __future__ import annotations
+
 import contextlib
+import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 from keras import layers
 
 from tfdpsc.models.keras_internals import patched, stock_layers
-from tfdpsc.training.clipping.ghost import rnn
-from tfdpsc.training.clipping.ghost.patches import Window
-from tfdpsc.training.clipping.per_example_gradients import Layout
+from tfdpsc.training.clipping.gradients import Layout
 from tfdpsc.training.clipping.vectorized import KernelUse
 
 
@@ -131,7 +134,7 @@ class _Recorder:
         training: bool = False,
     ) -> tuple[tf.Tensor, tf.Tensor, list[tf.Tensor]]:
         """A recurrent layer's last output, all its outputs and its last states."""
-        if not (self._applies(layer, sequences) and rnn.is_supported(layer)):
+        if not (self._applies(layer, sequences) and is_supported_rnn(layer)):
             return own(sequences, initial_state, mask, training)
         cell, (rows, steps, _) = layer.cell, sequences.shape
         mask = tf.nest.flatten(mask)[0]
@@ -151,8 +154,8 @@ class _Recorder:
         kernel = tf.stop_gradient(tf.convert_to_tensor(cell.recurrent_kernel))
         first = tf.concat(initial_state, axis=1)
         by_step = [tf.reshape(each, [steps, rows, -1]) for each in (fed, offsets)]
-        states = rnn.run(cell, by_step[0], by_step[1], kernel, mask, first)
-        before = rnn.preceding(states, first)[..., : cell.units]
+        states = run_cell(cell, by_step[0], by_step[1], kernel, mask, first)
+        before = preceding(states, first)[..., : cell.units]
         layout = Layout(tuple(kernel.shape[::-1]), (1, 0))
         self._report(
             KernelUse(cell.recurrent_kernel, tf.reshape(before, [-1, cell.units]), offsets, layout)
@@ -228,3 +231,232 @@ def _finish(layer: keras.Layer, products: tf.Tensor) -> tf.Tensor:
     if layer.bias is not None:
         products += tf.convert_to_tensor(layer.bias)
     return products if layer.activation is None else layer.activation(products)
+
+
+_LEAST_RUN = 8  # A gather is fast only if it copies this many neighbouring values at a time.
+
+
+@dataclasses.dataclass(frozen=True)
+class Window:
+    """A window's size, strides and dilation along each spatial axis, and Keras's padding mode.
+
+    It slides by slices and fixed gathers, which XLA runs fast and which vectorize. All tensors are
+    channels-last: [rows, *space, channels].
+    """
+
+    size: tuple[int, ...]
+    strides: tuple[int, ...]
+    dilation: tuple[int, ...]
+    padding: str
+
+    def patches(self, inputs: tf.Tensor) -> tf.Tensor:
+        """Each window's entries in a kernel's order: [rows, *output space, entries·channels]."""
+        values, axes = self._padded(inputs, 0.0), len(self.size)
+        while axes and values.shape[-1] < _LEAST_RUN:
+            axes -= 1
+            values = tf.concat(self._shifts(values, axes), axis=-1)
+        rows, *space, channels = values.shape
+        places = np.arange(math.prod(space)).reshape(1, *space, 1)
+        for axis in reversed(range(axes)):
+            places = np.concatenate(self._shifts(places, axis), axis=-1)
+        if np.array_equal(places.ravel(), np.arange(math.prod(space))):
+            return tf.reshape(values, [rows, *places.shape[1:-1], -1])
+        gathered = _gathered(tf.reshape(values, [rows, -1, channels]), places.ravel())
+        return tf.reshape(gathered, [rows, *places.shape[1:-1], -1])
+
+    def entries(self, inputs: tf.Tensor) -> list[tf.Tensor]:
+        """One tensor [rows, *output space, channels] for each place in the window, row by row."""
+        views = [self._padded(inputs, 0.0)]
+        for axis in range(len(self.size)):
+            views = list(itertools.chain.from_iterable(self._shifts(v, axis) for v in views))
+        return views
+
+    def maximum(self, inputs: tf.Tensor) -> tf.Tensor:
+        """Max-pooling. As in TensorFlow's own, the first of equal entries gets the gradient."""
+        values = self._padded(inputs, inputs.dtype.min)
+        for axis in reversed(range(len(self.size))):  # Axis by axis takes fewer comparisons.
+            values = functools.reduce(tf.maximum, self._shifts(values, axis))
+        return values
+
+    def _span(self, axis: int) -> int:
+        return (self.size[axis] - 1) * self.dilation[axis] + 1
+
+    def _padded(self, inputs: tf.Tensor, fill: float) -> tf.Tensor:
+        if self.padding == "valid":
+            return inputs
+        margins = []
+        for axis, (length, stride) in enumerate(zip(inputs.shape[1:-1], self.strides, strict=True)):
+            if self.padding == "causal":
+                margins.append((self._span(axis) - 1, 0))
+            else:
+                total = max(self._span(axis) - 1 - (length - 1) % stride, 0)
+                margins.append((total // 2, total - total // 2))
+        padded = tf.pad(inputs, [(0, 0), *margins, (0, 0)])
+        if fill == 0:
+            return padded
+        # Not `constant_values`: vectorized, TensorFlow pads with zeros whatever it is given.
+        inside = np.pad(np.ones(inputs.shape[1:-1], bool), margins)
+        return tf.where(inside[..., None], padded, tf.cast(fill, inputs.dtype))
+
+    def _shifts(self, values: Any, axis: int) -> list[Any]:
+        """What each place of the window sees as it slides along one axis."""
+        reach = values.shape[axis + 1] - self._span(axis) + 1
+        before = (slice(None),) * (axis + 1)
+        return [
+            values[(*before, slice(start, start + reach, self.strides[axis]))]
+            for start in range(0, self._span(axis), self.dilation[axis])
+        ]
+
+
+def _gathered(values: tf.Tensor, places: np.ndarray) -> tf.Tensor:
+    """Gathers along axis 1. Its gradient gathers too, which is much faster than scattering."""
+    order = np.argsort(places, kind="stable")
+    repeat = np.arange(len(places)) - np.searchsorted(places[order], places[order])
+    copies = np.full((repeat.max() + 1, values.shape[1]), -1, np.int32)  # Where each place went.
+    copies[repeat, places[order]] = order
+
+    def gradient(output_gradients: tf.Tensor) -> tf.Tensor:
+        zero = tf.zeros((), output_gradients.dtype)
+        return tf.add_n(
+            [
+                tf.where(
+                    copy[:, None] >= 0,
+                    tf.gather(output_gradients, np.maximum(copy, 0), axis=1),
+                    zero,
+                )
+                for copy in copies
+            ]
+        )
+
+    return tf.custom_gradient(lambda x: (tf.gather(x, places.astype(np.int32), axis=1), gradient))(
+        values
+    )
+
+
+# (cell, inputs' products, previous output's products, state) -> state. A state is the cell's
+# states side by side, its output first.
+_Cell = Callable[[keras.Layer, tf.Tensor, tf.Tensor, tf.Tensor], tf.Tensor]
+
+
+def is_supported_rnn(layer: layers.RNN) -> bool:
+    """Whether each step multiplies the whole recurrent kernel by the plain previous output."""
+    cell = layer.cell
+    has_a_mask_a_gate = cell.dropout and getattr(cell, "implementation", 2) != 2
+    return (
+        type(cell) in _CELLS
+        and getattr(cell, "reset_after", True)
+        and not (cell.recurrent_dropout or has_a_mask_a_gate)
+    )
+
+
+def run_cell(
+    cell: keras.Layer,
+    fed: tf.Tensor,
+    offsets: tf.Tensor,
+    kernel: tf.Tensor,
+    mask: tf.Tensor,
+    first: tf.Tensor,
+) -> tf.Tensor:
+    """Gives the state after every step, by a loop whose gradient TensorFlow can vectorize.
+
+    Tensors have time first: [steps, rows, width].
+
+    Args:
+        cell: Of a supported layer. Only its size and activations are used.
+        fed: The inputs' products with their kernel.
+        offsets: Added to the recurrent products, whose gradient they therefore receive.
+        kernel: The recurrent kernel. It receives no gradient.
+        mask: Boolean, [steps, rows, 1]. Where false, the state stays.
+        first: The state before the first step, [rows, width].
+    """
+
+    steps = fed.shape[0]
+
+    def advance(state: tf.Tensor, fed: tf.Tensor, offset: tf.Tensor, time: tf.Tensor) -> tf.Tensor:
+        returned = tf.matmul(state[:, : cell.units], kernel) + offset
+        return tf.where(mask[time], _CELLS[type(cell)](cell, fed, returned, state), state)
+
+    @tf.custom_gradient
+    def scan(fed: tf.Tensor, offsets: tf.Tensor, first: tf.Tensor) -> tuple[tf.Tensor, Callable]:
+        def forward(time: tf.Tensor, state: tf.Tensor) -> tuple[tf.Tensor, list[tf.Tensor]]:
+            state = advance(state, fed[time], offsets[time], time)
+            return state, [state]
+
+        _, (states,) = _loop(forward, first, [first], steps)
+
+        def gradient(output_gradients: tf.Tensor) -> tuple[tf.Tensor, ...]:
+            before, output_gradients = (
+                preceding(states, first),
+                tf.convert_to_tensor(output_gradients),
+            )
+
+            def backward(done: tf.Tensor, later: tf.Tensor) -> tuple[tf.Tensor, list[tf.Tensor]]:
+                time = steps - 1 - done
+                sources = [before[time], fed[time], offsets[time]]
+                with tf.GradientTape() as tape:
+                    tape.watch(sources)
+                    after = advance(sources[0], sources[1], sources[2], time)
+                to_state, *to_products = tape.gradient(
+                    after, sources, output_gradients[time] + later
+                )
+                return to_state, to_products
+
+            to_first, to_products = _loop(backward, tf.zeros_like(first), [fed[0], fed[0]], steps)
+            return (*(tf.reverse(each, [0]) for each in to_products), to_first)
+
+        return states, gradient
+
+    return scan(fed, offsets, first)
+
+
+def _loop(
+    step: Callable[[tf.Tensor, tf.Tensor], tuple[tf.Tensor, list[tf.Tensor]]],
+    carried: tf.Tensor,
+    examples: list[tf.Tensor],
+    steps: int,
+) -> tuple[tf.Tensor, list[tf.Tensor]]:
+    """Gives the last carried value, and each step's results, which are shaped like `examples`.
+
+    Unlike `tf.scan` it uses no tensor arrays, which XLA cannot compile once they are vectorized.
+    """
+
+    def body(index: tf.Tensor, carried: tf.Tensor, stacks: list[tf.Tensor]) -> tuple:
+        carried, results = step(index, carried)
+        stacks = [
+            tf.tensor_scatter_nd_update(stack, [[index]], result[None])
+            for stack, result in zip(stacks, results, strict=True)
+        ]
+        return index + 1, carried, stacks
+
+    stacks = [tf.zeros([steps, *each.shape], each.dtype) for each in examples]
+    return tf.while_loop(lambda index, *_: index < steps, body, (0, carried, stacks))[1:]
+
+
+def preceding(states: tf.Tensor, first: tf.Tensor) -> tf.Tensor:
+    """The state before every step."""
+    return tf.concat([first[None], states[:-1]], axis=0)
+
+
+def _simple(cell: keras.Layer, fed: tf.Tensor, returned: tf.Tensor, state: tf.Tensor) -> tf.Tensor:
+    return cell.activation(fed + returned)
+
+
+def _lstm(cell: keras.Layer, fed: tf.Tensor, returned: tf.Tensor, state: tf.Tensor) -> tf.Tensor:
+    gate = cell.recurrent_activation
+    admit, keep, candidate, emit = tf.split(fed + returned, 4, axis=1)
+    carry = gate(keep) * state[:, cell.units :] + gate(admit) * cell.activation(candidate)
+    return tf.concat([gate(emit) * cell.activation(carry), carry], axis=1)
+
+
+def _gru(cell: keras.Layer, fed: tf.Tensor, returned: tf.Tensor, state: tf.Tensor) -> tf.Tensor:
+    new, old = tf.split(fed, 3, axis=1), tf.split(returned, 3, axis=1)
+    keep = cell.recurrent_activation(new[0] + old[0])
+    reset = cell.recurrent_activation(new[1] + old[1])
+    return keep * state + (1 - keep) * cell.activation(new[2] + reset * old[2])
+
+
+_CELLS: dict[type, _Cell] = {
+    layers.SimpleRNNCell: _simple,
+    layers.LSTMCell: _lstm,
+    layers.GRUCell: _gru,
+}

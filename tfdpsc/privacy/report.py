@@ -13,9 +13,9 @@ from typing import Any
 import tfdpsc
 from tfdpsc import files
 from tfdpsc.privacy import accounting, tf_privacy
+from tfdpsc.privacy.budget import Budget, VoteBudget
 from tfdpsc.privacy.events import BestOf, Spend
-from tfdpsc.privacy.planning.budget import Budget, VoteBudget
-from tfdpsc.privacy.reporting.report_text import name_accountant, render_text
+from tfdpsc.privacy.report_text import name_accountant, render_text
 from tfdpsc.privacy.settings import ACCOUNTANTS
 
 FORMAT_VERSION = 2

@@ -1,16 +1,46 @@
-"""Trains a linear head on centred features, and stores it for the features as they are.
+"""What a training makes of its noisy means: class weights, and centred features.
 
-Frozen features share a large common part. Left in, it takes up most of each clipped gradient. As
+Frozen features share a large common part. Left in, it takes up most of each clipped gradient. So a
+linear head is trained on centred features, and stored for the features as they are. As
 W·(x − mean) + b = W·x + (b − W·mean), the mean goes into the bias, and needs no layer.
 """
 
 import dataclasses
+import logging
 from collections.abc import Mapping
 
 import keras
 import numpy as np
 
 from tfdpsc.training.checkpoints import FEATURE_MEAN, Checkpoint, CheckpointManager
+
+_LOG = logging.getLogger(__name__)
+_CLEAR_OF_NOISE = 5.0  # Standard deviations.
+
+
+def credible(shares: np.ndarray, stddev: float) -> np.ndarray:
+    """Returns the noisy shares, with zero for each class that the noise hides."""
+    return np.where(shares > _CLEAR_OF_NOISE * stddev, shares, 0.0)
+
+
+def class_weights(shares: np.ndarray) -> np.ndarray:
+    """Evens out credible shares. A hidden class weighs as much as the rarest of the others.
+
+    Weights are scaled so that the largest is 1. An empty class would take that, and so shrink every
+    real gradient under an unchanged noise.
+    """
+    return 1 / np.where(shares > 0, shares, shares[shares > 0].min(initial=1.0))
+
+
+def warn_of_hidden(shares: np.ndarray | None) -> None:
+    """Takes a finished model's shares. Any others are not paid for, or lost a search."""
+    if shares is not None and not shares.all():
+        _LOG.warning(
+            "class_weights=balanced: %d of the classes are too rare to count at this ε. They weigh "
+            "as much as the rarest of the others. To weigh them more, give weights by name.",
+            np.count_nonzero(shares == 0),
+        )
+
 
 _LINEAR = (keras.layers.InputLayer, keras.layers.Dense, keras.layers.Concatenate)
 

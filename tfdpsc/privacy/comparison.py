@@ -6,8 +6,8 @@ import math
 import numpy as np
 
 from tfdpsc.privacy import accounting
+from tfdpsc.privacy.budget import Budget
 from tfdpsc.privacy.events import Gaussian
-from tfdpsc.privacy.planning.budget import Budget
 from tfdpsc.privacy.settings import SAMPLERS
 
 COLUMNS = ("pld", "rdp", "moments", "advanced composition")

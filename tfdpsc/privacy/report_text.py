@@ -9,9 +9,9 @@ import textwrap
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from tfdpsc.privacy import certificates
 from tfdpsc.privacy.events import Spend
 from tfdpsc.privacy.pate import Aggregation
-from tfdpsc.privacy.reporting import certificates
 
 _SAMPLERS = {
     "poisson": "Poisson sampling",

@@ -1,1 +1,0 @@
-"""The privacy report: writing it, putting it into words, and verifying it."""

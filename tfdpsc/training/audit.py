@@ -1,0 +1,372 @@
+"""Tests of the real trainer that a reviewer can run: noise, its low bits, clipping and canaries.
+
+Noise and clipping are read off the weights, on synthetic rows. The loop runs plain SGD, and the
+weights are put back after every step, so each step's change is its noisy sum of clipped gradients
+times a known factor. Steps go in pairs, and the difference within a pair leaves just what is to be
+measured.
+"""
+
+import dataclasses
+import math
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import keras
+import numpy as np
+import tensorflow as tf
+from scipy import optimize, special, stats
+
+from tfdpsc.privacy.charge import Reason, free
+from tfdpsc.privacy.plan import Plan
+from tfdpsc.privacy.randomness import Randomness, grid_step
+from tfdpsc.training import loop
+from tfdpsc.training.batches import Units
+from tfdpsc.training.checkpoints import CheckpointManager
+from tfdpsc.training.clipping.chunks import Batch
+from tfdpsc.training.settings import TrainingSettings
+from tfdpsc.training.task import Objective
+
+FALSE_ALARM = 1e-9  # The chance that the right noise fails.
+_NOISE_SAMPLES = 10_000  # Then 5% too little or too much is past the limits, and 10% far past.
+_LEAST_PAIRS = 8
+_CLIP_TOLERANCE = 1e-3  # For rounding.
+_PROBE_UNITS = 4
+# Factors on the loss, which take a gradient of any size from under the clip norm to far above it.
+_GAINS = tuple(10.0**power for power in range(-1, 7) for _ in range(3))
+_STEP_LENGTH = 1e4  # Of a clipped gradient. It dwarfs the weights, so their rounding is no matter.
+
+
+@dataclasses.dataclass(frozen=True)
+class Subject:
+    """What is trained, apart from the plan. The measurements take the model over, so give a copy.
+
+    Attributes:
+        model: Features to outputs.
+        num_classes: Made-up labels lie below this.
+        objective: Makes the loss, for a number of rows.
+        settings: Gives the engine and the precision.
+        rows_per_unit: The most rows of one person in a step.
+    """
+
+    model: keras.Model
+    num_classes: int
+    objective: Callable[[int], Objective]
+    settings: TrainingSettings
+    rows_per_unit: int = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Measurement:
+    """A measured size as a share of the claimed one, and what is wrong with it, if anything."""
+
+    ratio: float
+    samples: int
+    problem: str | None
+
+
+def measure_noise(subject: Subject, plan: Plan, randomness: Randomness) -> Measurement:
+    """Compares the noise in steps to which no unit contributes with the noise that is charged.
+
+    Under the right noise, the squared differences sum to a χ² variable. That is tested on both
+    sides, for all weights together and for each variable, at a total level of `FALSE_ALARM`.
+    Noise that repeats from step to step cancels, and fails as too little.
+    """
+    assert plan.l2_norm_clip is not None
+    # Not `plan.gradient_stddev`, which the trainer uses: a fault there would confirm itself.
+    share = 1 - plan.statistic_share - plan.clip_share
+    claimed = plan.noise_multiplier * plan.l2_norm_clip / math.sqrt(share)
+    sizes = np.array([math.prod(variable.shape) for variable in subject.model.trainable_variables])
+    pairs = max(_LEAST_PAIRS, math.ceil(_NOISE_SAMPLES / sizes.sum()))
+    count = _PROBE_UNITS
+    if plan.sampling == "fixed":  # It refuses fewer units than its q was computed for.
+        count = math.ceil(plan.expected_batch_size / plan.sampling_prob)
+    shape = (count, *subject.model.input_shape[1:])
+    blank = Units(
+        np.broadcast_to(np.float32(0), shape),
+        np.full(count, -1),
+        np.ones(subject.num_classes),
+        rows_per_unit=subject.rows_per_unit,
+    )
+    squares = _paired_squares(subject, blank, plan, pairs, randomness).sum(0) / (2 * claimed**2)
+
+    names = ["the weights", *(variable.path for variable in subject.model.trainable_variables)]
+    squares, samples = np.r_[squares.sum(), squares], pairs * np.r_[sizes.sum(), sizes]
+    ratios = np.sqrt(squares / samples)
+    tails = np.minimum(stats.chi2.cdf(squares, samples), stats.chi2.sf(squares, samples))
+    problems = (
+        f"the noise on {name} is {ratio:.3f} times what is claimed"
+        for name, ratio, tail, size in zip(names, ratios, tails, samples, strict=True)
+        if size and not tail > FALSE_ALARM / (2 * len(names))
+    )
+    return Measurement(float(ratios[0]), int(samples[0]), next(problems, None))
+
+
+def measure_clipping(subject: Subject, plan: Plan, randomness: Randomness) -> Measurement:
+    """Compares the most that zeroing one unit out moves the summed gradient with the clip norm.
+
+    The steps take every unit and add no noise, so the result is exact up to rounding. The gains
+    stand in for an adaptive clip, which also scales the loss before the engine clips.
+    """
+    assert plan.l2_norm_clip is not None
+    exact = dataclasses.replace(
+        plan,
+        sampling="poisson",
+        sampling_prob=1.0,
+        noise_multiplier=0.0,
+        clip_quantile=None,
+        clip_share=0.0,
+    )
+    units = _Neighbours(subject, plan.l2_norm_clip)
+    squares = _paired_squares(subject, units, exact, len(_GAINS), randomness)
+    ratio, problem = math.sqrt(squares.sum(axis=1).max()) / plan.l2_norm_clip, None
+    if not ratio <= 1 + _CLIP_TOLERANCE:
+        problem = f"one unit moved the summed gradient by {ratio:.4g} times the clip norm"
+    elif ratio < 0.9:
+        problem = f"no unit got past {ratio:.3g} times the clip norm, so the clip went untested"
+    return Measurement(ratio, len(_GAINS), problem)
+
+
+class _Neighbours(Units):
+    """Gives each made-up batch twice, the second time with its last unit zeroed out."""
+
+    def __init__(self, subject: Subject, clip_norm: float) -> None:
+        count, rows = _PROBE_UNITS * subject.rows_per_unit, subject.rows_per_unit
+        self._values = np.zeros((count, *subject.model.input_shape[1:]), np.float32)
+        labels, classes = np.zeros(count, np.int64), np.ones(subject.num_classes)
+        super().__init__(self._values, labels, classes, np.arange(count) // rows, rows)
+        self._num_classes = subject.num_classes
+        self._gains = (gain * clip_norm for gain in _GAINS)
+        self._twin: Batch | None = None
+
+    def batch(
+        self, units: np.ndarray, objective: Objective, progress: float, randomness: Randomness
+    ) -> Batch:
+        if self._twin is not None:
+            twin, self._twin = self._twin, None
+            return twin
+        # Below 2, so that they are also valid token ids.
+        self._values[:] = 1.99 * randomness.uniform(self._values.size).reshape(self._values.shape)
+        self.labels[:] = self._num_classes * randomness.uniform(len(self.labels))
+        batch = super().batch(units, objective, progress, randomness)
+        batch = dataclasses.replace(batch, row_weights=batch.row_weights * next(self._gains))
+        weights = batch.unit_weights.copy()
+        weights[-1] = 0
+        self._twin = dataclasses.replace(batch, unit_weights=weights)
+        return batch
+
+
+def _paired_squares(
+    subject: Subject, units: Units, plan: Plan, pairs: int, randomness: Randomness
+) -> np.ndarray:
+    """Returns the squared distance between the sums of each pair of steps, [pairs, variables]."""
+    variables = subject.model.trainable_variables
+    for variable in variables:  # They act after the noise, and would distort the reading.
+        variable.constraint = variable.regularizer = None
+    start = [variable.numpy() for variable in variables]
+    factor = _STEP_LENGTH / (plan.l2_norm_clip or 1.0)
+    first: list[np.ndarray] = []
+    squares = []
+
+    def read(step: int) -> None:
+        sums = [variable.numpy().astype(np.float64) / factor for variable in variables]
+        if step % 2:
+            first[:] = sums
+        else:
+            squares.append([np.square(a - b).sum() for a, b in zip(first, sums, strict=True)])
+        for variable, value in zip(variables, start, strict=True):
+            variable.assign(value)
+
+    settings = dataclasses.replace(
+        subject.settings,
+        optimizer="sgd",
+        learning_rate=factor * plan.expected_batch_size,
+        momentum=0.0,
+        schedule="constant",
+        num_checkpoints=1,
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        loop.train(
+            subject.model,
+            units,
+            subject.objective(len(units.labels)),
+            settings,
+            free(dataclasses.replace(plan, steps=2 * pairs), Reason.MADE_UP_ROWS, randomness),
+            CheckpointManager(Path(folder)),
+            read,
+        )
+    return np.array(squares)
+
+
+_OVERSHOOT = 1000.0
+_GUESSED_SHARES = (0.02, 0.08, 0.3, 1.0)  # Fixed beforehand. They share the error level.
+
+
+@dataclasses.dataclass(frozen=True)
+class Finding:
+    """The guesses that gave the best lower bound on ε."""
+
+    epsilon_lower_bound: float
+    canaries: int
+    guesses: int
+    correct: int
+
+
+class _RaiseOwnOutput(Objective):
+    """Gives the canary (feature i, label k) a gradient on the weight [i, k] alone."""
+
+    def loss(self, outputs: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
+        is_own = tf.one_hot(tf.cast(targets[:, 0], tf.int32), outputs.shape[-1])
+        return -tf.reduce_sum(outputs * is_own, axis=1)
+
+    def statistic(self, outputs: np.ndarray) -> np.ndarray:
+        return np.zeros(outputs.shape[:-1])
+
+
+def stand_in(settings: TrainingSettings) -> Subject:
+    """Returns a small network to measure, for an audit that is given no run."""
+    layers = [keras.Input((32,)), keras.layers.Dense(32, "tanh"), keras.layers.Dense(10)]
+    return Subject(keras.Sequential(layers), 10, lambda rows: _RaiseOwnOutput(), settings)
+
+
+def trained_kernel(
+    features: np.ndarray,
+    labels: np.ndarray,
+    classes: int,
+    plan: Plan,
+    engine: str,
+    randomness: Randomness,
+) -> np.ndarray:
+    """Returns a linear model's weights after plain SGD from zero, at a rate of 1."""
+    layer = keras.layers.Dense(classes, use_bias=False, kernel_initializer="zeros")
+    model = keras.Sequential([keras.Input(features.shape[1:]), layer])
+    settings = TrainingSettings("sgd", 1.0, momentum=0.0, engine=engine, num_checkpoints=1)
+    with tempfile.TemporaryDirectory() as folder:
+        loop.train(
+            model,
+            Units(features, labels, np.ones(classes)),
+            _RaiseOwnOutput(),
+            settings.completed(plan, "linear"),
+            free(plan, Reason.MADE_UP_ROWS, randomness),
+            CheckpointManager(Path(folder)),
+        )
+    return layer.kernel.numpy()
+
+
+def audit_canaries(
+    plan: Plan,
+    delta: float,
+    canaries: int,
+    confidence: float,
+    engine: str = "auto",
+    randomness: Randomness | None = None,
+) -> Finding:
+    """Runs `plan` once on about `canaries` canaries, and returns a lower bound on its ε.
+
+    Each canary is a record whose gradient lies along a weight of its own and is far above the clip
+    norm. A coin decides whether it is trained on. The auditor sees only the final weights, and
+    guesses that the weights which moved most belong to members. No other record is there to hide
+    them.
+    """
+    randomness, side = randomness or Randomness(), math.ceil(math.sqrt(canaries))
+    is_member = randomness.coins(side**2, 0.5)
+    feature, label = np.divmod(np.flatnonzero(is_member), side)
+    if plan.sampling == "fixed":
+        # Blank units replace the absent canaries, and the batch shrinks with the data to keep q.
+        count = max(side**2, math.ceil(2 / plan.sampling_prob))
+        blanks = (0, count - len(label))
+        feature, label = np.pad(feature, blanks), np.pad(label, blanks, constant_values=-1)
+        plan = dataclasses.replace(plan, expected_batch_size=math.floor(count * plan.sampling_prob))
+    features = np.eye(side, dtype=np.float32)[feature] * _OVERSHOOT * (plan.l2_norm_clip or 1.0)
+    kernel = trained_kernel(features, label, side, plan, engine, randomness)
+
+    by_movement = is_member[np.argsort(kernel.ravel(), kind="stable")]
+    beta, findings = (1 - confidence) / len(_GUESSED_SHARES), []
+    for share in _GUESSED_SHARES:
+        each_end = int(share * side**2 / 2)
+        correct = int((~by_movement[:each_end]).sum() + by_movement[::-1][:each_end].sum())
+        bound = lower_bound(side**2, 2 * each_end, correct, delta, beta)
+        findings.append(Finding(bound, side**2, 2 * each_end, correct))
+    return max(findings, key=lambda finding: finding.epsilon_lower_bound)
+
+
+_LARGEST_EPSILON = 30.0
+_TOLERANCE = 1e-6
+
+
+def p_value(canaries: int, guesses: int, correct: int, epsilon: float, delta: float) -> float:
+    """Bounds the chance of at least `correct` right guesses against an (ε, δ)-DP trainer.
+
+    This is Corollary 5.4 of Steinke, Nasr and Jagielski, "Privacy Auditing with One (1) Training
+    Run" (2023). Under (ε, δ)-DP, the number of right guesses is at most Binomial(guesses, e^ε / (1
+    + e^ε)), up to a term in δ.
+    """
+    right = stats.binom(guesses, special.expit(epsilon))
+    shortfalls = np.arange(1, correct + 1)
+    near_misses = np.cumsum(right.pmf(correct - shortfalls)) / shortfalls
+    return float(right.sf(correct - 1) + 2 * canaries * delta * near_misses.max(initial=0.0))
+
+
+def lower_bound(canaries: int, guesses: int, correct: int, delta: float, beta: float) -> float:
+    """Returns the largest ε that the guesses refute at level `beta`, or 0."""
+
+    def excess(epsilon: float) -> float:
+        return p_value(canaries, guesses, correct, epsilon, delta) - beta
+
+    if excess(0.0) >= 0:
+        return 0.0
+    # The root may be off to either side, and a lower bound must err downwards.
+    root = optimize.bisect(excess, 0.0, _LARGEST_EPSILON, xtol=_TOLERANCE)
+    return max(0.0, root - _TOLERANCE)
+
+
+_PAIRS = 1 << 15  # With the unit, and again without. A leak then shows in about 200 of them.
+_NUDGE = 0.01  # Of the noise. The unit is lost in it, except to a reading of the low bits.
+_RAYS_A_RADIAN = 2**32 / (2 * np.pi)
+
+
+@dataclasses.dataclass(frozen=True)
+class Reading:
+    """What the low bits show. Each pair of counts is without the unit, then with it.
+
+    Attributes:
+        off_grid: Values that are not on the noise's public grid.
+        off_rays: Pairs of values that Box–Muller noise with a 32-bit angle could not have made.
+    """
+
+    off_grid: tuple[int, int]
+    off_rays: tuple[int, int]
+
+    @property
+    def problems(self) -> list[str]:
+        found = []
+        if any(self.off_grid):
+            found.append(f"{sum(self.off_grid):,} noisy values are off their grid")
+        if 2 * stats.binom.cdf(min(self.off_rays), sum(self.off_rays), 0.5) < FALSE_ALARM:
+            found.append("the noise's low bits tell whether a unit took part")
+        return found
+
+
+def read_low_bits(plan: Plan, engine: str, randomness: Randomness) -> Reading:
+    """Takes one step with the plan's noise, on one unit that adds to half of the weights.
+
+    The weights start at zero and take one step of size 1, so they hold the sums to the last bit.
+    """
+    step = dataclasses.replace(
+        plan, sampling="poisson", sampling_prob=1.0, steps=1, expected_batch_size=1.0
+    )
+    features = np.zeros((2, 2, _PAIRS), np.float32)  # [place in a pair, with the unit, pair]
+    features[:, 1] = _NUDGE * plan.gradient_stddev * randomness.uniform(2 * _PAIRS).reshape(2, -1)
+    kernel = trained_kernel(features.reshape(1, -1), np.zeros(1, int), 1, step, engine, randomness)
+    sums = -kernel.reshape(features.shape)
+    off_grid = (sums % grid_step(plan.gradient_stddev) != 0).sum(axis=(0, 2))
+    return Reading(tuple(off_grid.tolist()), tuple(_is_off_rays(sums).sum(axis=1).tolist()))
+
+
+def _is_off_rays(pairs: np.ndarray) -> np.ndarray:
+    """Near an axis, float32 is finer than the gap between two rays, and a pair can miss both."""
+    x, y = pairs.astype(np.float64)
+    x_error, y_error = np.spacing(np.abs(pairs)).astype(np.float64) / 2
+    ray = np.arctan2(y, x) * _RAYS_A_RADIAN
+    miss = np.abs(ray - np.rint(ray)) - 0.02  # Leaves room for the sampler's own sine.
+    return miss * (x**2 + y**2) > (np.abs(y) * x_error + np.abs(x) * y_error) * _RAYS_A_RADIAN

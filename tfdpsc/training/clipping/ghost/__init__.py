@@ -1,1 +1,0 @@
-"""Ghost clipping: gradient norms from activations and output gradients (Li et al., 2022)."""
