@@ -1,11 +1,12 @@
 """The two kinds of failure that a user can act on. Each message names the cause and the cure."""
 
+import contextlib
 import errno
 import math
 import numbers
 import os
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 _NO_MEMORY = "Memory ran out. Free some, or use a smaller model or less data, and run this again."
 _NO_SPACE = "The disk is full. Free some space and run this again."
@@ -20,6 +21,8 @@ _FLAG = re.compile(_QUOTED + r"|(?<![^\s(])--(?P<flag>\w+)(?![-/\w]|\.\w)(?:=(?P
 _SUBJECT = re.compile(
     r"(?P<each>Each of )?(?P<first>\w+)(?: and (?P<second>\w+))?(?= (must|takes|names|each) )"
 )
+# The stack with which TensorFlow opens an error in a graph: all that is indented or blank.
+_STACK = re.compile(r"Graph execution error:.*?\(most recent call last\):(\n( .*?)?(?=\n))*", re.S)
 
 
 def shortage_behind(error: BaseException | None) -> str | None:
@@ -116,10 +119,6 @@ def require_choice(name: str, value: str, choices: Collection[str]) -> None:
         raise InputError(f"{name} must be one of {', '.join(choices)}, but is {value!r}.")
 
 
-# The stack with which TensorFlow opens an error in a graph: all that is indented or blank.
-_STACK = re.compile(r"Graph execution error:.*?\(most recent call last\):(\n( .*?)?(?=\n))*", re.S)
-
-
 def cause_of(error: BaseException) -> str:
     """Gives the error's first cause as one sentence, without Keras's colours and arguments."""
     while error.__cause__ or (error.__context__ and not error.__suppress_context__):
@@ -128,3 +127,23 @@ def cause_of(error: BaseException) -> str:
     for tail in ("Arguments received by", "Full object config", "config="):
         text = text.split(tail)[0]
     return f"{type(error).__name__}: {' '.join(text.split())[:300].rstrip('.')}."
+
+
+@contextlib.contextmanager
+def refusing(problem: str, cure: str) -> Iterator[None]:
+    """Turns any failure of a user's code or file into an InputError: problem, cause and cure."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"{problem} {cause_of(error)} {cure}") from error
+
+
+@contextlib.contextmanager
+def tolerating_errors() -> Iterator[None]:
+    """Leaves a block at any error but a shortage, for a trial that a user's code may well fail."""
+    try:
+        yield
+    except Exception as error:
+        reraise_shortage(error)

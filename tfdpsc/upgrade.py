@@ -4,10 +4,22 @@ Each function takes stored content and returns it in today's form. That happens 
 folder may be read-only, so the rest of the code knows only one form of everything.
 """
 
+from typing import Any
+
 # Data: records and schemas.
 
 
 # Models: networks and layers.
+
+
+def network_record(record: dict[str, Any]) -> dict[str, Any]:
+    """Completes network.json. Before version 3 there was no pixel range, and no head was packed."""
+    return {**record, "wiring": {"pixel_range": None, "packed": False, **record["wiring"]}}
+
+
+def first_layer_module(module: str) -> str:
+    """Gives the path that a layer's module had at first, which stored models and keys hold."""
+    return module.replace("tfdpsc.models.layers.", "tfdpsc.models.")
 
 
 # Privacy and training: ledgers, reports and checkpoints.

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tfdpsc import upgrade
 from tfdpsc.data import splits
 from tfdpsc.data.records import Dataset, Records
 from tfdpsc.data.schema import Schema
 from tfdpsc.data.source import Source
 from tfdpsc.fingerprints import text_of
-from tfdpsc.models.layers import registration
 from tfdpsc.models.settings import ModelChoice
 from tfdpsc.pate.settings import Voting
 
@@ -219,7 +219,7 @@ def _architecture(model: Any) -> str:
         if isinstance(value, list | tuple):
             return [stable(item) for item in value]
         if isinstance(value, str):
-            return numbers.get(value) or registration.as_first_released(value)
+            return numbers.get(value) or upgrade.first_layer_module(value)
         return value
 
     return json.dumps(stable(config), sort_keys=True, default=str)

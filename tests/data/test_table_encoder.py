@@ -8,7 +8,8 @@ import tensorflow as tf
 from tfdpsc.data import cells
 from tfdpsc.data.columns import Column, columns_named
 from tfdpsc.data.schema import Schema
-from tfdpsc.models.layers.table_encoder import TableEncoder, table_inputs
+from tfdpsc.models.input_spec import symbolic_inputs
+from tfdpsc.models.layers.table_encoder import TableEncoder
 
 
 def encode(values, **column):
@@ -100,7 +101,7 @@ def test_any_column_name_survives_saving_and_export(tmp_path):
     columns = [dataclasses.replace(c, **kinds[i % 3]) for i, c in enumerate(columns_named(names))]
     assert [columns[i].tensor_name for i in (0, 3, 5)] == ["age", "net_pay", "column_7"]
     schema = Schema("table", ("a", "b"), columns=tuple(columns))
-    inputs = table_inputs(schema)
+    inputs = symbolic_inputs(schema)
     model = keras.Model(inputs, keras.layers.Dense(2)(TableEncoder(schema)(inputs)))
     batch = {name: tf.constant(values) for name, values in schema.synthetic_inputs(5, 0).items()}
     expected = model(batch).numpy()

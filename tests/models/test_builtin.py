@@ -111,7 +111,7 @@ def test_the_seed_fixes_weights_but_not_masks_or_global_state(vectors):
 
 @pytest.mark.slow
 def test_plain_keras_loads_our_layers_after_a_light_import(tmp_path):
-    build_network(ModelChoice("scatter"), pictures(8, 8, 1)).save_model(tmp_path / "model.keras")
+    build_network(ModelChoice("scatter"), pictures(8, 8, 1)).save(tmp_path)
     script = (
         "import sys, tfdpsc.models.settings;"
         "assert not {'tensorflow', 'keras'} & set(sys.modules);"

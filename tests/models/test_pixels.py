@@ -29,10 +29,10 @@ def model_for(shape, *first):
 
 
 @pytest.mark.parametrize(
-    ("options", "ends", "version"),
-    [({"pixel_range": (-1, 1)}, [-1, 1], 3), ({}, [0, 1], 2), ({"rescale": "no"}, None, 2)],
+    ("options", "ends"),
+    [({"pixel_range": (-1, 1)}, [-1, 1]), ({}, [0, 1]), ({"rescale": "no"}, None)],
 )
-def test_the_raw_model_scales_as_training_does(options, ends, version, images, tmp_path):
+def test_the_raw_model_scales_as_training_does(options, ends, images, tmp_path):
     model, x = model_for((8, 8, 1)), raw_rows(images)
     expected = model(x if ends is None else ends[0] + (ends[1] - ends[0]) * x / 255)
     network_from_model(model, images, ModelChoice(**options)).save(tmp_path)
@@ -41,9 +41,19 @@ def test_the_raw_model_scales_as_training_does(options, ends, version, images, t
     np.testing.assert_allclose(network.raw_model()(np.uint8(x)), expected, atol=1e-5)
     np.testing.assert_allclose(network.model(x), model(x), atol=1e-5)
     assert stored.pixel_range(tmp_path) == ends
+
+
+def test_a_network_of_version_2_has_no_pixel_range_and_loads(images, tmp_path):
+    network, x = network_from_model(model_for((8, 8, 1)), images, ModelChoice()), raw_rows(images)
+    network.save(tmp_path)
     record = json.loads((tmp_path / "network.json").read_text())
-    assert record["format_version"] == version
-    assert ("pixel_range" in record["wiring"]) == (version == 3)
+    assert record["format_version"] == 3
+    del record["wiring"]["pixel_range"], record["wiring"]["packed"]
+    record["wiring"]["divide"] = False
+    (tmp_path / "network.json").write_text(json.dumps({**record, "format_version": 2}))
+    assert stored.pixel_range(tmp_path) is None
+    loaded = Network.load(tmp_path)
+    np.testing.assert_allclose(probabilities(loaded, x / 255), probabilities(network, x), atol=1e-5)
 
 
 @pytest.mark.parametrize("ends", [(1,), (1, -1), (0, np.nan), "-1,1", ("a", "b"), (0, 1, 2), ()])

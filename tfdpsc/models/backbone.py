@@ -13,6 +13,7 @@ from tfdpsc.errors import InputError
 from tfdpsc.models import graph, input_adapters, pretrained, probing, rewrites
 from tfdpsc.models.builtin import logits_layer
 from tfdpsc.models.hub import Snapshot, missing_extra
+from tfdpsc.models.input_spec import symbolic_inputs
 from tfdpsc.models.keras_internals import layers_in
 from tfdpsc.models.layers.standardize import standardized
 from tfdpsc.models.pretrained import FAMILIES
@@ -51,18 +52,17 @@ def is_transformer(snapshot: Snapshot, schema: Schema) -> bool:
 
 def transformer_classifier(snapshot: Snapshot, schema: Schema, choice: ModelChoice) -> keras.Model:
     """Builds a frozen text or image transformer under a Dense layer of logits."""
-    if schema.kind == "table":
-        if choice.unfreeze or choice.backbone_size:
+    inputs = symbolic_inputs(schema)
+    with snapshot.reading():
+        if schema.kind != "table":
+            is_8_bit = schema.dtype == "uint8" and choice.rescale != "no"
+            pictures = _in_colours(inputs, 3)
+            x = pretrained.embedded_images(snapshot, pictures, choice.backbone_size, is_8_bit)
+        elif choice.unfreeze or choice.backbone_size:
             flag = "--unfreeze" if choice.unfreeze else "--backbone_size"
             raise InputError(f"{flag} is for image encoders, and this one reads text. Drop it.")
-        with snapshot.reading():
-            inputs, x = pretrained.embedded_table(snapshot, schema)
-    else:
-        inputs = keras.Input(tuple(schema.input_shape), name="inputs")
-        is_8_bit = schema.dtype == "uint8" and choice.rescale != "no"
-        with snapshot.reading():
-            x = _in_colours(inputs, 3)
-            x = pretrained.embedded_images(snapshot, x, choice.backbone_size, is_8_bit)
+        else:
+            x = pretrained.embedded_table(snapshot, schema, inputs)
     return _with_logits(inputs, x, schema, choice.unfreeze)
 
 
@@ -89,7 +89,7 @@ def with_new_head(
     backbone: keras.Model, schema: Schema, unfreeze: int, side: int | None = None
 ) -> keras.Model:
     """Freezes a backbone, less its classifier if it has one, and adds a Dense layer of logits."""
-    inputs = keras.Input(tuple(schema.input_shape), name="inputs")
+    inputs = symbolic_inputs(schema)
     x = _resized(inputs, graph.inputs_of(backbone).shape[1:], side)
     x = graph.inline(backbone, input_adapters.fitted(x, backbone), _skipping_dropout)
     x = _without_classifier(x)
@@ -114,24 +114,24 @@ def mark_revision(model: keras.Model, snapshot: Snapshot) -> None:
 
 def revision_of(model: keras.Model) -> str | None:
     """Returns the commit that `mark_revision` noted, if any."""
-    found = re.fullmatch(f"{_NAME}_([0-9a-f]{{40}})", model.name)
-    return found[1] if found else None
+    match = re.fullmatch(f"{_NAME}_([0-9a-f]{{40}})", model.name)
+    return match[1] if match else None
 
 
 def _resized(x: Any, wanted: tuple[int | None, ...], side: int | None) -> Any:
-    given = image_shape(x.shape[1:])
-    is_image = given is not None and len(wanted) == 3
+    image = image_shape(x.shape[1:])
+    is_image = image is not None and len(wanted) == 3
     if side and not (is_image and {*wanted[:2]} <= {None, side}):
         raise InputError(
             f"--backbone_size={side} is for images and a backbone that takes any size, but this "
             f"one takes {tuple(wanted)} and the data has {tuple(x.shape[1:])}. Drop the flag."
         )
-    if given is None or not is_image:
+    if image is None or not is_image:
         return x
     x = _in_colours(x, wanted[2])
     size = wanted[0] or side or SIDE, wanted[1] or side or SIDE
-    shrinks = math.prod(size) < math.prod(given[:2])
-    return x if size == given[:2] else layers.Resizing(*size, antialias=shrinks)(x)
+    shrinks = math.prod(size) < math.prod(image[:2])
+    return x if size == image[:2] else layers.Resizing(*size, antialias=shrinks)(x)
 
 
 def _in_colours(x: Any, colours: int | None) -> Any:
@@ -168,6 +168,4 @@ def _freeze(features: keras.Model, unfreeze: int) -> None:
         )
     for layer in with_kernel[len(with_kernel) - unfreeze :]:
         layer.trainable = True
-        for inner in layers_in(layer):
-            if isinstance(inner, layers.BatchNormalization):
-                inner.trainable = False
+        rewrites.freeze_batch_norm(layer)

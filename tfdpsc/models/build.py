@@ -1,4 +1,4 @@
-"""Builds a `Network` from a `ModelChoice` or a Keras model, and checks that it is safe to train."""
+"""The way from a `ModelChoice` or a Keras model to a `Network` that is safe to train."""
 
 import dataclasses
 import math
@@ -10,19 +10,24 @@ import tensorflow as tf
 from tfdpsc.data.readers.images import DEFAULT_SIDE
 from tfdpsc.data.schema import Schema
 from tfdpsc.errors import InputError
-from tfdpsc.models import backbone, custom_code, graph, hub, input_adapters, model_files, probing
+from tfdpsc.models import (
+    backbone,
+    custom_code,
+    graph,
+    hub,
+    input_adapters,
+    model_files,
+    probing,
+    rewrites,
+)
 from tfdpsc.models.builtin import built_in_model
 from tfdpsc.models.cloning import copy_model
 from tfdpsc.models.keras_internals import fresh_names, layers_in, seeded
 from tfdpsc.models.network import Network, Wiring
-from tfdpsc.models.rewrites import (
-    freeze_batch_norm,
-    group_batch_norm,
-    with_centre_crops,
-    without_grouped_convolutions,
-)
 from tfdpsc.models.safety import require_safe
 from tfdpsc.models.settings import ModelChoice, image_shape
+
+_TRANSFORMER_SIDE = 224  # What ViT and DINOv2 crop to. They resize any other size themselves.
 
 
 @fresh_names()
@@ -51,7 +56,7 @@ def build_network(choice: ModelChoice, schema: Schema, *, teacher: bool = False)
         if source == "built_in":
             model = built_in_model(choice.family(schema.kind, schema.input_shape), schema)
             require_safe(model)
-            return Network(model, _wiring(schema, choice, choice.rescale != "no", trusted=False))
+            return Network(model, _wiring(schema, choice))
         model = model_files.load(choice)
     network = _imported(model, schema, choice, choice.trust_code or source != "file", teacher)
     network.wiring = dataclasses.replace(network.wiring, public_names=source == "file")
@@ -73,7 +78,7 @@ def _from_hub(choice: ModelChoice, schema: Schema, teacher: bool) -> Network:
         if backbone.is_transformer(snapshot, schema):
             # It is made of our own row-wise layers, so the costly probes could find nothing.
             model = backbone.transformer_classifier(snapshot, schema, choice)
-            network = Network(model, _wiring(schema, choice, choice.rescale != "no", trusted=False))
+            network = Network(model, _wiring(schema, choice))
         else:
             model = backbone.load_with_keras_hub(snapshot)
             network = _imported(model, schema, choice, trusted=True, teacher=teacher)
@@ -84,36 +89,58 @@ def _from_hub(choice: ModelChoice, schema: Schema, teacher: bool) -> Network:
 def _imported(
     model: keras.Model, schema: Schema, choice: ModelChoice, trusted: bool, teacher: bool
 ) -> Network:
+    is_one_array = not (schema.columns or schema.arrays)
+    if is_one_array:
+        _require_array_input(model, schema, choice)
+    elif choice.is_backbone:
+        data = "several arrays" if schema.arrays else "a table"
+        raise InputError(
+            f"A backbone needs images or one array, and this is {data}. Drop --backbone."
+        )
     with seeded(choice.seed):
-        model = _own_copy(model, schema, choice)
-        is_pixels = schema.dtype == "uint8" and schema.kind != "table"
+        model = _plain_copy(model, schema, reset=choice.weights == "reset")
         if choice.pixel_range:
             _require_unscaled_pixels(model, schema)
-        is_open = is_pixels and choice.rescale == "auto" and not choice.pixel_range
-        divide = choice.rescale == "yes" or (is_open and not input_adapters.takes_raw_pixels(model))
+        wiring = _wiring(schema, choice, model)
         if choice.is_backbone:
             model = backbone.with_new_head(model, schema, choice.unfreeze, choice.backbone_size)
         elif choice.batch_norm == "freeze":
-            freeze_batch_norm(model)
+            rewrites.freeze_batch_norm(model)
         elif choice.batch_norm == "group":
-            model = group_batch_norm(model)
+            model = rewrites.group_batch_norm(model)
         has_code = bool(custom_code.code_in(custom_code.config_of(model)))
-        if schema.kind == "table":
-            model = input_adapters.taking_columns(model, schema)
-        elif schema.arrays:
-            model = input_adapters.taking_arrays(model, schema, choice.rescale, choice.pixel_range)
+        if not is_one_array:
+            model = input_adapters.taking_named_inputs(model, schema, choice)
+    problems = _class_problems(model, schema)
     if not teacher:
-        problems = _class_problems(model, schema)
-        if is_pixels and len(model.inputs) == 1:
-            ends = choice.pixel_range or (0, 1 if divide else input_adapters.PIXEL_MAX)
+        if is_one_array and schema.dtype == "uint8":
+            ends = choice.pixel_range or (0, 1 if wiring.divide else input_adapters.PIXEL_MAX)
             problems += input_adapters.range_problems(model, *ends)
         require_safe(model, also=problems)
-    network = Network(model, _wiring(schema, choice, divide, trusted and has_code))
-    if _is_by_name(schema):
+    network = Network(model, dataclasses.replace(wiring, trusted=trusted and has_code))
+    if not is_one_array:
         _require_true_shape(network.frozen_features, schema)
     if teacher:  # The frozen features are computed for all the shards at once.
-        require_safe(network.frozen_features, also=_class_problems(model, schema))
+        require_safe(network.frozen_features, also=problems)
     return network
+
+
+def _require_array_input(model: keras.Model, schema: Schema, choice: ModelChoice) -> None:
+    """Refuses a model that declares inputs which one array of numbers cannot fill."""
+    if graph.inputs_of(model) is None:
+        return
+    if any(x.dtype == "string" for x in model.inputs):
+        raise InputError(
+            "The model takes strings, but the data holds numbers. Give the data as a table, and "
+            "name the model's inputs after its columns."
+        )
+    if len(model.inputs) != 1:
+        raise InputError(
+            f"The model has {len(model.inputs)} inputs, but the data is one array. In Python, give "
+            "a dict or a list with an array for each input."
+        )
+    if not choice.is_backbone:
+        input_adapters.fitted_shape(schema.input_shape, model.inputs[0].shape[1:])
 
 
 def _require_unscaled_pixels(model: keras.Model, schema: Schema) -> None:
@@ -133,60 +160,28 @@ def _require_unscaled_pixels(model: keras.Model, schema: Schema) -> None:
 
 def _require_true_shape(frozen: keras.Model, schema: Schema) -> None:
     """Keras misjudges the shapes of some layers that read text, and the head is built on them."""
-    rows = {name: tf.constant(values) for name, values in schema.synthetic_inputs(2).items()}  # type: ignore[union-attr]
-    declared, found = frozen.output_shape[1:], tuple(probing.run(frozen, rows).shape[1:])
-    if found != declared:
+    rows = keras.tree.map_structure(tf.constant, schema.synthetic_inputs(2))
+    declared, actual = frozen.output_shape[1:], tuple(probing.run(frozen, rows).shape[1:])
+    if actual != declared:
         raise InputError(
             f"The model's preprocessing says that it gives rows of shape {declared}, but gives "
-            f"{found}. Declare each string input as keras.Input(shape=(), dtype='string')."
+            f"{actual}. Declare each string input as keras.Input(shape=(), dtype='string')."
         )
 
 
-def _own_copy(model: keras.Model, schema: Schema, choice: ModelChoice) -> keras.Model:
+def _plain_copy(model: keras.Model, schema: Schema, reset: bool) -> keras.Model:
     """Gives a built copy that has symbolic inputs and one output."""
-    inputs = _inputs_for(model, schema, choice)
-    model = copy_model(model, inputs, reset=choice.weights == "reset")
+    inputs = input_adapters.inputs_to_build(model, schema)
+    model = copy_model(model, inputs, reset)
     if graph.inputs_of(model) is None or any(map(graph.is_subclassed, layers_in(model))):
         # As a graph of stock layers, a subclassed model loads without the class that made it.
-        fresh = graph.inputs_like(inputs)
-        model = graph.assemble(fresh, graph.inline(model, fresh, open_frozen=False), model.name)
-    model = with_centre_crops(without_grouped_convolutions(model))
+        model = graph.rebuilt(model, like=inputs)
     if len(model.outputs) != 1:
         raise InputError(
             f"The model must have one output, but has {len(model.outputs)}. Wrap it in a "
             "keras.Model that gives only the classes."
         )
-    if len(model.inputs) != 1 and not _is_by_name(schema):
-        raise InputError(
-            f"The model has {len(model.inputs)} inputs, but the data is one array. In Python, give "
-            "a dict or a list with an array for each input."
-        )
-    return model
-
-
-def _inputs_for(model: keras.Model, schema: Schema, choice: ModelChoice) -> Any:
-    if choice.is_backbone and _is_by_name(schema):
-        found = "several arrays" if schema.arrays else "a table"
-        raise InputError(
-            f"A backbone needs images or one array, and this is {found}. Drop --backbone."
-        )
-    declared = graph.inputs_of(model)
-    if schema.arrays:
-        return input_adapters.symbolic_inputs(schema) if declared is None else declared
-    if declared is not None:
-        if schema.kind != "table" and any(x.dtype == "string" for x in model.inputs):
-            raise InputError(
-                "The model takes strings, but the data holds numbers. Give the data as a table, "
-                "and name the model's inputs after its columns."
-            )
-        if schema.kind != "table" and not choice.is_backbone and len(model.inputs) == 1:
-            input_adapters.fitted_shape(schema.input_shape, model.inputs[0].shape[1:])
-        return declared
-    if model.built and (shape := (model.get_build_config() or {}).get("input_shape")):
-        return keras.Input(tuple(shape[1:]))
-    if schema.kind == "table":
-        return input_adapters.input_for(model, schema)
-    return keras.Input(tuple(schema.input_shape))
+    return rewrites.with_centre_crops(rewrites.without_grouped_convolutions(model))
 
 
 def _class_problems(model: keras.Model, schema: Schema) -> list[str]:
@@ -200,44 +195,38 @@ def _class_problems(model: keras.Model, schema: Schema) -> list[str]:
     ]
 
 
-def _is_by_name(schema: Schema) -> bool:
-    """Whether the model is wrapped to take raw inputs by name."""
-    return bool(schema.columns or schema.arrays)
+def _wiring(schema: Schema, choice: ModelChoice, imported: keras.Model | None = None) -> Wiring:
+    """Decides how raw inputs reach a model. An imported one may scale its pixels by itself."""
+    if schema.columns or schema.arrays:
+        return Wiring(None, dropout=choice.dropout)
+    divide = schema.dtype == "uint8" and choice.rescale != "no" and not choice.pixel_range
+    if divide and choice.rescale == "auto" and imported is not None:
+        divide = not input_adapters.takes_raw_pixels(imported)
+    shape = tuple(map(int, schema.input_shape))
+    return Wiring(shape, divide, choice.dropout, pixel_range=choice.pixel_range)
 
 
-def _wiring(schema: Schema, choice: ModelChoice, divide: bool, trusted: bool) -> Wiring:
-    is_wrapped = _is_by_name(schema)
-    return Wiring(
-        input_shape=None if is_wrapped else tuple(map(int, schema.input_shape)),
-        divide=divide and not is_wrapped and schema.dtype == "uint8",
-        dropout=choice.dropout,
-        trusted=trusted,
-        pixel_range=None if is_wrapped else choice.pixel_range,
-    )
-
-
-_TRANSFORMER_SIDE = 224  # What ViT and DINOv2 crop to. They resize any other size themselves.
-
-
-def picture_shape(choice: ModelChoice, given: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
+def picture_shape(choice: ModelChoice, model: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
     """Gives (height, width, colours) for the model.
 
     Args:
-        choice: The model, unless one is `given`.
-        given: A Keras model or None.
+        choice: The model, unless `model` is one.
+        model: A Keras model or None.
         shape: What the pictures are read as for a built-in model. It stands wherever the model
             names no size. It also stands for a backbone, unless the pictures were shrunk to it.
     """
     if choice.is_backbone and shape[:2] != (DEFAULT_SIDE, DEFAULT_SIDE):
         return shape
-    height, width, colours = _declared(choice, given) or (None, None, None)
+    height, width, colours = _declared_shape(choice, model) or (None, None, None)
     if choice.is_backbone:
         side = choice.backbone_size or backbone.SIDE
         return max(height or side, shape[0]), max(width or side, shape[1]), shape[2]
     return height or shape[0], width or shape[1], colours if colours in (1, 3) else shape[2]
 
 
-def _declared(choice: ModelChoice, model: Any) -> tuple[int | None, int | None, int | None] | None:
+def _declared_shape(
+    choice: ModelChoice, model: Any
+) -> tuple[int | None, int | None, int | None] | None:
     if model is None and choice.source() == "hub":
         is_transformer = "model_type" in hub.snapshot_of(str(choice.model)).config
         side = choice.backbone_size or (_TRANSFORMER_SIDE if is_transformer else None)

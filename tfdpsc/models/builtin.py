@@ -9,9 +9,10 @@ from keras import layers
 from tfdpsc.data.schema import Schema
 from tfdpsc.errors import InputError
 from tfdpsc.models import graph
-from tfdpsc.models.input_adapters import encoded_table
+from tfdpsc.models.input_spec import symbolic_inputs
 from tfdpsc.models.layers.scattering import Scattering
 from tfdpsc.models.layers.standardize import standardized
+from tfdpsc.models.layers.table_encoder import TableEncoder
 from tfdpsc.models.settings import image_shape
 
 _SMALL_SIDE = 16
@@ -20,18 +21,16 @@ _LARGEST_GRID = 4  # of the maps that a CNN flattens
 
 
 def built_in_model(name: str, schema: Schema) -> keras.Model:
-    """Builds one of `choice.BUILT_IN` for the data."""
-    image = None if schema.kind == "table" else image_shape(schema.input_shape)
+    """Builds one of `settings.BUILT_IN` for the data."""
+    is_table, image = schema.kind == "table", image_shape(schema.input_shape)
     if name in _IMAGE_BODIES and (image is None or min(image[:2]) < _SMALLEST_SIDE):
-        found = "a table" if schema.kind == "table" else f"of shape {tuple(schema.input_shape)}"
+        data = "a table" if is_table else f"of shape {tuple(schema.input_shape)}"
         raise InputError(
             f"--model={name} needs images of at least 4 by 4 pixels with up to 4 channels, last, "
-            f"but the data is {found}. Use --model=linear or --model=mlp."
+            f"but the data is {data}. Use --model=linear or --model=mlp."
         )
-    if schema.kind == "table":
-        inputs, x = encoded_table(schema)
-    else:
-        inputs = x = keras.Input(tuple(schema.input_shape), name="inputs")
+    inputs = symbolic_inputs(schema)
+    x = TableEncoder(schema)(inputs) if is_table else inputs
     is_small = image and _SMALLEST_SIDE <= min(image[:2]) <= max(image[:2]) < _SMALL_SIDE
     if is_small or name == "cnn":
         x = standardized(x, "standardize")
@@ -41,9 +40,7 @@ def built_in_model(name: str, schema: Schema) -> keras.Model:
         x = x if len(x.shape) == 2 else layers.Flatten()(x)
     if name == "mlp":
         x = layers.Dense(128, activation="tanh", name="hidden")(x)
-    logits = logits_layer(
-        len(schema.classes), near_zero=name == "linear" and schema.kind == "table"
-    )
+    logits = logits_layer(len(schema.classes), near_zero=name == "linear" and is_table)
     return graph.assemble(inputs, logits(x), name)
 
 

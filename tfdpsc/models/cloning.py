@@ -1,16 +1,25 @@
-"""Copies a model, with its weights or with nothing that was ever learned."""
+"""Copies of a user's model, with its weights or with nothing that was ever learned."""
 
 from typing import Any
 
 import keras
 import numpy as np
 
-from tfdpsc.errors import InputError, cause_of, reraise_shortage
-from tfdpsc.models import custom_code, graph, keras_internals, probing
-from tfdpsc.models.keras_internals import layers_in, own_variables, was_given_vocabulary
+from tfdpsc.errors import InputError, refusing, tolerating_errors
+from tfdpsc.models import custom_code, graph, probing
+from tfdpsc.models.keras_internals import (
+    direct_variables,
+    has_vocabulary_in_config,
+    layers_in,
+    layers_of_type,
+)
+from tfdpsc.models.stored import objects_in
 
 _OTHER_PRECISIONS = ("mixed_float16", "mixed_bfloat16", "float16", "bfloat16", "float64")
-LOOKUPS = (keras.layers.StringLookup, keras.layers.IntegerLookup, keras.layers.TextVectorization)
+VALUE_LOOKUPS = (keras.layers.StringLookup, keras.layers.IntegerLookup)
+LOOKUPS = (*VALUE_LOOKUPS, keras.layers.TextVectorization)
+# The layers that Keras's `adapt` fills from data.
+ADAPTABLE = (keras.layers.Normalization, keras.layers.Discretization, *LOOKUPS)
 
 
 def copy_model(model: keras.Model, inputs: Any, reset: bool) -> keras.Model:
@@ -26,21 +35,19 @@ def copy_model(model: keras.Model, inputs: Any, reset: bool) -> keras.Model:
         _require_resettable(model)
     _require_vocabularies(model)
     custom_code.remember(model)
-    try:
+    with refusing(
+        f"Cannot rebuild the model {model.name} from its config for rows of this shape.",
+        "Check its input shape, and give each class of your own a get_config() that returns its "
+        "constructor's arguments.",
+    ):
         config = custom_code.config_of(model)
         rounded = _to_float32(config)
         if reset:
             _forget_statistics(config)
-        copy = _revived(config)
+        copy = custom_code.revived(config)
         _copy_vocabularies(model, copy)
         if graph.inputs_of(copy) is None:
             copy(probing.probe_rows(inputs, 2))
-    except Exception as error:  # the user's code can raise anything
-        raise InputError(
-            f"Cannot rebuild the model {model.name} from its config for rows of this shape. "
-            f"{cause_of(error)} Check its input shape, and give each class of your own a "
-            "get_config() that returns its constructor's arguments."
-        ) from error
     if reset:
         for layer in layers_in(copy):
             if not layer.trainable and not isinstance(layer, keras.layers.BatchNormalization):
@@ -56,12 +63,11 @@ def copy_model(model: keras.Model, inputs: Any, reset: bool) -> keras.Model:
 def with_fresh_layers(model: keras.Model) -> list[tuple[keras.Layer, keras.Layer]]:
     """Pairs each layer with one that is newly built from its config. `copy_model` comes first."""
     model = graph.as_stock_graph(model)
-    return list(zip(_layers(model), _layers(_revived(custom_code.config_of(model))), strict=False))
-
-
-def _revived(config: dict[str, Any]) -> keras.Model:
-    with custom_code.available(config), keras_internals.substituting(custom_code.revivable):
-        return keras.saving.deserialize_keras_object(config, safe_mode=False)
+    return list(
+        zip(
+            _layers(model), _layers(custom_code.revived(custom_code.config_of(model))), strict=False
+        )
+    )
 
 
 def trainable_flags(model: keras.Model) -> list[list[bool]]:
@@ -86,7 +92,7 @@ def _copy_state(model: keras.Model, copy: keras.Model) -> None:
     for old, new in pairs:
         if new.trainable != old.trainable:
             new.trainable = old.trainable
-        old_weights, new_weights = own_variables(old), own_variables(new)
+        old_weights, new_weights = direct_variables(old), direct_variables(new)
         if old_weights and [v.shape for v in old_weights] != [v.shape for v in new_weights]:
             raise InputError(
                 f"The layer {old.name} has other weights when it is rebuilt from its config for "
@@ -101,9 +107,9 @@ def _copy_state(model: keras.Model, copy: keras.Model) -> None:
 
 def _copy_vocabularies(model: keras.Model, copy: keras.Model) -> None:
     """What `adapt` found is not in a config. Even a model that is not built may hold it."""
-    lookups = ([x for x in layers_in(m) if isinstance(x, LOOKUPS[:2])] for m in (model, copy))
+    lookups = (layers_of_type(each, VALUE_LOOKUPS) for each in (model, copy))
     for old, new in zip(*lookups, strict=False):
-        if not was_given_vocabulary(old):
+        if not has_vocabulary_in_config(old):
             weights = old.idf_weights.numpy() if old.output_mode == "tf_idf" else None
             new.set_vocabulary(old.get_vocabulary(), idf_weights=weights)
 
@@ -112,14 +118,11 @@ def _require_same_predictions(
     model: keras.Model, copy: keras.Model, inputs: Any, tolerance: float
 ) -> None:
     rows = probing.probe_rows(inputs, keras.tree.flatten(inputs)[0].shape[0] or 4)
-    try:
+    outputs = []
+    with tolerating_errors():  # The safety check comes next, and reports a failure with its cause.
         outputs = [keras.tree.flatten(probing.run(m, rows))[0] for m in (model, model, copy)]
-    except Exception as error:  # the safety check comes next, and reports this with its cause
-        reraise_shortage(error)
-        return
-    is_repeatable = probing.agree(outputs[0], outputs[1]) and not any(
-        getattr(layer, "stateful", False) for layer in _layers(model)
-    )
+    is_stateful = any(getattr(layer, "stateful", False) for layer in _layers(model))
+    is_repeatable = outputs and probing.agree(outputs[0], outputs[1]) and not is_stateful
     if is_repeatable and not probing.agree(outputs[2], outputs[0], tolerance):
         raise InputError(
             f"The model {model.name} predicts differently when it is rebuilt from its config and "
@@ -130,7 +133,7 @@ def _require_same_predictions(
 def _to_float32(config: dict[str, Any]) -> bool:
     """Clipping and noise are in float32. Says whether anything was in another precision."""
     changed = False
-    for entry in custom_code.entries(config):
+    for entry in objects_in(config):
         settings = entry.get("config")
         key = "name" if entry["class_name"].endswith("DTypePolicy") else "dtype"
         if isinstance(settings, dict) and settings.get(key) in _OTHER_PRECISIONS:
@@ -139,14 +142,14 @@ def _to_float32(config: dict[str, Any]) -> bool:
 
 
 def _forget_statistics(config: dict[str, Any]) -> None:
-    for entry in custom_code.entries(config):
+    for entry in objects_in(config):
         if entry["class_name"] == "Normalization":
             entry["config"].update(mean=None, variance=None)
 
 
 def _require_vocabularies(model: keras.Model) -> None:
-    for layer in layers_in(model):
-        if isinstance(layer, LOOKUPS) and not layer.get_vocabulary(include_special_tokens=False):
+    for layer in layers_of_type(model, LOOKUPS):
+        if not layer.get_vocabulary(include_special_tokens=False):
             raise InputError(
                 f"The layer {layer.name} has no vocabulary. A vocabulary is shipped, so give it a "
                 "public one, or `adapt` it to public data. Or leave the layer out: text and "

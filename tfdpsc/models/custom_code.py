@@ -1,7 +1,6 @@
-"""Decides when a model's own Python code may run, and finds that code again."""
+"""A model's own Python code: when it may run, how it is found again, and how it is rebuilt."""
 
 import contextlib
-import dataclasses
 import functools
 import importlib
 import importlib.util
@@ -12,7 +11,7 @@ import sys
 import types
 import warnings
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +19,13 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfdpsc.errors import InputError, cause_of
+from tfdpsc import upgrade
+from tfdpsc.errors import InputError, refusing
 from tfdpsc.models import keras_internals
 from tfdpsc.models.keras_internals import layers_in
 from tfdpsc.models.layers import registration
 from tfdpsc.models.settings import find_module_file
+from tfdpsc.models.stored import objects_in
 
 _RUNS_CODE = ("Lambda", "__lambda__", "TFSMLayer", "TorchModuleWrapper", "FlaxLayer", "JaxLayer")
 _STOCK_PACKAGES = ("keras", "tf_keras", "builtins")
@@ -43,26 +44,15 @@ _lambda_names: dict[str, Any] = {
 }
 
 
-def entries(config: Any) -> Iterator[dict[str, Any]]:
-    """Yields every serialized object in a config, outermost first."""
-    if isinstance(config, dict):
-        if isinstance(config.get("class_name"), str):
-            yield config
-        config = [value for key, value in config.items() if key != "compile_config"]
-    if isinstance(config, list | tuple):
-        for value in config:
-            yield from entries(value)
-
-
 def code_in(config: Any) -> list[str]:
     """Names the parts of a config that would run code that is neither Keras' nor ours."""
-    found = []
-    for entry in entries(config):
+    names = []
+    for entry in objects_in(config):
         kind, inner = entry["class_name"], entry.get("config")
-        if kind in _RUNS_CODE or _is_own_function(entry) or _is_custom(entry):
+        if kind in _RUNS_CODE or _is_user_function(entry) or _is_custom(entry):
             name = inner.get("name") if isinstance(inner, dict) else inner
-            found.append(f"{name} ({kind})" if name else kind)
-    return [name for name in dict.fromkeys(found) if name != "__lambda__" or len(found) == 1]
+            names.append(f"{name} ({kind})" if name else kind)
+    return [name for name in dict.fromkeys(names) if name != "__lambda__" or len(names) == 1]
 
 
 def load_keras_file(
@@ -91,48 +81,51 @@ def loading(
     config: Any, path: Path, trusted: bool, files: Mapping[str, str] | None = None
 ) -> Iterator[None]:
     """Guards a block that loads the model of `config`, and turns its failures into InputErrors."""
-    if not trusted and (found := code_in(config)):
+    if not trusted and (code := code_in(config)):
         raise InputError(
-            f"Loading {path} would run its author's Python code: {', '.join(found)}. Pass "
+            f"Loading {path} would run its author's Python code: {', '.join(code)}. Pass "
             "--trust_code if you trust the author."
         )
     registration.register_layers()
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            guard = available(config, files) if trusted else keras_internals.safe_mode(True)
-            reviving = keras_internals.substituting(revivable)
-            with keras.saving.custom_object_scope(_ALIASES), reviving, guard:
-                yield
-    except InputError:
-        raise
-    except Exception as error:  # Keras raises many kinds, and so does the user's code
-        raise InputError(
-            f"Cannot load the model in {path}. {cause_of(error)} Save it again as a .keras file, "
-            "or build it in Python and pass --model=module:function."
-        ) from error
+    cure = "Save it again as a .keras file, or build it in Python and pass --model=module:function."
+    with refusing(f"Cannot load the model in {path}.", cure), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        with _deserializing(config, trusted, files or {}):
+            yield
+
+
+def revived(config: dict[str, Any]) -> keras.Model:
+    """Builds a new model from the config of one that `remember` has seen."""
+    with _deserializing(config, trusted=True, files={}):
+        return keras.saving.deserialize_keras_object(config, safe_mode=False)
 
 
 @contextlib.contextmanager
-def available(config: Any, files: Mapping[str, str] | None = None) -> Iterator[None]:
-    """Lets Keras find the trusted classes, functions and lambdas that a config names."""
-    objects = dict(_ALIASES)
-    for entry in filter(_is_own_function, entries(config)):
-        for module in sorted(_function_modules(entry) or files or ()):
-            if found := _find(module, entry["config"], files or {}):
-                objects[entry["config"]] = found
-    for entry in filter(_is_custom, entries(config)):
+def _deserializing(config: Any, trusted: bool, files: Mapping[str, str]) -> Iterator[None]:
+    """Inside, Keras can rebuild the config, with the user's code in it only if that is trusted."""
+    with (
+        keras.saving.custom_object_scope(_ALIASES | (_user_code(config, files) if trusted else {})),
+        keras_internals.substituting(_revivable),
+        keras_internals.lambda_globals(_lambda_names),
+        keras_internals.safe_mode(not trusted),
+    ):
+        yield
+
+
+def _user_code(config: Any, files: Mapping[str, str]) -> dict[str, Any]:
+    """Finds the user's classes and functions that a config names."""
+    objects = {}
+    for entry in filter(_is_user_function, objects_in(config)):
+        for module in sorted(_function_modules(entry) or files):
+            if definition := _find(module, entry["config"], files):
+                objects[entry["config"]] = definition
+    for entry in filter(_is_custom, objects_in(config)):
         is_function = entry["class_name"] == "function"
         registered = entry["config"] if is_function else entry.get("registered_name")
         name = str(registered).rpartition(">")[2] if is_function else entry["class_name"]
-        if found := _find(_module_of(entry), name, files or {}):
-            objects[registered or name] = found
-    with (
-        keras.saving.custom_object_scope(objects),
-        keras_internals.lambda_globals(_lambda_names),
-        keras_internals.safe_mode(False),
-    ):
-        yield
+        if definition := _find(_module_of(entry), name, files):
+            objects[registered or name] = definition
+    return objects
 
 
 def remember(model: keras.Model) -> None:
@@ -153,7 +146,7 @@ def remember(model: keras.Model) -> None:
 def source_files(model: keras.Model) -> dict[str, str]:
     """Gives the file of each of the user's modules that a model needs."""
     config = config_of(model)
-    names = {_module_of(entry) for entry in entries(config) if _is_custom(entry)}
+    names = {_module_of(entry) for entry in objects_in(config) if _is_custom(entry)}
     names |= _function_modules(config)
     files = {name: getattr(sys.modules.get(name), "__file__", None) for name in sorted(names)}
     # Importing a script again would run it again.
@@ -165,7 +158,7 @@ def config_of(model: keras.Model) -> dict[str, Any]:
     with warnings.catch_warnings(), keras_internals.sharing_objects():
         warnings.simplefilter("ignore")
         config = keras.saving.serialize_keras_object(model)
-    for entry in entries(config):
+    for entry in objects_in(config):
         entry.pop("compile_config", None)
     return config
 
@@ -203,11 +196,11 @@ def _is_custom(entry: dict[str, Any]) -> bool:
     module = _module_of(entry)
     if module.split(".")[0] in _STOCK_PACKAGES:
         return False
-    own = registration.LAYER_MODULES.get(entry["class_name"])
-    return own is None or module not in (own, registration.as_first_released(own))
+    ours = registration.LAYER_MODULES.get(entry["class_name"])
+    return ours is None or module not in (ours, upgrade.first_layer_module(ours))
 
 
-def _is_own_function(entry: dict[str, Any]) -> bool:
+def _is_user_function(entry: dict[str, Any]) -> bool:
     """Functions are saved by bare name, and activations are the only ones that Keras needs."""
     name = str(entry.get("config"))
     is_stock = hasattr(keras.activations, name) or name in _ALIASES
@@ -215,7 +208,7 @@ def _is_own_function(entry: dict[str, Any]) -> bool:
 
 
 def _function_modules(config: Any) -> set[str]:
-    names = {entry["config"] for entry in filter(_is_own_function, entries(config))}
+    names = {entry["config"] for entry in filter(_is_user_function, objects_in(config))}
     return {module for module, name in _seen if name in names}
 
 
@@ -232,61 +225,55 @@ def _find(module: str, name: str, files: Mapping[str, str]) -> Any:
     return getattr(import_file(module, file), name, None)
 
 
-def revivable(found: Any) -> Any:
+def _revivable(kind: Any) -> Any:
     """Gives a stand-in for a layer class that may need one, and anything else as it is."""
-    if found is keras.layers.RandomShear:
-        return _ShearReviver
-    is_layer = inspect.isclass(found) and issubclass(found, keras.Layer)
-    if not is_layer or _is_stock(found) or not _is_stock(found.from_config):
-        return found
-    if found.call is keras.Sequential.call and not _takes_any_keyword(found):
+    if kind is keras.layers.RandomShear:
+        return types.SimpleNamespace(from_config=functools.partial(_mended, kind, _as_shear_takes))
+    is_layer = inspect.isclass(kind) and issubclass(kind, keras.Layer)
+    if not is_layer or is_library_code(kind) or not is_library_code(kind.from_config):
+        return kind
+    if kind.call is keras.Sequential.call and not _takes_any_keyword(kind):
         return keras.Sequential  # The config lists the layers that the constructor would add again.
-    return _Reviver(found)
+    return types.SimpleNamespace(from_config=functools.partial(_user_layer, kind))
 
 
-@dataclasses.dataclass(frozen=True)
-class _Reviver:
-    kind: Any
+def _user_layer(kind: Any, config: dict[str, Any]) -> keras.Layer:
+    """Rebuilds a layer that may have no `**kwargs` in its constructor, or no `build`.
 
-    def from_config(self, config: dict[str, Any]) -> keras.Layer:
-        # Keras rebuilds a graph without the constructor.
-        if _takes_any_keyword(self.kind) or "input_layers" in config:
-            layer = self.kind.from_config(config)
-        else:
-            layer = self.kind.from_config(self._accepted(config))
-            if not config.get("trainable", True):
-                layer.trainable = False
-            whole = layer.get_config
-            # What is saved from here on loads in plain Keras too. `wraps` keeps the mark by which
-            # Keras knows that it has to list the constructor's arguments itself.
-            layer.get_config = functools.wraps(whole)(lambda: self._accepted(whole()))
-        if self.kind.build is keras.Layer.build and _is_stock(self.kind.build_from_config):
-            # A model is built by calling it, which builds its sublayers.
-            layer.build_from_config = functools.partial(keras.Model.build_from_config, layer)
-        return layer
-
-    def _accepted(self, config: dict[str, Any]) -> dict[str, Any]:
-        names = inspect.signature(self.kind.__init__).parameters
-        return {key: value for key, value in config.items() if key in names}
+    The Keras examples are written that way, but Keras cannot always load them. It puts `trainable`
+    and `dtype` into every config and passes all of it to the constructor. And it marks a layer
+    without a `build` as built while its sublayers have no weights yet.
+    """
+    if _takes_any_keyword(kind) or "input_layers" in config:  # A graph needs no constructor.
+        layer = kind.from_config(config)
+    else:
+        names = inspect.signature(kind.__init__).parameters
+        layer = _mended(kind, lambda whole: {k: v for k, v in whole.items() if k in names}, config)
+        if not config.get("trainable", True):
+            layer.trainable = False
+    if kind.build is keras.Layer.build and is_library_code(kind.build_from_config):
+        # A model is built by calling it, which builds its sublayers.
+        layer.build_from_config = functools.partial(keras.Model.build_from_config, layer)
+    return layer
 
 
-class _ShearReviver:
+def _mended(kind: Any, mend: Callable[[Any], Any], config: dict[str, Any]) -> keras.Layer:
+    """Makes a layer from a mended config. What it saves is mended too, so plain Keras loads it."""
+    layer = kind.from_config(mend(config))
+    whole = layer.get_config
+    # `wraps` keeps the mark by which Keras knows to list the constructor's arguments itself.
+    layer.get_config = functools.wraps(whole)(lambda: mend(whole()))
+    return layer
+
+
+def _as_shear_takes(config: dict[str, Any]) -> dict[str, Any]:
     """RandomShear's config gives a factor f as (−f, f), which its constructor refuses."""
-
-    @classmethod
-    def from_config(cls, config: dict[str, Any]) -> keras.Layer:
-        layer = keras.layers.RandomShear.from_config(cls._accepted(config))
-        whole = layer.get_config
-        layer.get_config = lambda: cls._accepted(whole())
-        return layer
-
-    @staticmethod
-    def _accepted(config: dict[str, Any]) -> dict[str, Any]:
-        spans = {key: keras.tree.flatten(config[key]) for key in ("x_factor", "y_factor")}
-        return config | {key: span[1] for key, span in spans.items() if span[0] < 0}
+    spans = {key: keras.tree.flatten(config[key]) for key in ("x_factor", "y_factor")}
+    return config | {key: span[1] for key, span in spans.items() if span[0] < 0}
 
 
-def _is_stock(code: Any) -> bool:
+def is_library_code(code: Any) -> bool:
+    """Whether a class or function is from Keras, keras-hub or this package."""
     return str(code.__module__).startswith(("keras.", "keras_hub.", "tfdpsc."))
 
 

@@ -1,4 +1,10 @@
-"""Splits a flat model into frozen features, computed once a record, and a trainable head."""
+"""The split of a flat model into frozen features, computed once a record, and a trainable head.
+
+Where several tensors or ids pass between the two, they are packed into one float32 row. Engines,
+checkpoints and selectors then see one tensor, whatever the model takes. An id that is out of range
+becomes NaN in that row, so the row adds nothing in training and is rejected in serving. Packing
+uses only operations that `row_wise.py` knows.
+"""
 
 import itertools
 import math
@@ -9,12 +15,22 @@ import keras
 import numpy as np
 from keras import layers, ops
 
-from tfdpsc.errors import InputError, reraise_shortage
+from tfdpsc.errors import InputError, tolerating_errors
 from tfdpsc.models import graph, probing
-from tfdpsc.models.keras_internals import layers_in, patched, seed_states, takes_training_argument
+from tfdpsc.models.keras_internals import (
+    layers_of_type,
+    patched,
+    seed_states,
+    takes_training_argument,
+)
 from tfdpsc.models.rewrites import TWO_LOGITS, layers_run_by
 
 _MOST_CACHED_FEATURES = 1 << 16  # a row, unless the input is larger
+PACKED = "packed_features"  # The name of the head's input.
+EXACT_INTEGERS = 1 << 24  # float32 holds every integer below this.
+_PROBE_ROWS = 24
+# By the `id` of a symbolic tensor: the size of the smallest Embedding that reads it.
+IdLimits = Mapping[int, int]
 
 
 def split(
@@ -36,19 +52,19 @@ def split(
     steps = graph.steps_of(whole)
     inputs = graph.inputs_like(graph.inputs_of(whole))
     known = dict(zip(map(id, whole.inputs), keras.tree.flatten(inputs), strict=True))
-    found = single_cut(whole, steps)
-    if found and not (may_pack and _has_ids_apart(whole, steps, *found)):
-        cut, features = found
+    single = single_cut(whole, steps)
+    if single and not (may_pack and _has_ids_apart(whole, steps, *single)):
+        cut, features = single
         graph.replay(steps[:cut], known)
-        output = known[id(features)] if cut else keras.layers.Identity()(known[id(features)])
+        output = known[id(features)] if cut else layers.Identity()(known[id(features)])
         row = keras.Input(features.shape[1:], name="features")
         rest, known = steps[cut:], {id(features): row}
     else:
         front, rest, crossing = _cut_across(whole, steps)
-        limits = id_limits(steps)
-        output = packed(front, known, crossing, limits)
+        limits = _id_limits(steps)
+        output = _packed(front, known, crossing, limits)
         row = keras.Input(output.shape[1:], name=PACKED)
-        known = unpacked(row, crossing, limits)
+        known = _unpacked(row, crossing, limits)
     frozen = graph.assemble(inputs, output, "front")
     logits = _head_output(rest, known, whole.outputs[0], dropout, extra)
     return frozen, graph.assemble(row, logits, "head")
@@ -61,7 +77,7 @@ def single_cut(whole: keras.Model, steps: list[graph.Step]) -> tuple[int, Any] |
     live, best = list(whole.inputs), None
     for index, step in enumerate(steps):
         live = [x for x in live if last_use.get(id(x), -1) >= index]
-        if len(live) == 1 and _can_be_cached(live[0]) and (not best or size_of(live[0]) <= most):
+        if len(live) == 1 and _can_be_cached(live[0]) and (not best or _size_of(live[0]) <= most):
             best = index, live[0]
         if not _is_fixed(step.operation):
             break
@@ -72,11 +88,11 @@ def single_cut(whole: keras.Model, steps: list[graph.Step]) -> tuple[int, Any] |
 def _has_ids_apart(whole: keras.Model, steps: list[graph.Step], cut: int, features: Any) -> bool:
     """Whether ids need ranges of their own: `valid_ids` holds all features to one Embedding's."""
     if len(whole.inputs) > 1:
-        return bool(id_limits(steps))
-    limits = id_limits(steps[cut:])
+        return bool(_id_limits(steps))
+    limits = _id_limits(steps[cut:])
     ids = [x for step in steps[cut:] for x in step.inputs if id(x) in limits]
-    is_hidden = not any(isinstance(layer, keras.layers.Embedding) for layer in layers_in(whole))
-    return any(is_hidden or size_of(x) != size_of(features) for x in ids)
+    is_hidden = not layers_of_type(whole, layers.Embedding)
+    return any(is_hidden or _size_of(x) != _size_of(features) for x in ids)
 
 
 def _cut_across(
@@ -96,7 +112,7 @@ def _cut_across(
                 made.update(map(id, step.outputs))
         rest = [step for step in steps if step in in_head]
         crossing = {id(x): x for step in rest for x in step.inputs if id(x) not in made}
-        stuck = {key for key, x in crossing.items() if not _has_rows(x) or size_of(x) > most}
+        stuck = {key for key, x in crossing.items() if not _has_rows(x) or _size_of(x) > most}
         if not stuck:
             return [step for step in steps if step not in in_head], rest, list(crossing.values())
         if stuck & set(map(id, whole.inputs)):
@@ -109,7 +125,7 @@ def _cut_across(
 
 
 def _most_features(whole: keras.Model) -> int:
-    return max(_MOST_CACHED_FEATURES, *map(size_of, whole.inputs))
+    return max(_MOST_CACHED_FEATURES, *map(_size_of, whole.inputs))
 
 
 def _can_be_cached(x: Any) -> bool:
@@ -146,11 +162,11 @@ def _head_output(
         for step in steps
         if getattr(step.operation, "weights", None) and step.operation.name != TWO_LOGITS
     ]
-    dense = [step for step in weighted[1:] if isinstance(step.operation, keras.layers.Dense)]
+    dense = [step for step in weighted[1:] if isinstance(step.operation, layers.Dense)]
     dropped = (dense or weighted[-1:]) if dropout else []
     for step in steps:
         if step in dropped and (x := known[id(step.inputs[0])]).dtype == "float32":
-            known[id(step.inputs[0])] = keras.layers.Dropout(dropout)(x)
+            known[id(step.inputs[0])] = layers.Dropout(dropout)(x)
         graph.replay([step], known)
     output = known[id(logits)]
     if extra is not None:
@@ -158,20 +174,12 @@ def _head_output(
         is_opaque = isinstance(last.operation, keras.Model) or last.inputs[0].dtype != "float32"
         penultimate = known[id(last.outputs[0] if is_opaque else last.inputs[0])]
         if len(penultimate.shape) > 2:
-            penultimate = keras.layers.Flatten()(penultimate)
-        output = keras.layers.Concatenate(name="all_outputs")([output, extra(penultimate)])
+            penultimate = layers.Flatten()(penultimate)
+        output = layers.Concatenate(name="all_outputs")([output, extra(penultimate)])
     return output
 
 
-PACKED = "packed_features"  # The name of the head's input.
-EXACT_INTEGERS = 1 << 24  # float32 holds every integer below this.
-_PROBE_ROWS = 24
-
-# By the `id` of a symbolic tensor: the size of the smallest Embedding that reads it.
-IdLimits = Mapping[int, int]
-
-
-def id_limits(steps: Sequence[graph.Step]) -> IdLimits:
+def _id_limits(steps: Sequence[graph.Step]) -> IdLimits:
     """Finds the tensors that go straight into an Embedding, also one inside a custom layer."""
     limits: dict[int, int] = {}
     for step in steps:
@@ -185,7 +193,7 @@ def id_limits(steps: Sequence[graph.Step]) -> IdLimits:
     return limits
 
 
-def packed(
+def _packed(
     steps: Sequence[graph.Step], known: dict[int, Any], crossing: Sequence[Any], limits: IdLimits
 ) -> Any:
     """Replays the frozen steps on `known`, and gives the `crossing` tensors side by side."""
@@ -211,15 +219,15 @@ def packed(
             values = _marked(known[id(x)], -EXACT_INTEGERS, EXACT_INTEGERS)
         else:
             values = ops.cast(known[id(x)], "float32")
-        parts.append(layers.Reshape((size_of(x),))(values))
+        parts.append(layers.Reshape((_size_of(x),))(values))
     # Ids that only a frozen Embedding reads still have to show their marks.
     parts += [ops.mean(layers.Reshape((-1,))(x), axis=1, keepdims=True) for x in marked.values()]
     return ops.concatenate(parts, axis=1)
 
 
-def unpacked(row: Any, crossing: Sequence[Any], limits: IdLimits) -> dict[int, Any]:
-    """Undoes `packed`, by each tensor's `id`. No value in `row` can make an Embedding fail."""
-    ends = [end for end in itertools.accumulate(map(size_of, crossing)) if end < row.shape[1]]
+def _unpacked(row: Any, crossing: Sequence[Any], limits: IdLimits) -> dict[int, Any]:
+    """Undoes `_packed`, by each tensor's `id`. No value in `row` can make an Embedding fail."""
+    ends = [end for end in itertools.accumulate(map(_size_of, crossing)) if end < row.shape[1]]
     known = {}
     for x, part in zip(crossing, ops.split(row, ends, axis=1) if ends else [row], strict=False):
         if id(x) in limits:
@@ -229,7 +237,7 @@ def unpacked(row: Any, crossing: Sequence[Any], limits: IdLimits) -> dict[int, A
     return known
 
 
-def size_of(x: Any) -> int:
+def _size_of(x: Any) -> int:
     """Counts the values in one row of a symbolic tensor."""
     return math.prod(size or 1 for size in x.shape[1:])
 
@@ -256,17 +264,15 @@ def _lookups(step: graph.Step) -> list[tuple[Any, Any]]:
     rows = dict(
         zip(map(id, step.inputs), probing.probe_rows(step.inputs, _PROBE_ROWS), strict=True)
     )
-    found: list[tuple[Any, Any]] = []
+    pairs: list[tuple[Any, Any]] = []
 
     def note(table: Any, call: Any, /, inputs: Any) -> Any:
         ids = np.ravel(inputs).astype(int)
         same = (x for x in numeric if np.array_equal(ids, np.ravel(rows[id(x)]).astype(int)))
-        found.extend((x, table) for x in same)
+        pairs.extend((x, table) for x in same)
         return call(inputs)
 
-    try:
-        with keras.StatelessScope(), patched(tables, note):
-            graph.replay([step], rows)
-    except Exception as error:  # The user's layer may refuse made-up values.
-        reraise_shortage(error)
-    return found
+    # The user's layer may refuse random values.
+    with tolerating_errors(), keras.StatelessScope(), patched(tables, note):
+        graph.replay([step], rows)
+    return pairs

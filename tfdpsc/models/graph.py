@@ -1,12 +1,13 @@
-"""Reads a Keras model as a flat list of steps, and replays steps on new symbolic tensors.
+"""A Keras model as a flat list of steps, which can be replayed on new symbolic tensors.
 
-Replaying calls the same layer objects, so the result shares its variables with the original.
+Replaying calls the same layer objects, so the result shares its variables with the original. The
+private parts of Keras's functional models are reached from here alone.
 """
 
 import dataclasses
 import inspect
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import keras
@@ -14,7 +15,7 @@ import tensorflow as tf
 from keras.src import backend, ops
 from keras.src.models.functional import Functional, operation_fn
 
-from tfdpsc.errors import reraise_shortage
+from tfdpsc.errors import tolerating_errors
 from tfdpsc.models.keras_internals import has_added_losses
 
 # Stands in for `operation(*args, **kwargs)`, with the operation as its first argument.
@@ -52,10 +53,10 @@ def nodes_in_order(model: Any) -> list[Any]:
 
 
 def steps_of(model: keras.Model) -> list[Step]:
-    """Lists a functional model's calls in an order in which they can run."""
+    """Lists a functional or Sequential model's calls in an order in which they can run."""
     return [
         Step(node.operation, node.input_tensors, node.outputs, node.arguments)
-        for node in nodes_in_order(model)
+        for node in nodes_in_order(functional_of(model))
     ]
 
 
@@ -100,9 +101,9 @@ def operation_classes(*names: str) -> list[type]:
 def module_of_operation(name: str) -> str | None:
     """Gives the module of the `keras.ops` class of this name, if there is one."""
     for module in (ops.numpy, ops.nn, ops.core, ops.math, ops.image, ops.linalg):
-        found = getattr(module, name, None)
-        if inspect.isclass(found) and issubclass(found, keras.Operation):
-            return found.__module__
+        kind = getattr(module, name, None)
+        if inspect.isclass(kind) and issubclass(kind, keras.Operation):
+            return kind.__module__
     return None
 
 
@@ -183,18 +184,44 @@ def inline(model: Any, inputs: Any, call: Call = plain_call, *, open_frozen: boo
     return _single(graph._run_through_graph(inputs, call_fn=expand))
 
 
+def rebuilt(
+    model: keras.Model,
+    targets: Collection[keras.Layer] = (),
+    call: Call = plain_call,
+    *,
+    like: Any = None,
+    open_frozen: bool = False,
+) -> keras.Model:
+    """Makes a flat model of the same name and the same layers, on new inputs.
+
+    Args:
+        model: A built model.
+        targets: The layers to rewrite.
+        call: Gives what takes the place of each call of a target.
+        like: Symbolic inputs, for a model that declares none.
+        open_frozen: As for `inline`.
+    """
+
+    def rewrite(operation: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return (call if operation in targets else plain_call)(operation, *args, **kwargs)
+
+    inputs = inputs_like(inputs_of(model) if like is None else like)
+    return assemble(inputs, inline(model, inputs, rewrite, open_frozen=open_frozen), model.name)
+
+
 def _traced(model: keras.Model, like: Any) -> keras.Model | None:
     """Turns a subclassed model into a graph, if its `call` only joins layers and `keras.ops`."""
     takes_mode = "training" in inspect.signature(model.call).parameters
     graphs = []
-    for training in (True, False):
-        inputs = keras.tree.map_structure(lambda x: keras.Input(x.shape[1:], dtype=x.dtype), like)
-        try:
+    with tolerating_errors():  # The user's code gets tensors that it was not written for.
+        for training in (True, False):
+            inputs = keras.tree.map_structure(
+                lambda x: keras.Input(x.shape[1:], dtype=x.dtype), like
+            )
             output = model.call(inputs, **({"training": training} if takes_mode else {}))
             graphs.append(assemble(inputs, output, model.name))
-        except Exception as error:  # the user's code, on tensors that it was not written for
-            reraise_shortage(error)
-            return None
+    if len(graphs) < 2:
+        return None
     in_training, in_inference = map(_outline, graphs)
     constants = [x for s in steps_of(graphs[1]) for x in _arguments(s) if tf.is_tensor(x)]
     same_weights = set(map(id, graphs[1].weights)) == set(map(id, model.weights))

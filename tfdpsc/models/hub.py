@@ -1,19 +1,24 @@
-"""Fetches one revision of a model from the Hugging Face Hub. Imports no TensorFlow."""
+"""One revision of a model on the Hugging Face Hub, and its files in the local cache."""
 
 import contextlib
 import dataclasses
 import functools
 import json
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tfdpsc.errors import InputError, cause_of
+from tfdpsc.errors import InputError, refusing
 from tfdpsc.models.settings import HUB_PREFIX
 
 _LOG = logging.getLogger(__name__)
 _DESCRIPTIONS = ("*config.json", "modules.json", "tokenizer.json", "image_converter.json")
+_SUGGESTIONS = (
+    "For text, take a BERT or DistilBERT model such as "
+    "hf://sentence-transformers/all-MiniLM-L6-v2. For images, take a DINOv2, ViT or timm ResNet "
+    "model such as hf://facebook/dinov2-small."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,15 +50,9 @@ class Snapshot:
         with self.reading():
             return json.loads(self.path(file).read_bytes())
 
-    @contextlib.contextmanager
-    def reading(self) -> Iterator[None]:
+    def reading(self) -> contextlib.AbstractContextManager[None]:
         """Turns whatever damaged or unusual files make a block raise into a refusal."""
-        try:
-            yield
-        except InputError:
-            raise
-        except Exception as error:
-            raise self.refusal(f"its files cannot be read ({cause_of(error)[:-1]})") from error
+        return refusing(f"Cannot use {self.name}: its files cannot be read.", _SUGGESTIONS)
 
     def path(self, file: str) -> Path:
         """Returns the path of a file that must be there."""
@@ -69,11 +68,7 @@ class Snapshot:
 
     def refusal(self, reason: str) -> InputError:
         """Returns the error for a model that is there, but cannot be used."""
-        return InputError(
-            f"Cannot use {self.name}: {reason}. For text, take a BERT or DistilBERT model such as "
-            "hf://sentence-transformers/all-MiniLM-L6-v2. For images, take a DINOv2, ViT or timm "
-            "ResNet model such as hf://facebook/dinov2-small."
-        )
+        return InputError(f"Cannot use {self.name}: {reason}. {_SUGGESTIONS}")
 
 
 @functools.cache
@@ -88,17 +83,15 @@ def _download(name: str, patterns: Sequence[str], revision: str | None) -> Path:
     except ImportError as error:
         raise missing_extra(name) from error
     repository = name.removeprefix(HUB_PREFIX).partition("@")[0]
-    try:
-        with huggingface_hub.utils.disable_progress_bars():  # They would tear our own.
-            folder = huggingface_hub.snapshot_download(
-                repository, revision=revision, allow_patterns=list(patterns)
-            )
-    except Exception as error:  # the hub's client, and the HTTP library under it
-        raise InputError(
-            f"Cannot download {name}. {cause_of(error)} Check the name, which is "
-            "hf://owner/name or hf://owner/name@revision, and the connection. A gated model needs "
-            "`hf auth login`."
-        ) from error
+    cure = (
+        "Check the name, which is hf://owner/name or hf://owner/name@revision, and the connection. "
+        "A gated model needs `hf auth login`."
+    )
+    # The hub's progress bars would tear our own.
+    with refusing(f"Cannot download {name}.", cure), huggingface_hub.utils.disable_progress_bars():
+        folder = huggingface_hub.snapshot_download(
+            repository, revision=revision, allow_patterns=list(patterns)
+        )
     return Path(folder)
 
 

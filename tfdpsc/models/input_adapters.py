@@ -12,12 +12,14 @@ import tensorflow as tf
 
 from tfdpsc.data.named_arrays import NamedArray, positional_names
 from tfdpsc.data.schema import ExactSchema, Schema
-from tfdpsc.errors import InputError, reraise_shortage
+from tfdpsc.errors import InputError, tolerating_errors
 from tfdpsc.models import frozen_prefix, graph, probing
 from tfdpsc.models.frozen_prefix import EXACT_INTEGERS
-from tfdpsc.models.keras_internals import layers_in
+from tfdpsc.models.input_spec import symbolic_inputs
+from tfdpsc.models.keras_internals import layers_in, layers_of_type
 from tfdpsc.models.layers.saved_graph import SavedGraph
-from tfdpsc.models.layers.table_encoder import TableEncoder, table_inputs
+from tfdpsc.models.layers.table_encoder import TableEncoder
+from tfdpsc.models.settings import ModelChoice
 
 PIXEL_MAX = 255
 # What these do grows with their `value_range`. The other image layers only clip to it.
@@ -25,6 +27,37 @@ _SCALED_BY_RANGE = (
     *("RandomBrightness", "RandomColorJitter", "RandomErasing", "RandomInvert"),
     *("RandomPosterization", "RandAugment", "Solarization"),
 )
+# These count the layers that the process has made, so they must reach no shipped file.
+_AUTOMATIC_NAME = re.compile(r"(input_layer|keras_tensor)(_\d+|CLONE)*")
+
+
+def inputs_to_build(model: keras.Model, schema: Schema) -> Any:
+    """Gives the symbolic inputs that a model declares, or else those that suit the data."""
+    if (declared := graph.inputs_of(model)) is not None:
+        return declared
+    raw = symbolic_inputs(schema)
+    if schema.arrays:  # A list or a dict, as the data came.
+        by_name = {array.name: raw[array.tensor_name] for array in schema.arrays}
+        return list(by_name.values()) if _is_list(schema) else by_name
+    if model.built and (shape := (model.get_build_config() or {}).get("input_shape")):
+        return keras.Input(tuple(shape[1:]))
+    if not schema.columns:
+        return keras.Input(raw.shape[1:])
+    if layers_of_type(model, keras.layers.TextVectorization):  # It reads the one text itself.
+        return keras.Input((), dtype="string")
+    return keras.Input(TableEncoder(schema)(raw).shape[1:])
+
+
+def taking_named_inputs(model: keras.Model, schema: Schema, choice: ModelChoice) -> keras.Model:
+    """Gives a model that takes a table's raw columns, or the raw arrays, by their tensor names."""
+    raw = symbolic_inputs(schema)
+    if schema.arrays:
+        raw = dict(sorted(raw.items()))
+        x = _from_arrays(raw, model, schema, choice)
+    else:
+        x = _from_columns(raw, model, schema)
+    output = graph.inline(model, x, _on_flat_texts, open_frozen=False)
+    return graph.assemble(raw, output, model.name)
 
 
 def to_range(low: float, high: float) -> keras.Layer:
@@ -47,20 +80,20 @@ def fitted(x: Any, model: keras.Model) -> Any:
     return x if wanted.dtype.startswith("float") else keras.ops.cast(x, wanted.dtype)
 
 
-def fitted_shape(given: Sequence[int], wanted: Sequence[int | None]) -> tuple[int, ...]:
+def fitted_shape(actual: Sequence[int], wanted: Sequence[int | None]) -> tuple[int, ...]:
     """Gives the shape in which rows reach a model, if a reshape can keep their meaning."""
-    core = tuple(size for size in given if size != 1)
-    for shape in (tuple(given), (*given, 1), core, (1, *core), (math.prod(given),)):
+    core = tuple(size for size in actual if size != 1)
+    for shape in (tuple(actual), (*actual, 1), core, (1, *core), (math.prod(actual),)):
         if len(shape) == len(wanted) and all(
             w in (None, size) for size, w in zip(shape, wanted, strict=True)
         ):
             return shape
     known = tuple(size for size in wanted if size is not None)
-    if len(known) == len(wanted) and len(core) <= 1 and math.prod(known) == math.prod(given):
+    if len(known) == len(wanted) and len(core) <= 1 and math.prod(known) == math.prod(actual):
         return known
     raise InputError(
         f"The model takes rows of shape {tuple(wanted)}, but the data's have shape "
-        f"{tuple(given)}. Use a model made for this data, or pass --backbone to resize images to "
+        f"{tuple(actual)}. Use a model made for this data, or pass --backbone to resize images to "
         "it and train a new last layer."
     )
 
@@ -73,11 +106,9 @@ def takes_raw_pixels(model: keras.Model) -> bool:
         return True
     unit = keras.tree.map_structure(lambda x: x / 2, probing.probe_rows(inputs, 2))
     raw = keras.tree.map_structure(lambda x: x * PIXEL_MAX, unit)
-    try:
+    from_unit = from_raw = None
+    with tolerating_errors():  # The safety check comes next, and reports a failure with its cause.
         from_unit, from_raw = (_first_kernel_input(model, rows) for rows in (unit, raw))
-    except Exception as error:  # the safety check comes next, and reports this with its cause
-        reraise_shortage(error)
-        return False
     if from_unit is None or from_raw is None:
         return False
     # Layers that standardise each example give the same for both, and want no exception.
@@ -98,12 +129,9 @@ def range_problems(model: keras.Model, low: float, high: float) -> list[str]:
         return []
     rows = probing.probe_rows(graph.inputs_of(model), 4, scale=0.5)
     rows = keras.tree.map_structure(lambda x: low + (high - low) * tf.cast(x, tf.float32), rows)
-    try:
+    calls, problems = [], []
+    with tolerating_errors():  # The safety check reports a failure with its cause.
         calls = probing.calls_made(model, rows)
-    except Exception as error:  # the safety check reports this with its cause
-        reraise_shortage(error)
-        return []
-    problems = []
     for layer, pixels, _ in itertools.takewhile(lambda c: not probing.has_kernel(c[0]), calls):
         if not (hasattr(layer, "value_range") and type(layer).__module__.startswith("keras.")):
             continue
@@ -111,10 +139,10 @@ def range_problems(model: keras.Model, low: float, high: float) -> list[str]:
         clips = max(bottom - least, most - top) > (most - least) / 4
         drowns = top - bottom > 16 * (most - least) and type(layer).__name__ in _SCALED_BY_RANGE
         if clips or drowns:
-            found = f"({round(float(least))}, {round(float(most))})"
+            span = f"({round(float(least))}, {round(float(most))})"
             problems.append(
                 f"{layer.name} ({type(layer).__name__}) has value_range={(bottom, top)}, but gets "
-                f"pixels of about {found}, and would ruin them. Give it value_range={found}."
+                f"pixels of about {span}, and would ruin them. Give it value_range={span}."
             )
     return problems
 
@@ -139,60 +167,41 @@ def _vocabulary_size(model: keras.Model) -> int | None:
             sizes.append(operation.input_dim)
         return operation(*args, **kwargs)
 
-    if any(isinstance(layer, keras.layers.Embedding) for layer in layers_in(model)):
+    if layers_of_type(model, keras.layers.Embedding):
         graph.inline(model, inputs, note)
     return min(sizes, default=None)
 
 
-def encoded_table(schema: Schema) -> tuple[dict[str, Any], Any]:
-    """Gives a table's symbolic columns and their features."""
-    inputs = table_inputs(schema)
-    return inputs, TableEncoder(schema)(inputs)
-
-
-def input_for(model: keras.Model, schema: Schema) -> Any:
-    """Gives an input for a model that declares none: the one text, if it reads text itself."""
-    if any(isinstance(x, keras.layers.TextVectorization) for x in layers_in(model)):
-        return keras.Input((), dtype="string")
-    return keras.Input(encoded_table(schema)[1].shape[1:])
-
-
-def taking_columns(model: keras.Model, schema: Schema) -> keras.Model:
-    """Gives a model that takes the table's columns by name.
+def _from_columns(columns: dict[str, Any], model: keras.Model, schema: Schema) -> Any:
+    """Gives what the model takes of a table's symbolic columns.
 
     `model` may name columns in its inputs, take the only column as strings, take one raw number
     for each column, or take the encoded features.
     """
-    columns, features = encoded_table(schema)
-    wanted = graph.inputs_of(model)
+    features, wanted = TableEncoder(schema)(columns), graph.inputs_of(model)
     flat = keras.tree.flatten(wanted)
     numeric = all(column.type == "number" for column in schema.columns)
     served = {name: c.tensor_name for c in schema.columns for name in (c.name, c.tensor_name)}
-    if by_name := all(x.name in served for x in flat):
+    if all(x.name in served for x in flat):
         _require_exact_ids(flat, schema)
-        x = keras.tree.map_structure(lambda x: _column(columns[served[x.name]], x), wanted)
-    elif len(flat) == len(columns) == 1 and flat[0].dtype == "string":
-        x = _column(next(iter(columns.values())), flat[0])
-    elif len(flat) == 1 and flat[0].shape[1:] == features.shape[1:]:
-        x = features
-    elif len(flat) == 1 and numeric and flat[0].shape[1:] == (len(columns),):
-        x = keras.ops.stack([_finite(columns[c.tensor_name]) for c in schema.columns], axis=1)
-    else:
-        found = ", ".join(f"{x.name} of shape {x.shape[1:]}" for x in flat)
-        raise InputError(
-            f"The model takes {found}, but the table has the columns {', '.join(columns)}, which "
-            f"are encoded as {features.shape[1]} features. Leave the Input layer out of the "
-            "model so that it adapts, or name its inputs after the columns."
-        )
-    output = graph.inline(model, x, on_flat_texts, open_frozen=False)
-    if unused := [
-        name for name in columns if by_name and name not in {served[x.name] for x in flat}
-    ]:
-        raise InputError(
-            f"The model has no input for the columns {', '.join(unused)}. Leave them out with "
-            "--drop_columns."
-        )
-    return graph.assemble(columns, output, model.name)
+        if unused := [name for name in columns if name not in {served[x.name] for x in flat}]:
+            raise InputError(
+                f"The model has no input for the columns {', '.join(unused)}. Leave them out with "
+                "--drop_columns."
+            )
+        return keras.tree.map_structure(lambda x: _column(columns[served[x.name]], x), wanted)
+    if len(flat) == len(columns) == 1 and flat[0].dtype == "string":
+        return _column(next(iter(columns.values())), flat[0])
+    if len(flat) == 1 and flat[0].shape[1:] == features.shape[1:]:
+        return features
+    if len(flat) == 1 and numeric and flat[0].shape[1:] == (len(columns),):
+        return keras.ops.stack(list(map(_finite, columns.values())), axis=1)
+    takes = ", ".join(f"{x.name} of shape {x.shape[1:]}" for x in flat)
+    raise InputError(
+        f"The model takes {takes}, but the table has the columns {', '.join(columns)}, which are "
+        f"encoded as {features.shape[1]} features. Leave the Input layer out of the model so that "
+        "it adapts, or name its inputs after the columns."
+    )
 
 
 def _require_exact_ids(inputs: list[Any], schema: Schema) -> None:
@@ -208,7 +217,7 @@ def _require_exact_ids(inputs: list[Any], schema: Schema) -> None:
             )
 
 
-def on_flat_texts(operation: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _on_flat_texts(operation: Any, /, *args: Any, **kwargs: Any) -> Any:
     """TextVectorization reads [rows, 1] as it does [rows], but Keras then misjudges its shape."""
     reads_text = isinstance(operation, keras.layers.TextVectorization)
     if reads_text and args and args[0].shape[1:] == (1,) and operation.get_config()["split"]:
@@ -232,10 +241,6 @@ def _finite(column: Any) -> Any:
     return keras.ops.where(keras.ops.isfinite(column), column, 0.0)
 
 
-# These count the layers that the process has made, so they must reach no shipped file.
-_AUTOMATIC_NAME = re.compile(r"(input_layer|keras_tensor)(_\d+|CLONE)*")
-
-
 def input_names(model: Any) -> list[str] | None:
     """Names the inputs of a functional model, by position where its author gave no names."""
     inputs = graph.inputs_of(model) if isinstance(model, keras.Model) else None
@@ -253,54 +258,33 @@ def looked_up(model: Any) -> set[str]:
         return set()
     inputs, lookups = graph.inputs_of(model), (keras.layers.StringLookup, keras.layers.Hashing)
     tensors = inputs.values() if isinstance(inputs, dict) else keras.tree.flatten(inputs)
-    steps = graph.steps_of(graph.functional_of(model))
+    steps = graph.steps_of(model)
     keys = {id(x) for step in steps if isinstance(step.operation, lookups) for x in step.inputs}
     return {name for name, x in zip(names, tensors, strict=True) if id(x) in keys}
 
 
 def trains_before_joining(model: keras.Model) -> bool:
     """Whether a functional model has several inputs, and learns from one of them on its own."""
-    inputs = graph.inputs_like(graph.inputs_of(model))
-    flat = graph.assemble(inputs, graph.inline(model, inputs, open_frozen=False), "flat")
+    flat = graph.rebuilt(model)
     return len(flat.inputs) > 1 and frozen_prefix.single_cut(flat, graph.steps_of(flat)) is None
 
 
-def symbolic_inputs(schema: Schema) -> Any:
-    """Gives inputs for a model that declares none: a list or a dict, as the data came."""
-    inputs = {array.name: _input(array) for array in schema.arrays}
-    return list(inputs.values()) if _is_list(schema) else inputs
-
-
-def taking_arrays(
-    model: keras.Model, schema: Schema, rescale: str, pixel_range: Sequence[float] | None = None
-) -> keras.Model:
-    """Gives a model that takes the raw arrays by their tensor names.
-
-    Args:
-        model: A functional model.
-        schema: Holds the arrays.
-        rescale: Whether uint8 pictures are divided by 255: `yes`, `no` or, for each picture by
-            what the model does with it, `auto`.
-        pixel_range: What all of them are brought to instead.
-    """
-    wanted, raw, fed = graph.inputs_of(model), {}, []
+def _from_arrays(
+    raw: dict[str, Any], model: keras.Model, schema: Schema, choice: ModelChoice
+) -> Any:
+    """Gives what the model takes of symbolic arrays. Each uint8 picture has its own scaling."""
+    wanted, fed = graph.inputs_of(model), []
     for like, array in zip(keras.tree.flatten(wanted), _arrays_for(model, schema), strict=True):
-        x = raw[array.tensor_name] = _input(array)
+        x = raw[array.tensor_name]
         is_picture = array.dtype == "uint8" and len(array.shape) > 1
-        if is_picture and pixel_range:
-            x = to_range(*pixel_range)(x)
+        if is_picture and choice.pixel_range:
+            x = to_range(*choice.pixel_range)(x)
         elif is_picture and (
-            rescale == "yes" or (rescale == "auto" and _wants_fractions(model, like))
+            choice.rescale == "yes" or (choice.rescale == "auto" and _wants_fractions(model, like))
         ):
             x = keras.layers.Rescaling(1 / PIXEL_MAX)(x)
-        fed.append(_fitted(x, like, array))
-    x = keras.tree.pack_sequence_as(wanted, fed)
-    output = graph.inline(model, x, on_flat_texts, open_frozen=False)
-    return graph.assemble(dict(sorted(raw.items())), output, model.name)
-
-
-def _input(array: NamedArray) -> Any:
-    return keras.Input(array.shape, dtype=array.served_dtype, name=array.tensor_name)
+        fed.append(_fitted_array(x, like, array))
+    return keras.tree.pack_sequence_as(wanted, fed)
 
 
 def _is_list(schema: Schema) -> bool:
@@ -322,7 +306,7 @@ def _arrays_for(model: keras.Model, schema: Schema) -> Sequence[NamedArray]:
     )
 
 
-def _fitted(x: Any, like: Any, array: NamedArray) -> Any:
+def _fitted_array(x: Any, like: Any, array: NamedArray) -> Any:
     """Reshapes and casts a raw array to one of the model's inputs."""
     try:
         shape = fitted_shape(array.shape, like.shape[1:])
@@ -345,10 +329,10 @@ def _fitted(x: Any, like: Any, array: NamedArray) -> Any:
 
 def _wants_fractions(model: keras.Model, picture: Any) -> bool:
     """Judges the layers that read only this picture, as a model of one input is judged."""
-    end, own = picture, {id(picture)}
-    for step in graph.steps_of(graph.functional_of(model)):
-        if step.inputs and all(id(x) in own for x in step.inputs):
-            own.update(map(id, step.outputs))
+    end, branch_ids = picture, {id(picture)}
+    for step in graph.steps_of(model):
+        if step.inputs and all(id(x) in branch_ids for x in step.inputs):
+            branch_ids.update(map(id, step.outputs))
             end = step.outputs[0]
             is_layer = isinstance(step.operation, keras.Layer)
             if is_layer and any(map(probing.has_kernel, layers_in(step.operation))):

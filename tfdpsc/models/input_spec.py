@@ -1,6 +1,7 @@
 """A model's raw input as tensors: its signature, and the repair of rows that are not valid."""
 
 import hashlib
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -13,18 +14,19 @@ from tfdpsc.models.keras_internals import layers_in
 
 def input_spec(schema: Schema) -> Any:
     """Returns float32 `inputs` for one array, or a named tensor for each array or column."""
-    if schema.arrays:
-        return {
-            a.tensor_name: tf.TensorSpec([None, *a.shape], a.served_dtype, name=a.tensor_name)
-            for a in schema.arrays
-        }
-    example = schema.synthetic_inputs(1)
-    if not isinstance(example, dict):
-        return tf.TensorSpec([None, *schema.input_shape], tf.float32, name="inputs")
-    return {
-        name: tf.TensorSpec([None], tf.string if values.dtype == object else tf.float32, name=name)
-        for name, values in example.items()
-    }
+    return _for_each_input(schema, lambda shape, **rest: tf.TensorSpec([None, *shape], **rest))
+
+
+def symbolic_inputs(schema: Schema) -> Any:
+    """Returns a `keras.Input` for each tensor of `input_spec`."""
+    return _for_each_input(schema, keras.Input)
+
+
+def _for_each_input(schema: Schema, make: Callable[..., Any]) -> Any:
+    columns = [(c.tensor_name, (), c.dtype) for c in schema.columns]
+    arrays = [(a.tensor_name, a.shape, a.served_dtype) for a in schema.arrays]
+    named = {name: make(shape, dtype=dtype, name=name) for name, shape, dtype in columns or arrays}
+    return named or make(tuple(schema.input_shape), dtype="float32", name="inputs")
 
 
 def made_finite(inputs: Any, schema: Schema) -> tuple[Any, tf.Tensor]:

@@ -1,7 +1,6 @@
-"""Rebuilds a Keras 2 model, layer by layer, in Keras 3."""
+"""The conversion of a Keras 2 model, layer by layer, to Keras 3."""
 
 import inspect
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,7 @@ from keras import ops
 
 from tfdpsc.errors import InputError
 from tfdpsc.models import custom_code, graph, probing
+from tfdpsc.models.stored import objects_in
 
 _MODELS = ("Sequential", "Functional", "Model")
 _PARTS = (keras.layers, keras.initializers, keras.regularizers, keras.constraints)
@@ -45,7 +45,7 @@ _OPERATIONS = {
 def unconvertible(config: Any) -> list[str]:
     """Names the parts of a Keras 2 config that have no counterpart in Keras 3."""
     names = []
-    for entry in custom_code.entries(config):
+    for entry in objects_in(config):
         name = entry["class_name"]
         if name == "TFOpLambda" and entry["config"]["function"] not in _OPERATIONS:
             names.append(f"tf.{entry['config']['function']}")
@@ -62,8 +62,7 @@ def load_keras2(path: Path, config: Any, trusted: bool) -> keras.Model:
             "it as a SavedModel and pass that folder, or build it in Keras 3 and pass "
             "--model=module:function."
         )
-    with custom_code.loading(config, path, trusted), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    with custom_code.loading(config, path, trusted):
         with tf_keras.utils.custom_object_scope({"tf": tf}):  # for lambdas
             old = tf_keras.models.load_model(str(path), compile=False, safe_mode=not trusted)
         new = _convert(old, {})

@@ -27,16 +27,18 @@ def layers_in(model: keras.Layer) -> list[Any]:
     return list(model._flatten_layers())
 
 
+def layers_of_type(model: keras.Layer, kinds: type | tuple[type, ...]) -> list[Any]:
+    """Lists those of `layers_in` that are instances of these classes."""
+    return [layer for layer in layers_in(model) if isinstance(layer, kinds)]
+
+
 def operations_in(model: keras.Layer) -> list[Any]:
-    """Lists the same, together with the `keras.ops` operations of its functional models."""
-    found = {}
-    for layer in layers_in(model):
-        found[id(layer)] = layer
-        found.update({id(operation): operation for operation in getattr(layer, "_operations", ())})
-    return list(found.values())
+    """Lists `layers_in`, together with the `keras.ops` operations of its functional models."""
+    parts = (x for layer in layers_in(model) for x in (layer, *getattr(layer, "_operations", ())))
+    return list(dict.fromkeys(parts))
 
 
-def own_variables(layer: keras.Layer) -> list[keras.Variable]:
+def direct_variables(layer: keras.Layer) -> list[keras.Variable]:
     """Lists the layer's variables, trained or not, without those of its sublayers."""
     return [*layer._trainable_variables, *layer._non_trainable_variables]
 
@@ -56,7 +58,7 @@ def has_added_losses(layer: keras.Layer) -> bool:
     return bool(layer._losses)
 
 
-def was_given_vocabulary(lookup: keras.Layer) -> bool:
+def has_vocabulary_in_config(lookup: keras.Layer) -> bool:
     """Whether a lookup layer's vocabulary came from its constructor, and so is in its config."""
     return bool(lookup._has_input_vocabulary)
 

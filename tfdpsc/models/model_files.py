@@ -1,4 +1,4 @@
-"""Loads a model from a file or from a Python function."""
+"""The places that a user's model comes from: a file, or a Python function."""
 
 import json
 import zipfile
@@ -8,10 +8,11 @@ from typing import Any
 import h5py
 import keras
 
-from tfdpsc.errors import InputError, cause_of
+from tfdpsc.errors import InputError, refusing
 from tfdpsc.models import custom_code, graph, keras_internals
 from tfdpsc.models.layers import saved_graph
 from tfdpsc.models.settings import ModelChoice, find_module_file
+from tfdpsc.models.stored import objects_in
 
 
 def load(choice: ModelChoice) -> keras.Model:
@@ -27,20 +28,15 @@ def load_file(path: Path, trusted: bool) -> keras.Model:
     """Loads a .keras file, a .h5 file or a SavedModel, told apart by content."""
     if path.name == "saved_model.pb":
         path = path.parent
-    try:
+    with refusing(
+        f"Cannot read the model in {path}.", "If it is cut off or damaged, save it again."
+    ):
         if (path / "saved_model.pb").is_file():
             return _load_saved_model(path, trusted)
         if path.is_file() and h5py.is_hdf5(path):
             return _load_h5(path, trusted)
         if path.is_file() and zipfile.is_zipfile(path):
             return _load_archive(path, trusted)
-    except InputError:
-        raise
-    except Exception as error:  # each reader has its own kinds
-        raise InputError(
-            f"Cannot read the model in {path}. {cause_of(error)} If it is cut off or damaged, "
-            "save it again."
-        ) from error
     raise InputError(
         f"{path} is not a whole .keras file, a .h5 file or a folder with saved_model.pb. Save "
         "the model again with model.save(), or pass --model=module:function."
@@ -51,14 +47,10 @@ def call(reference: str) -> Any:
     """Runs `module:function` or `file.py:function`, which takes no arguments."""
     module, _, name = reference.rpartition(":")
     file = find_module_file(module)
-    try:
+    cure = "It must name a function that takes no arguments and returns a Keras model."
+    with refusing(f"--model={reference} failed.", cure):
         loaded = custom_code.import_file(file.stem if module.endswith(".py") else module, file)
         return getattr(loaded, name)()
-    except Exception as error:  # the user's code can raise anything
-        raise InputError(
-            f"--model={reference} failed. {cause_of(error)} It must name a function that takes "
-            "no arguments and returns a Keras model."
-        ) from error
 
 
 def require_keras_model(model: Any, what: str) -> None:
@@ -93,7 +85,7 @@ def _load_h5(path: Path, trusted: bool) -> keras.Model:
         return _load_keras2(path, config, trusted)
     # The format names a bare operation, such as one of `preprocess_input`, as if it were a layer.
     # Only a layer's settings say whether it trains.
-    for entry in custom_code.entries(config):
+    for entry in objects_in(config):
         is_step = "inbound_nodes" in entry and "trainable" not in entry["config"]
         if is_step and (module := graph.module_of_operation(entry["class_name"])):
             entry["module"] = module

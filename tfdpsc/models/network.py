@@ -15,10 +15,13 @@ from tfdpsc import runtime
 from tfdpsc.errors import InputError, require_count
 from tfdpsc.files import atomic_write
 from tfdpsc.models import cloning, custom_code, graph, input_adapters, rewrites, stored
-from tfdpsc.models.cloning import LOOKUPS
 from tfdpsc.models.frozen_prefix import PACKED, split
-from tfdpsc.models.keras_internals import fresh_names, layers_in, refresh_masks, seeded
-from tfdpsc.models.rewrites import in_stock_layers
+from tfdpsc.models.keras_internals import (
+    fresh_names,
+    layers_of_type,
+    refresh_masks,
+    seeded,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,14 +29,14 @@ class Wiring:
     """How a Keras model is split into frozen features and a head. Stored in network.json.
 
     Attributes:
-        input_shape: The shape of one raw row. None for a table, whose columns the model takes.
+        input_shape: The shape of one raw row. None where the model takes raw inputs by name.
         divide: Whether raw inputs are divided by 255.
         dropout: The rate of the Dropout layers added to the head.
         trusted: Whether the model may hold the user's own code.
         probabilities: Whether the logits are logarithms of the model's output. None finds out.
         public_names: Whether the layers' names are those of a public file, counters and all.
         pixel_range: What raw inputs from 0 to 255 are brought to, in place of `divide`.
-        packed: Whether the head takes a row from `packing.py`. None finds out. It is stored, as it
+        packed: Whether the head takes a packed row. None finds out. It is stored, as it
             decides which rows are rejected, and a calibration holds only for those.
     """
 
@@ -66,19 +69,22 @@ class Network:
         runtime.use_full_precision()
         # cuDNN's kernels can be neither vectorized over examples nor served on a CPU. Keras picks
         # them wherever it sees a GPU, and forgets this setting in every copy.
-        for layer in layers_in(model):
-            if isinstance(layer, keras.layers.LSTM | keras.layers.GRU):
-                layer.use_cudnn = False
+        for layer in layers_of_type(model, (keras.layers.LSTM, keras.layers.GRU)):
+            layer.use_cudnn = False
         self.model = model
         self.extra_outputs = extra_outputs
         with seeded(seed), fresh_names():
             self._extra = None
             if extra_outputs:
                 self._extra = keras.layers.Dense(extra_outputs, name="extra_outputs")
-            inputs, output = _from_raw_input(model, wiring)
+            inputs, x = _raw_input(model, wiring)
+            output = graph.inline(model, x, rewrites.exposing_last_dense, open_frozen=False)
+            output = rewrites.without_activation(output)
             if wiring.probabilities is None:
-                found = rewrites.gives_probabilities(graph.assemble(inputs, output, "whole"))
-                wiring = dataclasses.replace(wiring, probabilities=found)
+                probabilities = rewrites.gives_probabilities(
+                    graph.assemble(inputs, output, "whole")
+                )
+                wiring = dataclasses.replace(wiring, probabilities=probabilities)
             output = rewrites.as_logits(output, bool(wiring.probabilities))
             whole = graph.assemble(inputs, output, "whole")
             self.frozen_features, self.head = split(
@@ -104,16 +110,12 @@ class Network:
         inputs, x = _raw_input(self.model, self.wiring)
         return graph.assemble(inputs, self.model(x), f"raw_{self.model.name}")
 
-    def save_model(self, path: Path | str) -> None:
-        """Atomically writes `model` with its current weights as a .keras file."""
-        _save(self.model, Path(path))
-
     def save(self, folder: Path | str) -> None:
         """Writes all that `load` needs."""
         folder = Path(folder)
         folder.mkdir(parents=True, exist_ok=True)
-        self.save_model(folder / stored.MODEL)
-        if (stock := in_stock_layers(self.model)) is not None:
+        _save(self.model, folder / stored.MODEL)
+        if (stock := rewrites.in_stock_layers(self.model)) is not None:
             _save(stock, folder / stored.STOCK_MODEL)
         with atomic_write(folder / "extra_outputs.npz") as file:
             np.savez(file, *(self._extra.get_weights() if self._extra else ()))
@@ -136,7 +138,7 @@ class Network:
         """
         folder = Path(folder)
         record = stored.read_record(folder)
-        wiring = Wiring(**{"packed": False, **record["wiring"]})
+        wiring = Wiring(**record["wiring"])
         if wiring.input_shape is not None:
             wiring = dataclasses.replace(wiring, input_shape=tuple(wiring.input_shape))
         with seeded(None), fresh_names(), tempfile.TemporaryDirectory() as scratch:
@@ -184,16 +186,6 @@ def _raw_input(model: keras.Model, wiring: Wiring) -> tuple[Any, Any]:
     return inputs, x
 
 
-def _from_raw_input(model: keras.Model, wiring: Wiring) -> tuple[Any, Any]:
-    """Gives symbolic raw inputs, and the model's output before its last activation."""
-    inputs, x = _raw_input(model, wiring)
-    output = graph.inline(model, x, rewrites.exposing_last_dense, open_frozen=False)
-    return inputs, rewrites.without_activation(output)
-
-
-_ADAPTABLE = (keras.layers.Normalization, keras.layers.Discretization, *LOOKUPS)
-
-
 @dataclasses.dataclass(frozen=True, eq=False)
 class Adaptable:
     """A layer of a network that `adapt` fills from data, and the way to its inputs.
@@ -235,8 +227,8 @@ class Adaptable:
 
 
 def adaptable_layers(network: Network) -> list[Adaptable]:
-    """Lists them in the model's own order."""
-    layers = [x for x in layers_in(network.model) if isinstance(x, _ADAPTABLE)]
+    """Lists the layers that `adapt` fills from data, in the model's order."""
+    layers = layers_of_type(network.model, cloning.ADAPTABLE)
     if not layers:
         return []
     inputs = graph.inputs_like(graph.inputs_of(network.frozen_features))

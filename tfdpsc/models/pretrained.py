@@ -14,12 +14,13 @@ from tfdpsc.errors import InputError
 from tfdpsc.models.hub import Snapshot, missing_extra
 from tfdpsc.models.input_adapters import PIXEL_MAX
 from tfdpsc.models.layers.pillow_resizing import PillowResizing
-from tfdpsc.models.layers.table_encoder import TableEncoder, table_inputs
+from tfdpsc.models.layers.table_encoder import TableEncoder
 from tfdpsc.models.layers.text_encoder import POOLINGS, TextEncoder
 from tfdpsc.models.layers.transformer import PositionEmbedding, TransformerBlock
 from tfdpsc.models.layers.wordpiece import CONTINUATION, WordPiece
 
 _WEIGHTS = "model.safetensors"
+_PILLOW_FILTERS = {0: "nearest", 1: "lanczos3", 2: "bilinear", 3: "bicubic"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -165,17 +166,17 @@ class Checkpoint:
         return block
 
 
-def embedded_table(snapshot: Snapshot, schema: Schema) -> tuple[dict[str, Any], Any]:
-    """Returns a table's symbolic columns, and each text's embedding beside the other features.
+def embedded_table(snapshot: Snapshot, schema: Schema, inputs: dict[str, Any]) -> Any:
+    """Returns each text's embedding beside the other features, for a table's symbolic columns.
 
     An embedding has norm 1, so a text weighs about as much as any other column.
     """
-    inputs, encoder = table_inputs(schema), text_encoder(snapshot)
+    encoder = text_encoder(snapshot)
     features = [encoder(inputs[c.tensor_name]) for c in schema.columns if c.type == "text"]
     if others := tuple(column for column in schema.columns if column.type != "text"):
         table = TableEncoder(dataclasses.replace(schema, columns=others))
         features.append(table({c.tensor_name: inputs[c.tensor_name] for c in others}))
-    return inputs, keras.layers.Concatenate()(features) if features[1:] else features[0]
+    return layers.Concatenate()(features) if features[1:] else features[0]
 
 
 def text_encoder(snapshot: Snapshot) -> TextEncoder:
@@ -244,9 +245,6 @@ def _pooling(snapshot: Snapshot) -> str:
     if len(modes) != 1 or modes[0] not in POOLINGS:
         raise snapshot.refusal(f"it pools by {' and '.join(modes)}, which is not supported")
     return modes[0]
-
-
-_PILLOW_FILTERS = {0: "nearest", 1: "lanczos3", 2: "bilinear", 3: "bicubic"}
 
 
 def embedded_images(snapshot: Snapshot, images: Any, side: int | None, is_8_bit: bool) -> Any:

@@ -1,6 +1,7 @@
-"""Runs a model on made-up rows and watches what happens inside."""
+"""Probes, which run a model on random rows and watch what happens inside."""
 
 import contextlib
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import keras
@@ -8,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfdpsc import runtime
-from tfdpsc.models.keras_internals import layers_in, own_variables, patched
+from tfdpsc.models.keras_internals import direct_variables, layers_in, operations_in, patched
 
 _UNKNOWN_SIDE = 32
 
@@ -43,8 +44,10 @@ def any_ids_allowed(model: keras.Layer) -> contextlib.AbstractContextManager[Non
     return patched(tables, wrap)
 
 
-def calls_made(model: keras.Layer, inputs: Any) -> list[tuple[Any, Any, Any]]:
-    """Lists (layer, first argument, output) in the order in which the calls end."""
+def calls_made(
+    model: keras.Layer, inputs: Any, training: bool = False
+) -> list[tuple[Any, Any, Any]]:
+    """Lists (layer or operation, first argument, output) in the order in which the calls end."""
     calls = []
 
     def record(layer: Any, call: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -52,16 +55,34 @@ def calls_made(model: keras.Layer, inputs: Any) -> list[tuple[Any, Any, Any]]:
         calls.append((layer, args[0] if args else None, output))
         return output
 
-    with patched(layers_in(model), record):
-        run(model, inputs)
+    with patched(operations_in(model), record):
+        run(model, inputs, training)
     return calls
+
+
+def mixes_rows(function: Callable[[Any], Any], batch: Any, parts: Iterable[slice]) -> bool:
+    """Whether any of these parts of a batch gets other results alone than within the batch.
+
+    Args:
+        function: From a batch, which may be nested, to a tensor with a result for each row. One
+            that gives other results each time tells nothing, and passes.
+        batch: The rows.
+        parts: Those to try alone.
+    """
+
+    def alone(part: slice) -> Any:
+        return function(keras.tree.map_structure(lambda x: x[part], batch))
+
+    together = function(batch)
+    is_repeatable = agree(function(batch), together)
+    return is_repeatable and not all(agree(alone(part), together[part]) for part in parts)
 
 
 def has_kernel(layer: Any) -> bool:
     """Whether the layer itself holds a matrix or a filter, trained or frozen."""
     if not isinstance(layer, keras.Layer):
         return False
-    return any(len(variable.shape) > 1 for variable in own_variables(layer))
+    return any(len(variable.shape) > 1 for variable in direct_variables(layer))
 
 
 def agree(actual: Any, expected: Any, tolerance: float = 1e-3) -> bool:

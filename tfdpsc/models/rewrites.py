@@ -1,4 +1,7 @@
-"""Rewrites of a Keras model that make it fit to train, to serve or to ship."""
+"""Rewrites of a Keras model that make it fit to train, to serve or to ship.
+
+Each gives a model that shares all other layers, and their variables, with the original.
+"""
 
 from typing import Any
 
@@ -11,6 +14,7 @@ from tfdpsc.models import graph, probing
 from tfdpsc.models.keras_internals import (
     fresh_names,
     layers_in,
+    layers_of_type,
     patched,
     seed_generators,
     share_weights,
@@ -19,28 +23,29 @@ from tfdpsc.models.tf_internals import nodes_of
 
 _MOST_GROUPS = 32
 _FEWEST_FLAT_UNITS = 8
+_CONVOLUTIONS = (keras.layers.Conv1D, keras.layers.Conv2D, keras.layers.Conv3D)
+TWO_LOGITS = "two_logits"
+_SQUASHING = (keras.activations.softmax, keras.activations.sigmoid, keras.activations.log_softmax)
+_TINY = 1e-30
 
 
 def freeze_batch_norm(model: keras.Model) -> None:
     """Fixes every BatchNormalization layer at its stored statistics, scale and offset."""
-    for layer in _batch_norms(model):
+    for layer in layers_of_type(model, keras.layers.BatchNormalization):
         layer.trainable = False
 
 
 def group_batch_norm(model: keras.Model) -> keras.Model:
     """Gives a flat model with GroupNormalization for each trainable BatchNormalization."""
-    swaps: dict[int, keras.Layer] = {}
+    swaps: dict[keras.Layer, keras.Layer] = {}
 
-    def swap(operation: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not (isinstance(operation, keras.layers.BatchNormalization) and operation.trainable):
-            return operation(*args, **kwargs)
-        if id(operation) not in swaps:
-            swaps[id(operation)] = _group_norm_for(operation, args[0].shape)
-        return swaps[id(operation)](args[0])
+    def swap(layer: keras.Layer, /, inputs: Any, *_: Any, **__: Any) -> Any:
+        if layer not in swaps:
+            swaps[layer] = _group_norm_for(layer, inputs.shape)
+        return swaps[layer](inputs)
 
-    inputs = graph.inputs_like(graph.inputs_of(model))
-    repaired = graph.assemble(inputs, graph.inline(model, inputs, swap), model.name)
-    if hidden := [layer.name for layer in _batch_norms(repaired) if layer.trainable]:
+    repaired = graph.rebuilt(model, _trained_batch_norms(model), swap, open_frozen=True)
+    if hidden := [layer.name for layer in _trained_batch_norms(repaired)]:
         raise InputError(
             f"--batch_norm=group cannot reach {', '.join(hidden)}, inside a custom layer or "
             "model. Pass --batch_norm=freeze, or use GroupNormalization in that code."
@@ -48,8 +53,8 @@ def group_batch_norm(model: keras.Model) -> keras.Model:
     return repaired
 
 
-def _batch_norms(model: keras.Model) -> list[keras.Layer]:
-    return [x for x in layers_in(model) if isinstance(x, keras.layers.BatchNormalization)]
+def _trained_batch_norms(model: keras.Model) -> list[keras.Layer]:
+    return [x for x in layers_of_type(model, keras.layers.BatchNormalization) if x.trainable]
 
 
 def _group_norm_for(old: keras.Layer, shape: tuple[Any, ...]) -> keras.Layer:
@@ -71,32 +76,24 @@ def _group_norm_for(old: keras.Layer, shape: tuple[Any, ...]) -> keras.Layer:
     return new
 
 
-_CONVOLUTIONS = (keras.layers.Conv1D, keras.layers.Conv2D, keras.layers.Conv3D)
-
-
 def without_grouped_convolutions(model: keras.Model) -> keras.Model:
-    """Gives a model with the same outputs and one plain convolution for each group."""
-    if not any(map(_is_grouped, layers_in(model))):
-        return model
-    parts: dict[int, list[keras.Layer]] = {}
+    """Gives a model with the same outputs and one plain convolution for each group.
 
-    def split(operation: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not _is_grouped(operation):
-            return operation(*args, **kwargs)
-        axis = -1 if operation.data_format == "channels_last" else 1
-        slices = keras.ops.split(args[0], operation.groups, axis)
-        if id(operation) not in parts:
-            parts[id(operation)] = _one_for_each_group(operation, slices[0].shape)
-        outputs = [part(x) for part, x in zip(parts[id(operation)], slices, strict=True)]
+    Keras runs a grouped one only with XLA, and TensorFlow Serving cannot.
+    """
+    grouped = [x for x in layers_in(model) if type(x) in _CONVOLUTIONS and x.groups > 1]
+    parts: dict[keras.Layer, list[keras.Layer]] = {}
+
+    def split(layer: keras.Layer, /, inputs: Any, **_: Any) -> Any:
+        axis = -1 if layer.data_format == "channels_last" else 1
+        slices = keras.ops.split(inputs, layer.groups, axis)
+        if layer not in parts:
+            parts[layer] = _one_for_each_group(layer, slices[0].shape)
+        outputs = [part(x) for part, x in zip(parts[layer], slices, strict=True)]
         joined = keras.layers.Concatenate(axis)(outputs)
-        return keras.layers.Activation(operation.activation)(joined)
+        return keras.layers.Activation(layer.activation)(joined)
 
-    inputs = graph.inputs_like(graph.inputs_of(model))
-    return graph.assemble(inputs, graph.inline(model, inputs, split), model.name)
-
-
-def _is_grouped(layer: Any) -> bool:
-    return type(layer) in _CONVOLUTIONS and layer.groups > 1
+    return graph.rebuilt(model, grouped, split, open_frozen=True) if grouped else model
 
 
 def _one_for_each_group(layer: keras.Layer, shape: tuple[Any, ...]) -> list[keras.Layer]:
@@ -112,52 +109,43 @@ def _one_for_each_group(layer: keras.Layer, shape: tuple[Any, ...]) -> list[kera
 
 
 def with_centre_crops(model: keras.Model) -> keras.Model:
-    """Puts a CenterCrop of the same size after each RandomCrop, which in training does nothing."""
-    if not any(isinstance(layer, keras.layers.RandomCrop) for layer in layers_in(model)):
-        return model
+    """Puts a CenterCrop of the same size after each RandomCrop, which in training does nothing.
 
-    def crop(operation: Any, /, *args: Any, **kwargs: Any) -> Any:
-        output = operation(*args, **kwargs)
-        if not isinstance(operation, keras.layers.RandomCrop):
-            return output
-        size = operation.height, operation.width
-        return keras.layers.CenterCrop(*size, data_format=operation.data_format)(output)
+    In Keras 3.15 a RandomCrop does not crop in inference, so its images would have two sizes.
+    """
+    crops = layers_of_type(model, keras.layers.RandomCrop)
 
-    inputs = graph.inputs_like(graph.inputs_of(model))
-    return graph.assemble(inputs, graph.inline(model, inputs, crop, open_frozen=False), model.name)
+    def crop(layer: keras.Layer, /, *args: Any, **kwargs: Any) -> Any:
+        centre = keras.layers.CenterCrop(layer.height, layer.width, data_format=layer.data_format)
+        return centre(layer(*args, **kwargs))
+
+    return graph.rebuilt(model, crops, crop) if crops else model
 
 
 @fresh_names()
 def in_stock_layers(model: keras.Model) -> keras.Model | None:
     """Gives a model that shares this one's weights and holds no layer of ours.
 
-    Returns None if it holds none already, or one that Keras cannot express. A layer that can be
-    expressed has a `stock_call`, which is its `call` for symbolic tensors.
+    That one loads without tfdpsc. Training and serving keep our layers, which are known to keep
+    rows apart. Returns None if it holds none already, or one that Keras cannot express. A layer
+    that can be expressed has a `stock_call`, which is its `call` for symbolic tensors.
     """
     ours = [layer for layer in layers_in(model) if type(layer).__module__.startswith("tfdpsc.")]
     if not ours or not all(getattr(x, "stock_call", None) and x in model.layers for x in ours):
         return None
 
-    def spell_out(operation: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if operation not in ours:
-            return operation(*args, **kwargs)
-        given = keras.tree.flatten(args[0])
-        inputs = [keras.Input(x.shape[1:], dtype=x.dtype) for x in given]
-        output = operation.stock_call(keras.tree.pack_sequence_as(args[0], inputs))
-        part = keras.Model(inputs if len(inputs) > 1 else inputs[0], output, name=operation.name)
-        # Automatic names would be numbered together with the user's, and show how those count.
-        for index, step in enumerate(part.operations):
-            step.name = f"step_{index}"
-        return part(given if len(given) > 1 else given[0])
-
-    inputs = graph.inputs_like(graph.inputs_of(model))
-    output = graph.inline(model, inputs, spell_out, open_frozen=False)
-    return graph.assemble(inputs, output, model.name)
+    return graph.rebuilt(model, ours, _spelled_out)
 
 
-TWO_LOGITS = "two_logits"
-_SQUASHING = (keras.activations.softmax, keras.activations.sigmoid, keras.activations.log_softmax)
-_TINY = 1e-30
+def _spelled_out(layer: keras.Layer, /, argument: Any, **_: Any) -> Any:
+    tensors = keras.tree.flatten(argument)
+    inputs = [keras.Input(x.shape[1:], dtype=x.dtype) for x in tensors]
+    output = layer.stock_call(keras.tree.pack_sequence_as(argument, inputs))
+    part = keras.Model(inputs if len(inputs) > 1 else inputs[0], output, name=layer.name)
+    # Automatic names would be numbered together with the user's, and show how those count.
+    for index, step in enumerate(part.operations):
+        step.name = f"step_{index}"
+    return part(tensors if len(tensors) > 1 else tensors[0])
 
 
 def without_activation(output: Any) -> Any:
@@ -234,7 +222,7 @@ class _BeforeDense(keras.layers.Layer):
         super().__init__(name=model.name)
         self._width = width
         self._parts = lambda: (model, dense)  # hidden, or Keras would count `dense` as ours
-        self.owned = [v for v in model.weights if all(v is not w for w in dense.weights)]
+        self.other_weights = [v for v in model.weights if all(v is not w for w in dense.weights)]
         self.generators = seed_generators(model)
         self.built = True
 

@@ -53,7 +53,7 @@ def is_row_wise(model: keras.Model) -> bool:
     """Whether the model is a graph in which every step is known to keep rows apart."""
     if not graph.is_stock_graph(model):
         return False
-    return all(map(is_row_wise_step, graph.steps_of(graph.functional_of(model))))
+    return all(map(is_row_wise_step, graph.steps_of(model)))
 
 
 def is_row_wise_step(step: graph.Step) -> bool:

@@ -13,12 +13,13 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfdpsc.errors import InputError, cause_of, reraise_shortage
+from tfdpsc.errors import InputError, cause_of, tolerating_errors
 from tfdpsc.models import graph, probing, tf_internals
+from tfdpsc.models.custom_code import is_library_code
 from tfdpsc.models.keras_internals import (
+    direct_variables,
     layers_in,
     operations_in,
-    own_variables,
     patched,
     seed_states,
 )
@@ -44,10 +45,7 @@ _ADDS_LOSS = (
 # (The scale of the row that is watched, the scale that the other rows change to.) Among rows that
 # are alike, a maximum over the batch hardly moves, and a sign or a clipped value not at all.
 _SCALES = ((1.0, -1e3), (1e-2, 1e3), (-1e-2, 1e3), (2e2, 1e-2), (2e2, 1e4))
-
 _MOST_NAMES = 5
-
-Found = dict[int, tuple[Any, str]]
 
 
 def require_safe(model: keras.Model, also: Sequence[str] = ()) -> None:
@@ -57,38 +55,25 @@ def require_safe(model: keras.Model, also: Sequence[str] = ()) -> None:
         raise InputError(f"The model cannot be trained privately as it is:{listed}")
 
 
-def find_problems(model: keras.Model, inputs: Any = None) -> list[str]:
-    """Lists each problem once, with its layers and its cure. Leaves the model as it was.
+def find_problems(model: keras.Model) -> list[str]:
+    """Lists each problem of a functional model once, with its layers and its cure.
 
-    Known layers are judged by their settings. Then the model runs on made-up rows, in training
-    and in inference. That finds mistakes, not code that hides from it.
-
-    Args:
-        model: A built model.
-        inputs: Its symbolic inputs. Needed for a subclassed model that Keras holds no shape for.
+    Known layers are judged by their settings. Then the model runs on random rows, in training and
+    in inference, and is left as it was. That finds mistakes, not code that hides from it.
     """
-    found: Found = {}
-    for layer in layers_in(model):
-        if problem := _declared_problem(layer):
-            found[id(layer)] = layer, problem
-    inputs = _symbolic_inputs(model) if inputs is None else inputs
-    # A stateful layer fixes the number of rows. Otherwise take one that no other axis has.
-    tensors = keras.tree.flatten(inputs)
-    sizes = {size for x in tensors for size in x.shape}
-    rows = tensors[0].shape[0] or min({5, 7, 11, 13, 17} - sizes)
+    problems = {layer: text for layer in layers_in(model) if (text := _declared_problem(layer))}
     for training in (True, False):
         try:
-            _probe(model, inputs, rows, training, found)
-            if not is_row_wise(model):
-                _probe_scales(model, inputs, rows, training, found)
+            _Probe(model, training, problems).run()
         except Exception as error:  # the user's code can raise anything
-            if not found:
+            if not problems:
+                shapes = [x.shape[1:] for x in model.inputs]
                 raise InputError(
-                    f"The model fails on made-up rows of shape {[x.shape[1:] for x in tensors]}: "
-                    f"{cause_of(error)} Check that it takes this shape, with any number of rows."
+                    f"The model fails on made-up rows of shape {shapes}: {cause_of(error)} Check "
+                    "that it takes this shape, with any number of rows."
                 ) from error
     by_text: dict[str, list[Any]] = {}
-    for layer, text in found.values():
+    for layer, text in problems.items():
         by_text.setdefault(text, []).append(layer)
     return [f"{_named(layers)} {text}" for text, layers in by_text.items()]
 
@@ -100,14 +85,6 @@ def _named(layers: list[Any]) -> str:
         names += f" and {len(layers) - _MOST_NAMES} more"
     kinds = ", ".join(dict.fromkeys(type(layer).__name__ for layer in layers))
     return f"{'Each of ' if len(layers) > 1 else ''}{names} ({kinds})"
-
-
-def _symbolic_inputs(model: keras.Model) -> Any:
-    if (inputs := graph.inputs_of(model)) is not None:
-        return inputs
-    if shape := (model.get_build_config() or {}).get("input_shape"):
-        return keras.Input(tuple(shape[1:]))
-    raise InputError(f"The model {model.name} is not built. Call it on one batch first.")
 
 
 def _declared_problem(layer: keras.Layer) -> str | None:
@@ -131,132 +108,116 @@ def _declared_problem(layer: keras.Layer) -> str | None:
     return None
 
 
-def _probe(model: keras.Model, inputs: Any, rows: int, training: bool, found: Found) -> None:
-    """Runs two batches that share only their middle row, from the same dropout state."""
-    kept = rows // 2
-    first = probing.probe_rows(inputs, rows, seed=0)
-    expected, updated = _watch(model, first, training, found)
-    for layer in layers_in(model):
-        if any(id(variable) in updated for variable in own_variables(layer)):
-            found.setdefault(id(layer), (layer, _UPDATES))
+class _Probe:
+    """Runs of a model on pairs of batches that share their middle row and their dropout state.
 
-    _blame_mixing(model, first, probing.probe_rows(inputs, rows, 1), training, expected, found)
-    is_free = rows > 1 and keras.tree.flatten(inputs)[0].shape[0] is None
-    is_blamed = any(text in (_MIXES, _DRAWS) for _, text in found.values())
-    if is_free and not (is_blamed or training):
+    Args:
+        model: A functional model.
+        training: The mode in which it runs.
+        problems: The first problem of each layer or operation, to which the runs add.
+    """
+
+    def __init__(self, model: keras.Model, training: bool, problems: dict[Any, str]) -> None:
+        self._model, self._training, self._problems = model, training, problems
+        # A stateful layer fixes the number of rows. Otherwise take one that no other axis has.
+        sizes = {size for x in model.inputs for size in x.shape}
+        self._rows = model.inputs[0].shape[0] or min({5, 7, 11, 13, 17} - sizes)
+        self._middle = self._rows // 2
+
+    def run(self) -> None:
+        model, batch = self._model, self._batch(seed=0)
+        self._blame_mixing(batch, self._batch(seed=1), self._watch(batch))
         # Scaling by the number of rows shows only when that number changes.
-        fewer = keras.tree.map_structure(lambda x: x[: kept + 1], first)
-        outputs = [keras.tree.flatten(probing.run(model, x))[0] for x in (first, first, fewer)]
-        if probing.agree(outputs[0], outputs[1]) and not probing.agree(
-            outputs[2][kept], outputs[0][kept]
+        is_blamed = {_MIXES, _DRAWS} & {*self._problems.values()}
+        if not (self._training or is_blamed or model.inputs[0].shape[0]) and probing.mixes_rows(
+            lambda x: keras.tree.flatten(probing.run(model, x))[0], batch, [slice(self._middle + 1)]
         ):
-            found.setdefault(id(model), (model, _MIXES))
+            self._problems.setdefault(model, _MIXES)
+        for scale, other_scale in () if is_row_wise(model) else _SCALES:
+            batch, others = self._batch(0, scale), self._batch(1, other_scale)
+            # A model may refuse such values, and is none the less safe for it.
+            with tolerating_errors(), probing.any_ids_allowed(model):
+                calls = probing.calls_made(model, batch, self._training)
+                self._blame_mixing(batch, others, [output for *_, output in calls])
+
+    def _batch(self, seed: int, scale: float = 1.0) -> Any:
+        return probing.probe_rows(graph.inputs_of(self._model), self._rows, seed, scale)
+
+    def _watch(self, batch: Any) -> list[Any]:
+        """Gives every call's output, and notes the layers that add a loss, draw or keep state."""
+        outputs: list[Any] = []
+        suspects: list[tuple[Any, Callable[[], Any]]] = []
+        blamed = 0
+
+        def record(layer: Any, call: Any, /, *args: Any, **kwargs: Any) -> Any:
+            nonlocal blamed
+            before = len(scope.losses) - blamed
+            output = call(*args, **kwargs)
+            added = len(scope.losses) - blamed - before
+            inner = layers_in(layer) if isinstance(layer, keras.Layer) else ()
+            if added and not any(each.activity_regularizer for each in inner):
+                self._problems.setdefault(layer, _ADDS_LOSS)
+                blamed += added
+            if _is_user_code(layer):
+                suspects.append((layer, functools.partial(call, *args, **kwargs)))
+            outputs.append(output)
+            return output
+
+        scope = keras.StatelessScope(collect_losses=True)
+        with scope, patched(operations_in(self._model), record):
+            self._model(batch, training=self._training)
+        for layer, call in suspects:  # Inner layers come first, and take the blame alone.
+            if self._problems.keys().isdisjoint(layers_in(layer)) and _draws_itself(call):
+                self._problems[layer] = _DRAWS
+        updated = set(scope.state_mapping) - set(map(id, seed_states(self._model)))
+        for layer in layers_in(self._model):
+            if any(id(variable) in updated for variable in direct_variables(layer)):
+                self._problems.setdefault(layer, _UPDATES)
+        return outputs
+
+    def _blame_mixing(self, batch: Any, others: Any, expected: list[Any]) -> None:
+        """Notes the layers whose output for the middle row of `batch` changes among `others`."""
+        mixed = keras.tree.map_structure(self._with_middle_row, others, batch)
+        if mixers := self._differing(mixed, expected):
+            unrepeatable = self._differing(batch, expected)
+            for layer in mixers:
+                self._problems.setdefault(layer, _DRAWS if layer in unrepeatable else _MIXES)
+
+    def _differing(self, batch: Any, expected: list[Any]) -> list[Any]:
+        """Lists the layers whose middle row differs, and mends it, to judge later ones alone."""
+        remaining, layers = iter(expected), []
+
+        def compare(layer: Any, call: Any, /, *args: Any, **kwargs: Any) -> Any:
+            def mend(new: Any, old: Any) -> Any:
+                eager = hasattr(new, "numpy") and hasattr(old, "numpy")
+                if not (eager and new.shape == old.shape and new.shape[:1] == [self._rows]):
+                    return new
+                a, b = new.numpy()[self._middle], old.numpy()[self._middle]
+                if probing.agree(a, b, 1e-5) if new.dtype.is_floating else np.array_equal(a, b):
+                    return new
+                layers.append(layer)
+                return self._with_middle_row(new, old)
+
+            output = call(*args, **kwargs)
+            old = keras.tree.flatten(next(remaining, output))
+            mended = list(map(mend, keras.tree.flatten(output), old))
+            return keras.tree.pack_sequence_as(output, mended)
+
+        with patched(operations_in(self._model), compare):
+            probing.run(self._model, batch, self._training)
+        return layers
+
+    def _with_middle_row(self, tensor: tf.Tensor, source: tf.Tensor) -> tf.Tensor:
+        row = self._middle
+        return tf.concat([tensor[:row], source[row : row + 1], tensor[row + 1 :]], axis=0)
 
 
-def _probe_scales(model: keras.Model, inputs: Any, rows: int, training: bool, found: Found) -> None:
-    """Does the same with rows of very different sizes and signs."""
-    expected: list[Any] = []
-
-    def record(_: Any, call: Any, /, *args: Any, **kwargs: Any) -> Any:
-        expected.append(call(*args, **kwargs))
-        return expected[-1]
-
-    for own, other in _SCALES:
-        first = probing.probe_rows(inputs, rows, 0, own)
-        others = probing.probe_rows(inputs, rows, 1, other)
-        expected.clear()
-        # A model may refuse such values, and is none the less safe for it.
-        try:
-            with probing.any_ids_allowed(model):
-                with patched(operations_in(model), record):
-                    probing.run(model, first, training)
-                _blame_mixing(model, first, others, training, expected, found)
-        except Exception as error:
-            reraise_shortage(error)
-
-
-def _blame_mixing(
-    model: keras.Model, first: Any, others: Any, training: bool, expected: list[Any], found: Found
-) -> None:
-    """Notes the layers whose output for the middle row of `first` changes among `others`."""
-    rows = len(keras.tree.flatten(first)[0])
-    second = keras.tree.map_structure(lambda a, b: _with_row(b, a, rows // 2), first, others)
-    if mixers := _differing(model, second, training, rows, expected):
-        unrepeatable = {id(layer) for layer in _differing(model, first, training, rows, expected)}
-        for layer in mixers:
-            found.setdefault(id(layer), (layer, _DRAWS if id(layer) in unrepeatable else _MIXES))
-
-
-def _watch(
-    model: keras.Model, batch: Any, training: bool, found: Found
-) -> tuple[list[Any], set[int]]:
-    """Gives every call's output and the ids of the assigned variables, and notes what they add."""
-    outputs: list[Any] = []
-    suspects: list[tuple[Any, Callable[[], Any]]] = []
-    blamed = 0
-
-    def record(layer: Any, call: Any, /, *args: Any, **kwargs: Any) -> Any:
-        nonlocal blamed
-        before = len(scope.losses) - blamed
-        output = call(*args, **kwargs)
-        added = len(scope.losses) - blamed - before
-        inner = layers_in(layer) if isinstance(layer, keras.Layer) else ()
-        if added and not any(each.activity_regularizer for each in inner):
-            found.setdefault(id(layer), (layer, _ADDS_LOSS))
-            blamed += added
-        if _is_own_code(layer):
-            suspects.append((layer, functools.partial(call, *args, **kwargs)))
-        outputs.append(output)
-        return output
-
-    scope = keras.StatelessScope(collect_losses=True)
-    with scope, patched(operations_in(model), record):
-        model(batch, training=training)
-    for layer, call in suspects:  # Inner layers come first, and take the blame alone.
-        if not any(id(each) in found for each in layers_in(layer)) and _draws_itself(call):
-            found[id(layer)] = layer, _DRAWS
-    return outputs, set(scope.state_mapping) - set(map(id, seed_states(model)))
-
-
-def _is_own_code(layer: Any) -> bool:
-    is_known = type(layer).__module__.startswith(("keras.", "keras_hub.", "tfdpsc."))
-    return isinstance(layer, keras.layers.Lambda) or (
-        isinstance(layer, keras.Layer) and not is_known
-    )
+def _is_user_code(layer: Any) -> bool:
+    is_custom = isinstance(layer, keras.Layer) and not is_library_code(type(layer))
+    return is_custom or isinstance(layer, keras.layers.Lambda)
 
 
 def _draws_itself(call: Callable[[], Any]) -> bool:
     with keras.StatelessScope():
         traced = tf.function(lambda: call(), autograph=False).get_concrete_function()
     return bool(tf_internals.foreign_draws(traced.graph))
-
-
-def _differing(
-    model: keras.Model, batch: Any, training: bool, rows: int, expected: list[Any]
-) -> list[Any]:
-    """Lists the layers whose middle row differs, mending it so that later ones are judged alone."""
-    kept, remaining, layers = rows // 2, iter(expected), []
-
-    def compare(layer: Any, call: Any, /, *args: Any, **kwargs: Any) -> Any:
-        def mend(new: Any, old: Any) -> Any:
-            eager = hasattr(new, "numpy") and hasattr(old, "numpy")
-            if not (eager and new.shape == old.shape and new.shape[:1] == [rows]):
-                return new
-            a, b = new.numpy()[kept], old.numpy()[kept]
-            if probing.agree(a, b, 1e-5) if new.dtype.is_floating else np.array_equal(a, b):
-                return new
-            layers.append(layer)
-            return _with_row(new, old, kept)
-
-        output = call(*args, **kwargs)
-        old = keras.tree.flatten(next(remaining, output))
-        mended = list(map(mend, keras.tree.flatten(output), old))
-        return keras.tree.pack_sequence_as(output, mended)
-
-    with patched(operations_in(model), compare):
-        probing.run(model, batch, training)
-    return layers
-
-
-def _with_row(tensor: tf.Tensor, source: tf.Tensor, row: int) -> tf.Tensor:
-    return tf.concat([tensor[:row], source[row : row + 1], tensor[row + 1 :]], axis=0)

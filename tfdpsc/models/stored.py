@@ -11,30 +11,31 @@ from typing import Any
 
 import h5py
 
-from tfdpsc import files
+from tfdpsc import files, upgrade
 from tfdpsc.errors import InputError
 
 MODEL = "model.keras"
 STOCK_MODEL = "stock.keras"  # The same without our own layers, where that can be had.
-_ADDED_IN_VERSION_3 = {"pixel_range", "packed"}
+_RECORD, _VERSION = "network.json", 3
+_NO_DATE = "1980-01-01@00:00:00"
+# What Keras and our rewrites add to a class's name to make up a layer's.
+_SUFFIXES = r"(?:_\d+|CLONE|_again|_group_\d+)*"
 
 
 def read_record(folder: Path) -> dict[str, Any]:
     """Returns what `Network.save` wrote beside the Keras model."""
-    return files.read_json(folder / "network.json", 3)
+    return upgrade.network_record(files.read_json(folder / _RECORD, _VERSION))
 
 
 def write_record(folder: Path, record: dict[str, Any]) -> None:
-    """Writes it in the oldest format that can hold it."""
-    wiring = {k: v for k, v in record["wiring"].items() if v or k not in _ADDED_IN_VERSION_3}
-    version = 3 if _ADDED_IN_VERSION_3 & wiring.keys() else 2
-    files.write_json(folder / "network.json", {**record, "wiring": wiring}, version=version)
+    """Writes what `read_record` reads."""
+    files.write_json(folder / _RECORD, record, version=_VERSION)
 
 
 def pixel_range(folder: Path) -> list[float] | None:
     """Returns the range to bring 0 to 255 to for the Keras model, or None if it takes raw data."""
     wiring = read_record(folder)["wiring"]
-    return wiring.get("pixel_range", [0, 1] if wiring["divide"] else None)
+    return [0, 1] if wiring["divide"] else wiring["pixel_range"]
 
 
 def shareable_model(folder: Path, name: str | None = None) -> bytes:
@@ -47,18 +48,27 @@ def shareable_model(folder: Path, name: str | None = None) -> bytes:
     path = folder / (name or (STOCK_MODEL if (folder / STOCK_MODEL).exists() else MODEL))
     renumber = not read_record(folder)["wiring"].get("public_names")
     try:
-        return keras_bytes(path, renumber)
+        return _canonical_bytes(path, renumber)
     except (FileNotFoundError, zipfile.BadZipFile) as error:
         raise InputError(f"{path} is missing or damaged. Restore it from a backup.") from error
 
 
-_NO_DATE = "1980-01-01@00:00:00"
-# What Keras and our rewrites add to a class's name to make up a layer's.
-_SUFFIXES = r"(?:_\d+|CLONE|_again|_group_\d+)*"
+def objects_in(config: Any) -> Iterator[dict[str, Any]]:
+    """Yields every serialized object in a Keras config, outermost first."""
+    if isinstance(config, dict):
+        if isinstance(config.get("class_name"), str):
+            yield config
+        config = [value for key, value in config.items() if key != "compile_config"]
+    if isinstance(config, list | tuple):
+        for value in config:
+            yield from objects_in(value)
 
 
-def keras_bytes(path: Path, renumber: bool) -> bytes:
-    """Returns the content of a .keras file that holds the same model as `path`.
+def _canonical_bytes(path: Path, renumber: bool) -> bytes:
+    """Rewrites a .keras file so that its bytes say nothing of the process that saved it.
+
+    Keras stores the time, memory addresses, and names such as `dense_7` that count all the layers
+    made before. Any of them can tell how much work the exact data took, or how many trials ran.
 
     Args:
         path: A .keras file.
@@ -79,27 +89,18 @@ def keras_bytes(path: Path, renumber: bool) -> bytes:
     return content.getvalue()
 
 
-def _named(config: Any) -> Iterator[tuple[str, str]]:
-    """Yields the class and the name of every layer, model and operation."""
-    if isinstance(config, dict):
-        inner = config.get("config")
-        if "class_name" in config and isinstance(inner, dict) and inner.get("name"):
-            yield config["class_name"], inner["name"]
-        config = list(config.values())
-    for value in config if isinstance(config, list) else ():
-        yield from _named(value)
-
-
 def _renumbered(config: Any) -> dict[str, str]:
     """Maps each automatic name to the one that a new process would give it, in order."""
     counts: collections.Counter[str] = collections.Counter()
     names = {}
-    for kind, name in _named(config):
-        snake_case = "_?".join(re.sub(r"[\W_]", "", kind).lower())
+    for entry in objects_in(config):
+        if not (isinstance(entry.get("config"), dict) and (name := entry["config"].get("name"))):
+            continue
+        snake_case = "_?".join(re.sub(r"[\W_]", "", entry["class_name"]).lower())
         stem = rf"(?:forward_|backward_|_)?{snake_case}|keras_tensor"
-        if name not in names and (found := re.fullmatch(f"({stem}){_SUFFIXES}", name)):
-            names[name] = f"{found[1]}_{counts[found[1]]}".removesuffix("_0")
-            counts[found[1]] += 1
+        if name not in names and (match := re.fullmatch(f"({stem}){_SUFFIXES}", name)):
+            names[name] = f"{match[1]}_{counts[match[1]]}".removesuffix("_0")
+            counts[match[1]] += 1
     return names
 
 

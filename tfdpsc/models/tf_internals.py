@@ -21,6 +21,12 @@ from tfdpsc.errors import InputError, cause_of
 
 USE_KERAS_DRAWS = "Use keras.layers.Dropout, or keras.random with a SeedGenerator of the layer."
 _GENERATORS = ("Rng", "StatefulRandom", "StatefulStandard", "StatefulTruncated", "StatefulUniform")
+_CONVERTERS = pfor._pfor_converter_registry
+_STOCK_BATCH_PRODUCT = _CONVERTERS["BatchMatMulV2"]
+_BATCH_ROWS = 1024
+# Transformations that end only when their inputs end.
+_ENDLESS_WITH_INPUT = ("Filter", "Map", "Interleave", "Unbatch", "IgnoreErrors", "Concatenate")
+_KEEP_RECORDS = ("Batch", "Unbatch", "Cache", "Prefetch", "Shuffle", "Skip", "Options", "Shard")
 
 
 def nodes_of(definition: tf.compat.v1.GraphDef) -> list[Any]:
@@ -67,12 +73,8 @@ def _draws(node: Any) -> bool:
     return has_seed or node.op.startswith((*_GENERATORS, "NonDeterministic"))
 
 
-_CONVERTERS = pfor._pfor_converter_registry
-_STOCK_BATCH_PRODUCT = _CONVERTERS["BatchMatMulV2"]
-
-
 def vectorized_map(function: Callable[[Any], Any], stacked: Any) -> Any:
-    """Applies `function` along the first axis of every tensor, as batched operations."""
+    """`tf.vectorized_map`, with one of its converters mended. TensorFlow calls these pfor."""
     _CONVERTERS["BatchMatMulV2"] = _batch_product
     try:
         return tf.vectorized_map(function, stacked, warn=False)
@@ -120,14 +122,12 @@ def _smallest_limit(kind: str) -> int:
     return min(device.memory_limit for device in devices if device.device_type == kind)
 
 
-_BATCH_ROWS = 1024
-# Transformations that end only when their inputs end.
-_ENDLESS_WITH_INPUT = ("Filter", "Map", "Interleave", "Unbatch", "IgnoreErrors", "Concatenate")
-_KEEP_RECORDS = ("Batch", "Unbatch", "Cache", "Prefetch", "Shuffle", "Skip", "Options", "Shard")
-
-
 def stream_of(x: Any) -> Stream | None:
-    """Returns None for anything but a dataset, a `PyDataset` or an iterator over batches."""
+    """Describes a dataset, a `PyDataset` or an iterator over batches. None for anything else.
+
+    A dataset keeps the datasets that it was made from. They show an endless `repeat` behind a
+    `filter`, whose own length is unknown, and class names behind a `prefetch`.
+    """
     if isinstance(x, tf.data.Dataset):
         return _from_dataset(x)
     if isinstance(x, keras.utils.PyDataset):

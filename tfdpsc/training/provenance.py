@@ -1,7 +1,7 @@
-"""Finds statistics and vocabularies in a user's model that plainly come from the private records.
+"""What a user's model holds that came from data: weights, statistics, vocabularies and id ranges.
 
-They would ship without noise, and an exact mean gives a record away to whoever knows the others.
-These checks read the exact data, so they may only refuse or warn.
+What came from the private records would ship without noise, and an exact mean gives a record away
+to whoever knows the others. These checks read the exact data, so they may only refuse or warn.
 """
 
 import collections
@@ -20,10 +20,9 @@ from tfdpsc.data.records import Records
 from tfdpsc.data.schema import Schema
 from tfdpsc.errors import InputError
 from tfdpsc.models import cloning
-from tfdpsc.models.cloning import LOOKUPS
 from tfdpsc.models.frozen_prefix import PACKED
 from tfdpsc.models.input_spec import input_spec, made_finite
-from tfdpsc.models.keras_internals import layers_in, own_variables, was_given_vocabulary
+from tfdpsc.models.keras_internals import direct_variables, has_vocabulary_in_config, layers_in
 from tfdpsc.models.network import Adaptable, Network
 from tfdpsc.training.features import input_blocks
 
@@ -31,22 +30,25 @@ _BY_CHANCE = 1e-6
 _MOST_JOINT_FEATURES = 256
 _FEWEST_LONE_VALUES = 10
 _FEWEST_PAIRS = 100
+_LONGEST_TYPED_LIST = 60
+# The frozen layers may be a large backbone, so only a sample goes through them.
+_MOST_VALUES, _FEWEST_ROWS = 1 << 19, 32
 
 
 def require_public(layers: Iterable[Adaptable], records: Sequence[Records], schema: Schema) -> None:
     """Refuses the layers that hold what `adapt` would find on these records, all taken together."""
     problems = []
-    for found in layers:
-        if found.feed is None or found.is_blank:
+    for adaptable in layers:
+        if adaptable.feed is None or adaptable.is_blank:
             continue
-        name, inputs = found.layer.name, _inputs(found.feed, records, schema)
-        if isinstance(found.layer, keras.layers.Normalization):
-            if _has_their_means(found, inputs):
+        name, inputs = adaptable.layer.name, _inputs(adaptable.feed, records, schema)
+        if isinstance(adaptable.layer, keras.layers.Normalization):
+            if _has_their_means(adaptable, inputs):
                 problems.append(
                     f"{name} holds this data's mean and variance. Leave `adapt` out: a "
                     "Normalization layer that was never adapted is adapted privately, within ε."
                 )
-        elif _has_their_values(found.layer, np.concatenate(list(inputs))):
+        elif _has_their_values(adaptable.layer, np.concatenate(list(inputs))):
             problems.append(
                 f"{name} holds this data's own vocabulary or bins. List values that you know "
                 "without looking at the records, or use Hashing, or give the raw column to a "
@@ -61,12 +63,12 @@ def rare_values(
     layers: Iterable[Adaptable], records: Sequence[Records], schema: Schema
 ) -> Iterator[str]:
     """Finds a listed value that only a few records hold, as a list that was made from them has."""
-    for found in layers:
-        if found.feed is not None and isinstance(found.layer, LOOKUPS[:2]):
-            counts = _counts(np.concatenate(list(_inputs(found.feed, records, schema))))
-            for value in found.layer.get_vocabulary(include_special_tokens=False):
+    for adaptable in layers:
+        if adaptable.feed is not None and isinstance(adaptable.layer, cloning.VALUE_LOOKUPS):
+            counts = _counts(np.concatenate(list(_inputs(adaptable.feed, records, schema))))
+            for value in adaptable.layer.get_vocabulary(include_special_tokens=False):
                 if 0 < counts[str(value)] < FEWEST_HOLDERS:
-                    yield f"{found.layer.name} lists {str(value)!r}, which few records have"
+                    yield f"{adaptable.layer.name} lists {str(value)!r}, which few records have"
 
 
 def _counts(inputs: np.ndarray) -> collections.Counter[str]:
@@ -82,17 +84,19 @@ def _inputs(feed: keras.Model, records: Sequence[Records], schema: Schema) -> It
         yield from (compute(block).numpy() for block in input_blocks(part, schema))
 
 
-def _has_their_means(found: Adaptable, inputs: Iterable[np.ndarray]) -> bool:
+def _has_their_means(adaptable: Adaptable, inputs: Iterable[np.ndarray]) -> bool:
     """Whether the layer's means are nearer to the data's than those of any other sample could be.
 
     Another sample's mean differs from this one's by at least this one's standard error, whereas a
     part of the data, or a larger set that holds it, can come much nearer.
     """
-    held, variance = (np.ravel(v).astype(float) for v in (found.layer.mean, found.layer.variance))
+    held, variance = (
+        np.ravel(v).astype(float) for v in (adaptable.layer.mean, adaptable.layer.variance)
+    )
     scale, joint = np.sqrt(np.maximum(variance, 1e-14)), slice(_MOST_JOINT_FEATURES)
     count, sums, squares, products = 0, 0.0, 0.0, 0.0
     for block in inputs:
-        scaled = (found.by_feature(block) - held) / scale
+        scaled = (adaptable.by_feature(block) - held) / scale
         by_row = scaled.mean(axis=1)
         count, sums = count + len(by_row), sums + by_row.sum(axis=0)
         squares += np.square(scaled).mean(axis=1).sum(axis=0)
@@ -114,30 +118,30 @@ def _has_their_values(layer: keras.Layer, inputs: np.ndarray) -> bool:
     """Whether `adapt` gives the same again, or the vocabulary has many lone values and no stray."""
     config = layer.get_config()
     if isinstance(layer, keras.layers.Discretization):
-        own = layer.bin_boundaries
-        twin = type(layer)(num_bins=len(own) + 1, epsilon=config["epsilon"])
+        stored = layer.bin_boundaries
+        twin = type(layer)(num_bins=len(stored) + 1, epsilon=config["epsilon"])
         twin.adapt(inputs)
-        is_apart = len(np.unique(inputs)) > 10 * len(own)  # Few values give round quantiles.
-        return is_apart and np.allclose(twin.bin_boundaries, own, rtol=1e-5)
+        is_apart = len(np.unique(inputs)) > 10 * len(stored)  # Few values give round quantiles.
+        return is_apart and np.allclose(twin.bin_boundaries, stored, rtol=1e-5)
     forgotten = {"vocabulary": None, "idf_weights": None, "vocabulary_size": None}
     twin = type(layer)(**{**config, **forgotten})
     twin.adapt(tf.constant(inputs))
-    own, theirs = (x.get_vocabulary(include_special_tokens=False) for x in (layer, twin))
-    if own == theirs and config["vocabulary"] is None:
+    stored, adapted = (x.get_vocabulary(include_special_tokens=False) for x in (layer, twin))
+    if stored == adapted and config["vocabulary"] is None:
         return True
     if isinstance(layer, keras.layers.TextVectorization):
-        return _is_in_their_order(own, theirs) or _has_their_words(
-            set(own), _word_counts({**config, **forgotten}, inputs)
+        return _is_in_their_order(stored, adapted) or _has_their_words(
+            set(stored), _word_counts({**config, **forgotten}, inputs)
         )
     counts = _counts(inputs)
-    held = [counts[str(value)] for value in own]
+    held = [counts[str(value)] for value in stored]
     return 0 not in held and held.count(1) >= _FEWEST_LONE_VALUES
 
 
-def _is_in_their_order(own: list[str], theirs: list[str]) -> bool:
+def _is_in_their_order(stored: list[str], adapted: list[str]) -> bool:
     """Whether the rarer words follow each other as here. In other texts, chance shuffles them."""
-    pairs = set(itertools.pairwise(own[len(own) // 2 :]))
-    return len(pairs & set(itertools.pairwise(theirs))) > max(_FEWEST_PAIRS, 0.8 * len(pairs))
+    pairs = set(itertools.pairwise(stored[len(stored) // 2 :]))
+    return len(pairs & set(itertools.pairwise(adapted))) > max(_FEWEST_PAIRS, 0.8 * len(pairs))
 
 
 def _word_counts(config: dict[str, Any], texts: np.ndarray) -> dict[str, int]:
@@ -163,18 +167,14 @@ def _has_their_words(vocabulary: set[str], counts: dict[str, int]) -> bool:
     return held >= _FEWEST_LONE_VALUES and (is_from_a_part or is_from_more)
 
 
-_LONGEST_TYPED_LIST = 60
-_ADAPTABLE = (keras.layers.Normalization, keras.layers.Discretization, *cloning.LOOKUPS)
-
-
 def layers_that_learned(model: keras.Model) -> Iterator[str]:
     """Names each layer that holds more than random draws and figures that a person typed."""
     doubtful = []
     for layer in layers_in(model):
-        if isinstance(layer, _ADAPTABLE):
+        if isinstance(layer, cloning.ADAPTABLE):
             if not _has_typed_content(layer):
                 yield f"{layer.name} has statistics, bins or a vocabulary"
-        elif not all(_is_as_drawn(layer, variable) for variable in own_variables(layer)):
+        elif not all(_is_as_drawn(layer, variable) for variable in direct_variables(layer)):
             if type(layer).__module__.startswith("keras.src."):
                 yield f"{layer.name} has weights that are not its initializer's"
             else:
@@ -183,7 +183,7 @@ def layers_that_learned(model: keras.Model) -> Iterator[str]:
         yield "its optimizer has made steps"
     # A layer of the user's own need not keep its initializers, so it is compared with a new one.
     for layer, fresh in cloning.with_fresh_layers(model) if doubtful else ():
-        if layer in doubtful and not _are_alike(own_variables(layer), own_variables(fresh)):
+        if layer in doubtful and not _are_alike(direct_variables(layer), direct_variables(fresh)):
             yield f"{layer.name} has weights that are not its initializer's"
 
 
@@ -208,10 +208,10 @@ def _is_as_drawn(layer: keras.Layer, variable: keras.Variable) -> bool:
 
 
 def _are_alike(variables: list[keras.Variable], fresh: list[keras.Variable]) -> bool:
-    def is_alike(own: np.ndarray, new: np.ndarray) -> bool:
-        if np.array_equal(own, new) or len(np.unique(new)) <= 2 < new.size:
-            return np.array_equal(own, new)
-        return stats.ks_2samp(own.ravel(), new.ravel(), method="asymp").pvalue > 1e-6
+    def is_alike(old: np.ndarray, new: np.ndarray) -> bool:
+        if np.array_equal(old, new) or len(np.unique(new)) <= 2 < new.size:
+            return np.array_equal(old, new)
+        return stats.ks_2samp(old.ravel(), new.ravel(), method="asymp").pvalue > 1e-6
 
     pairs = zip(variables, fresh, strict=False)
     return len(variables) == len(fresh) and all(is_alike(a.numpy(), b.numpy()) for a, b in pairs)
@@ -228,7 +228,7 @@ def _has_typed_content(layer: keras.Layer) -> bool:
             np.any(layer.mean) or np.any(np.asarray(layer.variance) != 1)
         )
     size = len(layer.get_vocabulary(include_special_tokens=False))
-    return was_given_vocabulary(layer) and size <= _LONGEST_TYPED_LIST
+    return has_vocabulary_in_config(layer) and size <= _LONGEST_TYPED_LIST
 
 
 def _is_typed(values: Any) -> bool:
@@ -237,12 +237,11 @@ def _is_typed(values: Any) -> bool:
     return np.allclose(values, [float(f"{value:.4g}") for value in values], rtol=2e-7, atol=0)
 
 
-# The frozen layers may be a large backbone, so only a sample goes through them.
-_MOST_VALUES, _FEWEST_ROWS = 1 << 19, 32
-
-
 def require_known_ids(network: Network, records: Records, schema: Schema) -> None:
-    """Refuses records of which an evenly spread sample has an id out of range."""
+    """Refuses records of which an evenly spread sample has an id that its Embedding lacks.
+
+    Such a record would add nothing to training, in silence.
+    """
     if network.head.inputs[0].name != PACKED:
         return
     size = len(schema.columns) or math.prod(schema.input_shape)

@@ -17,7 +17,7 @@ from tfdpsc.data.schema import Schema
 from tfdpsc.data.spelling import Spelling
 
 _NO_DATE = "0000-00-00"
-_HASHES = 1 << 62
+HASHES = 1 << 62  # So many buckets that a hash stands for its text.
 Columns = dict[str, tf.Tensor]
 
 
@@ -27,8 +27,8 @@ def plain_inputs(inputs: Mapping[str, tf.Tensor], schema: Schema) -> tuple[Colum
     A row cannot be read if a number or a date in it is present and is not one. Columns of one type
     are handled together, so the graph does not grow with their number.
     """
-    own = schema.spelling
-    assert own is not None
+    notation = schema.spelling
+    assert notation is not None
     plain, is_readable = dict(inputs), tf.constant(True)
     for kind in ("number", "date", "category", "text"):
         if not (columns := [column for column in schema.columns if column.type == kind]):
@@ -41,22 +41,24 @@ def plain_inputs(inputs: Mapping[str, tf.Tensor], schema: Schema) -> tuple[Colum
         if kind == "text":
             values = texts
         elif kind == "date":
-            values = _each_distinct(lambda distinct: _plain_dates(distinct, own), texts)
+            values = _each_distinct(lambda distinct: _plain_dates(distinct, notation), texts)
             is_known = _each_distinct(lambda d: is_missing(d) | ~tf.math.is_nan(days(d)), values)
             is_readable &= tf.reduce_all(is_known, axis=1)
         else:
-            values = _plain_categories(texts, columns, own)
+            values = _plain_categories(texts, columns, notation)
         plain |= _unstacked(values, columns)
     return plain, is_readable
 
 
 def from_texts(inputs: Mapping[str, tf.Tensor], schema: Schema) -> Columns:
     """Returns served columns from columns that are all strings."""
-    own, columns = schema.spelling, [c for c in schema.columns if c.type == "number"]
-    assert own is not None
+    notation, columns = schema.spelling, [c for c in schema.columns if c.type == "number"]
+    assert notation is not None
     if not columns:
         return dict(inputs)
-    values = _each_distinct(lambda texts: _numbers(tidy(texts), own), _stacked(inputs, columns))
+    values = _each_distinct(
+        lambda texts: _numbers(tidy(texts), notation), _stacked(inputs, columns)
+    )
     return {**inputs, **_unstacked(values, columns)}
 
 
@@ -109,7 +111,7 @@ def _first_of_month(year: tf.Tensor, month: tf.Tensor) -> tf.Tensor:
     return 365 * year + year // 4 - year // 100 + year // 400 + (153 * month + 2) // 5 - 719468
 
 
-def _plain_categories(texts: tf.Tensor, columns: Sequence[Column], own: Spelling) -> tf.Tensor:
+def _plain_categories(texts: tf.Tensor, columns: Sequence[Column], notation: Spelling) -> tf.Tensor:
     """A known category stays. Another cell becomes what training would have made of it."""
     places = [f"{place} " for place in range(len(columns))]
     known = [
@@ -121,29 +123,31 @@ def _plain_categories(texts: tf.Tensor, columns: Sequence[Column], own: Spelling
     def is_known(values: tf.Tensor) -> tf.Tensor:
         return _is_in(places + keys(values), known)
 
-    plain = _each_distinct(lambda cells: _plain_dates(_plain_numbers(cells, own), own), texts)
-    was_plain = np.array([column.name not in own.as_written for column in columns])
+    plain = _each_distinct(
+        lambda cells: _plain_dates(_plain_numbers(cells, notation), notation), texts
+    )
+    was_plain = np.array([column.name not in notation.as_written for column in columns])
     plain = tf.where(~is_known(texts) & (is_known(plain) | was_plain), plain, texts)
     words = [spelling.truth_words(column.categories) or ("", "") for column in columns]
     if any(map(all, words)):
-        found = keys(texts)
+        text_keys = keys(texts)
         pairs = zip(zip(*spelling.TRUTH_WORDS, strict=True), zip(*words, strict=True), strict=True)
         for synonyms, word in pairs:
-            plain = tf.where(_is_in(found, synonyms) & (np.array(word) != ""), word, plain)
+            plain = tf.where(_is_in(text_keys, synonyms) & (np.array(word) != ""), word, plain)
     return plain
 
 
-def _plain_numbers(texts: tf.Tensor, own: Spelling) -> tf.Tensor:
+def _plain_numbers(texts: tf.Tensor, notation: Spelling) -> tf.Tensor:
     plain, signed = texts, tf.strings.regex_replace(texts, "−", "-")
-    for decimal, pattern in reversed(own.number_patterns()):
+    for decimal, pattern in reversed(notation.number_patterns()):
         number = _replaced(signed, rules.NUMBER_REWRITES[decimal]) if decimal else texts
         plain = tf.where(tf.strings.regex_full_match(signed, pattern), number, plain)
     return plain
 
 
-def _numbers(texts: tf.Tensor, own: Spelling) -> tf.Tensor:
+def _numbers(texts: tf.Tensor, notation: Spelling) -> tf.Tensor:
     words = [(f"(?i)^{word}$", str(int(n))) for word, n in spelling.TRUTH_NUMBERS.items()]
-    plain = _plain_numbers(_replaced(texts, [(spelling.BOUND, ""), *words]), own)
+    plain = _plain_numbers(_replaced(texts, [(spelling.BOUND, ""), *words]), notation)
     # `to_number` fails the whole batch on anything but a number, and on a very long one.
     is_number = tf.strings.regex_full_match(plain, f"(?i){cells.NUMBER}")
     is_number &= tf.strings.length(plain) < 32
@@ -152,7 +156,7 @@ def _numbers(texts: tf.Tensor, own: Spelling) -> tf.Tensor:
     return tf.where(is_number, tf.cast(numbers, tf.float32), others)
 
 
-def _plain_dates(texts: tf.Tensor, own: Spelling) -> tf.Tensor:
+def _plain_dates(texts: tf.Tensor, notation: Spelling) -> tf.Tensor:
     """Rewrites the dates that have one reading, like `numbers_and_dates.date_readings`."""
     lower = tf.strings.lower(texts)
     day, hour, minute, half = (
@@ -164,7 +168,7 @@ def _plain_dates(texts: tf.Tensor, own: Spelling) -> tf.Tensor:
     hour = tf.where(half == "", hour, hour % 12 + 12 * tf.cast(half == "pm", tf.int32))
     padded = [tf.strings.as_string(part, width=2, fill="0") for part in (hour, minute)]
     clock = tf.where(hour + minute > 0, " " + padded[0] + ":" + padded[1], "")
-    orders = [own.date_order] if own.date_order else rules.DATE_ORDERS
+    orders = [notation.date_order] if notation.date_order else rules.DATE_ORDERS
     dates = tf.stack([_replaced(day, _to_iso(order)) for order in orders])
     is_date = tf.strings.regex_full_match(dates, r"\d{4}-\d\d-\d\d")
     dates += clock
@@ -213,10 +217,10 @@ def _is_in(texts: tf.Tensor, known: Sequence[str]) -> tf.Tensor:
     if not known:
         return tf.zeros_like(texts, tf.bool)
     with tf.init_scope():
-        hashes = tf.strings.to_hash_bucket_fast(list(known), _HASHES).numpy()
+        hashes = tf.strings.to_hash_bucket_fast(list(known), HASHES).numpy()
     order, flat = np.argsort(hashes), tf.reshape(texts, [-1])
-    found = tf.searchsorted(hashes[order], tf.strings.to_hash_bucket_fast(flat, _HASHES))
-    nearest = tf.gather([known[i] for i in order], tf.minimum(found, len(known) - 1))
+    places = tf.searchsorted(hashes[order], tf.strings.to_hash_bucket_fast(flat, HASHES))
+    nearest = tf.gather([known[i] for i in order], tf.minimum(places, len(known) - 1))
     return tf.reshape(nearest == flat, tf.shape(texts))
 
 

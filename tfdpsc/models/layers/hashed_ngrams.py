@@ -62,13 +62,13 @@ def _folded(texts: tf.Tensor) -> tf.Tensor:
 @functools.cache
 def _foldings() -> np.ndarray:
     """Returns rising code points, such as those of é and of a wide Ａ, over their plain forms."""
-    found = {"’": "'", "ς": "σ"}
+    plain_forms = {"’": "'", "ς": "σ"}
     # This version of Unicode is the same in every Python.
     for variant in map(chr, [*range(0xA0, 0x2200), *range(0xFF01, 0xFFA0)]):
         plain = re.sub(_ACCENTS, "", unicodedata.ucd_3_2_0.normalize("NFKD", variant))
         if len(plain) == 1 and plain != variant:
-            found[variant] = plain
-    return np.array([[ord(a), ord(b)] for a, b in sorted(found.items())], np.int32).T
+            plain_forms[variant] = plain
+    return np.array([[ord(a), ord(b)] for a, b in sorted(plain_forms.items())], np.int32).T
 
 
 def _words(spaced: tf.Tensor) -> _Terms:

@@ -17,6 +17,7 @@ _RIDGE = 0.15  # of the maps' mean variance: fainter directions are mostly noise
 _RADIUS = 3
 # Red, green and blue are much alike. Brightness and two differences carry more for the same noise.
 _OPPONENT_COLOURS = np.array([[1 / 3, 1, 0.5], [1 / 3, 0, -1], [1 / 3, -1, 0.5]], np.float32)
+_LEAVES = 40
 
 
 @keras.saving.register_keras_serializable(package="tfdpsc")
@@ -100,7 +101,7 @@ def _whitening(height: int, width: int, colours: int) -> np.ndarray:
     """Takes second moments, not covariances, so that the maps' common mean shrinks too."""
     count = math.ceil(_SYNTHETIC_CELLS / (_grid(height) * _grid(width)))
     with tf.init_scope():
-        values = scatter(tf.constant(dead_leaves(count, height, width, colours))).numpy()
+        values = scatter(tf.constant(_dead_leaves(count, height, width, colours))).numpy()
     by_map = values.transpose(1, 0, 2).reshape(values.shape[1], -1).astype(np.float64)
     moments, directions = np.linalg.eigh(by_map @ by_map.T / by_map.shape[1])
     gains = (moments + _RIDGE * by_map.var(axis=1).mean()) ** -0.5
@@ -158,11 +159,11 @@ def _smoother(before: int, after: int, border: int) -> np.ndarray:
     return np.pad(weights, [(border, border), (0, 0)], mode="reflect").astype(np.float32)
 
 
-_LEAVES = 40
+def _dead_leaves(count: int, height: int, width: int, colours: int) -> np.ndarray:
+    """Synthetic images of overlapping ellipses, whose edges and scales resemble those of real ones.
 
-
-def dead_leaves(count: int, height: int, width: int, colours: int) -> np.ndarray:
-    """Returns the same float32 images every time, [count, height, width, colours], in [0, 1]."""
+    They are the same every time: float32 [count, height, width, colours], in [0, 1].
+    """
     generator = np.random.RandomState(0)  # The legacy generator's stream is frozen.
     side = max(height, width)
     y, x = np.mgrid[:height, :width].astype(np.float32)

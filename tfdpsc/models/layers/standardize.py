@@ -14,7 +14,7 @@ def standardized(x: Any, name: str | None = None) -> Any:
 
 @keras.saving.register_keras_serializable(package="tfdpsc")
 class Standardize(keras.layers.Layer):
-    """The same as `standardized`, in the form that stored models of earlier releases hold."""
+    """`standardized` as a layer that needs no shape. Stored models name this class."""
 
     def compute_output_shape(self, input_shape: tuple[Any, ...]) -> tuple[Any, ...]:
         return input_shape

@@ -1,4 +1,4 @@
-"""Turns a table's raw columns into features, with operations that TensorFlow Serving runs."""
+"""The features of a table's raw columns, in operations that TensorFlow Serving runs."""
 
 import math
 import unicodedata
@@ -17,17 +17,8 @@ from tfdpsc.models.layers import cell_parsing, hashed_ngrams
 
 # Over the root of a column's pieces. It makes a number weigh about as much as a category.
 _RAMP_SCALE = 2.5
-_HASHES = 1 << 62
 # Features [features, rows], and the index of the column that each belongs to.
 _Block = tuple[tf.Tensor, np.ndarray]
-
-
-def table_inputs(schema: Schema) -> dict[str, keras.KerasTensor]:
-    """Returns one input of shape [rows] per column, by tensor name."""
-    return {
-        c.tensor_name: keras.Input(shape=(), dtype=c.dtype, name=c.tensor_name)
-        for c in schema.columns
-    }
 
 
 @keras.saving.register_keras_serializable(package="tfdpsc")
@@ -71,9 +62,9 @@ class TableEncoder(keras.layers.Layer):
                 continue
             values = _stacked([inputs[column.tensor_name] for column in columns], kind)
             encode = _one_hot if kind == "category" else _ramps
-            for block, own in encode(values, columns):
+            for block, columns_of_block in encode(values, columns):
                 features.append(block)
-                owners.append(np.take(places, own))
+                owners.append(np.take(places, columns_of_block))
         in_order = np.argsort(np.concatenate(owners), kind="stable")
         return tf.transpose(tf.gather(tf.concat(features, axis=0), in_order))
 
@@ -131,15 +122,18 @@ def _by_feature(values: Sequence[Sequence[float] | np.ndarray]) -> np.ndarray:
 
 def _ramps(values: tf.Tensor, columns: Sequence[Column]) -> list[_Block]:
     knots = [column.knots or () for column in columns]
-    owners = _owners([len(own) - 1 for own in knots])
-    low, high = _by_feature([own[:-1] for own in knots]), _by_feature([own[1:] for own in knots])
+    owners = _owners([len(each) - 1 for each in knots])
+    low, high = (
+        _by_feature([each[:-1] for each in knots]),
+        _by_feature([each[1:] for each in knots]),
+    )
     means, scales = zip(*map(_ramp_means_and_scale, columns), strict=True)
     is_missing = ops.isnan(values)
     filled = ops.take(ops.where(is_missing, 0.0, values), owners, axis=0)
     inside = ops.maximum(ops.minimum(filled, high), low)
     ramps = ops.clip(ops.divide_no_nan(inside - low, high - low), 0.0, 1.0)
-    ramps = (ramps - _by_feature([own[:-1] for own in means])) * _by_feature([scales])[owners]
-    flags = ops.cast(is_missing, "float32") - _by_feature([own[-1:] for own in means])
+    ramps = (ramps - _by_feature([each[:-1] for each in means])) * _by_feature([scales])[owners]
+    flags = ops.cast(is_missing, "float32") - _by_feature([each[-1:] for each in means])
     ramps = ops.where(ops.take(is_missing, owners, axis=0), 0.0, ramps)
     return [(ramps, owners), (flags, np.arange(len(columns)))]
 
@@ -155,10 +149,12 @@ def _ramp_means_and_scale(column: Column) -> tuple[np.ndarray, float]:
 def _one_hot(keys: tf.Tensor, columns: Sequence[Column]) -> list[_Block]:
     known = [cells.key_of(category) for column in columns for category in column.categories or ()]
     owners = _owners([len(column.categories or ()) for column in columns])
-    hashes = tf.gather(tf.strings.to_hash_bucket_fast(keys, _HASHES), owners)
+    hashes = tf.gather(tf.strings.to_hash_bucket_fast(keys, cell_parsing.HASHES), owners)
 
     def is_spelled(spellings: list[str]) -> tf.Tensor:
-        wanted = tf.strings.to_hash_bucket_fast(tf.constant(spellings, tf.string), _HASHES)
+        wanted = tf.strings.to_hash_bucket_fast(
+            tf.constant(spellings, tf.string), cell_parsing.HASHES
+        )
         return hashes == wanted[:, None]
 
     # The graph cannot normalise Unicode, so it knows both spellings of an accent.
@@ -167,8 +163,8 @@ def _one_hot(keys: tf.Tensor, columns: Sequence[Column]) -> list[_Block]:
     is_missing = tf.reduce_any(keys[..., None] == tf.constant(cells.MISSING), axis=-1)
     is_other = ~is_missing & (tf.math.unsorted_segment_sum(matches, owners, len(columns)) == 0)
     means = [c.means or (0.0,) * (len(c.categories or ()) + 1) for c in columns]
-    flags = tf.cast(is_missing, tf.float32) - _by_feature([own[-1:] for own in means])
-    blocks = [(matches - _by_feature([own[:-1] for own in means]), owners)]
+    flags = tf.cast(is_missing, tf.float32) - _by_feature([each[-1:] for each in means])
+    blocks = [(matches - _by_feature([each[:-1] for each in means]), owners)]
     blocks.append((flags, np.arange(len(columns))))
     for count in sorted({column.buckets for column in columns}):
         places = np.flatnonzero([column.buckets == count for column in columns])

@@ -72,8 +72,8 @@ class TextEncoder(keras.layers.Layer):
             count = tf.gather(counts, waiting[0])
             rows = waiting[: tf.maximum(1, _TOKENS_AT_ONCE // (count + 2))]
             rows = rows[tf.gather(counts, rows) == count]
-            own = tf.gather(ids.values, tf.gather(firsts, rows)[:, None] + tf.range(count))
-            embeddings = tf.tensor_scatter_nd_update(embeddings, rows[:, None], self._embed(own))
+            tokens = tf.gather(ids.values, tf.gather(firsts, rows)[:, None] + tf.range(count))
+            embeddings = tf.tensor_scatter_nd_update(embeddings, rows[:, None], self._embed(tokens))
             return waiting[tf.size(rows) :], embeddings
 
         _, embeddings = tf.while_loop(

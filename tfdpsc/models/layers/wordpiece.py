@@ -14,7 +14,6 @@ from tfdpsc.data.cells import MOST_CHARACTERS
 from tfdpsc.models.layers import cell_parsing
 
 CONTINUATION = "##"
-_HASHES = 1 << 62
 _DROPPED = r"[\p{Cc}\p{Cf}\p{Co}\x{FFFD}]"
 # Punctuation, ASCII symbols and Chinese characters are words of their own.
 _ALONE = (
@@ -69,7 +68,7 @@ class WordPiece(keras.layers.Layer):
         characters, folded = _foldings(lowercase, strip_accents)
         longest = max(len(piece.removeprefix(CONTINUATION)) for piece in vocabulary)
         layer = cls(len(vocabulary), len(characters), longest, name="tokenizer", **settings)
-        hashes = tf.strings.to_hash_bucket_fast(list(vocabulary), _HASHES).numpy()
+        hashes = tf.strings.to_hash_bucket_fast(list(vocabulary), cell_parsing.HASHES).numpy()
         order = np.argsort(hashes)
         ids = np.array(list(vocabulary.values()))
         layer.set_weights([hashes[order], ids[order], characters, folded])
@@ -86,9 +85,9 @@ class WordPiece(keras.layers.Layer):
     def _words(self, texts: tf.Tensor) -> tf.RaggedTensor:
         texts = tf.strings.substr(cell_parsing.tidy(texts), 0, MOST_CHARACTERS, unit="UTF8_CHAR")
         points = tf.strings.unicode_decode(tf.strings.regex_replace(texts, _DROPPED, ""), "UTF-8")
-        given = tf.cast(points.values, tf.int64)
-        places, is_folded = _find(self.characters, given)
-        unchanged = tf.pad(given[:, None], [[0, 0], [0, _LONGEST_FOLDING - 1]])
+        written = tf.cast(points.values, tf.int64)
+        places, is_folded = _find(self.characters, written)
+        unchanged = tf.pad(written[:, None], [[0, 0], [0, _LONGEST_FOLDING - 1]])
         folded = tf.where(is_folded[:, None], tf.gather(self.folded, places), unchanged)
         texts = tf.raw_ops.UnicodeEncode(
             input_values=tf.cast(tf.reshape(folded, [-1]), tf.int32),
@@ -105,13 +104,13 @@ class WordPiece(keras.layers.Layer):
 
         def take_pieces(unfinished: Any, starts: Any, owners: Any, ids: Any) -> tuple[Any, ...]:
             ends = tf.gather(lengths, unfinished)
-            found, sizes = self._first_pieces(tf.gather(words, unfinished), starts, ends)
+            first_ids, sizes = self._first_pieces(tf.gather(words, unfinished), starts, ends)
             goes_on = (sizes > 0) & (starts + sizes < ends)
             return (
                 unfinished[goes_on],
                 (starts + sizes)[goes_on],
                 tf.concat([owners, unfinished], 0),
-                tf.concat([ids, tf.where(sizes > 0, found, -1)], 0),
+                tf.concat([ids, tf.where(sizes > 0, first_ids, -1)], 0),
             )
 
         every, none = tf.range(tf.size(words)), tf.zeros([0], tf.int32)
@@ -138,7 +137,9 @@ class WordPiece(keras.layers.Layer):
         words, starts = (tf.broadcast_to(x[:, None], tf.shape(sizes)) for x in (words, starts))
         pieces = tf.strings.substr(words, starts, sizes, unit="UTF8_CHAR")
         pieces = tf.where(starts > 0, CONTINUATION, "") + pieces
-        places, is_known = _find(self.hashes, tf.strings.to_hash_bucket_fast(pieces, _HASHES))
+        places, is_known = _find(
+            self.hashes, tf.strings.to_hash_bucket_fast(pieces, cell_parsing.HASHES)
+        )
         sizes = tf.where(is_known & (ends <= self.longest_word)[:, None], sizes, 0)
         best = tf.gather(places, tf.argmax(sizes, axis=1), batch_dims=1)
         return tf.cast(tf.gather(self.ids, best), tf.int32), tf.reduce_max(sizes, axis=1)
