@@ -18,8 +18,7 @@ from tfdpsc.components.orchestration.component import (
 )
 from tfdpsc.privacy.charge import Reason, free
 from tfdpsc.privacy.events import Gaussian, Spend
-from tfdpsc.privacy.histograms import GaussianBudget
-from tfdpsc.selection import lead_counts, noisy_counts
+from tfdpsc.selection.release import LabelledLogits, make_release
 from tfdpsc.selection.settings import Target
 from tfdpsc.selection.subgroups import Subgroups
 
@@ -28,7 +27,7 @@ from tfdpsc.selection.subgroups import Subgroups
 class Calibrator(Component):
     """Releases noisy counts of right and wrong answers for every score, as one Gaussian mechanism.
 
-    The same mechanism releases the leads by class and subgroup that `lead_counts.shares` asks for.
+    The same mechanism releases the leads by class and subgroup that the target's rule asks for.
 
     Attributes:
         favoured: The score that gets the least noise. Another favourite later reuses this release.
@@ -69,16 +68,19 @@ class Calibrator(Component):
             charge = job.begin(budget.calibration, budget.insecure_seed, "calibration")
 
         def count_all() -> dict[str, Any]:
-            (_, results), whole = scores.read(), charge.histograms()
-            leads = self._leads(scores, subgroups, whole)
-            rest = whole.part(whole.share_left)
-            counts = {
-                name: noisy_counts.release_counts(
-                    *results[name], scores["bounds"][name], rest, share, charge.randomness
-                ).to_json()
-                for name, share in noisy_counts.shares(list(results), self.favoured).items()
-            }
-            return {"tallies": counts, "leads": leads}
+            (labels, results), units = scores.read(), None
+            if scores.has_logits:
+                logits = scores.logits(next(iter(results)))
+                units = LabelledLogits(scores.schema.classes, logits, labels, subgroups)
+            return make_release(
+                results,
+                scores["bounds"],
+                self.favoured,
+                units,
+                self.target,
+                charge.histograms(),
+                charge.randomness,
+            )
 
         charge.release_once(job.folders["release"] / "release.json", count_all)
         properties = {
@@ -95,18 +97,3 @@ class Calibrator(Component):
         subgroups = Subgroups.parse(self.target.certify_by, scores.schema)
         indices = subgroups.indices(examples.split("calibration"), scores.schema)
         return subgroups, indices[scores.rows]
-
-    def _leads(
-        self, scores: Scores, found: tuple[Subgroups, np.ndarray] | None, budget: GaussianBudget
-    ) -> dict[str, Any] | None:
-        if not scores.has_logits:
-            return None
-        classes = scores.schema.classes
-        if not (shares := lead_counts.shares(self.target, len(classes))):
-            return None
-        labels, results = scores.read()
-        subgroups, indices = found or (None, np.zeros_like(labels))
-        logits, count = scores.logits(next(iter(results))), len(subgroups.names) if subgroups else 1
-        layouts = lead_counts.release_leads(logits, labels, indices, count, budget, shares)
-        release = lead_counts.LeadRelease(classes, layouts, self.target.certify_by, subgroups)
-        return release.to_json()

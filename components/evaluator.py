@@ -17,9 +17,7 @@ from tfdpsc.components.artifacts.selection import (
 from tfdpsc.components.artifacts.training import Model, ReleasedSchema
 from tfdpsc.components.method_gen import shared_selector
 from tfdpsc.components.orchestration.component import Component, Input, Job, Properties
-from tfdpsc.data import splits
 from tfdpsc.evaluation import effects, measurement, metrics, performance, usefulness
-from tfdpsc.evaluation.outcomes import Outcomes
 from tfdpsc.selection import candidates
 from tfdpsc.selection.settings import Limits
 
@@ -64,8 +62,7 @@ class Evaluator(Component):
             where = "by the calibration release, with its noise allowed for"
             problems = self._misses(accuracy, decision.estimated_coverage, where)
             classes = job.get(self.schema).schema.classes
-            release = job.get(self.release)
-            noisy = usefulness.of_release(release.leads, release["nominal_rows"], decision, classes)
+            noisy = usefulness.of_release(job.get(self.release).read(), decision, classes)
             problems += noisy if self.limits.strict else []
             if not test["count"] or (self.limits.strict and not found["warnings"]):
                 found["warnings"] = noisy
@@ -81,9 +78,8 @@ class Evaluator(Component):
         if not isinstance(records.x, dict):
             records = dataclasses.replace(records, x=np.zeros(len(records)))
         records = records.take(decided.rows)
-        people = splits.unit_index(records)
-        outcomes = Outcomes.of(
-            schema.classes, labels, decided.probabilities, decided.prediction, people
+        outcomes = measurement.outcomes_of(
+            records, schema, decided.probabilities, decided.prediction
         )
         methods = {n: metrics.Curve.of(*r).metrics() for n, r in results.items() if len(labels)}
         if methods:
@@ -95,10 +91,10 @@ class Evaluator(Component):
             test["intervals"].pop("coverage", None)
             warnings = ["No rule meets the target, so the model can answer nothing yet."]
             return {**found, "test": test, "per_class": {}, "subgroups": {}, "warnings": warnings}
-        selection, unit = dataclasses.asdict(chosen.decision), examples["unit"]
+        unit = examples["unit"]
         where = "On the test split" + ", counting each person once" * (unit == "person")
         found |= measurement.measure(
-            outcomes, records, schema, selection, unit, self.report_by, where
+            outcomes, records, schema, chosen.decision, unit, self.report_by, where
         )
         return {**found, "reliability": performance.reliability(outcomes) if len(labels) else []}
 

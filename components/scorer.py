@@ -35,8 +35,6 @@ class Scorer(Component):
     with_logits: bool = False
 
     def run(self, job: Job) -> Properties:
-        from tfdpsc.training.features import input_blocks
-
         selector = shared_selector(job, self.schema, self.models)
         methods = job.get(self.methods).build(selector)
         records = job.get(self.examples).split(self.split)
@@ -47,12 +45,11 @@ class Scorer(Component):
             randomness = Randomness(seed_for(self.insecure_seed, "rows"))
             drawn = splits.one_row_per_unit(records, randomness)
             records, rows = records.take(drawn), rows[drawn]
-        assert records.labels is not None
-        found = selector.score(input_blocks(records, selector.schema, to_decide=True), methods)
+        labels, found = selector.score_records(records, methods)
         sources = {logits_of(name, list(methods)) for name in methods}
         np.savez(
             job.folders["scores"] / "scores.npz",
-            labels=selector.schema.label_indices(records.labels),
+            labels=labels,
             scores=np.stack([found[name].score for name in methods]),
             top_classes=np.stack([found[name].top_class for name in methods]),
             rows=rows,

@@ -78,6 +78,7 @@ CALLERS = named(
     components__orchestration="component runner",
     data__discovery="noisy_schema noisy_columns quantiles bisection",
     models="row_wise",
+    selection="release",
 )
 # Trusted only by a run that uses the feature.
 OPTIONAL = named(
@@ -99,7 +100,7 @@ SUPPORT = {
     "components/artifacts/ components/method_gen components/pipelines/run_state",
     "public values only": "privacy/settings privacy/budget privacy/planning "
     "training/settings training/task "
-    "privacy/families selection/settings selection/candidates "
+    "privacy/families selection/rules selection/settings selection/candidates "
     "pate/settings data/schema data/columns components/budget_splitter",
     "reads or encodes one record at a time": "data/source data/records data/cell data/storage "
     "data/spelling data/tables/notation models/input_spec models/layers/",

@@ -20,15 +20,12 @@ from tfdpsc.components.pipelines import calibration, outputs, preflight, shippin
 from tfdpsc.components.pipelines.finished import Finished
 from tfdpsc.components.pipelines.run_state import stored
 from tfdpsc.components.pipelines.spending import pay_for, require_allowed
-from tfdpsc.data import splits
 from tfdpsc.data.records import Records
 from tfdpsc.errors import InputError, UnmetError
 from tfdpsc.evaluation import measurement
-from tfdpsc.evaluation.outcomes import Outcomes
 from tfdpsc.models.input_spec import input_spec
 from tfdpsc.privacy.report import Privacy
-from tfdpsc.selection.decision import Decision
-from tfdpsc.selection.rules import rule_of
+from tfdpsc.selection.rules import Decision, rule_of
 from tfdpsc.selection.settings import Target, class_entries
 from tfdpsc.selection.subgroups import Subgroups
 from tfdpsc.serving.predictions import Predictions, answer_all, with_rejected_rows
@@ -216,20 +213,18 @@ class Classifier:
             raise InputError("There are no labels to measure against. Give y, or use `predict`.")
         records = records.take(records.has_label)
         if decision := self._decision_if_any():
-            answers, selection = self._answers(records), dataclasses.asdict(decision)
+            answers = self._answers(records)
             probabilities, prediction = answers.probabilities, answers.prediction
         else:
             with tempfile.TemporaryDirectory() as scratch:
                 network = stored(state.models[0]).network()
                 logits = validation.Measurer(network, records, schema, Path(scratch)).logits()
             probabilities, prediction = special.softmax(logits, axis=1), logits.argmax(axis=1)
-            selection = {"certificates": [], "target_coverage": None, "target_risk": None}
-        labels, people = validation.class_indices(records, schema), splits.unit_index(records)
-        outcomes = Outcomes.of(schema.classes, labels, probabilities, prediction, people)
+        outcomes = measurement.outcomes_of(records, schema, probabilities, prediction)
         columns = [report_by] if isinstance(report_by, str) else report_by
         unit = stored(state.examples)["unit"]
         found = measurement.measure(
-            outcomes, records, schema, selection, unit, columns, "On this data"
+            outcomes, records, schema, decision, unit, columns, "On this data"
         )
         return found.pop("test") | found
 

@@ -4,6 +4,7 @@ Each function takes stored content and returns it in today's form. That happens 
 folder may be read-only, so the rest of the code knows only one form of everything.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 # Data: records and schemas.
@@ -26,6 +27,17 @@ def first_layer_module(module: str) -> str:
 
 
 # Selection and serving: calibration releases, rules and exports.
+
+
+def decision(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """A decision, or a report's `selection`. The first version's only certificate was its risk."""
+    risk = {"kind": "risk", "class": None, "subgroup": None, "bound": stored["target_risk"]}
+    return {"certificates": [risk] if stored["target_risk"] else [], **stored}
+
+
+def calibration_release(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """A release.json. The first version released no leads."""
+    return {"leads": None, **stored}
 
 
 # Runs: executions and manifests.

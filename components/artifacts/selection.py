@@ -13,10 +13,9 @@ from tfdpsc.components.orchestration.artifact import Artifact
 from tfdpsc.components.orchestration.settings import fill
 from tfdpsc.data.schema import Schema
 from tfdpsc.selection.candidates import logits_of
-from tfdpsc.selection.decision import Decision
-from tfdpsc.selection.lead_counts import LeadRelease
-from tfdpsc.selection.noisy_counts import NoisyCounts
-from tfdpsc.selection.settings import LossSettings, ScoreSettings, Target
+from tfdpsc.selection.release import Release
+from tfdpsc.selection.rules import Decision
+from tfdpsc.selection.settings import LossSettings, ScoreSettings
 
 if TYPE_CHECKING:
     from tfdpsc.selection.scores import Method
@@ -105,20 +104,8 @@ class Outcomes:
 class CalibrationRelease(Artifact):
     """The noisy counts that every threshold is chosen from."""
 
-    @property
-    def counts(self) -> dict[str, NoisyCounts]:
-        stored = files.read_json(self.path / "release.json")["tallies"]
-        return {name: NoisyCounts.from_json(counts) for name, counts in stored.items()}
-
-    @property
-    def leads(self) -> LeadRelease | None:
-        """The counts by class and subgroup, if any were released."""
-        stored = files.read_json(self.path / "release.json").get("leads")
-        return stored and LeadRelease.from_json(stored)
-
-    def covers(self, target: Target) -> bool:
-        """Whether the target's rule can be chosen from this release."""
-        return not target.is_by_class or bool((leads := self.leads) and leads.covers(target))
+    def read(self) -> Release:
+        return Release.from_json(files.read_json(self.path / "release.json"), self["nominal_rows"])
 
 
 class ChosenRule(Artifact):
@@ -128,7 +115,7 @@ class ChosenRule(Artifact):
 
     @property
     def decision(self) -> Decision | None:
-        return self["decision"] and Decision(**self["decision"])
+        return self["decision"] and Decision.from_json(self["decision"])
 
     def apply(self, scores: Scores) -> Outcomes:
         """Decides on scored rows as the export does. Where no rule was found, it rejects all."""

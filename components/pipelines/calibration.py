@@ -16,7 +16,7 @@ from tfdpsc.components.scorer import Scorer
 from tfdpsc.components.thresholder import Thresholder
 from tfdpsc.data.source import Source
 from tfdpsc.errors import InputError
-from tfdpsc.selection import candidates, sizes, threshold
+from tfdpsc.selection import candidates, rules
 from tfdpsc.selection.settings import Target
 
 _LOG = logging.getLogger(__name__)
@@ -103,8 +103,7 @@ def require_certifiable(runner: Runner, state: RunState, settings: Settings) -> 
     if "calibration" in held_out.public_splits(runner, state, settings):
         noise = 0.0
     examples, target = runner.get(state.calibration_examples), settings.target
-    if not target.is_by_class:
-        threshold.require_enough_rows(target, examples.nominal_size("calibration"), noise)
+    if not target.certifies:
         return
     if runner.is_cached(state.schema):
         schema = runner.get(state.schema).schema
@@ -112,7 +111,8 @@ def require_certifiable(runner: Runner, state: RunState, settings: Settings) -> 
         schema = foresight.likely_schema(
             runner.get(state.examples), runner.get(state.budget).budget, target
         )
-    sizes.require_enough(target, examples.split("calibration"), schema, noise)
+    records, rows = examples.split("calibration"), examples.nominal_size("calibration")
+    rules.rule_for(target, len(schema.classes)).require_enough(target, records, schema, rows, noise)
 
 
 def _release_for(runner: Runner, first: Calibrator, scorer: Scorer) -> Input[CalibrationRelease]:
@@ -130,4 +130,4 @@ def _release_for(runner: Runner, first: Calibrator, scorer: Scorer) -> Input[Cal
 
 
 def _covers(runner: Runner, release: Input[CalibrationRelease], target: Target) -> bool:
-    return runner.is_cached(release) and runner.get(release).covers(target)
+    return runner.is_cached(release) and runner.get(release).read().covers(target)

@@ -104,3 +104,14 @@ def test_effects_are_shown_for_an_additive_model_only():
     log_odds = [np.diff(column["effects"]).ravel().tolist() for column in found]
     assert log_odds == [[-1, 0, 2, -2], [0, 1, 0, 0]]
     assert effects.column_effects(schema, model(np.multiply)) == []
+
+
+def test_per_class_figures():
+    probabilities = np.eye(3)[[0, 1, 1, 1]]
+    outcomes = Outcomes.of("abc", np.array([0, 0, 0, 1]), probabilities, np.array([0, 1, -1, -1]))
+    a, b, c = (
+        [figures[key] for key in ("count", "coverage", "error", "selective_error")]
+        for figures in performance.per_class(outcomes).values()
+    )
+    assert a == pytest.approx([3, 2 / 3, 2 / 3, 0.5])
+    assert (b, c) == ([1, 0.0, 0.0, None], [0, None, None, None])

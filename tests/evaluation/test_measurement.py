@@ -10,7 +10,7 @@ from tfdpsc.data.records import Records
 from tfdpsc.data.schema import Schema
 from tfdpsc.evaluation import measurement, usefulness
 from tfdpsc.privacy.certificates import certificate
-from tfdpsc.selection.decision import Decision
+from tfdpsc.selection.rules import Decision
 from tfdpsc.selection.settings import Target
 
 RARE = -2.8 + 1.2 * worlds.NORMAL
@@ -29,9 +29,9 @@ BY_CLASS = {"rule": "rule_in", "class_thresholds": [3.2, -1.8]}
     ],
 )
 def test_the_release_of_two_classes_tells_the_useful_from_the_useless(world, rule, expected):
-    decision = Decision("sr", "sr", 0.5, 0.8, None, None, 0.8, 0.9, 0.01, **rule)
+    decision = Decision("sr", "sr", 0.5, 0.8, None, None, 0.8, 0.9, 0.01, [], **rule)
     found = [
-        usefulness.of_release(world.release(Target(), 6000, 4.0, s), 6000, decision, CLASSES)
+        usefulness.of_release(world.release(Target(), 6000, 4.0, s), decision, CLASSES)
         for s in range(20)
     ]
     assert [bool(own) for own in found] == [bool(expected)] * 20
@@ -49,14 +49,16 @@ def test_the_release_of_two_classes_tells_the_useful_from_the_useless(world, rul
 def test_a_certificate_is_measured_in_its_subgroup(cells, names):
     schema = Schema("table", CLASSES, columns=(Column("g", "g", "number", knots=(0.0, 1.0)),))
     promises = [certificate("risk", 0.15, None, {"column": "g", "value": name}) for name in names]
-    selection = {"certificates": promises, "confidence": 0.95, "target_coverage": None}
+    decision = Decision("sr", "sr", 0.5, None, 0.15, 0.95, 0.8, 0.9, 0.01, promises)
     labels = np.arange(400) % 2
     is_wrong = np.arange(400) % 100 < np.repeat([0, 10, 40, 20], 100)
     outcomes = answering(labels, labels ^ is_wrong)
 
     def measured(column):
-        records = Records({column: np.repeat(cells, 100).tolist()})
-        return measurement.measure(outcomes, records, schema, selection, "record", (), "Here")
+        records = Records(
+            {column: np.repeat(cells, 100).tolist()}, np.array(CLASSES, object)[labels]
+        )
+        return measurement.measure(outcomes, records, schema, decision, "record", (), "Here")
 
     checks = measured("g")["test"]["certificates"]
     assert [check["measured"] for check in checks] == [0, 0.1, 0.4, 0.2]

@@ -7,6 +7,7 @@ import numpy as np
 from tests.evaluation.samples import answering
 from tfdpsc.evaluation import measurement, performance, run_report
 from tfdpsc.privacy.report import Privacy
+from tfdpsc.selection.rules import Decision
 from tfdpsc.study import report
 
 NAME = '<script>"'
@@ -20,7 +21,7 @@ def run_page(monkeypatch, classes, rows=60, **changes):
     outcomes = answering(labels, prediction, classes=classes)
     everybody = np.ones(rows, bool)
     promise = {"kind": "risk", "bound": 0.1, "sentence": NAME}
-    checks = measurement.check([promise], [everybody], outcomes, 0.01)
+    checks = measurement.check_certificates([promise], [everybody], outcomes, 0.01)
     summary = {
         "privacy": vars(Privacy(False, None, None, 1e-5, "rdp", 0.0, 0.1, 10, None, 10.0, 1)),
         "unit": "person",
@@ -29,7 +30,7 @@ def run_page(monkeypatch, classes, rows=60, **changes):
         "warnings": [f"First {NAME}"],
         "score": "sr",
         "threshold": 0.25,
-        "selection": {"confidence": 0.95},
+        "selection": vars(Decision("sr", "sr", 0.25, None, 0.1, 0.95, 0.8, 0.9, 0.01, [promise])),
         "test": {**performance.overall(outcomes), "certificates": checks},
         "per_class": performance.per_class(outcomes),
         "subgroups": {NAME: performance.per_subgroup(outcomes, {NAME: everybody})},

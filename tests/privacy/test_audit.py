@@ -11,7 +11,7 @@ from benchmarks.noise import plain_noise
 from tests.support import ROOT, read, tfdpsc
 from tfdpsc.privacy.plan import Plan
 from tfdpsc.privacy.randomness import Randomness
-from tfdpsc.selection.methods.cross_entropy import CrossEntropy
+from tfdpsc.selection.losses import CrossEntropy
 from tfdpsc.training import audit, loop, optimizer
 from tfdpsc.training.audit import audit_canaries, stand_in
 from tfdpsc.training.optimizer import PrivateOptimizer

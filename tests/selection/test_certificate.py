@@ -9,7 +9,8 @@ from scipy import special, stats
 from tfdpsc.errors import UnmetError
 from tfdpsc.privacy.histograms import GaussianBudget
 from tfdpsc.privacy.randomness import Randomness
-from tfdpsc.selection import noisy_counts, risk_control, threshold
+from tfdpsc.selection import noisy_counts, rules, threshold
+from tfdpsc.selection.release import Release
 from tfdpsc.selection.settings import Target
 
 RISK, CONFIDENCE, ROWS, DRAWS = 0.05, 0.9, 3000, 1000
@@ -35,6 +36,10 @@ def tallies(world, noise, seed, names=("a",), rows=ROWS):
             world[0][points], is_right, 1.0, budget, share, randomness
         )
     return found
+
+
+def chosen(counts, names, target, rows):
+    return rules.choose(Release(counts, None, rows), target, names)
 
 
 def outcomes(world, noise, names=("a",), draws=DRAWS):
@@ -67,8 +72,8 @@ def test_true_risk_exceeds_the_target_no_more_often_than_allowed(name, noise, na
 
 @pytest.mark.slow
 def test_the_simulation_catches_a_test_that_ignores_the_noise(monkeypatch):
-    honest = risk_control.p_value
-    monkeypatch.setattr(risk_control, "p_value", lambda w, n, r, _: honest(max(w, 0), n, r, 0))
+    honest = threshold.p_value
+    monkeypatch.setattr(threshold, "p_value", lambda w, n, r, _: honest(max(w, 0), n, r, 0))
     risks, _ = outcomes(WORLDS["just over everywhere"], 6.0, draws=200)
     assert np.mean(risks > RISK) > 1.5 * (1 - CONFIDENCE)
 
@@ -77,12 +82,12 @@ def test_the_simulation_catches_a_test_that_ignores_the_noise(monkeypatch):
 def test_p_value_is_the_exact_convolution(errors, stddev):
     counts = np.arange(501)
     exact = stats.binom.pmf(counts, 500, 0.1) @ stats.norm.cdf(errors - counts, scale=stddev)
-    assert risk_control.p_value(errors, 500, 0.1, stddev) == pytest.approx(exact, abs=1e-12)
+    assert threshold.p_value(errors, 500, 0.1, stddev) == pytest.approx(exact, abs=1e-12)
 
 
 def test_299_flawless_rows_certify_one_percent():
-    assert risk_control.p_value(0, 299, 0.01, 0) <= 0.05 < risk_control.p_value(0, 298, 0.01, 0)
-    assert math.ceil(risk_control.rows_needed(0, 0.01, 0.05, 0)) == 299
+    assert threshold.p_value(0, 299, 0.01, 0) <= 0.05 < threshold.p_value(0, 298, 0.01, 0)
+    assert math.ceil(threshold.rows_needed(0, 0.01, 0.05, 0)) == 299
     with pytest.raises(UnmetError, match="at least 318 calibration records"):
         threshold.require_enough_rows(Target(target_risk=0.01), 300, 0.0)
 
@@ -91,10 +96,10 @@ def test_a_missed_target_names_a_risk_and_a_size_that_work():
     world, target = (SMOOTH, 0.012 + 0.2 * RANK**6), Target(target_risk=0.02)
     drawn = tallies(world, 0.0, 3, rows=800)
     with pytest.raises(UnmetError) as raised:
-        threshold.choose(drawn, ["a"], target, 800)
+        chosen(drawn, ["a"], target, 800)
     words = str(raised.value).replace(",", "").split()
     risk, rows = float(words[words.index("is") + 1]), int(words[words.index("needs") + 2])
-    assert threshold.choose(drawn, ["a"], Target(target_risk=risk), 800).target_risk > 0.02
+    assert chosen(drawn, ["a"], Target(target_risk=risk), 800).target_risk > 0.02
     assert 800 < rows < 50_000
 
 
@@ -102,15 +107,15 @@ def test_the_best_risk_is_one_figure_whatever_was_asked():
     drawn, bests = tallies((SMOOTH, 0.05 + 0.2 * RANK**6), 1.5, 0), set()
     for risk in (0.001, 0.013, 0.047):
         with pytest.raises(UnmetError) as raised:
-            threshold.choose(drawn, ["a"], Target(target_risk=risk), ROWS)
+            chosen(drawn, ["a"], Target(target_risk=risk), ROWS)
         bests.add(float(str(raised.value).split("The best that can is ")[1].split(",")[0]))
     (best,) = bests
-    assert threshold.choose(drawn, ["a"], Target(target_risk=best), ROWS).estimated_coverage > 0
+    assert chosen(drawn, ["a"], Target(target_risk=best), ROWS).estimated_coverage > 0
 
 
 @pytest.mark.parametrize("coverage", [0.3, 0.8, 1.0])
 def test_target_coverage_is_met(coverage):
-    decision = threshold.choose(tallies(WORLDS["smooth"], 1.5, 0), ["a"], Target(coverage), ROWS)
+    decision = chosen(tallies(WORLDS["smooth"], 1.5, 0), ["a"], Target(coverage), ROWS)
     assert np.mean(decision.threshold >= SMOOTH) == pytest.approx(coverage, abs=0.03)
 
 
@@ -118,4 +123,4 @@ def test_auto_leaves_its_favourite_only_for_a_clear_winner():
     good, bad = WORLDS["smooth"], (SMOOTH, np.full(2000, 0.1))
     for favourite, other, expected in [(good, bad, "a"), (bad, good, "b"), (good, good, "a")]:
         drawn = {**tallies(favourite, 1.5, 0), "b": tallies(other, 1.5, 0)["a"]}
-        assert threshold.choose(drawn, ["a", "b"], Target(), ROWS).score == expected
+        assert chosen(drawn, ["a", "b"], Target(), ROWS).score == expected

@@ -9,7 +9,7 @@ from tfdpsc.data import splits
 from tfdpsc.errors import InputError, UnmetError
 from tfdpsc.privacy.histograms import GaussianBudget
 from tfdpsc.privacy.randomness import Randomness
-from tfdpsc.selection import claims, class_thresholds, lead_counts, rate_tests, recalibration, rules
+from tfdpsc.selection import claims, lead_counts, rate_tests, recalibration, rules
 from tfdpsc.selection.settings import Target
 
 BETA, UNITS, NOISE = 0.1, 6000, 4.0
@@ -55,7 +55,8 @@ CASES = {
 
 
 def chosen(world, target, seed=0, units=UNITS, noise=NOISE):
-    return class_thresholds.choose(world.release(target, units, noise, seed), "sr", target)
+    rule = rules.rule_for(target, len(world.classes))
+    return rule.choose(world.release(target, units, noise, seed), target, ["sr"])
 
 
 def simulated(name, options, draws, **sizes):
@@ -76,7 +77,7 @@ def simulated(name, options, draws, **sizes):
 @pytest.fixture
 def no_advice(monkeypatch):
     """Working out why a target failed takes far longer than the choice."""
-    monkeypatch.setattr(class_thresholds._Tester, "why_not", lambda *_: "")
+    monkeypatch.setattr(claims.Certifier, "_why_not", lambda *_: "")
 
 
 @pytest.mark.parametrize("draws", [3, pytest.param(1000, marks=pytest.mark.slow)])
@@ -110,7 +111,10 @@ def ignore_the_noise(monkeypatch):
 
 
 def ignore_the_search(monkeypatch):
-    monkeypatch.setattr(rate_tests, "with_fallback", lambda p_values, _: p_values <= BETA)
+    def each_at_beta(levels, passes):
+        return np.array([passes(index, BETA) for index in range(len(levels))])
+
+    monkeypatch.setattr(rate_tests, "with_fallback", each_at_beta)
     return "flat", {"target_precision": ("c1:0.5",)}, {}
 
 
@@ -192,13 +196,13 @@ def test_the_shipped_rule_is_the_simulated_one_and_its_estimates_are_near(case):
 def test_the_levels_of_all_tests_add_up_to_beta(monkeypatch, case):
     """The certificates have too much slack for a simulation to show a level that is spent twice."""
     levels, (name, options) = [], CASES[case]
-    for procedure in ("in_sequence", "with_fallback"):
+    honest = rate_tests.with_fallback
 
-        def noted(p_values, own, honest=getattr(rate_tests, procedure)):  # noqa: B008
-            levels.append(np.sum(own))
-            return honest(p_values, own)
+    def noted(starts, passes):
+        levels.append(np.sum(starts))
+        return honest(starts, passes)
 
-        monkeypatch.setattr(rate_tests, procedure, noted)
+    monkeypatch.setattr(rate_tests, "with_fallback", noted)
     chosen(WORLDS[name], Target(confidence=1 - BETA, **options))
     assert sum(levels) == pytest.approx(BETA)
 
@@ -206,7 +210,7 @@ def test_the_levels_of_all_tests_add_up_to_beta(monkeypatch, case):
 def test_a_risk_by_subgroup_also_comes_from_a_release_for_class_risks():
     world, target = WORLDS["unequal"], Target(target_risk=0.1, certify_by="g")
     first = Target(target_class_risk=RISKS, certify_by="g")
-    decision = class_thresholds.choose(world.release(first, UNITS, NOISE, 0), "sr", target)
+    decision = rules.choose(world.release(first, UNITS, NOISE, 0), target, ["sr"])
     answers = world.answers(decision)
     assert np.mean(answers >= 0) > 0.5
     assert not any(world.is_broken(answers, promise) for promise in decision.certificates)
@@ -255,7 +259,7 @@ def test_bad_targets(options, words):
 
 def recalibrated(world, units, seed):
     """Returns the excess Brier score before and after, and the mean probability over the truth."""
-    found = recalibration.fit(world.release(Target(), units, NOISE, seed).layouts["true"][0])
+    found = recalibration.fit(world.release(Target(), units, NOISE, seed).leads.layouts["true"][0])
     seen, true = world.logits[:, 1], world.chances[:, 1]
     before, after = (special.expit(a * seen + b) for a, b in ((1, 0), found or (1, 0)))
     return np.mean((before - true) ** 2), np.mean((after - true) ** 2), after.mean() / true.mean()

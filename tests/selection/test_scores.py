@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tfdpsc.evaluation import metrics
 from tfdpsc.evaluation.metrics import Curve
 from tfdpsc.selection import losses
 from tfdpsc.selection.scores import doubt, empirical_weights, make_method, top_margin
@@ -111,11 +110,3 @@ def test_a_perfect_ranking_reaches_the_bound():
     is_right = generator.random(1000) < 0.7
     curve = Curve.of(generator.random(1000) / 2 + 0.5 * ~is_right, is_right)
     assert curve.accuracy == pytest.approx(curve.bound)
-
-
-def test_per_class_figures():
-    labels, accepted = np.array([0, 0, 0, 1]), np.array([True, True, False, False])
-    found = metrics.by_class("abc", labels, accepted, np.array([True, False, False, True]))
-    assert list(found["a"].values()) == pytest.approx([3, 2 / 3, 2 / 3, 0.5])
-    assert list(found["b"].values()) == [1, 0.0, 0.0, None]
-    assert found["c"]["coverage"] is None

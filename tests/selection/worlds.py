@@ -9,7 +9,8 @@ from tfdpsc.data import splits
 from tfdpsc.data.records import Records
 from tfdpsc.privacy.histograms import GaussianBudget
 from tfdpsc.privacy.randomness import Randomness
-from tfdpsc.selection import lead_counts
+from tfdpsc.selection import lead_counts, rules
+from tfdpsc.selection.release import Release
 from tfdpsc.selection.subgroups import Subgroups
 
 POINTS = 4000
@@ -53,10 +54,11 @@ class World:
             self.subgroups[points] * bool(names),
             len(names) or 1,
             GaussianBudget(noise, 0.0, randomness),
-            lead_counts.shares(target, len(self.classes)),
+            rules.rule_for(target, len(self.classes)).shares(target, len(self.classes)),
         )
         division = Subgroups("g", names[:-1]) if names else None
-        return lead_counts.LeadRelease(self.classes, layouts, target.certify_by, division)
+        leads = lead_counts.LeadRelease(self.classes, layouts, target.certify_by, division)
+        return Release({"sr": None}, leads, units)
 
     def answers(self, decision):
         """The rules as the manual words them, with −1 for a rejection."""

@@ -8,7 +8,7 @@ from tfdpsc.components.artifacts.training import Model
 from tfdpsc.components.pipelines.dry_run import Forecast
 from tfdpsc.components.progress import duration
 from tfdpsc.privacy.report import Privacy
-from tfdpsc.selection.decision import Decision
+from tfdpsc.selection.rules import Decision
 
 _MOST_CLASSES = 8
 

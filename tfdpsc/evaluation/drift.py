@@ -23,21 +23,22 @@ def watched_shares(outcomes: Outcomes, records: Records, schema: Schema) -> Shar
     """Measures the rejected inputs and, in each column, the missing and the unknown values.
 
     An unknown value is a category that the model lacks, or no number or date where one belongs.
+    Each person counts once. To reject a row whose label the model does not know is no drift.
     """
-    found: dict[tuple[str, str | None], Share] = {
-        ("rejected", None): outcomes.share(~outcomes.accepted)
-    }
+    outcomes = outcomes.by_person()
+    rejected = outcomes.share(~outcomes.accepted, ~records.has_label | (outcomes.labels >= 0))
+    shares: dict[tuple[str, str | None], Share] = {("rejected", None): rejected}
     for column in schema.columns:
         assert isinstance(records.x, dict)
-        own = records.x[column.name]
-        missing = own.is_empty() if column.type == "text" else own.is_missing()
-        found["missing", column.name] = outcomes.share(missing)
-        if (is_known := _is_known(own, column, schema)) is not None:
-            found["unknown", column.name] = outcomes.share(~missing & ~is_known)
-    return found
+        values = records.x[column.name]
+        missing = values.is_empty() if column.type == "text" else values.is_missing()
+        shares["missing", column.name] = outcomes.share(missing)
+        if (is_known := _is_known(values, column, schema)) is not None:
+            shares["unknown", column.name] = outcomes.share(~missing & ~is_known)
+    return shares
 
 
-def compare(found: Shares, expected: Shares, false_alarm: float) -> list[dict[str, Any]]:
+def compare(shares: Shares, expected: Shares, false_alarm: float) -> list[dict[str, Any]]:
     """Returns each watched share beside what was expected, if anything, and whether it `drifted`.
 
     Both are samples, so the interval of their difference joins their own (Newcombe, 1998). If no
@@ -45,7 +46,7 @@ def compare(found: Shares, expected: Shares, false_alarm: float) -> list[dict[st
     """
     miss = false_alarm / max(1, len(expected))
     checks = []
-    for (kind, column), share in found.items():
+    for (kind, column), share in shares.items():
         before = expected.get((kind, column), Share(None, 0.0))
         moved = max(_least_excess(share, before, miss), _least_excess(before, share, miss))
         checks.append(
@@ -76,16 +77,16 @@ def warning_of(check: Mapping[str, Any]) -> str:
     )
 
 
-def _is_known(own: CellArray, column: Column, schema: Schema) -> np.ndarray | None:
+def _is_known(values: CellArray, column: Column, schema: Schema) -> np.ndarray | None:
     """Marks the cells that the model can read. None for a kind of column that takes any."""
     if column.type == "category":
         known = set(map(cells.key_of, column.categories or ()))
         if schema.spelling and spelling.truth_words(column.categories):
             known = known.union(*spelling.TRUTH_WORDS)
-        return own.each(lambda cell: cells.key_of(cell) in known, bool)
+        return values.each(lambda cell: cells.key_of(cell) in known, bool)
     if column.type == "number":
-        return ~np.isnan(schema.spelling.numbers(own) if schema.spelling else own.numbers())
-    return ~np.isnan(own.days()) if column.type == "date" else None
+        return ~np.isnan(schema.spelling.numbers(values) if schema.spelling else values.numbers())
+    return ~np.isnan(values.days()) if column.type == "date" else None
 
 
 def _least_excess(one: Share, other: Share, miss: float) -> float:

@@ -1,29 +1,42 @@
-"""Measures decisions on labelled records, for the Evaluator and for `assess` alike."""
+"""The measurement of a model's decisions, for the Evaluator, `evaluate` and `assess` alike."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from tfdpsc.data import cells
+from tfdpsc.data import cells, splits
 from tfdpsc.data.records import Records
 from tfdpsc.data.schema import Schema
 from tfdpsc.errors import InputError
 from tfdpsc.evaluation import performance, subgroups, usefulness
 from tfdpsc.evaluation.outcomes import Outcomes, Share
 from tfdpsc.evaluation.tables import finding_of
-from tfdpsc.privacy.certificates import certificates_of, sentence
+from tfdpsc.privacy.certificates import sentence
+from tfdpsc.selection.rules import Decision
 from tfdpsc.selection.subgroups import OTHER, Subgroups
 
 # The chance, in one measurement, of contradicting true certificates. Drift gets as much again.
 FALSE_ALARM = 0.005
 
 
+def outcomes_of(
+    records: Records, schema: Schema, probabilities: np.ndarray, prediction: np.ndarray
+) -> Outcomes:
+    """Joins a model's outputs with the records' labels and people, where they have those."""
+    labels = np.full(len(records), -1)
+    if records.labels is not None:
+        labels = schema.label_indices(records.labels)
+    return Outcomes.of(
+        schema.classes, labels, probabilities, prediction, splits.unit_index(records)
+    )
+
+
 def measure(
     outcomes: Outcomes,
     records: Records,
     schema: Schema,
-    selection: Mapping[str, Any],
+    decision: Decision | None,
     unit: str,
     report_by: Sequence[str],
     where: str,
@@ -32,18 +45,19 @@ def measure(
 
     Args:
         outcomes: The decisions on `records`.
-        records: Labelled rows. If they do not name the people that `unit` needs, no certificate
-            is measured.
+        records: Those with a label are measured. If none has one, only the coverage is. If they do
+            not name the people that `unit` needs, no certificate is.
         schema: The model's.
-        selection: The privacy report's.
+        decision: What was promised. None for a model that is not calibrated.
         unit: The privacy report's.
         report_by: The columns that mark subgroups.
         where: Names the records, at the opening of a warning.
     """
-    promises = [
-        {**own, "confidence": selection["confidence"], "sentence": sentence(own, unit)}
-        for own in certificates_of(selection)
-    ]
+    if not (has_label := records.has_label).all():
+        if not has_label.any():
+            return _without_labels(outcomes, divided(records, schema, report_by))
+        outcomes, records = outcomes.take(has_label), records.take(has_label)
+    promises = _promises(decision, unit) if decision else []
     masks, untested = [np.zeros(len(records), bool)] * len(promises), []
     if unit == "record" or records.groups is not None:
         try:
@@ -60,10 +74,39 @@ def measure(
         },
         "warnings": [
             *contradictions(checks, unit, where),
-            *usefulness.of_outcomes(outcomes, selection["target_coverage"], where),
+            *usefulness.of_outcomes(
+                outcomes, decision.target_coverage if decision else None, where
+            ),
             *untested,
         ],
     }
+
+
+def _without_labels(
+    outcomes: Outcomes, columns: Mapping[str, Mapping[str, np.ndarray]]
+) -> dict[str, Any]:
+    def figures(rows: np.ndarray) -> dict[str, Any]:
+        coverage = outcomes.share(outcomes.accepted, rows)
+        return {"count": int(rows.sum())} | performance.with_intervals(coverage=coverage)
+
+    everybody = np.ones(len(outcomes), bool)
+    empty = dict.fromkeys(performance.overall(outcomes.take(~everybody)))
+    return {
+        "test": {**empty, **figures(everybody), "certificates": []},
+        "per_class": {},
+        "subgroups": {
+            column: {name: figures(rows) for name, rows in masks.items()}
+            for column, masks in columns.items()
+        },
+        "warnings": [],
+    }
+
+
+def _promises(decision: Decision, unit: str) -> list[dict[str, Any]]:
+    return [
+        {**promise, "confidence": decision.confidence, "sentence": sentence(promise, unit)}
+        for promise in decision.certificates
+    ]
 
 
 def contradictions(checks: Sequence[Mapping[str, Any]], unit: str, where: str) -> list[str]:
@@ -96,17 +139,17 @@ def _certified_rows(
     Raises:
         InputError: The records lack the subgroups' column.
     """
-    named = [own["subgroup"] for own in promises if own["subgroup"]]
+    named = [one["subgroup"] for one in promises if one["subgroup"]]
     if not named or not len(records):
         return [np.ones(len(records), bool)] * len(promises)
     # A report holds only the subgroups' names. Those of ranges open with their lower ends.
-    column, names = named[0]["column"], [*dict.fromkeys(own["value"] for own in named)]
+    column, names = named[0]["column"], [*dict.fromkeys(one["value"] for one in named)]
     names = [name for name in names if name != OTHER]
     division = Subgroups(column, cuts=tuple(cells.number_of(n.split(" ")[0]) for n in names[1:]))
     if division.names[:-1] != names:
         division = Subgroups(column, tuple(names))
     indices = division.indices(records, schema)
-    return [indices == division.names.index(own["subgroup"]["value"]) for own in promises]
+    return [indices == division.names.index(one["subgroup"]["value"]) for one in promises]
 
 
 def check_certificates(

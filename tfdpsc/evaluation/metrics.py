@@ -1,8 +1,6 @@
 """The accuracy–coverage curve, and the numbers that sum it up."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -40,23 +38,3 @@ class Curve:
     def coverage_at(self, accuracy: float) -> float:
         """Returns the largest coverage whose accuracy reaches this one, or 0."""
         return float(self.coverage[self.accuracy >= accuracy - 1e-12].max(initial=0.0))
-
-
-def by_class(
-    classes: Sequence[str], labels: np.ndarray, accepted: np.ndarray, is_right: np.ndarray
-) -> dict[str, dict[str, Any]]:
-    """Returns coverage, and error on all and on accepted rows, for each true class."""
-    rows = {name: labels == index for index, name in enumerate(classes)}
-    return {
-        name: {
-            "count": int(own.sum()),
-            "coverage": _mean(accepted[own]),
-            "error": _mean(~is_right[own]),
-            "selective_error": _mean(~is_right[own & accepted]),
-        }
-        for name, own in rows.items()
-    }
-
-
-def _mean(values: np.ndarray) -> float | None:
-    return float(values.mean()) if len(values) else None

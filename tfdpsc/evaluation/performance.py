@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
-from tfdpsc.evaluation import metrics
 from tfdpsc.evaluation.outcomes import Outcomes, Share
 
 Figures = dict[str, Any]
@@ -63,20 +62,22 @@ def per_class(outcomes: Outcomes) -> dict[str, Figures]:
     its accepted rows by their answer.
     """
     right, accepted, classes = outcomes.is_right, outcomes.accepted, outcomes.classes
-    found = metrics.by_class(classes, outcomes.labels, accepted, right)
-    confusion = outcomes.confusion()[:, :-1]
+    confusion, figures = outcomes.confusion()[:, :-1], {}
     for index, name in enumerate(classes):
-        own = outcomes.labels == index
-        found[name] |= with_intervals(
-            coverage=outcomes.share(accepted, own),
-            selective_error=outcomes.share(~right, own & accepted),
-            sensitivity=outcomes.share(accepted & right, own),
-            wrong=outcomes.share(accepted & ~right, own),
-            precision=outcomes.share(right, accepted & (outcomes.answers == index)),
-        )
-        given = np.flatnonzero(confusion[index])
-        found[name]["answers"] = {classes[c]: int(confusion[index, c]) for c in given}
-    return found
+        rows, answers = outcomes.labels == index, np.flatnonzero(confusion[index])
+        figures[name] = {
+            "count": int(rows.sum()),
+            "error": outcomes.share(~right, rows).value,
+            **with_intervals(
+                coverage=outcomes.share(accepted, rows),
+                selective_error=outcomes.share(~right, rows & accepted),
+                sensitivity=outcomes.share(accepted & right, rows),
+                wrong=outcomes.share(accepted & ~right, rows),
+                precision=outcomes.share(right, accepted & (outcomes.answers == index)),
+            ),
+            "answers": {classes[c]: int(confusion[index, c]) for c in answers},
+        }
+    return figures
 
 
 def per_subgroup(outcomes: Outcomes, subgroups: Mapping[str, np.ndarray]) -> dict[str, Figures]:
@@ -96,13 +97,6 @@ def per_subgroup(outcomes: Outcomes, subgroups: Mapping[str, np.ndarray]) -> dic
         )
         for name, rows in subgroups.items()
     }
-
-
-def without_labels(outcomes: Outcomes, rows: np.ndarray) -> Figures:
-    """Returns the figures of the marked rows that need no labels."""
-    return {"count": int(rows.sum())} | with_intervals(
-        coverage=outcomes.share(outcomes.accepted, rows)
-    )
 
 
 def reliability(outcomes: Outcomes) -> list[list[float]]:

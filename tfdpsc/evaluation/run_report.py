@@ -9,6 +9,7 @@ from tfdpsc.evaluation import page, plots, tables
 from tfdpsc.evaluation.metrics import Curve
 from tfdpsc.privacy.report import Privacy
 from tfdpsc.privacy.report_text import render_text
+from tfdpsc.selection.rules import Decision, rule_of
 
 # By score name: each test row's score, and whether its answer is right.
 Results = Mapping[str, tuple[np.ndarray, np.ndarray]]
@@ -105,8 +106,9 @@ def _effects(
 
 
 def _score_threshold(summary: Mapping[str, Any]) -> float | None:
-    """None where the rule has a threshold for each class, and so reads no method's score."""
-    return None if (summary["selection"] or {}).get("class_thresholds") else summary["threshold"]
+    """None where no rule was chosen, or it reads no method's score."""
+    rule = summary["selection"] and rule_of(Decision.from_json(summary["selection"]))
+    return rule.threshold if rule and rule.READS_SCORE else None
 
 
 def _score_figures(

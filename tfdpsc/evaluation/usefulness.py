@@ -12,9 +12,10 @@ import numpy as np
 from tfdpsc.evaluation import performance
 from tfdpsc.evaluation.outcomes import Outcomes, Share
 from tfdpsc.selection import lead_counts
-from tfdpsc.selection.decision import Decision
-from tfdpsc.selection.lead_counts import EDGES, LeadCounts, LeadRelease
+from tfdpsc.selection.lead_counts import EDGES, LeadCounts
 from tfdpsc.selection.noisy_counts import rising
+from tfdpsc.selection.release import Release
+from tfdpsc.selection.rules import Decision, rule_of
 
 _CLEARLY = 2.0  # Standard deviations.
 _LEAST_GAIN = 0.05  # Of the way from a constant answer to a perfect model.
@@ -158,13 +159,11 @@ _BY_RELEASE = "By the noisy calibration counts"
 _LEADS = np.concatenate([EDGES[:1] - 1, (EDGES[:-1] + EDGES[1:]) / 2, EDGES[-1:] + 1])
 
 
-def of_release(
-    leads: LeadRelease | None, nominal_rows: float, decision: Decision, classes: tuple[str, ...]
-) -> list[str]:
+def of_release(release: Release, decision: Decision, classes: tuple[str, ...]) -> list[str]:
     """Returns what the release shows. Only with two classes does it tell the classes apart."""
-    coverage = Share(decision.estimated_coverage, nominal_rows)
+    coverage = Share(decision.estimated_coverage, release.nominal_rows)
     found = of_coverage(coverage, decision.target_coverage, _BY_RELEASE)
-    if len(classes) == 2 and leads:
+    if len(classes) == 2 and (leads := release.leads):
         return _of_two(lead_counts.merged(leads.layouts["true"]), decision, classes) + found
     answers = max(coverage.trials * decision.estimated_coverage, 1)
     stddev = math.hypot(decision.accuracy_stddev, 0.5 / math.sqrt(answers))
@@ -173,8 +172,6 @@ def of_release(
 
 def _of_two(counts: LeadCounts, decision: Decision, classes: tuple[str, ...]) -> list[str]:
     """Runs the shipped rule on one made-up input for each bin, and weighs it by the bin's count."""
-    from tfdpsc.selection import rules
-
     # By true class and the second class's log-odds. The first class's own lead is minus that.
     units = np.diff([rising(totals) for totals in counts.totals[:2]], prepend=0)
     units[0] = units[0, ::-1]
@@ -183,7 +180,7 @@ def _of_two(counts: LeadCounts, decision: Decision, classes: tuple[str, ...]) ->
     # The release does not join leads with scores, so the surest leads stand for the accepted ones.
     surer = np.abs(_LEADS) >= np.abs(_LEADS)[:, None]
     is_sure = surer @ units.sum(axis=0) <= decision.estimated_coverage * units.sum() + 1e-6
-    decided = rules.rule_of(decision).apply(
+    decided = rule_of(decision).apply(
         np.column_stack([np.zeros_like(_LEADS), _LEADS]), np.where(is_sure, 0.0, np.inf)
     )
     confusion = np.zeros((3, 3))

@@ -1,1 +1,1 @@
-"""Selection methods, one to a file, and the choice of a threshold."""
+"""Selective classification: losses, scores, the calibration release and the rules made from it."""

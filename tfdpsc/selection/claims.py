@@ -6,23 +6,39 @@ A rule is one step for each class. At step j, a class is answered where its lead
 """
 
 import dataclasses
-from collections.abc import Collection, Sequence
+import logging
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from scipy import special
 
-from tfdpsc.data.schema import class_indices
-from tfdpsc.errors import InputError
+from tfdpsc.data import splits
+from tfdpsc.data.records import Records
+from tfdpsc.data.schema import Schema, class_indices
+from tfdpsc.errors import InputError, UnmetError
+from tfdpsc.privacy.certificates import certificate
 from tfdpsc.selection import rate_tests
-from tfdpsc.selection.lead_counts import EDGES, STEPS, TOTAL, LeadCounts, Term
+from tfdpsc.selection.lead_counts import (
+    EDGES,
+    STEPS,
+    TOTAL,
+    LeadCounts,
+    LeadRelease,
+    Term,
+    merged,
+    num_rows,
+)
 from tfdpsc.selection.rate_tests import Rate
 from tfdpsc.selection.settings import Target, class_bounds
+from tfdpsc.selection.subgroups import Subgroups
 
+_LOG = logging.getLogger(__name__)
 HALF = STEPS // 2  # Steps below this answer a class only where it is the likeliest.
 _OTHER_BETA_SHARE = 0.2
 _OTHER_FLOOR = 4  # Standard deviations.
 _PAIR_STRIDE = 5
+_MOST_NAMED = 5
 # A calibrated model passes most clearly near the lead whose own chance of error is the bound. So
 # most of β goes to these distances from it, and the rest evenly to all steps.
 _STARTS = {1.2: 0.15, 0.3: 0.45, -0.5: 0.1}
@@ -57,12 +73,13 @@ class Claim:
         A rule fails as soon as it fails in one, so the largest p-value needs no correction.
         """
         p_values = np.max([self.rate.p_values(part, self.error_bound) for part in parts], axis=0)
-        if self.kind == "class_risk":
-            return rate_tests.in_sequence(p_values, beta)
-        return rate_tests.with_fallback(p_values, beta * self._weights(len(p_values)))
+        levels = beta * self._weights(len(p_values))
+        return rate_tests.with_fallback(levels, lambda index, level: p_values[index] <= level)
 
     def _weights(self, count: int) -> np.ndarray:
         """Divides 1 among the rules. It reads the bound alone, and nothing of the release."""
+        if self.kind == "class_risk":  # It can only rise, so the first failure ends the search.
+            return np.eye(1, count)[0]
         if count > STEPS:  # Pairs of steps, on a grid.
             return np.full(count, 1 / count)
         weights = np.full(count, (1 - sum(_STARTS.values())) / count)
@@ -74,12 +91,95 @@ class Claim:
     def units_needed(self, noise: float, beta: float) -> int:
         """Returns how many records of its class and subgroup a model without errors needs."""
         stddev = LeadCounts(np.empty(0), noise).stddev(self.rate.excess(self.error_bound))
-        level = beta if self.kind == "class_risk" else beta * self._weights(len(stddev)).max()
+        level = beta * self._weights(len(stddev)).max()
         return rate_tests.units_needed(self.error_bound, level, float(np.median(stddev)))
 
     def described(self, classes: Sequence[str]) -> str:
         name = "" if self.index is None else f" for {classes[self.index]!r}"
         return f"a {self.kind.replace('_', ' ')} of {self.bound:g}{name}"
+
+
+Certified = dict[Claim, np.ndarray]
+
+
+class Certifier:
+    """The test of a target's claims on one release: in every subgroup, or on all records.
+
+    The subgroup `other` is left out where the noise hides it, as an empty one would pass no test.
+    That choice reads the release, so `other` keeps a share of β to itself either way.
+    """
+
+    def __init__(self, release: LeadRelease, target: Target) -> None:
+        self._release, self._confidence = release, target.confidence
+        self._claims = claims_of(target, release.classes, release.layouts)
+        self._beta = (1 - target.confidence) / len(self._claims)
+        self._subgroups: Sequence[dict[str, str] | None] = [None]
+        if target.certify_by and (division := release.subgroups):
+            other = release.layouts[self._claims[0].layout][-1]
+            is_seen = other.value(everybody(other)) > _least_seen(other)
+            names = division.names if is_seen else division.names[:-1]
+            self._subgroups = [{"column": division.column, "value": name} for name in names]
+
+    def certify(self) -> Certified:
+        """Returns, for each of the target's claims, the marks of the rules that it holds for.
+
+        Raises:
+            UnmetError: A claim holds for none.
+        """
+        certified = {claim: self._certified(claim) for claim in self._claims}
+        if failed := [claim for claim in self._claims if not certified[claim].any()]:
+            more = f" {len(failed) - 1} more of the targets fail too." if failed[1:] else ""
+            raise UnmetError(self._why_not(failed[0]) + more)
+        return certified
+
+    def certificates(self) -> list[dict[str, Any]]:
+        """Returns what a certified rule promises."""
+        names: dict[int | None, str] = dict(enumerate(self._release.classes))
+        return [
+            certificate(claim.kind, claim.bound, names.get(claim.index), subgroup)
+            for claim in self._claims
+            for subgroup in self._subgroups
+        ]
+
+    def _certified(self, claim: Claim) -> np.ndarray:
+        parts, betas = self._parts(claim)
+        named = max(len(self._release.layouts[claim.layout]) - 1, 1)
+        passed = claim.certified(parts[:named], betas[0])
+        return passed & claim.certified(parts[named:], betas[-1]) if parts[named:] else passed
+
+    def _why_not(self, claim: Claim) -> str:
+        """Names the subgroup that is furthest from passing, and the best bound that passes."""
+        parts, betas = self._parts(claim)
+        worst = int(np.argmax([claim.rate.p_values(p, claim.error_bound).min() for p in parts]))
+        part, subgroup = parts[worst], self._subgroups[worst]
+        where = ' in the subgroup "{value}" of {column}'.format(**subgroup) if subgroup else ""
+        message = (
+            f"At confidence {self._confidence:g}, {claim.described(self._release.classes)} cannot "
+            f"be certified{where}. "
+        )
+        bounds = np.arange(1, 100) / 100
+        for bound in bounds[::-1] if claim.kind == "precision" else bounds:
+            if self._certified(dataclasses.replace(claim, bound=float(bound))).any():
+                message += f"The best that can is {bound:g}. "
+                if (bound > claim.bound) == (claim.kind == "precision"):
+                    message += "It is stricter, and passes because the noise happens to favour it. "
+                break
+        size = max(float(np.max(part.value(claim.rate.units))), 0)
+        if claim.layout == "true" and claim.index is not None:
+            size = max(part.totals[claim.index, TOTAL], 0)
+        needed = claim.units_needed(part.noise, betas[worst])
+        cure = "calibrate on more" if size < 2 * needed else "train a better model"
+        return message + (
+            f"A model without errors would need about {needed:,} such calibration records, and "
+            f"there are about {size:,.0f}. Loosen the target, or {cure}."
+        )
+
+    def _parts(self, claim: Claim) -> tuple[Sequence[LeadCounts], list[float]]:
+        parts = self._release.layouts[claim.layout]
+        if self._subgroups == [None]:
+            return [merged(parts)], [self._beta]
+        count = len(self._subgroups)
+        return parts[:count], _subgroup_betas(self._beta, len(parts))[:count]
 
 
 def claims_of(target: Target, classes: Sequence[str], layouts: Collection[str] = ()) -> list[Claim]:
@@ -111,6 +211,21 @@ def claims_of(target: Target, classes: Sequence[str], layouts: Collection[str] =
     return [*claims, Claim("risk", None, risk, "true", binary_rule(*pairs), pairs)]
 
 
+def allowed_steps(certified: Certified, count: int, steps: int) -> np.ndarray:
+    """Marks the steps at which each class may be answered, [classes, steps].
+
+    Answering a class rules all others out. Where no claim limits it, it must be the likeliest.
+    """
+    allowed, is_limited = np.ones((count, steps), bool), np.zeros(count, bool)
+    for claim, passed in certified.items():
+        if claim.index is not None:
+            answers = (np.arange(count) == claim.index) == (claim.kind == "precision")
+            allowed[answers] &= passed[:steps]
+            is_limited |= answers
+    allowed[~is_limited, HALF + 1 :] = False
+    return allowed
+
+
 def top_answers(k: int, steps: Any) -> Rate:
     """The answers `k` in the `answer` layout; all answers, for 0 in the `pooled` one."""
     return Rate([(1, 2 * k, steps)], [(1, 2 * k + 1, steps)])
@@ -134,14 +249,82 @@ def everybody(counts: LeadCounts) -> list[Term]:
     return [(1, row, TOTAL) for row in range(len(counts.totals))]
 
 
-def subgroup_betas(beta: float, count: int) -> list[float]:
+def _subgroup_betas(beta: float, count: int) -> list[float]:
     """Returns each subgroup's level. The named ones are tested together, and `other` apart."""
     return [beta * (1 - _OTHER_BETA_SHARE)] * (count - 1) + [beta * _OTHER_BETA_SHARE]
 
 
-def least_seen(counts: LeadCounts) -> float:
+def _least_seen(counts: LeadCounts) -> float:
     """Returns the noisy size up to which the subgroup `other` cannot be told from an empty one."""
     return max(_OTHER_FLOOR * float(counts.stddev(everybody(counts))), 0.5)
+
+
+def require_enough(
+    target: Target, records: Records, schema: Schema, noises: Mapping[str, float]
+) -> None:
+    """Refuses a target that even a model without errors would often fail to certify.
+
+    It reads the exact records. So it speaks to their owner only, and changes nothing.
+
+    Args:
+        records: The calibration split.
+        noises: The noise multiplier of each layout that will be released.
+
+    Raises:
+        InputError: The target names an unknown class or column.
+        UnmetError: With the classes and subgroups that are too small, and the records they need.
+    """
+    wanted = claims_of(target, schema.classes, noises)
+    subgroups = Subgroups.parse(target.certify_by, schema) if target.certify_by else None
+    sizes = _sizes(records.take(records.has_label), schema, subgroups)
+    beta = (1 - target.confidence) / len(wanted)
+    places, betas = [""], [beta]
+    if subgroups:
+        places = [f' in the subgroup "{name}" of {subgroups.column}' for name in subgroups.names]
+        betas = _subgroup_betas(beta, len(places))
+        layout = wanted[0].layout
+        empty = np.zeros((num_rows(layout, len(schema.classes)), 0))
+        floor = _least_seen(LeadCounts(empty, noises[layout]))
+        if (others := sizes[-1].sum()) < floor / 2:
+            sizes = sizes[:-1]
+            if others:
+                _LOG.warning(
+                    "About %.0f calibration records are in no subgroup of %s. They are too few to "
+                    "see through the noise, so such inputs get no certificate.",
+                    *(others, subgroups.column),
+                )
+    lacks = []
+    for claim in wanted:
+        needs = {b: claim.units_needed(noises[claim.layout], b) for b in set(betas)}
+        for place, level, row in zip(places, betas, sizes, strict=False):
+            size = row.sum() if claim.index is None else row[claim.index]
+            if size < needs[level]:
+                what = f"{claim.described(schema.classes)}{place}"
+                text = f"{what} needs about {needs[level]:,} and has {size:,.0f}"
+                lacks.append((size / needs[level], text))
+    if lacks:
+        named = [text for _, text in sorted(lacks)[:_MOST_NAMED]]
+        named += [f"and {len(lacks) - len(named)} more"] if lacks[len(named) :] else []
+        cures = ["raise --calibration_fraction or --epsilon"]
+        cures += ["name fewer classes"] if len(wanted) > 2 else []
+        if subgroups:
+            cures.append("list fewer subgroups in --certify_by, so that the rest count as one")
+        raise UnmetError(
+            f"There are too few calibration records at confidence {target.confidence:g}, even for "
+            f"a model that makes no errors: {'; '.join(named)}. Loosen the target, or "
+            f"{', or '.join(cures)}."
+        )
+
+
+def _sizes(records: Records, schema: Schema, subgroups: Subgroups | None) -> np.ndarray:
+    """Returns the expected units by subgroup and class, when each person gives one random row."""
+    assert records.labels is not None
+    units = np.arange(len(records)) if records.groups is None else splits.unit_index(records)
+    places = subgroups.indices(records, schema) if subgroups else np.zeros(len(records), int)
+    # The last column takes the labels outside the classes.
+    sizes = np.zeros((len(subgroups.names) if subgroups else 1, len(schema.classes) + 1))
+    np.add.at(sizes, (places, schema.label_indices(records.labels)), 1 / np.bincount(units)[units])
+    return sizes
 
 
 def _above(row: int, steps: Any) -> list[Term]:
@@ -150,7 +333,7 @@ def _above(row: int, steps: Any) -> list[Term]:
 
 def _by_index(flag: str, entries: Sequence[str], classes: Sequence[str]) -> dict[int, float]:
     bounds = class_bounds(flag, entries)
-    found = dict.fromkeys(range(len(classes)), bounds.pop(None)) if None in bounds else {}
+    by_index = dict.fromkeys(range(len(classes)), bounds.pop(None)) if None in bounds else {}
     names = [str(name) for name in bounds]
     indices = class_indices(classes, names).tolist()
     for name, index in zip(names, indices, strict=True):
@@ -161,5 +344,5 @@ def _by_index(flag: str, entries: Sequence[str], classes: Sequence[str]) -> dict
             )
         if indices.count(index) > 1:
             raise InputError(f"{flag} names the class {classes[index]!r} twice. Name it once.")
-        found[index] = bounds[name]
-    return dict(sorted(found.items()))
+        by_index[index] = bounds[name]
+    return dict(sorted(by_index.items()))

@@ -19,7 +19,6 @@ from typing import Any
 import numpy as np
 
 from tfdpsc.privacy.histograms import GaussianBudget, noisy_prefix_sums, prefix_sum_covariance
-from tfdpsc.selection.settings import Target
 from tfdpsc.selection.subgroups import Subgroups
 
 STEPS = 510
@@ -39,40 +38,9 @@ def _edges() -> np.ndarray:
 
 EDGES = _edges()
 TOTAL = STEPS  # The index of a whole row's count.
-_SHARE_ASKED, _RIVAL_WEIGHT = 0.85, 0.1
-# Noise hardly moves a coverage, and it narrows what a risk can certify.
-_SHARE_BESIDE_COVERAGE, _SHARE_BESIDE_RISK = 0.3, 0.15
 
 # A weight, a row, and the index of a running total in it. An array stands for many sums at once.
 Term = tuple[float, int, Any]
-
-
-def layouts_for(target: Target, num_classes: int) -> list[str]:
-    """Names the layouts that a target's rule is chosen from."""
-    if not target.is_by_class:
-        return []
-    if num_classes == 2:
-        return ["true"]
-    asked = {
-        "true": target.target_class_risk,
-        "answer": target.target_precision,
-        "pooled": target.target_risk,
-        "rival": not (target.target_precision or target.target_risk),
-    }
-    return [layout for layout, is_asked in asked.items() if is_asked]
-
-
-def shares(target: Target, num_classes: int) -> dict[str, float]:
-    """Returns each layout's share of a new release. The scores' tallies get the rest.
-
-    Two classes always get theirs, to recalibrate, and so that a later target costs nothing.
-    """
-    weights = {n: _RIVAL_WEIGHT if n == "rival" else 1 for n in layouts_for(target, num_classes)}
-    if not weights and num_classes == 2:
-        return {"true": _SHARE_BESIDE_RISK if target.certifies else _SHARE_BESIDE_COVERAGE}
-    if num_classes == 2 and not (target.target_class_risk or target.target_precision):
-        weights = {"pooled": 1, "true": 0.4}  # A risk from `true` would add up three rows' noise.
-    return {name: _SHARE_ASKED * w / sum(weights.values()) for name, w in weights.items()}
 
 
 def num_rows(layout: str, num_classes: int) -> int:
@@ -140,11 +108,6 @@ class LeadRelease:
     layouts: Mapping[str, Sequence[LeadCounts]]
     certify_by: str | None = None
     subgroups: Subgroups | None = None
-
-    def covers(self, target: Target) -> bool:
-        """Whether the target's rule can be chosen from these counts."""
-        has_layouts = set(layouts_for(target, len(self.classes))) <= self.layouts.keys()
-        return has_layouts and (target.certify_by or self.certify_by) == self.certify_by
 
     def to_json(self) -> dict[str, Any]:
         layouts = {

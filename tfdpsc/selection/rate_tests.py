@@ -7,7 +7,7 @@ a rule is certified where the hypothesis that it errs more often is rejected.
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -69,21 +69,21 @@ def lower_tail(excess: Any, units: Any, rate: float, stddev: Any) -> np.ndarray:
     return np.where(excess < 0, np.exp(np.minimum(log_tail, 0)), 1.0)
 
 
-def in_sequence(p_values: np.ndarray, beta: float) -> np.ndarray:
-    """Certifies rules up to the first that fails. It suits a rate that can only rise."""
-    return np.logical_and.accumulate(p_values <= beta)
-
-
-def with_fallback(p_values: np.ndarray, levels: np.ndarray) -> np.ndarray:
-    """Tests each rule at its own level. One that passes hands its level on (Wiens, 2003).
+def with_fallback(levels: np.ndarray, passes: Callable[[int, float], bool]) -> np.ndarray:
+    """Marks the rules that pass in order. One that passes hands its level on (Wiens, 2003).
 
     The chance of any false certificate is at most the sum of the levels, whatever the true rates.
+
+    Args:
+        levels: Each rule's own share of that chance.
+        passes: Whether the p-value of the rule with this index is at most this level.
     """
-    passed, level = np.zeros(len(p_values), bool), 0.0
-    for index, (p_value, own) in enumerate(zip(p_values.tolist(), levels.tolist(), strict=True)):
-        level += own
-        passed[index] = p_value <= level
-        level *= p_value <= level
+    passed, level = np.zeros(len(levels), bool), 0.0
+    for index, start in enumerate(levels.tolist()):
+        level += start
+        passed[index] = level > 0 and passes(index, level)
+        if not passed[index]:
+            level = 0.0
     return passed
 
 

@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tfdpsc.data.records import Records
 from tfdpsc.data.schema import ModelInputs, Schema
 from tfdpsc.models.input_spec import frozen_fingerprint, input_spec, made_finite, valid_ids
 from tfdpsc.models.layers import cell_parsing
-from tfdpsc.selection import scores
 from tfdpsc.selection.members import Member, ModelOutputs
-from tfdpsc.selection.rules import DecisionRule
-from tfdpsc.selection.scores import Method
+from tfdpsc.selection.rules import Rule
+from tfdpsc.selection.scores import Method, disagreements
+from tfdpsc.training.features import input_blocks
 from tfdpsc.training.isolation import isolated_call
 
 
@@ -46,7 +47,7 @@ class Selector:
         ]
 
     def decide(
-        self, inputs: Any, method: Method, rule: DecisionRule, is_readable: tf.Tensor | bool = True
+        self, inputs: Any, method: Method, rule: Rule, is_readable: tf.Tensor | bool = True
     ) -> dict[str, tf.Tensor]:
         """Returns the serving outputs. Rows that were not readable are rejected."""
         outputs, is_valid = self._outputs(inputs)
@@ -68,18 +69,22 @@ class Selector:
 
         return {name: Scores(*arrays) for name, arrays in self._over(blocks, graph).items()}
 
+    def score_records(
+        self, records: Records, methods: Mapping[str, Method]
+    ) -> tuple[np.ndarray, dict[str, Scores]]:
+        """Returns the records' class indices and their scores, as calibration counts them."""
+        assert records.labels is not None
+        blocks = input_blocks(records, self.schema, to_decide=True)
+        return self.schema.label_indices(records.labels), self.score(blocks, methods)
+
     def disagreement_rates(self, blocks: Iterable[ModelInputs]) -> list[list[float]]:
         """Returns, for each member and checkpoint, how often its label is not the final one."""
-        return [a.mean(axis=0).tolist() for a in self.disagreements(blocks)]
-
-    def disagreements(self, blocks: Iterable[ModelInputs]) -> list[np.ndarray]:
-        """Returns SCTD's a_t for each member, [rows, checkpoints]."""
 
         def graph(inputs: Any) -> list[tf.Tensor]:
             outputs, _ = self._outputs(inputs)
-            return [scores.disagreements(e, np.arange(len(e.member.positions))) for e in outputs]
+            return [disagreements(e, np.arange(len(e.member.positions))) for e in outputs]
 
-        return self._over(blocks, graph)
+        return [marks.mean(axis=0).tolist() for marks in self._over(blocks, graph)]
 
     def _over(self, blocks: Iterable[ModelInputs], graph: Any) -> Any:
         function = tf.function(graph, input_signature=[input_spec(self.schema)], autograph=False)

@@ -1,60 +1,61 @@
-"""Chooses a score and a threshold from the calibration release. This costs no privacy."""
+"""The search for one threshold on a score, in the calibration release. It costs no privacy.
+
+For a risk, each threshold gets an exact p-value, and Wiens's fallback procedure corrects for the
+search. It tests thresholds in rising order, and a few of them hold a share of β. Where those few
+lie depends only on the pilot rows, which no test reads. So the chance that any certified threshold
+has a risk above the target is at most β, whether or not the risk rises with the threshold.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
+from scipy import special, stats
 
 from tfdpsc.errors import UnmetError
 from tfdpsc.privacy.histograms import prefix_sum_stddev
-from tfdpsc.selection import noisy_counts, risk_control
-from tfdpsc.selection.candidates import method_of
-from tfdpsc.selection.decision import Decision
-from tfdpsc.selection.noisy_counts import NoisyCounts
+from tfdpsc.selection.noisy_counts import GRID_SIZE, PILOT_FRACTION, NoisyCounts, rising
+from tfdpsc.selection.rate_tests import with_fallback
 from tfdpsc.selection.settings import Target
 
 _FAVOURED_BETA_SHARE = 0.85
+_COUNT_BETA_SHARE = 0.01
+_NOISE_REACH = 8  # Standard deviations. The Gaussian's mass beyond is counted against the test.
 _CLEAR_WIN = 2.0  # Standard deviations.
 # Whatever was asked for, the best risk is sought among these, which a user can type exactly.
 _ROUND_RISKS = [float(f"{digits}e{power}") for power in range(-5, -1) for digits in range(10, 100)]
 
 
-def choose(
+def for_coverage(
+    releases: Mapping[str, NoisyCounts], names: Sequence[str], coverage: float
+) -> tuple[str, int]:
+    """Returns the best of `names`, and the index of its first threshold with this coverage."""
+    name, last = _clearly_best(releases, names), GRID_SIZE - 1
+    if coverage == 1:  # Full coverage must not depend on noise.
+        return name, last
+    return name, min(int(np.searchsorted(releases[name].coverage, coverage)), last)
+
+
+def for_risk(
     releases: Mapping[str, NoisyCounts], names: Sequence[str], target: Target, nominal_rows: float
-) -> Decision:
-    """Picks among `names`, of which the first is favoured.
+) -> tuple[str, int]:
+    """Returns the name and the index of the certified threshold that accepts most.
 
     Raises:
         UnmetError: The target risk cannot be certified.
     """
-    if target.target_risk is None:
-        name = _clearly_best(releases, names)
-        index = _reaching(releases[name], target.coverage or 1.0)
-    else:
-        found = _widest(releases, names, target.target_risk, 1 - target.confidence, nominal_rows)
-        if found is None:
-            raise UnmetError(_why_not(releases, names, target, nominal_rows))
-        name, index = found
-    counts = releases[name]
-    accepted = max(float(counts.accepted[index]), 1.0)
-    return Decision(
-        method=method_of(name),
-        score=name,
-        threshold=float(counts.thresholds[index]),
-        target_coverage=target.coverage,
-        target_risk=target.target_risk,
-        confidence=None if target.target_risk is None else target.confidence,
-        estimated_coverage=float(counts.coverage[index]),
-        estimated_accuracy=1 - float(counts.errors[index]) / accepted,
-        accuracy_stddev=float(counts.stddev[index]) / accepted,
-    )
+    assert target.target_risk is not None
+    widest = _widest(releases, names, target.target_risk, 1 - target.confidence, nominal_rows)
+    if widest is None:
+        raise UnmetError(_why_not(releases, names, target, nominal_rows))
+    return widest
 
 
 def require_enough_rows(target: Target, nominal_rows: float, noise_multiplier: float) -> None:
     """Refuses a target risk that even a model without errors would mostly fail to certify."""
     if target.target_risk is None:
         return
-    stddev = prefix_sum_stddev(noisy_counts.GRID_SIZE, noise_multiplier)[-1]
+    stddev = prefix_sum_stddev(GRID_SIZE, noise_multiplier)[-1]
     needed = _split_size(0.0, 1.0, target.target_risk, 1 - target.confidence, stddev)
     if nominal_rows < needed:
         raise UnmetError(
@@ -63,12 +64,6 @@ def require_enough_rows(target: Target, nominal_rows: float, noise_multiplier: f
             f"errors, and there are about {nominal_rows:,.0f}. Raise --target_risk or "
             "--calibration_fraction, or use --target_coverage."
         )
-
-
-def _reaching(counts: NoisyCounts, coverage: float) -> int:
-    """Returns the first threshold with this coverage. Full coverage must not depend on noise."""
-    last = len(counts.thresholds) - 1
-    return last if coverage == 1 else min(int(np.searchsorted(counts.coverage, coverage)), last)
 
 
 def _clearly_best(releases: Mapping[str, NoisyCounts], names: Sequence[str]) -> str:
@@ -98,15 +93,15 @@ def _widest(
         share = 1.0 if len(names) == 1 else _FAVOURED_BETA_SHARE
         if name != names[0]:
             share = (1 - share) / (len(names) - 1)
-        index = risk_control.widest_certified(releases[name], risk, beta * share, rows)
+        index = _last_certified(releases[name], risk, beta * share, rows)
         if index is not None and releases[name].coverage[index] > best_coverage:
             best, best_coverage = (name, index), releases[name].coverage[index]
     return best
 
 
 def _split_size(true_risk: float, coverage: float, risk: float, beta: float, noise: float) -> int:
-    accepted = risk_control.rows_needed(true_risk, risk, beta, float(noise))
-    return math.ceil(accepted / coverage / (1 - noisy_counts.PILOT_FRACTION))
+    accepted = rows_needed(true_risk, risk, beta, float(noise))
+    return math.ceil(accepted / coverage / (1 - PILOT_FRACTION))
 
 
 def _why_not(
@@ -115,8 +110,8 @@ def _why_not(
     risk, beta = target.target_risk or 0.0, 1 - target.confidence
     message = f"A risk of {risk:g} cannot be certified at confidence {target.confidence:g}. "
     for best in _ROUND_RISKS:
-        if found := _widest(releases, names, best, beta, rows):
-            coverage = releases[found[0]].coverage[found[1]]
+        if widest := _widest(releases, names, best, beta, rows):
+            coverage = releases[widest[0]].coverage[widest[1]]
             message += f"The best that can is {best:g}, at a coverage of about {coverage:.2f}. "
             break
     else:
@@ -136,3 +131,84 @@ def _why_not(
         f"records (there are about {rows:,.0f}) and a better model: this one seems to err more "
         "often even on its surest tenth. Raise --target_risk."
     )
+
+
+def _last_certified(
+    counts: NoisyCounts, risk: float, beta: float, nominal_rows: float
+) -> int | None:
+    """Returns the index of the largest certified threshold, if there is one.
+
+    Args:
+        counts: The release.
+        risk: The error rate on accepted rows to certify.
+        beta: The chance of a false certificate.
+        nominal_rows: The public, expected number of calibration units.
+    """
+    count_beta = beta * _COUNT_BETA_SHARE if counts.stddev.any() else 0.0
+    fewest = _fewest_accepted(counts, count_beta)
+    levels = (beta - count_beta) * _start_weights(counts, risk, beta, nominal_rows)
+    # The binomial's lower tail is sub-Gaussian, so most p-values need not be computed.
+    room = np.maximum(risk * fewest - counts.wrong, 0) * (fewest > 0)
+    variance = np.maximum(fewest, 1) * min(risk, 0.5) * (1 - min(risk, 0.5)) + counts.stddev**2
+    at_most = np.exp(-(room**2) / (2 * variance)).tolist()
+
+    def passes(index: int, level: float) -> bool:
+        return (
+            at_most[index] <= level
+            or p_value(counts.wrong[index], fewest[index], risk, counts.stddev[index]) <= level
+        )
+
+    certified = np.flatnonzero(with_fallback(levels, passes))
+    return int(certified[-1]) if len(certified) else None
+
+
+def p_value(noisy_errors: float, accepted: int, risk: float, stddev: float) -> float:
+    """Returns P(Binomial(accepted, risk) + N(0, stddev²) ≤ noisy_errors)."""
+    if accepted <= 0:
+        return 1.0
+    if stddev == 0:
+        return float(special.bdtr(min(round(noisy_errors), accepted), accepted, risk))
+    low = min(max(0, math.floor(noisy_errors - _NOISE_REACH * stddev)), accepted)
+    high = min(max(low, math.ceil(noisy_errors + _NOISE_REACH * stddev)), accepted)
+    errors = np.arange(low, high + 1)
+    # The first term takes in the counts below the window, and the last those above it.
+    chances = np.diff(special.bdtr(errors, accepted, risk), prepend=0.0)
+    is_low_enough = special.ndtr((noisy_errors - errors) / stddev)
+    is_low_enough[0] = 1.0 if low > 0 else is_low_enough[0]
+    return float(chances @ is_low_enough + special.ndtr(-_NOISE_REACH))
+
+
+def rows_needed(true_risk: float, risk: float, beta: float, stddev: float) -> float:
+    """Estimates how many accepted rows certify `risk` when they err at `true_risk`."""
+    if stddev == 0 and true_risk == 0:
+        return math.log(beta) / math.log1p(-risk)
+    z, gap = stats.norm.isf(beta), risk - true_risk
+    linear = z**2 * risk * (1 - risk)
+    # Solves gap·n = z·√(n·risk·(1 − risk) + stddev²).
+    return (linear + math.sqrt(linear**2 + (2 * gap * z * stddev) ** 2)) / (2 * gap**2)
+
+
+def _fewest_accepted(counts: NoisyCounts, beta: float) -> np.ndarray:
+    """Bounds every threshold's accepted count from below. Fewer rows only raise a p-value."""
+    noisy = counts.right + counts.wrong
+    if beta == 0:
+        return np.rint(noisy).astype(np.int64)
+    slack = stats.norm.isf(beta / GRID_SIZE) * math.sqrt(2) * counts.stddev
+    return np.ceil(noisy - slack).astype(np.int64)
+
+
+def _start_weights(
+    counts: NoisyCounts, risk: float, beta: float, nominal_rows: float
+) -> np.ndarray:
+    """Divides 1 among a few thresholds. Reads the pilot count and public values only."""
+    rows, stddev = nominal_rows * (1 - PILOT_FRACTION), float(counts.stddev[-1])
+    earliest = 1.3 * rows_needed(0, risk, beta / 10, stddev) / rows
+    # The main start is where a model with a third of the target's risk passes nearly always.
+    main = min(rows_needed(risk / 3, risk, beta / 40, stddev) / rows, 0.6)
+    starts = [(min(earliest, main), 0.1), (main, 0.7), (math.sqrt(main), 0.12), (1.0, 0.08)]
+    pilot = rising(counts.pilot)
+    weights = np.zeros(GRID_SIZE)
+    for coverage, weight in starts:
+        is_inside = coverage < 1 and pilot[-1] > 0
+        weights[np.searchsorted(pilot, coverage * pilot[-1]) if is_inside else -1] += weight
+    return weights

@@ -8,14 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from tfdpsc.data import cells, splits
+from tfdpsc.data import cells
 from tfdpsc.data.records import Records
 from tfdpsc.data.schema import Schema
 from tfdpsc.data.source import Source, read_prediction_rows
 from tfdpsc.errors import InputError
-from tfdpsc.evaluation import drift, measurement, performance, unknown_labels
+from tfdpsc.evaluation import drift, measurement, unknown_labels
 from tfdpsc.evaluation.outcomes import Outcomes, Share
 from tfdpsc.privacy.events import Spend
+from tfdpsc.selection.rules import Decision, rule_of
 from tfdpsc.selection.settings import FREE_METHODS
 from tfdpsc.serving.predictions import Predictions, PushedModel
 
@@ -26,7 +27,7 @@ _ASSUMED_HELD_OUT_UNITS = 100  # A report does not give the size of a held-out c
 
 @dataclasses.dataclass(frozen=True)
 class Assessment:
-    """What was found.
+    """The measurement of a pushed version on new data.
 
     Attributes:
         figures: `test`, `per_class`, `subgroups` and `warnings`, as in summary.json.
@@ -52,19 +53,22 @@ def assess(
     Args:
         calibration: The split that this version was calibrated on, if it is at hand.
     """
-    shipped = model.report
-    unit, schema = shipped["unit"], model.schema
+    unit, schema = model.report["unit"], model.schema
+    decision = Decision.from_json(model.report["selection"])
     with tempfile.TemporaryDirectory() as scratch:
         records = _read(data, schema, unit, Path(scratch))
         answers = model.predict(records)
-    outcomes = _outcomes(answers, records, schema)
-    figures = _figures(outcomes, records, schema, shipped, report_by)
+    outcomes = measurement.outcomes_of(records, schema, answers.probabilities, answers.prediction)
+    is_unknown = records.has_label & (outcomes.labels < 0)
+    if is_unknown.any():  # To reject those is no miss of the target.
+        decision = dataclasses.replace(decision, target_coverage=None)
+    figures = measurement.measure(outcomes, records, schema, decision, unit, report_by, _WHERE)
     alarms = measurement.contradictions(figures["test"]["certificates"], unit, _WHERE)
 
     notes = [f"{len(records):,} rows, of which {records.has_label.sum():,} have a label."]
     figures["test"]["unknown_labels"] = None
-    if (is_unknown := _is_unknown(outcomes, records)).any():
-        unknown = _of_unknown_labels(outcomes, answers, records.has_label, shipped["selection"])
+    if is_unknown.any():
+        unknown = _of_unknown_labels(outcomes, answers, records.has_label, decision)
         figures["test"]["unknown_labels"] = unknown
         figures["warnings"] += unknown_labels.warnings_of(unknown, _WHERE)
         assert records.labels is not None
@@ -75,19 +79,22 @@ def assess(
             "wrong, and its rejection is no drift."
         )
     if calibration:
-        before = _outcomes(model.predict(calibration), calibration, schema)
-        expected = _watched_shares(before, calibration, schema)
-    elif shipped["selection"].get("rule") == "rule_out":  # Its reported coverage is only rough.
+        before = model.predict(calibration)
+        calibrated = measurement.outcomes_of(
+            calibration, schema, before.probabilities, before.prediction
+        )
+        expected = drift.watched_shares(calibrated, calibration, schema)
+    elif not rule_of(decision).KNOWS_COVERAGE:
         expected = {}
         notes.append("This version's calibration split is not at hand, so drift was not tested.")
     else:
-        expected = {("rejected", None): _reported_rejections(shipped)}
+        expected = {("rejected", None): _reported_rejections(model.report, decision)}
         notes.append(
             "This version's calibration split is not at hand, so only the rejections were tested, "
             "against the privacy report's estimate."
         )
-    found = _watched_shares(outcomes, records, schema)
-    checks = figures["test"]["drift"] = drift.compare(found, expected, measurement.FALSE_ALARM)
+    shares = drift.watched_shares(outcomes, records, schema)
+    checks = figures["test"]["drift"] = drift.compare(shares, expected, measurement.FALSE_ALARM)
     drifted = [drift.warning_of(check) for check in checks if check["drifted"]]
     figures["warnings"] = drifted + figures["warnings"]
     if unit == "person" and records.groups is None:
@@ -139,57 +146,16 @@ def _read(data: Source, schema: Schema, unit: str, scratch: Path) -> Records:
     return dataclasses.replace(records, groups=people)
 
 
-def _outcomes(answers: Predictions, records: Records, schema: Schema) -> Outcomes:
-    labels = np.full(len(records), -1)
-    if records.labels is not None:
-        labels = schema.label_indices(records.labels)
-    people = splits.unit_index(records)
-    return Outcomes.of(schema.classes, labels, answers.probabilities, answers.prediction, people)
-
-
-def _is_unknown(outcomes: Outcomes, records: Records) -> np.ndarray:
-    return records.has_label & (outcomes.labels < 0)
-
-
-def _watched_shares(outcomes: Outcomes, records: Records, schema: Schema) -> drift.Shares:
-    outcomes = outcomes.by_person()
-    rejected = outcomes.share(~outcomes.accepted, ~_is_unknown(outcomes, records))
-    return {**drift.watched_shares(outcomes, records, schema), ("rejected", None): rejected}
-
-
 def _of_unknown_labels(
-    outcomes: Outcomes, answers: Predictions, rows: np.ndarray, selection: Mapping[str, Any]
+    outcomes: Outcomes, answers: Predictions, rows: np.ndarray, decision: Decision
 ) -> dict[str, Any]:
     """Measures the labelled `rows`, with the other scores that the served probabilities give."""
     others = {}
     # The others serve a mean of several passes, or have a rule that no method's score can replace.
-    if selection["method"] in {*FREE_METHODS} - {"mcdo"} and not selection.get("class_thresholds"):
+    if decision.method in {*FREE_METHODS} - {"mcdo"} and rule_of(decision).READS_SCORE:
         others = unknown_labels.scores_from(answers.probabilities[rows])
-        others.pop(selection["method"], None)
+        others.pop(decision.method, None)
     return unknown_labels.measure(outcomes.take(rows), answers.score[rows], others)
-
-
-def _figures(
-    outcomes: Outcomes,
-    records: Records,
-    schema: Schema,
-    shipped: Mapping[str, Any],
-    report_by: Sequence[str],
-) -> dict[str, Any]:
-    rows, selection = records.has_label, shipped["selection"]
-    if _is_unknown(outcomes, records).any():  # To reject those is no miss of the target.
-        selection = {**selection, "target_coverage": None}
-    arguments = (schema, selection, shipped["unit"])
-    if rows.any():
-        labelled = records if rows.all() else records.take(rows)
-        return measurement.measure(outcomes.take(rows), labelled, *arguments, report_by, _WHERE)
-    test = dict.fromkeys(performance.overall(outcomes.take(rows)))
-    test |= performance.without_labels(outcomes, ~rows) | {"certificates": []}
-    subgroups = {
-        column: {name: performance.without_labels(outcomes, own) for name, own in masks.items()}
-        for column, masks in measurement.divided(records, schema, report_by).items()
-    }
-    return {"test": test, "per_class": {}, "subgroups": subgroups, "warnings": []}
 
 
 def was_calibrated_by(model: PushedModel, spends: Iterable[Spend]) -> bool:
@@ -201,14 +167,14 @@ def _parts(spends: Sequence[Mapping[str, Any]]) -> set[tuple[Any, ...]]:
     return {tuple(sorted(spend["part"].items())) for spend in spends}
 
 
-def _reported_rejections(shipped: Mapping[str, Any]) -> Share:
+def _reported_rejections(shipped: Mapping[str, Any], decision: Decision) -> Share:
     """Takes the report's noisy coverage as a sample, of a size that allows for the noise."""
-    selection, units = shipped["selection"], float(_ASSUMED_HELD_OUT_UNITS)
+    units = float(_ASSUMED_HELD_OUT_UNITS)
     for spend in shipped["spends"]:
         if spend["purpose"] == "calibration" and (part := spend["part"])["high"] <= 1:
             units = shipped["num_examples"] * (part["high"] - part["low"])
-    coverage = selection["estimated_coverage"]
+    coverage = decision.estimated_coverage
     spread = max(coverage * (1 - coverage), 0.05)
     # The coverage is a ratio of sums of four noisy counts, each with the accuracy's noise.
-    noise = 2 * selection["accuracy_stddev"] * coverage
+    noise = 2 * decision.accuracy_stddev * coverage
     return Share(1 - coverage, spread / (spread / units + noise**2))

@@ -14,7 +14,7 @@ from tfdpsc import files
 from tfdpsc.models.input_spec import input_spec
 from tfdpsc.models.layers import cell_parsing
 from tfdpsc.models.tf_internals import handle_of
-from tfdpsc.selection.rules import DecisionRule, accepts
+from tfdpsc.selection.rules import Rule, accepts
 from tfdpsc.selection.scores import Method
 from tfdpsc.selection.selector import Selector
 from tfdpsc.serving import canonical, decode_examples, decode_images, signatures, synthetic
@@ -22,7 +22,7 @@ from tfdpsc.serving import canonical, decode_examples, decode_images, signatures
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
-def write_saved_model(selector: Selector, method: Method, rule: DecisionRule, folder: Path) -> None:
+def write_saved_model(selector: Selector, method: Method, rule: Rule, folder: Path) -> None:
     """Writes the signatures, the variables that they read, the schema and warm-up requests.
 
     Raises:
@@ -52,7 +52,7 @@ def traced(function: Callable[..., Any], *specs: Any) -> Any:
     return tf.function(function, autograph=False).get_concrete_function(*specs)
 
 
-def _signatures(selector: Selector, method: Method, rule: DecisionRule) -> dict[str, Any]:
+def _signatures(selector: Selector, method: Method, rule: Rule) -> dict[str, Any]:
     schema, spec = selector.schema, input_spec(selector.schema)
 
     # Traced once, so that the signatures share one copy of the model's graph.

@@ -15,14 +15,13 @@ from tfdpsc.selection.scores import Method
 from tfdpsc.selection.selector import Selector
 from tfdpsc.serving import saved_model, signatures
 from tfdpsc.serving.sessions import Session
-from tfdpsc.training.features import input_blocks
 
 _SECONDS_EACH = 0.3
 _LEAST_ROUNDS = 3
 
 
 @dataclasses.dataclass(frozen=True)
-class Choice:
+class Thinning:
     """What an export that keeps some number of checkpoints costs, and how well it ranks.
 
     Attributes:
@@ -41,7 +40,7 @@ class Choice:
 
 def compare(
     selector: Selector, methods: Mapping[int, Method], test: Records, rows: int
-) -> list[Choice]:
+) -> list[Thinning]:
     """Exports and measures a method for each number of checkpoints. It keeps nothing.
 
     Args:
@@ -49,26 +48,20 @@ def compare(
         rows: The rows in a timed request.
     """
     schema = selector.schema
-    assert test.labels is not None
-    labels = schema.label_indices(test.labels)
-    scores = selector.score(input_blocks(test, schema), {str(n): m for n, m in methods.items()})
+    labelled = test.take(test.has_label)
+    labels, scores = selector.score_records(labelled, {str(n): m for n, m in methods.items()})
     request, choices = signatures.by_name(schema.synthetic_inputs(rows)), []
     for count, method in methods.items():
         with tempfile.TemporaryDirectory() as scratch:
             saved_model.write_saved_model(
                 selector, method, SingleThreshold(method.bound), Path(scratch)
             )
-            size = _size_of(Path(scratch))
+            size = sum(path.stat().st_size for path in Path(scratch).rglob("*") if path.is_file())
             [latency] = latencies([Session(Path(scratch))], request, _SECONDS_EACH)
-        found = scores[str(count)]
-        quality = Curve.of(found.score, found.top_class == labels).metrics()
-        choices.append(Choice(count, size, latency, quality["normalized_score"], quality["aurc"]))
+        scored = scores[str(count)]
+        quality = Curve.of(scored.score, scored.top_class == labels).metrics()
+        choices.append(Thinning(count, size, latency, quality["normalized_score"], quality["aurc"]))
     return choices
-
-
-def _size_of(folder: Path) -> int:
-    """Returns the bytes in all of an export's files."""
-    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
 
 def latencies(

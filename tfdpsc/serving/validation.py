@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError
 from tfdpsc.data.schema import Schema
 from tfdpsc.errors import reraise_shortage
 from tfdpsc.models.tf_internals import nodes_of
-from tfdpsc.selection.rules import DecisionRule, SingleThreshold
+from tfdpsc.selection.rules import Rule, SingleThreshold
 from tfdpsc.selection.scores import Method
 from tfdpsc.selection.selector import Selector
 from tfdpsc.serving import signatures, synthetic
@@ -28,7 +28,7 @@ def find_problems(
     folder: Path,
     selector: Selector,
     method: Method,
-    rule: DecisionRule,
+    rule: Rule,
     library: Path | None = None,
 ) -> list[str]:
     """Returns every reason not to serve an export; none, if it can be blessed.
@@ -65,7 +65,7 @@ class _RuntimeChecks:
     """The checks that run the export."""
 
     def __init__(
-        self, session: IsolatedSession, selector: Selector, method: Method, rule: DecisionRule
+        self, session: IsolatedSession, selector: Selector, method: Method, rule: Rule
     ) -> None:
         self._session, self._selector, self._method = session, selector, method
         self._schema, self._rule = selector.schema, rule

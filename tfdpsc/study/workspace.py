@@ -35,7 +35,6 @@ from tfdpsc.study.settings import Training
 from tfdpsc.training import run
 from tfdpsc.training.checkpoints import CheckpointManager
 from tfdpsc.training.clipping.chunks import RowSource
-from tfdpsc.training.features import input_blocks
 
 _HELD_OUT = 0.15
 
@@ -190,9 +189,8 @@ class Workspace:
 
     def score(self, members: Sequence[Member], methods: Mapping[str, Method]) -> dict[str, Scored]:
         """Scores the test split with the `Selector` that an export would hold."""
-        schema, labels = self.data.schema, self.data.labels(self.data.test)
-        found = Selector(schema, members).score(input_blocks(self.data.test, schema), methods)
-        return {name: Scored(own.score, own.top_class == labels) for name, own in found.items()}
+        labels, scores = Selector(self.data.schema, members).score_records(self.data.test, methods)
+        return {name: Scored(one.score, one.top_class == labels) for name, one in scores.items()}
 
     @functools.cached_property
     def _all_rows(self) -> run.TrainingData:
