@@ -1,18 +1,136 @@
-"""Turns one (ε, δ) into a plan for each member and the noise of each release."""
+"""BudgetSplitter: plans all the noise, and pays for the undeclared schema."""
 
 import dataclasses
+import functools
 from typing import Any
 
-from tfdpsc.components.artifacts.examples import Examples
-from tfdpsc.components.artifacts.training import PlannedBudget
-from tfdpsc.components.orchestration.component import Component, Input, Job, Properties
+from tfdpsc import files
+from tfdpsc.components import keys
+from tfdpsc.components.artifacts import (
+    Examples,
+    PlannedBudget,
+    ReleasedSchema,
+)
+from tfdpsc.components.cache import Properties
+from tfdpsc.components.component import Channel, StandardComponent
+from tfdpsc.components.inputs import (
+    ModelSource,
+)
+from tfdpsc.components.model_check import describe_model
+from tfdpsc.components.run import Job, Run
 from tfdpsc.data.columns import Column
-from tfdpsc.data.discovery.noisy_schema import wanted_noise_multiplier
+from tfdpsc.data.discovery.noisy_schema import (
+    declared_schema,
+    discover_schema,
+    wanted_noise_multiplier,
+)
+from tfdpsc.data.schema import FORMAT_VERSION
+from tfdpsc.errors import InputError, require_choice, require_count
 from tfdpsc.privacy import moments
 from tfdpsc.privacy.budget import Budget, split_budget
+from tfdpsc.privacy.charge import Charge
+from tfdpsc.privacy.events import Gaussian
 from tfdpsc.privacy.families import family_of
 from tfdpsc.privacy.planning import plan_search, within_grant
-from tfdpsc.privacy.settings import PrivacySettings, SearchSpace
+from tfdpsc.privacy.settings import ENSEMBLE_MODES, PrivacySettings, SearchSpace
+from tfdpsc.selection import candidates
+
+
+class BudgetSplitter(StandardComponent):
+    """The planner, which shares one (ε, δ) among the members, calibration and schema discovery.
+
+        budget = BudgetSplitter(examples=examples, epsilon=3, members=5).outputs["budget"]
+
+    Args:
+        examples: The ExampleGen's.
+        epsilon: The budget of all that is shipped, 3 by default.
+        members: How many models it pays for. Each needs a Trainer.
+        mode: `composed`, where all members see all records and share the budget; or
+            `partitioned`, where each has a shard of its own and the whole budget.
+        **options: The flags that fix the noise, such as `delta`, `batch_size`, `epochs` and
+            `l2_norm_clip`.
+    """
+
+    OUTPUTS = {"budget": PlannedBudget}
+    SETTINGS = (PrivacySettings,)
+
+    def __init__(
+        self,
+        *,
+        examples: Channel[Examples],
+        epsilon: float | None = None,
+        members: int = 1,
+        mode: str = "composed",
+        **options: Any,
+    ) -> None:
+        super().__init__(epsilon=epsilon, **options)
+        require_count("members", members, 100)
+        require_choice("mode", mode, ENSEMBLE_MODES)
+        self.examples = self._wired("examples", examples, Examples)
+        self.members, self.mode = members, mode
+        self.space: SearchSpace | None = None  # Set for a search.
+
+    def plan(self, run: Run) -> None:
+        """Plans the whole model's noise. That reads N and the nominal fractions, and no record."""
+        method = run.training.method
+        run.description = model = describe_model(run)
+        run.names = tuple(model["scores"])
+        candidates.eligible(method, run.names, run.training.target)
+        run.budget = run.cached(
+            keys.BUDGET,
+            functools.partial(self._split, run),
+            examples=run.examples,
+            privacy=privacy_of(run),
+            family=model["family"],
+            members=self.members,
+            mode=method.ensemble_mode,
+            statistic_share=method.statistic_share,
+            classes=model.classes,
+            space=self.space,
+            features_to_adapt=model["features_to_adapt"],
+        )
+        self.plan_schema(run)
+
+    def plan_schema(self, run: Run) -> None:
+        adapts = run.description["features_to_adapt"]
+        run.schema = discovery(run, run.description.classes, run.source if adapts else None)
+
+    def _split(self, run: Run, job: Job) -> Properties:
+        examples, model, method = run.examples, run.description, run.training.method
+        noise, share = discovery_noise(examples, model.classes), 0.0
+        if model["features_to_adapt"]:
+            units = examples.nominal_size("train")
+            own = moments.wanted_noise_multiplier(model["features_to_adapt"], units)
+            # Gaussian releases compose by adding 1/σ². Neither may crowd the other out.
+            share = min(max(noise**2 / (noise**2 + own**2), 0.3), 0.7) if noise else 1.0
+            noise = min(own * share**0.5, noise * (1 - share) ** 0.5 if noise else own)
+        columns = sum(map(_weight_of, examples.declared().columns))
+        has_text = any(column.type == "text" for column in examples.declared().columns)
+        family = family_of(model["family"], columns, has_text)
+        data: dict[str, Any] = {
+            "num_units": examples["num_units"],
+            "train_fraction": examples["edges"]["train"][1],
+            "family": family,
+            "columns": columns,
+            "discovery_noise": noise,
+        }
+
+        def plan(privacy: PrivacySettings) -> Budget:
+            if self.space is not None:
+                return plan_search(privacy, self.space, **data)
+            shape: dict[str, Any] = {"members": self.members, "mode": method.ensemble_mode}
+            return split_budget(privacy, **data, **shape, statistic_share=method.statistic_share)
+
+        budget = within_grant(plan, privacy_of(run), run.account.widest())
+        properties = {"budget": budget.to_json(), "family": family, "adaptation_share": share}
+        return {"budget": properties}
+
+
+def privacy_of(run: Run) -> PrivacySettings:
+    """Returns the privacy settings with their δ filled in."""
+    privacy = run.training.privacy
+    privacy = dataclasses.replace(privacy, delta=privacy.delta or run.account.delta)
+    return dataclasses.replace(privacy, delta=privacy.delta_for(run.examples["num_units"]))
 
 
 def discovery_noise(examples: Examples, classes: tuple[str, ...] | None) -> float | None:
@@ -28,49 +146,48 @@ def _weight_of(column: Column) -> float:
     return max(1.5, len(column.knots or ()) / 3.5) if column.is_complete else 1.0
 
 
-@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-class BudgetSplitter(Component):
-    """Plans the whole model's noise. It reads N and the nominal fractions, and no record."""
+def discovery(
+    run: Run, classes: tuple[str, ...] | None, model: ModelSource | None
+) -> ReleasedSchema:
+    """Plans the one Gaussian release that completes the schema from the training split.
 
-    OUTPUTS = {"budget": PlannedBudget}
-    ACTIVITY = "Calibrating the noise"
+    Args:
+        run: The run.
+        classes: The classes, if the model fixes them.
+        model: If given, the same release also adapts its blank Normalization layers.
+    """
+    examples, budget = run.examples, run.budget.budget
+    event = budget.discovery
 
-    examples: Input[Examples]
-    privacy: PrivacySettings
-    family: str = "imported"
-    members: int = 1
-    mode: str = "composed"
-    statistic_share: float = 0.0
-    classes: tuple[str, ...] | None = None
-    space: SearchSpace | None = None
-    features_to_adapt: int = 0
+    def make(job: Job) -> Properties:
+        path = job.folders["schema"] / "schema.json"
+        if event is None:
+            files.write_json(path, declared_schema(examples.declared(classes)).to_json())
+            return {}
+        charge = run.begin(job, event, "schema")
+        charge.release_once(path, lambda: discover(charge))
+        if failure := files.read_json(path, FORMAT_VERSION).get("failure"):
+            raise InputError(failure)
+        return {}
 
-    def run(self, job: Job) -> Properties:
-        examples = job.get(self.examples)
-        noise, share = discovery_noise(examples, self.classes), 0.0
-        if self.features_to_adapt:
-            units = examples.nominal_size("train")
-            own = moments.wanted_noise_multiplier(self.features_to_adapt, units)
-            # Gaussian releases compose by adding 1/σ². Neither may crowd the other out.
-            share = min(max(noise**2 / (noise**2 + own**2), 0.3), 0.7) if noise else 1.0
-            noise = min(own * share**0.5, noise * (1 - share) ** 0.5 if noise else own)
-        columns = sum(map(_weight_of, examples.declared().columns))
-        has_text = any(column.type == "text" for column in examples.declared().columns)
-        family = family_of(self.family, columns, has_text)
-        data: dict[str, Any] = {
-            "num_units": examples["num_units"],
-            "train_fraction": examples["edges"]["train"][1],
-            "family": family,
-            "columns": columns,
-            "discovery_noise": noise,
-        }
+    def discover(charge: Charge[Gaussian]) -> dict[str, Any]:
+        whole = charge.histograms()
+        train, units = examples.split("train"), examples.nominal_size("train")
+        share = run.budget["adaptation_share"] if model else 0.0
+        own = whole.part(1 - share) if 0 < share < 1 else whole
+        try:
+            declared = examples.declared(classes)
+            schema = discover_schema(train, declared, own, units, charge.randomness)
+            network = model.build(schema) if model else None
+        except InputError as error:  # A result too: trying until it passes would not be free.
+            return {"failure": str(error)}
+        if network is None:
+            return schema.to_json()
+        from tfdpsc.training.adaptation import noisy_statistics
 
-        def plan(privacy: PrivacySettings) -> Budget:
-            if self.space is not None:
-                return plan_search(privacy, self.space, **data)
-            shape: dict[str, Any] = {"members": self.members, "mode": self.mode}
-            return split_budget(privacy, **data, **shape, statistic_share=self.statistic_share)
+        paid = (whole.part(share), units, charge.randomness, run.root)
+        return {**schema.to_json(), "statistics": noisy_statistics(network, train, schema, *paid)}
 
-        budget = within_grant(plan, self.privacy, job.account.widest())
-        properties = {"budget": budget.to_json(), "family": family, "adaptation_share": share}
-        return {"budget": properties}
+    spend = budget.spend("schema discovery", event, examples.part("train")) if event else None
+    key = {"examples": examples, "budget": run.budget, "classes": classes, "model": model}
+    return run.cached(keys.DISCOVERY, make, spend, **key)

@@ -1,99 +1,197 @@
-"""Reads the calibration scores once, into the noisy release that all later choices use."""
+"""Calibrator: reads the calibration scores once, into the noisy release that picks the rule."""
 
 import dataclasses
-from typing import Annotated, Any
+import functools
+import logging
+from typing import Any
 
 import numpy as np
 
-from tfdpsc.components.artifacts.examples import Examples
-from tfdpsc.components.artifacts.selection import CalibrationRelease, Scores
-from tfdpsc.components.artifacts.training import PlannedBudget
-from tfdpsc.components.orchestration.component import (
-    UNCACHED,
-    Component,
-    Get,
-    Input,
-    Job,
-    Properties,
+from tfdpsc.components import keys, public_data
+from tfdpsc.components.artifacts import (
+    CalibrationRelease,
+    ChosenRule,
+    Examples,
+    PlannedBudget,
+    Scores,
 )
+from tfdpsc.components.cache import Properties
+from tfdpsc.components.component import Channel, StandardComponent
+from tfdpsc.components.run import Job, Run
+from tfdpsc.components.scorer import scorer_behind
+from tfdpsc.components.settings import Settings
+from tfdpsc.errors import InputError, UnmetError, require_choice
 from tfdpsc.privacy.charge import Reason, free
-from tfdpsc.privacy.events import Gaussian, Spend
+from tfdpsc.privacy.events import Gaussian
+from tfdpsc.selection import (
+    candidates,
+    rules,
+)
 from tfdpsc.selection.release import LabelledLogits, make_release
-from tfdpsc.selection.settings import Target
+from tfdpsc.selection.settings import (
+    LOSS_METHODS,
+    METHODS,
+    Target,
+)
 from tfdpsc.selection.subgroups import Subgroups
 
+_LOG = logging.getLogger(__name__)
 
-@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-class Calibrator(Component):
-    """Releases noisy counts of right and wrong answers for every score, as one Gaussian mechanism.
 
-    The same mechanism releases the leads by class and subgroup that the target's rule asks for.
+class Calibrator(StandardComponent):
+    """The chooser of the decision rule, which pays for one noisy release from calibration scores.
 
-    Attributes:
-        favoured: The score that gets the least noise. Another favourite later reuses this release.
-        public: Whether the records come from a file that was declared public.
-        target: Says which leads to release. Every later target that they cover reuses them.
-        number: How many releases from these records came before. Each is a spend of its own.
+        decision = Calibrator(scores=scores, budget=budget, target_risk=0.1).outputs["decision"]
+
+    Args:
+        scores: Those of the calibration split.
+        budget: The BudgetSplitter's.
+        target_coverage: The share of inputs to answer, 0.8 by default.
+        target_risk: In its place, the error rate on accepted inputs to certify.
+        method: One that needs no loss of its own, such as `sctd` or `de`. By default the best.
+        score_by: For a Trainer's `method`: `rejection` or `sr`.
+        **options: `confidence`, `target_class_risk`, `target_precision` and `certify_by`.
     """
 
-    OUTPUTS = {"release": CalibrationRelease}
-    ACTIVITY = "Calibrating"
+    OUTPUTS = {"decision": ChosenRule}
+    SETTINGS = (Target,)
 
-    examples: Input[Examples]
-    scores: Input[Scores]
-    budget: Input[PlannedBudget]
-    favoured: Annotated[str, UNCACHED]
-    public: bool = False
-    target: Annotated[Target, UNCACHED] = dataclasses.field(default_factory=Target)
-    number: int = 0
+    def __init__(
+        self,
+        *,
+        scores: Channel[Scores],
+        budget: Channel[PlannedBudget],
+        target_coverage: float | None = None,
+        target_risk: float | None = None,
+        method: str | None = None,
+        score_by: str | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(target_coverage=target_coverage, target_risk=target_risk, **options)
+        if method is not None:
+            free = tuple(name for name in METHODS if name not in LOSS_METHODS)
+            require_choice("The Calibrator's method", method, free)
+        reason = "the budget pays for a release from the calibration split alone"
+        self.scores = self._wired("scores", scores, Scores)
+        self.scorer = scorer_behind(self, scores, "calibration", reason)
+        self.budget = self._wired("budget", budget, PlannedBudget)
+        self.method, self.score_by = method, score_by
 
-    def spend(self, get: Get) -> Spend | None:
-        budget, part = get(self.budget).budget, get(self.examples).part("calibration")
-        return None if self.public else budget.spend("calibration", budget.calibration, part)
+    def plan(self, run: Run) -> None:
+        """Plans the scores, the release and the rule. A stored release serves if it can."""
+        settings = run.settings
+        if run.holder("calibration").nominal_size("calibration") == 0:
+            raise InputError(
+                "There is no calibration data. Give --calibration_data, set calibration_fraction "
+                "above 0 or, in Python, pass held-out data to `calibrate`."
+            )
+        public = public_data.public_splits(run)
+        protected = {*settings.public.public} - public - {"scaling"}
+        run.release = self._covering(run, "calibration" in public)
+        if "calibration" in protected and _covers(exact := self._release(run, 0, True), run):
+            # It is stored, so another would cost more and take nothing back.
+            run.release, protected = exact, protected - {"calibration"}
+            _LOG.warning(
+                "This run's threshold was read without noise from a random part of the private "
+                "data, whose records have NO protection. Leave --public out to calibrate it "
+                "privately."
+            )
+        if settings.target.is_by_class and (favoured := _favoured(run)) != run.names[0]:
+            _LOG.warning(
+                "A target by class or subgroup has a score of its own, from the logits of %s. So "
+                "the score %s is not used.",
+                *(run.names[0], favoured),
+            )
+        for split in sorted(protected):
+            public_data.warn_still_protected(split)
+        run.test_is_public = "test" in public
+        make = functools.partial(_choose, run.release, settings)
+        key = {"release": run.release, "method": settings.method, "target": settings.target}
+        run.decision = run.cached(keys.THRESHOLD, make, **key)
 
-    def run(self, job: Job) -> Properties:
-        examples, scores, budget = (
-            job.get(self.examples),
-            job.get(self.scores),
-            job.get(self.budget).budget,
+    def _covering(self, run: Run, is_public: bool) -> CalibrationRelease:
+        """Returns the earliest release that covers the target or, if none does, the next one."""
+        releases = [self._release(run, 0, is_public)]
+        while len(releases) == 1 or releases[-1].is_done:
+            releases.append(self._release(run, len(releases), is_public))
+        for release in releases:
+            if _covers(release, run):
+                return release
+        scores = self.scorer.plan(run, with_logits=False)
+        lacks_logits = run.settings.target.is_by_class and scores.is_done and not scores["schema"]
+        return releases[-1] if releases[0].is_done or lacks_logits else releases[0]
+
+    def _release(self, run: Run, number: int, is_public: bool) -> CalibrationRelease:
+        """Plans one Gaussian release of counts. Each `number` is a spend of its own.
+
+        The target and the favoured score shape it, but are not in its key: every later target that
+        it covers reuses it.
+        """
+        examples, budget = run.holder("calibration"), run.budget.budget
+        scores = self.scorer.plan(run, with_logits=number > 0)
+
+        def make(job: Job) -> Properties:
+            facts, target = list(examples["public_facts"]), run.settings.target
+            subgroups = _subgroups(target, examples, scores)  # It may refuse, so it comes first.
+            if is_public:
+                charge = free(Gaussian(0.0), Reason.PUBLIC_DATA)
+                facts.append(
+                    "the calibration split, from a file of its own: its records have NO protection"
+                )
+            else:
+                charge = run.begin(job, budget.calibration, "calibration")
+
+            def count_all() -> dict[str, Any]:
+                (labels, results), units = scores.read(), None
+                if scores["schema"]:
+                    logits = scores.logits(next(iter(results)))
+                    units = LabelledLogits(scores.schema.classes, logits, labels, subgroups)
+                noise = charge.histograms(), charge.randomness
+                return make_release(
+                    results, scores["bounds"], _favoured(run), units, target, *noise
+                )
+
+            charge.release_once(job.folders["release"] / "release.json", count_all)
+            properties = {
+                "names": list(scores["bounds"]),
+                "nominal_rows": examples.nominal_size("calibration"),
+                "public_facts": facts,
+            }
+            return {"release": properties}
+
+        spend = budget.spend("calibration", budget.calibration, examples.part("calibration"))
+        key = {"examples": examples, "scores": scores, "budget": run.budget, "number": number}
+        return run.cached(
+            keys.CALIBRATION, make, None if is_public else spend, **key, public=is_public
         )
-        facts = list(examples["public_facts"])
-        subgroups = self._subgroups(examples, scores)  # It may refuse, so it comes first.
-        if self.public:
-            charge = free(Gaussian(0.0), Reason.PUBLIC_DATA)
-            facts.append(
-                "the calibration split, from a file of its own: its records have NO protection"
-            )
-        else:
-            charge = job.begin(budget.calibration, budget.insecure_seed, "calibration")
 
-        def count_all() -> dict[str, Any]:
-            (labels, results), units = scores.read(), None
-            if scores.has_logits:
-                logits = scores.logits(next(iter(results)))
-                units = LabelledLogits(scores.schema.classes, logits, labels, subgroups)
-            return make_release(
-                results,
-                scores["bounds"],
-                self.favoured,
-                units,
-                self.target,
-                charge.histograms(),
-                charge.randomness,
-            )
 
-        charge.release_once(job.folders["release"] / "release.json", count_all)
-        properties = {
-            "names": list(scores["bounds"]),
-            "nominal_rows": examples.nominal_size("calibration"),
-            "public_facts": facts,
-        }
-        return {"release": properties}
+def _favoured(run: Run) -> str:
+    """Returns the score that gets the least noise."""
+    return candidates.eligible(run.settings.method, run.names, run.settings.target)[0]
 
-    def _subgroups(self, examples: Examples, scores: Scores) -> tuple[Subgroups, np.ndarray] | None:
-        """Returns the subgroups, and that of each scored row."""
-        if not self.target.certify_by:
-            return None
-        subgroups = Subgroups.parse(self.target.certify_by, scores.schema)
-        indices = subgroups.indices(examples.split("calibration"), scores.schema)
-        return subgroups, indices[scores.rows]
+
+def _covers(release: CalibrationRelease, run: Run) -> bool:
+    return release.is_done and release.read().covers(run.settings.target)
+
+
+def _subgroups(
+    target: Target, examples: Examples, scores: Scores
+) -> tuple[Subgroups, np.ndarray] | None:
+    """Returns the subgroups, and that of each scored row."""
+    if not target.certify_by:
+        return None
+    subgroups = Subgroups.parse(target.certify_by, scores.schema)
+    indices = subgroups.indices(examples.split("calibration"), scores.schema)
+    return subgroups, indices[scores.rows]
+
+
+def _choose(release: CalibrationRelease, settings: Settings, job: Job) -> Properties:
+    """Chooses the rule that meets the target, at no cost. If none does, `problems` says why."""
+    names = candidates.eligible(settings.method, release["names"], settings.target)
+    try:
+        chosen = rules.choose(release.read(), settings.target, names)
+    except UnmetError as error:
+        return {"decision": {"decision": None, "score": names[0], "problems": [str(error)]}}
+    found = {"decision": dataclasses.asdict(chosen), "score": chosen.score, "problems": []}
+    return {"decision": found}

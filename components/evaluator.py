@@ -1,77 +1,113 @@
-"""Measures the model on the test split for its owner, and blesses it against the user's limits."""
+"""Evaluator: measures the model on the test split for its owner, and blesses it."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import numpy as np
 
-from tfdpsc.components.artifacts.examples import Examples
-from tfdpsc.components.artifacts.selection import (
-    CalibrationRelease,
+from tfdpsc.components import keys
+from tfdpsc.components.artifacts import (
     ChosenRule,
     Evaluation,
     ModelBlessing,
     Scores,
     bless,
 )
-from tfdpsc.components.artifacts.training import Model, ReleasedSchema
-from tfdpsc.components.method_gen import shared_selector
-from tfdpsc.components.orchestration.component import Component, Input, Job, Properties
+from tfdpsc.components.cache import Properties
+from tfdpsc.components.component import Channel, StandardComponent
+from tfdpsc.components.run import Job, Run
+from tfdpsc.components.scorer import scorer_behind
+from tfdpsc.components.settings import Reporting
 from tfdpsc.evaluation import effects, measurement, metrics, performance, usefulness
 from tfdpsc.selection import candidates
-from tfdpsc.selection.settings import Limits
+from tfdpsc.selection.settings import (
+    Limits,
+)
 
 
-@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-class Evaluator(Component):
-    """Computes the test figures and the warnings, and decides whether the model may be pushed.
+class Evaluator(StandardComponent):
+    """The judge of the decision rule, which measures it on the test split and blesses it.
 
-    Whether a model ships is public, so exact test figures decide it only if they are public.
-    Otherwise the blessing reads the noisy release alone.
+        evaluator = Evaluator(scores=test_scores, decision=decision, min_accuracy=0.9)
 
-    Attributes:
-        examples: Those that hold the test split, which `scores` are of.
-        report_by: The columns that mark subgroups.
+    Its `evaluation` is exact, and so private. Whether a model ships is public, so its `blessing`
+    reads the noisy release alone, unless the test split is public.
+
+    Args:
+        scores: Those of the test split.
+        decision: The Calibrator's.
+        min_accuracy: The least accuracy on accepted inputs.
+        min_coverage: The least share of inputs that are answered.
+        **options: `strict` and `report_by`.
     """
 
     OUTPUTS = {"evaluation": Evaluation, "blessing": ModelBlessing}
-    ACTIVITY = "Evaluating"
-    VERSION = 2
+    SETTINGS = (Limits, Reporting)
 
-    examples: Input[Examples]
-    schema: Input[ReleasedSchema]
-    models: tuple[Input[Model], ...]
-    scores: Input[Scores]
-    release: Input[CalibrationRelease]
-    decision: Input[ChosenRule]
-    limits: Limits
-    test_is_public: bool = False
-    report_by: tuple[str, ...] = ()
+    def __init__(
+        self,
+        *,
+        scores: Channel[Scores],
+        decision: Channel[ChosenRule],
+        min_accuracy: float | None = None,
+        min_coverage: float | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(min_accuracy=min_accuracy, min_coverage=min_coverage, **options)
+        reason = "only records that the model and its rule never saw can test them"
+        self.scores = self._wired("scores", scores, Scores)
+        self.scorer = scorer_behind(self, scores, "test", reason)
+        self.decision = self._wired("decision", decision, ChosenRule)
 
-    def run(self, job: Job) -> Properties:
-        found = self._measure(job)
-        chosen, test = job.get(self.decision), found["test"]
+    def plan(self, run: Run) -> None:
+        assert run.decision is not None
+        run.test_scores = self.scorer.plan(run)
+        run.evaluation = run.cached(
+            keys.EVALUATION,
+            functools.partial(self._evaluate, run, run.decision, run.test_scores),
+            examples=run.holder("test"),
+            schema=run.schema,
+            models=run.models,
+            scores=run.test_scores,
+            release=run.release,
+            decision=run.decision,
+            limits=run.settings.limits,
+            test_is_public=run.test_is_public,
+            report_by=run.settings.reporting.report_by,
+        )
+
+    def artifact(self, run: Run, key: str) -> Any:
+        assert run.evaluation is not None
+        return run.evaluation.sibling(key)
+
+    def is_private(self, run: Run, key: str) -> bool:
+        return key == "evaluation" and not run.test_is_public
+
+    def _evaluate(self, run: Run, chosen: ChosenRule, scores: Scores, job: Job) -> Properties:
+        assert run.release is not None
+        found, limits = self._measure(run, chosen, scores), run.settings.limits
+        test = found["test"]
         if (decision := chosen.decision) is None:
             problems = chosen["problems"]
-        elif self.test_is_public:
+        elif run.test_is_public:
             accuracy, coverage = test["selective_accuracy"] or 0.0, test["coverage"] or 0.0
-            problems = self._misses(accuracy, coverage, "on the public test split")
-            problems += found["warnings"] if self.limits.strict else []
+            problems = self._misses(limits, accuracy, coverage, "on the public test split")
+            problems += found["warnings"] if limits.strict else []
         else:
             accuracy = max(0.0, decision.estimated_accuracy - decision.accuracy_stddev)
             where = "by the calibration release, with its noise allowed for"
-            problems = self._misses(accuracy, decision.estimated_coverage, where)
-            classes = job.get(self.schema).schema.classes
-            noisy = usefulness.of_release(job.get(self.release).read(), decision, classes)
-            problems += noisy if self.limits.strict else []
-            if not test["count"] or (self.limits.strict and not found["warnings"]):
+            problems = self._misses(limits, accuracy, decision.estimated_coverage, where)
+            classes = run.schema.schema.classes
+            noisy = usefulness.of_release(run.release.read(), decision, classes)
+            problems += noisy if limits.strict else []
+            if not test["count"] or (limits.strict and not found["warnings"]):
                 found["warnings"] = noisy
         return {"evaluation": found, "blessing": bless(job.folders["blessing"], problems)}
 
-    def _measure(self, job: Job) -> dict[str, Any]:
+    def _measure(self, run: Run, chosen: ChosenRule, scores: Scores) -> dict[str, Any]:
         """Reads the exact test split."""
-        chosen, scores = job.get(self.decision), job.get(self.scores)
-        examples, schema = job.get(self.examples), job.get(self.schema).schema
+        examples, schema = run.holder("test"), run.schema.schema
         decided, (labels, results) = chosen.apply(scores), scores.read()
         # The inputs are not needed, and a split of images need not fit in memory.
         records = examples.split("test")
@@ -84,7 +120,7 @@ class Evaluator(Component):
         methods = {n: metrics.Curve.of(*r).metrics() for n, r in results.items() if len(labels)}
         if methods:
             methods[candidates.method_of(chosen["score"])] = methods[chosen["score"]]
-        found: dict[str, Any] = {"methods": methods, "effects": self._effects(job)}
+        found: dict[str, Any] = {"methods": methods, "effects": self._effects(run)}
         if chosen.decision is None:
             test = performance.overall(outcomes)
             test |= {"coverage": None, "certificates": []}
@@ -94,17 +130,23 @@ class Evaluator(Component):
         unit = examples["unit"]
         where = "On the test split" + ", counting each person once" * (unit == "person")
         found |= measurement.measure(
-            outcomes, records, schema, chosen.decision, unit, self.report_by, where
+            outcomes,
+            records,
+            schema,
+            chosen.decision,
+            unit,
+            run.settings.reporting.report_by,
+            where,
         )
         return {**found, "reliability": performance.reliability(outcomes) if len(labels) else []}
 
-    def _effects(self, job: Job) -> list[dict[str, Any]]:
-        schema = job.get(self.schema).schema
-        if schema.kind != "table" or len(self.models) > 1:
+    def _effects(self, run: Run) -> list[dict[str, Any]]:
+        schema = run.schema.schema
+        if schema.kind != "table" or len(run.models) > 1:
             return []
         import tensorflow as tf
 
-        network = shared_selector(job, self.schema, self.models).members[0].network
+        network = run.selector().members[0].network
 
         def logits_of(inputs: dict[str, np.ndarray]) -> np.ndarray:
             features = network.frozen_features(tf.nest.map_structure(tf.constant, inputs))
@@ -115,7 +157,7 @@ class Evaluator(Component):
         except tf.errors.InvalidArgumentError:  # A user's own model may refuse made-up values.
             return []
 
-    def _misses(self, accuracy: float, coverage: float, where: str) -> list[str]:
+    def _misses(self, limits: Limits, accuracy: float, coverage: float, where: str) -> list[str]:
         checks = [
             ("Accuracy on accepted inputs", accuracy, "min_accuracy", "lower --target_coverage"),
             ("Coverage", coverage, "min_coverage", "loosen the target"),
@@ -123,5 +165,5 @@ class Evaluator(Component):
         return [
             f"{what} is {value:.3f} {where}, below --{flag}={limit:g}. Lower that limit, or {cure}."
             for what, value, flag, cure in checks
-            if (limit := getattr(self.limits, flag)) is not None and value < limit
+            if (limit := getattr(limits, flag)) is not None and value < limit
         ]

@@ -1,77 +1,210 @@
-"""Reads the data, and splits it by a keyed hash."""
+"""ExampleGen: reads the data, splits it by a keyed hash, and reads the files beside it."""
 
 import dataclasses
+import itertools
 import logging
+import os
 import secrets
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from tfdpsc import files
-from tfdpsc.components.artifacts.examples import Examples
-from tfdpsc.components.orchestration.component import Component, Job, Properties
-from tfdpsc.components.orchestration.inputs import GivenData
+from tfdpsc import files, fingerprints
+from tfdpsc.components import keys
+from tfdpsc.components.artifacts import (
+    HELD_OUT,
+    Examples,
+)
+from tfdpsc.components.cache import Properties
+from tfdpsc.components.component import StandardComponent
+from tfdpsc.components.inputs import (
+    GivenData,
+    GivenFile,
+    GivenRecords,
+)
+from tfdpsc.components.run import Job, Run
+from tfdpsc.components.settings import HeldOut, PublicData, peel
 from tfdpsc.data import splits
 from tfdpsc.data.checks import findings
+from tfdpsc.data.readers.images import SHAPE_FACT
 from tfdpsc.data.records import Records, save_records
-from tfdpsc.data.source import Fractions, Source, read_dataset
+from tfdpsc.data.source import Fractions, Source, read_dataset, read_like
+from tfdpsc.errors import InputError, require_choice
 from tfdpsc.privacy import sampling
 from tfdpsc.privacy.randomness import Randomness, seed_for
+from tfdpsc.privacy.settings import PrivacySettings
+from tfdpsc.selection.subgroups import Subgroups
 
 _LOG = logging.getLogger(__name__)
+# It rises when the reading or its checks change. Splits of an earlier edition serve only a training
+# that is paid for. Public and made-up records are read at the first, which has no checks.
 EDITION = 3
 _COSTLY_UNLABELLED_SHARE = 0.1
+_PATH_FLAGS = ("data", "test_data", "schema", "model", "public_data")
 
 
-@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-class ExampleGen(Component):
-    """Reads the data, and divides its units into the training, calibration and test splits.
+class ExampleGen(StandardComponent):
+    """The reader of labelled data, which divides it into training, calibration and test splits.
 
-    N counts every unit. A row with no label is in no split, and so contributes nothing.
+        examples = ExampleGen(data="patients.csv", label="outcome").outputs["examples"]
 
-    With `by_rank`, for replace-one adjacency, a secret permutation places the units: a hash of the
-    content would move a replaced unit to another split. Batches of a fixed size need a split of a
-    fixed size, so unlabelled units then keep their places, with a weight of zero.
-
-    `edition` rises when the reading or its checks change. Splits of an earlier one serve only a
-    training that is paid for. Public and made-up records are read at edition 1, with no checks.
-    `declarations` are keys of `findings.DECLARATIONS`.
+    Args:
+        data: Anything that `--data` takes.
+        label: The column, array or feature with the classes.
+        **options: The flags that read and split data, such as `classes`, `schema`, `group_column`,
+            `test_data`, `calibration_data`, `calibration_fraction` and `public`.
     """
 
     OUTPUTS = {"examples": Examples}
-    ACTIVITY = "Reading the data"
+    SETTINGS = (Source, Fractions, HeldOut, PublicData)
 
-    data: Source | GivenData
-    fractions: Fractions
-    insecure_seed: int | None = None
-    by_rank: bool = False
-    edition: int = 1
-    picture_shape: tuple[int, ...] | None = None
-    declarations: tuple[str, ...] = ()
-
-    def run(self, job: Job) -> Properties:
-        folder, data = job.folders["examples"], self.data
-        if isinstance(data, Source):
-            dataset = read_dataset(data, job.scratch, self.picture_shape)
+    def __init__(
+        self,
+        *,
+        data: str | os.PathLike[str] | Source | GivenData,
+        label: str | None = None,
+        **options: Any,
+    ) -> None:
+        if isinstance(data, str | os.PathLike):
+            super().__init__(data=data, label=label, **options)
+            data, self.options = peel(Source, self.options)
+        elif isinstance(data, Source | GivenData):
+            super().__init__()
         else:
-            dataset = data.dataset
-        if self.edition == EDITION:
-            findings.require_none(findings.of_dataset(dataset, self.declarations))
+            raise InputError(
+                f"ExampleGen(data=...) takes a path or a name, but got a {type(data).__name__}. "
+                "Save the data to a file, or train on it with `tfdpsc.fit`."
+            )
+        self.data: Any = data
+        # Calibration records from Python, and whether each is declared a different person's.
+        self.held_out: tuple[Records | GivenFile, bool] | None = None
+        self._test_in_examples: str | None = None
+
+    def readings(self, run: Run) -> Iterator[Examples]:
+        """Yields the stored splits of this data, and last the one for a new training.
+
+        Other test or calibration files are no reason to train again, and nor is a new edition. So
+        the caller stops at the first on which its training is paid for.
+        """
+        # A calibration file takes the place of the default fraction, which then goes to training.
+        fractions = [run.settings.fractions]
+        if run.settings.held_out.calibration_data and fractions[0].calibration_fraction is None:
+            fractions.insert(0, dataclasses.replace(fractions[0], calibration_fraction=0.0))
+        sources = [self.data]
+        if isinstance(self.data, Source):
+            earlier = (last := Run.find(run.folder)) and last.flags.get("test_data")
+            tests = {None, earlier if earlier and Path(earlier).exists() else None}
+            sources += [
+                dataclasses.replace(self.data, test_data=t) for t in tests - {self.data.test_data}
+            ]
+        ways = itertools.product(sources, fractions, range(EDITION, 0, -1))
+        for data, shares, edition in ways if run.account.own().entries else ():
+            if (plain := split(run, data, shares, edition)).is_done:
+                self._remember(run, data)
+                yield from (one for one in sized(run, plain, data, shares, edition) if one.is_done)
+        self._remember(run, self.data)
+        yield sized(run, split(run, self.data, fractions[0]), self.data, fractions[0])[0]
+
+    def _remember(self, run: Run, data: Source | GivenData) -> None:
+        if isinstance(data, Source):
+            others = {
+                "model": run.settings.model.model,
+                "public_data": run.settings.public.public_data,
+            }
+            run.flags = absolute(fingerprints.non_defaults(data) | others)
+            self._test_in_examples = data.test_data
+
+    def plan_files(self, run: Run) -> None:
+        """Reads the test and calibration records that are given apart from the data."""
+        data, settings = self.data, run.settings
+        if isinstance(data, Source) and data.test_data not in (None, self._test_in_examples):
+            run.own_test = _test_file(run, GivenFile(str(data.test_data), data))
+        if self.held_out:
+            run.held_out = _calibration_records(run, *self.held_out)
+        elif isinstance(data, Source) and (path := settings.held_out.calibration_data):
+            if settings.fractions.calibration_fraction:
+                _LOG.warning(
+                    "With --calibration_data, nothing reads the --calibration_fraction held out."
+                )
+            run.held_out = _held_out(run, GivenFile(path, data))
+        for examples in filter(None, (run.own_test, run.held_out)):
+            examples.execution.finish()
+
+    def artifact(self, run: Run, key: str) -> "Splits":
+        return Splits({name: run.holder(name) for name in ("train", "calibration", "test")})
+
+    def is_private(self, run: Run, key: str) -> bool:
+        return True
+
+
+@dataclasses.dataclass(frozen=True)
+class Splits:
+    """The private records, as a script's component gets them. A split may have its own file."""
+
+    holders: Mapping[str, Examples]
+
+    def split(self, name: str) -> Records:
+        """Returns the records of `train`, `calibration` or `test`."""
+        require_choice("split", name, tuple(self.holders))
+        return self.holders[name].split(name)
+
+
+def absolute(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the flags with each path that exists made absolute."""
+    paths = {name: Path(flags[name]).expanduser() for name in _PATH_FLAGS if flags.get(name)}
+    return {
+        **flags,
+        **{name: str(path.absolute()) for name, path in paths.items() if path.exists()},
+    }
+
+
+def split(
+    run: Run,
+    data: Source | GivenData,
+    fractions: Fractions,
+    edition: int = EDITION,
+    picture_shape: tuple[int, ...] | None = None,
+    privacy: PrivacySettings | None = None,
+) -> Examples:
+    """Plans the reading of data, and the division of its units into the three splits.
+
+    N counts every unit. A row with no label is in no split, and so contributes nothing.
+
+    For replace-one adjacency a secret permutation places the units: a hash of the content would
+    move a replaced unit to another split. Batches of a fixed size need a split of a fixed size, so
+    unlabelled units then keep their places, with a weight of zero.
+    """
+    privacy = privacy or run.settings.privacy
+    by_rank, seed = privacy.replace_one, privacy.insecure_seed
+    declared = {"separate": data.is_separate, "scaling": "scaling" in run.settings.public.public}
+    declarations = tuple(name for name in declared if declared[name] and edition == EDITION)
+
+    def make(job: Job) -> Properties:
+        folder = job.folders["examples"]
+        dataset = (
+            read_dataset(data, run.root, picture_shape)
+            if isinstance(data, Source)
+            else data.dataset
+        )
+        if edition == EDITION:
+            findings.require_none(findings.of_dataset(dataset, declarations))
         records = dataset.train
         num_units = splits.count_units(records) + dataset.left_out
         _warn_of_unlabelled(records, num_units)
-        edges = self.fractions.edges(
+        edges = fractions.edges(
             num_units, dataset.test is not None, dataset.declared.kind == "table"
         )
-        key = Randomness(seed_for(self.insecure_seed, "split")).key()
+        key = Randomness(seed_for(seed, "split")).key()
         files.write_json(folder / "key.json", {"key": key.hex()}, files.OWNER_ONLY)
-        if self.by_rank:
+        if by_rank:
             records = splits.with_blank_units(records, dataset.left_out)
             positions = sampling.ranked_positions(num_units, key)[splits.unit_index(records)]
         else:
             positions = splits.unit_positions(records, key)
         for name, (low, high) in edges.items():
-            rows = (low <= positions) & (positions < high) & (records.has_label | self.by_rank)
+            rows = (low <= positions) & (positions < high) & (records.has_label | by_rank)
             if name == "test" and dataset.test is not None:
                 save_all(dataset.test, folder / "Split-test")
             else:
@@ -79,7 +212,7 @@ class ExampleGen(Component):
             if name == "train":
                 np.save(folder / "train_positions.npy", positions[rows])
         properties = {
-            "edition": self.edition,
+            "edition": edition,
             "num_units": num_units,
             "unit": "record" if records.groups is None else "person",
             "partition": secrets.token_hex(16),
@@ -87,11 +220,118 @@ class ExampleGen(Component):
             "declared": dataset.declared.to_json(),
             "public_facts": [
                 *dataset.public_facts,
-                *map(findings.DECLARATIONS.get, self.declarations),
+                *map(findings.DECLARATIONS.get, declarations),
             ],
-            "declarations": self.declarations,
+            "declarations": declarations,
         }
         return {"examples": properties}
+
+    return run.cached(
+        keys.READING,
+        make,
+        data=data,
+        fractions=fractions,
+        insecure_seed=seed,
+        by_rank=by_rank,
+        edition=edition,
+        picture_shape=picture_shape,
+        declarations=declarations,
+    )
+
+
+def sized(
+    run: Run,
+    plain: Examples,
+    data: Source | GivenData,
+    fractions: Fractions,
+    edition: int = EDITION,
+    privacy: PrivacySettings | None = None,
+) -> list[Examples]:
+    """Lists the readings that the run's model can train on. The first is for a new training.
+
+    Only the data itself tells whether it holds pictures, so it is read once at its own size, and
+    then at the model's. A backbone resizes whatever it gets, and so can use either.
+    """
+    model = run.source
+    is_built_in = model.given is None and model.choice.source() == "built_in"
+    if is_built_in or not isinstance(data, Source) or data.image_size:
+        return [plain]
+    if SHAPE_FACT not in plain["public_facts"]:
+        return [plain]
+    shape = tuple(plain.declared().input_shape)
+
+    def make(job: Job) -> Properties:
+        from tfdpsc.models.build import picture_shape
+
+        return {"description": {"shape": list(picture_shape(model.choice, model.given, shape))}}
+
+    wanted = tuple(run.cached(keys.PICTURE_SHAPE, make, model=model, shape=shape)["shape"])
+    if wanted == shape:
+        return [plain]
+    resized = split(run, data, fractions, edition, wanted, privacy)
+    return [resized, plain] if model.choice.is_backbone else [resized]
+
+
+def _calibration_records(run: Run, records: Records | GivenFile, is_separate: bool) -> Examples:
+    """Plans held-out data from Python. Stored rows serve again, unless their subgroups differ."""
+    if isinstance(records, GivenFile):
+        return _held_out(run, records)
+    same, by = _held_out(run, GivenRecords(records), is_separate), run.settings.target.certify_by
+    column = Subgroups.parse(by, run.schema.schema).column if by else None
+    if column in records.dropped:
+        new, stored = (GivenRecords(one, column) for one in (records, same.split("calibration")))
+        if new.fingerprint() != stored.fingerprint():
+            return _held_out(run, new, is_separate)
+    return same
+
+
+def _held_out(run: Run, source: GivenRecords | GivenFile, is_separate: bool = False) -> Examples:
+    """Plans calibration records that the user has kept apart from the training data."""
+    training = run.examples
+
+    def make(job: Job) -> Properties:
+        relation = f"shares no {training['unit']} with the training data"
+        facts = [f"the size of the held-out calibration set, and that it {relation}"]
+        declarations = {*training["declarations"], *["separate"] * is_separate}
+        if isinstance(source, GivenFile):
+            records, left_out = read_like(
+                source.path, training.declared(), source.flags, run.root, True
+            )
+            facts.append("the form of the held-out file, such as its encoding and separator")
+            declarations.update(["separate"] * source.flags.is_separate)
+        else:
+            records, left_out = source.records, 0
+        if (records.groups is not None) != (training["unit"] == "person"):
+            raise InputError("Give `groups` for both the training and the held-out data, or none.")
+        if not records.has_label.any():
+            raise InputError("The held-out data has no labels. Add one for each record.")
+        findings.require_none(findings.of_records(records, training.declared(), declarations))
+        save_all(records, job.folders["examples"] / "Split-calibration")
+        properties = {
+            "num_units": splits.count_units(records) + left_out,
+            "unit": training["unit"],
+            "partition": training["partition"],
+            "edges": {"calibration": HELD_OUT},
+            "public_facts": [*facts, *map(findings.DECLARATIONS.get, sorted(declarations))],
+        }
+        return {"examples": properties}
+
+    return run.cached(
+        keys.HELD_OUT, make, training_examples=training, held_out=source, is_separate=is_separate
+    )
+
+
+def _test_file(run: Run, file: GivenFile) -> Examples:
+    """Plans test records for a model that was trained without them."""
+    training = run.examples
+
+    def make(job: Job) -> Properties:
+        records, left_out = read_like(file.path, training.declared(), file.flags, run.root, False)
+        save_all(records, job.folders["examples"] / "Split-test")
+        size, edges = splits.count_units(records) + left_out, {"test": (1.0, 1.0)}
+        return {"examples": {"num_units": size, "unit": training["unit"], "edges": edges}}
+
+    return run.cached(keys.TEST_FILE, make, training_examples=training, test=file)
 
 
 def save_all(records: Records, folder: Path) -> None:

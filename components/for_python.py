@@ -7,7 +7,7 @@ import logging
 from collections.abc import Callable, Mapping
 from typing import ParamSpec, TypeVar
 
-from tfdpsc.components.orchestration.settings import Settings
+from tfdpsc.components.settings import Settings
 from tfdpsc.data.source import Source
 from tfdpsc.errors import InputError, UnmetError, naming_arguments
 from tfdpsc.pate.settings import Voting

@@ -10,12 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from tfdpsc.components import held_out
-from tfdpsc.components.artifacts.examples import Examples
-from tfdpsc.components.orchestration.component import Input
-from tfdpsc.components.orchestration.inputs import GivenData, GivenFile, GivenInputs
-from tfdpsc.components.orchestration.runner import Runner
-from tfdpsc.components.orchestration.settings import fill
+from tfdpsc.components.inputs import GivenData, GivenFile, GivenInputs
+from tfdpsc.components.public_data import source_like
+from tfdpsc.components.settings import fill
 from tfdpsc.data import cells, labels, named_arrays, source
 from tfdpsc.data.readers import arrays, streams
 from tfdpsc.data.records import Dataset, Declared, Records
@@ -88,22 +85,12 @@ def labelled_records(x: Any, y: Any, schema: Schema, groups: Any = None) -> Reco
     return records
 
 
-def calibration_examples(
-    runner: Runner,
-    training: Input[Examples],
-    x: Any,
-    y: Any,
-    schema: Schema,
-    groups: Any,
-    column: str | None,
-) -> Input[Examples]:
-    """Wires held-out data. `column` is the one that tells subgroups apart."""
+def held_out(x: Any, y: Any, schema: Schema, groups: Any) -> tuple[Records | GivenFile, bool]:
+    """Takes calibration data, and says whether each row is declared a different person's."""
     if _is_path(x, schema, is_labelled=True):
         file = _source(x, y, groups, {})
-        step = held_out.HeldOutGen(training_examples=training, held_out=GivenFile(file.data, file))
-        return step.outputs["examples"]
-    records = labelled_records(x, y, schema, groups)
-    return held_out.from_memory(runner, training, records, column, _is_separate(groups))
+        return GivenFile(file.data, file), file.is_separate
+    return labelled_records(x, y, schema, groups), _is_separate(groups)
 
 
 def prediction_rows(x: Any, schema: Schema) -> PredictionRows:
@@ -124,9 +111,7 @@ def prediction_rows(x: Any, schema: Schema) -> PredictionRows:
 def public_inputs(x: Any, data: GivenData | Source) -> GivenInputs | Source:
     """Takes unlabelled inputs like those of `data`, before there is a schema."""
     if isinstance(x, str | os.PathLike):
-        if isinstance(data, GivenData):
-            return Source(os.fspath(x))
-        return dataclasses.replace(data, data=os.fspath(x), test_data=None, schema=None)
+        return source_like(data, os.fspath(x))
     declared = data.dataset.declared if isinstance(data, GivenData) else None
     if stream := stream_of(x):
         x = streams.read(stream, declared, with_labels=False)[0]

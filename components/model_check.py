@@ -1,27 +1,85 @@
-"""Refuses a model that cannot be trained privately on this data, before anything is spent."""
+"""Tries a model on the data, and refuses it if it cannot be trained privately."""
 
-import dataclasses
 import logging
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tfdpsc.components.artifacts.examples import Examples
-from tfdpsc.components.artifacts.training import ModelDescription
-from tfdpsc.components.orchestration.component import Component, Input, Job, Properties
-from tfdpsc.components.orchestration.inputs import ModelSource
-from tfdpsc.data.records import Declared
+from tfdpsc import upgrade
+from tfdpsc.components import keys
+from tfdpsc.components.artifacts import (
+    Examples,
+    ModelDescription,
+)
+from tfdpsc.components.cache import Properties
+from tfdpsc.components.inputs import (
+    ModelSource,
+)
+from tfdpsc.components.run import Job, Run
 from tfdpsc.data.schema import Schema
 from tfdpsc.errors import InputError
 from tfdpsc.models.settings import image_shape
 from tfdpsc.selection import candidates
-from tfdpsc.selection.settings import LossSettings
 from tfdpsc.training.settings import TrainingSettings
 
 if TYPE_CHECKING:
     from tfdpsc.models.network import Network
 
 _LOG = logging.getLogger(__name__)
+
+
+def describe_model(run: Run) -> ModelDescription:
+    """Builds the model once, and refuses it if it cannot be trained privately on this data."""
+    examples, source, settings = run.examples, run.source, run.training
+    training, loss, class_weights = (
+        settings.method.training,
+        settings.loss,
+        settings.recipe.class_weights,
+    )
+
+    def make(job: Job) -> Properties:
+        from tfdpsc.selection import losses, members
+        from tfdpsc.training import adaptation, provenance
+
+        declared, schema = examples.declared(), examples.exact_schema()
+        network = source.build(schema)
+        losses.make_objective(training, loss, 0, network.num_classes, 0)
+        weighted = list(TrainingSettings(class_weights=class_weights).weight_by_class())
+        for name, index in zip(weighted, schema.label_indices(weighted), strict=True):
+            if index < 0:
+                raise InputError(f"class_weights names {name!r}, which is not one of the classes.")
+        check_provenance(network, source, examples, schema)
+        provenance.require_known_ids(network, examples.split("train"), schema)
+        features = sum(np.size(found.layer.mean) for found in adaptation.blank_layers(network))
+        family = source.family(declared.kind, declared.input_shape)
+        # An imported model's outputs are public, and they say which integer labels there are.
+        gives_classes = family == "imported" and declared.indexed_labels and not declared.classes
+        has_dropout = bool(members.dropout_layers(network.head))
+        properties = {
+            "family": family,
+            "scores": candidates.offered(training, loss, has_dropout),
+            "classes": [str(i) for i in range(network.num_classes)] if gives_classes else None,
+            # A table's encoded width comes from the exact schema here, and must not steer the plan.
+            "features_to_adapt": int(features and (len(declared.columns) or features)),
+        }
+        return {"description": properties}
+
+    description = run.cached(
+        keys.MODEL_CHECK,
+        make,
+        examples=examples,
+        model=source,
+        training=training,
+        loss=loss,
+        class_weights=class_weights,
+    )
+    if "family" not in (stored := description.properties):
+        declared, is_default = examples.declared(), source.given is None and not source.choice.model
+        family = None if is_default else source.family(declared.kind, declared.input_shape)
+        scores = candidates.offered(training, loss, stored["has_dropout"])
+        image = image_shape(declared.input_shape)
+        stored |= upgrade.model_description(stored, family, image, training, scores)
+    return description
 
 
 def check_provenance(
@@ -52,86 +110,3 @@ def check_provenance(
             "the first trained layer and outside any layer of your own.",
             ", ".join(idle),
         )
-
-
-@dataclasses.dataclass(frozen=True)
-class Description:
-    """What later steps' cache keys take from the model. It says nothing of the data.
-
-    It is stored, so that a release with another default model or another free score finds a
-    finished run's steps under their old keys.
-
-    Attributes:
-        family: A built-in model's name, `backbone` or `imported`.
-        scores: Those that the trained model will offer.
-        classes: The classes, if the model fixes them.
-        features_to_adapt: About how many means its blank Normalization layers need.
-    """
-
-    family: str
-    scores: tuple[str, ...]
-    classes: tuple[str, ...] | None
-    features_to_adapt: int
-
-
-@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-class ModelCheck(Component):
-    """Builds the model once. Its properties describe the model, and not the data."""
-
-    OUTPUTS = {"description": ModelDescription}
-    ACTIVITY = "Checking the model"
-
-    examples: Input[Examples]
-    model: ModelSource
-    training: str = "plain"
-    loss: LossSettings = dataclasses.field(default_factory=LossSettings)
-    class_weights: tuple[str, ...] = ()
-
-    def run(self, job: Job) -> Properties:
-        from tfdpsc.selection import losses, members
-        from tfdpsc.training import adaptation, provenance
-
-        examples = job.get(self.examples)
-        declared, schema = examples.declared(), examples.exact_schema()
-        network = self.model.build(schema)
-        losses.make_objective(self.training, self.loss, 0, network.num_classes, 0)
-        weighted = list(TrainingSettings(class_weights=self.class_weights).weight_by_class())
-        for name, index in zip(weighted, schema.label_indices(weighted), strict=True):
-            if index < 0:
-                raise InputError(f"class_weights names {name!r}, which is not one of the classes.")
-        check_provenance(network, self.model, examples, schema)
-        provenance.require_known_ids(network, examples.split("train"), schema)
-        features = sum(np.size(found.layer.mean) for found in adaptation.blank_layers(network))
-        family = self.model.family(declared.kind, declared.input_shape)
-        # An imported model's outputs are public, and they say which integer labels there are.
-        gives_classes = family == "imported" and declared.indexed_labels and not declared.classes
-        has_dropout = bool(members.dropout_layers(network.head))
-        properties = {
-            "family": family,
-            "scores": candidates.offered(self.training, self.loss, has_dropout),
-            "classes": [str(i) for i in range(network.num_classes)] if gives_classes else None,
-            # A table's encoded width comes from the exact schema here, and must not steer the plan.
-            "features_to_adapt": int(features and (len(declared.columns) or features)),
-        }
-        return {"description": properties}
-
-    def description(self, examples: Examples, found: ModelDescription) -> Description:
-        """Reads this step's output."""
-        stored = dict(found.properties)
-        if "family" not in stored:
-            stored |= self._as_first_released(examples.declared(), found)
-        classes = stored["classes"] and tuple(stored["classes"])
-        return Description(
-            stored["family"], tuple(stored["scores"]), classes, stored.get("features_to_adapt", 0)
-        )
-
-    def _as_first_released(self, declared: Declared, found: ModelDescription) -> dict[str, object]:
-        """The first release stored neither of these, so its defaults are spelled out."""
-        family = self.model.family(declared.kind, declared.input_shape)
-        if self.model.given is None and self.model.choice.model is None:
-            image = image_shape(declared.input_shape)
-            family = "scatter" if image and min(image[:2]) >= 16 else "linear"
-        scores = ("sr", "sctd", "sctd_soft", "mcdo")[: 3 + found["has_dropout"]]
-        if self.training != "plain":
-            scores = candidates.offered(self.training, self.loss, found["has_dropout"])
-        return {"family": family, "scores": scores}

@@ -9,7 +9,7 @@ from typing import Any
 from rich import progress
 from rich.console import Console
 
-from tfdpsc.components.orchestration.component import Observer
+from tfdpsc.components.run import Observer
 from tfdpsc.privacy import accounting
 from tfdpsc.privacy.budget import Budget
 

@@ -1,35 +1,84 @@
-"""Ships an export that every gate has blessed, as the next version."""
+"""Pusher: exports a model, tries the export, and ships it as the next version."""
 
-import dataclasses
-import secrets
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-from tfdpsc.components.artifacts.selection import Export, InfraBlessing, ModelBlessing, PushedModel
-from tfdpsc.components.orchestration.component import Component, Input, Job, Properties
+from tfdpsc.components import keys, publishing
+from tfdpsc.components.artifacts import (
+    ChosenRule,
+    Export,
+    ModelBlessing,
+    bless,
+)
+from tfdpsc.components.cache import Properties
+from tfdpsc.components.component import Channel, StandardComponent
+from tfdpsc.components.run import Job, Run
 from tfdpsc.errors import UnmetError
+from tfdpsc.privacy.report import seal
 from tfdpsc.serving import versions
 
 
-@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-class Pusher(Component):
-    """Copies a blessed export to `destination`, unless it is the newest version there already.
+class Pusher(StandardComponent):
+    """The shipper, which exports and validates a model that all bless, into `<output_dir>/serving`.
 
-    It is never cached, as the destination may have changed.
+        Pusher(decision=decision, blessings=[evaluator.outputs["blessing"]])
+
+    Args:
+        decision: The Calibrator's.
+        blessings: The Evaluator's, and every one that a component of your own gives.
     """
 
-    OUTPUTS = {"pushed": PushedModel}
-    ACTIVITY = "Pushing"
+    OUTPUTS = {}
 
-    export: Input[Export]
-    infra_blessing: Input[InfraBlessing]
-    model_blessings: tuple[Input[ModelBlessing], ...]
-    destination: str
-    attempt: str = dataclasses.field(default_factory=secrets.token_hex)
+    def __init__(
+        self, *, decision: Channel[ChosenRule], blessings: Sequence[Channel[ModelBlessing]]
+    ) -> None:
+        super().__init__()
+        self.decision = self._wired("decision", decision, ChosenRule)
+        self.blessings = self._all_wired("blessings", blessings, ModelBlessing)
+        self.destination: Path | None = None  # In place of the run's own.
 
-    def run(self, job: Job) -> Properties:
-        blessings = [*map(job.get, self.model_blessings), job.get(self.infra_blessing)]
-        if not all(blessing["blessed"] for blessing in blessings):
-            problems = (problem for blessing in blessings for problem in blessing["problems"])
-            raise UnmetError(" ".join([*problems, "Nothing was pushed."]))
-        export = job.get(self.export).saved_model
-        return {"pushed": {"path": str(versions.push(export, Path(self.destination)))}}
+    def push(self, run: Run) -> Path:
+        """Returns the version's folder. An export that is the newest there already is not copied.
+
+        Raises:
+            UnmetError: A server could not run the export, or it decides otherwise than the model.
+        """
+        assert run.methods is not None and run.decision is not None
+        methods, decision = run.methods, run.decision.decision
+        report, own = publishing.privacy_report(run), run.account.own()
+
+        def served() -> tuple[Any, Any, Any]:
+            from tfdpsc.selection.rules import rule_of
+
+            assert decision is not None
+            return run.selector(), methods.build(run.selector())[decision.score], rule_of(decision)
+
+        def write(job: Job) -> Properties:
+            from tfdpsc.serving import saved_model
+
+            folder = job.folders["export"] / Export.FOLDER
+            saved_model.write_saved_model(*served(), folder)
+            seal(report, folder)
+            return {}
+
+        def validate(job: Job) -> Properties:
+            """Uses made-up inputs, so that its blessing says nothing about the data."""
+            from tfdpsc.serving import validation
+
+            problems = validation.find_problems(export.saved_model, *served())
+            return {"blessing": bless(job.folders["blessing"], problems)}
+
+        model = {name: getattr(run, name) for name in ("schema", "models", "methods", "decision")}
+        # Versions of libraries and other folders' spends are no reason to ship again.
+        facts = (
+            *sorted(own.entries),
+            str(own.shared),
+            *report["public"],
+            *publishing.not_covered(run),
+        )
+        export = run.cached(keys.EXPORT, write, **model, report_key=facts)
+        if problems := run.cached(keys.VALIDATION, validate, export=export, **model)["problems"]:
+            raise UnmetError(" ".join(problems))
+        return versions.push(export.saved_model, self.destination or run.folder / "serving")

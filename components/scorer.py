@@ -1,48 +1,100 @@
-"""Scores one split with every method. The scores are exact, and as private as the split."""
+"""Scorer: scores one split with every method. The scores are exact, and as private as the split."""
 
 import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from tfdpsc.components.artifacts.examples import Examples
-from tfdpsc.components.artifacts.selection import Methods, Scores
-from tfdpsc.components.artifacts.training import Model, ReleasedSchema
-from tfdpsc.components.method_gen import shared_selector
-from tfdpsc.components.orchestration.component import Component, Input, Job, Properties
+from tfdpsc.components import keys
+from tfdpsc.components.artifacts import (
+    Examples,
+    Methods,
+    Model,
+    Scores,
+)
+from tfdpsc.components.cache import Properties
+from tfdpsc.components.component import Channel, Component, StandardComponent
+from tfdpsc.components.run import Job, Run
 from tfdpsc.data import splits
+from tfdpsc.data.source import Source, read_for_prediction
+from tfdpsc.errors import InputError, require_choice
 from tfdpsc.privacy.randomness import Randomness, seed_for
+from tfdpsc.selection import candidates
 from tfdpsc.selection.candidates import logits_of
+from tfdpsc.selection.settings import (
+    ScoreSettings,
+)
 
 
-@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-class Scorer(Component):
-    """Scores the labelled rows; on the calibration split, one random such row of each person.
+class Scorer(StandardComponent):
+    """The scorer of one split, by every method that the models offer. The scores are private.
 
-    Attributes:
-        with_logits: Whether stored scores that lack logits, as the first release's do, are made
-            again. That changes the cache key of every step that reads them.
+        scores = Scorer(examples=examples, models=models, split="test").outputs["scores"]
+
+    Args:
+        examples: The ExampleGen's.
+        models: Every Trainer's.
+        split: `calibration` for the Calibrator, or `test` for the Evaluator. A component of your
+            own may also read `train`.
+        **options: The flags of the scores, such as `sctd_k`. All Scorers need the same.
     """
 
     OUTPUTS = {"scores": Scores}
-    ACTIVITY = "Scoring"
+    SETTINGS = (ScoreSettings,)
 
-    examples: Input[Examples]
-    schema: Input[ReleasedSchema]
-    models: tuple[Input[Model], ...]
-    methods: Input[Methods]
-    split: str
-    insecure_seed: int | None = None
-    with_logits: bool = False
+    def __init__(
+        self,
+        *,
+        examples: Channel[Examples],
+        models: Sequence[Channel[Model]],
+        split: str,
+        **options: Any,
+    ) -> None:
+        super().__init__(**options)
+        require_choice("split", split, ("train", "calibration", "test"))
+        self.examples = self._wired("examples", examples, Examples)
+        self.models, self.split = self._all_wired("models", models, Model), split
 
-    def run(self, job: Job) -> Properties:
-        selector = shared_selector(job, self.schema, self.models)
-        methods = job.get(self.methods).build(selector)
-        records = job.get(self.examples).split(self.split)
+    def plan(self, run: Run, with_logits: bool = True) -> Scores:
+        """Plans the scores of the labelled rows; for calibration, of one random row of each person.
+
+        Without `with_logits`, stored scores serve even if they hold no logits.
+        """
+        names = candidates.with_chosen(run.settings.method, run.names)
+        if run.methods is None or names != run.names:
+            run.names = names
+            run.methods = _methods(run)
+        seed = run.settings.privacy.insecure_seed if self.split == "calibration" else None
+        return run.cached(
+            keys.SCORING,
+            functools.partial(self._score, run, run.methods),
+            examples=run.holder(self.split),
+            schema=run.schema,
+            models=run.models,
+            methods=run.methods,
+            split=self.split,
+            insecure_seed=seed,
+            with_logits=with_logits,
+        )
+
+    def artifact(self, run: Run, key: str) -> Scores:
+        return self.plan(run)
+
+    def is_private(self, run: Run, key: str) -> bool:
+        return not (self.split == "test" and run.test_is_public)
+
+    def _score(self, run: Run, offered: Methods, job: Job) -> Properties:
+
+        selector = run.selector()
+        methods = offered.build(selector)
+        records = run.holder(self.split).split(self.split)
         rows = np.flatnonzero(records.has_label)  # No answer to another row is right or wrong.
         if len(rows) < len(records):
             records = records.take(rows)
         if self.split == "calibration" and records.groups is not None:
-            randomness = Randomness(seed_for(self.insecure_seed, "rows"))
+            randomness = Randomness(seed_for(run.settings.privacy.insecure_seed, "rows"))
             drawn = splits.one_row_per_unit(records, randomness)
             records, rows = records.take(drawn), rows[drawn]
         labels, found = selector.score_records(records, methods)
@@ -57,3 +109,44 @@ class Scorer(Component):
         )
         bounds = {name: method.bound for name, method in methods.items()}
         return {"scores": {"bounds": bounds, "schema": selector.schema.to_json()}}
+
+
+def scorer_behind(user: Component, scores: Channel[Scores], split: str, reason: str) -> Scorer:
+    """Returns the Scorer that a component is wired to, if it is the one for this split."""
+    scorer = scores.producer
+    assert isinstance(scorer, Scorer)
+    if scorer.split != split:
+        raise InputError(
+            f"The {type(user).__name__} got scores of the {scorer.split} split, but {reason}. "
+            f'Wire it to a Scorer with split="{split}".'
+        )
+    return scorer
+
+
+def _methods(run: Run) -> Methods:
+    """Plans the scores' settings, and SCTD's empirical statistics where public data is given."""
+    loss, scoring, public_data = run.settings.loss, run.settings.scoring, None
+    if scoring.sctd_weighting == "empirical":
+        public_data = Source(str(run.settings.public.public_data))
+
+    def make(job: Job) -> Properties:
+        from tfdpsc.training.features import input_blocks
+
+        rates = None
+        if public_data is not None:
+            selector = run.selector()
+            records = read_for_prediction(public_data.data, selector.schema, run.root)
+            rates = selector.disagreement_rates(input_blocks(records, selector.schema))
+        properties = {
+            "names": run.names,
+            "loss": dataclasses.asdict(loss),
+            "scoring": dataclasses.asdict(scoring),
+            "rates": rates,
+            "public_facts": ["the inputs that SCTD's weights come from"] if rates else [],
+        }
+        return {"methods": properties}
+
+    key = {"schema": run.schema, "models": run.models, "names": run.names}
+    return run.cached(
+        keys.METHODS, make, **key, loss=loss, scoring=scoring, public_data=public_data
+    )

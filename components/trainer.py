@@ -1,26 +1,30 @@
-"""Trains one member with DP-SGD, or carries on where an earlier attempt stopped."""
+"""Trainer: trains one member with DP-SGD, or carries on where an earlier attempt stopped."""
 
 import dataclasses
 import functools
-from typing import TYPE_CHECKING, Annotated, Any
+import os
+from typing import TYPE_CHECKING, Any
 
-from tfdpsc.components.artifacts.examples import Examples
-from tfdpsc.components.artifacts.training import Model, PlannedBudget, ReleasedSchema
-from tfdpsc.components.distributed.chief import digest_of
-from tfdpsc.components.orchestration.component import (
-    UNCACHED,
-    Component,
-    Get,
-    Input,
-    Job,
-    Properties,
+from tfdpsc.components import keys
+from tfdpsc.components.artifacts import (
+    Examples,
+    Model,
+    PlannedBudget,
 )
-from tfdpsc.components.orchestration.inputs import ModelSource
+from tfdpsc.components.cache import Properties
+from tfdpsc.components.component import Channel, StandardComponent
+from tfdpsc.components.run import Job, Run
+from tfdpsc.components.workers import digest_of
+from tfdpsc.data.schema import Schema
+from tfdpsc.errors import InputError, require_choice
+from tfdpsc.models.settings import ModelChoice
 from tfdpsc.privacy import sampling, tf_privacy
 from tfdpsc.privacy.charge import Charge
-from tfdpsc.privacy.events import Spend
 from tfdpsc.privacy.plan import Plan
-from tfdpsc.selection.settings import LossSettings
+from tfdpsc.selection.settings import (
+    LOSS_METHODS,
+    LossSettings,
+)
 from tfdpsc.training.checkpoints import Checkpoint, CheckpointManager
 from tfdpsc.training.settings import TrainingSettings
 from tfdpsc.training.shared_checkpoints import SharedCheckpoints
@@ -30,109 +34,154 @@ if TYPE_CHECKING:
     from tfdpsc.training.run import Task, TrainingData
 
 
-@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-class Trainer(Component):
-    """Runs the budget's plan on the training split, or on this member's shard of it.
+class Trainer(StandardComponent):
+    """The trainer of one member, which runs DP-SGD on the plan that the budget holds for it.
 
-    It writes `checkpoints/`, and `network/` with the last step's weights.
+        models = [
+            Trainer(examples=examples, budget=budget, member=n).outputs["model"] for n in range(5)
+        ]
 
-    Attributes:
-        engine: Stands in for the one in `recipe`, since it changes no result.
-        recipe: The optimizer and the checkpoints.
-        training: `plain`, `ensemble`, or the method whose loss is used.
+    Args:
+        examples: The ExampleGen's.
+        budget: The BudgetSplitter's.
+        member: Which of the budget's members this is, from 0.
+        model: A Keras model, anything that `--model` takes, or None for the data's default.
+        method: `dg`, `sat` or `sn`, to train with that method's loss.
+        **options: The flags of the model, the optimizer and the loss. Members may differ only in
+            `optimizer`, `learning_rate`, `momentum` and `schedule`.
     """
 
     OUTPUTS = {"model": Model}
-    ACTIVITY = "Preparing to train"
+    SETTINGS = (ModelChoice, TrainingSettings, LossSettings)
 
-    examples: Input[Examples]
-    schema: Input[ReleasedSchema]
-    budget: Input[PlannedBudget]
-    engine: Annotated[str, UNCACHED]
-    model: ModelSource
-    recipe: TrainingSettings = dataclasses.field(default_factory=TrainingSettings)
-    training: str = "plain"
-    loss: LossSettings = dataclasses.field(default_factory=LossSettings)
-    member: int = 0
+    def __init__(
+        self,
+        *,
+        examples: Channel[Examples],
+        budget: Channel[PlannedBudget],
+        member: int = 0,
+        model: Any = None,
+        method: str | None = None,
+        **options: Any,
+    ) -> None:
+        is_named = isinstance(model, str | os.PathLike)
+        super().__init__(model=model if is_named else None, **options)
+        for name in ("optimizer", "loss"):
+            if not isinstance(self.options.get(name, ""), str):
+                raise InputError(
+                    f"Trainer({name}=...) takes a name, as --{name} does. To train with a Python "
+                    "object, use `tfdpsc.fit`."
+                )
+        if method is not None:
+            require_choice("The Trainer's method", method, LOSS_METHODS)
+        self.examples = self._wired("examples", examples, Examples)
+        self.budget = self._wired("budget", budget, PlannedBudget)
+        self.member, self.method, self.keras_model = member, method, None if is_named else model
+        self.overrides: dict[str, Any] = {}  # Where its optimizer is not the run's.
 
-    def spend(self, get: Get) -> Spend | None:
-        budget, part = get(self.budget).budget, get(self.examples).part("train")
+    def plan(self, run: Run) -> Model:
+        """Plans the training, which writes `checkpoints/` and the last step's `network/`."""
+        budget, part = run.budget.budget, run.examples.part("train")
         if budget.partitioned:
             part = part.shard(self.member, budget.members)
-        return budget.spend("training", budget.plan, part)
+        spend = budget.spend("training", budget.plan, part)
+        return run.cached(
+            keys.TRAINING, functools.partial(self._train, run), spend, **self._key(run)
+        )
 
-    def run(self, job: Job) -> Properties:
+    def rehearsed(self, schema: Schema) -> "Trainer":
+        """Returns a trainer like this one that is quick, and sure to give a model."""
+        return self
+
+    def artifact(self, run: Run, key: str) -> Model:
+        return run.models[self.member]
+
+    def _key(self, run: Run) -> dict[str, Any]:
+        settings = run.training
+        return {
+            "examples": run.examples,
+            "schema": run.schema,
+            "budget": run.budget,
+            "model": run.source,
+            # The engine changes no result.
+            "recipe": dataclasses.replace(settings.recipe, **self.overrides, engine="auto"),
+            "training": settings.method.training,
+            "loss": settings.loss,
+            "member": self.member,
+        }
+
+    def _train(self, run: Run, job: Job) -> Properties:
         from tfdpsc.models.network import Network
-        from tfdpsc.training import released_means, run
+        from tfdpsc.training import released_means
+        from tfdpsc.training import run as dp_sgd
 
-        budget, group = job.get(self.budget).budget, job.chief.group
-        network, initial = self._initial_network(job), job.folders["model"] / "initial"
-        charge = job.begin(budget.plan, budget.insecure_seed, f"training/{self.member}")
+        budget, group = run.budget.budget, run.chief.group
+        network, initial = self._initial_network(run, job), job.folders["model"] / "initial"
+        charge = run.begin(job, budget.plan, f"training/{self.member}")
         own = CheckpointManager(job.folders["model"] / "checkpoints")
-        task = self._task(job)
-        watch = job.observer.watch(self.member, initial, job.get(self.schema).schema)
+        task = self._task(run)
+        watch = run.observer.watch(self.member, initial, run.schema.schema)
 
         def stops_at(checkpoint: Checkpoint) -> bool:
-            job.observer.trained(self.member, checkpoint.step)
+            run.observer.trained(self.member, checkpoint.step)
             return watch.stops_at(checkpoint)
 
-        with job.chief.training(lambda: self._assignment(job, charge, own), initial):
-            outcome = run.train(
+        with run.chief.training(lambda: self._assignment(run, charge, own), initial):
+            outcome = dp_sgd.train(
                 network,
-                self._data(job),
+                self._data(run),
                 task,
                 charge,
                 SharedCheckpoints(own.folder, group) if group.size > 1 else own,
-                epoch_key=f"{job.get(self.examples).secret}/epochs/{job.token}",
+                epoch_key=f"{run.examples.secret}/epochs/{job.token}",
                 group=group,
                 copy=lambda: Network.load(initial).head,
                 stops_at=stops_at,
             )
         found = vars(outcome) | watch.conclude(network, own) | {"replicas": group.replicas}
-        released_means.warn_of_hidden(run.class_shares(own))
-        return {"model": self._finished(network, task, budget.plan, own, found)}
+        released_means.warn_of_hidden(dp_sgd.class_shares(own))
+        return {"model": self._finished(run, network, task, budget.plan, own, found)}
 
-    def _task(self, job: Job) -> "Task":
+    def _task(self, run: Run) -> "Task":
         from tfdpsc.selection import losses
         from tfdpsc.training.task import Task
 
-        objective = functools.partial(losses.make_objective, self.training, self.loss, self.member)
-        settings = dataclasses.replace(self.recipe, engine=self.engine)
-        return Task(settings, job.get(self.budget)["family"], objective)
+        objective = functools.partial(
+            losses.make_objective, run.training.method.training, run.training.loss, self.member
+        )
+        settings = dataclasses.replace(run.training.recipe, **self.overrides)
+        return Task(settings, run.budget["family"], objective)
 
-    def _data(self, job: Job) -> "TrainingData":
+    def _data(self, run: Run) -> "TrainingData":
         """Returns the training split or, in a cluster, the chief's share of it."""
         from tfdpsc.training.run import TrainingData
 
-        examples, schema, workers = (
-            job.get(self.examples),
-            job.get(self.schema),
-            job.chief.group.size,
-        )
+        examples, schema, workers = run.examples, run.schema, run.chief.group.size
 
         def read() -> TrainingData:
             records, positions = examples.split("train"), examples.train_positions
             if workers > 1:
                 is_own = sampling.worker_of(positions, workers) == 0
                 records, positions = records.take(is_own), positions[is_own]
-            return TrainingData(records, schema.schema, job.scratch, positions)
+            return TrainingData(records, schema.schema, run.root, positions)
 
-        return job.shared("large", (schema.token, self.model), read)
+        return run.shared(schema.token, read)
 
-    def _initial_network(self, job: Job) -> "Network":
+    def _initial_network(self, run: Run, job: Job) -> "Network":
         """Builds the network once: checkpoints fit only the frozen weights they grew up with."""
         from tfdpsc.models.network import Network
 
-        folder, schema = job.folders["model"] / "initial", job.get(self.schema)
+        folder, schema = job.folders["model"] / "initial", run.schema
         if not (folder / "network.json").exists():
-            self.model.to_train(schema.schema, self.training, self.member, schema.statistics).save(
-                folder
-            )
+            run.source.to_train(
+                schema.schema, run.training.method.training, self.member, schema.statistics
+            ).save(folder)
         # A loaded model saves other bytes than a new one, which would mark a search's first trial.
         return Network.load(folder)
 
     def _finished(
         self,
+        run: Run,
         network: "Network",
         task: "Task",
         plan: Plan,
@@ -150,22 +199,22 @@ class Trainer(Component):
             "checkpoints": [step for step in checkpoints.steps() if checkpoints.load(step)],
             "recipe": dataclasses.asdict(task.completed(plan, network)),
             "optimizer_library": tf_privacy.NAME if tf_privacy.is_installed() else "Keras",
-            "public_facts": [*self.model.public_facts(network), *outcome.get("public_facts", ())],
+            "public_facts": [*run.source.public_facts(network), *outcome.get("public_facts", ())],
         }
 
     def _assignment(
-        self, job: Job, charge: Charge[Plan], checkpoints: CheckpointManager
+        self, run: Run, charge: Charge[Plan], checkpoints: CheckpointManager
     ) -> dict[str, Any]:
         """What other workers need beside their flags, their data and the initial network."""
-        examples = job.get(self.examples)
+        examples = run.examples
         return {
             "key": examples.secret,
             "train_edge": examples.part("train").high,
             "positions": digest_of(examples.train_positions),
             "part": dataclasses.asdict(charge.part),
-            "schema": job.get(self.schema).schema.to_json(),
+            "schema": run.schema.schema.to_json(),
             "plan": dataclasses.asdict(charge.mechanism),
-            "family": job.get(self.budget)["family"],
+            "family": run.budget["family"],
             "member": self.member,
             "released": max([charge.meter.released(), *checkpoints.steps()]),
         }

@@ -1,52 +1,84 @@
-"""A private search in place of the Trainer. Only its best trial leaves this step."""
+"""Searches for hyperparameters: a paid one on the private data, and a free one on public data."""
 
 import dataclasses
+import functools
 import math
 import shutil
+import tempfile
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from tfdpsc import files
-from tfdpsc.components.orchestration.component import Get, Job, Properties
+from tfdpsc.components import example_gen, keys
+from tfdpsc.components.artifacts import (
+    Model,
+)
+from tfdpsc.components.budget_splitter import privacy_of
+from tfdpsc.components.cache import Properties
+from tfdpsc.components.inputs import (
+    GivenData,
+)
+from tfdpsc.components.run import Job, Run
+from tfdpsc.components.settings import Settings
 from tfdpsc.components.trainer import Trainer
-from tfdpsc.errors import UnmetError
-from tfdpsc.privacy import search
+from tfdpsc.data import splits
+from tfdpsc.data.discovery.noisy_schema import discover_schema
+from tfdpsc.data.schema import Schema
+from tfdpsc.data.source import Fractions, Source
+from tfdpsc.errors import InputError, UnmetError
+from tfdpsc.privacy import planning, search
 from tfdpsc.privacy.budget import SearchBudget
-from tfdpsc.privacy.charge import Charge
-from tfdpsc.privacy.events import BestOf, Spend
+from tfdpsc.privacy.charge import Charge, Reason, exact_counts, free
+from tfdpsc.privacy.events import BestOf, Part
+from tfdpsc.privacy.randomness import Randomness
+from tfdpsc.privacy.settings import PrivacySettings, SearchSpace
 from tfdpsc.training.checkpoints import CheckpointManager
 
 
-@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Tuner(Trainer):
-    """Runs a secret number of trials, and keeps the one with the best noisy score.
+    """A private search in the Trainer's place. Only its best trial, by a noisy score, leaves it.
 
-    That number and the losers are in `trials/` until the search ends. The guarantee
+    The number of trials and the losers are in `trials/` until the search ends. The guarantee
     assumes that nobody looks there, or times the search.
     """
 
-    ACTIVITY = "Searching (the number of trials is secret)"
+    def __init__(self, space: SearchSpace, **wiring: Any) -> None:
+        super().__init__(**wiring)
+        self.space = space
 
-    learning_rates: tuple[float, ...] = ()
+    def plan(self, run: Run) -> Model:
+        budget = run.budget.budget
+        spend = budget.spend("tuning", budget.learning, run.examples.part("train"))
+        key = {**self._key(run), "learning_rates": self.space.learning_rates}
+        return run.cached(keys.SEARCH, functools.partial(self._train, run), spend, **key)
 
-    def spend(self, get: Get) -> Spend:
-        budget = get(self.budget).budget
-        return budget.spend("tuning", budget.learning, get(self.examples).part("train"))
+    def rehearsed(self, schema: Schema) -> Trainer:
+        lowest = tuple(sorted(self.space.learning_rates)[:1])  # The others may diverge.
+        space = dataclasses.replace(self.space, learning_rates=lowest)
+        return Tuner(space, examples=self.examples, budget=self.budget)
 
-    def run(self, job: Job) -> Properties:
-        from tfdpsc.training import released_means, run
+    def _train(self, run: Run, job: Job) -> Properties:
+        from tfdpsc.training import released_means
+        from tfdpsc.training import run as dp_sgd
 
-        folder, budget = job.folders["model"], job.get(self.budget).budget
+        folder, budget = job.folders["model"], run.budget.budget
         assert isinstance(budget, SearchBudget)
-        charge = job.begin(budget.search, budget.insecure_seed, "search")
-        charge.release_once(folder / "best.json", lambda: self._search(job, charge, budget))
+        charge = run.begin(job, budget.search, "search")
+        charge.release_once(folder / "best.json", lambda: self._search(run, job, charge, budget))
         shutil.rmtree(folder / "trials", ignore_errors=True)
         if (best := files.read_json(folder / "best.json")["model"]) is None:
             raise UnmetError("The search found no model that trains. Lower --learning_rates.")
-        released_means.warn_of_hidden(run.class_shares(CheckpointManager(folder / "checkpoints")))
+        released_means.warn_of_hidden(
+            dp_sgd.class_shares(CheckpointManager(folder / "checkpoints"))
+        )
         return {"model": best}
 
-    def _search(self, job: Job, charge: Charge[BestOf], budget: SearchBudget) -> dict[str, Any]:
+    def _search(
+        self, run: Run, job: Job, charge: Charge[BestOf], budget: SearchBudget
+    ) -> dict[str, Any]:
         folder = job.folders["model"]
         trials = folder / "trials"
         if not (trials / "draws.json").exists():
@@ -60,7 +92,7 @@ class Tuner(Trainer):
             trial = trials / str(number)
             if not (trial / "result.json").exists():
                 trial.mkdir(exist_ok=True)
-                result = self._trial(job, charge, budget, trial, draws)
+                result = self._trial(run, job, charge, budget, trial, draws)
                 charge.meter.advance(0, 0)  # From here on, stopping would select among the trials.
                 files.write_json(trial / "result.json", result)
             score = files.read_json(trial / "result.json")["score"]
@@ -77,29 +109,150 @@ class Tuner(Trainer):
 
     def _trial(
         self,
+        run: Run,
         job: Job,
         charge: Charge[BestOf],
         budget: SearchBudget,
         folder: Path,
         draws: list[float],
     ) -> dict[str, Any]:
-        from tfdpsc.training import run, trials
+        from tfdpsc.training import run as dp_sgd
+        from tfdpsc.training import trials
 
-        network, data = self._initial_network(job), self._data(job)
+        network, data = self._initial_network(run, job), self._data(run)
         training, validation = search.parts(charge.part)
         plan, task = trials.draw_candidate(
-            budget.candidates, self.learning_rates, self._task(job), network, draws
+            budget.candidates, self.space.learning_rates, self._task(run), network, draws
         )
         checkpoints = CheckpointManager(folder / "checkpoints")
-        key = f"{job.get(self.examples).secret}/epochs/{job.token}/{folder.name}"
+        key = f"{run.examples.secret}/epochs/{job.token}/{folder.name}"
         try:
             own = charge.trial(plan, training)
-            outcome = run.train(network, data, task, own, checkpoints, epoch_key=key)
+            outcome = dp_sgd.train(network, data, task, own, checkpoints, epoch_key=key)
         except UnmetError:  # It diverged, and loses.
             return {"score": None}
-        units = data.units(network, task.settings, validation, run.class_shares(checkpoints))
+        units = data.units(network, task.settings, validation, dp_sgd.class_shares(checkpoints))
         right = trials.count_right(network.head, units, charge.randomness)
         return {
             "score": search.noisy_score(charge, right),
-            "model": self._finished(network, task, plan, checkpoints, vars(outcome)),
+            "model": self._finished(run, network, task, plan, checkpoints, vars(outcome)),
         }
+
+
+def search_in_public(
+    run: Run,
+    public: Source | GivenData,
+    space: SearchSpace,
+    require_public: Callable[[Run], object] | None,
+) -> list[dict[str, Any]]:
+    """Returns the settings and the accuracy of each trial on public data, best first.
+
+    Trials have the batch size and the noise that a private run would have, and are scored on a
+    fifth of the public data, with the class weights. Of the private data they use only N.
+
+    Args:
+        run: Holds the private examples, unless `require_public` is None.
+        public: Labelled records.
+        space: What to search.
+        require_public: Refuses the public data before a new search, if it is not what it claims.
+    """
+    settings, shares, plainly = run.training, Fractions(0.2, 0.0), PrivacySettings()
+    examples = example_gen.split(run, public, shares, 1, privacy=plainly)
+    examples = example_gen.sized(run, examples, public, shares, 1, plainly)[-1]
+    sized, privacy = (
+        (run.examples, privacy_of(run)) if require_public else (examples, settings.privacy)
+    )
+    sizes = {"num_units": sized["num_units"], "train_fraction": sized["edges"]["train"][1]}
+
+    def make(job: Job) -> Properties:
+        if require_public:
+            require_public(run)
+        from tfdpsc.selection import losses
+        from tfdpsc.training import adaptation, trials
+        from tfdpsc.training import run as dp_sgd
+
+        randomness = Randomness()
+        train, size = examples.split("train"), examples.nominal_size("train")
+        exact = functools.partial(exact_counts, Reason.PUBLIC_DATA)
+        schema = discover_schema(train, examples.declared(), exact(), size, randomness)
+        network = run.source.build(schema)
+        adaptation.noisy_statistics(network, train, schema, exact(), size, randomness, run.root)
+        family, initial = (
+            run.source.family(schema.kind, schema.input_shape),
+            network.head.get_weights(),
+        )
+        objective = functools.partial(losses.make_objective, "plain", settings.loss, 0)
+        usual, data = (
+            dp_sgd.Task(settings.recipe, family, objective),
+            dp_sgd.TrainingData(train, schema, run.root),
+        )
+        held_out = dp_sgd.TrainingData(examples.split("calibration"), schema, run.root)
+        shares = np.bincount(held_out.labels[held_out.labels >= 0], minlength=network.num_classes)
+        even = np.maximum(shares, 1) if settings.recipe.is_balanced else None
+        validation, count = (
+            held_out.units(network, settings.recipe, Part(""), even),
+            splits.count_units(train),
+        )
+        if not len(validation) or not count:
+            raise InputError("There is too little public data to search on. Give more.")
+        most = float(validation.rows_of(np.arange(len(validation)), randomness)[2].sum())
+        plans = planning.candidate_plans(privacy, space, family=family, **sizes)
+        results: dict[object, dict[str, Any]] = {}
+        for draws in randomness.uniform(40 * space.trials).reshape(-1, 2):
+            plan, task = trials.draw_candidate(
+                plans, space.learning_rates, usual, network, draws.tolist()
+            )
+            recipe = task.settings
+            if (plan, recipe) in results or len(results) == space.trials:
+                continue
+            network.head.set_weights(initial)
+            # The same noise for each example of a batch, where the public data has fewer.
+            batch = min(plan.expected_batch_size, count)
+            noise = plan.noise_multiplier * batch / plan.expected_batch_size
+            imitation = dataclasses.replace(
+                plan,
+                sampling="poisson",
+                sampling_prob=batch / count,
+                expected_batch_size=batch,
+                noise_multiplier=noise,
+            )
+            with tempfile.TemporaryDirectory(dir=run.root) as folder:
+                quick = dataclasses.replace(
+                    task, settings=dataclasses.replace(recipe, num_checkpoints=1)
+                )
+                charge = free(imitation, Reason.PUBLIC_DATA)
+                try:
+                    dp_sgd.train(network, data, quick, charge, CheckpointManager(Path(folder)))
+                    right = trials.count_right(network.head, validation, randomness)
+                except UnmetError:  # It diverged.
+                    right = 0.0
+            results[plan, recipe] = {
+                "learning_rate": recipe.learning_rate,
+                "l2_norm_clip": plan.l2_norm_clip,
+                "batch_size": round(plan.expected_batch_size),
+                "steps": plan.steps,
+                "schedule": recipe.schedule,
+                "accuracy": right / most,
+            }
+            if factor := recipe.embedding_rate_factor:
+                results[plan, recipe]["embedding_rate_factor"] = factor
+        ranked = sorted(results.values(), key=lambda trial: -trial["accuracy"])
+        return {"trials": {"trials": ranked, "heeds_loss": True}}
+
+    key = {"examples": examples, "model": run.source, "privacy": privacy, "recipe": settings.recipe}
+    searched = functools.partial(run.cached, keys.PUBLIC_SEARCH, make, **key, space=space, **sizes)
+    # A stored search that ignored the loss stands, or another winner would be paid for.
+    plain = searched(loss=None)
+    stands = plain.is_done and not plain["heeds_loss"]
+    has_loss = settings.loss.loss or (settings.loss.entropy_weight and not stands)
+    return (searched(loss=settings.loss) if has_loss else plain)["trials"]
+
+
+def options_of(trial: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the settings that a trial had."""
+    return {name: v for name, v in trial.items() if name != "accuracy" and v is not None}
+
+
+def require_plain(settings: Settings) -> None:
+    if settings.method.training != "plain":
+        raise InputError("A search trains one plain model. Use a method that needs no other.")

@@ -3,7 +3,7 @@
 import importlib
 import inspect
 
-from tfdpsc.launch.cli.command import default_note
+from tfdpsc.launch.command import default_note
 from tfdpsc.launch.main import COMMANDS
 
 _SAME_AS_RUN = ("train", "evaluate", "export")

@@ -6,11 +6,10 @@ import os
 import sys
 from pathlib import Path
 
-from tfdpsc.components.orchestration.settings import Reporting, fill
+from tfdpsc.components.settings import Reporting, fill
 from tfdpsc.data.source import READING_OPTIONS, Source
 from tfdpsc.errors import UnmetError
-from tfdpsc.launch.cli.command import Command, Group, Options, require
-from tfdpsc.launch.cli.remembered import Remembered
+from tfdpsc.launch.command import Command, Group, Options, require
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,24 +33,17 @@ class Request:
 def _act(options: Options) -> None:
     folder = Path(require(options, "output_dir", "the folder of a finished run")).expanduser()
     require(options, "data", "the new inputs")
-    from tfdpsc.components.pipelines import outputs
-    from tfdpsc.components.pipelines.run_state import stored
+    from tfdpsc.components.run import Run
     from tfdpsc.evaluation import drift, tables
-    from tfdpsc.launch.cli import terminal
+    from tfdpsc.launch import terminal
     from tfdpsc.serving import assessment
     from tfdpsc.serving.predictions import PushedModel
 
-    has_pipeline = os.access(folder / "pipeline", os.R_OK | os.X_OK) and outputs.has_latest(folder)
-    flags = Remembered.read(folder).flags if has_pipeline else {}
-    data = fill(Source, {"group_column": flags.get("group_column"), **options})
+    run = Run.find(folder) if os.access(folder / "pipeline", os.R_OK | os.X_OK) else None
+    data = fill(Source, {"group_column": run and run.flags.get("group_column"), **options})
     model, calibration = PushedModel(folder / "serving", options.get("version")), None
-    state = outputs.latest(folder)[0] if has_pipeline else None
-    if (
-        state
-        and state.release
-        and assessment.was_calibrated_by(model, stored(state.release).spends.values())
-    ):
-        calibration = stored(state.calibration_examples).split("calibration")
+    if run and run.release and assessment.was_calibrated_by(model, run.release.spends.values()):
+        calibration = run.holder("calibration").split("calibration")
     found = assessment.assess(model, data, options.get("report_by", ()), calibration)
     if options.get("json"):
         print(json.dumps(found.figures, indent=2))

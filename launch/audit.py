@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tfdpsc.errors import InputError, UnmetError, require_count, require_fraction
-from tfdpsc.launch.cli.command import Command, Group, Options
+from tfdpsc.launch.command import Command, Group, Options
 from tfdpsc.privacy.settings import PrivacySettings
 from tfdpsc.training.settings import TrainingSettings
 
@@ -95,7 +95,7 @@ def _act(options: Options) -> None:
 
 
 def _prepare(options: Options) -> "tuple[Trial, Budget, Subject]":
-    from tfdpsc.components.orchestration.settings import fill
+    from tfdpsc.components.settings import fill
     from tfdpsc.privacy.budget import split_budget
 
     trial, recipe = fill(Trial, options), fill(TrainingSettings, options)
@@ -109,14 +109,13 @@ def _prepare(options: Options) -> "tuple[Trial, Budget, Subject]":
 
 def _finished_run(folder: Path) -> "tuple[Budget, Subject]":
     """Returns the budget, with the plan that was really run, and what the first member trained."""
-    from tfdpsc.components.orchestration.settings import fill
-    from tfdpsc.components.pipelines import outputs
-    from tfdpsc.components.pipelines.run_state import stored
+    from tfdpsc.components.run import Run
+    from tfdpsc.components.settings import fill
     from tfdpsc.privacy.budget import VoteBudget
     from tfdpsc.privacy.plan import Plan
 
-    state, settings = outputs.latest(folder)
-    examples, planned, model = stored(state.examples), stored(state.budget), stored(state.models[0])
+    run = Run.load(folder)
+    examples, planned, model, settings = run.examples, run.budget, run.models[0], run.settings
     budget = dataclasses.replace(planned.budget, plan=Plan(**model["plan"]))
     if isinstance(budget, VoteBudget):
         raise InputError("The audit tests DP-SGD, and this run used PATE. Give another run.")

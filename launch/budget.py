@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from tfdpsc.errors import InputError, require_positive
-from tfdpsc.launch.cli.command import Command, Group, Options
+from tfdpsc.launch.command import Command, Group, Options
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Which:
 
 
 def _act(options: Options) -> None:
-    from tfdpsc.launch.cli import terminal
+    from tfdpsc.launch import terminal
     from tfdpsc.privacy.ledger import FolderLedger, Ledger
     from tfdpsc.privacy.planning import largest_next_epsilon
     from tfdpsc.privacy.report import finite_or_none, renyi_fallback

@@ -2,7 +2,7 @@
 
 import sys
 
-from tfdpsc.launch.cli.stages import stage_command
+from tfdpsc.launch.stages import stage_command
 
 COMMAND = stage_command(
     "evaluate", "Chooses a trained model's threshold and evaluates.", "evaluate", inherits=True

@@ -2,7 +2,7 @@
 
 import sys
 
-from tfdpsc.launch.cli.stages import stage_command
+from tfdpsc.launch.stages import stage_command
 
 COMMAND = stage_command(
     "export", "Evaluates a trained model, then exports and pushes.", "export", inherits=True

@@ -1,13 +1,11 @@
 """`tfdpsc pate`."""
 
-import dataclasses
 import sys
-from typing import Any
 
-from tfdpsc.components.orchestration.settings import Settings, peel
+from tfdpsc.components.settings import Settings, peel
 from tfdpsc.data.source import Source
-from tfdpsc.launch.cli.command import Command, Group, Options, require
-from tfdpsc.launch.cli.stages import DEVICE, Output, run_stage
+from tfdpsc.launch.command import Command, Group, Options, require
+from tfdpsc.launch.stages import DEVICE, Output, run_stage
 from tfdpsc.pate.settings import Voting
 
 _NOT_FOR_PATE = (
@@ -17,22 +15,9 @@ _NOT_FOR_PATE = (
 
 
 def _act(options: Options) -> None:
-    location = require(options, "public_data", "public inputs for the teachers to label")
+    require(options, "public_data", "public inputs for the teachers to label")
     voting, others = peel(Voting, options)
-
-    reading, _ = peel(Source, {**others, "data": location})
-    public = dataclasses.replace(reading, test_data=None, schema=None)
-
-    def wire(runner: Any, data: Any, model: Any, settings: Settings) -> Any:
-        from tfdpsc.components.orchestration.inputs import TeacherSource
-        from tfdpsc.components.pipelines.pate import wire_pate
-
-        teacher = TeacherSource.of(voting.teacher, model, voting)
-        return wire_pate(
-            runner, data, model, settings, voting=voting, public=public, teacher=teacher
-        )
-
-    run_stage("export", False, others, wire)
+    run_stage("export", False, others, voting=voting)
 
 
 COMMAND = Command(

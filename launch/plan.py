@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from tfdpsc import files
 from tfdpsc.errors import InputError, require_choice
-from tfdpsc.launch.cli.command import Command, Group, Options, require
+from tfdpsc.launch.command import Command, Group, Options, require
 from tfdpsc.models.settings import BUILT_IN
 from tfdpsc.privacy.settings import ENSEMBLE_MODES, PrivacySettings
 
@@ -40,7 +40,7 @@ class Question:
 
 
 def _act(options: Options) -> None:
-    from tfdpsc.launch.cli import terminal
+    from tfdpsc.launch import terminal
     from tfdpsc.privacy.report import Privacy
 
     require(options, "num_examples", "the number of training records")
@@ -65,7 +65,7 @@ def _act(options: Options) -> None:
 
 
 def _compare_schemes(budget: "Budget") -> None:
-    from tfdpsc.launch.cli import terminal
+    from tfdpsc.launch import terminal
     from tfdpsc.privacy import comparison
 
     rows = comparison.table(budget)
@@ -105,7 +105,7 @@ def _budget(question: Question, settings: PrivacySettings, mode: str) -> "Budget
 
 
 def _compare_splits(question: Question, settings: PrivacySettings) -> None:
-    from tfdpsc.launch.cli import terminal
+    from tfdpsc.launch import terminal
     from tfdpsc.privacy.budget import rule_of_thumb
 
     shard = question.num_examples // question.ensemble_size

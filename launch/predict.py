@@ -13,7 +13,7 @@ from tfdpsc.data.source import READING_OPTIONS, Source, read_prediction_rows
 from tfdpsc.data.tables.table_records import PredictionRows
 from tfdpsc.errors import InputError
 from tfdpsc.evaluation.tables import escape_formula
-from tfdpsc.launch.cli.command import Command, Group, Options, require
+from tfdpsc.launch.command import Command, Group, Options, require
 
 _LOG = logging.getLogger(__name__)
 

@@ -6,10 +6,10 @@ import sys
 from pathlib import Path
 
 from tfdpsc import files
-from tfdpsc.components.orchestration.settings import fill
+from tfdpsc.components.settings import fill
 from tfdpsc.data.source import Source
 from tfdpsc.errors import InputError
-from tfdpsc.launch.cli.command import Command, Group, Options, require
+from tfdpsc.launch.command import Command, Group, Options, require
 
 
 @dataclasses.dataclass(frozen=True)

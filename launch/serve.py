@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from tfdpsc.errors import InputError, require_choice, require_count
-from tfdpsc.launch.cli.command import Command, Group, Options, require
+from tfdpsc.launch.command import Command, Group, Options, require
 from tfdpsc.serving import model_server, signatures, versions
 
 _LOOPBACK = "127.0.0.1"

@@ -5,11 +5,11 @@ import shlex
 import sys
 from pathlib import Path
 
-from tfdpsc.components.orchestration.settings import fill
+from tfdpsc.components.settings import fill
 from tfdpsc.data.source import Source
 from tfdpsc.errors import InputError
-from tfdpsc.launch.cli.command import Command, Group, Options, require
-from tfdpsc.launch.cli.stages import DEVICE, Output
+from tfdpsc.launch.command import Command, Group, Options, require
+from tfdpsc.launch.stages import DEVICE, Output
 from tfdpsc.models.settings import ModelChoice
 from tfdpsc.privacy.settings import PrivacySettings
 from tfdpsc.selection.settings import LossSettings, ScoreSettings
@@ -30,7 +30,7 @@ def _act(options: Options) -> None:
     print(NOTICE, file=sys.stderr)
     fill(Distribution, options).select_device()
 
-    from tfdpsc.launch.cli import terminal
+    from tfdpsc.launch import terminal
     from tfdpsc.study.runner import run_study
 
     def announce(text: str) -> None:

@@ -3,10 +3,9 @@
 import dataclasses
 import sys
 from pathlib import Path
-from typing import Any
 
 from tfdpsc.errors import InputError, require_count
-from tfdpsc.launch.cli.command import Command, Group, Options, require
+from tfdpsc.launch.command import Command, Group, Options, require
 from tfdpsc.serving import signatures
 
 _READ_CHECKPOINTS = ("sctd", "sctd_soft", "de_sctd")
@@ -42,28 +41,26 @@ class Comparison:
 def _act(options: Options) -> None:
     require(options, "output_dir", "the folder of a run that has finished training")
     wanted = Comparison(**options)
-    from tfdpsc.components.pipelines import outputs
+    from tfdpsc.components.run import Run
 
-    # Every field of a stored state is an artifact on disk, so nothing here can run a step.
-    state: Any
-    state, settings = outputs.latest(Path(wanted.output_dir).expanduser())
-    own = state.decision["score"] if state.decision else settings.method.method
-    name = _method_name(wanted.method, own, state.names)
-    rates = state.methods and state.methods["rates"]
+    run = Run.load(Path(wanted.output_dir).expanduser())
+    settings = run.settings
+    own = run.decision["score"] if run.decision else settings.method.method
+    name = _method_name(wanted.method, own, run.names)
+    rates = run.methods["rates"] if run.methods else None
     if settings.scoring.sctd_weighting == "empirical" and not rates:
         raise InputError("Empirical weights are not known yet. Run `tfdpsc evaluate` first.")
 
-    test = state.examples.split("test")
+    test = run.examples.split("test")
     if not len(test):
         raise InputError(
             "The run has no test split to score the choices on. Train with --test_data, or with "
             "--test_fraction above 0."
         )
-    from tfdpsc.components.artifacts.selection import load_selector
     from tfdpsc.selection.scores import make_method
     from tfdpsc.serving import thinning
 
-    selector = load_selector(state.schema, state.models)
+    selector = run.selector()
     most = max(len(member.positions) for member in selector.members)
     methods = {}
     for count in sorted({most, *(min(count, most) for count in wanted.keep)}):

@@ -1,35 +1,31 @@
 """`tfdpsc tune`."""
 
 import dataclasses
-import functools
 import sys
 from pathlib import Path
 
-from tfdpsc.components.orchestration.settings import Settings, peel
+from tfdpsc.components.settings import Settings, peel
 from tfdpsc.data.source import Source
-from tfdpsc.errors import InputError
-from tfdpsc.launch.cli.command import Command, Group, Options, require
-from tfdpsc.launch.cli.stages import DEVICE, PIPELINE_GROUPS, Output, run_stage
+from tfdpsc.launch.command import Command, Group, Options, require
+from tfdpsc.launch.stages import DEVICE, PIPELINE_GROUPS, Output, parsed, run_stage
 from tfdpsc.privacy.settings import SearchSpace
 
 _BEST_FLAGS = "best.flags"
 
 
 def _act(options: Options) -> None:
-    from tfdpsc.components.pipelines import standard
+    from tfdpsc.components import tuner
 
     folder = Path(require(options, "output_dir", "a folder for the results")).expanduser()
     space, options = peel(SearchSpace, options)
-    data, others = peel(Source, {"data": "digits", **options})
-    settings = Settings.of(peel(Output, others)[1])
-    if settings.method.training != "plain":
-        raise InputError("A search trains one plain model. Use a method that needs no other.")
+    data, settings = parsed(peel(Output, options)[1])
+    tuner.require_plain(settings)
     if settings.public.public_data is None:
-        run_stage("export", False, options, functools.partial(standard.wire_training, space=space))
+        run_stage("export", False, options, space)
         return
 
     settings.distribution.select_device()
-    best = _search_in_public(folder, data if "data" in options else None, data, settings, space)
+    best = _search_in_public(folder, "data" in options, data, settings, space)
     (folder / _BEST_FLAGS).write_text("".join(f"--{k}={v}\n" for k, v in best.items()))
     print(f"\nNothing was spent on the search. Its best flags are in {folder / _BEST_FLAGS}\n")
     if "data" in options:
@@ -38,32 +34,29 @@ def _act(options: Options) -> None:
 
 
 def _search_in_public(
-    folder: Path, private: Source | None, reading: Source, settings: Settings, space: SearchSpace
+    folder: Path, has_private: bool, data: Source, settings: Settings, space: SearchSpace
 ) -> Options:
     """Shows the trials, and returns the best one's flags. Of the private data it uses only N."""
-    from tfdpsc.components.orchestration.folder import open_folder
-    from tfdpsc.components.orchestration.inputs import ModelSource
-    from tfdpsc.components.pipelines import own_files, public_search
+    from tfdpsc.components import public_data, tuner
+    from tfdpsc.components.example_gen import ExampleGen
+    from tfdpsc.components.inputs import ModelSource
     from tfdpsc.components.progress import Progress
-    from tfdpsc.launch.cli import terminal
+    from tfdpsc.components.run import Run
+    from tfdpsc.launch import terminal
 
-    public = dataclasses.replace(reading, data=str(settings.public.public_data), test_data=None)
-    allowance = settings.allowance
-    with (
-        Progress() as progress,
-        open_folder(folder, allowance.ledger, allowance.total_epsilon, progress) as runner,
-    ):
-        trials = public_search.search(
-            runner,
-            public,
-            private,
-            ModelSource(settings.model),
-            settings,
-            space,
-            lambda examples: own_files.require_public_data(runner, examples, (), reading, settings),
-        )
+    path = str(settings.public.public_data)
+
+    def require_public(run: Run) -> None:
+        public_data.checked_rows(run, public_data.source_like(data, path))
+
+    with Progress() as progress, Run(folder, settings, progress).locked() as run:
+        run.source = ModelSource(settings.model)
+        if has_private:
+            run.examples = next(ExampleGen(data=data).readings(run))
+        public = dataclasses.replace(data, data=path, test_data=None)
+        trials = tuner.search_in_public(run, public, space, require_public if has_private else None)
     terminal.show_table(list(trials[0]), (list(trial.values()) for trial in trials))
-    return public_search.options_of(trials[0])
+    return tuner.options_of(trials[0])
 
 
 COMMAND = Command(

@@ -4,7 +4,7 @@ import dataclasses
 import sys
 from pathlib import Path
 
-from tfdpsc.launch.cli.command import Command, Group, Options, require
+from tfdpsc.launch.command import Command, Group, Options, require
 
 
 @dataclasses.dataclass(frozen=True)

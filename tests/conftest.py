@@ -65,11 +65,11 @@ def drawn_figures(monkeypatch):
 def safety_nets():
     """Switches off the look ahead, which doubles a small run's time, and the engines' self-test,
     whose fallback would hide a broken engine from its tests. Gives what puts them back."""
-    from tfdpsc.components.pipelines import preflight
+    from tfdpsc.components import checks
     from tfdpsc.training.clipping import engines
 
     nets = [
-        (preflight, "look_ahead", preflight.look_ahead),
+        (checks, "is_about_to_spend", checks.is_about_to_spend),
         (engines, "fault_of", engines.fault_of),
     ]
     with pytest.MonkeyPatch.context() as patch:

@@ -4,12 +4,12 @@ import json
 import os
 import sys
 
-from tfdpsc.components.pipelines import preflight
+from tfdpsc.components import checks
 
 
 def serve(attempt):
     """Calls `attempt` in a child for each line of JSON arguments, and prints its exit status."""
-    preflight.look_ahead = lambda *arguments: None  # Its writes and steps would be counted.
+    checks.is_about_to_spend = lambda run: False  # A rehearsal's writes would be counted.
     for line in sys.stdin:
         if (child := os.fork()) == 0:
             status = 99

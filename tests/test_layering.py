@@ -20,7 +20,6 @@ TIERS = [
     {"api"},
     {"launch", "classifier"},
     {"fitting"},
-    {"teacher_ensemble"},
 ]
 RANK = {name: rank for rank, tier in enumerate(TIERS) for name in tier}
 
@@ -73,9 +72,7 @@ CORE = named(
 )
 # What hands private records to those mechanisms, in every run.
 CALLERS = named(
-    components="example_gen schema_gen trainer scorer calibrator",
-    components__artifacts="examples",
-    components__orchestration="component runner",
+    components="example_gen budget_splitter trainer scorer calibrator artifacts cache run",
     data__discovery="noisy_schema noisy_columns quantiles bisection",
     models="row_wise",
     selection="release",
@@ -86,30 +83,31 @@ OPTIONAL = named(
     training="adaptation adaptive_clip trials strategy shared_checkpoints",
     training__clipping="tfp",
     pate="teachers",
-    components="tuner held_out",
+    components="tuner pate public_data workers",
     selection="subgroups",
-    components__pate="teachers",
-    components__distributed="chief worker",
 )
 TRUSTED = {*CORE, *CALLERS, *OPTIONAL}
 # What trusted code may import besides, by prefix, and why no ε rests on it.
 SUPPORT = {
     "plumbing": "errors files fingerprints upgrade privacy/tf_privacy models/keras_internals "
-    "training/checkpoints training/replicas components/orchestration/ "
+    "training/checkpoints training/replicas "
     "training/devices runtime "
-    "components/artifacts/ components/method_gen components/pipelines/run_state",
+    "components/keys components/component components/inputs",
     "public values only": "privacy/settings privacy/budget privacy/planning "
     "training/settings training/task "
-    "privacy/families selection/rules selection/settings selection/candidates "
-    "pate/settings data/schema data/columns components/budget_splitter",
+    "privacy/families selection/settings selection/candidates "
+    "pate/settings data/schema data/columns components/settings "
+    "models/settings models/build",
     "reads or encodes one record at a time": "data/source data/records data/cell data/storage "
+    "data/readers/ selection/selector selection/members selection/scores "
     "data/spelling data/tables/notation models/input_spec models/layers/",
     "sees one unit at a time, and is clipped after": "models/network "
     "models/graph models/tf_internals "
     "training/clipping/engines selection/losses",
-    "made from noisy releases alone": "data/discovery/sketch",
+    "made from noisy releases alone": "data/discovery/sketch pate/student selection/rules",
     "sees released values alone": "training/released_means training/user_objects",
-    "speaks to the owner only": "data/overlap data/checks/ pate/data_dependent",
+    "speaks to the owner only": "data/overlap data/checks/ components/model_check "
+    "components/rehearsal pate/data_dependent",
 }
 # Whoever calls one of these adds noise, or decides what it is added to.
 SENSITIVE = {"laplace", "noisy", "frequent", "noisy_prefix_sums", "clip_and_sum", "begin"}

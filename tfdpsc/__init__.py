@@ -12,11 +12,10 @@ from tfdpsc.models.layers import registration
 
 if TYPE_CHECKING:
     from tfdpsc.classifier import Classifier, load
-    from tfdpsc.components.pipelines.dry_run import Forecast
-    from tfdpsc.fitting import fit, tune
+    from tfdpsc.components.pipeline import Forecast
+    from tfdpsc.fitting import Committee, fit, fit_pate, fit_teachers, tune
     from tfdpsc.privacy.report import Privacy
     from tfdpsc.serving.predictions import Predictions
-    from tfdpsc.teacher_ensemble import Committee, fit_pate, fit_teachers
 
 __version__ = "0.1.0"
 __all__ = [
@@ -38,11 +37,11 @@ _HOMES = {
     "Classifier": "tfdpsc.classifier",
     "fit": "tfdpsc.fitting",
     "tune": "tfdpsc.fitting",
-    "Forecast": "tfdpsc.components.pipelines.dry_run",
+    "Forecast": "tfdpsc.components.pipeline",
     "load": "tfdpsc.classifier",
-    "Committee": "tfdpsc.teacher_ensemble",
-    "fit_pate": "tfdpsc.teacher_ensemble",
-    "fit_teachers": "tfdpsc.teacher_ensemble",
+    "Committee": "tfdpsc.fitting",
+    "fit_pate": "tfdpsc.fitting",
+    "fit_teachers": "tfdpsc.fitting",
     "Privacy": "tfdpsc.privacy.report",
     "Predictions": "tfdpsc.serving.predictions",
 }

@@ -1,6 +1,7 @@
-"""A trained classifier. It runs the same components, ledger and checks as the commands."""
+"""A trained classifier. It runs the same pipeline as the commands."""
 
 import dataclasses
+import logging
 import math
 import os
 import tempfile
@@ -12,14 +13,11 @@ import tensorflow as tf
 from scipy import special
 
 from tfdpsc.api import display, validation
-from tfdpsc.components import given_data, held_out
-from tfdpsc.components.artifacts.selection import load_selector
+from tfdpsc.components import given_data, public_data, publishing
 from tfdpsc.components.for_python import for_python
-from tfdpsc.components.orchestration.folder import open_folder, read_folder
-from tfdpsc.components.pipelines import calibration, outputs, preflight, shipping
-from tfdpsc.components.pipelines.finished import Finished
-from tfdpsc.components.pipelines.run_state import stored
-from tfdpsc.components.pipelines.spending import pay_for, require_allowed
+from tfdpsc.components.pipeline import Pipeline
+from tfdpsc.components.run import Run
+from tfdpsc.components.settings import Allowance, HeldOut
 from tfdpsc.data.records import Records
 from tfdpsc.errors import InputError, UnmetError
 from tfdpsc.evaluation import measurement
@@ -27,9 +25,9 @@ from tfdpsc.models.input_spec import input_spec
 from tfdpsc.privacy.report import Privacy
 from tfdpsc.selection.rules import Decision, rule_of
 from tfdpsc.selection.settings import Target, class_entries
-from tfdpsc.selection.subgroups import Subgroups
 from tfdpsc.serving.predictions import Predictions, answer_all, with_rejected_rows
 
+_LOG = logging.getLogger(__name__)
 Location = str | os.PathLike[str]
 
 
@@ -37,16 +35,15 @@ class Classifier:
     """A privately trained model that can reject. Make one with `fit` or `load`."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder = folder.absolute()
-        self._state, self._settings = outputs.latest(self._folder)
-        self._schema = stored(self._state.schema).schema
+        self._run = Run.load(folder.absolute())
+        self._schema = self._run.schema.schema
         self._decide: Any = None
 
     def __repr__(self) -> str:
         return display.as_text("tfdpsc.Classifier", self._facts())
 
     def _repr_html_(self) -> str:
-        last_step = stored(self._state.models[0])["checkpoints"][-1]
+        last_step = self._run.models[0]["checkpoints"][-1]
         return display.as_html("tfdpsc.Classifier", self._facts(), self.history, last_step)
 
     @property
@@ -55,7 +52,7 @@ class Classifier:
 
         It is empty without validation data. For an ensemble it is the first member's.
         """
-        found = stored(self._state.models[0]).properties.get("history", {})
+        found = self._run.models[0]["history"]
         return {name: [math.nan if v is None else v for v in own] for name, own in found.items()}
 
     @property
@@ -70,17 +67,17 @@ class Classifier:
         It takes what the model that was given takes. So it leaves out the division of uint8
         pixels by 255, or their scaling to `pixel_range`. `raw_model` includes that.
         """
-        return stored(self._state.models[0]).network().model
+        return self._run.models[0].network().model
 
     @property
     def raw_model(self) -> Any:
         """The same Keras model for raw inputs, as `predict` takes them: pixels from 0 to 255."""
-        return stored(self._state.models[0]).network().raw_model()
+        return self._run.models[0].network().raw_model()
 
     @property
     def privacy(self) -> Privacy:
         """The guarantee for the model as it now stands."""
-        return Privacy(**outputs.privacy_report(read_folder(self._folder), self._state)["privacy"])
+        return Privacy(**publishing.privacy_report(self._run)["privacy"])
 
     @property
     def method(self) -> str:
@@ -138,47 +135,32 @@ class Classifier:
             UnmetError: The target cannot be certified, or the limit would be passed. The
                 classifier stays as it was.
         """
-        old = self._settings
-        by_class = class_entries(target_class_risk), class_entries(target_precision)
-        declared = {*old.public.public} - {"calibration"} | ({"calibration"} if public else set())
-        settings = dataclasses.replace(
-            old,
-            target=Target(target_coverage, target_risk, confidence, *by_class, certify_by),
-            method=dataclasses.replace(old.method, method=method or old.method.method),
-            public=dataclasses.replace(old.public, public=tuple(declared)),
-            allowance=dataclasses.replace(old.allowance, total_epsilon=total_epsilon),
-        )
         if x is None and y is not None:
             raise InputError("There are labels, but no x. Give both, or neither.")
-        with open_folder(self._folder, total_epsilon=total_epsilon) as runner:
-            state = Finished(self._state, old).continued(settings)
-            if x is not None:
-                by = settings.target.certify_by
-                column = Subgroups.parse(by, self._schema).column if by else None
-                examples = given_data.calibration_examples(
-                    runner, state.examples, x, y, self._schema, groups, column
-                )
-                state = dataclasses.replace(state, held_out=examples)
-            elif self._state.release is not None:
-                # The records are the last ones, and so is their protection.
-                settings = dataclasses.replace(settings, public=old.public)
-                if public and "calibration" not in old.public.public:
-                    held_out.warn_still_protected("calibration")
-            state = calibration.wire_calibration(runner, state, settings)
-            if x is not None and not all(map(runner.is_cached, state.ends())):
-                model = stored(state.models[0])
-                validation.check_calibration_data(model, runner.get(examples), public)
-            require_allowed(runner, state, settings)
-            preflight.check(runner, state, None, settings)
-            pay_for(runner, state, settings)
-            assert state.decision is not None
-            problems = runner.get(state.decision)["problems"]
-            if problems and self._decision_if_any():
-                state, settings = self._state, old
-            shipping.finish(runner, state, settings, "evaluate")
-        self._state, self._settings = outputs.latest(self._folder)
-        self._decide = None
-        if problems:
+        old, by_class = (
+            self._run.settings,
+            (class_entries(target_class_risk), class_entries(target_precision)),
+        )
+        declared = {*old.public.public} - {"calibration"} | ({"calibration"} if public else set())
+        if x is None and self._run.release is not None:
+            # The records are the last ones, and so is their protection.
+            if public and "calibration" not in old.public.public:
+                public_data.warn_still_protected("calibration")
+            declared = {*old.public.public}
+        pipeline = self._pipeline(
+            "evaluate",
+            total_epsilon,
+            target=Target(target_coverage, target_risk, confidence, *by_class, certify_by),
+            method=dataclasses.replace(old.method, method=method or old.method.method),
+            public=dataclasses.replace(old.public, public=tuple(sorted(declared))),
+        )
+        if x is not None:
+            pipeline.reader.held_out = given_data.held_out(x, y, self._schema, groups)
+            pipeline.extra_checks.append(validation.check_calibration_data)
+        pipeline.keeps_rule = self._decision_if_any() is not None
+        _perform(pipeline)
+        self._run, self._decide = Run.load(self._run.folder), None
+        if self._run.decision and (problems := self._run.decision["problems"]):
             raise UnmetError(" ".join(problems))
         return self
 
@@ -207,7 +189,7 @@ class Classifier:
             What summary.json has under `test`, such as `accuracy`, `coverage` and
             `selective_accuracy`, beside its `per_class`, `subgroups` and `warnings`.
         """
-        schema, state = self._schema, self._state
+        schema = self._schema
         records = given_data.labelled_records(x, y, schema, groups)
         if not records.has_label.any():
             raise InputError("There are no labels to measure against. Give y, or use `predict`.")
@@ -217,12 +199,12 @@ class Classifier:
             probabilities, prediction = answers.probabilities, answers.prediction
         else:
             with tempfile.TemporaryDirectory() as scratch:
-                network = stored(state.models[0]).network()
+                network = self._run.models[0].network()
                 logits = validation.Measurer(network, records, schema, Path(scratch)).logits()
             probabilities, prediction = special.softmax(logits, axis=1), logits.argmax(axis=1)
         outcomes = measurement.outcomes_of(records, schema, probabilities, prediction)
         columns = [report_by] if isinstance(report_by, str) else report_by
-        unit = stored(state.examples)["unit"]
+        unit = self._run.examples["unit"]
         found = measurement.measure(
             outcomes, records, schema, decision, unit, columns, "On this data"
         )
@@ -230,9 +212,9 @@ class Classifier:
 
     def _answers(self, records: Records) -> Predictions:
         if self._decide is None:
-            decision, state = self._decision(), self._state
-            selector = load_selector(stored(state.schema), [stored(m) for m in state.models])
-            method = stored(state.methods).build(selector)[decision.score]
+            decision, selector = self._decision(), self._run.selector()
+            assert self._run.methods is not None
+            method = self._run.methods.build(selector)[decision.score]
             self._decide = tf.function(
                 lambda inputs: selector.decide(inputs, method, rule_of(decision)),
                 input_signature=[input_spec(self._schema)],
@@ -244,24 +226,39 @@ class Classifier:
     def export(self, directory: Location) -> Path:
         """Pushes a validated SavedModel as `directory/<next version>`, and returns that path."""
         self._decision()
-        with open_folder(self._folder) as runner:
-            pay_for(runner, self._state, self._settings)
-            summary = shipping.finish(runner, self._state, self._settings, "evaluate")
-            if summary["strict"] and summary["unmet"]:
-                raise UnmetError(f"{' '.join(summary['unmet'])} Nothing was pushed.")
-            return shipping.ship(runner, self._state, Path(directory).expanduser())
+        pipeline = self._pipeline("export")
+        pipeline.calibrates, pipeline.pusher.destination = False, Path(directory).expanduser()
+        if unmet := _perform(pipeline):
+            raise UnmetError(" ".join([*unmet, "Nothing was pushed."]))
+        assert pipeline.pushed is not None
+        return pipeline.pushed
+
+    def _pipeline(self, stage: str, total_epsilon: float | None = None, **changes: Any) -> Pipeline:
+        # The folder knows its shared ledger, and holds any calibration file's records.
+        changes |= {"allowance": Allowance(total_epsilon=total_epsilon), "held_out": HeldOut()}
+        return Pipeline.continuing(
+            self._run, dataclasses.replace(self._run.settings, **changes), stage
+        )
 
     def _facts(self) -> dict[str, str]:
-        model = stored(self._state.models[0])
+        model = self._run.models[0]
         return display.facts(self.classes, self.privacy, model, self._decision_if_any())
 
     def _decision_if_any(self) -> Decision | None:
-        return stored(self._state.decision).decision if self._state.decision else None
+        return self._run.decision.decision if self._run.decision else None
 
     def _decision(self) -> Decision:
         if (decision := self._decision_if_any()) is None:
             raise InputError("This classifier has no threshold yet. Call `calibrate` first.")
         return decision
+
+
+def _perform(pipeline: Pipeline) -> list[str]:
+    """Logs the warnings, and returns what forbids a push."""
+    summary = pipeline.perform()
+    for warning in summary["warnings"]:
+        _LOG.warning("%s", warning)
+    return summary["unmet"]
 
 
 @for_python

@@ -1,36 +1,39 @@
-"""`fit` and `tune`. They run the same components, ledger and checks as the commands."""
+"""The functions that train. They run the same pipeline as the commands."""
 
 import contextlib
 import dataclasses
-import functools
 import logging
 import shutil
 import tempfile
+import threading
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, TypeAlias, overload
 
 import keras
+import numpy as np
 
 from tfdpsc.api import callbacks as keras_callbacks
 from tfdpsc.api import display
-from tfdpsc.api.arguments import prepared, reading_apart
-from tfdpsc.api.session import Session
+from tfdpsc.api.arguments import pipeline_of, warn_of_low_rate
+from tfdpsc.api.callbacks import Session
 from tfdpsc.api.validation import Validation
 from tfdpsc.classifier import Classifier, Location
-from tfdpsc.components.distributed.chief import Chief
+from tfdpsc.components import tuner
 from tfdpsc.components.for_python import ARGUMENTS, for_python
-from tfdpsc.components.given_data import data_to_train_on
-from tfdpsc.components.orchestration.inputs import GivenData, ModelSource
-from tfdpsc.components.orchestration.runner import Runner
-from tfdpsc.components.orchestration.settings import Settings
-from tfdpsc.components.pipelines import public_search, standard
-from tfdpsc.components.pipelines.dry_run import Forecast, forecast_of
-from tfdpsc.components.pipelines.run import Request, run_pipeline
-from tfdpsc.components.pipelines.run_state import RunState
-from tfdpsc.data.source import Source
-from tfdpsc.errors import InputError, naming_arguments
+from tfdpsc.components.given_data import prediction_rows
+from tfdpsc.components.pate import Voters
+from tfdpsc.components.pipeline import Forecast, Pipeline
+from tfdpsc.components.run import Run
+from tfdpsc.components.settings import Settings, peel
+from tfdpsc.components.workers import Chief
+from tfdpsc.data.schema import Schema
+from tfdpsc.errors import InputError, UnmetError, naming_arguments
+from tfdpsc.pate.settings import Voting
+from tfdpsc.pate.teachers import Teachers
+from tfdpsc.privacy.pate import ABSTAINS, Aggregator
+from tfdpsc.privacy.report import Privacy
 from tfdpsc.privacy.settings import SearchSpace
 from tfdpsc.training.settings import is_given
 
@@ -47,29 +50,7 @@ def fit(
 
 @overload
 def fit(
-    model: Model,
-    x: Any,
-    y: Any = None,
-    *,
-    epsilon: float | None = None,
-    delta: float | None = None,
-    epochs: float | None = None,
-    batch_size: int | None = None,
-    l2_norm_clip: float | None = None,
-    learning_rate: float | None = None,
-    optimizer: keras.Optimizer | str | None = None,
-    loss: keras.Loss | Callable[[Any, Any], Any] | str | None = None,
-    class_weights: Mapping[Any, float] | Sequence[str] | None = None,
-    validation_data: Any = None,
-    public: Sequence[str] | None = None,
-    callbacks: Sequence[keras.callbacks.Callback] | None = None,
-    verbose: int = 1,
-    classes: Sequence[Any] | None = None,
-    schema: Any = None,
-    groups: Any = None,
-    output_dir: Location | None = None,
-    dry_run: Literal[False] = False,
-    **options: Any,
+    model: Model, x: Any, y: Any = None, *, dry_run: Literal[False] = False, **options: Any
 ) -> Classifier: ...
 
 
@@ -158,22 +139,23 @@ def fit(
         "loss": loss,
         "class_weights": class_weights,
         "public": [name for name in declared if name != "validation"],
+        "classes": classes,
+        "schema": schema,
+        "groups": groups,
     }
-    reading, options = reading_apart(options)
-    source, settings = prepared(model, options | {k: v for k, v in named.items() if v is not None})
-    data = data_to_train_on(model, x, y, classes, schema, groups, reading)
-    session = Session(standard.wire_training, verbose, callbacks, validation)
-    if not dry_run:
-        return trained(session, data, source, settings, output_dir)
-    folder = None if output_dir is None else Path(output_dir).expanduser()
-    with tempfile.TemporaryDirectory(prefix="tfdpsc-") as scratch, session:
-        request = Request(folder or Path(scratch), data, source, settings, "train", session.wire)
-        found = forecast_of(request, session)
-    problems = [naming_arguments(problem, ARGUMENTS) for problem in found.problems]
-    found = dataclasses.replace(found, problems=problems)
+    session = Session(verbose, callbacks, validation)
+    with _folder(output_dir) as (folder, keep):
+        pipeline = pipeline_of(model, x, y, options | named, folder)
+        pipeline.extra_checks += [session.check, warn_of_low_rate]
+        if not dry_run:
+            return keep(_trained(pipeline, session))
+        with session:
+            forecast = pipeline.forecast(session)
+    problems = [naming_arguments(problem, ARGUMENTS) for problem in forecast.problems]
+    forecast = dataclasses.replace(forecast, problems=problems)
     if verbose:
-        print(display.forecast_text(found))
-    return found
+        print(display.forecast_text(forecast))
+    return forecast
 
 
 @for_python
@@ -211,62 +193,162 @@ def tune(
     space = SearchSpace(trials, *map(tuple, lists))  # type: ignore[arg-type]
     if unusable := sorted(options.keys() & {"validation_data", "callbacks", "dry_run"}):
         raise InputError(f"A search takes no {unusable[0]}, as its trials are secret. Use `fit`.")
-    reading, options = reading_apart(options)
-    source, settings = prepared(model, {**options, "epsilon": epsilon})
-    if settings.method.training != "plain":
-        raise InputError("A search trains one plain model. Use a method that needs no other.")
-    if is_given(settings.recipe.optimizer) and settings.recipe.learning_rate is None:
-        raise InputError(
-            "A search sets the rate and the steps, so the optimizer can have no schedule of its "
-            "own. Give it a constant rate, and use --schedule."
+    options |= {"epsilon": epsilon, "classes": classes, "schema": schema, "groups": groups}
+    with _folder(output_dir) as (folder, keep):
+        pipeline = pipeline_of(
+            model, x, y, options, folder, space=None if public_data is not None else space
         )
-    wire: standard.Wire = functools.partial(standard.wire_training, space=space)
-    if public_data is not None:
-        public = Validation.of(public_data, y, groups, "public_data")
-        records = data_to_train_on(
-            model, public.x, public.y, classes, schema, public.groups, reading
-        )
-        wire = functools.partial(_wire_best, space, public, records)
-    data = data_to_train_on(model, x, y, classes, schema, groups, reading)
-    return trained(Session(wire, verbose), data, source, settings, output_dir)
+        tuner.require_plain(pipeline.settings)
+        recipe = pipeline.settings.recipe
+        if is_given(recipe.optimizer) and recipe.learning_rate is None:
+            raise InputError(
+                "A search sets the rate and the steps, so the optimizer can have no schedule of "
+                "its own. Give it a constant rate, and use --schedule."
+            )
+        if public_data is not None:
+            public = Validation.of(public_data, y, groups, "public_data")
+            alike = pipeline_of(
+                model, public.x, public.y, options | {"groups": public.groups}, folder
+            )
+
+            def search(run: Run) -> None:
+                best, *_ = tuner.search_in_public(
+                    run, alike.reader.data, space, public.require_public
+                )
+                chosen = {**run.training.options(), "epochs": None, **tuner.options_of(best)}
+                run.training, run.has_public_data = Settings.of(chosen), True
+
+            pipeline.preparations.append(search)
+        return keep(_trained(pipeline, Session(verbose)))
 
 
-def _wire_best(
-    space: SearchSpace,
-    public: Validation,
-    records: GivenData | Source,
-    runner: Runner,
-    data: standard.Data,
-    model: ModelSource,
-    settings: Settings,
-) -> RunState:
-    """Searches on public data, and wires a training with the best trial's settings."""
-    trials = public_search.search(
-        runner, records, data, model, settings, space, public.require_public
-    )
-    best = {**settings.options(), "epochs": None, **public_search.options_of(trials[0])}
-    state = standard.wire_training(runner, data, model, Settings.of(best))
-    return dataclasses.replace(state, has_public_data=True)
+class Committee:
+    """Teachers behind a noisy vote. Make one with `fit_teachers`.
+
+    Only its answers are private. The object holds the teachers, so guard it like the data.
+
+    Attributes:
+        privacy: The guarantee for all the answers that it will ever give.
+        classes: The class names, by index.
+    """
+
+    def __init__(
+        self, teachers: Teachers, aggregator: Aggregator, schema: Schema, privacy: Privacy
+    ) -> None:
+        self.privacy, self.classes = privacy, schema.classes
+        self._teachers, self._aggregator, self._schema = teachers, aggregator, schema
+        self._lock = threading.Lock()
+
+    @property
+    def is_exhausted(self) -> bool:
+        """Whether a cap is reached."""
+        return self._aggregator.is_exhausted
+
+    @for_python
+    def predict(self, x: Any) -> np.ndarray:
+        """Returns a class index for each row, or −1 where it abstains or the budget has run out.
+
+        Raises:
+            UnmetError: The budget had run out before this call.
+        """
+        rows = prediction_rows(x, self._schema)
+        with self._lock:
+            if self.is_exhausted:
+                raise UnmetError("This committee's budget is spent. A new one is a new spend.")
+            answers = np.full(len(rows.is_blank), ABSTAINS)
+            asked = np.flatnonzero(~rows.is_blank)
+            for row, votes in zip(asked, self._teachers.votes(rows.records), strict=True):
+                if not self.is_exhausted:
+                    answers[row] = self._aggregator.answer(votes)
+        return answers
 
 
-def trained(
-    session: Session,
-    data: GivenData | Source,
-    source: ModelSource,
-    settings: Settings,
-    output_dir: Location | None,
+@for_python
+def fit_pate(
+    model: Any,
+    x: Any,
+    y: Any,
+    public_x: Any,
+    *,
+    teacher: Any = None,
+    classes: Sequence[Any] | None = None,
+    schema: Any = None,
+    groups: Any = None,
+    output_dir: Location | None = None,
+    verbose: int = 1,
+    **options: Any,
 ) -> Classifier:
-    """Runs a training stage. Not part of the public interface."""
-    folder = Path(output_dir or tempfile.mkdtemp(prefix="tfdpsc-")).expanduser()
+    """Trains a copy of `model` as PATE's student. The other arguments are those of `fit`.
+
+    Args:
+        public_x: Unlabelled inputs that need no protection, in any form that `x` may have.
+        teacher: What `model` may be, or an unfitted object with `fit` and `predict`. By default
+            the same as `model`.
+        **options: Any flag of `tfdpsc pate` by its name, such as `teachers=250`.
+    """
+    voting, options = peel(
+        Voting, options | {"classes": classes, "schema": schema, "groups": groups}
+    )
+    with _folder(output_dir) as (folder, keep):
+        pipeline = pipeline_of(
+            model, x, y, options, folder, teacher=(teacher, voting), public_x=public_x
+        )
+        return keep(_trained(pipeline, Session(verbose)))
+
+
+@for_python
+def fit_teachers(
+    teacher: Any,
+    x: Any,
+    y: Any,
+    *,
+    classes: Sequence[Any] | None = None,
+    schema: Any = None,
+    groups: Any = None,
+    **options: Any,
+) -> Committee:
+    """Trains teachers that answer queries privately, until the caps that `epsilon` fixes.
+
+    The caps are charged now, to `ledger` if one is given. The arguments are those of `fit_pate`.
+    """
+    voting, options = peel(
+        Voting, options | {"classes": classes, "schema": schema, "groups": groups}
+    )
+    with _folder(None) as (folder, _):
+        pipeline = pipeline_of(teacher, x, y, options, folder, teacher=(teacher, voting))
+        paid = pipeline.perform()
+    (voters,) = pipeline.trainers
+    assert isinstance(voters, Voters) and voters.made is not None
+    return Committee(*voters.made, paid["schema"], paid["privacy"])
+
+
+def _trained(pipeline: Pipeline, session: Session) -> Classifier:
+    with session:
+        pipeline.perform(session, Chief(pipeline.settings.distribution.group()))
+    session.warn_if_unwatched()
+    return Classifier(pipeline.folder)
+
+
+@contextlib.contextmanager
+def _folder(
+    output_dir: Location | None,
+) -> Iterator[tuple[Path, Callable[[Classifier], Classifier]]]:
+    """Yields the run's folder, and a function that lets a temporary one live with a classifier."""
+    if output_dir is not None:
+        yield Path(output_dir).expanduser(), lambda classifier: classifier
+        return
     with contextlib.ExitStack() as cleanup:
-        if output_dir is None:
-            cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
-        request = Request(folder, data, source, settings, "train", session.wire)
+        folder = Path(tempfile.mkdtemp(prefix="tfdpsc-"))
+        cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
+
+        def keep(classifier: Classifier) -> Classifier:
+            weakref.finalize(classifier, cleanup.pop_all().close)
+            return classifier
+
         try:
-            with session:
-                run_pipeline(request, Chief(settings.distribution.group()), session)
+            yield folder, keep
         except BaseException:
-            if output_dir is None and any(folder.glob("pipeline/**/weights-*.npz")):
+            if any(folder.glob("pipeline/**/weights-*.npz")):
                 cleanup.pop_all()
                 _LOG.warning(
                     "This run's budget is spent, so its folder is kept. To carry on for free, call "
@@ -274,7 +356,3 @@ def trained(
                     str(folder),
                 )
             raise
-        session.warn_if_unwatched()
-        classifier = Classifier(folder)
-        weakref.finalize(classifier, cleanup.pop_all().close)
-    return classifier

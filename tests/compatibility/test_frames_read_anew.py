@@ -6,7 +6,7 @@ import pytest
 
 import tfdpsc
 from tests.support import read
-from tfdpsc.components.pipelines import standard
+from tfdpsc.components import example_gen
 
 X = np.linspace(-1, 1, 600).round(3)
 
@@ -23,7 +23,7 @@ def fit(folder, year, x=X):
 @pytest.mark.slow
 def test_a_rerun_does_not_pay_again_but_other_data_trains(tmp_path, monkeypatch):
     with monkeypatch.context() as first_release:
-        first_release.setattr(standard.example_gen, "__defaults__", (1,))
+        first_release.setattr(example_gen.split, "__defaults__", (1, None, None))
         paid = fit(tmp_path, 2055)
     assert fit(tmp_path, 2055) == paid
     with pytest.raises(tfdpsc.InputError, match=r"tfdpsc\.load"):

@@ -6,8 +6,8 @@ import pytest
 
 from tests.compatibility import runs
 from tests.support import read, train_and_evaluate
-from tfdpsc.components.orchestration import settings
-from tfdpsc.components.orchestration.component import _identity
+from tfdpsc.components import settings
+from tfdpsc.components.keys import identity
 from tfdpsc.data import source
 from tfdpsc.data.source import Source
 from tfdpsc.launch.main import main
@@ -21,9 +21,7 @@ from tfdpsc.training import settings as recipe
 def test_a_new_field_enters_a_cache_key_only_when_it_is_set(group):
     wider = dataclasses.make_dataclass("Wider", [("new", float, 0.1)], bases=(group,), frozen=True)
     given = {"data": "digits"} if group is Source else {}
-    assert (
-        _identity(wider(**given)) == _identity(group(**given)) != _identity(wider(**given, new=0.2))
-    )
+    assert identity(wider(**given)) == identity(group(**given)) != identity(wider(**given, new=0.2))
 
 
 def change_the_defaults(monkeypatch):

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from tfdpsc.components.orchestration.inputs import GivenData, GivenInputs
+from tfdpsc.components.inputs import GivenData, GivenInputs
 from tfdpsc.data.source import dataset_from_memory
 
 X = np.arange(24, dtype=np.float32).reshape(12, 2) / 7

@@ -19,9 +19,8 @@ from tfdpsc.components import (
     Pusher,
     Trainer,
 )
-from tfdpsc.components.artifacts.selection import ModelBlessing
-from tfdpsc.components.artifacts.training import Model
-from tfdpsc.components.pusher import Pusher as InnerPusher
+from tfdpsc.components.artifacts import Model, ModelBlessing
+from tfdpsc.components.tuner import Tuner
 
 
 def trainer(run, **changes):
@@ -122,8 +121,8 @@ WRONG = {
         "cannot be changed",
     ),
     "a step that is not public": (
-        lambda a, b: [*a.trainers, object.__new__(InnerPusher)],
-        "must be an Artifact or a ModelBlessing",
+        lambda a, b: [*a.trainers, object.__new__(Tuner)],
+        "cannot be changed",
     ),
     "a spend of the script's own": (
         lambda a, b: [*a.trainers, own(spend=lambda self, get: None)()],
@@ -171,7 +170,7 @@ def test_a_wrong_wiring_is_refused_before_anything_is_written(case, blobs_file, 
 
 def test_the_public_names_load_when_used_and_without_tensorflow():
     script = (
-        "import sys, tfdpsc.components; assert 'tfdpsc.components.dsl' not in sys.modules; "
+        "import sys, tfdpsc.components; assert 'tfdpsc.components.pipeline' not in sys.modules; "
         "from tfdpsc.components import *; assert not {'tensorflow', 'keras'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], check=True)

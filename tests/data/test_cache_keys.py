@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from tfdpsc.components.orchestration.inputs import GivenData
+from tfdpsc.components.inputs import GivenData
 from tfdpsc.data.source import dataset_from_memory
 
 _FLOATS = [1.234, -0.0, 1e-5, 1.5e16, 123456789012.5, np.nan, np.inf, 0.1 + 0.2, 3.0, 9.9999e-5]

@@ -11,7 +11,7 @@ from PIL import Image
 
 from tests.support import blobs
 from tfdpsc.components import given_data
-from tfdpsc.components.orchestration.inputs import GivenInputs
+from tfdpsc.components.inputs import GivenInputs
 from tfdpsc.data import storage
 from tfdpsc.data.readers import arrays, streams
 from tfdpsc.data.schema import Schema

@@ -9,7 +9,7 @@ from scipy import special
 
 from tests.support import executions, read, spends, tfdpsc, train_and_evaluate
 from tfdpsc import InputError, UnmetError, fit, load
-from tfdpsc.components.pipelines import outputs
+from tfdpsc.components.run import Run
 from tfdpsc.data.cells import CellArray
 from tfdpsc.data.columns import Column
 from tfdpsc.data.records import Records
@@ -66,7 +66,7 @@ def certificates(out):
 
 def served_as_reported(out):
     """Returns the test split's outcomes, after comparing them with the pushed model's."""
-    state, _ = outputs.latest(out)
+    state = Run.load(out)
     found = state.decision.apply(state.test_scores)
     served = PushedModel(out / "serving").predict(state.examples.split("test").take(found.rows))
     assert np.array_equal(served.prediction, found.prediction)
@@ -95,7 +95,7 @@ def test_a_default_run_moves_to_class_risks_for_free(out):
 
 
 def test_the_whole_release_is_one_mechanism_with_the_charged_noise(default_run):
-    release = outputs.latest(default_run)[0].release
+    release = Run.load(default_run).release
     noise = read(default_run / "privacy.json")["spends"][-1]["event"]["noise_multiplier"]
     release = release.read()
     (leads,) = release.leads.layouts["true"]

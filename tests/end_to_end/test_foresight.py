@@ -9,7 +9,7 @@ import pytest
 
 import tfdpsc as package
 from tests.support import ROOT, spends, tfdpsc
-from tfdpsc.components.pipelines import rehearsal
+from tfdpsc.components import rehearsal
 
 
 class GoesOn(KeyboardInterrupt):
@@ -123,7 +123,7 @@ def test_the_demo_and_the_table_guide_get_no_warning(tmp_path, capsys, monkeypat
     patients(0).to_csv(tmp_path / "patients.csv", index=False)
     flags = {"data": tmp_path / "patients.csv", "label": "readmitted", "drop_columns": "id,sex"}
     assert tfdpsc("run", output_dir=tmp_path / "digits", strict=True) == 130
-    monkeypatch.setattr(rehearsal, "rehearse", lambda *arguments: None)
+    monkeypatch.setattr(rehearsal, "rehearse", lambda *arguments: ())
     flags |= {"epsilon": 2, "target_class_risk": 0.15, "strict": True, "dry_run": True}
     assert tfdpsc("run", output_dir=tmp_path / "out", **flags) == 0
     shown = capsys.readouterr().out

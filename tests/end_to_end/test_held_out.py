@@ -6,8 +6,8 @@ import pytest
 
 import tfdpsc as library
 from tests.support import blobs, executions, read, save_blobs, spends, tfdpsc, train_and_evaluate
-from tfdpsc.components import held_out
-from tfdpsc.components.pipelines import outputs, spending
+from tfdpsc.components import checks, example_gen
+from tfdpsc.components.run import Run
 from tfdpsc.privacy.ledger import Terms
 
 QUICK = {"steps": 3, "num_checkpoints": 1, "method": "sr", "model": "linear"}
@@ -41,7 +41,7 @@ def test_a_random_part_stays_protected_and_a_later_file_trains_nothing(run, tmp_
     assert f"calibration {OWN_FILE}" in public_facts(out)
 
     # The run's own calibration split, back in a file: never public, and not held out either.
-    split = outputs.latest(out)[0].examples.split("calibration")
+    split = Run.load(out).examples.split("calibration")
     again = save(tmp_path / "again.npz", split.x, split.labels.astype(str))
     assert tfdpsc("evaluate", output_dir=out, calibration_data=again) == 2
     assert tfdpsc("evaluate", **run, calibration_data=again, public="test", total_epsilon=9) == 2
@@ -96,17 +96,13 @@ def test_copies_among_many_equal_rows_are_refused():
 
 
 def test_a_stored_run_that_was_charged_in_sequence_still_reruns(run, tmp_path, monkeypatch):
-    out, read_apart = run["output_dir"], held_out.HeldOutGen.run
+    out = run["output_dir"]
     run["calibration_data"] = save(tmp_path / "copied.npz", *(part[:200] for part in blobs()))
 
-    def as_released(step, job):
-        charged = {"edges": {"calibration": (0.0, 2.0)}, "repeats": "train"}
-        return {"examples": read_apart(step, job)["examples"] | charged}
-
-    with monkeypatch.context() as patch:
-        patch.setattr(held_out.HeldOutGen, "run", as_released)
-        patch.setattr(held_out, "require_apart", lambda *_: None)
-        patch.setattr(spending, "Terms", lambda delta, *_: Terms(delta))
+    with monkeypatch.context() as patch:  # As an earlier version charged it.
+        patch.setattr(example_gen, "HELD_OUT", (0.0, 2.0))
+        patch.setattr(checks, "_repeats", lambda *_: False)
+        patch.setattr(checks, "Terms", lambda delta, *_: Terms(delta))
         assert train_and_evaluate(**run, total_epsilon=5) == 0
     stated = read(out / "privacy.json")["privacy"]["epsilon"]
     assert tfdpsc("evaluate", **run, target_coverage=0.5) == 0

@@ -6,7 +6,8 @@ import sys
 import pytest
 
 from tests.support import executions, read, spends, tfdpsc
-from tfdpsc.components.orchestration.folder import open_folder
+from tfdpsc.components.run import Run
+from tfdpsc.components.settings import Settings
 from tfdpsc.errors import InputError, UnmetError
 from tfdpsc.privacy.accounting import epsilon_of
 from tfdpsc.privacy.events import Gaussian, Part, Spend
@@ -106,7 +107,7 @@ def test_a_deleted_model_is_paid_for_again_and_a_deleted_ledger_is_refilled(quic
 
 
 def test_a_folder_has_one_user_at_a_time(quick, capsys):
-    with open_folder(quick["output_dir"]):
+    with Run(quick["output_dir"], Settings()).locked():
         assert tfdpsc("train", **quick) == 2
     assert "Another process" in capsys.readouterr().err
 

@@ -10,8 +10,7 @@ import pytest
 import tfdpsc as package
 from tests.support import blobs, executions, named_total, read, spends, tfdpsc
 from tfdpsc import files
-from tfdpsc.components import trainer
-from tfdpsc.components.pipelines import rehearsal
+from tfdpsc.components import rehearsal, trainer
 from tfdpsc.training.optimizer import PrivateOptimizer
 
 pytestmark = pytest.mark.xdist_group("limit")
@@ -65,7 +64,7 @@ def test_a_second_training_is_refused_unrehearsed_and_its_cure_is_exact(
     assert tfdpsc("train", **again, total_epsilon=named_total(said) - 0.01) == 3
     assert (budget(capsys, output_dir=out)["total"], executions(out, "Trainer")) == (2, 1)
 
-    monkeypatch.setattr(rehearsal, "rehearse", lambda *_: None)
+    monkeypatch.setattr(rehearsal, "rehearse", lambda *_: ())
     assert tfdpsc("train", **again, total_epsilon=named_total(said)) == 0
     assert tfdpsc("evaluate", output_dir=out) == 0
     shown = budget(capsys, output_dir=out)

@@ -9,7 +9,8 @@ from keras import layers
 
 import tfdpsc as package
 from tests.support import blobs, executions, read, spends, tfdpsc
-from tfdpsc.components.pipelines import preflight, rehearsal
+from tfdpsc.components import rehearsal
+from tfdpsc.components.feasibility import Feasibility
 from tfdpsc.components.scorer import Scorer
 from tfdpsc.components.trainer import Trainer
 from tfdpsc.errors import InputError, UnmetError
@@ -67,12 +68,12 @@ def test_it_changes_no_shipped_byte_and_runs_once(tmp_path, monkeypatch):
     assert [b"secret" in export or b"surgery" in export for export in seen] == [False, True]
     assert [p.name for p in (on / "pipeline/Rehearsal").rglob("*") if p.is_file()] == ["1.json"]
 
-    monkeypatch.setattr(preflight, "_outlook", fail)
+    monkeypatch.setattr(Feasibility, "of", fail)
     monkeypatch.setattr(rehearsal, "rehearse", fail)
     assert tfdpsc("run", **flags, output_dir=on) == 0
     assert tfdpsc("export", output_dir=on, target_coverage=0.5) == 0
 
-    monkeypatch.setattr(preflight, "look_ahead", lambda *arguments: None)
+    monkeypatch.setattr("tfdpsc.components.checks.is_about_to_spend", lambda run: False)
     assert tfdpsc("run", **flags, output_dir=off) == 0
     one, other = (read(folder / "serving/1/assets.extra/privacy.json") for folder in (on, off))
     for report in (one, other):  # It names the split, which is new each time.
@@ -89,15 +90,15 @@ def test_a_success_is_kept_and_a_resume_is_never_held_up(quick, monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr("tfdpsc.components.pipelines.run.pay_for", interrupt)
+        patch.setattr("tfdpsc.components.checks.reserve", interrupt)
         assert tfdpsc("run", **quick) == 130
-    monkeypatch.setattr(rehearsal, "_stand_in_state", fail)
+    monkeypatch.setattr(rehearsal, "_plan_training", fail)
     assert tfdpsc("run", **quick, engine="vectorized") == 2
     monkeypatch.setattr(Trainer, "_finished", interrupt)
     assert tfdpsc("run", **quick) == 130 and "training" in spends(folder)
 
     monkeypatch.setattr(Trainer, "_finished", finish)
-    monkeypatch.setattr(preflight, "_outlook", fail)
+    monkeypatch.setattr(Feasibility, "of", fail)
     assert tfdpsc("run", **quick, engine="vectorized") == 0
 
 
@@ -119,7 +120,7 @@ def test_a_trained_model_is_tried_before_its_calibration_is_paid(quick, monkeypa
 @pytest.mark.parametrize(
     ("command", "flags", "broken"),
     [
-        ("run", {"method": "de", "sampling": "fixed"}, (Scorer, "run")),
+        ("run", {"method": "de", "sampling": "fixed"}, (Scorer, "_score")),
         ("tune", {}, (trials, "count_right")),
         ("pate", {"epsilon": 8, "teachers": 150}, (run, "train")),  # The student comes last.
     ],
@@ -135,7 +136,7 @@ def test_every_kind_of_training_is_rehearsed(command, flags, broken, tmp_path, m
     def passed(*arguments):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("tfdpsc.components.pipelines.run.pay_for", passed)
+    monkeypatch.setattr("tfdpsc.components.checks.reserve", passed)
     with monkeypatch.context() as patch:
         patch.setattr(*broken, fail)
         assert tfdpsc(command, **flags) == 2

@@ -12,7 +12,8 @@ import pytest
 import tfdpsc as package
 from tests.support import blobs, read, spends, tfdpsc, train_and_evaluate
 from tfdpsc import files
-from tfdpsc.components.orchestration.folder import open_folder
+from tfdpsc.components.run import Run
+from tfdpsc.components.settings import Settings
 from tfdpsc.privacy import planning
 from tfdpsc.privacy.budget import split_budget
 from tfdpsc.privacy.events import Gaussian, Part, Pure, Spend
@@ -89,7 +90,7 @@ def test_a_changed_file_is_named_before_it_is_paid_for(finished, caplog, monkeyp
     def stop(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("tfdpsc.components.schema_gen.discover_schema", stop)
+    monkeypatch.setattr("tfdpsc.components.budget_splitter.discover_schema", stop)
     assert (
         tfdpsc("train", output_dir="out", data="t.csv", **READING, **SHORT, total_epsilon=5) == 130
     )
@@ -138,7 +139,9 @@ def test_leaving_out_the_data_spends_no_real_budget(finished, capsys):
 
 
 def spend_from(folder, ledger, total=None, noise=4.0, start=True):
-    with open_folder(Path(folder), str(ledger), total) as runner:
+    with Run(
+        Path(folder), Settings.of({"ledger": str(ledger), "total_epsilon": total})
+    ).locked() as runner:
         entry = Entry(
             folder, Spend("training", Gaussian(noise), Part(folder)), str(Path(folder).resolve())
         )

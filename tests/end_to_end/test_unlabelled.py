@@ -6,10 +6,10 @@ import pytest
 from PIL import Image
 
 from tests.support import blobs, read, tfdpsc, train_and_evaluate
-from tfdpsc.components.orchestration.folder import open_folder
-from tfdpsc.components.orchestration.inputs import GivenData
-from tfdpsc.components.orchestration.settings import Settings
-from tfdpsc.components.pipelines import outputs, standard
+from tfdpsc.components import example_gen
+from tfdpsc.components.inputs import GivenData
+from tfdpsc.components.run import Run
+from tfdpsc.components.settings import Settings
 from tfdpsc.data.source import Source, dataset_from_memory
 
 
@@ -20,8 +20,8 @@ def table():
 
 
 def examples_of(source, folder, **options):
-    with open_folder(folder) as runner:
-        return standard.read_examples(runner, source, Settings.of(options))[0]
+    with Run(folder, Settings.of(options)).locked() as run:
+        return example_gen.split(run, source, run.settings.fractions).sibling("examples")
 
 
 @pytest.mark.parametrize("form", ["csv", "parquet"])
@@ -41,7 +41,9 @@ def test_n_counts_images_in_no_class_folder(tmp_path):
         (tmp_path / "images" / name).parent.mkdir(parents=True, exist_ok=True)
         Image.new("L", (8, 8)).save(tmp_path / "images" / f"{name}.png")
     for sampling in ("poisson", "fixed"):
-        examples = examples_of(Source(str(tmp_path / "images")), tmp_path / "o", sampling=sampling)
+        examples = examples_of(
+            Source(str(tmp_path / "images"), classes=("a", "b")), tmp_path / "o", sampling=sampling
+        )
         assert examples["num_units"] == 5
 
 
@@ -52,7 +54,7 @@ def test_fixed_batches_keep_their_population_and_no_blank_is_scored(tmp_path):
     flags |= {"calibration_fraction": 0.2, "test_fraction": 0.15}
     assert train_and_evaluate(data=tmp_path / "data.csv", output_dir=tmp_path / "o", **flags) == 0
     assert read(tmp_path / "o/privacy.json")["num_examples"] == 600
-    graph = outputs.latest(tmp_path / "o")[0]
+    graph = Run.load(tmp_path / "o")
     assert len(graph.examples.split("train")) == 390
     labels = graph.test_scores.read()[0]
     assert len(labels) == graph.examples.split("test").has_label.sum() < 90
@@ -72,5 +74,5 @@ def test_unlabelled_units_do_not_turn_a_text_column_into_numbers(tmp_path):
     pd.DataFrame({"c": np.array(["p", "q"])[kinds], "y": y}).to_csv(tmp_path / "d.csv", index=False)
     flags = {"label": "y", "steps": 1, "insecure_seed": 0, "output_dir": tmp_path / "o"}
     assert tfdpsc("train", data=tmp_path / "d.csv", **flags) == 0
-    schema = read(outputs.latest(tmp_path / "o")[0].schema.path / "schema.json")
+    schema = read(Run.load(tmp_path / "o").schema.path / "schema.json")
     assert schema["columns"][0]["type"] == "category"

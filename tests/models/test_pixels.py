@@ -9,9 +9,10 @@ from keras import layers
 from PIL import Image
 
 from tests.models.checks import outputs, probabilities, raw_rows
-from tfdpsc.components.orchestration.inputs import ModelSource
-from tfdpsc.components.orchestration.settings import Settings
-from tfdpsc.components.pipelines.run import Request
+from tfdpsc.components.inputs import ModelSource
+from tfdpsc.components.pipeline import Pipeline
+from tfdpsc.components.run import Run
+from tfdpsc.components.settings import Settings
 from tfdpsc.data.schema import Schema
 from tfdpsc.data.source import Source
 from tfdpsc.errors import InputError
@@ -110,10 +111,11 @@ def test_a_folder_of_pictures_is_read_at_the_models_size(image_size, expected, t
     settings = Settings.of({"epsilon": 3})
     data = Source(str(tmp_path / "pictures"), image_size=image_size)
     model = ModelSource(settings.model, model_for((10, 14, 3)))
-    request = Request(tmp_path / "run", data, model, settings, "train")
-    if expected is None:
-        with pytest.raises(InputError, match=r"\(10, 14, 3\).*\(6, 6, 1\)"), request.wired():
-            pass
-    else:
-        with request.wired() as (runner, state):
-            assert runner.get(state.examples).split("train").x.shape[1:] == expected
+    pipeline = Pipeline.standard(tmp_path / "run", data, model, settings, "train")
+    with Run(pipeline.folder, settings).locked() as run:
+        if expected is None:
+            with pytest.raises(InputError, match=r"\(10, 14, 3\).*\(6, 6, 1\)"):
+                pipeline._plan(run)
+        else:
+            pipeline._plan(run)
+            assert run.examples.split("train").x.shape[1:] == expected

@@ -7,7 +7,7 @@ from sklearn.linear_model import LogisticRegression
 
 from tests.support import blobs
 from tfdpsc import InputError
-from tfdpsc.components.orchestration.inputs import ModelSource, TeacherSource
+from tfdpsc.components.inputs import ModelSource, TeacherSource
 from tfdpsc.data import splits
 from tfdpsc.data.records import Records
 from tfdpsc.data.schema import Schema

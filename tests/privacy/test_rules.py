@@ -223,6 +223,11 @@ def replaced(owner, name, value):
     return lambda patch: patch.setattr(owner, name, value)
 
 
+def a_new_release(calibrator, run, is_public):
+    releases = (calibrator._release(run, number, is_public) for number in range(9))
+    return next(release for release in releases if not release.is_done)
+
+
 def redraw_if_empty(draw, *arguments):
     while not len(batch := draw(*arguments)):
         pass
@@ -276,7 +281,7 @@ SABOTAGES = {
     all_else_is_paid_for: {
         "exact counts": replaced(GaussianBudget, "noisy", lambda self, values, *_: values),
         "exact classes": replaced(GaussianBudget, "frequent", lambda self, counts, _: counts),
-        "read again": replaced(Calibrator, "parameters", lambda self: {"for": self.favoured}),
+        "read again": replaced(Calibrator, "_covering", a_new_release),
     },
     hashed_splits: {
         "by row number": replaced(

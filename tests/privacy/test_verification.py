@@ -12,8 +12,8 @@ from scipy import optimize, stats
 
 from tests.support import ROOT, read, tfdpsc
 from tfdpsc import files
-from tfdpsc.components.orchestration.folder import open_folder
-from tfdpsc.components.pipelines import outputs
+from tfdpsc.components import publishing
+from tfdpsc.components.run import Run
 from tfdpsc.privacy import accounting, comparison, report, tf_privacy
 from tfdpsc.privacy.budget import split_budget
 from tfdpsc.privacy.events import Gaussian, Part, Pure, Spend
@@ -37,8 +37,7 @@ def shipped(released, tmp_path, monkeypatch):
     def copy(name, version=2):
         out = shutil.copytree(released / name, tmp_path / name)
         if version == 2:
-            with open_folder(out) as runner:
-                fresh = outputs.privacy_report(runner, outputs.latest(out)[0])
+            fresh = publishing.privacy_report(Run.load(out))
             fresh["model_keras_sha256"] = files.sha256_of(out / "model.keras")  # The old file.
             files.write_json(out / "privacy.json", report.seal(fresh, out / "serving/1"))
         return out / "serving/1"

@@ -1,22 +1,26 @@
-"""Turns the arguments of `fit` and its like into a run's settings."""
+"""Turns the arguments of `fit` and its like into a pipeline."""
 
 import dataclasses
 import logging
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from tfdpsc.components.artifacts.examples import Examples
-from tfdpsc.components.orchestration.inputs import ModelSource
-from tfdpsc.components.orchestration.settings import Settings
+from tfdpsc.components.given_data import data_to_train_on, public_inputs
+from tfdpsc.components.inputs import ModelSource, TeacherSource
+from tfdpsc.components.pipeline import Pipeline
+from tfdpsc.components.run import Run
+from tfdpsc.components.settings import Settings
 from tfdpsc.data.source import Source
 from tfdpsc.errors import InputError
 from tfdpsc.models import probing
-from tfdpsc.privacy.plan import Plan
+from tfdpsc.pate.settings import Voting
+from tfdpsc.privacy.settings import SearchSpace
 from tfdpsc.selection import losses
 from tfdpsc.selection.settings import Target
 from tfdpsc.training import user_objects
@@ -36,11 +40,37 @@ _INSTEAD = {
 }
 
 
-def reading_apart(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Returns the options on how to read a file, and the others, which are checked first."""
+def pipeline_of(
+    model: Any,
+    x: Any,
+    y: Any,
+    options: Mapping[str, Any],
+    folder: Path,
+    *,
+    space: SearchSpace | None = None,
+    teacher: tuple[Any, Voting] | None = None,
+    public_x: Any = None,
+) -> Pipeline:
+    """Returns the training that these arguments ask for. Those that are None are left out."""
+    options = {name: value for name, value in options.items() if value is not None}
+    classes, schema, groups = (options.pop(name, None) for name in ("classes", "schema", "groups"))
     names = {field.name for field in dataclasses.fields(Source)} - {"data"}
-    reading = {name: value for name, value in options.items() if name in names}
-    return reading, {name: value for name, value in options.items() if name not in names}
+    reading = {name: options.pop(name) for name in names & options.keys()}
+    # Teachers with no student are the only model that there is.
+    source, settings = prepared(None if teacher and public_x is None else model, options)
+    data = data_to_train_on(model, x, y, classes, schema, groups, reading)
+    pipeline = Pipeline.standard(
+        folder,
+        data,
+        source,
+        settings,
+        "train",
+        space=space,
+        teacher=teacher and TeacherSource.of(teacher[0], source, teacher[1]),
+        queries=None if public_x is None else public_inputs(public_x, data),
+    )
+    pipeline.preparations.append(_fit_loss)
+    return pipeline
 
 
 def prepared(model: Any, options: Mapping[str, Any]) -> tuple[ModelSource, Settings]:
@@ -106,8 +136,11 @@ def _warn_of_compile(model: Any, given: Mapping[str, Any]) -> None:
         )
 
 
-def warn_of_low_rate(recipe: TrainingSettings, plan: Plan, family: str) -> None:
+def warn_of_low_rate(run: Run) -> None:
     """Keras's usual rates are made for many small steps, and DP-SGD takes few."""
+    recipe, plan, family = run.settings.recipe, run.budget.budget.plan, run.budget["family"]
+    if run.is_trained:
+        return
     if not (isinstance(recipe.optimizer, Given) and recipe.learning_rate and plan.noise_multiplier):
         return
     if family in FROZEN_FEATURE_FAMILIES:  # Their rate follows the features, not yet known.
@@ -122,13 +155,14 @@ def warn_of_low_rate(recipe: TrainingSettings, plan: Plan, family: str) -> None:
         )
 
 
-def with_loss_fitted(settings: Settings, model: ModelSource, examples: Examples) -> Settings:
+def _fit_loss(run: Run) -> None:
     """Tells the user's loss what the model outputs, which is what Keras would hand it."""
+    settings = run.training
     setting = settings.loss.loss
     if not isinstance(setting, Given) or losses.is_stock(setting.value.loss):
-        return settings
-    schema = examples.exact_schema()
-    network, rows = model.build(schema), schema.synthetic_inputs(8)
+        return
+    schema = run.examples.exact_schema()
+    network, rows = run.source.build(schema), schema.synthetic_inputs(8)
     rows = keras.tree.map_structure(tf.constant, rows)
     outputs = np.reshape(probing.run(network.raw_model(), rows), (8, -1))
     logits = probing.run(network.head, probing.run(network.frozen_features, rows))
@@ -136,4 +170,6 @@ def with_loss_fitted(settings: Settings, model: ModelSource, examples: Examples)
     forms = [form for form in forms if not (form.is_lone and "softmax" in form.activation)]
     form = min(forms, key=lambda form: np.abs(np.asarray(form.of(logits)) - outputs).max())
     fitted = setting.holding(dataclasses.replace(setting.value, outputs=form))
-    return dataclasses.replace(settings, loss=dataclasses.replace(settings.loss, loss=fitted))
+    run.training = dataclasses.replace(
+        settings, loss=dataclasses.replace(settings.loss, loss=fitted)
+    )

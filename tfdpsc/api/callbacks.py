@@ -16,6 +16,9 @@ import keras
 from tfdpsc import files
 from tfdpsc.api.validation import FOLDER, METRICS, Measurer, Validation
 from tfdpsc.components.example_gen import save_all
+from tfdpsc.components.progress import Progress
+from tfdpsc.components.run import Run
+from tfdpsc.components.settings import Settings
 from tfdpsc.data.schema import Schema
 from tfdpsc.errors import InputError
 from tfdpsc.models.network import Network
@@ -184,3 +187,51 @@ class KerasWatch(Watch):
 def _assign(network: Network, checkpoint: Checkpoint) -> None:
     for variable, value in zip(network.head.trainable_variables, checkpoint.weights, strict=True):
         variable.assign(value)
+
+
+class Session(Progress):
+    """The observer of one call of `fit`, which shows it to the user and to their callbacks.
+
+    Neither callbacks nor validation data are in a cache key, so a finished run stays finished.
+    """
+
+    def __init__(
+        self, verbose: int, callbacks: Sequence[Any] = (), validation: Validation | None = None
+    ) -> None:
+        super().__init__(quiet=not verbose)
+        self._callbacks, self._validation = callbacks, validation
+        self._settings = Settings()
+        self._watch: KerasWatch | None = None
+        self._is_watched = bool(callbacks) or validation is not None
+
+    def check(self, run: Run) -> None:
+        """Refuses validation data that is not public, and learns what the run will train with."""
+        self._settings = run.training
+        if self._validation is not None:
+            self._validation.require_public(run)
+
+    def watch(self, member: int, initial: Path, schema: Schema) -> Watch:
+        if not self._is_watched:
+            return Watch()
+        assert self.budget is not None
+        self._watch = KerasWatch(
+            self._callbacks,
+            self._validation,
+            initial,
+            schema,
+            self.budget.plan,
+            self._settings.recipe.num_checkpoints,
+            self._settings.loss,
+        )
+        return self._watch
+
+    def figures(self) -> str:
+        last = self._watch.rows[-1] if self._watch and self._watch.rows else {}
+        return "".join(f", {n} {last[n]:.4f}" for n in METRICS if last.get(n) is not None)
+
+    def warn_if_unwatched(self) -> None:
+        if self._is_watched and self._watch is None:
+            _LOG.warning(
+                "This run was finished already, so nothing was trained, called back or validated. "
+                "Its history is that of the first call."
+            )

@@ -4,8 +4,8 @@ import html
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tfdpsc.components.artifacts.training import Model
-from tfdpsc.components.pipelines.dry_run import Forecast
+from tfdpsc.components.artifacts import Model
+from tfdpsc.components.pipeline import Forecast
 from tfdpsc.components.progress import duration
 from tfdpsc.privacy.report import Privacy
 from tfdpsc.selection.rules import Decision

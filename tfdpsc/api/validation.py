@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfdpsc.components.artifacts.examples import Examples
-from tfdpsc.components.artifacts.training import Model
+from tfdpsc.components import public_data
 from tfdpsc.components.given_data import labelled_records
+from tfdpsc.components.run import Run
 from tfdpsc.data.overlap import Rows
 from tfdpsc.data.records import Records, load_records
 from tfdpsc.data.schema import Schema
@@ -73,16 +73,11 @@ class Validation:
             raise InputError(f"{self.name} has no labels. Give it as a pair (x, y).")
         return records.take(records.has_label)
 
-    def require_public(self, examples: Examples) -> None:
+    def require_public(self, run: Run) -> None:
         """Refuses data that repeats protected records, or that the model cannot be measured on."""
-        schema = examples.exact_schema()
+        schema = run.examples.exact_schema()
         records = self.records(schema)
-        private = [Rows.of(examples.split(name)) for name in examples.hashed_splits]
-        if Rows.of(records).overlap_with(*private):
-            raise InputError(
-                f"{self.name} is declared public, but it repeats the training data, whose "
-                "records would lose their protection. Give data that is really public."
-            )
+        public_data.require_unprotected(self.name, records, run)
         if (class_indices(records, schema) < 0).all():
             raise InputError(
                 f"No label of {self.name} is one of the classes. Spell them as in training."
@@ -95,12 +90,13 @@ def class_indices(records: Records, schema: Schema) -> np.ndarray:
     return schema.label_indices(records.labels)
 
 
-def check_calibration_data(model: Model, held_out: Examples, is_public: bool) -> None:
+def check_calibration_data(run: Run) -> None:
     """Refuses to protect records that the model's report already names as public."""
-    if not (model.path / FOLDER).exists():
+    model, is_public = run.models[0], "calibration" in run.settings.public.public
+    if all(end.is_done for end in run.ends) or not (model.path / FOLDER).exists():
         return
     validation = Rows.of(load_records(model.path / FOLDER))
-    if not Rows.of(held_out.split("calibration")).overlap_with(validation):
+    if not Rows.of(run.holder("calibration").split("calibration")).overlap_with(validation):
         return
     if not is_public:
         raise InputError(

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from tests.support import ROOT, read, save_blobs, spends, tfdpsc
-from tfdpsc.components.distributed.chief import require_agreement
-from tfdpsc.components.orchestration.settings import Settings
+from tfdpsc.components.settings import Settings
+from tfdpsc.components.workers import require_agreement
 from tfdpsc.data.source import Source
 from tfdpsc.errors import InputError
 from tfdpsc.training.replicas import ReplicaGroup

@@ -12,7 +12,7 @@ import signal
 import numpy as np
 
 from tests.forking import serve
-from tfdpsc.components.distributed import worker
+from tfdpsc.components import workers
 from tfdpsc.data.source import read_dataset
 from tfdpsc.launch.main import main
 from tfdpsc.privacy import sampling
@@ -40,7 +40,7 @@ def attempt(arguments, config, weights_file, fatal_step):
 
     loop.train, sampling.draw_batch = watched, mortal
     if fatal_step == "misread":
-        worker.read_dataset = misread
+        workers.read_dataset = misread
     os.environ["TF_CONFIG"] = json.dumps(config)
     signal.alarm(90)
     return main(arguments)

@@ -76,6 +76,7 @@ def _standardised(features: list[_Feature]) -> list[_Feature]:
     """Draws from N(0, 1) miss 0 and 1 by about a standard error, and have no skew or ties."""
     centred = [feature for feature in features if feature.gaps[0] < 4]
     unit = [feature for feature in centred if feature.gaps[1] < 4]
+    unit = [feature for feature in unit if 0.5 < feature.squares.mean() < 2]  # Heavy tails fit any.
     found = [f for f in unit if np.square(f.gaps).sum() / 2 * len(unit) < 10 * _BY_CHANCE]
     # The rest was scaled together with other records, before a split.
     found += [f for f in unit if f.lows.min() < 0 and _is_not_normal(f)]

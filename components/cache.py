@@ -1,0 +1,219 @@
+"""The `pipeline/` folder: each step is run at most once, and its outputs are kept.
+
+A step is planned first, which gives it a token and its outputs' handles. It runs when one of those
+is read. So all that a run will spend can be listed, and reserved, before any of it starts.
+"""
+
+import dataclasses
+import json
+import secrets
+import shutil
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+from tfdpsc import files, upgrade
+from tfdpsc.components.keys import Step
+from tfdpsc.privacy.events import Spend
+
+Properties = dict[str, dict[str, Any]]  # By output key.
+
+
+@dataclasses.dataclass(eq=False)
+class Execution:
+    """One run of a step, whether planned, interrupted or finished.
+
+    It is stored as `<step>/executions/<id>.json`. The outputs are written last, and mark it
+    finished.
+
+    Attributes:
+        home: The step's folder.
+        key: What it is found again by.
+        token: Unique to it, as equal inputs do not give equal noise. A spend's id in the ledger.
+        outputs: Each output's kind and properties, once it is finished.
+        spends: Its own spend and all those behind it, by token, so that a report misses none.
+        inputs: Those of one that is still to run.
+        make: Fills the output folders. One that spends finds there what its last attempt left.
+    """
+
+    home: Path
+    key: str
+    token: str
+    id: int | None = None
+    outputs: dict[str, dict[str, Any]] | None = None
+    spends: dict[str, Spend] = dataclasses.field(default_factory=dict)
+    parameters: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    step: Step | None = None
+    inputs: Sequence["Artifact"] = ()
+    make: Callable[["Execution"], Properties] | None = None
+
+    @classmethod
+    def read(cls, path: Path) -> "Execution":
+        home = path.parents[1]
+        stored = upgrade.execution(home.name, files.read_json(path))
+        spends = {token: Spend.from_json(spend) for token, spend in stored["spends"].items()}
+        return cls(home, stored["key"], stored["token"], stored["id"], stored["outputs"], spends)
+
+    def folder(self, output: str) -> Path:
+        return self.home / output / str(self.id)
+
+    def finish(self) -> dict[str, dict[str, Any]]:
+        """Returns the outputs, after running whatever they still need."""
+        if self.outputs is not None:
+            return self.outputs
+        assert self.step is not None and self.make is not None
+        for artifact in self.inputs:
+            artifact.execution.finish()
+        folders = self._prepared(self.step)
+        properties = self.make(self)
+        for path in (path for folder in folders for path in [*folder.rglob("*"), folder]):
+            files.sync(path)
+        outputs = {
+            key: {"kind": kind, "properties": properties.get(key, {})}
+            for key, kind in self.step.outputs.items()
+        }
+        self.outputs = Execution.read(self._write(outputs)).outputs
+        return self.finish()
+
+    def description(self) -> Any:
+        """Names it by how it is made, as the token of one that is still to run is random."""
+        if self.outputs is not None:
+            return self.token
+        inputs = [artifact.execution.description() for artifact in self.inputs]
+        return json.dumps([self.home.name, self.parameters, inputs], sort_keys=True, default=float)
+
+    def _prepared(self, step: Step) -> list[Path]:
+        """Makes the output folders. Only a step that spends keeps what an earlier attempt left."""
+        resumes = self.id is not None and self.token in self.spends
+        self.id = self.id or max((other.id or 0 for other in history(self.home)), default=0) + 1
+        folders = [self.folder(output) for output in step.outputs]
+        if not resumes:
+            for folder in folders:
+                shutil.rmtree(folder, ignore_errors=True)
+                folder.mkdir(parents=True)
+            self._write(None)
+        return folders
+
+    def _write(self, outputs: Mapping[str, Any] | None) -> Path:
+        path = self.home / "executions" / f"{self.id}.json"
+        path.parent.mkdir(exist_ok=True)
+        spends = {token: spend.to_json() for token, spend in self.spends.items() if outputs}
+        # The key is only a hash. With these, a later version can work it out anew.
+        parameters = json.dumps(self.parameters, sort_keys=True, default=float)
+        content = {"key": self.key, "token": self.token, "id": self.id, "parameters": parameters}
+        files.write_json(path, {**content, "outputs": outputs, "spends": spends}, files.OWNER_ONLY)
+        return path
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Artifact:
+    """One output of a step: a folder, and a few JSON properties. To read either runs the step.
+
+    Attributes:
+        KIND: The stored name of its kind. By default the class's.
+    """
+
+    KIND: ClassVar[str] = "Artifact"
+
+    execution: Execution
+    key: str
+
+    def __init_subclass__(cls) -> None:
+        cls.KIND = vars(cls).get("KIND", cls.__name__)
+        _KINDS[cls.KIND] = cls
+
+    def __getitem__(self, name: str) -> Any:
+        return self.properties[name]
+
+    @property
+    def properties(self) -> dict[str, Any]:
+        return self.execution.finish()[self.key]["properties"]
+
+    @property
+    def path(self) -> Path:
+        self.execution.finish()
+        return self.execution.folder(self.key)
+
+    @property
+    def address(self) -> str:
+        """Its place under `pipeline/`, as `<step>/<output key>/<execution id>`."""
+        return "/".join(self.path.parts[-3:])
+
+    @property
+    def token(self) -> str:
+        return self.execution.token
+
+    @property
+    def is_done(self) -> bool:
+        return self.execution.outputs is not None
+
+    @property
+    def spends(self) -> Mapping[str, Spend]:
+        """Every spend that it depends on, whether made already or still to come."""
+        return self.execution.spends
+
+    def paid(self) -> set[str]:
+        """Returns the tokens of those spends whose steps have finished."""
+        if self.is_done:
+            return set(self.spends)
+        return {token for artifact in self.execution.inputs for token in artifact.paid()}
+
+    def sibling(self, key: str) -> Any:
+        """Returns another output of the same execution."""
+        return _KINDS[self.execution.finish()[key]["kind"]](self.execution, key)
+
+
+_KINDS: dict[str, type[Artifact]] = {Artifact.KIND: Artifact}
+
+
+class Cache:
+    """The executions of one output folder."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self._planned: dict[tuple[str, str], Execution] = {}
+
+    def plan(
+        self,
+        step: Step,
+        make: Callable[[Execution], Properties],
+        spend: Spend | None,
+        arguments: Mapping[str, Any],
+    ) -> Any:
+        """Returns the first output of the execution with these arguments, be it old or new."""
+        inputs = []
+        for name in step.inputs.split():
+            value = arguments[name]
+            inputs += [(name, one) for one in (value if isinstance(value, tuple) else [value])]
+        parameters = step.parameters(arguments)
+        key = step.key(parameters, [(name, one.token, one.key) for name, one in inputs])
+        execution = self._planned.get((step.name, key)) or self._stored_or_new(step, key)
+        self._planned[step.name, key] = execution
+        if execution.outputs is None:
+            execution.step, execution.parameters, execution.make = step, parameters, make
+            execution.inputs = [artifact for _, artifact in inputs]
+            execution.spends = {t: s for one in execution.inputs for t, s in one.spends.items()}
+            execution.spends |= {execution.token: spend} if spend else {}
+        output, kind = next(iter(step.outputs.items()))
+        return _KINDS[kind](execution, output)
+
+    def open(self, address: str) -> Any:
+        """Returns the finished artifact at an `Artifact.address`."""
+        name, key, number = address.split("/")
+        execution = Execution.read(self.root / name / "executions" / f"{number}.json")
+        return Artifact(execution, key).sibling(key)
+
+    def _stored_or_new(self, step: Step, key: str) -> Execution:
+        home = self.root / step.name
+        usable = [
+            execution
+            for execution in history(home)
+            if execution.key == key and all(execution.folder(k).is_dir() for k in step.outputs)
+        ]
+        return usable[-1] if usable else Execution(home, key, secrets.token_hex(16))
+
+
+def history(home: Path) -> list[Execution]:
+    """Lists the executions in a step's folder, oldest first, whether finished or not."""
+    executions = map(Execution.read, home.glob("executions/[0-9]*.json"))
+    return sorted(executions, key=lambda execution: execution.id or 0)

@@ -1,0 +1,261 @@
+"""What is checked before a spend, by a run and by a dry run alike.
+
+Each check takes the planned run. It raises to refuse, and may yield warnings. Checks read exact
+data, so they speak to the owner only and never change the plan.
+"""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import numpy as np
+
+from tfdpsc.components import cache, feasibility, keys, public_data
+from tfdpsc.components.artifacts import (
+    HELD_OUT,
+    Examples,
+)
+from tfdpsc.components.run import Run
+from tfdpsc.components.settings import changed_training_flags
+from tfdpsc.data.overlap import Rows
+from tfdpsc.errors import InputError, UnmetError
+from tfdpsc.evaluation import measurement
+from tfdpsc.privacy.events import Part
+from tfdpsc.privacy.ledger import Entry, LedgerState, Terms
+from tfdpsc.selection import rules
+
+WHAT_IS_FREE = (
+    "What is paid for stays free: to predict, assess and export, and to choose another coverage, "
+    "risk or method."
+)
+_LOG = logging.getLogger(__name__)
+Check = Callable[[Run], Iterable[str] | None]
+
+
+def privacy_is_kept(run: Run) -> None:
+    """Refuses to replace a private model by one that is not."""
+    last = None if run.budget.budget.private else Run.find(run.folder)
+    if last and last.budget.budget.private:
+        raise UnmetError(
+            f"This model has no privacy, and would replace the private one in {run.folder}. "
+            "Nothing was changed. Give a baseline another --output_dir."
+        )
+
+
+def ledger_is_whole(run: Run) -> None:
+    """Refuses a new spend beside checkpoints whose cost only a lost ledger recorded."""
+    known = {*run.account.own().entries, *(entry.id for entry in _new_entries(run))}
+    for training in cache.history(run.root / keys.TRAINING.name) if _new_entries(run) else ():
+        if training.token not in known and any(
+            training.folder("model").glob("checkpoints/weights-*")
+        ):
+            raise InputError(
+                f"{run.folder} holds an unfinished training that its ledger has lost. "
+                "Restore ledger.json, or first repeat the command that began that training."
+            )
+
+
+def held_out_is_apart(run: Run) -> None:
+    """Refuses a new spend on held-out records that repeat a split which is charged already."""
+    if run.held_out and _new_entries(run) and _repeats(run.held_out, run, "train", "calibration"):
+        raise InputError(
+            "The held-out data repeats the training data: it shares a person, or more rows or "
+            "longer stretches of rows than chance explains. That voids the certificate and charges "
+            "those records twice. Calibrate on records that training has not seen, or have "
+            "--calibration_fraction hold some out."
+        )
+
+
+def frame_is_new(run: Run) -> None:
+    """Refuses to pay again for a stored model's DataFrame, if its dates now read otherwise.
+
+    A frame is known by its values as they are read. Its numbers have always been read alike.
+    """
+    last = None if run.flags or run.is_paid_for else Run.find(run.folder)
+    if (
+        not last
+        or last.examples["edition"] > 1
+        or changed_training_flags(last.settings, run.settings)
+    ):
+        return
+
+    def cells(one: Run, name: str | None) -> list[str]:
+        parts = map(one.examples.split, one.examples.hashed_splits)
+        return sorted(
+            np.concatenate([p.column(name) if name else np.asarray(p.labels) for p in parts])
+        )
+
+    columns = last.schema.schema.columns
+    if columns and [c.name for c in columns] == [c.name for c in run.examples.declared().columns]:
+        same = {
+            name: cells(last, name) == cells(run, name)
+            for name in [None, *(c.name for c in columns)]
+        }
+        if all(same[c.name] for c in columns if c.type == "number") and not all(same.values()):
+            raise InputError(
+                f"{run.folder} holds a run on what may be this very table, from a version that "
+                "read some dates and labels differently. Open that run for free with "
+                "`tfdpsc.load`, or train again, which is a new spend, in another `output_dir`."
+            )
+
+
+def within_limit(run: Run) -> None:
+    """Refuses a spend that would pass the limit, and says why the command would spend."""
+    try:
+        ledger_after(run)
+    except UnmetError as error:
+        if not (run.account.own().entries and (new := _new_entries(run))):
+            raise
+        cause = _cause(run, new)
+        raise UnmetError(f"This is a new spend, because {cause}. {error} {WHAT_IS_FREE}") from None
+
+
+def unchecked_model_is_sound(run: Run) -> None:
+    """Checks a stored model that was trained with no checks. Of what is paid for, it only warns."""
+    examples, held_out = run.examples, run.held_out
+    if examples["edition"] > 1 or not run.is_trained:
+        return
+    try:
+        if held_out and not held_out["repeats"] and _repeats(held_out, run, "train"):
+            raise InputError(
+                "The held-out data repeats the training data, so the stated ε is too low for "
+                "those records. Calibrate on records that training has not seen."
+            )
+        if run.budget["family"] in ("imported", "backbone"):
+            from tfdpsc.models.network import adaptable_layers
+            from tfdpsc.training import provenance
+
+            layers = adaptable_layers(run.models[0].network())
+            records = [examples.split(name) for name in examples.hashed_splits if layers]
+            provenance.require_public(layers, records, run.schema.schema)
+    except InputError as error:
+        if not all(end.is_done for end in run.ends):
+            raise
+        _LOG.warning("Do NOT share this model. %s", error)
+
+
+def target_is_certifiable(run: Run) -> None:
+    """Refuses an unknown class or column, and a target for which there are too few records."""
+    # Once the release is made, it says itself what can be certified.
+    if run.release is None or run.release.is_done or any(_have_begun(run)):
+        return
+    examples, target, noise = (
+        run.holder("calibration"),
+        run.settings.target,
+        _calibration_noise(run),
+    )
+    if not target.certifies:
+        return
+    schema = run.schema.schema if run.schema.is_done else feasibility.likely_schema(run)
+    records, rows = examples.split("calibration"), examples.nominal_size("calibration")
+    rules.rule_for(target, len(schema.classes)).require_enough(target, records, schema, rows, noise)
+
+
+def outcome_is_useful(run: Run) -> Iterator[str]:
+    """Refuses data from which nothing can be learned, and warns of what may go badly."""
+    if not is_about_to_spend(run):
+        return
+    if not run.is_trained:
+        yield from feasibility.Feasibility.of(run).warnings()
+    if names := run.settings.reporting.report_by:
+        schema = run.schema.schema if run.schema.is_done else run.examples.exact_schema()
+        measurement.divided(run.holder("test").split("test"), schema, names)
+    if run.release is not None:
+        rows = run.holder("calibration").nominal_size("calibration")
+        yield from feasibility.target_warnings(run.settings.target, rows, _calibration_noise(run))
+
+
+# Those on what may be spent come first, since a script's own checks run between the two lists.
+OF_SPENDING: tuple[Check, ...] = (
+    privacy_is_kept,
+    ledger_is_whole,
+    held_out_is_apart,
+    frame_is_new,
+    within_limit,
+    unchecked_model_is_sound,
+)
+OF_OUTCOME: tuple[Check, ...] = (target_is_certifiable, outcome_is_useful)
+
+
+def perform(check: Check, run: Run) -> None:
+    """Runs a check, and logs its warnings. With --strict they refuse."""
+    warnings = list(check(run) or ())
+    if warnings and run.settings.limits.strict:
+        raise UnmetError(f"{' '.join(warnings)} With --strict, nothing was spent.")
+    for warning in warnings:
+        _LOG.warning("%s", warning)
+
+
+def is_about_to_spend(run: Run) -> bool:
+    """Whether a training or a calibration is about to begin.
+
+    One that has begun resumes, and to refuse it would only strand what it has paid.
+    """
+    return _have_begun(run) == {False}
+
+
+def ledger_after(run: Run) -> LedgerState:
+    """Returns the ledger as the run would leave it. A model must also afford its calibration."""
+    entries, budget = run.entries(*run.ends), run.budget.budget
+    if run.release is None and run.names and not run.is_paid_for:
+        examples = run.holder("calibration")
+        has_split = examples.nominal_size("calibration")
+        low, high = examples["edges"]["calibration"] if has_split else HELD_OUT
+        part = Part(examples["partition"], low, high, examples["unit"])
+        entries.append(Entry("calibration", budget.spend("calibration", budget.calibration, part)))
+    return run.account.preview(entries, _terms(run))
+
+
+def reserve(run: Run) -> None:
+    """Reserves all that the model still has to spend, and says what that adds to the total."""
+    before, terms, new = run.account.own(), _terms(run), _new_entries(run)
+    cause = _cause(run, new) if new and before.entries and not terms.is_under_way else None
+    run.reserve(terms)
+    # A first calibration reads a split of its own, and can change only the last digits.
+    if cause and (after := run.account.own().epsilon) > before.epsilon * 1.001:
+        _LOG.warning(
+            "This takes the total of %s from ε = %g to %g, because %s. Until the first result is "
+            "saved, Ctrl-C takes it back.",
+            *(run.folder, before.epsilon, after, cause),
+        )
+
+
+def _new_entries(run: Run) -> list[Entry]:
+    held = run.account.own().entries
+    return [entry for entry in run.entries(*run.ends) if entry.id not in held]
+
+
+def _terms(run: Run) -> Terms:
+    budget, learning = run.budget.budget, {token for m in run.models for token in m.spends}
+    calibrations = cache.history(run.root / keys.CALIBRATION.name)
+    is_under_way = run.is_paid_for and not any(learning <= c.spends.keys() for c in calibrations)
+    return Terms(budget.delta, budget.accountant, budget.target_epsilon, is_under_way)
+
+
+def _have_begun(run: Run) -> set[bool]:
+    """Says whether each spend of the next stage has begun."""
+    stage, behind = (run.ends, run.models) if run.is_trained else (run.models, [run.schema])
+    earlier = {token for one in behind if one.is_done for token in one.spends}
+    charged, entries = run.account.own().entries, run.entries(*stage)
+    return {entry.started or entry.id in charged for entry in entries if entry.id not in earlier}
+
+
+def _calibration_noise(run: Run) -> float:
+    is_public = "calibration" in public_data.public_splits(run)
+    return 0.0 if is_public else run.budget.budget.calibration.noise_multiplier
+
+
+def _repeats(held_out: Examples, run: Run, *splits: str) -> bool:
+    charged = (Rows.of(run.examples.split(name)) for name in splits)
+    return bool(Rows.of(held_out.split("calibration")).overlap_with(*charged))
+
+
+def _cause(run: Run, new: Sequence[Entry]) -> str:
+    if all(entry.spend.purpose == "calibration" for entry in new):
+        return "it reads calibration data again, for other records, scores or targets"
+    last = Run.find(run.folder)
+    if changed := last and changed_training_flags(last.settings, run.settings):
+        return f"it trains again with another {', '.join(changed)}"
+    earlier = {entry.spend.part.partition for entry in run.account.own().entries.values()}
+    if new[0].spend.part.partition not in earlier:
+        return "it trains again: the data has changed, or how it is read"
+    return "it trains again: the model has changed, or the folder holds no finished one like it"

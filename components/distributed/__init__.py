@@ -1,1 +1,0 @@
-"""The chief's and the workers' parts in a cluster."""

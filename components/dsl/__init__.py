@@ -1,1 +1,0 @@
-"""What a launch script wires: our steps in short form, its own components, and the Pipeline."""

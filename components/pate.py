@@ -1,0 +1,279 @@
+"""PATE: teachers on shards of the private data label public rows by a noisy vote.
+
+VoteSplitter → queries → teachers → labelling → Student
+"""
+
+import copy
+import dataclasses
+import functools
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tfdpsc import files
+from tfdpsc.components import budget_splitter, keys, model_check, public_data, rehearsal
+from tfdpsc.components.artifacts import (
+    Model,
+)
+from tfdpsc.components.budget_splitter import BudgetSplitter
+from tfdpsc.components.cache import Artifact, Properties
+from tfdpsc.components.inputs import (
+    GivenInputs,
+    TeacherSource,
+)
+from tfdpsc.components.run import Job, Run
+from tfdpsc.components.trainer import Trainer
+from tfdpsc.data.records import Records, load_records, save_records
+from tfdpsc.data.schema import Schema
+from tfdpsc.data.source import Source
+from tfdpsc.errors import InputError, UnmetError
+from tfdpsc.pate.settings import Voting
+from tfdpsc.privacy import sampling
+from tfdpsc.privacy.budget import Budget
+from tfdpsc.privacy.charge import Reason, free
+from tfdpsc.privacy.events import Spend
+from tfdpsc.privacy.pate import ABSTAINS, Aggregator
+from tfdpsc.privacy.planning import plan_pate, within_grant
+from tfdpsc.privacy.randomness import Randomness, seed_for
+from tfdpsc.privacy.settings import PrivacySettings
+from tfdpsc.selection import candidates
+from tfdpsc.training.checkpoints import CheckpointManager
+
+if TYPE_CHECKING:
+    from tfdpsc.pate.teachers import Teachers
+
+
+class VoteSplitter(BudgetSplitter):
+    """The planner of a vote. It reads only N, the nominal fractions and the number of public rows.
+
+    Args:
+        voting: The teachers and their aggregator.
+        public: The student's inputs, or None where there is no student.
+    """
+
+    def __init__(self, voting: Voting, public: Source | GivenInputs | None, **wiring: Any) -> None:
+        super().__init__(**wiring)
+        self.voting, self.public = voting, public
+
+    def plan(self, run: Run) -> None:
+        examples, voting, method = run.examples, self.voting, run.training.method
+        if method.training in ("ensemble", "sn"):
+            raise InputError(f"PATE trains one student. Use a --method other than {method.method}.")
+        family, classes, rows = "imported", None, None
+        if self.public is not None:
+            run.description = student = model_check.describe_model(run)
+            family, classes, run.names = (
+                student["family"],
+                student.classes,
+                tuple(student["scores"]),
+            )
+            candidates.eligible(method, run.names, run.training.target)
+            rows = public_data.checked_rows(run, self.public, for_student=True)
+
+        def plan(privacy: PrivacySettings) -> Budget:
+            return plan_pate(
+                privacy,
+                voting.aggregator,
+                voting.count_for(examples.nominal_size("train")),
+                voting.max_answers,
+                num_units=examples["num_units"],
+                num_public=rows,
+                discovery_noise=budget_splitter.discovery_noise(examples, classes),
+            )
+
+        def make(job: Job) -> Properties:
+            budget = within_grant(plan, privacy, run.account.widest())
+            return {"budget": {"budget": budget.to_json(), "family": family}}
+
+        privacy = budget_splitter.privacy_of(run)
+        key = {"examples": examples, "privacy": privacy, "voting": voting, "family": family}
+        run.budget = run.cached(keys.VOTE_BUDGET, make, **key, num_public=rows, classes=classes)
+        self.plan_schema(run)
+
+    def plan_schema(self, run: Run) -> None:
+        classes = None if self.public is None else run.description.classes
+        run.schema = budget_splitter.discovery(run, classes, None)
+
+
+class Voters(Trainer):
+    """Teachers that will answer queries later. All their answers are paid for now.
+
+    Attributes:
+        made: The teachers and their aggregator, which are never stored.
+    """
+
+    def __init__(self, teacher: TeacherSource, **wiring: Any) -> None:
+        super().__init__(**wiring)
+        self.teacher = teacher
+        self.made: tuple[Teachers, Aggregator] | None = None
+
+    def plan(self, run: Run) -> Any:
+        def make(job: Job) -> Properties:
+            charge = run.begin(job, run.budget.vote.aggregation, "votes")
+            teachers = self._teachers(run, Path(tempfile.gettempdir()))
+            charge.meter.advance(0, 1)
+            self.made = teachers, charge.aggregator()
+            return {}
+
+        self._try_teacher(run)
+        key = {"examples": run.examples, "schema": run.schema, "budget": run.budget}
+        return run.cached(keys.OPEN_VOTE, make, _labelling(run), **key, teacher=self.teacher)
+
+    def rehearsed(self, schema: Schema) -> Trainer:
+        quick, voting = copy.copy(self), self.teacher.voting
+        voting = dataclasses.replace(
+            voting, teacher_steps=rehearsal.STEPS, teachers=rehearsal.TEACHERS
+        )
+        quick.teacher = dataclasses.replace(self.teacher, voting=voting)
+        return quick
+
+    def _try_teacher(self, run: Run) -> None:
+        """Through anything that was learned from all the shards, one unit would sway every vote."""
+        exact = run.examples.exact_schema()
+        prototype = self.teacher.prototype(exact)
+        prototype.require_usable(exact, run.budget.vote.aggregation.teachers)
+        if run.examples["edition"] > 1:
+            model_check.check_provenance(prototype.network, self.teacher.model, run.examples, exact)
+
+    def _teachers(self, run: Run, scratch: Path) -> "Teachers":
+        """Trains one teacher on each shard of the training split, with no noise."""
+        from tfdpsc.pate import teachers
+
+        examples, schema, count = (
+            run.examples,
+            run.schema.schema,
+            run.budget.vote.aggregation.teachers,
+        )
+        return teachers.Teachers(
+            self.teacher.prototype(schema),
+            schema,
+            examples.split("train"),
+            sampling.shard_of(examples.train_positions, examples.part("train"), count),
+            count,
+            examples.nominal_size("train") / count,
+            scratch,
+        )
+
+
+class Student(Voters):
+    """A model that is trained without noise on public rows, which the teachers have labelled."""
+
+    def __init__(self, teacher: TeacherSource, public: Source | GivenInputs, **wiring: Any) -> None:
+        super().__init__(teacher, **wiring)
+        self.public = public
+
+    def plan(self, run: Run) -> Model:
+        paid = {"schema": run.schema, "budget": run.budget}
+        make = functools.partial(self._choose_queries, run)
+        queries = run.cached(keys.QUERIES, make, **paid, public=self.public, model=run.source)
+        make = functools.partial(self._count_votes, run, queries)
+        votes = run.cached(
+            keys.TEACHERS,
+            make,
+            examples=run.examples,
+            **paid,
+            queries=queries,
+            teacher=self.teacher,
+        )
+        if not votes.is_done:
+            self._try_teacher(run)
+        make, key = functools.partial(_label, run, votes), {"budget": run.budget, "votes": votes}
+        labels = run.cached(keys.LABELLING, make, _labelling(run), examples=run.examples, **key)
+        make = functools.partial(self._learn, run, queries, labels)
+        return run.cached(keys.STUDENT, make, **self._key(run), queries=queries, labels=labels)
+
+    def rehearsed(self, schema: Schema) -> Trainer:
+        quick: Any = super().rehearsed(schema)
+        quick.public = GivenInputs(rehearsal.inputs(schema))
+        return quick
+
+    def _choose_queries(self, run: Run, job: Job) -> Properties:
+        """Writes the public rows, their embedding, and the order in which teachers are asked."""
+        from tfdpsc.pate import student
+        from tfdpsc.training.features import compute_features
+
+        schema, folder = run.schema.schema, job.folders["queries"]
+        records = public_data.unlabelled(self.public, schema, run.root)
+        frozen = run.source.build(schema).frozen_features
+        points = student.embedding(compute_features(frozen, records, schema, run.root))
+        count = run.budget.vote.aggregation.max_queries
+        save_records(records, np.arange(len(records)), folder / "Split-public")
+        np.save(folder / "embedding.npy", points)
+        np.save(folder / "order.npy", student.query_order(points, count))
+        return {}
+
+    def _count_votes(self, run: Run, queries: Artifact, job: Job) -> Properties:
+        """Writes the exact votes, which are as private as the data. No teacher is stored."""
+        teachers, order = self._teachers(run, run.root), np.load(queries.path / "order.npy")
+        asked = load_records(queries.path / "Split-public").take(order)
+        with files.atomic_write(job.folders["votes"] / "votes.npy", files.OWNER_ONLY) as file:
+            np.save(file, teachers.votes(asked))
+        return {"votes": {"public_facts": list(self.teacher.model.public_facts())}}
+
+    def _learn(self, run: Run, queries: Artifact, labels: Artifact, job: Job) -> Properties:
+        from tfdpsc.training import run as dp_sgd
+
+        budget, schema = run.budget.budget, run.schema.schema
+        network, task = self._initial_network(run, job), self._task(run)
+        records = _labelled(queries.path, labels.path, schema)
+        data = dp_sgd.TrainingData(records, schema, run.root)
+        randomness = Randomness(seed_for(budget.insecure_seed, "student"))
+        charge = free(budget.plan, Reason.RELEASED_LABELS, randomness)
+        checkpoints = CheckpointManager(job.folders["model"] / "checkpoints")
+        outcome = dp_sgd.train(network, data, task, charge, checkpoints)
+        properties = self._finished(run, network, task, budget.plan, checkpoints, vars(outcome))
+        properties["public_facts"] += [
+            *labels["public_facts"],
+            f"the {len(records):,} rows that the student learned from: they have NO protection",
+        ]
+        return {"model": {**properties, "pate": labels["for_owner"]}}
+
+
+def _labelled(queries: Path, labels: Path, schema: Schema) -> Records:
+    from tfdpsc.pate import student
+
+    answers = np.array(files.read_json(labels / "labels.json")["answers"])
+    rows, is_answered = np.load(queries / "order.npy")[: len(answers)], answers != ABSTAINS
+    if not is_answered.any():
+        raise UnmetError(
+            "The teachers agreed on no query, so there is nothing to learn from. The labelling "
+            "is spent. A further try needs better teachers, or --aggregator=gnmax."
+        )
+    points = np.load(queries / "embedding.npy")
+    spread = student.spread_labels(points, rows[is_answered], answers[is_answered])
+    names = np.array([*schema.classes, ""], dtype=object)[spread]
+    return dataclasses.replace(load_records(queries / "Split-public"), labels=names)
+
+
+def _labelling(run: Run) -> Spend:
+    """Returns the cost of all the answers that the teachers may give."""
+    budget = run.budget.vote
+    return budget.spend("labelling", budget.aggregation, run.examples.part("train"))
+
+
+def _label(run: Run, counted: Artifact, job: Job) -> Properties:
+    """Releases one answer for each query, in order, until a cap is reached."""
+    from tfdpsc.pate import data_dependent
+
+    budget = run.budget.vote
+    plan = budget.aggregation
+    votes, path = np.load(counted.path / "votes.npy"), job.folders["labels"]
+
+    charge = run.begin(job, plan, "votes")
+
+    def ask_all() -> dict[str, Any]:
+        aggregator = charge.aggregator()
+        return {"answers": [aggregator.answer(v) for v in votes if not aggregator.is_exhausted]}
+
+    charge.release_once(path / "labels.json", ask_all)
+    answers = np.array(files.read_json(path / "labels.json")["answers"])
+    for_owner = {
+        "queries": len(answers),
+        "answered": int(np.sum(answers != ABSTAINS)),
+        "data_dependent_epsilon": data_dependent.epsilon(
+            plan, votes[: len(answers)], answers, budget.delta
+        ),
+    }
+    return {"labels": {"for_owner": for_owner, **counted.properties}}

@@ -1,1 +1,0 @@
-"""The steps wired together, and the files that a run leaves."""

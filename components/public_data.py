@@ -1,0 +1,111 @@
+"""Data that is declared public, which must not repeat any protected record."""
+
+import dataclasses
+import logging
+from pathlib import Path
+
+from tfdpsc.components import keys
+from tfdpsc.components.cache import Properties
+from tfdpsc.components.inputs import (
+    GivenData,
+    GivenInputs,
+)
+from tfdpsc.components.run import Job, Run
+from tfdpsc.data.overlap import Rows
+from tfdpsc.data.records import Records
+from tfdpsc.data.schema import Schema
+from tfdpsc.data.source import (
+    READING_OPTIONS,
+    Source,
+    read_for_prediction,
+    records_from_memory,
+)
+from tfdpsc.errors import InputError
+
+_LOG = logging.getLogger(__name__)
+_FEWEST_ROWS, _MOST_ROWS = 20, 200_000
+
+
+def require_unprotected(name: str, records: Records, run: Run, *others: Records) -> None:
+    """Refuses records that repeat the run's private splits, or other protected ones."""
+    protected = [*map(run.examples.split, run.examples.hashed_splits), *others]
+    if Rows.of(records).overlap_with(*map(Rows.of, protected)):
+        raise InputError(
+            f"{name} is declared public, but it repeats protected records, which would lose their "
+            "protection. Give data that is really public, or do not declare it so."
+        )
+
+
+def public_splits(run: Run) -> set[str]:
+    """Returns the splits that are declared public and come from a file of their own.
+
+    Raises:
+        InputError: One of them repeats protected records.
+    """
+    asked = run.settings.public.public
+    apart = {
+        "calibration": bool(run.held_out),
+        "test": bool(asked) and run.holder("test").has_own_test,
+    }
+    public = {name for name in apart if apart[name] and name in asked}
+
+    def make(job: Job) -> Properties:
+        records = {name: run.holder(name).split(name) for name in apart if apart[name]}
+        protected = [records[name] for name in records.keys() - public]
+        for name in sorted(public):
+            require_unprotected(f"The {name} data", records[name], run, *protected)
+        return {}
+
+    if public:
+        run.cached(
+            keys.PUBLIC_SPLITS,
+            make,
+            examples=run.examples,
+            held_out=(run.held_out,) if run.held_out else (),
+            public=tuple(sorted(public)),
+            test=run.holder("test"),
+        ).execution.finish()
+    return public
+
+
+def warn_still_protected(split: str) -> None:
+    _LOG.warning(
+        "The %s split stays protected. Only records from a file of their own can be public: give "
+        "--%s_data%s.",
+        *(split, split, " or, in Python, x and y" if split == "calibration" else ""),
+    )
+
+
+def source_like(data: Source | GivenData, path: str) -> Source:
+    """Returns how to read --public_data: with the flags of the private data."""
+    if isinstance(data, GivenData):
+        return Source(path)
+    return dataclasses.replace(data, data=path, test_data=None, schema=None)
+
+
+def unlabelled(public: Source | GivenInputs, schema: Schema, scratch: Path) -> Records:
+    """Reads public inputs and drops any labels: a student must learn from the teachers alone."""
+    if isinstance(public, GivenInputs):
+        return records_from_memory(public.x, None, schema)
+    notation = {n: getattr(public, n) for n in READING_OPTIONS}
+    return Records(read_for_prediction(public.data, schema, scratch, **notation).x)
+
+
+def checked_rows(run: Run, public: Source | GivenInputs, for_student: bool = False) -> int:
+    """Counts public inputs, and refuses them if they cannot serve."""
+    is_protected = run.held_out and "calibration" not in run.settings.public.public
+    held_out = (run.holder("calibration"),) if is_protected else ()
+
+    def make(job: Job) -> Properties:
+        records = unlabelled(public, run.examples.exact_schema(), run.root)
+        if for_student and not _FEWEST_ROWS <= len(records) <= _MOST_ROWS:
+            raise InputError(
+                f"The public data has {len(records):,} rows. Give from {_FEWEST_ROWS} to "
+                f"{_MOST_ROWS:,}: a few thousand are enough."
+            )
+        others = (examples.split("calibration") for examples in held_out)
+        require_unprotected("--public_data", records, run, *others)
+        return {"description": {"rows": len(records)}}
+
+    key = {"examples": run.examples, "public": public, "held_out": held_out}
+    return run.cached(keys.PUBLIC_DATA, make, **key, for_student=for_student)["rows"]

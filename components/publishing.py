@@ -1,0 +1,185 @@
+"""The files at the top of an output folder, and the privacy report that they share."""
+
+import dataclasses
+import hashlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from tfdpsc import files
+from tfdpsc.components.run import Run
+from tfdpsc.models import stored as stored_network
+from tfdpsc.privacy import report
+from tfdpsc.privacy.plan import Plan
+from tfdpsc.selection import candidates
+
+Summary = dict[str, Any]
+_NOT_EVALUATED = (
+    "The model is trained but not evaluated, so nothing shows yet that it is of use. Next comes "
+    "`tfdpsc evaluate` or, in Python, `calibrate`."
+)
+
+
+def privacy_report(run: Run) -> dict[str, Any]:
+    """Reports the spends that the run's artifacts record, beside the rest of the ledger."""
+    examples, models = run.examples, run.models
+    spends = {t: s for end in run.ends for t, s in end.spends.items()}
+    entries = {**run.account.own().entries, **run.account.widest().entries}
+    later = filter(None, (run.methods, run.release))
+    public = [fact for source in (examples, models[0], *later) for fact in source["public_facts"]]
+    if run.has_public_data:
+        public.append("the records of --public_data, and any settings that were chosen on them")
+    if run.test_is_public:
+        public.append("the test split, from a file of its own: its records have NO protection")
+    decision = run.decision and run.decision.decision
+    built = report.build_report(
+        dataclasses.replace(run.budget.budget, plan=Plan(**models[0]["plan"])),
+        list(spends.values()),
+        [entry.spend for entry in entries.values() if entry.id not in spends],
+        unit=examples["unit"],
+        num_units=examples["num_units"],
+        updates=[model["updates"] for model in models],
+        optimizers=[model["optimizer_library"] for model in models],
+        means=models[0]["means"],
+        public=list(dict.fromkeys(public)),
+        selection=dataclasses.asdict(decision) if decision else None,
+    )
+    built["not_covered"] += not_covered(run)
+    return {**built, "model_keras_sha256": hashlib.sha256(_model_keras(run)).hexdigest()}
+
+
+def _model_keras(run: Run) -> bytes:
+    return stored_network.shareable_model(run.models[0].path / "network")
+
+
+def publish(
+    run: Run,
+    unmet: Sequence[str] = (),
+    pushed: Path | None = None,
+) -> Summary:
+    """Writes model.keras, privacy.json, summary.json and report.html, unless they are current."""
+    manifest = {"graph": run.graph(), "unmet": list(unmet), "pushed": pushed and pushed.name}
+    manifest["ledger"], last = sorted(run.account.own().entries), run.manifest()
+    if last and _is_current(run, last, manifest):
+        return files.read_json(run.folder / "summary.json")
+    if last and not (pushed or unmet) and (pushed := _pushed_already(run, last, manifest)):
+        manifest["pushed"] = pushed.name
+    with run.publishing(manifest):
+        return _write(run, manifest, pushed)
+
+
+def _write(run: Run, manifest: dict[str, Any], pushed: Path | None) -> Summary:
+    folder = run.folder
+    if pushed:
+        sealed = report.read_report(pushed / report.REPORT_PATH)
+    else:
+        sealed = report.seal(privacy_report(run))
+    summary = _summary(run, sealed, manifest)
+    with files.atomic_write(folder / "model.keras") as file:
+        file.write(_model_keras(run))
+    files.write_json(folder / "privacy.json", sealed)
+    files.write_json(folder / "summary.json", summary, files.OWNER_ONLY)
+    if run.test_scores is None:
+        (folder / "report.html").unlink(missing_ok=True)  # It would describe another model.
+    else:
+        from tfdpsc.evaluation import run_report
+
+        labels, results = run.test_scores.read()
+        assert run.evaluation is not None
+        found = run.evaluation.properties
+        card = run_report.render(
+            summary,
+            results if len(labels) else {},
+            sealed,
+            found.get("reliability", ()),
+            found["effects"],
+        )
+        with files.atomic_write(folder / "report.html", files.OWNER_ONLY) as file:
+            file.write(card.encode())
+    return summary
+
+
+def _pushed_already(run: Run, last: Mapping[str, Any], manifest: Mapping[str, Any]) -> Path | None:
+    """Returns the version that holds this very rule, where only the evaluation is new."""
+    version = run.folder / "serving" / str(last["pushed"])
+    is_same = all(last["graph"][k] == manifest["graph"][k] for k in ("decision", "test_is_public"))
+    if not (is_same and last["ledger"] == manifest["ledger"] and version.is_dir()):
+        return None
+    is_recent = "model_keras_sha256" in report.read_report(version / report.REPORT_PATH)
+    return version if is_recent else None
+
+
+def _is_current(run: Run, last: Mapping[str, Any], manifest: Mapping[str, Any]) -> bool:
+    """An earlier stage of the run that was published last leaves the files as they are, too."""
+    names = ["model.keras", "privacy.json", "summary.json"]
+    names += ["report.html"] if last["graph"]["test_scores"] else []
+    if not all((run.folder / name).exists() for name in names):
+        return False
+    if "model_keras_sha256" not in report.read_report(run.folder / "privacy.json"):
+        return False  # Its model.keras holds a date.
+    if (
+        last["ledger"] != manifest["ledger"]
+        or last["graph"]["models"] != manifest["graph"]["models"]
+    ):
+        return False
+    if manifest["graph"]["decision"] is None:
+        return True
+    same_push = manifest["pushed"] in (None, last["pushed"])
+    return last["graph"] == manifest["graph"] and last["unmet"] == manifest["unmet"] and same_push
+
+
+def _summary(
+    run: Run,
+    sealed: dict[str, Any],
+    manifest: dict[str, Any],
+) -> Summary:
+    models = run.models
+    speeds = [model["examples_per_second"] for model in models if model["examples_per_second"]]
+    score = run.decision and run.decision["score"]
+    evaluation = run.evaluation.properties if run.evaluation else {}
+    return {
+        "format_version": 1,
+        "warnings": evaluation.get("warnings", [_NOT_EVALUATED]),
+        "method": candidates.method_of(score) if score else run.settings.method.method,
+        "score": score,
+        "threshold": (sealed["selection"] or {}).get("threshold"),
+        "classes": list(run.schema.schema.classes),
+        "keras_pixel_range": stored_network.pixel_range(models[0].path / "network"),
+        "unit": sealed["unit"],
+        "privacy": sealed["privacy"],
+        "training": {
+            **sealed["training"],
+            **models[0]["recipe"],
+            "engine": models[0]["engine"],
+            "last_step": models[0]["checkpoints"][-1],
+        },
+        "history": models[0]["history"],
+        "device": _device(models[0].properties),
+        "pate": sealed["pate"] and {**sealed["pate"], **models[0]["pate"]},
+        "selection": sealed["selection"],
+        "test": evaluation.get("test"),
+        "methods": evaluation.get("methods", {}),
+        "per_class": evaluation.get("per_class", {}),
+        "subgroups": evaluation.get("subgroups", {}),
+        "examples_per_second": len(speeds) / sum(1 / s for s in speeds) if speeds else None,
+        "pushed_version": manifest["pushed"] and int(manifest["pushed"]),
+        "unmet": manifest["unmet"],
+    }
+
+
+def _device(model: Mapping[str, Any]) -> dict[str, Any] | None:
+    """Says where a model was trained, and how."""
+    if model["device"] is None:
+        return None
+    how = {"count": model["replicas"], "engine": model["engine"], "xla": model["uses_xla"]}
+    return model["device"] | how
+
+
+def not_covered(run: Run) -> list[str]:
+    """Returns what the privacy report must say of the gates: a block is a release with no noise."""
+    names = sorted({gate["component"] for gate in run.gates if gate["reads_private"]})
+    return [
+        f"whether this model was pushed at all: the owner's own check {name} could have blocked "
+        "it, and read private records, or exact figures from them, without noise"
+        for name in names
+    ]

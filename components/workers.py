@@ -1,0 +1,194 @@
+"""The chief and the other workers of a cluster.
+
+All first compare their flags and data. The chief then sends an assignment for each model that is
+still to train, and at last dismisses the others. They need no disk in common with it.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import hashlib
+import json
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import tfdpsc
+from tfdpsc.components.settings import Settings
+from tfdpsc.data import splits
+from tfdpsc.data.schema import Schema
+from tfdpsc.data.source import Source, read_dataset
+from tfdpsc.errors import InputError, UnmetError
+from tfdpsc.privacy import sampling
+from tfdpsc.privacy.charge import Reason, free
+from tfdpsc.privacy.events import Part
+from tfdpsc.privacy.plan import Plan
+from tfdpsc.privacy.randomness import Randomness, seed_for
+from tfdpsc.training.replicas import ReplicaGroup
+from tfdpsc.training.shared_checkpoints import SharedCheckpoints, packed, unpacked
+
+# These may differ between machines. The content behind the paths is compared instead.
+_LOCAL_FLAGS = (
+    *("data", "test_data", "schema", "model", "public_data"),
+    *("calibration_data", "ledger", "total_epsilon"),  # Only the chief reads these.
+    *("join_timeout", "device"),
+)
+_ERRORS: dict[str, type[Exception]] = {"InputError": InputError, "UnmetError": UnmetError}
+
+
+def digest_of(positions: np.ndarray) -> str:
+    """Equal files can decode to other records, as with another version of an image library."""
+    return hashlib.sha256(np.sort(positions).astype("<f8").tobytes()).hexdigest()
+
+
+def require_agreement(group: ReplicaGroup, data: Source, settings: Settings) -> None:
+    """Raises the same error on every worker if any of them differs from the chief."""
+    flags = {**dataclasses.asdict(data), **settings.options()}
+    own = {f"--{k}": repr(v) for k, v in flags.items() if k not in _LOCAL_FLAGS}
+    own["the version of tfdpsc"] = tfdpsc.__version__
+    try:
+        own |= {"the data": data.fingerprint(), "the model": settings.model.fingerprint()}
+    except InputError as error:
+        own["error"] = str(error)
+    views = [json.loads(message) for message in group.exchange(json.dumps(own).encode())]
+    if objection := _objection(views, settings):
+        _wait_until_all_have_heard(group)
+        raise InputError(objection)
+
+
+def _objection(views: list[dict[str, str]], settings: Settings) -> str | None:
+    for index, view in enumerate(views):
+        if "error" in view:
+            return f"On worker {index}: {view['error']}"
+    for index, view in enumerate(views):
+        if names := sorted(n for n in {*view, *views[0]} if view.get(n) != views[0].get(n)):
+            return (
+                f"Worker {index} and the chief disagree on {', '.join(names)}. Nothing was spent. "
+                "Give every worker the same flags and the same files."
+            )
+    if settings.privacy.sampling != "poisson":
+        return "Several workers can only sample by Poisson. Leave --sampling out."
+    return None
+
+
+def _wait_until_all_have_heard(group: ReplicaGroup) -> None:
+    """Whoever leaves first can break the others' last exchange, so that one must say nothing."""
+    with contextlib.suppress(ConnectionAbortedError):
+        group.total(0)
+
+
+class Chief:
+    """The chief's side. With one worker it says nothing."""
+
+    def __init__(self, group: ReplicaGroup) -> None:
+        self.group = group
+        self._others_listen = group.size > 1
+
+    @contextlib.contextmanager
+    def training(
+        self, assignment: Callable[[], Mapping[str, Any]], network: Path
+    ) -> Iterator[None]:
+        """Has the others train beside this block. If it fails, they find out by losing us."""
+        if self.group.size == 1:
+            yield
+            return
+        self._send({"train": assignment()}, {p.name: p.read_bytes() for p in network.glob("[!.]*")})
+        self._others_listen = False
+        yield
+        self._others_listen = True
+
+    @contextlib.contextmanager
+    def leading(self) -> Iterator[None]:
+        """Dismisses the others after the block, with its error if it raised one."""
+        try:
+            yield
+        except (InputError, UnmetError) as error:
+            self.dismiss(error)
+            raise
+        self.dismiss()
+
+    def dismiss(self, error: Exception | None = None) -> None:
+        if self._others_listen:
+            self._others_listen = False
+            self._send({"error": [type(error).__name__, str(error)]} if error else {}, {})
+
+    def _send(self, content: Mapping[str, Any], attached: Mapping[str, bytes]) -> None:
+        parts = {"content": json.dumps(content).encode(), **attached}
+        self.group.exchange(packed({k: np.frombuffer(v, np.uint8) for k, v in parts.items()}))
+        if "train" not in content:
+            _wait_until_all_have_heard(self.group)
+
+
+def next_assignment(group: ReplicaGroup, folder: Path) -> dict[str, Any] | None:
+    """Waits for the chief, and writes the initial network to `folder`. None is the dismissal."""
+    parts = unpacked(group.exchange(b"")[0])
+    content = json.loads(parts.pop("content").tobytes())
+    for name, values in parts.items():
+        (folder / Path(name).name).write_bytes(values.tobytes())
+    if "train" not in content:
+        _wait_until_all_have_heard(group)
+    if "error" in content:
+        raise _ERRORS[content["error"][0]](f"The chief says: {content['error'][1]}")
+    return content.get("train")
+
+
+def assist(
+    group: ReplicaGroup, data: Source, settings: Settings, announce: Callable[[str], None]
+) -> int:
+    """Trains what the chief assigns, until it is dismissed. Returns how many models that was."""
+    count, share = 0, None
+    with tempfile.TemporaryDirectory(prefix="tfdpsc-") as name:
+        while assignment := next_assignment(group, Path(name)):
+            announce(f"Training as worker {group.index} of {group.size}")
+            share = share or _Share(group, data, assignment, Path(name))
+            share.train(assignment, settings)
+            count += 1
+    return count
+
+
+class _Share:
+    """This worker's rows of the training split."""
+
+    def __init__(
+        self, group: ReplicaGroup, data: Source, assignment: Mapping[str, Any], scratch: Path
+    ) -> None:
+        from tfdpsc.training import run
+
+        self._group, self._scratch = group, scratch
+        records = read_dataset(data, scratch).train
+        positions = splits.unit_positions(records, bytes.fromhex(assignment["key"]))
+        is_trained = positions < assignment["train_edge"]
+        # Only the splits of an older folder hold unlabelled rows.
+        if digest_of(positions[is_trained]) != assignment["positions"]:
+            is_trained &= records.has_label
+        if digest_of(positions[is_trained]) != assignment["positions"]:
+            raise InputError(
+                "This worker reads other records from the files than the chief does, so a record "
+                "could be counted twice. Install the same versions of all packages on every worker."
+            )
+        is_own = (sampling.worker_of(positions, group.size) == group.index) & is_trained
+        schema = Schema.from_json(assignment["schema"])
+        self._data = run.TrainingData(records.take(is_own), schema, scratch, positions[is_own])
+
+    def train(self, assignment: Mapping[str, Any], settings: Settings) -> None:
+        from tfdpsc.models.network import Network
+        from tfdpsc.selection import losses
+        from tfdpsc.training import run
+
+        member, group = assignment["member"], self._group
+        loss = (settings.method.training, settings.loss, member)
+        objective = functools.partial(losses.make_objective, *loss)
+        seed = seed_for(settings.privacy.insecure_seed, f"worker {group.index}/{member}")
+        plan, part = Plan(**assignment["plan"]), Part(**assignment["part"])
+        run.train(
+            Network.load(self._scratch),
+            self._data,
+            run.Task(settings.recipe, assignment["family"], objective),
+            free(plan, Reason.CHIEF_PAYS, Randomness(seed), part, assignment["released"]),
+            SharedCheckpoints(self._scratch / "checkpoints", group),
+            group=group,
+            copy=lambda: Network.load(self._scratch).head,
+        )

@@ -1,1 +1,0 @@
-"""What the commands share: flags, the pipeline's stages and the terminal."""
