@@ -17,8 +17,9 @@ from absl import app, flags
 from pyarrow import csv, parquet
 
 from tfdpsc.data import splits
+from tfdpsc.data.reading import read
 from tfdpsc.data.records import save_records
-from tfdpsc.data.source import Source, read_dataset
+from tfdpsc.data.source import Source
 
 _ROWS = flags.DEFINE_integer("rows", 1_000_000, "The number of rows.")
 _COLUMNS = flags.DEFINE_integer("columns", 14, "The number of input columns.")
@@ -45,7 +46,7 @@ def main(_: list[str]) -> None:
         writer.start()
         writer.join()
         times = [time.process_time()]
-        records = read_dataset(Source(str(path), label="y"), folder).train
+        records = read(Source(str(path), label="y"), scratch=folder).records
         times.append(time.process_time())
         positions = splits.unit_positions(records, bytes(32))
         times.append(time.process_time())

@@ -10,7 +10,7 @@ from tfdpsc import files
 from tfdpsc.components.cache import Artifact
 from tfdpsc.components.settings import fill
 from tfdpsc.data.discovery.noisy_schema import exact_schema
-from tfdpsc.data.records import Declared, Records, load_records
+from tfdpsc.data.records import Records, load_records
 from tfdpsc.data.schema import FORMAT_VERSION, ExactSchema, Schema
 from tfdpsc.errors import InputError
 from tfdpsc.privacy.budget import Budget, VoteBudget
@@ -69,10 +69,10 @@ class Examples(Artifact):
         """Where in [0, 1) the key has put each training row."""
         return np.load(self.path / "train_positions.npy")
 
-    def declared(self, classes: tuple[str, ...] | None = None) -> Declared:
+    def declared(self, classes: tuple[str, ...] | None = None) -> Schema:
         """Returns what is public about the data, with the classes if the model fixes them."""
         given = {"classes": classes} if classes else {}
-        return Declared.from_json({**self["declared"], **given})
+        return Schema.from_json({**self["declared"], **given})
 
     def exact_schema(self, classes: tuple[str, ...] | None = None) -> ExactSchema:
         """Reads the training split without noise, for a check that may only warn or refuse."""

@@ -20,7 +20,6 @@ from tfdpsc.components.model_check import describe_model
 from tfdpsc.components.run import Job, Run
 from tfdpsc.data.columns import Column
 from tfdpsc.data.discovery.noisy_schema import (
-    declared_schema,
     discover_schema,
     wanted_noise_multiplier,
 )
@@ -162,7 +161,7 @@ def discovery(
     def make(job: Job) -> Properties:
         path = job.folders["schema"] / "schema.json"
         if event is None:
-            files.write_json(path, declared_schema(examples.declared(classes)).to_json())
+            files.write_json(path, examples.declared(classes).completed().to_json())
             return {}
         charge = run.begin(job, event, "schema")
         charge.release_once(path, lambda: discover(charge))

@@ -29,8 +29,9 @@ from tfdpsc.components.settings import HeldOut, PublicData, peel
 from tfdpsc.data import splits
 from tfdpsc.data.checks import findings
 from tfdpsc.data.readers.images import SHAPE_FACT
+from tfdpsc.data.reading import read
 from tfdpsc.data.records import Records, save_records
-from tfdpsc.data.source import Fractions, Source, read_dataset, read_like
+from tfdpsc.data.source import Fractions, Source
 from tfdpsc.errors import InputError, require_choice
 from tfdpsc.privacy import sampling
 from tfdpsc.privacy.randomness import Randomness, seed_for
@@ -184,13 +185,13 @@ def split(
     def make(job: Job) -> Properties:
         folder = job.folders["examples"]
         dataset = (
-            read_dataset(data, run.root, picture_shape)
+            read(data, scratch=run.root, picture_shape=picture_shape)
             if isinstance(data, Source)
             else data.dataset
         )
         if edition == EDITION:
             findings.require_none(findings.of_dataset(dataset, declarations))
-        records = dataset.train
+        records = dataset.records
         num_units = splits.count_units(records) + dataset.left_out
         _warn_of_unlabelled(records, num_units)
         edges = fractions.edges(
@@ -294,9 +295,9 @@ def _held_out(run: Run, source: GivenRecords | GivenFile, is_separate: bool = Fa
         facts = [f"the size of the held-out calibration set, and that it {relation}"]
         declarations = {*training["declarations"], *["separate"] * is_separate}
         if isinstance(source, GivenFile):
-            records, left_out = read_like(
-                source.path, training.declared(), source.flags, run.root, True
-            )
+            file = dataclasses.replace(source.flags, data=source.path)
+            dataset = read(file, training.declared(), labelled=True, private=True, scratch=run.root)
+            records, left_out = dataset.records, dataset.left_out
             facts.append("the form of the held-out file, such as its encoding and separator")
             declarations.update(["separate"] * source.flags.is_separate)
         else:
@@ -326,7 +327,9 @@ def _test_file(run: Run, file: GivenFile) -> Examples:
     training = run.examples
 
     def make(job: Job) -> Properties:
-        records, left_out = read_like(file.path, training.declared(), file.flags, run.root, False)
+        source = dataclasses.replace(file.flags, data=file.path)
+        dataset = read(source, training.declared(), labelled=True, scratch=run.root)
+        records, left_out = dataset.records, dataset.left_out
         save_all(records, job.folders["examples"] / "Split-test")
         size, edges = splits.count_units(records) + left_out, {"test": (1.0, 1.0)}
         return {"examples": {"num_units": size, "unit": training["unit"], "edges": edges}}

@@ -18,7 +18,7 @@ from tfdpsc.data import cells, splits
 from tfdpsc.data.cells import CellArray
 from tfdpsc.data.columns import Column
 from tfdpsc.data.discovery import noisy_schema
-from tfdpsc.data.records import Declared, Records
+from tfdpsc.data.records import Records
 from tfdpsc.data.schema import Schema
 from tfdpsc.errors import InputError, UnmetError, reraise_shortage
 from tfdpsc.privacy.budget import Budget
@@ -53,7 +53,7 @@ class Feasibility:
     """
 
     examples: Examples
-    declared: Declared
+    declared: Schema
     schema: Schema
     discovers: bool
     budget: Budget

@@ -3,9 +3,7 @@
 import dataclasses
 import logging
 import os
-import tempfile
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,12 +12,12 @@ from tfdpsc.components.inputs import GivenData, GivenFile, GivenInputs
 from tfdpsc.components.public_data import source_like
 from tfdpsc.components.settings import fill
 from tfdpsc.data import cells, labels, named_arrays, source
-from tfdpsc.data.readers import arrays, streams
-from tfdpsc.data.records import Dataset, Declared, Records
+from tfdpsc.data.readers import streams
+from tfdpsc.data.reading import read
+from tfdpsc.data.records import Dataset, Records
 from tfdpsc.data.schema import Schema
 from tfdpsc.data.schema_file import SchemaFile
-from tfdpsc.data.source import Source
-from tfdpsc.data.tables.table_records import PredictionRows
+from tfdpsc.data.source import InMemory, Source
 from tfdpsc.errors import InputError
 from tfdpsc.models import input_adapters
 from tfdpsc.models.tf_internals import stream_of
@@ -50,7 +48,7 @@ def data_to_train_on(
     x, y, people, class_names = _in_memory(x, y, groups, None)
     dataset = _dataset(model, x, y, class_names if classes is None else classes, schema, people)
     if classes is None and class_names:  # A dataset's names come from its folders.
-        dataset = dataclasses.replace(dataset, given=SchemaFile())
+        dataset = dataclasses.replace(dataset, schema_file=SchemaFile())
     return GivenData(dataset, _is_separate(groups))
 
 
@@ -58,26 +56,20 @@ def _dataset(
     model: Any, x: Any, y: Any, classes: Sequence[Any] | None, schema: Any, groups: Any
 ) -> Dataset:
     if (found := _named_arrays(model, x, y, schema)) is None:
-        return source.dataset_from_memory(
-            _unwrapped(x, y), y, classes=classes, schema=schema, groups=groups
-        )
+        return read(InMemory(_unwrapped(x, y), y, classes=classes, schema=schema, groups=groups))
     if schema is not None:
         raise InputError("`schema` describes a table's columns, but x holds arrays. Remove it.")
     y, groups = (found.pop(key) if _is_key(key, found) else key for key in (y, groups))
     if len(found) == 1:
         return _dataset(model, found.popitem()[1], y, classes, None, groups)
-    names = None if classes is None else tuple(cells.texts_of(classes))
-    split = arrays.named_split(found, y, groups, keys=input_adapters.looked_up(model))
-    return dataclasses.replace(
-        arrays.array_dataset(split, None, names), given=SchemaFile(classes=names)
-    )
+    lookups = input_adapters.looked_up(model)
+    return read(InMemory(found, y, groups, classes, is_named_arrays=True, lookups=lookups))
 
 
 def labelled_records(x: Any, y: Any, schema: Schema, groups: Any = None) -> Records:
     """Reads labelled records for a trained model. Of data that has splits, the test split."""
     if _is_path(x, schema, is_labelled=True):
-        declared, file = Declared(**vars(schema)), _source(x, y, groups, {})
-        return source.read_like(file.data, declared, file, _scratch(), is_private=True)[0]
+        return read(_source(x, y, groups, {}), schema, labelled=True, private=True).records
     x, y, groups, _ = _in_memory(x, y, groups, schema)
     records = _records(x, y, groups, schema)
     if records.labels is None:
@@ -93,10 +85,10 @@ def held_out(x: Any, y: Any, schema: Schema, groups: Any) -> tuple[Records | Giv
     return labelled_records(x, y, schema, groups), _is_separate(groups)
 
 
-def prediction_rows(x: Any, schema: Schema) -> PredictionRows:
+def prediction_rows(x: Any, schema: Schema) -> Dataset:
     """Reads inputs for a trained model, in their order. Labels are passed over."""
     if _is_path(x, schema, is_labelled=False):
-        return source.read_prediction_rows(Source(os.fspath(x)), schema, _scratch())
+        return read(Source(os.fspath(x)), schema)
     if stream := stream_of(x):
         if stream.is_shuffled:
             _LOG.warning(
@@ -104,8 +96,7 @@ def prediction_rows(x: Any, schema: Schema) -> PredictionRows:
                 "will not give. Make it with shuffle=False, or use `evaluate`."
             )
         x = streams.read(stream, schema, with_labels=False)[0]
-    records = _records(x, None, None, schema)
-    return PredictionRows(records, np.zeros(len(records), bool), None)
+    return Dataset(_records(x, None, None, schema), None, schema)
 
 
 def public_inputs(x: Any, data: GivenData | Source) -> GivenInputs | Source:
@@ -116,7 +107,7 @@ def public_inputs(x: Any, data: GivenData | Source) -> GivenInputs | Source:
     if stream := stream_of(x):
         x = streams.read(stream, declared, with_labels=False)[0]
     if declared and declared.arrays:
-        x = arrays.by_name(x, declared.arrays)
+        x = named_arrays.by_name(x, declared.arrays)
     return GivenInputs(x)
 
 
@@ -141,11 +132,6 @@ def _source(path: Any, y: Any, groups: Any, options: Mapping[str, Any]) -> Sourc
     return fill(
         Source, {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in given.items()}
     )
-
-
-def _scratch() -> Path:
-    """Readers keep large data in files that have no name, so any folder will do."""
-    return Path(tempfile.gettempdir())
 
 
 def _in_memory(
@@ -201,7 +187,7 @@ def _records(x: Any, y: Any, groups: Any, schema: Schema) -> Records:
             x = wide[0]
     elif not schema.columns and isinstance(x, list | tuple) and len(x) == 1:
         x = x[0] if np.shape(x[0])[1:] == schema.input_shape else x
-    return source.records_from_memory(x, y, schema, groups)
+    return read(InMemory(x, y, groups), schema).records
 
 
 def _unwrapped(x: Any, y: Any) -> Any:

@@ -40,7 +40,7 @@ class GivenData:
     def fingerprint(self) -> str:
         stated = self.dataset.stated or self.dataset.declared
         declared = json.dumps(stated.to_json(), sort_keys=True)
-        rows = records_fingerprint(self.dataset.train)
+        rows = records_fingerprint(self.dataset.records)
         return hashlib.sha256((declared + rows).encode()).hexdigest()
 
 

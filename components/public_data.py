@@ -12,13 +12,13 @@ from tfdpsc.components.inputs import (
 )
 from tfdpsc.components.run import Job, Run
 from tfdpsc.data.overlap import Rows
+from tfdpsc.data.reading import read
 from tfdpsc.data.records import Records
 from tfdpsc.data.schema import Schema
 from tfdpsc.data.source import (
     READING_OPTIONS,
+    InMemory,
     Source,
-    read_for_prediction,
-    records_from_memory,
 )
 from tfdpsc.errors import InputError
 
@@ -86,9 +86,9 @@ def source_like(data: Source | GivenData, path: str) -> Source:
 def unlabelled(public: Source | GivenInputs, schema: Schema, scratch: Path) -> Records:
     """Reads public inputs and drops any labels: a student must learn from the teachers alone."""
     if isinstance(public, GivenInputs):
-        return records_from_memory(public.x, None, schema)
+        return read(InMemory(public.x), schema).records
     notation = {n: getattr(public, n) for n in READING_OPTIONS}
-    return Records(read_for_prediction(public.data, schema, scratch, **notation).x)
+    return Records(read(Source(public.data, **notation), schema, scratch=scratch).records.x)
 
 
 def checked_rows(run: Run, public: Source | GivenInputs, for_student: bool = False) -> int:

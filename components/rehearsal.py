@@ -25,9 +25,10 @@ from tfdpsc.components.inputs import (
 from tfdpsc.components.run import Job, Observer, Run
 from tfdpsc.components.settings import PublicData, Settings
 from tfdpsc.data.columns import Column
-from tfdpsc.data.records import Dataset, Declared, Records
+from tfdpsc.data.reading import read
+from tfdpsc.data.records import Dataset, Records
 from tfdpsc.data.schema import Schema
-from tfdpsc.data.source import Fractions, records_from_memory
+from tfdpsc.data.source import Fractions, InMemory
 from tfdpsc.errors import InputError, UnmetError, cause_of, reraise_shortage
 from tfdpsc.privacy.budget import Budget, SearchBudget, VoteBudget
 from tfdpsc.privacy.charge import Reason, StepNoise, free
@@ -130,7 +131,7 @@ def _unpaid(artifact: Artifact, **changes: Any) -> Any:
     return dataclasses.replace(artifact, execution=execution)
 
 
-def _schema_like(exact: Schema, declared: Declared) -> Schema:
+def _schema_like(exact: Schema, declared: Schema) -> Schema:
     """Returns a schema of the same shape that can be stored: all that is undeclared is made up."""
 
     def column_like(found: Column, public: Column) -> Column:
@@ -163,8 +164,8 @@ def _dataset(schema: Schema, has_people: bool) -> Dataset:
     """Returns those rows with labels, and with the whole schema declared."""
     labels = np.resize(np.array(schema.classes, object), _ROWS)
     people = (np.arange(_ROWS) // 2).astype(str).astype(object) if has_people else None
-    records = Records(records_from_memory(inputs(schema), None, schema).x, labels, people)
-    return Dataset(records, None, Declared(**vars(schema)), ())
+    records = Records(read(InMemory(inputs(schema)), schema).records.x, labels, people)
+    return Dataset(records, None, schema, ())
 
 
 def _budget_like(real: Budget) -> Budget:

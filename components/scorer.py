@@ -18,7 +18,8 @@ from tfdpsc.components.cache import Properties
 from tfdpsc.components.component import Channel, Component, StandardComponent
 from tfdpsc.components.run import Job, Run
 from tfdpsc.data import splits
-from tfdpsc.data.source import Source, read_for_prediction
+from tfdpsc.data.reading import read
+from tfdpsc.data.source import Source
 from tfdpsc.errors import InputError, require_choice
 from tfdpsc.privacy.randomness import Randomness, seed_for
 from tfdpsc.selection import candidates
@@ -135,7 +136,7 @@ def _methods(run: Run) -> Methods:
         rates = None
         if public_data is not None:
             selector = run.selector()
-            records = read_for_prediction(public_data.data, selector.schema, run.root)
+            records = read(Source(public_data.data), selector.schema, scratch=run.root).records
             rates = selector.disagreement_rates(input_blocks(records, selector.schema))
         properties = {
             "names": run.names,

@@ -19,8 +19,9 @@ import numpy as np
 import tfdpsc
 from tfdpsc.components.settings import Settings
 from tfdpsc.data import splits
+from tfdpsc.data.reading import read
 from tfdpsc.data.schema import Schema
-from tfdpsc.data.source import Source, read_dataset
+from tfdpsc.data.source import Source
 from tfdpsc.errors import InputError, UnmetError
 from tfdpsc.privacy import sampling
 from tfdpsc.privacy.charge import Reason, free
@@ -158,7 +159,7 @@ class _Share:
         from tfdpsc.training import run
 
         self._group, self._scratch = group, scratch
-        records = read_dataset(data, scratch).train
+        records = read(data, scratch=scratch).records
         positions = splits.unit_positions(records, bytes.fromhex(assignment["key"]))
         is_trained = positions < assignment["train_edge"]
         # Only the splits of an older folder hold unlabelled rows.

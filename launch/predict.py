@@ -9,8 +9,9 @@ import tempfile
 from pathlib import Path
 
 from tfdpsc import files
-from tfdpsc.data.source import READING_OPTIONS, Source, read_prediction_rows
-from tfdpsc.data.tables.table_records import PredictionRows
+from tfdpsc.data.reading import read
+from tfdpsc.data.records import Dataset
+from tfdpsc.data.source import READING_OPTIONS, Source
 from tfdpsc.errors import InputError
 from tfdpsc.evaluation.tables import escape_formula
 from tfdpsc.launch.command import Command, Group, Options, require
@@ -51,7 +52,7 @@ def _act(options: Options) -> None:
 
     model = PushedModel(Path(request.output_dir).expanduser() / "serving", request.version)
     with tempfile.TemporaryDirectory() as scratch:
-        rows = read_prediction_rows(Source(request.data, **notation), model.schema, Path(scratch))
+        rows = read(Source(request.data, **notation), model.schema, scratch=Path(scratch))
         records, kept = rows.records, _kept_columns(rows, request.keep_columns)
         answers = with_rejected_rows(model.predict(records), rows.is_blank)
     if rows.table is not None and rows.is_blank.any():
@@ -94,14 +95,14 @@ def _act(options: Options) -> None:
     )
 
 
-def _kept_columns(rows: PredictionRows, names: tuple[str, ...]) -> dict[str, list[str]]:
+def _kept_columns(rows: Dataset, names: tuple[str, ...]) -> dict[str, list[str]]:
     """Returns input columns, with nothing in them that a spreadsheet would run."""
     table, kept = rows.table, {}
     for wanted in names:
         if table is None:
             raise InputError("--keep_columns is for tables, and --data is not one. Remove it.")
         name = table.require(wanted, "Correct --keep_columns.")
-        kept[name] = table.as_written(table.column(name)).each(escape_formula).tolist()
+        kept[name] = table.as_written(name).each(escape_formula).tolist()
     return kept
 
 

@@ -99,7 +99,7 @@ SUPPORT = {
     "pate/settings data/schema data/columns components/settings "
     "models/settings models/build",
     "reads or encodes one record at a time": "data/source data/records data/cell data/storage "
-    "data/readers/ selection/selector selection/members selection/scores "
+    "data/read selection/selector selection/members selection/scores "
     "data/spelling data/tables/notation models/input_spec models/layers/",
     "sees one unit at a time, and is clipped after": "models/network "
     "models/graph models/tf_internals "

@@ -4,6 +4,7 @@ Each function takes stored content and returns it in today's form. That happens 
 folder may be read-only, so the rest of the code knows only one form of everything.
 """
 
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,12 @@ from typing import Any
 from tfdpsc import files
 
 # Data: records and schemas.
+
+
+def table_cells(folder: Path) -> list[list[str]]:
+    """Returns the columns of records of format 1, which kept each as a JSON list on one line."""
+    with (folder / "cells.jsonl").open("rb") as file:
+        return [json.loads(line) for line in file]
 
 
 # Models: networks and layers.

@@ -4,7 +4,8 @@ import numpy as np
 import pandas as pd
 
 from tfdpsc.components.inputs import GivenData, GivenInputs
-from tfdpsc.data.source import dataset_from_memory
+from tfdpsc.data.reading import read
+from tfdpsc.data.source import InMemory
 
 X = np.arange(24, dtype=np.float32).reshape(12, 2) / 7
 FRAME = pd.DataFrame({"dose": X[:, 0], "ward": list("abc") * 4, "visits": np.arange(12)})
@@ -12,6 +13,6 @@ FRAME = pd.DataFrame({"dose": X[:, 0], "ward": list("abc") * 4, "visits": np.ara
 
 def test_the_keys_are_those_of_the_first_stack():
     y = np.arange(12) % 2
-    keys = [GivenData(dataset_from_memory(x, y)).fingerprint() for x in (X, FRAME)]
+    keys = [GivenData(read(InMemory(x, y))).fingerprint() for x in (X, FRAME)]
     keys += [GivenInputs(x).fingerprint() for x in (FRAME, {"dose": X[:, 0]})]
     assert [key[:8] for key in keys] == ["61357a50", "9d44e4a1", "ae6625b8", "04fe38bc"]

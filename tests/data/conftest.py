@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 
 from tfdpsc.data.discovery import noisy_schema
+from tfdpsc.data.reading import read
 from tfdpsc.data.records import save_records
-from tfdpsc.data.source import Source, read_dataset, read_for_prediction
+from tfdpsc.data.source import Source
 from tfdpsc.privacy.histograms import GaussianBudget
 from tfdpsc.privacy.randomness import Randomness
 
@@ -31,16 +32,16 @@ class Files:
         return str(path)
 
     def read(self, data, **options):
-        return read_dataset(Source(str(data), **options), self.folder / "scratch")
+        return read(Source(str(data), **options), scratch=self.folder / "scratch")
 
     def accept(self, data, **options):
         """Reads data and stores it, as a new run does."""
         dataset = self.read(data, **options)
-        save_records(dataset.train, [0], self.folder / "stored")
+        save_records(dataset.records, [0], self.folder / "stored")
         return dataset
 
     def predict(self, data, schema, **options):
-        return read_for_prediction(str(data), schema, self.folder / "scratch", **options)
+        return read(Source(str(data), **options), schema, scratch=self.folder / "scratch").records
 
 
 @pytest.fixture
@@ -53,9 +54,11 @@ def discover():
     def discover(dataset, sigma=0.0, seed="tests"):
         randomness = Randomness(seed)
         budget = GaussianBudget(sigma, 5e-8, randomness)
-        units = len(dataset.train if dataset.train.groups is None else set(dataset.train.groups))
+        units = len(
+            dataset.records if dataset.records.groups is None else set(dataset.records.groups)
+        )
         return noisy_schema.discover_schema(
-            dataset.train, dataset.declared, budget, units, randomness
+            dataset.records, dataset.declared, budget, units, randomness
         )
 
     return discover

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 from tfdpsc.data import storage
-from tfdpsc.data.records import Declared, load_records, save_records
+from tfdpsc.data.reading import read
+from tfdpsc.data.records import load_records, save_records
 from tfdpsc.data.schema import Schema
-from tfdpsc.data.source import Source, dataset_from_memory, records_from_memory
+from tfdpsc.data.source import InMemory, Source
 from tfdpsc.errors import InputError
 
 X = np.random.default_rng(0).integers(0, 256, (12, 8, 8), dtype=np.uint8)
@@ -42,8 +43,8 @@ def test_importing_the_readers_loads_no_heavy_library():
 
 def test_digits_need_no_discovery(files):
     dataset = files.read("digits")
-    assert dataset.train.x.shape == (1797, 8, 8, 1)
-    assert (dataset.train.x.min(), dataset.train.x.max()) == (0, 1)
+    assert dataset.records.x.shape == (1797, 8, 8, 1)
+    assert (dataset.records.x.min(), dataset.records.x.max()) == (0, 1)
     assert not dataset.declared.needs_discovery
 
 
@@ -51,7 +52,7 @@ def test_digits_need_no_discovery(files):
 def test_idx_folder(files, discover, pack, suffix):
     folder = write_idx(files, pack, suffix)
     dataset = files.read(folder)
-    np.testing.assert_array_equal(dataset.train.x[..., 0], X[:9])
+    np.testing.assert_array_equal(dataset.records.x[..., 0], X[:9])
     assert dataset.test.labels.tolist() == ["0", "1", "2"]
     assert dataset.declared.needs_discovery
     schema = discover(dataset)
@@ -85,10 +86,10 @@ def test_npz_names_its_classes_and_people(files):
         files, X=np.asfortranarray(X), y=Y, class_names=["b", "a", "c"], who=np.arange(12) // 2
     )
     dataset = files.read(path, group_column="who")
-    np.testing.assert_array_equal(dataset.train.x[..., 0], X)
+    np.testing.assert_array_equal(dataset.records.x[..., 0], X)
     assert dataset.declared.classes == ("b", "a", "c")
-    assert dataset.train.labels[:3].tolist() == ["b", "a", "c"]
-    assert dataset.train.groups[:3].tolist() == ["0", "0", "1"]
+    assert dataset.records.labels[:3].tolist() == ["b", "a", "c"]
+    assert dataset.records.groups[:3].tolist() == ["0", "0", "1"]
 
 
 @pytest.mark.parametrize(
@@ -135,27 +136,27 @@ def test_fingerprint_follows_content_and_options_but_not_paths(files):
     ("y", "classes", "labels", "declared"),
     [
         (np.eye(3)[Y], None, ["0", "1", "2"], ("0", "1", "2")),
-        (Y[:, None].astype(float), None, ["0", "1", "2"], None),
+        (Y[:, None].astype(float), None, ["0", "1", "2"], ()),
         (Y, ["c", "b", "a"], ["c", "b", "a"], ("c", "b", "a")),
         (Y + 1, [3, 2, 1], ["1", "2", "3"], ("3", "2", "1")),
         (Y == 0, [True, False], ["True", "False", "False"], ("True", "False")),
     ],
 )
 def test_labels_in_memory(y, classes, labels, declared):
-    dataset = dataset_from_memory(X, y, classes=classes)
-    assert dataset.train.labels[:3].tolist() == labels
+    dataset = read(InMemory(X, y, classes=classes))
+    assert dataset.records.labels[:3].tolist() == labels
     assert dataset.declared.classes == declared
     assert dataset.declared.input_shape == (8, 8)
-    assert Declared.from_json(dataset.declared.to_json()) == dataset.declared
+    assert Schema.from_json(dataset.declared.to_json()) == dataset.declared
 
 
 def test_new_arrays_must_fit_the_schema():
     schema = Schema("image", ("a", "b"), (8, 8, 1), "uint8")
-    assert records_from_memory(X.reshape(12, 64), None, schema).x.shape == (12, 8, 8, 1)
+    assert read(InMemory(X.reshape(12, 64)), schema).records.x.shape == (12, 8, 8, 1)
     with pytest.raises(InputError, match="Do not divide by 255"):
-        records_from_memory(X / 255, None, schema)
+        read(InMemory(X / 255), schema)
     with pytest.raises(InputError, match=r"shape \(4, 16\)"):
-        records_from_memory(X.reshape(12, 4, 16), None, schema)
+        read(InMemory(X.reshape(12, 4, 16)), schema)
 
 
 @pytest.mark.parametrize("is_large", [False, True])
@@ -163,11 +164,11 @@ def test_records_survive_the_disk(files, monkeypatch, is_large):
     if is_large:
         monkeypatch.setattr(storage, "IN_MEMORY_BYTES", 100)
         monkeypatch.setattr(storage, "BLOCK_BYTES", 130)
-    train = files.read(write_npz(files, x=X, y=Y)).train
+    train = files.read(write_npz(files, x=X, y=Y)).records
     rows = np.array([7, 0, 11, 3, 3])
     save_records(train, rows, files.folder / "saved")
     loaded = load_records(files.folder / "saved")
-    assert isinstance(train.x, np.memmap) == isinstance(loaded.x, np.memmap) == is_large
+    assert (not train.x.flags.writeable) == isinstance(loaded.x, np.memmap) == is_large
     np.testing.assert_array_equal(loaded.take([4, 0]).x[..., 0], X[[3, 7]])
     assert loaded.labels.tolist() == [str(y) for y in Y[rows]]
     assert all(path.stat().st_mode & 0o077 == 0 for path in (files.folder / "saved").iterdir())
@@ -177,5 +178,5 @@ def test_reading_a_callers_copy_on_write_map_keeps_their_changes(files):
     np.save(files.folder / "x.npy", X)
     x = np.load(files.folder / "x.npy", mmap_mode="c")
     x[:] = 7
-    dataset_from_memory(x, Y).train.take([1])
+    read(InMemory(x, Y)).records.take([1])
     assert (x == 7).all()

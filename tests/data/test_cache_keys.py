@@ -8,7 +8,8 @@ import pandas as pd
 import pytest
 
 from tfdpsc.components.inputs import GivenData
-from tfdpsc.data.source import dataset_from_memory
+from tfdpsc.data.reading import read
+from tfdpsc.data.source import InMemory
 
 _FLOATS = [1.234, -0.0, 1e-5, 1.5e16, 123456789012.5, np.nan, np.inf, 0.1 + 0.2, 3.0, 9.9999e-5]
 _TIMES = pd.date_range("2024-01-30", periods=10, freq="36h")
@@ -60,13 +61,13 @@ RELEASED_KEYS = {
 
 @pytest.mark.parametrize("kind", COLUMNS)
 def test_a_frame_has_its_released_key(kind):
-    dataset = dataset_from_memory(pd.DataFrame({**COLUMNS[kind], "y": [0.0, 1.0] * 5}), "y")
+    dataset = read(InMemory(pd.DataFrame({**COLUMNS[kind], "y": [0.0, 1.0] * 5}), "y"))
     assert GivenData(dataset).fingerprint()[:16] == RELEASED_KEYS[kind]
 
 
 def test_texts_and_a_frame_in_doubt_have_their_released_keys():
-    texts = dataset_from_memory(["a b", "c"], [0, 1])
-    frame = dataset_from_memory({"v": ["1,234", "1,5"], "d": ["1/2/24", "1/13/24"]}, [0, 1])
-    assert frame.train.doubts
+    texts = read(InMemory(["a b", "c"], [0, 1]))
+    frame = read(InMemory({"v": ["1,234", "1,5"], "d": ["1/2/24", "1/13/24"]}, [0, 1]))
+    assert frame.records.doubts
     keys = [GivenData(dataset).fingerprint()[:16] for dataset in (texts, frame)]
     assert keys == ["24e7b8de6247879b", "52e27f399c90b8de"]

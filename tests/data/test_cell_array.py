@@ -1,6 +1,7 @@
 """The rules for a column give each cell what the rules for one cell give it."""
 
 import json
+import mmap
 
 import numpy as np
 import pandas as pd
@@ -10,7 +11,7 @@ import pytest
 from tfdpsc.data import cells, storage
 from tfdpsc.data.cells import CellArray
 from tfdpsc.data.records import load_records, save_records
-from tfdpsc.data.tables import raw_table
+from tfdpsc.data.tables import table
 
 PIECES = [*'0123456789+-.eE x\t\0"\\\x7fé\u0301\u00a0', "inf", "NaN", "N/A", "2024-02-", "29"]
 
@@ -47,11 +48,11 @@ def test_a_table_on_disk_reads_like_one_in_memory(files, monkeypatch, name):
     frame["y"] = ["a", "b", None] * 100
     path = files.folder / name
     frame.to_csv(path, index=False) if name == "data.csv" else frame.to_parquet(path)
-    expected = files.read(path, label="y").train
+    expected = files.read(path, label="y").records
     monkeypatch.setattr(storage, "IN_MEMORY_BYTES", 10)
-    monkeypatch.setattr(raw_table, "BLOCK_CELLS", 150)
-    train = files.read(path, label="y").train
-    assert train.x["p"]._mapped or train.x["n"]._mapped
+    monkeypatch.setattr(table, "BLOCK_CELLS", 150)
+    train = files.read(path, label="y").records
+    assert any(isinstance(train.x[name]._file._content, mmap.mmap) for name in "pn")
     save_records(train, np.arange(len(train)), files.folder / "saved")
     for records in (train, load_records(files.folder / "saved")):
         assert {n: list(c) for n, c in records.x.items()} == {

@@ -11,7 +11,7 @@ from tfdpsc.data.columns import Column
 from tfdpsc.data.records import Records
 from tfdpsc.data.schema import Schema
 from tfdpsc.data.spelling import UNREADABLE, Spelling
-from tfdpsc.data.tables.notation import Conventions, Notation
+from tfdpsc.data.tables.notation import Conventions
 from tfdpsc.models.layers import cell_parsing
 
 FORMS = ("{d}/{m}/{y}", "{m}-{d}-{y}", "{d}.{m}.{y}", "{y}/{m}/{d}", "{d}-{b}-{y}", "{b} {d}, {y}")
@@ -42,8 +42,7 @@ def schema_of(spelling, **column):
 
 def from_a_file(texts, spelling):
     """Returns the cells as training gets them, and which of them a training file can hold."""
-    given = Notation(None, spelling.decimal, spelling.date_order)
-    plain, is_unread = Conventions(given, {}, ",").rewritten(CellArray.of(texts))
+    plain, is_unread = Conventions(spelling, separator=",").rewritten(CellArray.of(texts))
     if spelling.decimal == "point":  # There 1,5 is text, which the graph may still read.
         is_unread |= np.isnan(plain.numbers()) & np.isin(texts, NUMBERS)
     return plain, ~is_unread

@@ -8,14 +8,15 @@ from sklearn import datasets, decomposition, preprocessing
 
 from tests.habits import augmented, patients, visits
 from tfdpsc.data.checks.findings import of_dataset
-from tfdpsc.data.source import dataset_from_memory
+from tfdpsc.data.reading import read
+from tfdpsc.data.source import InMemory
 
 CANCER, CANCER_Y = datasets.load_breast_cancer(return_X_y=True)
 DIGITS = datasets.load_digits()
 
 
 def findings(x, y="y", declarations=(), **options):
-    return " ".join(of_dataset(dataset_from_memory(x, y, **options), declarations))
+    return " ".join(of_dataset(read(InMemory(x, y, **options)), declarations))
 
 
 def random():

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from tfdpsc.data.discovery import noisy_schema
+from tfdpsc.data.reading import read
 from tfdpsc.data.schema import Schema
-from tfdpsc.data.source import dataset_from_memory
+from tfdpsc.data.source import InMemory
 from tfdpsc.errors import InputError
 from tfdpsc.privacy.events import Gaussian
 from tfdpsc.privacy.histograms import GaussianBudget
@@ -49,8 +50,10 @@ class Replay(GaussianBudget):
 
 
 def schema_with(budget, table, groups=None):
-    dataset = dataset_from_memory(table, "y", groups=groups)
-    return noisy_schema.discover_schema(dataset.train, dataset.declared, budget, ROWS, Randomness())
+    dataset = read(InMemory(table, "y", groups=groups))
+    return noisy_schema.discover_schema(
+        dataset.records, dataset.declared, budget, ROWS, Randomness()
+    )
 
 
 @pytest.mark.parametrize("sigma", [3.0, 40.0], ids=["histograms", "bisection"])
@@ -82,7 +85,7 @@ def test_one_person_moves_each_release_by_one_and_nothing_else_reaches_the_schem
 
 
 def test_a_rare_category_label_or_value_is_not_shipped(discover):
-    dataset = dataset_from_memory(with_rows(ODD_ROW), "y")
+    dataset = read(InMemory(with_rows(ODD_ROW), "y"))
     assert "ultraviolet" in json.dumps(discover(dataset, sigma=0.0).to_json())
     for seed in range(10):
         schema = discover(dataset, sigma=2.0, seed=str(seed))
@@ -107,14 +110,14 @@ def test_a_rare_category_label_or_value_is_not_shipped(discover):
     ids=["narrow", "tiny", "signed", "skewed", "timestamps"],
 )
 def test_knots_are_quantiles_at_any_scale(discover, values):
-    (column,) = discover(dataset_from_memory({"x": values}, TABLE["y"]), sigma=4.0).columns
+    (column,) = discover(read(InMemory({"x": values}, TABLE["y"])), sigma=4.0).columns
     levels = [(values < knot).mean() for knot in column.knots[:5]]
     np.testing.assert_allclose(levels, np.linspace(0, 1, 5), atol=0.09)
 
 
 def test_a_mostly_zero_column_gets_knots_among_its_other_values(discover):
     values = np.where(np.arange(ROWS) % 10, 0, RANDOM.uniform(2000, 8000, ROWS))
-    (column,) = discover(dataset_from_memory({"x": values}, TABLE["y"]), sigma=2.0).columns
+    (column,) = discover(read(InMemory({"x": values}, TABLE["y"])), sigma=2.0).columns
     assert column.knots[0] == 0
     assert sum(1000 < knot < 10000 for knot in column.knots) >= 2
 
@@ -131,7 +134,7 @@ def test_odd_columns_always_give_a_valid_schema(discover, sigma):
         "empty": [None] * 400,
         "identifier": [f"p{row}" for row in rows],
     }
-    schema = discover(dataset_from_memory(table, rows % 2, classes=[0, 1]), sigma)
+    schema = discover(read(InMemory(table, rows % 2, classes=[0, 1])), sigma)
     assert [column.name for column in schema.columns] == list(table)
     if sigma == 3:
         assert schema.columns[2].knots[:2] == (0, 1)
@@ -140,13 +143,13 @@ def test_odd_columns_always_give_a_valid_schema(discover, sigma):
 
 def test_integer_labels_fill_gaps_below_the_largest_common_one(discover):
     y = np.array([0] * 100 + [10] * 100 + [2, 57])
-    schema = discover(dataset_from_memory(np.zeros((202, 2)), y), sigma=2.0)
+    schema = discover(read(InMemory(np.zeros((202, 2)), y)), sigma=2.0)
     assert schema.classes == tuple(map(str, range(11)))
 
 
 def test_too_few_common_classes_name_the_cure(discover):
     with pytest.raises(InputError, match="--classes"):
-        discover(dataset_from_memory(np.zeros((101, 2)), ["a"] * 100 + ["b"]), sigma=2.0)
+        discover(read(InMemory(np.zeros((101, 2)), ["a"] * 100 + ["b"])), sigma=2.0)
 
 
 def test_declarations_cost_nothing():
@@ -155,10 +158,10 @@ def test_declarations_cost_nothing():
         "colour": {"type": "category", "categories": ["Red", "Pink"]},
         "day": {"type": "ignore"},
     }
-    dataset = dataset_from_memory(TABLE, "y", classes=["Yes", "No"], schema={"columns": declared})
+    dataset = read(InMemory(TABLE, "y", classes=["Yes", "No"], schema={"columns": declared}))
     budget = GaussianBudget(1.0, 5e-8, Randomness())
     schema = noisy_schema.discover_schema(
-        dataset.train, dataset.declared, budget, ROWS, Randomness()
+        dataset.records, dataset.declared, budget, ROWS, Randomness()
     )
     assert budget.share_left == 1
     assert schema.classes == ("Yes", "No")
@@ -170,18 +173,18 @@ def test_declarations_cost_nothing():
 
 def test_the_wanted_noise_finds_a_category_of_three_percent(discover):
     table = {**TABLE, "colour": ["pink"] * 90 + TABLE["colour"][90:]}
-    dataset = dataset_from_memory(table, "y")
+    dataset = read(InMemory(table, "y"))
     sigma = noisy_schema.wanted_noise_multiplier(dataset.declared, ROWS)
     assert "pink" in discover(dataset, sigma).columns[1].categories
     assert "pink" not in discover(dataset, 20 * sigma).columns[1].categories
 
 
 def test_a_class_is_found_from_about_the_stated_number_of_records(discover):
-    declared = dataset_from_memory(TABLE, "y").declared
+    declared = read(InMemory(TABLE, "y")).declared
     needed = noisy_schema.records_to_find_a_class(declared, Gaussian(5.0, delta=5e-8))
     for factor, is_found in ((0.5, False), (1.5, True)):
         count = round(factor * needed)
-        dataset = dataset_from_memory({**TABLE, "y": ["Rare"] * count + TABLE["y"][count:]}, "y")
+        dataset = read(InMemory({**TABLE, "y": ["Rare"] * count + TABLE["y"][count:]}, "y"))
         assert ("Rare" in discover(dataset, sigma=5.0).classes) == is_found
 
 
@@ -190,7 +193,7 @@ def test_a_small_table_gets_one_ramp_on_each_columns_bulk(discover, seed):
     random = np.random.default_rng(1)
     table = {f"x{i}": random.lognormal(i - 6, 0.4, 400) for i in range(20)}
     table |= {"signed": random.normal(0, 50, 400), "flag": np.arange(400) % 2}
-    columns = discover(dataset_from_memory(table, np.arange(400) % 2), 7.0, seed).columns
+    columns = discover(read(InMemory(table, np.arange(400) % 2)), 7.0, seed).columns
     assert {column.type for column in columns} == {"number"}
     assert max(len(column.knots) for column in columns) <= 3  # One ramp, and the tail's.
     ramps = [np.interp(table[c.name], c.knots[:2], (0, 1)) for c in columns]
@@ -202,7 +205,7 @@ def test_a_small_table_gets_one_ramp_on_each_columns_bulk(discover, seed):
 @pytest.mark.parametrize("sigma", [8.0, 30.0, 100.0])
 def test_noise_gives_no_column_a_type_that_would_refuse_its_values(discover, sigma):
     table = {name: TABLE[name][:300] for name in ("size", "colour", "day")}
-    dataset = dataset_from_memory(table, TABLE["y"][:300], classes=["No", "Yes"])
+    dataset = read(InMemory(table, TABLE["y"][:300], classes=["No", "Yes"]))
     found = [discover(dataset, sigma, str(seed)).columns for seed in range(15)]
     size, colour, day = ({column.type for column in own} for own in zip(*found, strict=True))
     assert size <= {"number", "category"}
@@ -215,13 +218,13 @@ def test_noise_gives_no_column_a_type_that_would_refuse_its_values(discover, sig
 @pytest.mark.parametrize("sigma", [2.0, 6.0])
 def test_a_long_tail_is_not_flattened(discover, sigma):
     counts = np.random.default_rng(1).negative_binomial(0.5, 0.5, ROWS)
-    (column,) = discover(dataset_from_memory({"x": counts}, TABLE["y"]), sigma).columns
+    (column,) = discover(read(InMemory({"x": counts}, TABLE["y"])), sigma).columns
     assert column.knots[-1] >= 7
 
 
 def test_the_means_are_those_of_the_features(discover):
     sizes = np.where(np.arange(ROWS) % 5, TABLE["size"], np.nan)
-    size, colour, _ = discover(dataset_from_memory({**TABLE, "size": sizes}, "y"), 2.0).columns
+    size, colour, _ = discover(read(InMemory({**TABLE, "size": sizes}, "y")), 2.0).columns
     ramps = np.clip((sizes[:, None] - size.knots[:-1]) / np.diff(size.knots), 0, 1)
     np.testing.assert_allclose(size.means, [*np.nanmean(ramps, axis=0), 0.2], atol=0.04)
     np.testing.assert_allclose(colour.means, [1 / 3] * 3 + [0], atol=0.03)

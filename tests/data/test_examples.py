@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tfdpsc.data.readers import tfds_sets
-from tfdpsc.data.source import Source, read_like
+from tfdpsc.data.readers.features import _tfds
+from tfdpsc.data.reading import read
+from tfdpsc.data.source import Source
 from tfdpsc.errors import InputError
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (6, 8, 8, 1), dtype=np.uint8)
@@ -31,17 +32,17 @@ def test_example_gens_splits_are_pooled(files, discover):
     for split, part in (("train", rows), ("eval", rows[:2])):
         write(files.folder / f"gen/Split-{split}/data_tfrecord-00000-of-00001.gz", part, "GZIP")
     dataset = files.read(files.folder / "gen", label="y")
-    assert {name: column.tolist() for name, column in dataset.train.x.items()} == {
+    assert {name: column.tolist() for name, column in dataset.records.x.items()} == {
         "c": ["x", "z", "x", "z", "x", "z", "x"],
         "v": ["1.234", "", "1.234", "", "1.234", "", ""],
     }
     assert "rare diagnosis" not in dataset.declared.file_columns
     assert dataset.test is None
     assert len(files.predict(files.folder / "gen", discover(dataset))) == 2
-    held_out = read_like(
-        str(files.folder / "gen"), dataset.declared, Source(""), files.folder, True
-    )
-    assert len(held_out[0]) == 7
+    held_out = read(
+        Source(str(files.folder / "gen")), dataset.declared, labelled=True, private=True
+    ).records
+    assert len(held_out) == 7
     for part in ("Split-train", "Split-train/data_tfrecord-00000-of-00001.gz"):
         with pytest.raises(InputError, match=r"Give .*gen, which"):
             files.read(files.folder / "gen" / part, label="y")
@@ -52,12 +53,12 @@ def test_encoded_images_and_vectors(files):
         {"image": [tf.io.encode_png(pixels).numpy()], "height": [8], "label": [i % 2]}
         for i, pixels in enumerate(PIXELS)
     ]
-    train = files.read(write(files.folder / "a.tfrecord", rows)).train
+    train = files.read(write(files.folder / "a.tfrecord", rows)).records
     np.testing.assert_array_equal(train.x, PIXELS)
     assert train.labels[:2].tolist() == ["0", "1"]
     rows = [{"x": [0.5, float(i)], "id": [i], "label": [b"ab"[i : i + 1]]} for i in range(2)]
     path = write(files.folder / "b.tfrecords", rows)
-    assert files.read(path, drop_columns=("id",)).train.x.tolist() == [[0.5, 0], [0.5, 1]]
+    assert files.read(path, drop_columns=("id",)).records.x.tolist() == [[0.5, 0], [0.5, 1]]
     with pytest.raises(InputError, match="--drop_columns"):
         files.read(path)
 
@@ -82,7 +83,7 @@ def test_local_tfds_data_needs_no_connection(files, monkeypatch, discover):
     monkeypatch.setattr(socket, "getaddrinfo", refuse)
     monkeypatch.setattr(socket.socket, "connect", refuse)
     monkeypatch.setenv("TFDS_DATA_DIR", str(files.folder))
-    tfds = tfds_sets._tfds()
+    tfds = _tfds()
 
     class TinyShapes(tfds.core.GeneratorBasedBuilder):
         VERSION = tfds.core.Version("1.0.0")
@@ -111,7 +112,7 @@ def test_local_tfds_data_needs_no_connection(files, monkeypatch, discover):
 
     before = Source("tfds:tiny_shapes").fingerprint()
     dataset = files.read("tfds:tiny_shapes")
-    np.testing.assert_array_equal(dataset.train.x, PIXELS[:4])
+    np.testing.assert_array_equal(dataset.records.x, PIXELS[:4])
     assert dataset.declared.classes == ("round", "flat")
     assert dataset.test.labels.tolist() == ["flat"]
     np.testing.assert_array_equal(

@@ -32,10 +32,10 @@ def test_splits_classes_and_stray_files(files, folder):
         files.write(b"not a picture", f"pets/{stray}")
     dataset = files.read(folder)
     assert dataset.declared.classes == ("cat", "dog")
-    assert dataset.train.x.shape == dataset.test.x.shape == (6, 8, 10, 3)
-    assert dataset.train.labels.tolist() == ["cat"] * 3 + ["dog"] * 3
-    assert dataset.train.x[[0, 5], 0, 0].tolist() == [[255, 0, 0], [0, 0, 255]]
-    assert files.read(folder / "test", image_size=4).train.x.shape == (6, 4, 4, 3)
+    assert dataset.records.x.shape == dataset.test.x.shape == (6, 8, 10, 3)
+    assert dataset.records.labels.tolist() == ["cat"] * 3 + ["dog"] * 3
+    assert dataset.records.x[[0, 5], 0, 0].tolist() == [[255, 0, 0], [0, 0, 255]]
+    assert files.read(folder / "test", image_size=4).records.x.shape == (6, 4, 4, 3)
 
 
 def test_odd_pictures_are_converted_and_change_no_other(files, folder):
@@ -54,9 +54,9 @@ def test_odd_pictures_are_converted_and_change_no_other(files, folder):
         files.write(content, f"pets/Train/cat/{name}")
     after = files.read(folder)
     assert after.declared == before.declared
-    np.testing.assert_array_equal(after.train.x[4:], before.train.x)
-    assert [np.unique(image).tolist() for image in after.train.x[:3]] == [[100], [255], [50]]
-    assert after.train.x[3, 0].min() > 200 > 50 > after.train.x[3, -1].max()
+    np.testing.assert_array_equal(after.records.x[4:], before.records.x)
+    assert [np.unique(image).tolist() for image in after.records.x[:3]] == [[100], [255], [50]]
+    assert after.records.x[3, 0].min() > 200 > 50 > after.records.x[3, -1].max()
 
 
 def test_mixed_sizes_get_a_fixed_size_and_grey_stays_grey(files):
@@ -85,7 +85,7 @@ def test_prediction_reads_splits_flat_folders_and_single_files(files, folder, di
 def test_people_by_folder(files, folder):
     for path in ("a/ann/1", "a/bob/1", "b/Ann/2"):
         files.write(plain("red"), f"scans/{path}.png")
-    train = files.read(files.folder / "scans", group_column="folder").train
+    train = files.read(files.folder / "scans", group_column="folder").records
     assert train.groups.tolist() == ["ann", "bob", "ann"]
     with pytest.raises(InputError, match="CLASS/PERSON/IMAGE"):
         files.read(folder, group_column="folder")

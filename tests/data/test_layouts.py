@@ -8,7 +8,8 @@ import pandas as pd
 import pytest
 from PIL import Image
 
-from tfdpsc.data.source import Source, dataset_from_memory
+from tfdpsc.data.reading import read
+from tfdpsc.data.source import InMemory, Source
 from tfdpsc.errors import InputError
 
 FRAME = pd.DataFrame({"n": [1.125, 2, 3, 4], "ward": ["A/1", "A/1", "B", "B"], "y": list("abab")})
@@ -23,7 +24,7 @@ def picture(files, name, shade=0):
 def test_json_lines_have_the_keys_that_most_records_have(files, caplog):
     rows = [{"n": 1.125, "y": "a", "rare": 1}, {"y": "b", "n": None}, {"n": 3, "y": "a"}]
     dataset = files.read(files.write("\n".join(map(json.dumps, rows)), "data.ndjson"), label="y")
-    assert (dataset.declared.file_columns, list(dataset.train.x["n"])) == (
+    assert (dataset.declared.file_columns, list(dataset.records.x["n"])) == (
         ("n", "y"),
         ["1.125", "", "3"],
     )
@@ -42,7 +43,7 @@ def test_a_folder_of_parquet_parts(files):
     FRAME.to_parquet(files.folder / "parts", partition_cols=["ward"])
     files.write("", "parts/_SUCCESS")
     files.write("", "parts/_temporary/part.parquet")
-    train = files.read(files.folder / "parts", label="y").train
+    train = files.read(files.folder / "parts", label="y").records
     assert {name: list(cells) for name, cells in train.x.items()} == {
         "n": ["1.125", "2", "3", "4"],
         "ward": FRAME["ward"].tolist(),
@@ -66,7 +67,7 @@ def test_a_table_that_keeps_outdated_files_is_refused(files, log, kind, inside):
     for name in ("old", "new"):
         files.write(FRAME.to_parquet(), f"lake/data/ward=A/{name}.parquet")
     files.write("{}", "lake/metadata/columns.metadata.json")
-    assert len(files.read(files.folder / "lake", label="y").train) == 8
+    assert len(files.read(files.folder / "lake", label="y").records) == 8
     files.write("{}", f"lake/{log}")
     with pytest.raises(InputError, match=f"{kind} format.*Export"):
         files.read(files.folder / "lake" / inside, label="y")
@@ -82,14 +83,14 @@ def test_parquet_splits_stay_apart_and_a_named_index_is_a_column(files):
     FRAME.rename_axis("id").to_parquet(files.folder / "train-00000.parquet")
     FRAME[:2].rename_axis("id").to_parquet(files.folder / "test-00000.parquet")
     dataset = files.read(files.folder, label="y")
-    assert (list(dataset.train.x["id"]), len(dataset.test)) == (list("0123"), 2)
+    assert (list(dataset.records.x["id"]), len(dataset.test)) == (list("0123"), 2)
 
 
 def test_arrays_in_disguise_are_pointed_out(files, caplog):
     rows = [["y", "pixels"], *([i % 2, " ".join(map(str, range(i, i + 16)))] for i in range(20))]
     with pytest.raises(InputError, match=r"arrays as \.npz"):
         files.read(files.write(rows), label="y")
-    dataset_from_memory(np.zeros((2, 3, 16, 16), np.uint8), [0, 1])
+    read(InMemory(np.zeros((2, 3, 16, 16), np.uint8), [0, 1]))
     assert "channels first" in caplog.text
 
 
@@ -108,7 +109,7 @@ def test_pictures_listed_in_a_table(files, discover, table, folder, cell):
         picture(files, f"{folder}/{i}.png", 10 * i)
     path = files.write([["y", "file"], *([i % 2, cell.format(3 - i)] for i in range(4))], table)
     dataset = files.read(path, label="y", test_data=path)
-    for records in (dataset.train, dataset.test, files.predict(path, discover(dataset))):
+    for records in (dataset.records, dataset.test, files.predict(path, discover(dataset))):
         assert (records.x[:, 0, 0, 0].tolist(), "".join(records.labels)) == (
             [30, 20, 10, 0],
             "0101",
@@ -128,7 +129,7 @@ def test_among_other_inputs_the_picture_column_must_be_named(files, caplog):
     with pytest.raises(InputError, match=r"row 3, column 'file': there is no picture '1\.png'"):
         files.read(path, **options)
     picture(files, "1.png")
-    assert files.read(path, **options).train.groups.tolist() == ["p", "q"]
+    assert files.read(path, **options).records.groups.tolist() == ["p", "q"]
     before = Source(path, **options).fingerprint()
     picture(files, "1.png", 9)
     assert Source(path, **options).fingerprint() != before

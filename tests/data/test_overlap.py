@@ -3,11 +3,12 @@ import pandas as pd
 import pytest
 
 from tfdpsc.data.overlap import Rows
-from tfdpsc.data.source import dataset_from_memory
+from tfdpsc.data.reading import read
+from tfdpsc.data.source import InMemory
 
 
 def verdict(new, old):
-    new, old = (Rows.of(dataset_from_memory(x, np.arange(len(x)) % 2).train) for x in (new, old))
+    new, old = (Rows.of(read(InMemory(x, np.arange(len(x)) % 2)).records) for x in (new, old))
     return new.overlap_with(old)
 
 

@@ -22,7 +22,7 @@ def test_stray_quotes_swallow_no_record(files, first, last, separator):
 def test_a_cell_may_hold_line_breaks(files, note, order):
     rows = [["age", "note", "y"], *([str(i), f"note {i}", "ab"[i % 2]] for i in range(40))]
     rows[7][1] = note
-    train = files.read(files.write([[row[i] for i in order] for row in rows]), label="y").train
+    train = files.read(files.write([[row[i] for i in order] for row in rows]), label="y").records
     assert len(train) == 40
     assert train.x["note"][6] == " ".join(note.split())
 
@@ -30,5 +30,5 @@ def test_a_cell_may_hold_line_breaks(files, note, order):
 def test_tab_separated_text_need_not_quote(files):
     texts = ['"Hi" she said', "plain", '"never closed', "plain too", '"Bye" he said', 'a 5" nail']
     lines = [f"{'ab'[i % 2]}\t{text}" for i, text in enumerate(texts)]
-    train = files.read(files.write("\n".join(["y\ttext", *lines])), label="y").train
+    train = files.read(files.write("\n".join(["y\ttext", *lines])), label="y").records
     assert train.x["text"].tolist() == texts

@@ -14,9 +14,10 @@ import tfdpsc
 from tests import support
 from tests.data.test_examples import write as write_examples
 from tfdpsc.data import splits
+from tfdpsc.data.reading import read
 from tfdpsc.data.records import save_records
-from tfdpsc.data.source import Source, dataset_from_memory, read_like, records_from_memory
-from tfdpsc.data.tables import input_columns
+from tfdpsc.data.source import InMemory, Source
+from tfdpsc.data.tables import inputs
 from tfdpsc.errors import InputError
 
 
@@ -98,11 +99,11 @@ def reading(files, write, units, is_grouped):
         dataset = files.read(
             path, group_column=GROUPS.get(write, "who") if is_grouped else None, **options
         )
-        save_records(dataset.train, [0], files.folder / "stored")
+        save_records(dataset.records, [0], files.folder / "stored")
     except InputError:
         return None
     contents = collections.Counter(
-        zip(splits._contents(dataset.train), dataset.train.labels, strict=True)
+        zip(splits._contents(dataset.records), dataset.records.labels, strict=True)
     )
     return (dataset.declared, dataset.public_facts), contents
 
@@ -128,7 +129,7 @@ def test_no_unit_changes_how_the_others_are_read(files, kind, is_grouped):
 
 def test_one_record_does_not_choose_the_separator(files):
     rows = "".join(f"{i},5;{i % 2},{i % 3}\n" for i in range(20))
-    assert files.accept(files.write(rows), label="1", decimal="comma").train.x["0"][1] == "1.5"
+    assert files.accept(files.write(rows), label="1", decimal="comma").records.x["0"][1] == "1.5"
     with pytest.raises(InputError, match="sep=,"):
         files.accept(files.write(rows + "1,5;1,1;\n"), label="1", decimal="comma")
     assert len(files.accept(files.write("sep=,\n" + rows), label="2").declared.columns) == 2
@@ -149,7 +150,7 @@ def test_one_record_does_not_choose_the_header(files):
 
 
 def test_one_record_does_not_make_a_record_of_the_header(files):
-    assert len(files.accept(files.write("0,1,2\n5,6,0\n7,8,1\n"), label="2").train) == 2
+    assert len(files.accept(files.write("0,1,2\n5,6,0\n7,8,1\n"), label="2").records) == 2
     with pytest.raises(InputError, match="row 2 looks like one"):
         files.accept(files.write("3,3,0\n0,1,2\n5,6,0\n7,8,1\n"), label="2")
 
@@ -185,10 +186,10 @@ def test_one_loose_picture_does_not_make_a_class_of_a_split(files):
     ],
 )
 def test_one_item_of_a_list_does_not_convert_the_others(tmp_path, x, y):
-    assert not dataset_from_memory(x[:2], y[:2]).train.doubts
-    assert not dataset_from_memory(np.ones((3, 2)), ["a", "b", np.nan]).train.doubts
+    assert not read(InMemory(x[:2], y[:2])).records.doubts
+    assert not read(InMemory(np.ones((3, 2)), ["a", "b", np.nan])).records.doubts
     with pytest.raises(InputError, match="mixes types"):
-        save_records(dataset_from_memory(x, y).train, [0], tmp_path)
+        save_records(read(InMemory(x, y)).records, [0], tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -203,16 +204,16 @@ def test_calibration_data_needs_many_records_to_show_a_notation(
     dataset = files.read(write([usual] * 9), label="y")
 
     def from_file(values):
-        return read_like(write(values), dataset.declared, Source(""), files.folder, True)[0]
+        return read(Source(write(values)), dataset.declared, labelled=True, private=True).records
 
     def from_memory(values):
-        return records_from_memory({"v": values}, ["a"] * len(values), discover(dataset))
+        return read(InMemory({"v": values}, ["a"] * len(values)), discover(dataset)).records
 
-    for read in (from_file, from_memory):
+    for reader in (from_file, from_memory):
         for values in ([telling] * 3, [ambiguous] + [telling] * 5):
-            save_records(read(values), [0], files.folder / "stored")
+            save_records(reader(values), [0], files.folder / "stored")
         with pytest.raises(InputError, match="Too few records"):
-            save_records(read([ambiguous] * 9 + [telling]), [0], files.folder / "stored")
+            save_records(reader([ambiguous] * 9 + [telling]), [0], files.folder / "stored")
     assert not files.predict(write([ambiguous, telling]), discover(dataset)).doubts
 
 
@@ -224,7 +225,7 @@ def test_a_small_european_file_needs_no_flag(files, form, encoding):
     frame = pd.DataFrame({"Größe": random.normal(2, 1, 30).round(3), "Tag": days, "y": [0, 1] * 15})
     frame["Preis"] = random.normal(1500, 500, 30).round(2)
     text = frame.to_csv(index=False, sep=";", decimal=",", date_format=form)
-    x = files.accept(files.write(text, encoding=encoding), label="y").train.x
+    x = files.accept(files.write(text, encoding=encoding), label="y").records.x
     np.testing.assert_array_equal(x["Größe"].numbers(), frame["Größe"])
     assert x["Tag"].tolist() == days.strftime("%Y-%m-%d").tolist()
 
@@ -264,6 +265,6 @@ def test_a_frame_in_doubt_is_refused_unless_its_run_is_finished(tmp_path, monkey
         fit()
     assert not support.spends(tmp_path)
     with monkeypatch.context() as earlier_release:
-        earlier_release.setattr(input_columns, "doubts", lambda *_, **__: ())
+        earlier_release.setattr(inputs, "_doubts", lambda *_, **__: ())
         paid = fit()
     assert fit() == paid != []

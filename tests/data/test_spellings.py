@@ -6,8 +6,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from tfdpsc.data.reading import read
 from tfdpsc.data.schema import Schema
-from tfdpsc.data.source import Source, dataset_from_memory, read_like, records_from_memory
+from tfdpsc.data.source import InMemory, Source
 from tfdpsc.data.spelling import UNREADABLE, Spelling
 from tfdpsc.errors import InputError
 
@@ -56,7 +57,7 @@ def test_only_types_that_no_value_decides_are_public(files):
     frame = frame.assign(d=pd.to_datetime(["2024-01-01"] * 2), s=["1", "2"], y=["a", "b"])
     frame.assign(c=pd.Categorical(["1", "2"])).to_parquet(files.folder / "data.parquet")
     for dataset, types in (
-        (dataset_from_memory(frame, "y"), ["category", None, None, None, None]),
+        (read(InMemory(frame, "y")), ["category", None, None, None, None]),
         (
             files.read(files.folder / "data.parquet", label="y"),
             ["category", "number", "category", "date", None],
@@ -70,7 +71,7 @@ def test_only_types_that_no_value_decides_are_public(files):
 def test_a_censored_value_is_its_bound_and_a_word_rejects_its_row(files, discover, caplog):
     schema = discover(files.read(table(files, ["1,5", "2", "<0,5"], 5, delimiter=";"), label="y"))
     assert not caplog.text
-    records = records_from_memory({"v": ["<0,5", "≥ 200", "1.234", "high", ""]}, None, schema)
+    records = read(InMemory({"v": ["<0,5", "≥ 200", "1.234", "high", ""]}), schema).records
     assert "row 4, column 'v': 'high' is not a number. Such rows are rejected" in caplog.text
     for to_decide, word in ((False, np.nan), (True, UNREADABLE)):
         found = schema.model_inputs(records, to_decide)["v"]
@@ -83,7 +84,7 @@ def test_a_released_schema_reads_as_it_did():
         {"name": "d", "tensor_name": "d", "type": "date", "knots": [0, 9], "buckets": 1},
     ]
     schema = Schema.from_json({"kind": "table", "classes": ["a", "b"], "columns": columns})
-    records = records_from_memory({"n": ["<5"], "d": ["1/31/55"]}, None, schema)
+    records = read(InMemory({"n": ["<5"], "d": ["1/31/55"]}), schema).records
     inputs = schema.model_inputs(records, to_decide=True)
     assert np.isnan(inputs["n"][0])
     assert inputs["d"][0] == "2055-01-31"
@@ -93,19 +94,19 @@ def test_a_released_schema_reads_as_it_did():
 
 def test_the_date_order_is_remembered_and_named_as_public(files, discover):
     dataset = files.read(table(files, ["1/31/55", "12/25/29"], 3), label="y")
-    assert list(dataset.train.x["v"][:2]) == ["1955-01-31", "2029-12-25"]
+    assert list(dataset.records.x["v"][:2]) == ["1955-01-31", "2029-12-25"]
     assert "the file's decimal mark and date order" in " ".join(dataset.public_facts)
     stored = json.loads(json.dumps(discover(dataset).to_json()))
     schema = Schema.from_json(stored)
     assert (stored["format_version"], schema.spelling) == (2, Spelling("point", "mdy"))
-    assert records_from_memory({"v": ["01/02/2024"]}, None, schema).x["v"][0] == "2024-01-02"
+    assert read(InMemory({"v": ["01/02/2024"]}), schema).records.x["v"][0] == "2024-01-02"
     other = files.predict(table(files, ["01/02/2024", "13/02/2024"], name="other.csv"), schema)
     assert other.x["v"][0] == "2024-02-01"
 
 
 def test_dotted_dates_are_day_first_unless_many_records_show_otherwise(files):
     def first(*others):
-        return files.accept(table(files, ["02.03.2024", *others]), label="y").train.x["v"][0]
+        return files.accept(table(files, ["02.03.2024", *others]), label="y").records.x["v"][0]
 
     assert first("04.05.2024") == first("25.12.2024") == "2024-03-02"
     assert first(*["01.31.2024"] * 5) == "2024-02-03"
@@ -120,13 +121,13 @@ def test_labels_of_equal_value_merge_aloud_unless_listed_apart(files, discover, 
     assert discover(files.read(path, label="y")).classes == ("250", "1,000")
     assert "250 = 250,00 = 250.0" in caplog.text
     dataset = files.read(path, label="y", classes=spellings)
-    assert discover(dataset).label_indices(dataset.train.labels).tolist() == [0, 1, 2, 3]
+    assert discover(dataset).label_indices(dataset.records.labels).tolist() == [0, 1, 2, 3]
 
 
 @pytest.mark.parametrize("dtype", [float, object, "category"])
 def test_a_typed_label_is_named_as_it_prints(dtype):
     frame = pd.DataFrame({"v": [1, 2], "y": pd.Series([12.125, 1.5], dtype=dtype)})
-    assert dataset_from_memory(frame, "y").train.labels.tolist() == ["12.125", "1.5"]
+    assert read(InMemory(frame, "y")).records.labels.tolist() == ["12.125", "1.5"]
 
 
 @pytest.mark.parametrize(
@@ -134,7 +135,7 @@ def test_a_typed_label_is_named_as_it_prints(dtype):
 )
 def test_an_encoding_is_named_or_shown(files, caplog, encoding, word):
     path = files.write("v,y\n" + f"1,{word}\n2,b\n" * 20, encoding=encoding)
-    assert files.read(path, label="y", encoding=encoding).train.labels[0] == word
+    assert files.read(path, label="y", encoding=encoding).records.labels[0] == word
     assert not caplog.text
     try:
         files.read(path, label="y")
@@ -150,9 +151,9 @@ def test_an_encoding_is_named_or_shown(files, caplog, encoding, word):
 
 def test_a_mostly_unknown_column_is_reported(files, discover, caplog):
     schema = discover(files.read(table(files, ["True", "False"]), label="y"))
-    records_from_memory({"v": [1, 0, 1]}, None, schema)
+    read(InMemory({"v": [1, 0, 1]}), schema)
     assert not caplog.text
-    records_from_memory({"v": ["ja", "nein", "true"]}, None, schema)
+    read(InMemory({"v": ["ja", "nein", "true"]}), schema)
     assert "does not know 'ja', nor most of this column (2 of 3 cells)" in caplog.text
 
 
@@ -167,12 +168,12 @@ def test_one_calibration_record_cannot_change_how_the_others_are_read(
 
     def from_file(values):
         path = str(table(files, values, name="held.csv"))
-        return read_like(path, dataset.declared, Source(path), tmp_path, is_private=True)[0]
+        return read(Source(path), dataset.declared, labelled=True, private=True).records
 
     def from_memory(values):
-        return records_from_memory({"v": values}, ["a"] * len(values), discover(dataset))
+        return read(InMemory({"v": values}, ["a"] * len(values)), discover(dataset)).records
 
-    for read in (from_file, from_memory):
-        assert read([ambiguous] * 9).x["v"][0] in ("2024-02-01", "1100")
+    for reader in (from_file, from_memory):
+        assert reader([ambiguous] * 9).x["v"][0] in ("2024-02-01", "1100")
         with pytest.raises(InputError, match="could mean"):
-            read([ambiguous] * 9 + [contrary])
+            reader([ambiguous] * 9 + [contrary])

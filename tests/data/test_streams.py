@@ -1,6 +1,7 @@
 """Datasets, PyDatasets and paths, as `fit` and `predict` read them."""
 
 import itertools
+import mmap
 
 import keras
 import numpy as np
@@ -12,8 +13,8 @@ from PIL import Image
 from tests.support import blobs
 from tfdpsc.components import given_data
 from tfdpsc.components.inputs import GivenInputs
-from tfdpsc.data import storage
-from tfdpsc.data.readers import arrays, streams
+from tfdpsc.data import arrays, storage
+from tfdpsc.data.readers import streams
 from tfdpsc.data.schema import Schema
 from tfdpsc.data.source import Source
 from tfdpsc.errors import InputError
@@ -102,10 +103,10 @@ def test_folders_keep_their_class_names(tmp_path):
         )
         found = given(pictures.cache().prefetch(1)).dataset
         assert found.declared.classes == ("1", "10", "2") and found.declared.kind == "image"
-        shades = dict(zip(found.train.labels, found.train.x[:, 0, 0, 0], strict=True))
+        shades = dict(zip(found.records.labels, found.records.x[:, 0, 0, 0], strict=True))
         assert shades == {"1": 10, "10": 20, "2": 30}
     assert given(pictures.map(lambda x, y: (x, y[:, ::-1]))).dataset.declared.classes[1] == "1"
-    texts = given(keras.utils.text_dataset_from_directory(tmp_path)).dataset.train
+    texts = given(keras.utils.text_dataset_from_directory(tmp_path)).dataset.records
     assert dict(zip(texts.labels, texts.column("text"), strict=True))["10"] == "café 20"
 
 
@@ -125,7 +126,7 @@ def test_a_large_stream_goes_to_disk(monkeypatch):
     monkeypatch.setattr(storage, "IN_MEMORY_BYTES", 500)
     monkeypatch.setattr(streams, "_BLOCK_ROWS", 16)
     x, _ = streams.read(streams.Stream(FORMS["generator"]()), None, with_labels=True)
-    assert isinstance(x, np.memmap) and np.array_equal(x, X)
+    assert isinstance(x.base, mmap.mmap) and np.array_equal(x, X)
     assert given(FORMS["batches"]()).fingerprint() == expected
 
 
@@ -177,8 +178,8 @@ def test_a_path_is_read_as_the_commands_read_it(tmp_path):
 
 def test_a_record_is_never_read_as_a_batch():
     x, y = np.zeros((30, 2, 50), np.float32), np.eye(2, dtype=np.int64)[Y[:30] % 2]
-    assert given(slices((x, y)).map(lambda x, y: (x, y))).dataset.train.x.shape == (30, 2, 50)
-    assert given(slices((x, y)).batch(2, True)).dataset.train.x.shape == (30, 2, 50)
+    assert given(slices((x, y)).map(lambda x, y: (x, y))).dataset.records.x.shape == (30, 2, 50)
+    assert given(slices((x, y)).batch(2, True)).dataset.records.x.shape == (30, 2, 50)
     for unclear in (
         generated(lambda: zip(x, y, strict=True), (2, 50), (2,)),
         zip(x, y, strict=True),
@@ -189,7 +190,7 @@ def test_a_record_is_never_read_as_a_batch():
 
 def test_one_missing_string_does_not_change_how_another_is_read():
     def packed(last):
-        return given({"a": X[:3], "b": ["a", np.nan, last]}, [0, 1, 0]).dataset.train.x[:2]
+        return given({"a": X[:3], "b": ["a", np.nan, last]}, [0, 1, 0]).dataset.records.x[:2]
 
     np.testing.assert_array_equal(packed("b"), packed(None))
 

@@ -10,8 +10,9 @@ import pytest
 from tfdpsc.data import limits
 from tfdpsc.data.cells import CellArray
 from tfdpsc.data.draft import draft_schema
+from tfdpsc.data.reading import read
 from tfdpsc.data.records import load_records, save_records
-from tfdpsc.data.source import Source, dataset_from_memory, records_from_memory
+from tfdpsc.data.source import InMemory, Source
 from tfdpsc.data.tables import notation
 from tfdpsc.errors import InputError
 
@@ -76,8 +77,8 @@ def assert_is_the_table(schema, records):
 def test_text_as_people_save_it(files, schema, form):
     path = files.write(FORMS[form])
     dataset = files.read(path, label=" Outcome")
-    assert list(dataset.train.x) == HEADER[:-1]
-    assert_is_the_table(schema, dataset.train)
+    assert list(dataset.records.x) == HEADER[:-1]
+    assert_is_the_table(schema, dataset.records)
     # Prediction leaves no row out.
     rows = {"totals": slice(-1), "units": slice(1, None)}.get(form, slice(None))
     assert_is_the_table(schema, files.predict(path, schema).take(rows))
@@ -89,12 +90,12 @@ def test_parquet_excel_and_frames(files, schema):
         pd.DataFrame({"Notes": ["See the next sheet"]}).to_excel(book, sheet_name="About")
         FRAME.to_excel(book, sheet_name="Data", index=False, startrow=2, startcol=1)
     for name in ("data.parquet", "data.xlsx"):
-        assert_is_the_table(schema, files.read(files.folder / name, label="outcome").train)
+        assert_is_the_table(schema, files.read(files.folder / name, label="outcome").records)
         assert_is_the_table(schema, files.predict(files.folder / name, schema))
-    assert_is_the_table(schema, dataset_from_memory(FRAME, "outcome").train)
-    assert_is_the_table(schema, dataset_from_memory(FRAME[HEADER[:-1]], FRAME["outcome"]).train)
-    assert_is_the_table(schema, records_from_memory(FRAME[HEADER[-2::-1]], None, schema))
-    save_records(dataset_from_memory(FRAME, "outcome").train, np.arange(3), files.folder / "saved")
+    assert_is_the_table(schema, read(InMemory(FRAME, "outcome")).records)
+    assert_is_the_table(schema, read(InMemory(FRAME[HEADER[:-1]], FRAME["outcome"])).records)
+    assert_is_the_table(schema, read(InMemory(FRAME[HEADER[-2::-1]]), schema).records)
+    save_records(read(InMemory(FRAME, "outcome")).records, np.arange(3), files.folder / "saved")
     assert_is_the_table(schema, load_records(files.folder / "saved"))
 
 
@@ -123,7 +124,7 @@ def test_no_header_with_a_commented_test_file(files, discover):
     train = files.write("1, 0, 2, <=50K\n3, ?, 1, >50K\n")
     test = files.write("|1x3 Cross validator\n2, 1, 0, >50K.\n\n", "test.csv")
     dataset = files.read(train, test_data=test, label="3")
-    assert dataset.train.x["0"].tolist() == ["1", "3"]
+    assert dataset.records.x["0"].tolist() == ["1", "3"]
     assert dataset.test.labels.tolist() == [">50K"]
     unlabelled = files.predict(files.write("1, 0, 2\n5, 6, 7\n"), discover(dataset))
     assert unlabelled.x["2"].tolist() == ["2", "7"]
@@ -147,7 +148,7 @@ def test_a_record_never_becomes_the_header(files, content, label, header):
 
 def test_a_position_is_not_looked_for_among_the_cells(files):
     dataset = files.read(files.write("Ann,2,no\nBob,45,yes\n"), label="2")
-    assert (list(dataset.train.x), len(dataset.train)) == (["0", "1"], 2)
+    assert (list(dataset.records.x), len(dataset.records)) == (["0", "1"], 2)
     with pytest.raises(InputError, match="looks like one"):
         files.read(files.write(PLAIN), label="4")
     assert files.read(files.write(PLAIN), label="4", header="yes").declared.label == "outcome"
@@ -167,12 +168,12 @@ def test_ambiguous_cells_need_an_option(files, cell, option, value):
     path = files.write(f"v;y\n{cell};a\n;b\n")
     with pytest.raises(InputError, match=f"row 2, column 'v'.*--{next(iter(option))}"):
         files.read(path, label="y")
-    assert files.read(path, label="y", **option).train.x["v"][0] == value
+    assert files.read(path, label="y", **option).records.x["v"][0] == value
 
 
 @pytest.mark.parametrize("cell", ["1.2.3", "10-20", "1,2,3", "31/02/2024", "5 Apples 20", "1_000"])
 def test_other_text_is_left_alone(cell):
-    conventions = notation.Conventions(notation.Notation(), {}, None)
+    conventions = notation.Conventions()
     assert conventions.plain(CellArray.of([cell]), str)[0] == cell
 
 
@@ -203,12 +204,12 @@ def test_bad_tables(files, content, options, message):
 
 def test_a_declared_class_may_look_like_a_missing_value(files):
     path = files.write("2019,2020,region\n1,2,NA\n3,4,EU\n")
-    assert files.read(path, label="region", classes=("NA", "EU")).train.labels[0] == "NA"
+    assert files.read(path, label="region", classes=("NA", "EU")).records.labels[0] == "NA"
 
 
 def test_lists_of_numbers_are_not_taken_for_categories():
     with pytest.raises(InputError, match="column 'v' holds a list"):
-        dataset_from_memory({"v": list(np.arange(40.0).reshape(20, 2))}, [0, 1] * 10)
+        read(InMemory({"v": list(np.arange(40.0).reshape(20, 2))}, [0, 1] * 10))
 
 
 def test_an_encoding_that_is_not_unicode_is_reported(files, caplog):
@@ -237,7 +238,7 @@ def test_text_among_numbers_is_reported_with_its_place(files, caplog):
 
 def test_people_and_dropped_columns_are_not_inputs(files):
     path = files.write("who,name,v,y\nP1,a,1,no\n p1,b,2,yes\n7.0,c,3,no\n7,d,4,no\n")
-    train = files.read(path, label="y", group_column="WHO", drop_columns=("Name",)).train
+    train = files.read(path, label="y", group_column="WHO", drop_columns=("Name",)).records
     assert (list(train.x), train.groups.tolist()) == (["v"], ["p1", "p1", "7", "7"])
 
 

@@ -8,11 +8,13 @@ import pyarrow as pa
 import pytest
 from pyarrow import parquet
 
-from tfdpsc.data.cells import MOST_CHARACTERS, synthetic_texts
+from tfdpsc.data.cells import MOST_CHARACTERS
+from tfdpsc.data.columns import synthetic_texts
 from tfdpsc.data.discovery import noisy_schema
 from tfdpsc.data.draft import draft_schema
+from tfdpsc.data.reading import read
 from tfdpsc.data.schema import Schema
-from tfdpsc.data.source import Source, dataset_from_memory, records_from_memory
+from tfdpsc.data.source import InMemory, Source
 from tfdpsc.errors import InputError
 from tfdpsc.models.layers import hashed_ngrams
 from tfdpsc.models.layers.table_encoder import TableEncoder
@@ -49,7 +51,7 @@ def test_declared_text_is_kept_as_written_and_needs_no_discovery(files, discover
     dataset = files.read(path, label="y", classes=("a", "b"), **options)
     assert not dataset.declared.needs_discovery
     schema = discover(dataset)
-    for records in (dataset.train, files.predict(path, schema)):
+    for records in (dataset.records, files.predict(path, schema)):
         assert schema.model_inputs(records)["note"].tolist() == [*ODD, "two lines", cells[-1]]
     stored = json.loads(json.dumps(schema.to_json()))
     assert (stored["format_version"], Schema.from_json(stored)) == (3, schema)
@@ -68,22 +70,22 @@ def test_a_column_has_one_declared_type(files):
     [list, np.array, pd.Series, lambda x: np.array(x)[:, None], lambda x: [t.encode() for t in x]],
 )
 def test_strings_in_python_are_one_text_column(discover, form):
-    schema = discover(dataset_from_memory(form(ODD), LABELS[: len(ODD)]))
+    schema = discover(read(InMemory(form(ODD), LABELS[: len(ODD)])))
     assert [(c.name, c.type) for c in schema.columns] == [("text", "text")]
-    assert records_from_memory(form(ODD), None, schema).x["text"].tolist() == ODD
+    assert read(InMemory(form(ODD)), schema).records.x["text"].tolist() == ODD
 
 
 def test_integer_and_one_hot_labels_beside_strings_are_indices(discover):
     y = np.resize([0, 2], ROWS)
-    assert discover(dataset_from_memory(PROSE, y), 2.0).classes == ("0", "1", "2")
-    assert dataset_from_memory(PROSE, np.eye(3)[y]).declared.classes == ("0", "1", "2")
-    named = dataset_from_memory(PROSE, np.eye(3)[y], classes=[10, 20, 30])
-    assert named.train.labels[:2].tolist() == ["10", "30"]
+    assert discover(read(InMemory(PROSE, y)), 2.0).classes == ("0", "1", "2")
+    assert read(InMemory(PROSE, np.eye(3)[y])).declared.classes == ("0", "1", "2")
+    named = read(InMemory(PROSE, np.eye(3)[y], classes=[10, 20, 30]))
+    assert named.records.labels[:2].tolist() == ["10", "30"]
 
 
 def test_bad_texts_in_python_harm_no_other_row():
-    dataset = dataset_from_memory([None, math.nan, b"a\xff", "a\ud83d", "é"], LABELS[:5])
-    assert dataset.train.x["text"].tolist() == ["", "", "a\ufffd", "a\ufffd", "é"]
+    dataset = read(InMemory([None, math.nan, b"a\xff", "a\ud83d", "é"], LABELS[:5]))
+    assert dataset.records.x["text"].tolist() == ["", "", "a\ufffd", "a\ufffd", "é"]
 
 
 @pytest.mark.parametrize("name", ["a.csv", "a.jsonl", "a.parquet"])
@@ -96,7 +98,7 @@ def test_a_badly_encoded_text_in_a_file_is_refused_or_harms_no_other_row(files, 
     if name == "a.parquet":
         columns = [pa.array(column).view(pa.string()) for column in zip(*rows, strict=True)]
         parquet.write_table(pa.table(columns, ["t", "y"]), path)
-        found = files.read(path, label="y", text_columns=("t",)).train.x["t"]
+        found = files.read(path, label="y", text_columns=("t",)).records.x["t"]
         assert found.tolist() == ["café", "bad \ufffd", "你好"]
     else:
         with pytest.raises(InputError, match="--encoding"):
@@ -104,7 +106,7 @@ def test_a_badly_encoded_text_in_a_file_is_refused_or_harms_no_other_row(files, 
 
 
 def test_a_file_of_one_text_a_line_needs_no_quotes(files, discover):
-    schema = discover(dataset_from_memory(ODD, LABELS[: len(ODD)]))
+    schema = discover(read(InMemory(ODD, LABELS[: len(ODD)])))
     lines = ["Hello, you", "a; b", '"Stop" he said', "plain words"]
     path = files.write("\n".join(["text", *lines]), "messages.txt")
     assert files.predict(path, schema).x["text"].tolist() == lines
@@ -126,20 +128,18 @@ def test_a_file_of_one_text_a_line_needs_no_quotes(files, discover):
     ids=["prose", "sparse", "chinese", "long answers", "names", "ids", "codes", "few remarks"],
 )
 def test_discovery_tells_text_from_categories(discover, values, kind, sigma):
-    (column,) = discover(dataset_from_memory({"x": values}, LABELS), sigma).columns
+    (column,) = discover(read(InMemory({"x": values}, LABELS)), sigma).columns
     assert column.type == kind
 
 
 def test_long_answers_keep_their_shares_and_a_declared_category_stays_one(discover):
     answers = np.resize(["I do not agree at all", "I do not agree at all", "yes", ""], ROWS)
-    assert discover(dataset_from_memory({"x": answers}, LABELS)).columns[0].means == (
+    assert discover(read(InMemory({"x": answers}, LABELS))).columns[0].means == (
         0.5,
         0.25,
         0.25,
     )
-    declared = dataset_from_memory(
-        {"x": PROSE}, LABELS, schema={"columns": {"x": {"type": "category"}}}
-    )
+    declared = read(InMemory({"x": PROSE}, LABELS, schema={"columns": {"x": {"type": "category"}}}))
     assert discover(declared).columns[0].type == "category"
 
 
@@ -156,9 +156,9 @@ class Noting(GaussianBudget):
 
 
 def discovered(values, budget):
-    dataset = dataset_from_memory({"x": values}, np.resize(LABELS, len(values)), classes="ab")
+    dataset = read(InMemory({"x": values}, np.resize(LABELS, len(values)), classes="ab"))
     schema = noisy_schema.discover_schema(
-        dataset.train, dataset.declared, budget, ROWS, Randomness()
+        dataset.records, dataset.declared, budget, ROWS, Randomness()
     )
     return schema.columns[0]
 
@@ -240,9 +240,9 @@ def test_the_features_that_stored_weights_belong_to_stay_as_they_are():
 
 def test_text_comes_after_the_other_columns_and_leaves_them_as_they_were(discover):
     table = {"note": PROSE, "age": np.arange(ROWS) % 70, "more": PROSE[::-1]}
-    dataset, plain = (dataset_from_memory(x, LABELS) for x in (table, {"age": table["age"]}))
+    dataset, plain = (read(InMemory(x, LABELS)) for x in (table, {"age": table["age"]}))
     both, alone = (
-        TableEncoder(schema := discover(own))(schema.model_inputs(own.train.take(slice(5))))
+        TableEncoder(schema := discover(own))(schema.model_inputs(own.records.take(slice(5))))
         for own in (dataset, plain)
     )
     texts = [hashed_ngrams.NORM * features(*table[name][:5]) for name in ("note", "more")]

@@ -9,7 +9,8 @@ import pytest
 import tfdpsc
 from tests.support import blobs, dense, executions, spends, units_of
 from tfdpsc.data.discovery.noisy_schema import exact_schema
-from tfdpsc.data.source import dataset_from_memory
+from tfdpsc.data.reading import read
+from tfdpsc.data.source import InMemory
 from tfdpsc.models.build import build_network
 from tfdpsc.models.settings import ModelChoice
 from tfdpsc.privacy import budget
@@ -108,7 +109,7 @@ def test_a_planner_that_overspends_is_stopped_before_any_spend(tmp_path, monkeyp
 
 def test_a_model_on_an_exact_schema_cannot_be_saved(tmp_path):
     frame = pd.DataFrame({"town": ["secret", "bern"] * 9, "y": ["a", "b"] * 9})
-    dataset = dataset_from_memory(frame, "y")
-    network = build_network(ModelChoice(), exact_schema(dataset.train, dataset.declared, 18))
+    dataset = read(InMemory(frame, "y"))
+    network = build_network(ModelChoice(), exact_schema(dataset.records, dataset.declared, 18))
     with pytest.raises(TypeError, match="never be stored"):
         network.save(tmp_path)

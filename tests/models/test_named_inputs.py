@@ -10,7 +10,6 @@ from tests.models.checks import assert_usable, outputs
 from tfdpsc.components import given_data
 from tfdpsc.data import splits
 from tfdpsc.data.columns import Column
-from tfdpsc.data.discovery.noisy_schema import declared_schema
 from tfdpsc.data.schema import ExactSchema, Schema
 from tfdpsc.errors import InputError
 from tfdpsc.models.build import build_network, network_from_model
@@ -30,8 +29,8 @@ def given(model, x, y=Y, groups=None):
 
 def built(model, x, **choice):
     dataset = given(model, x).dataset
-    schema = declared_schema(dataset.declared)
-    return network_from_model(model, schema, ModelChoice(**choice)), schema, dataset.train
+    schema = dataset.declared.completed()
+    return network_from_model(model, schema, ModelChoice(**choice)), schema, dataset.records
 
 
 def joined(inputs, *branches):
@@ -108,7 +107,7 @@ def test_columns_are_a_table_unless_each_has_trained_layers_of_its_own():
     model = joined(inputs, *(layers.Embedding(5, 2)(each) for each in inputs.values()))
     dataset = given(model, x).dataset
     assert not dataset.declared.needs_discovery
-    assert declared_schema(dataset.declared).model_inputs(dataset.train)["b"].tolist() == [*x["b"]]
+    assert dataset.declared.completed().model_inputs(dataset.records)["b"].tolist() == [*x["b"]]
 
 
 def test_a_table_refuses_ids_that_it_would_round():
@@ -134,7 +133,7 @@ def test_texts_get_more_room_than_keys():
 def test_a_record_is_split_whatever_the_other_records_hold():
     def positions(last):
         x = {"note": ["short"] * (ROWS - 1) + [last], "numbers": NUMBERS}
-        return splits.unit_positions(given(None, x).dataset.train, bytes(32))
+        return splits.unit_positions(given(None, x).dataset.records, bytes(32))
 
     assert (positions("short") == positions("long " * 99)).tolist() == [True] * (ROWS - 1) + [False]
 
@@ -166,7 +165,7 @@ def test_mistakes_in_training_are_named(x, message):
 
 
 def test_mistakes_in_prediction_are_named():
-    schema = declared_schema(given(None, {"scan": PICTURES, "ids": IDS}).dataset.declared)
+    schema = given(None, {"scan": PICTURES, "ids": IDS}).dataset.declared.completed()
     for x, message in (
         ({"scan": PICTURES}, "takes scan, ids"),
         (PICTURES, "takes scan, ids"),

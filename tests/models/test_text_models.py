@@ -5,8 +5,8 @@ import tensorflow as tf
 from keras import layers
 
 import tfdpsc
-from tfdpsc.data.discovery.noisy_schema import declared_schema
-from tfdpsc.data.source import dataset_from_memory
+from tfdpsc.data.reading import read
+from tfdpsc.data.source import InMemory
 from tfdpsc.errors import InputError
 from tfdpsc.models.build import network_from_model
 from tfdpsc.models.network import adaptable_layers
@@ -18,8 +18,8 @@ RANDOM = np.random.default_rng(0)
 LABELS = np.resize(["bad", "good"], 2400)
 ALL = [f"{' '.join(f'w{n}' for n in RANDOM.zipf(1.3, 8))} {label}" for label in LABELS]
 PRIVATE, PUBLIC = ALL[:1200], ALL[1200:]
-DATASET = dataset_from_memory(PRIVATE, LABELS[:1200], classes=["bad", "good"])
-SCHEMA = declared_schema(DATASET.declared)
+DATASET = read(InMemory(PRIVATE, LABELS[:1200], classes=["bad", "good"]))
+SCHEMA = DATASET.declared.completed()
 
 
 def lower(texts):
@@ -38,7 +38,7 @@ def model_of(shape=(1,), texts=PUBLIC, mode="int", **options):
 
 def checked(model):
     network = network_from_model(model, SCHEMA, ModelChoice(weights="public"))
-    provenance.require_public(adaptable_layers(network), [DATASET.train], SCHEMA)
+    provenance.require_public(adaptable_layers(network), [DATASET.records], SCHEMA)
     return network
 
 

@@ -8,7 +8,7 @@ import tensorflow as tf
 from PIL import ExifTags, Image
 
 from tfdpsc.data.readers import images
-from tfdpsc.data.readers.request import Request
+from tfdpsc.data.source import ReadRequest
 from tfdpsc.serving import decode_images, saved_model
 
 COLOUR, GREY = (12, 16, 3), (12, 12, 1)
@@ -59,7 +59,7 @@ READABLE = {
 
 @pytest.mark.parametrize("shape", [COLOUR, GREY])
 def test_pixels_are_those_of_training(shape, tmp_path):
-    expected = images.read(READABLE.items, len(READABLE), None, Request(tmp_path, shape=shape))
+    expected = images.decoded(READABLE.items, len(READABLE), None, ReadRequest("", shape=shape))
     errors = np.abs(decoder(shape)(list(READABLE.values())) - expected)
     worst = dict(zip(READABLE, errors.max(axis=(1, 2, 3)), strict=True))
     assert {name: error for name, error in worst.items() if not error <= 1} == {}

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from tests.support import blobs, tfdpsc
-from tfdpsc.data.source import dataset_from_memory
+from tfdpsc.data.reading import read
+from tfdpsc.data.source import InMemory
 from tfdpsc.models.settings import ModelChoice
 from tfdpsc.privacy.settings import PrivacySettings
 from tfdpsc.selection.settings import MethodChoice
@@ -89,7 +90,7 @@ def test_results_that_the_first_release_cached_are_read(cell, name, tmp_path):
 
 def test_each_member_gets_its_own_rows_and_all_share_the_features(tmp_path, monkeypatch):
     x, y = blobs(900)
-    data = StudyData.of(dataset_from_memory(x, y), "blobs")
+    data = StudyData.of(read(InMemory(x, y)), "blobs")
     workspace, given = Workspace(data, Training(), tmp_path, lambda text: None), []
 
     done = loop.Outcome(1, "layerwise", None)

@@ -1,8 +1,8 @@
 """The rules for one cell of a table: its text, its number, its date, and whether it is missing.
 
-Every function here sees a single cell, so no record affects another. Cells are text in one
-notation: a decimal point, ISO dates, and "" when missing. The patterns are shared with `CellArray`
-and the serving graph, so they keep to the syntax that Python and RE2 have in common.
+Each rule sees a single cell, so no record affects another. `CellArray` applies them to a column.
+Cells are text in one notation: a decimal point, ISO dates, and "" when missing. The patterns are
+shared with Arrow and the serving graph, so they keep to what Python and RE2 have in common.
 """
 
 import datetime
@@ -19,7 +19,7 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import compute as pc
 
-from tfdpsc.data.storage import MappedFile
+from tfdpsc.data.storage import ArrowFile
 
 SPACES = "[\\x00\t-\r \u00a0\u2000-\u200b\u202f\u3000\ufeff]+"
 WHOLE_NUMBER = r"^([+-]?[0-9]+)\.0*$"
@@ -141,48 +141,12 @@ def texts_of(values: Iterable[Any]) -> np.ndarray:
     return np.array([text_of(value) for value in values], dtype=object)
 
 
-# The column that an array of strings becomes.
-COLUMN = "text"
 # The hashed n-grams read no further into a text.
 MOST_CHARACTERS = 10_000
 
 _WORD = r"[\pL\pM'’]+\pP*"
 _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}ー]{8}|[\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]{16}"
 _PROSE = f"(?:^| ){_WORD}(?: (?:.* )?{_WORD}){{3}}(?: |$)|{_UNSPACED}"
-
-_WORDS = (
-    *("the", "a", "to", "and", "my", "your", "is", "not", "can", "please", "thanks", "when", "why"),
-    *("help", "call", "send", "card", "money", "order", "today", "late", "free", "wrong", "good"),
-    *("Hello", "OK", "12", "2024", "£5", "café", "Straße", "привет", "你好", "?"),
-)
-
-
-def strings_in(x: Any) -> np.ndarray | None:
-    """Returns a list, array, Series or tensor of strings as an object array [rows].
-
-    The shape may also be [rows, 1], and None or NaN is an empty text. Returns None for anything
-    that holds no strings.
-    """
-    if isinstance(x, list | tuple):
-        # NumPy's own strings would make every row as long as the longest.
-        values = np.fromiter(map(_unwrapped, x), object, len(x))
-    else:
-        values = np.asarray(x) if hasattr(x, "__array__") else np.zeros(0)
-    if values.dtype.kind not in "OSUT" or values.shape[1:] not in ((), (1,)) or not values.ndim:
-        return None
-    values = values.astype(object).ravel()
-    return values if any(isinstance(value, str | bytes) for value in values) else None
-
-
-def synthetic_texts(rows: int, generator: np.random.Generator) -> np.ndarray:
-    """Returns texts of 1 to 12 random words, in several scripts."""
-    lengths = generator.integers(1, 13, rows)
-    return np.array([" ".join(generator.choice(_WORDS, length)) for length in lengths], object)
-
-
-def _unwrapped(row: Any) -> Any:
-    return row[0] if isinstance(row, list | tuple) and len(row) == 1 else row
-
 
 TEXT = pa.large_string()
 _ROWS_AT_A_TIME = 1 << 14
@@ -196,14 +160,12 @@ class CellArray:
 
     Args:
         values: Texts of the type `TEXT` with no nulls, or integers or floats.
-        mapped: The file that holds them, if they are not in memory.
+        file: The file that holds them, if any.
     """
 
-    def __init__(
-        self, values: pa.Array | pa.ChunkedArray, mapped: MappedFile | None = None
-    ) -> None:
+    def __init__(self, values: pa.Array | pa.ChunkedArray, file: ArrowFile | None = None) -> None:
         self._values = pa.chunked_array([values]) if isinstance(values, pa.Array) else values
-        self._mapped = mapped
+        self._file = file
 
     @classmethod
     def of(cls, texts: "Iterable[str] | CellArray") -> "CellArray":
@@ -224,7 +186,7 @@ class CellArray:
     def __getitem__(self, rows: slice | np.ndarray) -> "CellArray": ...
     def __getitem__(self, rows: int | slice | np.ndarray) -> "str | CellArray":
         if isinstance(rows, slice):
-            return CellArray(self._values[rows], self._mapped)
+            return CellArray(self._values[rows], self._file)
         if np.ndim(rows) == 0:
             return self[rows : rows + 1 or None].tolist()[0]
         rows = np.asarray(rows)
@@ -244,13 +206,13 @@ class CellArray:
 
     def arrow(self) -> pa.Array:
         """Returns the cells as they are kept."""
-        if self._mapped is not None:
-            self._mapped.note_read(self._values.nbytes)
+        if self._file is not None:
+            self._file.note_read(self._values.nbytes)
         values = self._values
         return values.chunk(0) if values.num_chunks == 1 else values.combine_chunks()
 
     def texts(self) -> pa.Array:
-        """Returns the cells as `cells.text_of` writes them."""
+        """Returns the cells as `text_of` writes them."""
         values = self.arrow()
         if not self.is_typed:
             return values
@@ -260,7 +222,8 @@ class CellArray:
         # Arrow writes the same digits as Python, but turns to an exponent at other sizes.
         floats = values.to_numpy(zero_copy_only=False)
         differs = ~(((np.abs(floats) > 1.001e-4) & (np.abs(floats) < 1e9)) | (floats == 0))
-        return replaced(texts, differs, _each_distinct(text_of, floats[differs]))
+        distinct, places = np.unique(floats[differs], return_inverse=True)
+        return replaced(texts, differs, texts_of(distinct)[places])
 
     def json_texts(self) -> pa.Array:
         """Returns what `json.dumps` writes between the quotes of each text."""
@@ -290,7 +253,7 @@ class CellArray:
         return _mask(pc.equal(self.texts(), pa.scalar(text, TEXT)))
 
     def is_code(self) -> np.ndarray:
-        """Marks the cells that match `cells.CODE`."""
+        """Marks the cells that match `CODE`."""
         if self.is_typed:
             return np.zeros(len(self), bool)
         return matches(self.arrow(), f"^(?:{CODE})$")
@@ -303,21 +266,21 @@ class CellArray:
         """Returns the column with `count` empty cells after it."""
         empty = pa.scalar(None if self.is_typed else "", self._values.type)
         chunks = [*self._values.chunks, pa.repeat(empty, count)]
-        return CellArray(pa.chunked_array(chunks), self._mapped)
+        return CellArray(pa.chunked_array(chunks), self._file)
 
     def keys(self) -> np.ndarray:
-        """Returns each cell's `cells.key_of`, in an object array."""
+        """Returns each cell's `key_of`, in an object array."""
         return self.each(key_of)
 
     def numbers(self) -> np.ndarray:
-        """Returns each cell's `cells.number_of`: float64, and NaN for anything but a number."""
+        """Returns each cell's `number_of`: float64, and NaN for anything but a number."""
         values = self.arrow()
         if not self.is_typed:
             values = pc.if_else(matches(values, f"^(?i:{NUMBER})$"), values, None)
         return values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False, writable=True)
 
     def days(self) -> np.ndarray:
-        """Returns each cell's `cells.day_of`: float64, and NaN for anything but an ISO date."""
+        """Returns each cell's `day_of`: float64, and NaN for anything but an ISO date."""
         days = np.full(len(self), np.nan)
         if not self.is_typed and (is_date := matches(self.arrow(), f"^{ISO_DATE}$")).any():
             days[is_date] = self[is_date].each(day_of, np.float64)
@@ -325,7 +288,7 @@ class CellArray:
 
 
 def tidied(texts: pa.Array) -> pa.Array:
-    """Applies `cells.tidy` to an array of strings, in which a null is an empty cell."""
+    """Applies `tidy` to an array of strings, in which a null is an empty cell."""
     texts = texts.cast(TEXT).fill_null("")
     return rewritten(texts, matches(texts, r"[^ -~]|^ | $|  "), tidy)
 
@@ -360,8 +323,3 @@ def json_rows(columns: list[CellArray]) -> Iterator[bytes]:
 
 def _mask(marks: pa.Array) -> np.ndarray:
     return marks.to_numpy(zero_copy_only=False)
-
-
-def _each_distinct(rule: Callable[[Any], str], values: np.ndarray) -> np.ndarray:
-    distinct, places = np.unique(values, return_inverse=True)
-    return np.array([rule(value) for value in distinct], object)[places]

@@ -10,16 +10,22 @@ from typing import Any
 
 import numpy as np
 
+from tfdpsc.data import cells
 from tfdpsc.errors import InputError, require_choice, require_count
 
 TYPES = ("number", "category", "date", "text")
 # Knots stay below this, so that their differences are finite in float32.
 LARGEST_KNOT = 1e37
+_WORDS = (
+    *("the", "a", "to", "and", "my", "your", "is", "not", "can", "please", "thanks", "when", "why"),
+    *("help", "call", "send", "card", "money", "order", "today", "late", "free", "wrong", "good"),
+    *("Hello", "OK", "12", "2024", "£5", "café", "Straße", "привет", "你好", "?"),
+)
 
 
 @dataclasses.dataclass(frozen=True)
 class Column:
-    """A column of a table. In a `Declared`, the parts that are not public are still None.
+    """A column of a table. Until discovery, the parts that are not public are None.
 
     Attributes:
         name: The name in the file.
@@ -65,6 +71,17 @@ class Column:
         """The served tensor's type: "float32" or "string"."""
         return "float32" if self.type == "number" else "string"
 
+    def synthetic(self, rows: int, generator: np.random.Generator) -> np.ndarray:
+        """Returns random values as they are served."""
+        if self.type == "text":
+            return synthetic_texts(rows, generator)
+        if self.knots is None:
+            return generator.choice(np.array([*(self.categories or ()), "other"], object), rows)
+        values = np.interp(generator.random(rows), np.linspace(0, 1, len(self.knots)), self.knots)
+        if self.type == "number":
+            return values.astype(np.float32)
+        return np.array([cells.date_of(day) for day in values], dtype=object)
+
     def to_json(self) -> dict[str, Any]:
         """Returns the fields that are set."""
         fields = dataclasses.asdict(self).items()
@@ -74,6 +91,12 @@ class Column:
     def from_json(cls, content: Mapping[str, Any]) -> "Column":
         """Reads what `to_json` returned."""
         return cls(**with_tuples(content))
+
+
+def synthetic_texts(rows: int, generator: np.random.Generator) -> np.ndarray:
+    """Returns texts of 1 to 12 random words, in several scripts."""
+    lengths = generator.integers(1, 13, rows)
+    return np.array([" ".join(generator.choice(_WORDS, length)) for length in lengths], object)
 
 
 def with_tuples(content: Mapping[str, Any]) -> dict[str, Any]:

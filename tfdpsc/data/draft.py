@@ -1,15 +1,14 @@
 """Drafts a schema file from a table. The draft is not private: it comes straight from the data."""
 
-import tempfile
-from pathlib import Path
 from typing import Any
 
 from tfdpsc.data import cells, schema_file
 from tfdpsc.data.checks import findings
 from tfdpsc.data.checks.findings import FEWEST_HOLDERS
 from tfdpsc.data.discovery import noisy_schema
+from tfdpsc.data.reading import read
 from tfdpsc.data.records import Records
-from tfdpsc.data.source import Source, read_dataset
+from tfdpsc.data.source import Source
 from tfdpsc.errors import InputError
 
 NOTE = (
@@ -21,9 +20,8 @@ NOTE = (
 
 def draft_schema(source: Source) -> dict[str, Any]:
     """Returns what `--schema` reads. Rare values are left out, and identifiers ignored."""
-    with tempfile.TemporaryDirectory() as scratch:
-        dataset = read_dataset(source, Path(scratch))
-    train, declared = dataset.train, dataset.declared
+    dataset = read(source)
+    train, declared = dataset.records, dataset.declared
     if not isinstance(train.x, dict) or train.labels is None:
         raise InputError(f"Only a table has a schema, and {source.data} is not one. Use --classes.")
     schema = noisy_schema.exact_schema(Records(train.x, train.labels), declared, len(train))
@@ -43,6 +41,6 @@ def draft_schema(source: Source) -> dict[str, Any]:
         "format_version": schema_file.FORMAT_VERSION,
         "note": NOTE,
         "label": schema.label,
-        "classes": list(dataset.given.classes or common),
+        "classes": list(dataset.schema_file.classes or common),
         "columns": {name: entry for name, entry in entries.items() if name != schema.label},
     }

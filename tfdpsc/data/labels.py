@@ -70,19 +70,19 @@ def spelled_labels(texts: Iterable[str], classes: Sequence[str] | None, where: s
             spellings[label].append(text)
         return label
 
-    found = column.each(spelled)
+    labels = column.each(spelled)
     if merged := sorted(sorted(texts) for texts in spellings.values() if len(texts) > 1):
         _LOG.warning(
             "%s: labels of equal value are one class: %s. If they are different codes, list each "
             "in --classes.",
             *(where, "; ".join(" = ".join(texts) for texts in merged[:5])),
         )
-    return found
+    return labels
 
 
 def names_for_indices(classes: Sequence[str] | None) -> Sequence[str] | None:
     """Returns `classes` if numeric labels can only be indices into them, not their names."""
-    if classes is None or all(np.isfinite(cells.number_of(name)) for name in classes):
+    if not classes or all(np.isfinite(cells.number_of(name)) for name in classes):
         return None
     return classes
 
@@ -107,30 +107,30 @@ def check_labels(
 
     The messages are for the data's owner, and change nothing that is shipped.
     """
-    if classes is None:
-        found = {cells.label_key(label) for label in set(labels)} - {""}
+    if not classes:
+        present = {cells.label_key(label) for label in set(labels)} - {""}
         unused = labels == ""
     else:
         indices = class_indices(classes, labels)
-        found = {classes[index] for index in set(indices.tolist()) - {-1}}
+        present = {classes[index] for index in set(indices.tolist()) - {-1}}
         unused = indices < 0
     strangers = sorted(set(labels[unused]) - {""})[:5]
-    if len(found) < least and strangers:
+    if len(present) < least and strangers:
         raise InputError(
             f"{where} has labels such as {strangers}, which are not among the classes "
             f"{list(classes or ())[:20]}. Correct --classes or --label."
         )
-    if len(found) < least:
-        has = f"only one class, {found.pop()!r}" if found else "no labels"
+    if len(present) < least:
+        has = f"only one class, {present.pop()!r}" if present else "no labels"
         raise InputError(f"{where} has {has}. A classifier needs two or more: check the labels.")
-    if classes is None and len(found) > max(100, len(labels) / 2):
+    if not classes and len(present) > max(100, len(labels) / 2):
         raise InputError(
-            f"{where} has {len(found):,} different labels in {len(labels):,} records. Check that "
+            f"{where} has {len(present):,} different labels in {len(labels):,} records. Check that "
             "the labels are classes, not measurements or identifiers."
         )
-    if len(found) > limits.MOST_CLASSES:
+    if len(present) > limits.MOST_CLASSES:
         raise InputError(
-            f"{where} has {len(found):,} different labels, and the limit is "
+            f"{where} has {len(present):,} different labels, and the limit is "
             f"{limits.MOST_CLASSES:,}. Merge some of the classes."
         )
     if unused.any():

@@ -6,7 +6,6 @@ saving see a single array, and a 64-bit id stays exact.
 
 import dataclasses
 import math
-import tempfile
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -69,11 +68,25 @@ def positional_names(count: int) -> list[str]:
 
 def as_arrays(x: Mapping[str, Any]) -> dict[str, np.ndarray]:
     """Returns equally long arrays, of numbers or else of objects."""
-    found = {str(name): _as_array(values, f"x[{name!r}]") for name, values in x.items()}
-    if len({len(values) for values in found.values()}) > 1:
-        lengths = ", ".join(f"{name} has {len(values):,}" for name, values in found.items())
+    arrays = {str(name): _as_array(values, f"x[{name!r}]") for name, values in x.items()}
+    if len({len(values) for values in arrays.values()}) > 1:
+        lengths = ", ".join(f"{name} has {len(values):,}" for name, values in arrays.items())
         raise InputError(f"The inputs differ in length: {lengths}. Give one row for each record.")
-    return found
+    return arrays
+
+
+def by_name(x: Any, known: tuple[NamedArray, ...]) -> dict[str, np.ndarray]:
+    """Picks a model's arrays from a dict, or from a list in their order."""
+    names = [array.name for array in known]
+    if isinstance(x, list | tuple) and len(x) == len(known):
+        x = dict(zip(names, x, strict=True))
+    if not hasattr(x, "keys") or not all(name in x for name in names):
+        has = f"has {', '.join(map(str, x))}" if hasattr(x, "keys") else "is neither"
+        raise InputError(
+            f"The model takes {', '.join(names)}, as a dict or as a list in that order, but x "
+            f"{has}. Give them all."
+        )
+    return as_arrays({name: x[name] for name in names})
 
 
 def described(x: Mapping[str, np.ndarray], keys: Collection[str] = ()) -> tuple[NamedArray, ...]:
@@ -89,7 +102,7 @@ def described(x: Mapping[str, np.ndarray], keys: Collection[str] = ()) -> tuple[
     return tuple(arrays)
 
 
-def packed(x: Mapping[str, np.ndarray], arrays: Sequence[NamedArray]) -> np.ndarray:
+def packed(x: Mapping[str, np.ndarray], arrays: Sequence[NamedArray], scratch: Path) -> np.ndarray:
     """Returns uint8 [rows, bytes], which is memory-mapped if it is large."""
     layout, rows = _layout(arrays), len(x[arrays[0].name])
     step = storage.rows_per_block((), layout.itemsize)
@@ -102,7 +115,7 @@ def packed(x: Mapping[str, np.ndarray], arrays: Sequence[NamedArray]) -> np.ndar
                 storage.release(x[array.name])
             yield block.view(np.uint8).reshape(len(block), -1)
 
-    return storage.collect(blocks(), (rows, layout.itemsize), "uint8", Path(tempfile.gettempdir()))
+    return storage.collect(blocks(), (rows, layout.itemsize), "uint8", scratch)
 
 
 def unpacked(rows: np.ndarray, arrays: Sequence[NamedArray]) -> dict[str, np.ndarray]:

@@ -1,25 +1,21 @@
 """Private records, what is public about them, and their form on disk."""
 
 import dataclasses
-import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from tfdpsc import files
+from tfdpsc import files, upgrade
 from tfdpsc.data import storage
 from tfdpsc.data.cells import CellArray
-from tfdpsc.data.columns import Column
-from tfdpsc.data.named_arrays import NamedArray
-from tfdpsc.data.schema import KINDS, check_classes, fields_from_json, fields_to_json
+from tfdpsc.data.schema import Schema
 from tfdpsc.data.schema_file import SchemaFile
-from tfdpsc.data.spelling import Spelling
-from tfdpsc.errors import InputError, require_choice
+from tfdpsc.data.tables.table import Table
+from tfdpsc.errors import InputError
 
 _TEXT_FIELDS = ("labels", "groups", "names")
-# Version 1 kept a table's cells in `cells.jsonl`, as one JSON list of texts for each column.
 _FORMAT_VERSION = 2
 _MOST_SUBGROUP_VALUES = 1000
 
@@ -90,67 +86,40 @@ class Records:
         return Records(x, labels, groups, names, {n: c[chosen] for n, c in self.dropped.items()})
 
 
-@dataclasses.dataclass(frozen=True)
-class Declared:
-    """What is public before any budget is spent. The fields are those of `Schema`.
-
-    `classes` is None when they must be discovered, and `columns` holds as much of each column as
-    the user or a typed file declares. `indexed_labels` says that labels are integers meaning
-    0 … K−1.
-    """
-
-    kind: str
-    classes: tuple[str, ...] | None = None
-    input_shape: tuple[int, ...] = ()
-    dtype: str = "float32"
-    columns: tuple[Column, ...] = ()
-    label: str | None = None
-    file_columns: tuple[str, ...] = ()
-    indexed_labels: bool = False
-    spelling: Spelling | None = None
-    arrays: tuple[NamedArray, ...] = ()
-
-    def __post_init__(self) -> None:
-        require_choice("The kind of data", self.kind, KINDS)
-        if self.classes is not None:
-            check_classes(self.classes)
-
-    @property
-    def needs_discovery(self) -> bool:
-        """Whether the schema needs anything that must be paid for."""
-        return self.classes is None or not all(column.is_complete for column in self.columns)
-
-    def to_json(self) -> dict[str, Any]:
-        """Returns a JSON object that carries its format version."""
-        return fields_to_json(self)
-
-    @classmethod
-    def from_json(cls, content: Mapping[str, Any]) -> "Declared":
-        """Reads what `to_json` returned."""
-        return cls(**fields_from_json(content))
-
-
 @dataclasses.dataclass(frozen=True, eq=False)
 class Dataset:
-    """Labelled records, with short phrases that name what was taken as public about them.
+    """What `read` returns: records, and what is public about them.
 
     Attributes:
-        left_out: How many units of the training data have no label and no row in `train`. They
-            count in N all the same, or N would tell whether one label is blank.
+        records: The data to train on or, if a schema was given, all that was read.
+        test: The test split, if the data has its own.
+        declared: The schema, as far as it is known before any budget is spent.
+        public_facts: Short phrases that name what was taken as public.
+        left_out: How many units have no label and no row in `records`. They count in N all the
+            same, or N would tell whether one label is blank.
         test_left_out: The same for `test`.
         stated: `declared` without what the data says of itself, if that differs. Cache keys hash
             this, so that learning more from the same data never trains a finished run again.
-        given: What the user declared, as opposed to what the data's files name.
+        schema_file: What the user declared, as opposed to what the data's files name.
+        table: In prediction from a table, all its rows with all their columns.
+        blank_rows: The rows of `table` whose cells are all empty, and which are no records.
     """
 
-    train: Records
+    records: Records
     test: Records | None
-    declared: Declared
-    public_facts: tuple[str, ...]
+    declared: Schema
+    public_facts: tuple[str, ...] = ()
     left_out: int = 0
     test_left_out: int = 0
-    stated: Declared | None = None
-    given: SchemaFile = dataclasses.field(default_factory=SchemaFile)
+    stated: Schema | None = None
+    schema_file: SchemaFile = dataclasses.field(default_factory=SchemaFile)
+    table: Table | None = None
+    blank_rows: Sequence[int] = ()
+
+    @property
+    def is_blank(self) -> np.ndarray:
+        """Marks the `blank_rows` among all, so that answers can be written in step with them."""
+        return np.isin(np.arange(len(self.records) + len(self.blank_rows)), self.blank_rows)
 
 
 def save_records(records: Records, rows: np.ndarray, folder: Path) -> None:
@@ -201,11 +170,9 @@ def load_records(folder: Path) -> Records:
 
 def _load_columns(folder: Path, version: int) -> list[CellArray]:
     if version == 1:
-        with (folder / "cells.jsonl").open("rb") as file:
-            return [CellArray.of(json.loads(line)) for line in file]
-    with (folder / "cells.arrows").open("rb") as file:
-        mapped = storage.MappedFile(file)
-    return [CellArray(array, mapped) for array in mapped.arrays]
+        return list(map(CellArray.of, upgrade.table_cells(folder)))
+    file = storage.ArrowFile(storage.mapped((folder / "cells.arrows").open("rb")))
+    return [CellArray(array, file) for array in file.arrays]
 
 
 def _save_array(x: np.ndarray, rows: np.ndarray, path: Path) -> None:

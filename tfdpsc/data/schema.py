@@ -1,6 +1,7 @@
 """The schema: what a model takes and predicts. It is shipped, so it is public or paid for."""
 
 import dataclasses
+import json
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -17,8 +18,7 @@ if TYPE_CHECKING:
     from tfdpsc.data.records import Records
 
 KINDS = ("array", "image", "table", "named_arrays")
-# Version 2 added `spelling` and `Column.means`. Version 3 added columns of text, and version 4
-# `arrays`. A schema is written as the first version that has all it needs.
+# A schema is written as the lowest version that has all it needs, since cache keys hash that.
 FORMAT_VERSION = 4
 
 ModelInputs = np.ndarray | dict[str, np.ndarray]
@@ -28,6 +28,9 @@ ModelInputs = np.ndarray | dict[str, np.ndarray]
 class Schema:
     """The inputs and the classes of a model.
 
+    Reading the data gives a declared schema, which holds what is public before any budget is spent.
+    It may lack its classes and parts of its columns, until discovery has `completed` it.
+
     Attributes:
         kind: "array", "image" (height, width, channels), "table" or "named_arrays".
         classes: Class names, in the order of the model's outputs.
@@ -36,6 +39,8 @@ class Schema:
         columns: A table's input columns.
         label: The name of the label column or feature, where the data has names.
         file_columns: All columns of the training file in order, to read files with no header.
+        indexed_labels: In a declared schema, whether labels are integers that mean 0 … K−1. None
+            in a completed one.
         spelling: How the training file wrote its cells. None for data that is no table.
         arrays: The inputs of a model that takes several arrays.
     """
@@ -47,16 +52,18 @@ class Schema:
     columns: tuple[Column, ...] = ()
     label: str | None = None
     file_columns: tuple[str, ...] = ()
+    indexed_labels: bool | None = dataclasses.field(default=None, kw_only=True)
     spelling: Spelling | None = None
     arrays: tuple[NamedArray, ...] = ()
 
     def __post_init__(self) -> None:
         require_choice("The kind of data", self.kind, KINDS)
         require_choice("The input type", self.dtype, ("uint8", "float32"))
-        check_classes(self.classes)
+        if self.classes or self.indexed_labels is None:
+            check_classes(self.classes)
         if (self.kind == "table") != bool(self.columns):
             raise InputError("A table needs input columns, and other kinds of data have none.")
-        if not all(column.is_complete for column in self.columns):
+        if self.indexed_labels is None and self.needs_discovery:
             raise InputError("Every column of a schema needs a type, and knots or categories.")
 
     @property
@@ -64,14 +71,41 @@ class Schema:
         """Whether any column is free text."""
         return any(column.type == "text" for column in self.columns)
 
+    @property
+    def needs_discovery(self) -> bool:
+        """Whether it lacks anything, which must then be paid for."""
+        return not (self.classes and all(column.is_complete for column in self.columns))
+
+    def completed(self, **discovered: Any) -> "Schema":
+        """Returns a model's schema, from a declared one and the fields that it lacked."""
+        return dataclasses.replace(self, indexed_labels=None, **discovered)
+
     def to_json(self) -> dict[str, Any]:
         """Returns a JSON object that carries its format version."""
-        return fields_to_json(self)
+        content = json.loads(json.dumps(dataclasses.asdict(self)))
+        for name in ("indexed_labels", "spelling", "arrays"):
+            if content[name] in (None, []):
+                del content[name]
+        is_spelled = self.spelling or any(column.means for column in self.columns)
+        return {
+            "format_version": 4 if self.arrays else 3 if self.has_text else 2 if is_spelled else 1,
+            **content,
+            "classes": content["classes"] or None,
+            "columns": [column.to_json() for column in self.columns],
+        }
 
     @classmethod
     def from_json(cls, content: Mapping[str, Any]) -> "Schema":
         """Reads what `to_json` returned."""
-        return cls(**fields_from_json(content))
+        if content.get("format_version", FORMAT_VERSION) > FORMAT_VERSION:
+            raise InputError("This schema was written by a newer tfdpsc. Upgrade tfdpsc.")
+        fields = with_tuples(content)
+        fields["classes"] = fields["classes"] or ()
+        fields["columns"] = tuple(map(Column.from_json, fields.get("columns", ())))
+        fields["arrays"] = tuple(NamedArray(**with_tuples(a)) for a in fields.get("arrays", ()))
+        if fields.get("spelling"):
+            fields["spelling"] = Spelling(**with_tuples(fields["spelling"]))
+        return cls(**fields)
 
     def label_indices(self, labels: Sequence[str] | np.ndarray) -> np.ndarray:
         """Returns int64 class indices, −1 for a label outside the classes."""
@@ -86,30 +120,28 @@ class Schema:
         x = records.x
         if isinstance(x, dict):
             return {c.tensor_name: self._served(c, x[c.name], to_decide) for c in self.columns}
-        values: ModelInputs
+        inputs: ModelInputs
         if self.arrays:
-            values = named_arrays.unpacked(x, self.arrays)
+            inputs = named_arrays.unpacked(x, self.arrays)
         else:
-            values = np.array(x, dtype=np.float32).reshape(len(x), *self.input_shape)
+            inputs = np.array(x, dtype=np.float32).reshape(len(x), *self.input_shape)
         storage.release(x)
-        return values
+        return inputs
 
-    def _served(self, column: Column, found: CellArray, to_decide: bool) -> np.ndarray:
+    def _served(self, column: Column, values: CellArray, to_decide: bool) -> np.ndarray:
         if column.type != "number":
-            return np.asarray(found)
-        numbers = found.numbers() if self.spelling is None else self.spelling.numbers(found)
+            return np.asarray(values)
+        numbers = values.numbers() if self.spelling is None else self.spelling.numbers(values)
         if to_decide and self.spelling is not None:
-            numbers[np.isnan(numbers) & ~found.is_missing()] = UNREADABLE
+            numbers[np.isnan(numbers) & ~values.is_missing()] = UNREADABLE
         with np.errstate(over="ignore"):
             return numbers.astype(np.float32)
 
     def synthetic_inputs(self, rows: int, seed: int = 0) -> ModelInputs:
         """Returns random inputs in the form of `model_inputs`, made from the schema alone."""
         generator = np.random.default_rng(seed)
-        if self.kind == "table":
-            return {c.tensor_name: _synthetic_column(c, rows, generator) for c in self.columns}
-        if self.arrays:
-            return {a.tensor_name: a.synthetic(rows, generator) for a in self.arrays}
+        if parts := self.columns or self.arrays:
+            return {part.tensor_name: part.synthetic(rows, generator) for part in parts}
         shape = (rows, *self.input_shape)
         if self.dtype == "uint8":
             return generator.integers(0, 256, shape).astype(np.float32)
@@ -146,40 +178,3 @@ def class_indices(classes: Sequence[str], labels: Sequence[str] | np.ndarray) ->
         return exact.get(label, loose.get(cells.label_key(label), -1))
 
     return cells.each(index_of, map(str, labels), np.int64)
-
-
-def fields_to_json(description: Any) -> dict[str, Any]:
-    """Writes a `Schema` or a `Declared` as a JSON object."""
-    fields = dataclasses.asdict(description)
-    if spelling := fields.pop("spelling"):
-        fields["spelling"] = {**spelling, "as_written": list(spelling["as_written"])}
-    if arrays := fields.pop("arrays"):
-        fields["arrays"] = [{**array, "shape": list(array["shape"])} for array in arrays]
-    is_centred = any(column.means for column in description.columns)
-    has_text = any(column.type == "text" for column in description.columns)
-    return {
-        "format_version": 4 if arrays else 3 if has_text else 2 if spelling or is_centred else 1,
-        **{name: list(v) if isinstance(v, tuple) else v for name, v in fields.items()},
-        "columns": [column.to_json() for column in description.columns],
-    }
-
-
-def fields_from_json(content: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the constructor's arguments from what `fields_to_json` returned."""
-    if content.get("format_version", FORMAT_VERSION) > FORMAT_VERSION:
-        raise InputError("This schema was written by a newer tfdpsc. Upgrade tfdpsc.")
-    columns = tuple(Column.from_json(column) for column in content.get("columns", ()))
-    spelling = Spelling(**with_tuples(content["spelling"])) if content.get("spelling") else None
-    arrays = tuple(NamedArray(**with_tuples(array)) for array in content.get("arrays", ()))
-    return {**with_tuples(content), "columns": columns, "spelling": spelling, "arrays": arrays}
-
-
-def _synthetic_column(column: Column, rows: int, generator: np.random.Generator) -> np.ndarray:
-    if column.type == "text":
-        return cells.synthetic_texts(rows, generator)
-    if column.knots is None:
-        return generator.choice(np.array([*(column.categories or ()), "other"], object), rows)
-    values = np.interp(generator.random(rows), np.linspace(0, 1, len(column.knots)), column.knots)
-    if column.type == "number":
-        return values.astype(np.float32)
-    return np.array([cells.date_of(day) for day in values], dtype=object)

@@ -1,7 +1,11 @@
-"""How a model reads a table's cells as the training file spelled them.
+"""The ways in which people write numbers and dates, and how each becomes a plain cell.
 
-A schema that has a `Spelling` follows the rules here, in Python and in its serving graph. One of
-format version 1 has none, and reads only plain numbers, ISO dates and its own categories.
+A plain number has a decimal point and no other mark. A plain date is an ISO date, to the minute.
+Each rule reads one cell under one convention, and `tables/notation.py` chooses a file's. The
+patterns keep to the syntax that Python and RE2 (in Arrow and in TensorFlow) have in common.
+
+A schema that has a `Spelling` follows these rules, in Python and in its serving graph. One that has
+none reads only plain numbers, ISO dates and its own categories.
 """
 
 import dataclasses
@@ -20,6 +24,7 @@ from tfdpsc.errors import require_choice
 
 DECIMALS = ("point", "comma")
 DATE_ORDERS = ("dmy", "mdy")
+CHOICES = {"decimal": DECIMALS, "date_order": DATE_ORDERS}
 
 
 def _amount(ungrouped: str, grouped: str) -> str:
@@ -104,7 +109,7 @@ def date_readings(cell: str, first_short_year: int = FIRST_SHORT_YEAR) -> dict[s
 def _days(text: str, first_short_year: int) -> dict[str, str]:
     for pattern, replacement in MONTH_REWRITES:
         text = re.sub(pattern, replacement, text)
-    found = {}
+    dates = {}
     for order, date_format, shape in _SHAPES:
         if shape.fullmatch(text):
             try:
@@ -113,8 +118,8 @@ def _days(text: str, first_short_year: int) -> dict[str, str]:
                 continue
             if "%y" in date_format:
                 date = date.replace(first_short_year + (date.year - first_short_year) % 100)
-            found[order] = date.isoformat()
-    return found
+            dates[order] = date.isoformat()
+    return dates
 
 
 _SHAPES = [
@@ -167,7 +172,7 @@ class Spelling:
         if column.is_typed or not (rows := rows & ~column.is_missing()).any():
             return numbers
         odd = column[rows]
-        found = odd.each(lambda cell: TRUTH_NUMBERS.get(cell.lower(), np.nan), np.float64)
+        values = odd.each(lambda cell: TRUTH_NUMBERS.get(cell.lower(), np.nan), np.float64)
         bounds = pc.replace_substring_regex(odd.arrow(), BOUND, "")
         is_open = matches(odd.arrow(), BOUND)
         for decimal, pattern in self.number_patterns():
@@ -175,8 +180,8 @@ class Spelling:
             is_open &= ~fits
             if decimal:
                 plain = plain_numbers(bounds, fits, decimal)
-                found[fits] = CellArray(plain)[fits].numbers()
-        numbers[rows] = found
+                values[fits] = CellArray(plain)[fits].numbers()
+        numbers[rows] = values
         return numbers
 
 

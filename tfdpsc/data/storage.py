@@ -1,13 +1,13 @@
 """Arrays on disk, written and read in blocks so that resident memory stays bounded."""
 
+import io
 import math
 import mmap
-import os
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
@@ -20,31 +20,65 @@ IN_MEMORY_BYTES = 64 << 20
 _SCATTERED_ROWS = 128
 
 
+class Spool(io.RawIOBase):
+    """A file that is written once, and stays in memory only while it is small.
+
+    On disk it has no name, so the private data goes with the process even after a crash.
+
+    Args:
+        scratch: The folder for it.
+        expected: Its final size, if that is known.
+    """
+
+    def __init__(self, scratch: Path, expected: int = 0) -> None:
+        self._scratch, self._expected, self._size = scratch, expected, 0
+        self._memory = bytearray()
+        self._file: IO[bytes] | None = None
+
+    def writable(self) -> bool:
+        """Tells Arrow that it may write here."""
+        return True
+
+    def write(self, content: Any) -> int:
+        """Appends bytes."""
+        self._memory.extend(content)
+        self._size += len(content)
+        if (size := max(self._size, self._expected)) <= IN_MEMORY_BYTES:
+            return len(content)
+        if self._file is None:
+            self._scratch.mkdir(parents=True, exist_ok=True)
+            self._file = tempfile.TemporaryFile(dir=self._scratch)  # noqa: SIM115
+        # The splits will be a second copy.
+        needed, free = 2 * size - self._file.tell(), shutil.disk_usage(self._scratch).free
+        if needed > free:
+            raise InputError(
+                f"The data needs {needed / 1e9:.1f} GB of disk in {self._scratch}, which has "
+                f"{free / 1e9:.1f} GB free. Free some space, or use fewer or smaller records."
+            )
+        self._file.write(self._memory)
+        self._memory.clear()
+        return len(content)
+
+    def content(self) -> bytearray | mmap.mmap:
+        """Ends the writing. Returns all the bytes, which are memory-mapped if they are on disk."""
+        return self._memory if self._file is None else mapped(self._file)
+
+
+def mapped(file: IO[bytes]) -> mmap.mmap:
+    """Maps a file into memory for reading, and closes it."""
+    with file:
+        file.flush()
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
 def collect(
     blocks: Iterable[np.ndarray], shape: tuple[int, ...], dtype: str, scratch: Path
 ) -> np.ndarray:
     """Joins blocks of rows into one array, which is memory-mapped in `scratch` if it is large."""
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    if size <= IN_MEMORY_BYTES:
-        joined, start = np.empty(shape, dtype), 0
-        for block in blocks:
-            joined[start : start + len(block)] = block
-            start += len(block)
-        return joined
-    scratch.mkdir(parents=True, exist_ok=True)
-    free = shutil.disk_usage(scratch).free
-    # The splits are a second copy.
-    if 2 * size > free:
-        raise InputError(
-            f"The data needs {2 * size / 1e9:.1f} GB of disk in {scratch}, which has "
-            f"{free / 1e9:.1f} GB free. Free some space, or use fewer or smaller records."
-        )
-    # The file has no name, so the private data goes with the process even after a crash.
-    with tempfile.TemporaryFile(dir=scratch) as file:
-        for block in blocks:
-            file.write(np.ascontiguousarray(block, dtype).tobytes())
-        file.flush()
-        return np.memmap(file, dtype=dtype, mode="r", shape=shape)
+    spool = Spool(scratch, math.prod(shape) * np.dtype(dtype).itemsize)
+    for block in blocks:
+        spool.write(np.ascontiguousarray(block, dtype).tobytes())
+    return np.ndarray(shape, dtype, spool.content())
 
 
 def rows_per_block(item_shape: tuple[int, ...], itemsize: int) -> int:
@@ -78,9 +112,12 @@ def gather(x: np.ndarray, rows: np.ndarray) -> np.ndarray:
 
 def release(x: np.ndarray) -> None:
     """Takes a mapped array's pages out of resident memory. They stay in the system's cache."""
-    mapping = _mapping_of(x)
-    if mapping is not None and hasattr(mmap, "MADV_DONTNEED"):
-        mapping.madvise(mmap.MADV_DONTNEED)
+    _evict(_mapping_of(x))
+
+
+def _evict(content: object) -> None:
+    if isinstance(content, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
+        content.madvise(mmap.MADV_DONTNEED)
 
 
 def _mapping_of(x: np.ndarray) -> mmap.mmap | None:
@@ -93,50 +130,36 @@ def _mapping_of(x: np.ndarray) -> mmap.mmap | None:
     return base if isinstance(base, mmap.mmap) else None
 
 
-class MappedFile:
+class ArrowFile:
     """The arrays that `write_array` put in one file, in order. They are read as they are used."""
 
-    def __init__(self, file: IO[bytes]) -> None:
-        self._mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        self._bytes_read = 0
+    def __init__(self, content: bytearray | mmap.mmap) -> None:
+        self._content, self._bytes_read = content, 0
         self.arrays: list[pa.ChunkedArray] = []
-        source = pa.BufferReader(pa.py_buffer(self._mapping))
+        source = pa.BufferReader(pa.py_buffer(content))
         while source.tell() < source.size():
             self.arrays.append(pa.ipc.open_stream(source).read_all().column(0))
             self.note_read(0)
 
     def note_read(self, size: int) -> None:
-        """Now and then takes the pages out of resident memory. They stay in the system's cache."""
+        """Now and then takes the pages out of resident memory."""
         # The system maps far more than one page at a touch.
         self._bytes_read += max(size, 1 << 20)
-        if self._bytes_read > IN_MEMORY_BYTES and hasattr(mmap, "MADV_DONTNEED"):
-            self._mapping.madvise(mmap.MADV_DONTNEED)
+        if self._bytes_read > IN_MEMORY_BYTES:
+            _evict(self._content)
             self._bytes_read = 0
 
 
-def write_array(file: IO[bytes], array: pa.Array | pa.ChunkedArray) -> None:
+def write_array(file: IO[bytes] | Spool, array: pa.Array | pa.ChunkedArray) -> None:
     """Appends an array as one stream in Arrow's IPC format."""
     table = pa.table({"cells": array})
     with pa.ipc.new_stream(file, table.schema) as writer:
         writer.write_table(table)
 
 
-def spool(
-    arrays: Iterable[pa.Array], scratch: Path | None
-) -> tuple[list[pa.ChunkedArray], MappedFile | None]:
-    """Collects arrays: the first in memory and, given `scratch`, the rest in a mapped file."""
-    arrays, kept, size = iter(arrays), [], 0
+def spooled(arrays: Iterable[pa.Array], scratch: Path) -> ArrowFile:
+    """Collects Arrow arrays, which are memory-mapped in `scratch` if they are large."""
+    spool = Spool(scratch)
     for array in arrays:
-        kept.append(pa.chunked_array([array]))
-        size += array.nbytes
-        if scratch is not None and size > 2 * IN_MEMORY_BYTES:
-            scratch.mkdir(parents=True, exist_ok=True)
-            # The file has no name, so the private data goes with the process even after a crash.
-            with tempfile.TemporaryFile(dir=scratch) as file:
-                for later in arrays:
-                    write_array(file, later)
-                file.flush()
-                if os.fstat(file.fileno()).st_size:
-                    mapped = MappedFile(file)
-                    return kept + mapped.arrays, mapped
-    return kept, None
+        write_array(spool, array)
+    return ArrowFile(spool.content())

@@ -12,7 +12,7 @@ from tfdpsc.data.cells import CellArray
 from tfdpsc.data.records import Records
 from tfdpsc.data.schema import Schema
 from tfdpsc.data.spelling import Spelling
-from tfdpsc.data.tables.notation import Conventions, Notation
+from tfdpsc.data.tables.notation import Conventions
 from tfdpsc.errors import InputError
 
 OTHER = "other"
@@ -83,7 +83,7 @@ class Subgroups:
         if self.cuts:
             if self.column not in {c.name for c in schema.columns if c.type == "number"}:
                 # A dropped column or a category is stored as it was written.
-                own = Conventions(Notation(), {}, None, schema.spelling or Spelling())
+                own = Conventions(remembered=schema.spelling or Spelling())
                 found = own.plain(found, lambda row: f"In the column {self.column!r}")
             numbers = schema.spelling.numbers(found) if schema.spelling else found.numbers()
             return np.where(np.isnan(numbers), other, np.searchsorted(self.cuts, numbers, "right"))

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from tfdpsc.data import cells
+from tfdpsc.data.reading import read
 from tfdpsc.data.records import Records
 from tfdpsc.data.schema import Schema
-from tfdpsc.data.source import Source, read_prediction_rows
+from tfdpsc.data.source import Source
 from tfdpsc.errors import InputError
 from tfdpsc.evaluation import drift, measurement, unknown_labels
 from tfdpsc.evaluation.outcomes import Outcomes, Share
@@ -116,16 +117,16 @@ def _read(data: Source, schema: Schema, unit: str, scratch: Path) -> Records:
     person = data.group_column if unit == "person" else None
     schema = dataclasses.replace(schema, label=data.label or schema.label)
 
-    def read(group_column: str | None) -> Records:
+    def records_by(group_column: str | None) -> Records:
         source = dataclasses.replace(data, group_column=group_column)
-        return read_prediction_rows(source, schema, scratch).records
+        return read(source, schema, scratch=scratch).records
 
     try:
-        records = read(person)
+        records = records_by(person)
     except InputError:
         if person is None:
             raise
-        records = read(None)  # Much can be measured without the people.
+        records = records_by(None)  # Much can be measured without the people.
     if not len(records):
         raise InputError(f"{data.data} has no rows. Give the inputs to assess the model on.")
     if data.label and records.labels is None:

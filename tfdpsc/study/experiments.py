@@ -12,8 +12,9 @@ from keras import layers
 from scipy import special
 from sklearn.metrics import roc_auc_score
 
+from tfdpsc.data.reading import read
 from tfdpsc.data.schema import Schema
-from tfdpsc.data.source import Source, dataset_from_memory, read_for_prediction
+from tfdpsc.data.source import InMemory, Source
 from tfdpsc.evaluation import plots
 from tfdpsc.evaluation.metrics import Curve
 from tfdpsc.evaluation.plots import RIGHT_COLOUR, WRONG_COLOUR
@@ -71,8 +72,8 @@ def run_outlier(workspace: Workspace, study: Study) -> Section:
     generator = np.random.default_rng(0)
     x = generator.normal(size=(1001, 2)).astype(np.float32)
     x[-1] = (10, 0) + 0.1 * x[-1]
-    dataset = dataset_from_memory(x, np.arange(1001) // 1000, classes=("cloud", "outlier"))
-    data = StudyData.of(dataclasses.replace(dataset, test=dataset.train), "outlier")
+    dataset = read(InMemory(x, np.arange(1001) // 1000, classes=("cloud", "outlier")))
+    data = StudyData.of(dataclasses.replace(dataset, test=dataset.records), "outlier")
     own = Workspace(
         data, _TRAINING, workspace.folder, lambda text: workspace.announce(f"outlier, {text}")
     )
@@ -388,7 +389,7 @@ def _measure_detection(workspace: Workspace, cell: Cell, ood_data: str | None) -
     noise = np.random.default_rng(0).uniform(x.min(), x.max(), x.shape).astype(np.float32)
     inputs = {"test": x, "noise": noise, "PGD": perturbed(network, x, labels)}
     if ood_data is not None:
-        foreign = read_for_prediction(ood_data, schema, workspace.folder)
+        foreign = read(Source(ood_data), schema, scratch=workspace.folder).records
         inputs["foreign"] = np.asarray(schema.model_inputs(foreign.take(_spread(len(foreign)))))
 
     selector = Selector(schema, members)

@@ -9,7 +9,8 @@ from typing import Any
 import filelock
 import numpy as np
 
-from tfdpsc.data.source import Source, read_for_prediction
+from tfdpsc.data.reading import read
+from tfdpsc.data.source import Source
 from tfdpsc.errors import InputError
 from tfdpsc.evaluation import plots
 from tfdpsc.evaluation.metrics import Curve
@@ -75,7 +76,7 @@ def _checked(
             data = datasets[name] = StudyData.read(source, study.validation, scratch)
             build_network(training.model, data.schema)
             if index == 0 and study.ood_data is not None:
-                read_for_prediction(study.ood_data, data.schema, scratch)
+                read(Source(study.ood_data), data.schema, scratch=scratch)
         except InputError as error:
             problems.append(f"{name}: {error}")
     if problems:

@@ -14,9 +14,10 @@ import numpy as np
 from tfdpsc import files
 from tfdpsc.data import splits
 from tfdpsc.data.discovery.noisy_schema import discover_schema
+from tfdpsc.data.reading import read
 from tfdpsc.data.records import Dataset, Records
 from tfdpsc.data.schema import Schema
-from tfdpsc.data.source import Source, read_dataset
+from tfdpsc.data.source import Source
 from tfdpsc.errors import InputError
 from tfdpsc.evaluation.metrics import Curve
 from tfdpsc.fingerprints import non_defaults
@@ -54,7 +55,7 @@ class StudyData:
 
     @classmethod
     def read(cls, source: Source, validation: bool, scratch: Path) -> "StudyData":
-        dataset = read_dataset(source, scratch)
+        dataset = read(source, scratch=scratch)
         if validation:
             dataset = dataclasses.replace(dataset, test=None)
         return cls.of(dataset, f"{source.fingerprint()}/{validation}")
@@ -62,7 +63,7 @@ class StudyData:
     @classmethod
     def of(cls, dataset: Dataset, fingerprint: str) -> "StudyData":
         """Holds out the same rows every time, where there is no test split."""
-        train, test = dataset.train, dataset.test
+        train, test = dataset.records, dataset.test
         if test is None:
             is_held_out = splits.unit_positions(train, bytes(32)) < _HELD_OUT
             train, test = train.take(~is_held_out), train.take(is_held_out)

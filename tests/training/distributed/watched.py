@@ -13,7 +13,7 @@ import numpy as np
 
 from tests.forking import serve
 from tfdpsc.components import workers
-from tfdpsc.data.source import read_dataset
+from tfdpsc.data.reading import read
 from tfdpsc.launch.main import main
 from tfdpsc.privacy import sampling
 from tfdpsc.training import loop
@@ -32,15 +32,15 @@ def attempt(arguments, config, weights_file, fatal_step):
             os.kill(os.getpid(), signal.SIGKILL)
         return draw_batch(plan, num_units, step, *others)
 
-    def misread(*given):
-        dataset = read_dataset(*given)
-        x = np.array(dataset.train.x)
+    def misread(*given, **options):
+        dataset = read(*given, **options)
+        x = np.array(dataset.records.x)
         x[:20] += 1e-3
-        return dataclasses.replace(dataset, train=dataclasses.replace(dataset.train, x=x))
+        return dataclasses.replace(dataset, records=dataclasses.replace(dataset.records, x=x))
 
     loop.train, sampling.draw_batch = watched, mortal
     if fatal_step == "misread":
-        workers.read_dataset = misread
+        workers.read = misread
     os.environ["TF_CONFIG"] = json.dumps(config)
     signal.alarm(90)
     return main(arguments)

@@ -15,7 +15,8 @@ import numpy as np
 from tfdpsc.data import cells
 from tfdpsc.data.cells import CellArray
 from tfdpsc.data.checks import repeats, scaling
-from tfdpsc.data.records import Dataset, Declared, Records
+from tfdpsc.data.records import Dataset, Records
+from tfdpsc.data.schema import Schema
 from tfdpsc.errors import InputError
 
 # What a user can declare in place of a check, as the privacy report then words it.
@@ -27,15 +28,13 @@ DECLARATIONS = {
 
 def of_dataset(dataset: Dataset, declarations: Collection[str]) -> Iterator[str]:
     """Yields the findings on data that is to be trained on."""
-    yield from of_records(dataset.train, dataset.declared, declarations)
+    yield from of_records(dataset.records, dataset.declared, declarations)
     yield from unread_draft(dataset)
     yield from rare_classes(dataset)
     yield from rare_indicators(dataset)
 
 
-def of_records(
-    records: Records, declared: Declared, declarations: Collection[str]
-) -> Iterator[str]:
+def of_records(records: Records, declared: Schema, declarations: Collection[str]) -> Iterator[str]:
     """Yields the findings on any protected records, such as those to calibrate on."""
     if records.groups is None and "separate" not in declarations:
         # A person's rows are often equal too, and then the first cure is the right one.
@@ -69,7 +68,7 @@ def holders(records: Records, values: np.ndarray) -> collections.Counter[Any]:
 
 def unread_draft(dataset: Dataset) -> Iterator[str]:
     """Finds a schema that still says of itself that it came from the data."""
-    if dataset.given.is_draft:
+    if dataset.schema_file.is_draft:
         yield (
             "The schema is a draft: its classes, categories and knots came from the data with no "
             "noise, and would ship. Keep only what you would know without the data, and then "
@@ -80,8 +79,8 @@ def unread_draft(dataset: Dataset) -> Iterator[str]:
 
 def rare_classes(dataset: Dataset) -> Iterator[str]:
     """Finds a class that a folder or a file has named, and that only a few units are in."""
-    records, classes = dataset.train, dataset.declared.classes
-    if classes is None or dataset.given.classes is not None:
+    records, classes = dataset.records, dataset.declared.classes
+    if not classes or dataset.schema_file.classes is not None:
         return
     assert records.labels is not None
     counts = holders(records, cells.each(cells.label_key, records.labels))
@@ -96,12 +95,12 @@ def rare_classes(dataset: Dataset) -> Iterator[str]:
 
 def rare_indicators(dataset: Dataset) -> Iterator[str]:
     """Finds a column that is named after a rare value, as `get_dummies` and word counts make."""
-    records = dataset.train
+    records = dataset.records
     if not isinstance(records.x, dict):
         return
     columns = {**records.x, **records.dropped}  # A dropped column's name ships too.
     marks = {name: rows for name in columns if (rows := _marked(columns[name])) is not None}
-    declared = {cells.name_key(column.name) for column in dataset.given.columns}
+    declared = {cells.name_key(column.name) for column in dataset.schema_file.columns}
     rare = [name for name, rows in marks.items() if holders(records, rows)[True] < FEWEST_HOLDERS]
     rare = [name for name in rare if cells.name_key(name) not in declared]
     if len(rare) < _MOST_RARE_FLAGS:

@@ -11,7 +11,8 @@ from PIL import Image
 
 from tfdpsc.data import named_arrays, splits, storage
 from tfdpsc.data.cells import CellArray
-from tfdpsc.data.records import Declared, Records
+from tfdpsc.data.records import Records
+from tfdpsc.data.schema import Schema
 
 _MOST_CELLS = 5_000_000
 
@@ -23,13 +24,13 @@ def sampled(records: Records, most_rows: int) -> Records:
     return records.take(np.random.default_rng(0).choice(len(records), count, replace=False))
 
 
-def arrays_of(x: np.ndarray, declared: Declared) -> dict[str, np.ndarray]:
+def arrays_of(x: np.ndarray, declared: Schema) -> dict[str, np.ndarray]:
     """Returns the numeric arrays in rows of `Records.x`, by name."""
     arrays = named_arrays.unpacked(x, declared.arrays) if declared.arrays else {"x": x}
     return {name: array for name, array in arrays.items() if array.dtype != object}
 
 
-def columns_of(records: Records, declared: Declared) -> dict[str, CellArray]:
+def columns_of(records: Records, declared: Schema) -> dict[str, CellArray]:
     """Returns a table's columns, the dropped ones too, or those of arrays of vectors."""
     if isinstance(records.x, dict):
         return {**records.x, **records.dropped}
@@ -87,7 +88,7 @@ _CURE = (
 )
 
 
-def repeated_people(records: Records, declared: Declared) -> Iterator[str]:
+def repeated_people(records: Records, declared: Schema) -> Iterator[str]:
     """Finds a column, a folder or a file name that seems to name people who repeat."""
     yield from _in_file_names(records)
     sample = sampled(records, _MOST_ROWS)
@@ -271,7 +272,7 @@ def _share_with_neighbours(records: Records, distinct: np.ndarray, probes: np.nd
     return float(np.mean(found))
 
 
-def interpolated_rows(records: Records, declared: Declared) -> Iterator[str]:
+def interpolated_rows(records: Records, declared: Schema) -> Iterator[str]:
     """Finds a class whose rows lie exactly between two of their neighbours, as SMOTE's do."""
     sample = sampled(records, _MOST_PICTURES)
     assert sample.labels is not None

@@ -8,7 +8,8 @@ from scipy import special
 
 from tfdpsc.data import storage
 from tfdpsc.data.checks.repeats import arrays_of
-from tfdpsc.data.records import Declared, Records
+from tfdpsc.data.records import Records
+from tfdpsc.data.schema import Schema
 
 _BY_CHANCE = 1e-6
 _MOST_JOINT_FEATURES = 256
@@ -52,7 +53,7 @@ class _Feature:
         return abs(self.means.mean()) * root / self.means.std(), min(abs(variances - 1)) / error
 
 
-def fitted_inputs(records: Records, declared: Declared) -> Iterator[str]:
+def fitted_inputs(records: Records, declared: Schema) -> Iterator[str]:
     """Finds inputs that were standardised, min-max scaled or filled in with the data's figures."""
     features = [f for f in _features(records, declared) if len(f.means) >= 20 and f.is_fractional]
     for verb, found in (
@@ -145,7 +146,7 @@ def _filled_in(features: list[_Feature]) -> list[_Feature]:
     return list(filter(holds_its_mean, features))
 
 
-def _features(records: Records, declared: Declared) -> Iterator[_Feature]:
+def _features(records: Records, declared: Schema) -> Iterator[_Feature]:
     """Yields the features with their finite values. A huge data set gives only its first few."""
     most = max(8, _MOST_CELLS // (4 * len(records)))
     if isinstance(records.x, dict):
@@ -160,7 +161,7 @@ def _features(records: Records, declared: Declared) -> Iterator[_Feature]:
             yield _Feature(name, *summary[:, np.isfinite(summary).all(axis=0)])
 
 
-def _summaries(x: np.ndarray, declared: Declared, most: int) -> dict[str, np.ndarray]:
+def _summaries(x: np.ndarray, declared: Schema, most: int) -> dict[str, np.ndarray]:
     """Returns [4, rows] for each array as a whole, and for each index of its last axis."""
     parts = {}
     for name, array in arrays_of(x, declared).items():

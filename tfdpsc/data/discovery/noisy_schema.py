@@ -5,14 +5,13 @@ function of the noisy counts and of public values alone.
 """
 
 import collections
-import dataclasses
 import math
 
 import numpy as np
 
 from tfdpsc.data import cells, splits
 from tfdpsc.data.discovery.noisy_columns import FIRST_LOOK, PROSE_WEIGHT, noisy_columns
-from tfdpsc.data.records import Declared, Records
+from tfdpsc.data.records import Records
 from tfdpsc.data.schema import ExactSchema, Schema
 from tfdpsc.data.spelling import Spelling
 from tfdpsc.errors import InputError
@@ -29,7 +28,7 @@ _CLASS_SHARE = 0.25
 _MOST_INDEXED_CLASSES = 1000
 
 
-def wanted_noise_multiplier(declared: Declared, nominal_units: float) -> float:
+def wanted_noise_multiplier(declared: Schema, nominal_units: float) -> float:
     """Returns the largest σ at which discovery works well; infinity if there is none to do.
 
     At this σ it finds a class of 0.5% of the units, and a category of 2%.
@@ -43,7 +42,7 @@ def wanted_noise_multiplier(declared: Declared, nominal_units: float) -> float:
     return min(sigmas) * nominal_units / _FOUND_AT
 
 
-def records_to_find_a_class(declared: Declared, discovery: Gaussian) -> float:
+def records_to_find_a_class(declared: Schema, discovery: Gaussian) -> float:
     """Returns how many training units a class needs for an even chance of being discovered.
 
     It reads public values alone. Declared classes, and those found without noise, need none.
@@ -56,7 +55,7 @@ def records_to_find_a_class(declared: Declared, discovery: Gaussian) -> float:
     )
 
 
-def records_to_find_text(declared: Declared, discovery: Gaussian) -> float:
+def records_to_find_text(declared: Schema, discovery: Gaussian) -> float:
     """Returns how many units of prose give an undeclared column an even chance of being text."""
     share = _shares(declared)[1] * (1 - FIRST_LOOK)
     stddev = discovery.noise_multiplier / math.sqrt(share)
@@ -65,7 +64,7 @@ def records_to_find_text(declared: Declared, discovery: Gaussian) -> float:
 
 def discover_schema(
     train: Records,
-    declared: Declared,
+    declared: Schema,
     budget: GaussianBudget,
     nominal_units: float,
     randomness: Randomness,
@@ -83,7 +82,7 @@ def discover_schema(
     if declared.needs_discovery:
         class_share, column_share = _shares(declared)
         rows = splits.one_row_per_unit(train, randomness)
-        if classes is None:
+        if not classes:
             assert train.labels is not None
             classes = _classes(train.labels[rows], declared.indexed_labels, budget, class_share)
         if isinstance(table := train.x, dict) and column_share:
@@ -91,15 +90,10 @@ def discover_schema(
             spelling, paid = declared.spelling or Spelling(), (nominal_units, budget, column_share)
             found = iter(noisy_columns(wanted, lambda name: table[name][rows], spelling, *paid))
             columns = tuple(column if column.is_complete else next(found) for column in columns)
-    return declared_schema(dataclasses.replace(declared, classes=classes, columns=columns))
+    return declared.completed(classes=classes, columns=columns)
 
 
-def declared_schema(declared: Declared) -> Schema:
-    """Returns the schema that complete declarations give."""
-    return Schema(**{f.name: getattr(declared, f.name) for f in dataclasses.fields(Schema)})
-
-
-def exact_schema(records: Records, declared: Declared, nominal_units: float) -> ExactSchema:
+def exact_schema(records: Records, declared: Schema, nominal_units: float) -> ExactSchema:
     """Returns what discovery would find without noise, for checks that speak to the owner only."""
     budget = exact_counts(Reason.OWNER_ONLY)
     return ExactSchema(
@@ -117,7 +111,7 @@ def _sorted_classes(counts: dict[str, float]) -> tuple[str, ...]:
     return tuple(spelling[key] for key in sorted(spelling, key=order) if key)
 
 
-def _shares(declared: Declared) -> tuple[float, float]:
+def _shares(declared: Schema) -> tuple[float, float]:
     """Returns the share of the classes, and that of each incomplete column."""
     open_columns = sum(not column.is_complete for column in declared.columns)
     class_share = 0.0 if declared.classes else _CLASS_SHARE if open_columns else 1.0
@@ -126,7 +120,7 @@ def _shares(declared: Declared) -> tuple[float, float]:
 
 
 def _classes(
-    labels: np.ndarray, is_indexed: bool, budget: GaussianBudget, share: float
+    labels: np.ndarray, is_indexed: bool | None, budget: GaussianBudget, share: float
 ) -> tuple[str, ...]:
     classes = _sorted_classes(budget.frequent(collections.Counter(labels[labels != ""]), share))
     if is_indexed and classes and all(name.isdecimal() for name in classes):

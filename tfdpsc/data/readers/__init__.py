@@ -1,1 +1,1 @@
-"""One reader for each kind of file or folder, and the choice among them."""
+"""The readers of files, folders and memory. `formats.py` lists them."""

@@ -1,12 +1,9 @@
 """Readers of numeric files: the embedded digits, IDX folders, .npz and .npy."""
 
-import contextlib
-import gzip
 import math
 import re
 import struct
 import zipfile
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
@@ -14,17 +11,16 @@ from typing import IO, Any
 import numpy as np
 
 from tfdpsc.data import cells, limits, storage
+from tfdpsc.data.arrays import ArraySplit, Splits, stored_dtype
 from tfdpsc.data.cells import CellArray
 from tfdpsc.data.checks.repeats import names_people
-from tfdpsc.data.readers.arrays import ArraySplit, stored_dtype, with_channels
-from tfdpsc.data.readers.request import Request
+from tfdpsc.data.readers.paths import refusing_damage, unzipped
+from tfdpsc.data.source import ReadRequest
 from tfdpsc.errors import InputError
-
-# By split: "train", "test", or "all" for data that has no splits.
-Splits = dict[str, ArraySplit]
 
 _IDX_NAME = re.compile(r"(images|labels).*idx\d.*|(images|labels).*ubyte.*", re.I)
 _IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
+_FAULTS = (ValueError, KeyError, struct.error, zipfile.BadZipFile)
 _X_NAMES = ("x", "images", "image", "data", "features", "inputs")
 _Y_NAMES = ("y", "labels", "label", "target", "targets")
 
@@ -43,17 +39,17 @@ def is_idx(name: str) -> bool:
     return _IDX_NAME.search(name) is not None and not name.lower().endswith((".csv", ".npz"))
 
 
-def idx_files(folder: Path) -> list[Path]:
+def _idx_files(folder: Path) -> list[Path]:
     """Lists a folder's IDX files, unpacked ones first."""
-    found = (p for p in folder.iterdir() if is_idx(p.name) and p.name[0] != ".")
-    return sorted((p for p in found if p.is_file()), key=lambda p: (p.suffix == ".gz", p.name))
+    paths = (p for p in folder.iterdir() if is_idx(p.name) and p.name[0] != ".")
+    return sorted((p for p in paths if p.is_file()), key=lambda p: (p.suffix == ".gz", p.name))
 
 
-def read_idx_folder(folder: Path, request: Request) -> Splits:
+def read_idx_folder(folder: Path, request: ReadRequest) -> Splits:
     """Reads files named like train-images-idx3-ubyte and t10k-labels-idx1-ubyte.gz."""
     scratch, test_only = request.scratch, request.test_only
     paths: dict[tuple[str, str], Path] = {}
-    for path in idx_files(folder):
+    for path in _idx_files(folder):
         name = path.name.lower()
         role = ("test" if re.search("t10k|test", name) else "train", "xy"["labels" in name])
         first = paths.setdefault(role, path)
@@ -65,17 +61,17 @@ def read_idx_folder(folder: Path, request: Request) -> Splits:
         if (split, "x") not in paths or ((split, "y") not in paths and not test_only):
             has, lacks = ("x", "labels") if (split, "x") in paths else ("y", "images")
             raise InputError(f"{paths[split, has]} has no {lacks} file beside it. Add that file.")
-        x = with_channels(_read_idx(paths[split, "x"], scratch, is_input=True))
+        x = _with_channels(_read_idx(paths[split, "x"], scratch, is_input=True))
         y = _read_idx(paths[split, "y"], scratch, is_input=False) if (split, "y") in paths else None
         splits[split] = ArraySplit(str(paths[split, "x"]), x, y)
     return splits
 
 
-def read_npz(path: Path, request: Request) -> Splits:
+def read_npz(path: Path, request: ReadRequest) -> Splits:
     """Reads x_train, y_train, x_test and y_test, or x and y; and class_names if it is there."""
-    scratch, test_only, group = request.scratch, request.test_only, request.group
+    scratch, test_only, group = request.scratch, request.test_only, request.person
     y_names = _Y_NAMES if request.label is None else (request.label,)
-    with _reading(path), zipfile.ZipFile(path) as archive:
+    with refusing_damage(path, *_FAULTS), zipfile.ZipFile(path) as archive:
         members = {name.removesuffix(".npy").lower(): name for name in archive.namelist()}
 
         def find(stems: tuple[str, ...], split: str) -> str | None:
@@ -101,7 +97,7 @@ def read_npz(path: Path, request: Request) -> Splits:
         for split in ["test"] if test_only and "test" in present else present:
             where = f"{present[split][:-4]} in {path}"
             with archive.open(present[split]) as file:
-                x = with_channels(_read_npy(file, where, scratch))
+                x = _with_channels(_read_npy(file, where, scratch))
             groups = None if group is None else load(find((group,), split))
             if group is not None and groups is None:
                 wanted = group if split == "all" else f"{group}_{split}"
@@ -118,30 +114,21 @@ def read_npz(path: Path, request: Request) -> Splits:
         return splits
 
 
-def read_npy(path: Path, scratch: Path) -> Splits:
+def read_npy(path: Path, request: ReadRequest) -> Splits:
     """Reads one array of records without labels."""
-    with _reading(path), path.open("rb") as file:
-        return {"all": ArraySplit(str(path), with_channels(_read_npy(file, str(path), scratch)))}
+    with refusing_damage(path, *_FAULTS), path.open("rb") as file:
+        x = _with_channels(_read_npy(file, str(path), request.scratch))
+    return {"all": ArraySplit(str(path), x)}
 
 
-@contextlib.contextmanager
-def _reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except InputError:
-        raise
-    except (
-        *(EOFError, ValueError, KeyError, struct.error),
-        *(zlib.error, zipfile.BadZipFile, gzip.BadGzipFile),
-    ) as error:
-        raise InputError(
-            f"{path} is cut off, damaged or in another format ({error}). Copy or save it again."
-        ) from error
+def _with_channels(x: np.ndarray) -> np.ndarray:
+    """Gives grey images their channel axis: records of two axes that are uint8 or square."""
+    is_grey = x.ndim == 3 and min(x.shape[1:]) >= 8
+    return x[..., None] if is_grey and (x.dtype == np.uint8 or x.shape[1] == x.shape[2]) else x
 
 
 def _read_idx(path: Path, scratch: Path, is_input: bool) -> np.ndarray:
-    with _reading(path), path.open("rb") as raw:
-        file: Any = gzip.open(raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw  # noqa: SIM115
+    with refusing_damage(path, *_FAULTS), unzipped(path) as file:
         zero, code, rank = struct.unpack(">HBB", file.read(4))
         if zero != 0 or code not in _IDX_TYPES:
             raise ValueError("it has no IDX header")

@@ -7,16 +7,15 @@ import collections
 import dataclasses
 import logging
 import math
-import shutil
 import tempfile
 import time
 from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from tfdpsc.data import limits, storage
-from tfdpsc.data.records import Declared
 from tfdpsc.data.schema import Schema
 from tfdpsc.errors import InputError
 
@@ -57,9 +56,7 @@ class Stream:
     class_names: tuple[str, ...] | None = None
 
 
-def read(
-    stream: Stream, schema: Schema | Declared | None, with_labels: bool
-) -> tuple[Any, np.ndarray | None]:
+def read(stream: Stream, schema: Schema | None, with_labels: bool) -> tuple[Any, np.ndarray | None]:
     """Returns all the inputs, in the structure of an element's, and the labels if there are any.
 
     Large arrays are memory-mapped in the system's temporary folder.
@@ -69,29 +66,38 @@ def read(
         schema: The training data's, whose shapes then tell a batch from a record.
         with_labels: Otherwise labels and sample weights are passed over.
     """
-    spools: dict[Any, _Spool] = {}
-    watch = None if stream.is_finite else _EndWatch()
+    scratch = Path(tempfile.gettempdir())
+    spools: dict[Any, storage.Spool] = collections.defaultdict(lambda: storage.Spool(scratch))
+    objects: dict[Any, list[Any]] = collections.defaultdict(list)
+    watch, rows = None if stream.is_finite else _EndWatch(), 0
     for block in _blocks(stream, schema, with_labels):
         for key, values in block.items():
-            spools.setdefault(key, _Spool()).append(values)
+            if values.dtype == object:
+                objects[key] += map(_decoded, values.flat)
+            else:
+                spools[key].write(values.tobytes())
+        rows += len(values)
         if watch:
             watch.see(block)
-    if not spools:
+    if not rows:
         raise InputError("The dataset is empty. Check its source, and any filter or skip in it.")
-    found = {key: spool.array() for key, spool in spools.items()}
-    y = found.pop(_LABELS, None)
-    if _ONLY in found:
-        return found[_ONLY], y
-    return tuple(found.values()) if all(type(key) is int for key in found) else found, y
+    arrays = {
+        key: np.fromiter(objects[key], object).reshape(rows, *last.shape[1:])
+        if last.dtype == object
+        else np.ndarray((rows, *last.shape[1:]), last.dtype, spools[key].content())
+        for key, last in block.items()
+    }
+    y = arrays.pop(_LABELS, None)
+    if _ONLY in arrays:
+        return arrays[_ONLY], y
+    return tuple(arrays.values()) if all(type(key) is int for key in arrays) else arrays, y
 
 
 # An element is held as a flat dict. These keys are those of its labels, and of a lone input.
 _LABELS, _ONLY = ("y",), ("x",)
 
 
-def _blocks(
-    stream: Stream, schema: Schema | Declared | None, with_labels: bool
-) -> Iterator[dict[Any, Any]]:
+def _blocks(stream: Stream, schema: Schema | None, with_labels: bool) -> Iterator[dict[Any, Any]]:
     """Yields flat dicts of equally long arrays, all of one form."""
     form, is_batched, rows, pending = None, stream.is_batched, 0, []
     like_one_hot: list[bool] = []
@@ -103,12 +109,12 @@ def _blocks(
             parts = {key: values[None] for key, values in parts.items()}
         elif len(like_one_hot) < _BATCHES_TO_JUDGE:
             like_one_hot.append(_is_one_hot(parts.get(_LABELS)))
-        own = {key: (values.shape[1:], values.dtype) for key, values in parts.items()}
+        layout = {key: (values.shape[1:], values.dtype) for key, values in parts.items()}
         lengths = {values.shape[:1] for values in parts.values()}
-        if own != (form := form or own) or len(lengths) > 1:
+        if layout != (form := form or layout) or len(lengths) > 1:
             raise InputError(
                 f"The dataset's records differ in shape or type: {_described(form)} at first, and "
-                f"{_described(own)} after {rows:,} records. Pad or resize them all to one fixed "
+                f"{_described(layout)} after {rows:,} records. Pad or resize them all to one fixed "
                 "shape, with one label each."
             )
         pending.append(parts)
@@ -172,9 +178,7 @@ def _as_array(values: Any) -> np.ndarray:
     return array
 
 
-def _is_batch(
-    parts: dict[Any, np.ndarray], stated: bool | None, schema: Schema | Declared | None
-) -> bool:
+def _is_batch(parts: dict[Any, np.ndarray], stated: bool | None, schema: Schema | None) -> bool:
     shapes = [values.shape for values in parts.values()]
     if () in shapes or len({shape[0] for shape in shapes}) > 1:
         return False
@@ -200,40 +204,8 @@ def _joined(blocks: list[dict[Any, np.ndarray]]) -> dict[Any, np.ndarray]:
     return {key: np.concatenate([block[key] for block in blocks]) for key in blocks[0]}
 
 
-class _Spool:
-    """An array that grows: in memory while it is small, and then in a file without a name."""
-
-    def __init__(self) -> None:
-        self._blocks: list[np.ndarray] = []
-        self._file: Any = None
-        self._rows = 0
-
-    def append(self, block: np.ndarray) -> None:
-        self._rows += len(block)
-        self._blocks.append(block)
-        size = self._rows * block[:1].nbytes
-        if block.dtype == object or (size <= storage.IN_MEMORY_BYTES and not self._file):
-            return
-        folder = tempfile.gettempdir()
-        if shutil.disk_usage(folder).free < size:  # The splits will be a second copy.
-            raise InputError(
-                f"The dataset is too large for the disk of {folder}. Free some space, set TMPDIR, "
-                "or use fewer or smaller records."
-            )
-        self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115 (closed in `array`)
-        self._file.writelines(each.tobytes() for each in self._blocks)
-        self._blocks = [block[:0].copy()]
-
-    def array(self) -> np.ndarray:
-        joined = np.concatenate(self._blocks)
-        if joined.dtype == object:
-            texts = (v.decode(errors="replace") if isinstance(v, bytes) else v for v in joined.flat)
-            return np.fromiter(texts, object, joined.size).reshape(joined.shape)
-        if not self._file:
-            return joined
-        with self._file as file:
-            file.flush()
-            return np.memmap(file, joined.dtype, "r", shape=(self._rows, *joined.shape[1:]))
+def _decoded(value: Any) -> Any:
+    return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 
 class _EndWatch:

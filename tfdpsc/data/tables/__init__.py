@@ -1,1 +1,1 @@
-"""Reads a table: the file, its header, its numbers and dates, and at last its records."""
+"""Turns a table's cells into records. `table.py` gives the order of the steps."""

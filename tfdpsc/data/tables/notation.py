@@ -17,7 +17,7 @@ import pyarrow as pa
 from tfdpsc.data import cells, evidence, spelling
 from tfdpsc.data.cells import CellArray, matches
 from tfdpsc.data.spelling import DATE_ORDERS, DECIMALS, NUMBERS, Spelling, date_readings
-from tfdpsc.errors import InputError, require_choice
+from tfdpsc.errors import InputError
 
 # The usual cells, which are plain under any convention: whole numbers, and decimals that cannot be
 # groups of thousands.
@@ -26,30 +26,6 @@ _TYPED_FRACTION = "a typed number has a fraction"
 _REPEATED_MDY = "a column has two dates that can only be month first"
 # By choice, the sign of a cell like 1,234 that it reads otherwise than its alternative does.
 _SWAYS = {choice: f"{choice} sways a cell" for choice in (*DECIMALS, *DATE_ORDERS)}
-_CHOICES = {"decimal": DECIMALS, "date_order": DATE_ORDERS}
-
-
-@dataclasses.dataclass(frozen=True)
-class Notation:
-    """The user's answers for files that can be read in more than one way.
-
-    Attributes:
-        header: "yes" or "no": whether the file has a row of column names.
-        decimal: "point" or "comma".
-        date_order: "dmy" or "mdy".
-        is_private: Whether a later file is protected, as calibration data is. Its cells may then
-            cast doubt on the training file's notation, but never overturn it.
-    """
-
-    header: str | None = None
-    decimal: str | None = None
-    date_order: str | None = None
-    is_private: bool = False
-
-    def __post_init__(self) -> None:
-        for name, choices in {"header": ("yes", "no"), **_CHOICES}.items():
-            if getattr(self, name) is not None:
-                require_choice(f"--{name}", getattr(self, name), choices)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,52 +33,55 @@ class Conventions:
     """What the user says and what a file shows about its notation.
 
     Attributes:
-        given: The user's options.
+        stated: The user's options.
         seen: How many units have a cell that only one decimal mark or date order can read, by its
             name; or one of the other signs above. A sign that none has is left out.
         separator: The separator, if the file is text.
         remembered: What the training file showed, if this is a later one.
         first_short_year: The earliest year that two digits can mean.
+        is_private: Whether a later file is protected, as calibration data is. Its cells may then
+            cast doubt on the training file's notation, but never overturn it.
     """
 
-    given: Notation
-    seen: Mapping[str, int]
-    separator: str | None
+    stated: Spelling = dataclasses.field(default_factory=Spelling)
+    seen: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    separator: str | None = None
     remembered: Spelling = dataclasses.field(default_factory=Spelling)
     first_short_year: int = spelling.FIRST_SHORT_YEAR
+    is_private: bool = False
 
     def decimal(self, mark: str = ",") -> str | None:
         """Returns the decimal mark by which to read 1.234 or 1,234, given its `mark`."""
         remembered = self.remembered.decimal
         fallback = remembered or ("point" if _TYPED_FRACTION in self.seen else None)
         seen = self.seen.keys() & DECIMALS or set(filter(None, [fallback]))
-        if remembered and self.given.is_private:
+        if remembered and self.is_private:
             seen |= {remembered}
         # Outside semicolon files a point is decimal by default, so evidence may only cast doubt.
         if mark == "." and (self.separator == "," if remembered else self.separator != ";"):
             seen |= {"point"}
-        return self.given.decimal or _only(seen)
+        return self.stated.decimal or _only(seen)
 
     def date_order(self, mark: str = "/") -> str | None:
         """Returns the order in which to read 01/02/2024 or 01.02.2024, given its `mark`."""
         remembered = self.remembered.date_order
         seen = self.seen.keys() & DATE_ORDERS or set(filter(None, [remembered]))
-        if remembered and self.given.is_private:
+        if remembered and self.is_private:
             seen |= {remembered}
         # Among dots the day comes first by default. One date only casts doubt on that.
         if mark == "." and not remembered and _REPEATED_MDY not in self.seen:
             seen |= {"dmy"}
-        return self.given.date_order or _only(seen)
+        return self.stated.date_order or _only(seen)
 
     def shipped(self) -> Spelling:
         """Returns the notation to ship: what is given or remembered, many show, or the default."""
-        given, known = self.given, self.remembered
+        stated, known = self.stated, self.remembered
         # Semicolons go with either mark, so they have no default.
         usual = None if self.separator == ";" else "point"
         return dataclasses.replace(
             known,
-            decimal=given.decimal or known.decimal or self._shown(DECIMALS) or usual,
-            date_order=given.date_order or known.date_order or self._shown(DATE_ORDERS),
+            decimal=stated.decimal or known.decimal or self._shown(DECIMALS) or usual,
+            date_order=stated.date_order or known.date_order or self._shown(DATE_ORDERS),
         )
 
     def doubts(self, is_shipped: bool) -> Iterator[str]:
@@ -110,10 +89,10 @@ class Conventions:
 
         It matters if it sways a cell, or if the spelling `is_shipped` and is close to changing.
         """
-        for name, choices in _CHOICES.items():
+        for name, choices in spelling.CHOICES.items():
             for choice in (self.seen.keys() & choices) - {getattr(self.shipped(), name)}:
                 is_close = is_shipped and evidence.is_shown(self._lead(choice, choices)) is None
-                if (is_close or _SWAYS[choice] in self.seen) and not getattr(self.given, name):
+                if (is_close or _SWAYS[choice] in self.seen) and not getattr(self.stated, name):
                     yield (
                         f"Too few records show --{name}={choice} to decide how the others are "
                         f"read. Give --{name} as {' or '.join(choices)}. In a DataFrame, convert "
@@ -149,7 +128,7 @@ class Conventions:
         fits = {decimal: matches(texts, NUMBERS[decimal]) for decimal in DECIMALS}
         is_either = fits["point"] & fits["comma"]
         has_mark = {mark: is_either & matches(texts, f"[{mark}]") for mark in ".,"}
-        if self.given.decimal == "point":
+        if self.stated.decimal == "point":
             fits["comma"][:] = False
         is_ambiguous = has_mark["."] | has_mark[","]
         fits["comma"] &= ~is_either
@@ -175,16 +154,16 @@ class Conventions:
 
     def _date(self, cell: str) -> str | None:
         """Returns a plain date, "" for other text, and None for a date that cannot be read."""
-        found = date_readings(cell, self.first_short_year)
-        dates = set(found.values())
-        if len(dates) > 1 or (self.given.date_order and found.keys() & set(DATE_ORDERS)):
-            return found.get(self.date_order("." if "." in cell[:3] else "/") or "")
+        readings = date_readings(cell, self.first_short_year)
+        dates = set(readings.values())
+        if len(dates) > 1 or (self.stated.date_order and readings.keys() & set(DATE_ORDERS)):
+            return readings.get(self.date_order("." if "." in cell[:3] else "/") or "")
         return dates.pop() if dates else ""
 
 
 def plain_where_clear(column: CellArray) -> CellArray:
     """Rewrites the cells that have exactly one reading, and leaves the others."""
-    return Conventions(Notation(), {}, ";").rewritten(column)[0]
+    return Conventions(separator=";").rewritten(column)[0]
 
 
 def evidence_of(columns: Iterable[CellArray], people: np.ndarray | None) -> dict[str, int]:
@@ -236,8 +215,8 @@ def _signs(column: CellArray) -> Iterator[tuple[str, np.ndarray]]:
 
 
 def _date_sign(cell: str) -> str:
-    found = date_readings(cell)
-    return "either" if len(set(found.values())) > 1 else " ".join(found)
+    readings = date_readings(cell)
+    return "either" if len(set(readings.values())) > 1 else " ".join(readings)
 
 
 def _cure(cell: CellArray) -> str:
@@ -245,11 +224,10 @@ def _cure(cell: CellArray) -> str:
     dates = date_readings(_normalized(cell.arrow())[0].as_py())
     if len(dates) == 1:
         return f"{cell[0]!r} is not a date in the order given. Correct it, or --date_order."
-    found = dates or {
-        decimal: Conventions(Notation(decimal=decimal), {}, None).plain(cell, str)[0]
-        for decimal in DECIMALS
+    readings = dates or {
+        decimal: Conventions(Spelling(decimal)).plain(cell, str)[0] for decimal in DECIMALS
     }
     flag = "--date_order" if dates else "--decimal"
-    options = " or ".join(f"{value} ({flag}={name})" for name, value in found.items())
+    options = " or ".join(f"{value} ({flag}={name})" for name, value in readings.items())
     plain = "2024-01-31" if dates else "1234.5"
     return f"{cell[0]!r} could mean {options}. Say which, or write the column like {plain}."
