@@ -43,7 +43,7 @@ def privacy_is_kept(run: Run) -> None:
 
 def ledger_is_whole(run: Run) -> None:
     """Refuses a new spend beside checkpoints whose cost only a lost ledger recorded."""
-    known = {*run.account.own().entries, *(entry.id for entry in _new_entries(run))}
+    known = {*run.account.of_folder().entries, *(entry.id for entry in _new_entries(run))}
     for training in cache.history(run.root / keys.TRAINING.name) if _new_entries(run) else ():
         if training.token not in known and any(
             training.folder("model").glob("checkpoints/weights-*")
@@ -103,7 +103,7 @@ def within_limit(run: Run) -> None:
     try:
         ledger_after(run)
     except UnmetError as error:
-        if not (run.account.own().entries and (new := _new_entries(run))):
+        if not (run.account.of_folder().entries and (new := _new_entries(run))):
             raise
         cause = _cause(run, new)
         raise UnmetError(f"This is a new spend, because {cause}. {error} {WHAT_IS_FREE}") from None
@@ -207,11 +207,11 @@ def ledger_after(run: Run) -> LedgerState:
 
 def reserve(run: Run) -> None:
     """Reserves all that the model still has to spend, and says what that adds to the total."""
-    before, terms, new = run.account.own(), _terms(run), _new_entries(run)
+    before, terms, new = run.account.of_folder(), _terms(run), _new_entries(run)
     cause = _cause(run, new) if new and before.entries and not terms.is_under_way else None
     run.reserve(terms)
     # A first calibration reads a split of its own, and can change only the last digits.
-    if cause and (after := run.account.own().epsilon) > before.epsilon * 1.001:
+    if cause and (after := run.account.of_folder().epsilon) > before.epsilon * 1.001:
         _LOG.warning(
             "This takes the total of %s from ε = %g to %g, because %s. Until the first result is "
             "saved, Ctrl-C takes it back.",
@@ -220,7 +220,7 @@ def reserve(run: Run) -> None:
 
 
 def _new_entries(run: Run) -> list[Entry]:
-    held = run.account.own().entries
+    held = run.account.of_folder().entries
     return [entry for entry in run.entries(*run.ends) if entry.id not in held]
 
 
@@ -235,7 +235,7 @@ def _have_begun(run: Run) -> set[bool]:
     """Says whether each spend of the next stage has begun."""
     stage, behind = (run.ends, run.models) if run.is_trained else (run.models, [run.schema])
     earlier = {token for one in behind if one.is_done for token in one.spends}
-    charged, entries = run.account.own().entries, run.entries(*stage)
+    charged, entries = run.account.of_folder().entries, run.entries(*stage)
     return {entry.started or entry.id in charged for entry in entries if entry.id not in earlier}
 
 
@@ -255,7 +255,7 @@ def _cause(run: Run, new: Sequence[Entry]) -> str:
     last = Run.find(run.folder)
     if changed := last and changed_training_flags(last.settings, run.settings):
         return f"it trains again with another {', '.join(changed)}"
-    earlier = {entry.spend.part.partition for entry in run.account.own().entries.values()}
+    earlier = {entry.spend.part.partition for entry in run.account.of_folder().entries.values()}
     if new[0].spend.part.partition not in earlier:
         return "it trains again: the data has changed, or how it is read"
     return "it trains again: the model has changed, or the folder holds no finished one like it"

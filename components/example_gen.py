@@ -101,7 +101,7 @@ class ExampleGen(StandardComponent):
                 dataclasses.replace(self.data, test_data=t) for t in tests - {self.data.test_data}
             ]
         ways = itertools.product(sources, fractions, range(EDITION, 0, -1))
-        for data, shares, edition in ways if run.account.own().entries else ():
+        for data, shares, edition in ways if run.account.of_folder().entries else ():
             if (plain := split(run, data, shares, edition)).is_done:
                 self._remember(run, data)
                 yield from (one for one in sized(run, plain, data, shares, edition) if one.is_done)

@@ -213,16 +213,16 @@ class Student(Voters):
         return {"votes": {"public_facts": list(self.teacher.model.public_facts())}}
 
     def _learn(self, run: Run, queries: Artifact, labels: Artifact, job: Job) -> Properties:
-        from tfdpsc.training import run as dp_sgd
+        from tfdpsc.training import loop
 
         budget, schema = run.budget.budget, run.schema.schema
         network, task = self._initial_network(run, job), self._task(run)
         records = _labelled(queries.path, labels.path, schema)
-        data = dp_sgd.TrainingData(records, schema, run.root)
+        data = loop.TrainingData(records, schema, run.root)
         randomness = Randomness(seed_for(budget.insecure_seed, "student"))
         charge = free(budget.plan, Reason.RELEASED_LABELS, randomness)
         checkpoints = CheckpointManager(job.folders["model"] / "checkpoints")
-        outcome = dp_sgd.train(network, data, task, charge, checkpoints)
+        outcome = loop.train(network, data, task, charge, checkpoints)
         properties = self._finished(run, network, task, budget.plan, checkpoints, vars(outcome))
         properties["public_facts"] += [
             *labels["public_facts"],

@@ -24,7 +24,7 @@ def privacy_report(run: Run) -> dict[str, Any]:
     """Reports the spends that the run's artifacts record, beside the rest of the ledger."""
     examples, models = run.examples, run.models
     spends = {t: s for end in run.ends for t, s in end.spends.items()}
-    entries = {**run.account.own().entries, **run.account.widest().entries}
+    entries = {**run.account.of_folder().entries, **run.account.widest().entries}
     later = filter(None, (run.methods, run.release))
     public = [fact for source in (examples, models[0], *later) for fact in source["public_facts"]]
     if run.has_public_data:
@@ -59,7 +59,7 @@ def publish(
 ) -> Summary:
     """Writes model.keras, privacy.json, summary.json and report.html, unless they are current."""
     manifest = {"graph": run.graph(), "unmet": list(unmet), "pushed": pushed and pushed.name}
-    manifest["ledger"], last = sorted(run.account.own().entries), run.manifest()
+    manifest["ledger"], last = sorted(run.account.of_folder().entries), run.manifest()
     if last and _is_current(run, last, manifest):
         return files.read_json(run.folder / "summary.json")
     if last and not (pushed or unmet) and (pushed := _pushed_already(run, last, manifest)):

@@ -47,7 +47,7 @@ class Pusher(StandardComponent):
         """
         assert run.methods is not None and run.decision is not None
         methods, decision = run.methods, run.decision.decision
-        report, own = publishing.privacy_report(run), run.account.own()
+        report, own = publishing.privacy_report(run), run.account.of_folder()
 
         def served() -> tuple[Any, Any, Any]:
             from tfdpsc.selection.rules import rule_of

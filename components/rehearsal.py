@@ -247,7 +247,7 @@ def timings(run: Run) -> tuple[str, float, float]:
     objective, randomness = CrossEntropy(network.num_classes), Randomness()
     recipe = run.training.recipe.completed(plan, run.budget["family"])
     engine = loop.engine_for(network.head, objective, plan, recipe, rows_per_unit)
-    optimizer = PrivateOptimizer(network.head, recipe, StepNoise(free(plan, Reason.MADE_UP_ROWS)))
+    optimizer = PrivateOptimizer(network.head, recipe, StepNoise(free(plan, Reason.SYNTHETIC_ROWS)))
     units = Units(features, np.zeros(_PROBE_ROWS, int), np.ones(1), None, rows_per_unit)
     size = max(1, round(min(plan.expected_batch_size, 16 * engine.chunk_size)))
     batch = units.batch(np.arange(size) % _PROBE_ROWS, objective, 0.0, randomness)

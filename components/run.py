@@ -257,7 +257,7 @@ class Run:
         Its ε is computed here from the entries themselves, so no planner is trusted to meet the one
         that was asked for.
         """
-        entries, held = self.entries(*self.ends), self.account.own().entries
+        entries, held = self.entries(*self.ends), self.account.of_folder().entries
         if terms.epsilon and not all(entry.id in held for entry in entries):
             spends = [entry.spend for entry in entries]
             cost = accounting.total_epsilon(spends, terms.delta, terms.accountant)
@@ -276,7 +276,7 @@ class Run:
 
         A run that stopped right after its schema discovery counts too.
         """
-        held, partition = self.account.own().entries, self.examples["partition"]
+        held, partition = self.account.of_folder().entries, self.examples["partition"]
         on_these = {key for key, entry in held.items() if entry.spend.part.partition == partition}
         discovery = set(self.schema.spends)
         learning = {token for model in self.models for token in model.spends} - discovery

@@ -31,7 +31,8 @@ from tfdpsc.training.shared_checkpoints import SharedCheckpoints
 
 if TYPE_CHECKING:
     from tfdpsc.models.network import Network
-    from tfdpsc.training.run import Task, TrainingData
+    from tfdpsc.training.batches import TrainingData
+    from tfdpsc.training.task import Task
 
 
 class Trainer(StandardComponent):
@@ -112,8 +113,7 @@ class Trainer(StandardComponent):
 
     def _train(self, run: Run, job: Job) -> Properties:
         from tfdpsc.models.network import Network
-        from tfdpsc.training import released_means
-        from tfdpsc.training import run as dp_sgd
+        from tfdpsc.training import loop, released_means
 
         budget, group = run.budget.budget, run.chief.group
         network, initial = self._initial_network(run, job), job.folders["model"] / "initial"
@@ -127,7 +127,7 @@ class Trainer(StandardComponent):
             return watch.stops_at(checkpoint)
 
         with run.chief.training(lambda: self._assignment(run, charge, own), initial):
-            outcome = dp_sgd.train(
+            outcome = loop.train(
                 network,
                 self._data(run),
                 task,
@@ -139,7 +139,7 @@ class Trainer(StandardComponent):
                 stops_at=stops_at,
             )
         found = vars(outcome) | watch.conclude(network, own) | {"replicas": group.replicas}
-        released_means.warn_of_hidden(dp_sgd.class_shares(own))
+        released_means.warn_of_hidden(own.class_shares())
         return {"model": self._finished(run, network, task, budget.plan, own, found)}
 
     def _task(self, run: Run) -> "Task":
@@ -154,7 +154,7 @@ class Trainer(StandardComponent):
 
     def _data(self, run: Run) -> "TrainingData":
         """Returns the training split or, in a cluster, the chief's share of it."""
-        from tfdpsc.training.run import TrainingData
+        from tfdpsc.training.batches import TrainingData
 
         examples, schema, workers = run.examples, run.schema, run.chief.group.size
 

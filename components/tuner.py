@@ -62,7 +62,6 @@ class Tuner(Trainer):
 
     def _train(self, run: Run, job: Job) -> Properties:
         from tfdpsc.training import released_means
-        from tfdpsc.training import run as dp_sgd
 
         folder, budget = job.folders["model"], run.budget.budget
         assert isinstance(budget, SearchBudget)
@@ -71,9 +70,7 @@ class Tuner(Trainer):
         shutil.rmtree(folder / "trials", ignore_errors=True)
         if (best := files.read_json(folder / "best.json")["model"]) is None:
             raise UnmetError("The search found no model that trains. Lower --learning_rates.")
-        released_means.warn_of_hidden(
-            dp_sgd.class_shares(CheckpointManager(folder / "checkpoints"))
-        )
+        released_means.warn_of_hidden(CheckpointManager(folder / "checkpoints").class_shares())
         return {"model": best}
 
     def _search(
@@ -116,8 +113,7 @@ class Tuner(Trainer):
         folder: Path,
         draws: list[float],
     ) -> dict[str, Any]:
-        from tfdpsc.training import run as dp_sgd
-        from tfdpsc.training import trials
+        from tfdpsc.training import loop, trials
 
         network, data = self._initial_network(run, job), self._data(run)
         training, validation = search.parts(charge.part)
@@ -128,10 +124,10 @@ class Tuner(Trainer):
         key = f"{run.examples.secret}/epochs/{job.token}/{folder.name}"
         try:
             own = charge.trial(plan, training)
-            outcome = dp_sgd.train(network, data, task, own, checkpoints, epoch_key=key)
+            outcome = loop.train(network, data, task, own, checkpoints, epoch_key=key)
         except UnmetError:  # It diverged, and loses.
             return {"score": None}
-        units = data.units(network, task.settings, validation, dp_sgd.class_shares(checkpoints))
+        units = data.units(network, task.settings, validation, checkpoints.class_shares())
         right = trials.count_right(network.head, units, charge.randomness)
         return {
             "score": search.noisy_score(charge, right),
@@ -168,8 +164,7 @@ def search_in_public(
         if require_public:
             require_public(run)
         from tfdpsc.selection import losses
-        from tfdpsc.training import adaptation, trials
-        from tfdpsc.training import run as dp_sgd
+        from tfdpsc.training import adaptation, loop, trials
 
         randomness = Randomness()
         train, size = examples.split("train"), examples.nominal_size("train")
@@ -183,10 +178,10 @@ def search_in_public(
         )
         objective = functools.partial(losses.make_objective, "plain", settings.loss, 0)
         usual, data = (
-            dp_sgd.Task(settings.recipe, family, objective),
-            dp_sgd.TrainingData(train, schema, run.root),
+            loop.Task(settings.recipe, family, objective),
+            loop.TrainingData(train, schema, run.root),
         )
-        held_out = dp_sgd.TrainingData(examples.split("calibration"), schema, run.root)
+        held_out = loop.TrainingData(examples.split("calibration"), schema, run.root)
         shares = np.bincount(held_out.labels[held_out.labels >= 0], minlength=network.num_classes)
         even = np.maximum(shares, 1) if settings.recipe.is_balanced else None
         validation, count = (
@@ -222,7 +217,7 @@ def search_in_public(
                 )
                 charge = free(imitation, Reason.PUBLIC_DATA)
                 try:
-                    dp_sgd.train(network, data, quick, charge, CheckpointManager(Path(folder)))
+                    loop.train(network, data, quick, charge, CheckpointManager(Path(folder)))
                     right = trials.count_right(network.head, validation, randomness)
                 except UnmetError:  # It diverged.
                     right = 0.0

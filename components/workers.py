@@ -156,7 +156,7 @@ class _Share:
     def __init__(
         self, group: ReplicaGroup, data: Source, assignment: Mapping[str, Any], scratch: Path
     ) -> None:
-        from tfdpsc.training import run
+        from tfdpsc.training import loop
 
         self._group, self._scratch = group, scratch
         records = read(data, scratch=scratch).records
@@ -172,22 +172,22 @@ class _Share:
             )
         is_own = (sampling.worker_of(positions, group.size) == group.index) & is_trained
         schema = Schema.from_json(assignment["schema"])
-        self._data = run.TrainingData(records.take(is_own), schema, scratch, positions[is_own])
+        self._data = loop.TrainingData(records.take(is_own), schema, scratch, positions[is_own])
 
     def train(self, assignment: Mapping[str, Any], settings: Settings) -> None:
         from tfdpsc.models.network import Network
         from tfdpsc.selection import losses
-        from tfdpsc.training import run
+        from tfdpsc.training import loop
 
         member, group = assignment["member"], self._group
         loss = (settings.method.training, settings.loss, member)
         objective = functools.partial(losses.make_objective, *loss)
         seed = seed_for(settings.privacy.insecure_seed, f"worker {group.index}/{member}")
         plan, part = Plan(**assignment["plan"]), Part(**assignment["part"])
-        run.train(
+        loop.train(
             Network.load(self._scratch),
             self._data,
-            run.Task(settings.recipe, assignment["family"], objective),
+            loop.Task(settings.recipe, assignment["family"], objective),
             free(plan, Reason.CHIEF_PAYS, Randomness(seed), part, assignment["released"]),
             SharedCheckpoints(self._scratch / "checkpoints", group),
             group=group,

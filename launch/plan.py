@@ -106,7 +106,7 @@ def _budget(question: Question, settings: PrivacySettings, mode: str) -> "Budget
 
 def _compare_splits(question: Question, settings: PrivacySettings) -> None:
     from tfdpsc.launch import terminal
-    from tfdpsc.privacy.budget import rule_of_thumb
+    from tfdpsc.privacy.comparison import rule_of_thumb
 
     shard = question.num_examples // question.ensemble_size
     fits = dataclasses.replace(

@@ -42,7 +42,7 @@ def flat_weights(model):
 
 
 def made_up(mechanism, randomness=None):
-    return free(mechanism, Reason.MADE_UP_ROWS, randomness)
+    return free(mechanism, Reason.SYNTHETIC_ROWS, randomness)
 
 
 def trajectory(model, units, plan, objective=None, randomness=None, group=None, **recipe):
@@ -51,7 +51,7 @@ def trajectory(model, units, plan, objective=None, randomness=None, group=None, 
     settings = {"optimizer": "sgd", "learning_rate": 1.0, "momentum": 0.0, **recipe}
     with tempfile.TemporaryDirectory() as folder:
         manager = CheckpointManager(Path(folder))
-        loop.train(
+        loop.take_steps(
             model,
             units,
             objective or CrossEntropy(model.output_shape[-1]),

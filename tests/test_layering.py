@@ -66,7 +66,7 @@ def named(**folders):
 CORE = named(
     privacy="events plan accounting ledger charge randomness sampling histograms",
     data="splits",
-    training="run loop means batches optimizer features extraction isolation",
+    training="loop batches optimizer features extraction isolation",
     training__clipping="gradients unit_loss chunks vectorized",
     selection="noisy_counts lead_counts",
 )
@@ -156,7 +156,7 @@ def test_only_trusted_code_touches_noise_or_charges():
 
 
 def test_the_core_stays_small():
-    assert sum(len((PACKAGE / f"{name}.py").read_text().splitlines()) for name in CORE) <= 3900
+    assert sum(len((PACKAGE / f"{name}.py").read_text().splitlines()) for name in CORE) <= 3700
 
 
 def test_the_manual_names_every_trusted_file():

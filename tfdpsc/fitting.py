@@ -35,7 +35,7 @@ from tfdpsc.pate.teachers import Teachers
 from tfdpsc.privacy.pate import ABSTAINS, Aggregator
 from tfdpsc.privacy.report import Privacy
 from tfdpsc.privacy.settings import SearchSpace
-from tfdpsc.training.settings import is_given
+from tfdpsc.training.settings import is_object
 
 Model: TypeAlias = keras.Model | Location | None
 
@@ -200,7 +200,7 @@ def tune(
         )
         tuner.require_plain(pipeline.settings)
         recipe = pipeline.settings.recipe
-        if is_given(recipe.optimizer) and recipe.learning_rate is None:
+        if is_object(recipe.optimizer) and recipe.learning_rate is None:
             raise InputError(
                 "A search sets the rate and the steps, so the optimizer can have no schedule of "
                 "its own. Give it a constant rate, and use --schedule."

@@ -51,8 +51,8 @@ def train(
 
     with tempfile.TemporaryDirectory() as folder, contextlib.suppress(_TimeIsUp):
         objective, checkpoints = CrossEntropy(network.classes), CheckpointManager(Path(folder))
-        charge = free(plan, Reason.MADE_UP_ROWS)
-        loop.train(model, units, objective, recipe, charge, checkpoints, stop_in_time)
+        charge = free(plan, Reason.SYNTHETIC_ROWS)
+        loop.take_steps(model, units, objective, recipe, charge, checkpoints, stop_in_time)
     return model
 
 

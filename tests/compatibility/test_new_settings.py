@@ -14,7 +14,6 @@ from tfdpsc.launch.main import main
 from tfdpsc.models.settings import ModelChoice
 from tfdpsc.privacy import families
 from tfdpsc.selection import candidates
-from tfdpsc.training import settings as recipe
 
 
 @pytest.mark.parametrize("group", [Source, *settings.Settings.groups().values()])
@@ -29,7 +28,7 @@ def change_the_defaults(monkeypatch):
     monkeypatch.setattr(ModelChoice, "family", lambda *_: "mlp")
     monkeypatch.setattr(source, "_WANTED_CALIBRATION_UNITS", 1)
     monkeypatch.setattr(families, "batch_size", lambda *_: 7)
-    monkeypatch.setattr(recipe, "_DRIFT_AND_LARGEST_STEP", {})
+    monkeypatch.setattr(families, "_FAMILIES", {})
 
 
 def test_new_defaults_leave_a_released_run_finished(first_release, monkeypatch):

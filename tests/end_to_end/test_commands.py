@@ -177,9 +177,9 @@ def test_other_scores_read_the_calibration_split_again_and_pay(quick):
 def test_a_partitioned_ensemble_trains_on_disjoint_shards(quick, monkeypatch):
     from tfdpsc.training import loop
 
-    shards, train = [], loop.train
+    shards, train = [], loop.take_steps
     monkeypatch.setattr(
-        loop, "train", lambda m, u, *a, **k: shards.append(u._rows) or train(m, u, *a, **k)
+        loop, "take_steps", lambda m, u, *a, **k: shards.append(u._rows) or train(m, u, *a, **k)
     )
     assert tfdpsc("train", **quick, ensemble_size=3, ensemble_mode="partitioned") == 0
     rows = np.concatenate(shards)

@@ -143,9 +143,10 @@ def test_two_copies_cannot_release_the_same_steps(tmp_path):
     accounts = [Account(tmp_path / name, tmp_path / "grant.json") for name in "ab"]
     for account in accounts:
         account.reserve([entry("run")], Terms(1e-5))
-    accounts[0].advance("run", 0, 1)
+    meters = [account.begin("run", entry("run").spend.event).meter for account in accounts]
+    meters[0].advance(0, 1)
     with pytest.raises(UnmetError, match="Another process"):
-        accounts[1].advance("run", 0, 1)
+        meters[1].advance(0, 1)
     accounts[1].cancel_unstarted()
     assert len(accounts[1].widest().entries) == 1
 

@@ -15,7 +15,7 @@ from tfdpsc.components.scorer import Scorer
 from tfdpsc.components.trainer import Trainer
 from tfdpsc.errors import InputError, UnmetError
 from tfdpsc.serving import validation
-from tfdpsc.training import run, trials
+from tfdpsc.training import batches, loop, trials
 
 pytestmark = pytest.mark.usefixtures("with_safety_nets")
 
@@ -32,7 +32,7 @@ def wards(rows=3000):
 
 
 def test_a_step_that_fails_costs_nothing_and_is_named(quick, monkeypatch, capsys):
-    monkeypatch.setattr(run, "compute_features", fail)
+    monkeypatch.setattr(batches, "compute_features", fail)
     assert tfdpsc("run", **quick) == 2
     assert "rehearsal on made-up rows failed at the step 'Preparing" in capsys.readouterr().err
     assert not spends(quick["output_dir"]) and not executions(quick["output_dir"], "Trainer")
@@ -106,7 +106,7 @@ def test_a_success_is_kept_and_a_resume_is_never_held_up(quick, monkeypatch):
 def test_a_trained_model_is_tried_before_its_calibration_is_paid(quick, monkeypatch, capsys):
     folder = quick["output_dir"]
     assert tfdpsc("train", **quick) == 0
-    monkeypatch.setattr(run, "train", fail)
+    monkeypatch.setattr(loop, "train", fail)
     monkeypatch.setattr(validation, "find_problems", lambda *arguments: ["It cannot be served."])
     assert tfdpsc("export", output_dir=folder, dry_run=True) == 3
     assert tfdpsc("evaluate", output_dir=folder, strict=True) == 3
@@ -122,7 +122,7 @@ def test_a_trained_model_is_tried_before_its_calibration_is_paid(quick, monkeypa
     [
         ("run", {"method": "de", "sampling": "fixed"}, (Scorer, "_score")),
         ("tune", {}, (trials, "count_right")),
-        ("pate", {"epsilon": 8, "teachers": 150}, (run, "train")),  # The student comes last.
+        ("pate", {"epsilon": 8, "teachers": 150}, (loop, "train")),  # The student comes last.
     ],
 )
 def test_every_kind_of_training_is_rehearsed(command, flags, broken, tmp_path, monkeypatch, capsys):

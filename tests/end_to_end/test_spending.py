@@ -147,7 +147,7 @@ def spend_from(folder, ledger, total=None, noise=4.0, start=True):
         )
         runner.account.reserve([entry], Terms(1e-5))
         if start:
-            runner.account.advance(folder, 0, 1)
+            runner.account.begin(folder, entry.spend.event).meter.advance(0, 1)
 
 
 def test_a_deleted_ledger_is_not_made_again(tmp_path, monkeypatch):

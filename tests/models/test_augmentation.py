@@ -15,7 +15,6 @@ from tests.training.clipping.reference import (
     draw,
     engine_for,
     flat_sum,
-    subset,
 )
 from tfdpsc.data.schema import Schema
 from tfdpsc.errors import InputError
@@ -140,10 +139,10 @@ def test_a_units_draws_depend_on_no_other_unit_and_on_no_chunk():
     assert len(np.unique(whole[:, 0, 0])) == 7
 
     def added_by_unit_1(features):
-        rest = subset(batch, np.arange(7) != 1)
+        rest = batch.take(np.arange(7) != 1)
         return flat_sum(engine, features, batch) - flat_sum(engine, features, rest)
 
-    alone = flat_sum(engine, features, subset(batch, [1]))
+    alone = flat_sum(engine, features, batch.take([1]))
     np.testing.assert_allclose(added_by_unit_1(features), alone, atol=1e-4 * CLIP)
     for value in (1e18, np.nan):
         extreme = features.copy()

@@ -7,7 +7,7 @@ import tensorflow as tf
 from keras import layers
 
 from tests.models.checks import names
-from tests.training.clipping.reference import CLASSES, engine_for, flat_sum, shaken, subset
+from tests.training.clipping.reference import CLASSES, engine_for, flat_sum, shaken
 from tfdpsc.errors import InputError
 from tfdpsc.models import stored
 from tfdpsc.models.input_spec import valid_ids
@@ -176,7 +176,7 @@ def test_one_record_moves_the_sum_by_at_most_the_clip_norm():
     batch = Batch(np.arange(ROWS)[:, None], targets, ones[:, None], ones, 0)
 
     def added(features):
-        others = flat_sum(engine, features, subset(batch, slice(1, None)))
+        others = flat_sum(engine, features, batch.take(slice(1, None)))
         return np.linalg.norm(flat_sum(engine, features, batch) - others)
 
     def features_with(name, value):

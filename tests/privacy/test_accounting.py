@@ -7,7 +7,8 @@ import pytest
 from tfdpsc.errors import InputError
 from tfdpsc.privacy import accounting, tf_privacy
 from tfdpsc.privacy.accounting import epsilon_of, total_epsilon
-from tfdpsc.privacy.budget import rule_of_thumb, split_budget
+from tfdpsc.privacy.budget import split_budget
+from tfdpsc.privacy.comparison import rule_of_thumb
 from tfdpsc.privacy.events import Gaussian, Part, Spend
 from tfdpsc.privacy.histograms import GaussianBudget, noisy_prefix_sums
 from tfdpsc.privacy.randomness import Randomness

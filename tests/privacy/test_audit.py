@@ -139,11 +139,11 @@ def test_a_folders_own_run_is_audited_without_its_data(
 ):
     with tarfile.open(ROOT / "tests/compatibility/frozen/feddd52.tar.xz") as archive:
         archive.extractall(tmp_path, filter="tar")
-    out, train, runs = tmp_path / name, loop.train, []
+    out, train, runs = tmp_path / name, loop.take_steps, []
     for split in out.glob("pipeline/ExampleGen/examples/*/Split-*"):
         shutil.rmtree(split)
     ledger, summary = read(out / "ledger.json"), read(out / "summary.json")
-    monkeypatch.setattr(loop, "train", lambda *a: runs.append(a) or train(*a))
+    monkeypatch.setattr(loop, "take_steps", lambda *a: runs.append(a) or train(*a))
     scale_noise(monkeypatch, 0.9)
 
     assert tfdpsc("audit", output_dir=out, canaries=100, json=True) == 3

@@ -64,7 +64,7 @@ def test_one_record_moves_the_clipped_sum_by_the_clip_norm_at_most(monkeypatch):
         sums.append(np.concatenate([np.ravel(g) for g in gradients]))
         raise StopError
 
-    monkeypatch.setattr(loop, "train", summed)
+    monkeypatch.setattr(loop, "take_steps", summed)
     inputs = keras.Input((6,))
     model = keras.Model(inputs, layers.Dense(3)(over_batch_maximum(inputs)))
     x, y = blobs(300)

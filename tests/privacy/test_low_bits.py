@@ -11,7 +11,7 @@ from tfdpsc.privacy.events import BestOf, Gaussian
 from tfdpsc.privacy.histograms import frequent_threshold
 from tfdpsc.privacy.plan import Plan
 from tfdpsc.privacy.randomness import Randomness, grid_step, snapped
-from tfdpsc.training.means import NoisyMeans
+from tfdpsc.training.loop import NoisyMeans
 from tfdpsc.training.replicas import ReplicaGroup
 
 EXACT = np.random.default_rng(0).random(200) / 20

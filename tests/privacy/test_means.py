@@ -11,9 +11,9 @@ from tests.support import dense, made_up, read, save_blobs, units_of
 from tests.support import tfdpsc as command
 from tfdpsc.privacy import sampling, search
 from tfdpsc.privacy.plan import Plan
-from tfdpsc.training import released_means, run
+from tfdpsc.training import released_means
 from tfdpsc.training.checkpoints import CheckpointManager
-from tfdpsc.training.means import NoisyMeans
+from tfdpsc.training.loop import NoisyMeans
 from tfdpsc.training.optimizer import PrivateOptimizer
 from tfdpsc.training.replicas import ReplicaGroup
 
@@ -114,7 +114,7 @@ def test_no_step_of_the_plan_is_used_twice(tmp_path, monkeypatch, lost):
     assert min(np.mean(answers[y == c] == c) for c in range(3)) > 0.72
     checkpoints = CheckpointManager(next(tmp_path.rglob("checkpoints")))
     np.testing.assert_allclose(checkpoints.load(50).weights[1], model.get_weights()[-1], 1e-5)
-    assert run.class_shares(checkpoints) == pytest.approx([0.8, 0.1, 0.1], abs=0.1)
+    assert checkpoints.class_shares() == pytest.approx([0.8, 0.1, 0.1], abs=0.1)
 
 
 def test_a_mean_that_is_all_noise_is_left_out():

@@ -209,13 +209,13 @@ def test_a_public_search_is_free_and_its_best_is_trained(quick, tmp_path):
 def test_a_public_search_trains_with_the_class_weights_and_the_loss(
     blobs_file, tmp_path, monkeypatch
 ):
-    seen, train = [], loop.train
+    seen, train = [], loop.take_steps
 
     def spy(model, units, objective, *others, **options):
         seen.append((sorted(set(units._row_weights.tolist())), objective._entropy_weight))
         return train(model, units, objective, *others, **options)
 
-    monkeypatch.setattr(loop, "train", spy)
+    monkeypatch.setattr(loop, "take_steps", spy)
     flags = {"class_weights": "a:2", "entropy_weight": 0.25, "trials": 2, "steps": 3}
     assert tfdpsc("tune", public_data=blobs_file, output_dir=tmp_path, **flags) == 0
     assert seen == [([0.5, 1.0], 0.25)] * 2

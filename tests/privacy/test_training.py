@@ -68,7 +68,7 @@ def test_the_optimizer_is_tensorflow_privacys_and_compiles_once(name, monkeypatc
     modules = [base.__module__ for base in type(stepper.dp_optimizer).__mro__]
     is_theirs = "tensorflow_privacy.privacy.optimizers.dp_optimizer_keras" in modules
     assert is_theirs == tf_privacy.is_installed()
-    options = {"optimizer": name, "learning_rate": 0.1, "randomness": Randomness("0")}
+    options = {"optimizer": name, "learning_rate": 0.1, "randomness": Randomness("1")}
     traces, apply = [], keras.optimizers.Optimizer.apply  # Python runs it only to make a graph.
     monkeypatch.setattr(
         keras.optimizers.Optimizer, "apply", lambda *a: traces.append(1) or apply(*a)
@@ -98,7 +98,7 @@ def test_a_statistic_shares_the_steps_noise(tmp_path):
     plan, objective = Plan(1.0, 600, 2.0, 0.3, 10.0, statistic_share=0.2), Counting()
     settings = TrainingSettings("sgd", 1e-3, num_checkpoints=1).completed(plan, "linear")
     charge = support.made_up(plan, Randomness("0"))
-    loop.train(
+    loop.take_steps(
         dense(6, 3), units_of(*blobs(2)), objective, settings, charge, CheckpointManager(tmp_path)
     )
     means = objective.means
@@ -134,7 +134,7 @@ def run(folder, meter, stop_at=None, noise=0.0):
     recipe = TrainingSettings("adam", 0.1, num_checkpoints=4).completed(plan, "linear")
     charge = dataclasses.replace(support.made_up(plan), meter=meter)
     arguments = (objective, recipe, charge, CheckpointManager(folder), on_step)
-    outcome = loop.train(model, units_of(*blobs(40)), *arguments)
+    outcome = loop.take_steps(model, units_of(*blobs(40)), *arguments)
     return outcome.updates, support.flat_weights(model), objective.state["by_row_sat_targets"]
 
 

@@ -34,9 +34,9 @@ def shipped(released, tmp_path, monkeypatch):
     """Returns a copy of a run's pushed version, with its first report or with one of today."""
     monkeypatch.chdir(released)
 
-    def copy(name, version=2):
+    def copy(name, version=3):
         out = shutil.copytree(released / name, tmp_path / name)
-        if version == 2:
+        if version == 3:
             fresh = publishing.privacy_report(Run.load(out))
             fresh["model_keras_sha256"] = files.sha256_of(out / "model.keras")  # The old file.
             files.write_json(out / "privacy.json", report.seal(fresh, out / "serving/1"))
@@ -93,7 +93,7 @@ FORGERIES = [
 ]
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 3])
 @pytest.mark.parametrize(("name", "change", "words"), FORGERIES)
 def test_a_contradiction_is_refused(shipped, capsys, version, name, change, words):
     folder = shipped(name, version)
@@ -108,6 +108,7 @@ def test_a_contradiction_is_refused(shipped, capsys, version, name, change, word
         (lambda r: r.update(replace_one_epsilon=3.0), "replace_one_epsilon is given"),
         (lambda r: r.update(pld_falls_back=True), "falls back"),
         (lambda r: r["not_covered"].pop(0), "shortened"),
+        (lambda r: r.update(format_version=2), "shortened"),
         (section("training", means={"feature_mean": 10**6}), "the means"),
         (lambda r: r.update(format_version=1), "a later format"),
     ],
@@ -119,7 +120,7 @@ def test_a_contradiction_in_the_newer_keys_is_refused(shipped, capsys, change, w
     assert words in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 3])
 def test_a_text_with_another_epsilon_is_refused(shipped, capsys, version):
     folder = shipped("arrays", version)
     forge(folder)
@@ -136,6 +137,20 @@ def test_a_true_report_verifies_and_names_its_limits(shipped, capsys, name):
     done, limits = capsys.readouterr().out.split("This cannot check:")
     assert "model.keras matches" in done
     assert "nothing is signed" in limits
+
+
+def test_each_format_is_held_to_its_list_of_what_is_not_covered(shipped, tmp_path, capsys):
+    today = " ".join(read(shipped("arrays") / report.REPORT_PATH)["not_covered"])
+    assert "float32" in today and "people who repeat" in today and "floating-point" not in today
+
+    with tarfile.open(ROOT / "tests/compatibility/frozen/c88985b.tar.xz") as archive:
+        archive.extractall(tmp_path / "second", filter="tar")
+    reports = sorted((tmp_path / "second").glob(f"*/serving/*/{report.REPORT_PATH}"))
+    folder = next(path for path in reports if read(path)["format_version"] == 2).parents[1]
+    assert tfdpsc("verify", model_dir=folder) == 0
+    forge(folder, lambda stored: stored["not_covered"].pop(5))
+    assert tfdpsc("verify", model_dir=folder) == 3
+    assert "shortened" in capsys.readouterr().err
 
 
 def test_model_keras_is_checked_wherever_it_is_at_hand(shipped, tmp_path, capsys):
@@ -166,14 +181,14 @@ def test_an_output_folder_is_checked_with_or_without_a_version(shipped, released
     assert tfdpsc("verify", model_dir="python", keras_file="python/model.keras") == 2
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 3])
 def test_a_split_without_protection_is_named_beside_the_claim(shipped, capsys, version):
     folder = shipped("public_split", version)
     assert tfdpsc("verify", model_dir=folder) == 0
     words = "does NOT cover the records of the calibration split"
     assert words in capsys.readouterr().out.split("VERIFIED")[1]
-    guarantee = (folder / report.TEXT_PATH).read_text("utf-8").split("\n\n")[version]
-    assert (words in guarantee) == (version == 2)
+    guarantee = (folder / report.TEXT_PATH).read_text("utf-8").split("\n\n")[min(version, 2)]
+    assert (words in guarantee) == (version == 3)
 
 
 def test_public_calibration_data_from_its_own_file_takes_nothing_from_the_claim(shipped, capsys):

@@ -15,7 +15,7 @@ from tfdpsc.privacy.settings import PrivacySettings
 from tfdpsc.selection.settings import MethodChoice
 from tfdpsc.study.settings import EXPERIMENTS, Training
 from tfdpsc.study.workspace import Cell, StudyData, Workspace
-from tfdpsc.training import loop, run
+from tfdpsc.training import batches, loop
 from tfdpsc.training.settings import TrainingSettings
 
 STUDIES = Path(__file__).parents[2] / "studies"
@@ -29,13 +29,13 @@ def results(folder):
 @pytest.fixture
 def trainings(monkeypatch):
     """The plans that reach the real loop."""
-    plans, train = [], loop.train
+    plans, train = [], loop.take_steps
 
-    def counted(model, units, objective, settings, charge, *others):
+    def counted(model, units, objective, settings, charge, *others, **options):
         plans.append(charge.mechanism)
-        return train(model, units, objective, settings, charge, *others)
+        return train(model, units, objective, settings, charge, *others, **options)
 
-    monkeypatch.setattr(loop, "train", counted)
+    monkeypatch.setattr(loop, "take_steps", counted)
     return plans
 
 
@@ -46,15 +46,15 @@ def test_methods_share_training_and_an_interrupted_study_carries_on(
     flags = {"datasets": f"-blobs={quick['data']}", "epsilons": "inf,1"}
     flags |= {"methods": "sr,sctd,de,de_sctd", "seeds": 2, "costly_seeds": 1, "ensemble_size": 2}
     flags |= {"output_dir": quick["output_dir"], "steps": 30, "num_checkpoints": 4}
-    train = loop.train
+    train = loop.take_steps
 
-    def interrupted(*arguments):
+    def interrupted(*arguments, **options):
         if len(trainings) == 2:
             raise KeyboardInterrupt
-        return train(*arguments)
+        return train(*arguments, **options)
 
     with monkeypatch.context() as patch:
-        patch.setattr(loop, "train", interrupted)
+        patch.setattr(loop, "take_steps", interrupted)
         assert tfdpsc("study", **flags) == 130
     assert tfdpsc("study", **flags) == 0
     assert len(trainings) == 2 * (2 + 2)
@@ -93,9 +93,11 @@ def test_each_member_gets_its_own_rows_and_all_share_the_features(tmp_path, monk
     data = StudyData.of(read(InMemory(x, y)), "blobs")
     workspace, given = Workspace(data, Training(), tmp_path, lambda text: None), []
 
-    done = loop.Outcome(1, "layerwise", None)
-    monkeypatch.setattr(loop, "train", lambda model, units, *others: given.append(units) or done)
-    monkeypatch.setattr(run, "Units", lambda features, *rest: (features, set(rest[-1])))
+    done = loop.Outcome(1, "layerwise", None, True, {})
+    monkeypatch.setattr(
+        loop, "take_steps", lambda model, units, *others, **options: given.append(units) or done
+    )
+    monkeypatch.setattr(batches, "Units", lambda features, *rest: (features, set(rest[-1])))
     monkeypatch.setattr("tfdpsc.study.workspace.Member", lambda *parts: None)
     for mode in ("composed", "partitioned"):
         workspace.members(Cell(3.0, MethodChoice(ensemble_size=2, ensemble_mode=mode)))

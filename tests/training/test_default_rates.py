@@ -23,7 +23,7 @@ def test_the_factor_follows_what_comes_after_the_embedding():
     pooled = bag(layers.Dropout(0.1), layers.GlobalAveragePooling1D())
     masked = bag(layers.GlobalAveragePooling1D(), mask_zero=True)
     frozen = bag(layers.Flatten(), trainable=False)
-    found = map(task.usual_factor, (pooled, masked, bag(layers.Flatten()), frozen))
+    found = map(task.embedding_rate_factor, (pooled, masked, bag(layers.Flatten()), frozen))
     assert list(found) == [7.5, 1.25, 4.0, None]
 
 

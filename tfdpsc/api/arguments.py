@@ -20,11 +20,12 @@ from tfdpsc.data.source import Source
 from tfdpsc.errors import InputError
 from tfdpsc.models import probing
 from tfdpsc.pate.settings import Voting
+from tfdpsc.privacy.families import defaults_of
 from tfdpsc.privacy.settings import SearchSpace
 from tfdpsc.selection import losses
 from tfdpsc.selection.settings import Target
 from tfdpsc.training import user_objects
-from tfdpsc.training.settings import FROZEN_FEATURE_FAMILIES, OPTIMIZERS, Given, TrainingSettings
+from tfdpsc.training.settings import OPTIMIZERS, ObjectSetting, TrainingSettings
 
 _LOG = logging.getLogger(__name__)
 _LOW_RATE_FACTOR = 10
@@ -141,9 +142,13 @@ def warn_of_low_rate(run: Run) -> None:
     recipe, plan, family = run.settings.recipe, run.budget.budget.plan, run.budget["family"]
     if run.is_trained:
         return
-    if not (isinstance(recipe.optimizer, Given) and recipe.learning_rate and plan.noise_multiplier):
+    if not (
+        isinstance(recipe.optimizer, ObjectSetting)
+        and recipe.learning_rate
+        and plan.noise_multiplier
+    ):
         return
-    if family in FROZEN_FEATURE_FAMILIES:  # Their rate follows the features, not yet known.
+    if defaults_of(family).has_frozen_features:  # Their rate follows the features, not yet known.
         return
     like = "sgd" if issubclass(recipe.optimizer.value.kind, keras.optimizers.SGD) else "adam"
     usual = TrainingSettings(like, momentum=recipe.momentum).completed(plan, family).learning_rate
@@ -159,7 +164,7 @@ def _fit_loss(run: Run) -> None:
     """Tells the user's loss what the model outputs, which is what Keras would hand it."""
     settings = run.training
     setting = settings.loss.loss
-    if not isinstance(setting, Given) or losses.is_stock(setting.value.loss):
+    if not isinstance(setting, ObjectSetting) or losses.is_stock(setting.value.loss):
         return
     schema = run.examples.exact_schema()
     network, rows = run.source.build(schema), schema.synthetic_inputs(8)

@@ -1,4 +1,4 @@
-"""Chooses the public inputs that PATE's teachers are asked about, and spreads their answers.
+"""PATE's student data: the public inputs to ask the teachers about, and their answers spread.
 
 It reads only public inputs and released labels, so it costs no privacy.
 """
@@ -55,10 +55,10 @@ def spread_labels(points: np.ndarray, rows: np.ndarray, labels: np.ndarray) -> n
 
     A wrong label can be outvoted by its surroundings. A row that none reaches gets −1.
     """
-    given = np.full(len(points), -1)
-    given[rows] = labels
+    answers = np.full(len(points), -1)
+    answers[rows] = labels
     spreading = semi_supervised.LabelSpreading(_affinities, alpha=_REACH, max_iter=_MOST_ROUNDS)
-    spreading.fit(points, given)
+    spreading.fit(points, answers)
     return np.where(spreading.label_distributions_.any(axis=1), spreading.transduction_, -1)
 
 

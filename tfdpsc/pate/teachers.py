@@ -31,6 +31,9 @@ from tfdpsc.training.task import family_of, squared_norm
 
 _EPOCHS, _LEAST_STEPS, _MOST_STEPS = 20, 150, 3000
 _MOST_WEIGHTS = 1 << 30
+BATCH_SIZE = 32
+_WEIGHTS_AT_ONCE = 1 << 19  # With Adam's moments, about what a CPU's cache holds.
+_DENSE_PARTS = (keras.layers.InputLayer, keras.layers.Flatten, keras.layers.Dense)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,12 +97,12 @@ class Teachers:
         self._frozen_features: keras.Model = prototype.network.frozen_features
         self._schema, self._scratch = schema, scratch
         features, labels = self._features(records), schema.label_indices(records.labels)
-        own_rows = [np.flatnonzero((shards == shard) & (labels >= 0)) for shard in range(count)]
-        own_rows = [rows for rows in own_rows if len(rows)]
+        shard_rows = [np.flatnonzero((shards == shard) & (labels >= 0)) for shard in range(count)]
+        shard_rows = [rows for rows in shard_rows if len(rows)]
         self._stacked: StackedTeachers | None = None
         self._estimators: list[Any] = []
         if prototype.estimator is not None:
-            for rows in own_rows:
+            for rows in shard_rows:
                 teacher = _or_none(_fitted, prototype.estimator, features[rows], labels[rows])
                 self._estimators += [] if teacher is None else [teacher]
             return
@@ -108,7 +111,7 @@ class Teachers:
         rate = plain_rate("adam", family, squared_norm(prototype.network, family))
         self._stacked = StackedTeachers(prototype.network.head, count)
         self._stacked.fit(
-            features, labels, own_rows, prototype.steps or steps, prototype.learning_rate or rate
+            features, labels, shard_rows, prototype.steps or steps, prototype.learning_rate or rate
         )
 
     def votes(self, records: Records) -> np.ndarray:
@@ -138,7 +141,7 @@ def _flat(features: np.ndarray) -> np.ndarray:
 
 
 @contextlib.contextmanager
-def _on_its_own() -> Iterator[None]:
+def _fresh_generators() -> Iterator[None]:
     """Gives a teacher new global generators.
 
     After a user's seed, what one teacher draws would depend on how much the others had drawn, and
@@ -156,13 +159,13 @@ def _on_its_own() -> Iterator[None]:
 
 def _fitted(estimator: Any, features: np.ndarray, labels: np.ndarray) -> Any:
     teacher = copy.deepcopy(estimator)
-    with _on_its_own():
+    with _fresh_generators():
         teacher.fit(_flat(features), labels)
     return teacher
 
 
 def _predicted(teacher: Any, features: np.ndarray, classes: int) -> np.ndarray:
-    with _on_its_own():
+    with _fresh_generators():
         answers = np.asarray(teacher.predict(_flat(features)))
     if answers.shape == (len(features), classes):
         answers = answers.argmax(axis=1)
@@ -180,9 +183,6 @@ def _or_none(function: Any, *arguments: Any) -> Any:
         return None
 
 
-BATCH_SIZE = 32
-_WEIGHTS_AT_ONCE = 1 << 19  # With Adam's moments, about what a CPU's cache holds.
-_DENSE_PARTS = (keras.layers.InputLayer, keras.layers.Flatten, keras.layers.Dense)
 _generator = np.random.default_rng  # Seeded by the system. No guarantee rests on its secrecy.
 
 

@@ -30,6 +30,7 @@ _MOMENTS_ORDERS = (*(1 + tenths / 10 for tenths in range(1, 100)), *range(12, 64
 MOST_NOISE = 1e5
 _MOST_COMBINATIONS = 8
 _LARGEST_PLD_EPSILON = 200
+_REACH = 14.0  # Standard deviations. What lies further from both peaks is below 2^order · 1e-44.
 
 
 def epsilon_of(events: Iterable[Event], delta: float, accountant: str = "rdp") -> float:
@@ -55,8 +56,9 @@ def total_epsilon(spends: Iterable[Spend], delta: float, accountant: str = "rdp"
     if combinations := _combinations(spends):
         return max(epsilon_of(events, delta, accountant) for events in combinations)
     orders = _MOMENTS_ORDERS if accountant == "moments" else _RDP_ORDERS
-    curve, own_delta = _worst_curve(spends, orders)
-    return round_up(_convert(curve, orders, delta - own_delta)) if delta > own_delta else math.inf
+    curve, event_delta = _worst_curve(spends, orders)
+    left = delta - event_delta
+    return round_up(_convert(curve, orders, left)) if left > 0 else math.inf
 
 
 def pld_falls_back(spends: Sequence[Spend], delta: float) -> bool:
@@ -85,10 +87,10 @@ def replace_one_epsilon(spends: Sequence[Spend], delta: float, accountant: str =
     total = total_epsilon(spends, delta, accountant)
     if not 0 < total < math.inf or spends[0].event.replace_one:
         return total
-    curve, own_delta = _worst_curve(spends, _RDP_ORDERS)
+    curve, event_delta = _worst_curve(spends, _RDP_ORDERS)
     allowed = 0.0
     for _ in range(1000):  # Rises to the least fixed point, and ends just above it.
-        left = delta * special.expit(-allowed) - own_delta
+        left = delta * special.expit(-allowed) - event_delta
         if left <= 0:
             break
         needed = _convert(curve, _RDP_ORDERS, left)
@@ -128,30 +130,31 @@ def logarithmic_parameter(mean: float) -> float:
     return 1 - rdp_privacy_accountant._gamma_truncated_negative_binomial(0, mean)
 
 
-def _fates_by_partition(spends: Sequence[Spend]) -> list[set[tuple[Event, ...]]]:
+def _exposures_by_partition(spends: Sequence[Spend]) -> list[set[tuple[Event, ...]]]:
     by_partition = collections.defaultdict(list)
     for spend in spends:
         by_partition[spend.part.partition].append(spend)
-    return [_fates(group) for group in by_partition.values()]
+    return [_exposures(group) for group in by_partition.values()]
 
 
 def _combinations(spends: Sequence[Spend]) -> list[tuple[Event, ...]]:
     """Lists all that one unit can meet under all split keys, or nothing if that is too much."""
-    fates = _fates_by_partition(spends)
-    if len(fates) > 1 and math.prod(map(len, fates)) > _MOST_COMBINATIONS:
+    partitions = _exposures_by_partition(spends)
+    if len(partitions) > 1 and math.prod(map(len, partitions)) > _MOST_COMBINATIONS:
         return []
-    return [tuple(itertools.chain(*combination)) for combination in itertools.product(*fates)]
+    return [tuple(itertools.chain(*combination)) for combination in itertools.product(*partitions)]
 
 
 def _worst_curve(spends: Sequence[Spend], orders: tuple[float, ...]) -> tuple[np.ndarray, float]:
     """Sums each partition's worst Rényi divergence at every order, and its worst own δ."""
-    fates = _fates_by_partition(spends)
-    curve = np.sum([np.max([_curve(fate, orders) for fate in group], 0) for group in fates], 0)
-    return curve, sum(max(sum(event.delta for event in fate) for fate in group) for group in fates)
+    partitions = _exposures_by_partition(spends)
+    curves = [np.max([_curve(events, orders) for events in group], 0) for group in partitions]
+    deltas = [max(sum(event.delta for event in events) for events in group) for group in partitions]
+    return np.sum(curves, 0), sum(deltas)
 
 
-def _fates(spends: Sequence[Spend]) -> set[tuple[Event, ...]]:
-    """Lists the sets of events that one unit can meet. The worst lie where some part begins."""
+def _exposures(spends: Sequence[Spend]) -> set[tuple[Event, ...]]:
+    """Lists the sets of events that one unit can meet. The worst lie where a part begins."""
     return {
         tuple(sorted((s.event for s in spends if s.part.holds(position)), key=repr))
         for position in {spend.part.low for spend in spends}
@@ -287,9 +290,6 @@ def round_up(epsilon: float) -> float:
         return math.inf
     ceiling = decimal.Context(prec=6, rounding=decimal.ROUND_CEILING)
     return float(ceiling.create_decimal(max(epsilon, 1e-6)))
-
-
-_REACH = 14.0  # Standard deviations. What lies further from both peaks is below 2^order · 1e-44.
 
 
 def sampled_gaussian_divergence(q: float, sigma: float, order: float) -> float:

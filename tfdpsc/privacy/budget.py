@@ -1,4 +1,4 @@
-"""Turns one (ε, δ) into the noise of everything that reads the data."""
+"""A model's budget: one (ε, δ), turned into the noise of everything that reads the data."""
 
 import dataclasses
 import math
@@ -25,6 +25,7 @@ MOST_MEMBERS = 100
 _MOST_DISCOVERY_SHARE = 0.25  # of 1/σ²
 _DISCOVERY_DELTA_SHARE = 1 / 200
 _CLIP_COUNT_SHARE = 0.02
+_LEAST_NOISE = 0.05
 
 
 @dataclasses.dataclass(frozen=True)
@@ -239,9 +240,8 @@ def _noiseless_plan(
 ) -> Plan:
     """Fixes everything but σ. `run_noise` is that of one release with a run's whole budget."""
     if settings.sampling == "fixed":
-        units = math.floor(
-            units + 1e-6
-        )  # These splits go by rank, so a part has at least this many.
+        # These splits go by rank, so a part has at least this many.
+        units = math.floor(units + 1e-6)
     batch = settings.batch_size or min(units, families.batch_size(family, units, run_noise > 0))
     if not 0 < batch <= units * (1 + 1e-9):
         raise InputError(
@@ -265,22 +265,6 @@ def _noiseless_plan(
     clip = settings.l2_norm_clip or (usual_clip if run_noise or adapts else None)
     shares = (settings.sampling, settings.clip_quantile, _CLIP_COUNT_SHARE if adapts else 0.0)
     return Plan(q, steps, clip, 0.0, batch, statistic_share, *shares)
-
-
-def rule_of_thumb(composed: Budget) -> tuple[float, float]:
-    """Returns the σ of the (ε/√M, δ/M) rule, and the ε that M such runs really spend at δ."""
-    members, event = composed.members, composed.plan.event
-
-    def one_member(noise: float) -> list[Gaussian]:
-        return [dataclasses.replace(event, noise_multiplier=noise)]
-
-    epsilon = (composed.target_epsilon or composed.epsilon) / math.sqrt(members)
-    noise = calibrate_noise(one_member, epsilon, composed.delta / members, composed.accountant)
-    events = one_member(noise) * members
-    return noise, accounting.epsilon_of(events, composed.delta, composed.accountant)
-
-
-_LEAST_NOISE = 0.05
 
 
 def calibrate_noise(

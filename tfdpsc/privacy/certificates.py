@@ -22,15 +22,6 @@ def certificate(
     return {"kind": kind, "class": name, "subgroup": subgroup, "bound": bound}
 
 
-def certificates_of(selection: Mapping[str, Any] | None) -> list[dict[str, Any]]:
-    """Returns the certificates of a report's `selection`, of any format."""
-    if selection is None:
-        return []
-    if "certificates" in selection:
-        return selection["certificates"]
-    return [certificate("risk", selection["target_risk"])] if selection["target_risk"] else []
-
-
 def problems(selection: Mapping[str, Any]) -> Iterator[str]:
     """Yields the points on which a selection's certificates contradict it, or each other."""
     promises = selection["certificates"]

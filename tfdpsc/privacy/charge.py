@@ -29,7 +29,7 @@ class Reason(enum.Enum):
     """Why a mechanism needs no entry of its own in the ledger."""
 
     PUBLIC_DATA = "the data was declared public"
-    MADE_UP_ROWS = "the rows are made up"
+    SYNTHETIC_ROWS = "the rows are synthetic"
     RELEASED_LABELS = "the inputs are public, and their labels were paid for"
     OWNER_ONLY = "the result may warn or refuse, and is never shipped"
     CHIEF_PAYS = "the chief's ledger holds this run, and the noise is the chief's"

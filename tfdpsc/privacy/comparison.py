@@ -1,4 +1,4 @@
-"""The ε of one noise level under each sampling scheme and each accountant."""
+"""What `plan` compares: one noise level's ε by scheme and accountant, and a rule of thumb."""
 
 import dataclasses
 import math
@@ -6,7 +6,7 @@ import math
 import numpy as np
 
 from tfdpsc.privacy import accounting
-from tfdpsc.privacy.budget import Budget
+from tfdpsc.privacy.budget import Budget, calibrate_noise
 from tfdpsc.privacy.events import Gaussian
 from tfdpsc.privacy.settings import SAMPLERS
 
@@ -40,7 +40,20 @@ def table(budget: Budget) -> dict[str, list[float | None]]:
 def growth(budget: Budget) -> tuple[list[int], dict[str, list[float]]]:
     """Returns step counts, and ε at each for the plan's scheme and for the others under rdp."""
     steps = sorted({max(1, round(budget.plan.steps * t**2)) for t in np.linspace(0.15, 1, 10)})
-    own = budget.plan.sampling
-    lines = [(own, c) for c in COLUMNS] + [(name, "rdp") for name in SAMPLERS if name != own]
+    scheme = budget.plan.sampling
+    lines = [(scheme, c) for c in COLUMNS] + [(name, "rdp") for name in SAMPLERS if name != scheme]
     curves = {f"{s}, {c}": [_epsilon(budget, s, c, n) for n in steps] for s, c in lines}
-    return steps, {name: [e or np.nan for e in found] for name, found in curves.items() if found[0]}
+    return steps, {name: [e or np.nan for e in curve] for name, curve in curves.items() if curve[0]}
+
+
+def rule_of_thumb(composed: Budget) -> tuple[float, float]:
+    """Returns the σ of the (ε/√M, δ/M) rule, and the ε that M such runs really spend at δ."""
+    members, event = composed.members, composed.plan.event
+
+    def one_member(noise: float) -> list[Gaussian]:
+        return [dataclasses.replace(event, noise_multiplier=noise)]
+
+    epsilon = (composed.target_epsilon or composed.epsilon) / math.sqrt(members)
+    noise = calibrate_noise(one_member, epsilon, composed.delta / members, composed.accountant)
+    events = one_member(noise) * members
+    return noise, accounting.epsilon_of(events, composed.delta, composed.accountant)

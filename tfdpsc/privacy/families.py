@@ -1,36 +1,74 @@
-"""Default batch size, length and clip norm, from the kind of model, N and ε alone."""
+"""The defaults of each family of models. They follow from the family, N and ε alone."""
 
 import dataclasses
 import math
 
-
-@dataclasses.dataclass(frozen=True)
-class _Habits:
-    """Steps grow with the square root of the signal: N over the noise of one Gaussian release."""
-
-    batch_size: int
-    steps_per_root_signal: float
-    l2_norm_clip: float
-    least_steps: int = 60
-
-
-_DEEP = _Habits(1024, 5.0, 1.0)
-_HABITS = {
-    "scatter": _Habits(4096, 1.5, 0.1),
-    "backbone": _Habits(4096, 1.5, 0.1, least_steps=120),
-    "text": _Habits(4096, 1.5, 0.5),
-    "cnn": _Habits(2048, 3.6, 1.0),
-    "linear": _Habits(2048, 4.0, 1.0),
-    "table": _Habits(2048, 4.0, 1.15, least_steps=150),
-}
 _MOST_STEPS = 3000
 _AMPLE_SIGNAL = 600  # Over the root of a table's columns.
 _PLAIN_BATCH_SIZE, _PLAIN_EPOCHS, _PLAIN_LEAST_STEPS = 256, 12, 600
 
 
+@dataclasses.dataclass(frozen=True)
+class FamilyDefaults:
+    """One family's row of the table. The values given here are those of a deep network.
+
+    Attributes:
+        batch_size: The most that an expected batch holds.
+        steps_per_root_signal: Steps grow with the square root of the signal, which is N over the
+            noise of one Gaussian release.
+        l2_norm_clip: For `table` and `text`, before the number of columns scales it.
+        least_steps: The fewest steps under noise.
+        drift: The default rate lets the noise move each weight this far over the whole run.
+        largest_step: The cap on rate × clip norm / (1 − momentum).
+        schedule: Of the default rate under noise.
+        has_frozen_features: Whether it is one Dense layer on features of a known norm. `drift`
+            is then that of the logits, as each feature carries noise into them.
+        centres_two_classes: Whether such features are centred for two classes as well as for
+            more. A rare outcome needs a large intercept, which beside long features only their
+            mean can give.
+        linear_adam_rate: For one layer without noise, Adam's rate on features of norm 1.
+        plain_rate_factor: On the optimizer's usual rate, without noise.
+    """
+
+    batch_size: int = 1024
+    steps_per_root_signal: float = 5.0
+    l2_norm_clip: float = 1.0
+    least_steps: int = 60
+    drift: float = 0.15
+    largest_step: float = 4.0
+    schedule: str = "constant"
+    has_frozen_features: bool = False
+    centres_two_classes: bool = False
+    linear_adam_rate: float | None = None
+    plain_rate_factor: float = 1.0
+
+
+_LINEAR = FamilyDefaults(2048, 4.0, drift=0.28, largest_step=6.0, linear_adam_rate=0.1)
+_FROZEN = FamilyDefaults(
+    4096, 1.5, 0.1, drift=3.16, largest_step=25.0, has_frozen_features=True, linear_adam_rate=0.1
+)
+_FAMILIES = {
+    "cnn": FamilyDefaults(2048, 3.6, drift=0.1, largest_step=6.0),
+    "pooled_embedding": FamilyDefaults(drift=0.5, largest_step=25.0, plain_rate_factor=20.0),
+    "linear": _LINEAR,
+    # On a table, a falling rate averages the late steps' noise as well as averaging weights.
+    "table": dataclasses.replace(
+        _LINEAR, l2_norm_clip=1.15, least_steps=150, drift=0.3, largest_step=20.0, schedule="linear"
+    ),
+    "scatter": dataclasses.replace(_FROZEN, linear_adam_rate=0.03),
+    "backbone": dataclasses.replace(_FROZEN, least_steps=120),
+    "text": dataclasses.replace(_FROZEN, l2_norm_clip=0.5, drift=1.5, centres_two_classes=True),
+}
+
+
+def defaults_of(family: str) -> FamilyDefaults:
+    """Returns a family's defaults. One that is not listed counts as a deep network."""
+    return _FAMILIES.get(family, FamilyDefaults())
+
+
 def batch_size(family: str, num_units: float, noisy: bool) -> int:
     """Returns the expected batch size. Past a fifth of the data, more buys almost nothing."""
-    wanted = _HABITS.get(family, _DEEP).batch_size if noisy else _PLAIN_BATCH_SIZE
+    wanted = defaults_of(family).batch_size if noisy else _PLAIN_BATCH_SIZE
     return max(1, min(wanted, round(num_units / 5)))
 
 
@@ -38,10 +76,10 @@ def steps(family: str, num_units: float, batch: float, release_noise: float) -> 
     """Returns the steps, given the σ of one Gaussian release that costs a run's whole budget."""
     if release_noise == 0:
         return max(_PLAIN_LEAST_STEPS, math.ceil(_PLAIN_EPOCHS * num_units / batch))
-    habits = _HABITS.get(family, _DEEP)
-    wanted = habits.steps_per_root_signal * math.sqrt(num_units / release_noise)
+    defaults = defaults_of(family)
+    wanted = defaults.steps_per_root_signal * math.sqrt(num_units / release_noise)
     return max(
-        round(min(max(wanted, habits.least_steps), _MOST_STEPS)), math.ceil(num_units / batch)
+        round(min(max(wanted, defaults.least_steps), _MOST_STEPS)), math.ceil(num_units / batch)
     )
 
 
@@ -57,7 +95,7 @@ def l2_norm_clip(family: str, num_units: float, release_noise: float, columns: f
     gradients of a rare class most, and so its probabilities. Only a table that the noise would
     otherwise drown is clipped harder, by up to a half.
     """
-    clip = _HABITS.get(family, _DEEP).l2_norm_clip
+    clip = defaults_of(family).l2_norm_clip
     if family == "text":
         return round(clip * math.sqrt(max(columns, 1)), 2)
     if family != "table":

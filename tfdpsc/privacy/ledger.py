@@ -8,14 +8,13 @@ taken back: nothing has been seen, and a step whose entry is gone cannot save an
 import contextlib
 import dataclasses
 import math
-import sys
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import filelock
 
-from tfdpsc import files
+from tfdpsc import files, upgrade
 from tfdpsc.errors import InputError, UnmetError
 from tfdpsc.privacy import accounting
 from tfdpsc.privacy.charge import Charge, Mechanism, event_of
@@ -23,7 +22,7 @@ from tfdpsc.privacy.events import Spend
 from tfdpsc.privacy.randomness import Randomness
 from tfdpsc.privacy.settings import MOST_STEPS
 
-_VERSION = 2  # Adds `first_epsilon`.
+_VERSION = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,7 +62,7 @@ class LedgerState:
         accountant: That of the newest spend, if the total then fits. Each gives a valid bound.
         total_epsilon: The limit, if the user has named one.
         shared: In an output folder's ledger, the shared ledger that it also charges.
-        first_epsilon: The ε of the first run. Earlier releases did not record it.
+        first_epsilon: The ε of the first run. A ledger of format 1 has none.
     """
 
     entries: dict[str, Entry] = dataclasses.field(default_factory=dict)
@@ -91,6 +90,11 @@ class LedgerState:
         """Takes back the reservations that never started and whose folder is gone."""
         entries = self.entries.values()
         _drop_unstarted(self, [e.id for e in entries if not Path(e.folder).exists()])
+
+
+def _state_from(stored: dict[str, Any]) -> LedgerState:
+    entries = [Entry(**e | {"spend": Spend.from_json(e["spend"])}) for e in stored.pop("entries")]
+    return LedgerState({entry.id: entry for entry in entries}, **stored)
 
 
 class Ledger:
@@ -125,11 +129,7 @@ class Ledger:
         stored = files.read_json(path, _VERSION)
         del stored["format_version"]
         try:
-            entries = [
-                Entry(**{**entry, "spend": Spend.from_json(entry["spend"])})
-                for entry in stored.pop("entries")
-            ]
-            return LedgerState({entry.id: entry for entry in entries}, **stored)
+            return _state_from(stored)
         except (KeyError, TypeError) as error:
             raise InputError(
                 f"{path} is not a ledger, or is damaged. Check the path, or restore the "
@@ -202,27 +202,9 @@ class FolderLedger(Ledger):
         return super()._files() + ([self._spare] if self._spare.parent.is_dir() else [])
 
     def _without_file(self) -> LedgerState:
-        """Reads the spare or, as earlier releases kept none, the steps' records and the report."""
         if self._spare.exists():
             return self._load(self._spare)
-
-        def read(pattern: str) -> list[dict[str, Any]]:
-            return [files.read_json(path, sys.maxsize) for path in self._folder.glob(pattern)]
-
-        steps, state = read("pipeline/*/executions/*.json"), LedgerState()
-        spends = {token: spend for step in steps for token, spend in step["spends"].items()}
-        for report in read("privacy.json"):
-            state.delta, state.accountant = (report["privacy"][k] for k in ("delta", "accountant"))
-            spends = spends or dict(enumerate(report["spends"] + report["other_spends"]))
-        for last in read("pipeline/latest.json") + read("pipeline/flags.json"):
-            flags = last.get("options") or last.get("flags") or last.get("other_flags") or {}
-            state.shared = flags.get("ledger", state.shared)
-        for token, spend in spends.items():
-            entry = Entry(
-                str(token), Spend.from_json(spend), str(self._folder), "", True, MOST_STEPS
-            )
-            state.entries[entry.id] = entry
-        return state
+        return _state_from(upgrade.ledger_from_results(self._folder, MOST_STEPS))
 
 
 class Account:
@@ -239,36 +221,36 @@ class Account:
     def __init__(
         self, folder: Path, shared: Path | None = None, total_epsilon: float | None = None
     ) -> None:
-        self._own = FolderLedger(folder)
+        self._folder_ledger = FolderLedger(folder)
         self._total_epsilon = total_epsilon
-        self._ledgers: list[Ledger] = [self._own]
-        if shared is None and (remembered := self._own.read().shared):
+        self._ledgers: list[Ledger] = [self._folder_ledger]
+        if shared is None and (remembered := self._folder_ledger.read().shared):
             shared = Path(remembered)
-        if shared is not None and Ledger(shared).path != self._own.path:
+        if shared is not None and Ledger(shared).path != self._folder_ledger.path:
             self._ledgers.insert(0, Ledger(shared, is_shared=True))
             self._require_same_grant(folder)
 
     def _require_same_grant(self, folder: Path) -> None:
         """A folder keeps to its shared ledger, unless that has moved or been copied."""
-        own, given = self._own.read(), self._ledgers[0]
-        held = given.read().entries.keys()
-        if own.shared is None or not own.entries:
+        local, named = self._folder_ledger.read(), self._ledgers[0]
+        held = named.read().entries.keys()
+        if local.shared is None or not local.entries:
             return
-        if not Path(own.shared).exists():
-            if not given.path.exists():
+        if not Path(local.shared).exists():
+            if not named.path.exists():
                 raise InputError(
-                    f"{folder} charges the ledger {own.shared}, which is gone. Give its new place "
-                    "with --ledger, or restore it from a backup."
+                    f"{folder} charges the ledger {local.shared}, which is gone. Give its new "
+                    "place with --ledger, or restore it from a backup."
                 )
-        elif Path(own.shared) != given.path and not own.entries.keys() <= held:
+        elif Path(local.shared) != named.path and not local.entries.keys() <= held:
             raise InputError(
-                f"{folder} charges the ledger {own.shared}, and --ledger names another one, "
-                f"{given.path}. Leave --ledger out, or use another output folder."
+                f"{folder} charges the ledger {local.shared}, and --ledger names another one, "
+                f"{named.path}. Leave --ledger out, or use another output folder."
             )
 
-    def own(self) -> LedgerState:
+    def of_folder(self) -> LedgerState:
         """Returns the folder's spends."""
-        return self._own.read()
+        return self._folder_ledger.read()
 
     def widest(self) -> LedgerState:
         """Returns the shared ledger where there is one, or else the folder's."""
@@ -294,8 +276,8 @@ class Account:
         return states[0]
 
     def _admit(self, states: Sequence[LedgerState], entries: Sequence[Entry], terms: Terms) -> None:
-        widest, own, named = states[0], states[-1], self._total_epsilon
-        if named and widest is not own and widest.total_epsilon not in (None, named):
+        widest, local, named = states[0], states[-1], self._total_epsilon
+        if named and widest is not local and widest.total_epsilon not in (None, named):
             raise InputError(
                 f"The ledger {self._ledgers[0].path} has total_epsilon = {widest.total_epsilon:g}, "
                 f"not {named:g}. Leave the flag out or, if the grant has changed, run "
@@ -304,19 +286,19 @@ class Account:
         widest.total_epsilon = named or widest.total_epsilon
         widest.drop_orphans()
         # A shared ledger that is still empty takes over the folder's limit, with the folder's past.
-        limiting = widest if widest.entries or widest.total_epsilon else own
-        # An earlier release recorded no limit. What it had planned may be finished.
+        limiting = widest if widest.entries or widest.total_epsilon else local
+        # Where no limit is recorded, what was planned may be finished.
         was_planned = terms.is_under_way and not (limiting.first_epsilon or limiting.total_epsilon)
         limit = math.inf if was_planned else limiting.limit
-        entries = [*entries, *own.entries.values()]
+        entries = [*entries, *local.entries.values()]
         self._ledgers[0].admit(widest, entries, terms, limit)
-        if widest is not own:
-            self._own.admit(own, entries, terms, math.inf)
-            own.shared = str(self._ledgers[0].path)
+        if widest is not local:
+            self._folder_ledger.admit(local, entries, terms, math.inf)
+            local.shared = str(self._ledgers[0].path)
 
     def cancel_unstarted(self) -> None:
         """Takes back this folder's reservations whose steps never touched the data."""
-        unstarted = [entry.id for entry in self.own().entries.values() if not entry.started]
+        unstarted = [entry.id for entry in self.of_folder().entries.values() if not entry.started]
         if unstarted:
             for ledger in self._ledgers:
                 with ledger.editing() as state:
@@ -339,38 +321,33 @@ class Account:
             if entry.spend.event not in allowed:
                 raise ValueError(f"{allowed[1]} is to run, but {entry.spend.event} was charged.")
             part = entry.spend.part
-        return Charge(mechanism, part, _EntryMeter(self, entry_id), Randomness(seed))
-
-    def steps_released(self, entry_id: str) -> int:
-        found = (ledger.read().entries.get(entry_id) for ledger in self._ledgers)
-        return max((entry.steps_released for entry in found if entry), default=0)
-
-    def advance(self, entry_id: str, before: int, after: int) -> None:
-        """Marks an entry as started, and its steps up to `after` as released.
-
-        Raises:
-            UnmetError: Somebody else has gone past `before`, as a copy of the folder would.
-        """
-        for ledger in self._ledgers:
-            with ledger.editing() as state:
-                entry = state.entries.get(entry_id)
-                if entry is None or entry.steps_released > before:
-                    raise _changed(ledger)
-                state.entries[entry_id] = dataclasses.replace(
-                    entry, started=True, steps_released=after
-                )
+        return Charge(mechanism, part, _EntryMeter(self._ledgers, entry_id), Randomness(seed))
 
 
 @dataclasses.dataclass(frozen=True)
 class _EntryMeter:
-    account: Account
+    """The `Meter` of one entry, in each ledger that holds it."""
+
+    ledgers: Sequence[Ledger]
     entry_id: str
 
     def released(self) -> int:
-        return self.account.steps_released(self.entry_id)
+        entries = (ledger.read().entries.get(self.entry_id) for ledger in self.ledgers)
+        return max((entry.steps_released for entry in entries if entry), default=0)
 
     def advance(self, before: int, after: int) -> None:
-        self.account.advance(self.entry_id, before, after)
+        """Marks the entry as started, and its steps up to `after` as released.
+
+        Raises:
+            UnmetError: Somebody else has gone past `before`, as a copy of the folder would.
+        """
+        for ledger in self.ledgers:
+            with ledger.editing() as state:
+                entry = state.entries.get(self.entry_id)
+                if entry is None or entry.steps_released > before:
+                    raise _changed(ledger)
+                advanced = dataclasses.replace(entry, started=True, steps_released=after)
+                state.entries[self.entry_id] = advanced
 
 
 def _changed(ledger: Ledger) -> UnmetError:

@@ -31,6 +31,14 @@ from tfdpsc.privacy.search import VALIDATION_SHARE
 from tfdpsc.privacy.settings import PrivacySettings, SearchSpace
 
 _SCORE_NOISE_FACTOR = 2.0  # More than a trial's budget allows, so that it is never the worst.
+# The default noise, as a share of the teachers. It seldom overturns a near-unanimous vote.
+_NOISE_PER_TEACHER = {"confident": 1 / 6, "gnmax": 1 / 6, "lnmax": 1 / 8, "sparse_vector": 1 / 320}
+_CHECKS_PER_ANSWER, _CHECK_NOISE_RATIO, _THRESHOLD_SHARE = 1.5, 3.0, 0.5
+_UNSTABLE_DELTA_SHARE = 0.5
+_MOST_QUERIES = 5000
+_FEWEST_USEFUL_ANSWERS = 20
+_LOG = logging.getLogger(__name__)
+_TRIM, _MOST_TRIMS = 0.95, 60
 
 
 def candidate_plans(settings: PrivacySettings, space: SearchSpace, **data: Any) -> list[Plan]:
@@ -98,14 +106,6 @@ def plan_search(
     )
 
 
-# The default noise, as a share of the teachers. It seldom overturns a near-unanimous vote.
-_NOISE_PER_TEACHER = {"confident": 1 / 6, "gnmax": 1 / 6, "lnmax": 1 / 8, "sparse_vector": 1 / 320}
-_CHECKS_PER_ANSWER, _CHECK_NOISE_RATIO, _THRESHOLD_SHARE = 1.5, 3.0, 0.5
-_UNSTABLE_DELTA_SHARE = 0.5
-_MOST_QUERIES = 5000
-_FEWEST_USEFUL_ANSWERS = 20
-
-
 def plan_pate(
     settings: PrivacySettings,
     mechanism: str,
@@ -134,8 +134,8 @@ def plan_pate(
 
     def plan(answers: int, noise: float) -> Aggregation:
         if mechanism == "sparse_vector":
-            queries, own_delta = min(most, _MOST_QUERIES), delta * _UNSTABLE_DELTA_SHARE
-            return Aggregation(mechanism, teachers, queries, answers, noise, delta=own_delta)
+            queries, event_delta = min(most, _MOST_QUERIES), delta * _UNSTABLE_DELTA_SHARE
+            return Aggregation(mechanism, teachers, queries, answers, noise, delta=event_delta)
         if mechanism != "confident":
             return Aggregation(mechanism, teachers, answers, answers, noise)
         checks = min(most, math.ceil(_CHECKS_PER_ANSWER * answers))
@@ -178,10 +178,6 @@ def plan_pate(
         insecure_seed=settings.insecure_seed,
         aggregation=aggregation,
     )
-
-
-_LOG = logging.getLogger(__name__)
-_TRIM, _MOST_TRIMS = 0.95, 60
 
 
 def largest_next_epsilon(state: LedgerState) -> float:

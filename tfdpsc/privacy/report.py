@@ -18,7 +18,7 @@ from tfdpsc.privacy.events import BestOf, Spend
 from tfdpsc.privacy.report_text import name_accountant, render_text
 from tfdpsc.privacy.settings import ACCOUNTANTS
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 REPORT_PATH = "assets.extra/privacy.json"
 TEXT_PATH = "assets.extra/privacy.txt"
 _PACKAGES = ("tensorflow", "keras", tf_privacy.NAME, "dp-accounting", "numpy", "cryptography")
@@ -30,8 +30,10 @@ NOT_COVERED = (
     "settings, models or data chosen by hand after looking at the data or at test results",
     "uses of the same data that are not in this ledger",
     "whether a training or a calibration was refused before it began, since its input was "
-    "malformed or too poor to learn or certify from, and how long the run took",
-    "the gap between floating-point noise and the ideal Gaussian",
+    "malformed, was too poor to learn or certify from, or showed people who repeat, copies of "
+    "records, scaling fitted to the data or rare names; and how long the run took",
+    "the rounding of float32 in clipping and summing, and the tiny distance of the noise's "
+    "samplers from the ideal distribution",
 )
 
 
@@ -260,5 +262,5 @@ def seal(report: Mapping[str, Any], model_dir: Path | None = None) -> dict[str, 
 
 
 def read_report(path: Path) -> dict[str, Any]:
-    """Reads a `privacy.json` of this release or an earlier one, as it was stored."""
+    """Reads a `privacy.json` of any format, as it was stored."""
     return files.read_json(path, newest_version=FORMAT_VERSION)

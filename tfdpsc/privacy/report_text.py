@@ -1,6 +1,6 @@
 """The privacy report as plain text.
 
-Verification renders a shipped report again and compares the bytes. So the text of a released
+Verification renders a shipped report again and compares the bytes. So the text of a shipped
 format never changes: new words need a new key in the report, or a new format version.
 """
 
@@ -9,6 +9,7 @@ import textwrap
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from tfdpsc import upgrade
 from tfdpsc.privacy import certificates
 from tfdpsc.privacy.events import Spend
 from tfdpsc.privacy.pate import Aggregation
@@ -23,7 +24,7 @@ _RULES = {
     "rule_out": "A class is ruled out where its lead is below its threshold, and an input is "
     "rejected where several are left.",
 }
-# Format 1 could declare a random part of the private file public, in these words.
+# The fact that a random part of the private file was declared public.
 _UNPROTECTED = "the {} split: its records have NO protection"
 
 
@@ -44,20 +45,21 @@ def exclusions(report: Mapping[str, Any]) -> list[str]:
 
 def render_text(report: Mapping[str, Any]) -> str:
     """Says in words what a sealed `privacy.json` holds."""
-    is_first = report["format_version"] == 1
+    is_private = report["privacy"]["private"]
+    wording = upgrade.first_report_wording(report) or _wording(report)
     sections = {
-        "Guarantee": _guarantee(report),
+        "Guarantee": _guarantee(report, wording),
         "Training": _training(report),
         "Spends in this model": _spends(report["spends"]),
         "Other spends in the ledger": _spends(report["other_spends"]),
-        "Rejection": (_first_selection if is_first else _selection)(report),
+        "Rejection": wording["rejection"],
         "Taken as public": report["public"],
         "Not covered": report["not_covered"],
         "Versions": _versions(report),
     }
-    blocks = ["PRIVACY REPORT" if report["privacy"]["private"] else "PRIVACY REPORT: NOT PRIVATE"]
-    if not is_first:
-        blocks.append(textwrap.fill(_in_plain_words(report), 96, break_on_hyphens=False))
+    blocks = ["PRIVACY REPORT" if is_private else "PRIVACY REPORT: NOT PRIVATE"]
+    if wording["opening"]:
+        blocks.append(textwrap.fill(wording["opening"], 96, break_on_hyphens=False))
     for title, lines in sections.items():
         bullets = [
             textwrap.fill(
@@ -68,8 +70,23 @@ def render_text(report: Mapping[str, Any]) -> str:
         if bullets:
             blocks.append("\n".join([title, *bullets]))
     if statement := report["tensorflow_privacy_statement"]:
-        blocks.append(f"{_preface(report)}\n\n{textwrap.indent(statement.rstrip(), '    ')}")
+        blocks.append(f"{wording['preface']}\n\n{textwrap.indent(statement.rstrip(), '    ')}")
     return "\n\n".join(blocks) + "\n"
+
+
+def _wording(report: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the passages whose words depend on the report's format."""
+    fallback = " pld cannot count all of these spends, and falls back on rdp for those."
+    return {
+        "opening": _in_plain_words(report),
+        "exclusions": exclusions(report),
+        "neighbours": _neighbours(report),
+        "fallback": fallback if report["pld_falls_back"] else "",
+        "rejection": _selection(report),
+        "preface": "From tensorflow-privacy's statement on the training steps alone. Each of its "
+        f"examples is\none {report['unit']}, and its assumption (*) holds: batches are true "
+        "Poisson samples.",
+    }
 
 
 def _in_plain_words(report: Mapping[str, Any]) -> str:
@@ -117,43 +134,26 @@ def _versions(report: Mapping[str, Any]) -> list[str]:
     return lines
 
 
-def _preface(report: Mapping[str, Any]) -> str:
-    if report["format_version"] == 1:
-        return (
-            "tensorflow-privacy's statement on the training steps alone. Batches here are true\n"
-            "Poisson samples, so its Poisson line is the one that applies."
-        )
-    return (
-        "From tensorflow-privacy's statement on the training steps alone. Each of its examples is\n"
-        f"one {report['unit']}, and its assumption (*) holds: batches are true Poisson samples."
-    )
-
-
 def _epsilon(value: float | None) -> str:
     return "unbounded" if value is None else f"{value:g}"
 
 
-def _guarantee(report: Mapping[str, Any]) -> list[str]:
+def _guarantee(report: Mapping[str, Any], wording: Mapping[str, Any]) -> list[str]:
     privacy = report["privacy"]
     if not privacy["private"]:
         cause = "a seeded generator" if report["training"]["insecure_seed"] else "no noise"
         return [f"None. This model was trained with {cause}, and may reveal its training data."]
     accountant = name_accountant(privacy["accountant"], privacy.get("renyi_fallback", False))
     figures = [f"{name} {_epsilon(e)}" for name, e in report["epsilon_by_accountant"].items()]
-    claim = (
+    return [
         f"This model is differentially private with ε = {privacy['epsilon']:g} and "
-        f"δ = {privacy['delta']:g} ({accountant})."
-    )
-    unit = f"Unit of privacy: one {report['unit']}. Adjacency: {report['adjacency']}."
-    totals = [
+        f"δ = {privacy['delta']:g} ({accountant}).",
+        *wording["exclusions"],
+        f"Unit of privacy: one {report['unit']}. Adjacency: {report['adjacency']}.",
+        *wording["neighbours"],
         f"With all other spends in its ledger, ε is {_epsilon(privacy['ledger_epsilon'])}.",
-        f"ε by accountant: {', '.join(figures)}.",
+        f"ε by accountant: {', '.join(figures)}.{wording['fallback']}",
     ]
-    if report["format_version"] == 1:
-        return [claim, unit, *totals]
-    if report["pld_falls_back"]:
-        totals[-1] += " pld cannot count all of these spends, and falls back on rdp for those."
-    return [claim, *exclusions(report), unit, *_neighbours(report), *totals]
 
 
 def _neighbours(report: Mapping[str, Any]) -> list[str]:
@@ -232,19 +232,3 @@ def _selection(report: Mapping[str, Any]) -> list[str]:
     if any(promise["subgroup"] for promise in promises):
         lines.append("An input that is in none of these subgroups has no certificate.")
     return lines
-
-
-def _first_selection(report: Mapping[str, Any]) -> list[str]:
-    selection, unit = report["selection"], report["unit"]
-    if selection is None:
-        return []
-    lines = [f"Method {selection['method']}; accepts a score up to {selection['threshold']:.6g}."]
-    if selection["target_risk"] is None:
-        return [*lines, f"Aimed at coverage {selection['target_coverage']:g}; no certified risk."]
-    draw = "a random row of a new person" if unit == "person" else "a new record"
-    return [
-        *lines,
-        f"Certified with confidence {selection['confidence']:g}: for {draw} from the calibration "
-        f"data's distribution, an accepted answer is wrong with probability at most "
-        f"{selection['target_risk']:g}.",
-    ]

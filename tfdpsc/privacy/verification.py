@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from tfdpsc import files
+from tfdpsc import files, upgrade
 from tfdpsc.errors import InputError, UnmetError
 from tfdpsc.privacy import accounting, certificates, report, report_text, tf_privacy
 from tfdpsc.privacy.events import BestOf, Gaussian, Part, Spend
@@ -22,6 +22,12 @@ from tfdpsc.privacy.settings import ACCOUNTANTS
 
 _GRAPH, _KERAS, _REPORT = "saved_model.pb", "model.keras", "privacy.json"
 _KERAS_HASH = "model_keras_sha256"
+_TOLERANCE = 1e-4  # The last digits differ between builds of SciPy.
+_STATEMENT_ROUNDING = 0.005  # It has three decimals, and calls a tiny ε zero.
+# What a model's spends can be for: learning its weights, or one release from a whole split.
+_LEARNING = ("training", "tuning", "labelling")
+_RELEASES = ("schema discovery", "calibration")
+_SINCE_FORMAT_2 = {"replace_one_epsilon", "pld_falls_back"}
 _BEYOND_REACH = (
     "who wrote the report: nothing is signed, so compare the checksum with the owner's",
     "that the weights came from the stated training, with fresh noise and clipping",
@@ -89,19 +95,19 @@ def locate(model_dir: Path, keras_file: Path | None = None) -> Shipment:
     if keras_file and not keras_file.is_file():
         raise InputError(f"There is no file {keras_file}. Check --keras_file.")
     if any((model_dir / name).is_file() for name in (report.REPORT_PATH, _GRAPH)):
-        own, output = model_dir / report.REPORT_PATH, model_dir.resolve().parent.parent
-        if (output / _KERAS).is_file() and _is_same(own, output / _REPORT):
+        report_file, output = model_dir / report.REPORT_PATH, model_dir.resolve().parent.parent
+        if (output / _KERAS).is_file() and _is_same(report_file, output / _REPORT):
             keras_file = keras_file or output / _KERAS
-        return Shipment(own, model_dir, keras_file)
-    own, keras_file = model_dir / _REPORT, keras_file or model_dir / _KERAS
-    if not (own.is_file() and keras_file.is_file()):
+        return Shipment(report_file, model_dir, keras_file)
+    report_file, keras_file = model_dir / _REPORT, keras_file or model_dir / _KERAS
+    if not (report_file.is_file() and keras_file.is_file()):
         raise InputError(
             f"{model_dir} holds no model with a report. Give one version's folder, such as "
             f"out/serving/1, or an output folder with {_REPORT} and {_KERAS}."
         )
     versions = sorted(model_dir.glob("serving/[0-9]*"))
-    same = [version for version in versions if _is_same(own, version / report.REPORT_PATH)]
-    return Shipment(own, same[-1] if same else None, keras_file)
+    same = [version for version in versions if _is_same(report_file, version / report.REPORT_PATH)]
+    return Shipment(report_file, same[-1] if same else None, keras_file)
 
 
 def checked(stored: Mapping[str, Any], shipment: Shipment) -> list[str]:
@@ -118,26 +124,17 @@ def warnings(stored: Mapping[str, Any]) -> list[str]:
     """Lists where a report that verifies promises less than its headline."""
     if not stored["privacy"]["private"]:
         return ["The model is NOT PRIVATE."]
-    found = report_text.exclusions(stored)
+    lines = report_text.exclusions(stored)
     if (target := stored["target_epsilon"]) and stored["privacy"]["epsilon"] > target:
-        found.append(
+        lines.append(
             f"ε is above its target of {target:g}. See the held-out data under 'Taken as public'."
         )
-    if stored["format_version"] == 1:
-        found.append(
-            "This report has format 1. The bytes of such an export can hold counters and dates "
-            "that the claim does not cover. docs/upgrading.md says how to export it again for free."
-        )
-        if stored["sampler"] != "fixed":
-            found.append(
-                f"N is public, so the claim holds for zeroing out one {stored['unit']}'s "
-                "contribution, and not for adding or removing one. Of tensorflow-privacy's "
-                "statement, if there is one, only the Poisson line applies."
-            )
+    lines += upgrade.report_warnings(stored)
+    if "pld_falls_back" not in stored:
         spends = [Spend.from_json(spend) for spend in stored["spends"]]
         if accounting.pld_falls_back(spends, stored["privacy"]["delta"]):
-            found.append("The pld figure falls back on rdp, as pld cannot count all these spends.")
-    return found
+            lines.append("The pld figure falls back on rdp, as pld cannot count all these spends.")
+    return lines
 
 
 def unchecked(stored: Mapping[str, Any], shipment: Shipment) -> list[str]:
@@ -161,27 +158,19 @@ def _is_same(first: Path, second: Path) -> bool:
 
 
 def _saved_model_problems(stored: Mapping[str, Any], model_dir: Path) -> Iterator[str]:
-    claimed, found = stored["files"], report.shipped_hashes(model_dir)
-    for path in sorted({*claimed, *found, _GRAPH, report.TEXT_PATH}):
-        if path not in found:
+    claimed, actual = stored["files"], report.shipped_hashes(model_dir)
+    for path in sorted({*claimed, *actual, _GRAPH, report.TEXT_PATH}):
+        if path not in actual:
             yield f"{path} is missing"
         elif path not in claimed:
             yield f"{path} was added"
-        elif found[path] != claimed[path]:
+        elif actual[path] != claimed[path]:
             yield f"{path} was altered"
     text = model_dir / report.TEXT_PATH
     if text.is_file() and text.read_bytes() != report_text.render_text(stored).encode():
         yield f"{report.TEXT_PATH} does not say what {_REPORT} says"
     if stored["selection"] is None:
         yield "a served model has a threshold, and the report states none"
-
-
-_TOLERANCE = 1e-4  # The last digits differ between builds of SciPy.
-_STATEMENT_ROUNDING = 0.005  # It has three decimals, and calls a tiny ε zero.
-# What a model's spends can be for: learning its weights, or one release from a whole split.
-_LEARNING = ("training", "tuning", "labelling")
-_RELEASES = ("schema discovery", "calibration")
-_SINCE_FORMAT_2 = {"replace_one_epsilon", "pld_falls_back"}
 
 
 def contradictions(stored: Mapping[str, Any]) -> Iterator[str]:
@@ -257,10 +246,8 @@ def _claim_problems(
         yield "the unit of privacy is not that of the spends"
 
     replace_one = stored["sampler"] == "fixed"
-    adjacency = report.adjacency(unit, replace_one)
-    if stored["format_version"] == 1:
-        adjacency = adjacency.replace("zero out", "add or remove")
-    elif not set(report.NOT_COVERED) <= set(stored["not_covered"]):
+    adjacency = upgrade.adjacency_words(stored, report.adjacency(unit, replace_one))
+    if not set(upgrade.required_limits(stored, report.NOT_COVERED)) <= set(stored["not_covered"]):
         yield "the list of what is not covered was shortened"
     if stored["adjacency"] != adjacency or any(s.event.replace_one != replace_one for s in spends):
         yield "the adjacency is not that of the spends"
@@ -270,21 +257,21 @@ def _statement_problems(
     stored: Mapping[str, Any], privacy: report.Privacy, spends: list[Spend]
 ) -> Iterator[str]:
     """Without tensorflow-privacy, its statement's figure can be checked, but not its words."""
-    given = stored["tensorflow_privacy_statement"]
+    quoted = stored["tensorflow_privacy_statement"]
     if not stored["versions"][tf_privacy.NAME]:
-        if given is not None:
+        if quoted is not None:
             yield "it quotes tensorflow-privacy, and was made without it"
     elif tf_privacy.is_installed():
         statement = report.statement(privacy, stored["sampler"], spends)
         if stored["format_version"] > 1:
             statement = report.excerpt(statement, stored["unit"])
-        if given != statement:
+        if quoted != statement:
             yield "tensorflow-privacy gives another statement"
-    elif given is not None:
+    elif quoted is not None:
         sigma, q = stored["privacy"]["noise_multiplier"], stored["privacy"]["sampling_prob"]
         training = Gaussian(sigma, q, privacy.steps * privacy.runs)
         least = accounting.statement_epsilon(training, privacy.delta) - _STATEMENT_ROUNDING
-        figures = [float(x) for x in re.findall(r"Epsilon [^:]*: +(\S+)", given)]
+        figures = [float(x) for x in re.findall(r"Epsilon [^:]*: +(\S+)", quoted)]
         if not figures or not all(figure >= least for figure in figures):
             yield "the statement from tensorflow-privacy understates the training's epsilon"
 

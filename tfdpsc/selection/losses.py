@@ -226,12 +226,12 @@ def as_setting(loss: Any) -> str:
             f"name of one, or a function, but is {loss!r}."
         )
     name = getattr(loss, "__name__", type(loss).__name__)
-    return settings.Given.of(name, user_objects.digest_of(loss), UserLoss(loss))
+    return settings.ObjectSetting.of(name, user_objects.digest_of(loss), UserLoss(loss))
 
 
 def make_loss(setting: str, num_classes: int, entropy_weight: float) -> OwnLoss:
     """Returns the objective, with y_true in the first form that the loss works on."""
-    user = settings.value_of(setting) if settings.is_given(setting) else UserLoss(_named(setting))
+    user = settings.object_of(setting) if settings.is_object(setting) else UserLoss(_named(setting))
     function = user.loss.call if isinstance(user.loss, keras.Loss) else user.loss
     form, label_forms = _forms(user)
     if form.is_lone and num_classes != 2:

@@ -33,7 +33,7 @@ from tfdpsc.selection.scores import Method, make_method
 from tfdpsc.selection.selector import Selector
 from tfdpsc.selection.settings import MethodChoice
 from tfdpsc.study.settings import Training
-from tfdpsc.training import run
+from tfdpsc.training import loop
 from tfdpsc.training.checkpoints import CheckpointManager
 from tfdpsc.training.clipping.chunks import RowSource
 
@@ -112,7 +112,7 @@ class Scored(NamedTuple):
         return Curve.of(self.score, self.is_right)
 
 
-class _CellData(run.TrainingData):
+class _CellData(loop.TrainingData):
     """The training rows, each a unit of its own, at the positions that one cell draws.
 
     Args:
@@ -120,7 +120,7 @@ class _CellData(run.TrainingData):
     """
 
     def __init__(
-        self, data: StudyData, scratch: Path, positions: np.ndarray, shared: run.TrainingData
+        self, data: StudyData, scratch: Path, positions: np.ndarray, shared: loop.TrainingData
     ) -> None:
         rows = dataclasses.replace(data.train, groups=None)
         super().__init__(rows, data.schema, scratch, positions)
@@ -194,8 +194,8 @@ class Workspace:
         return {name: Scored(one.score, one.top_class == labels) for name, one in scores.items()}
 
     @functools.cached_property
-    def _all_rows(self) -> run.TrainingData:
-        return run.TrainingData(self.data.train, self.data.schema, self.folder)
+    def _all_rows(self) -> loop.TrainingData:
+        return loop.TrainingData(self.data.train, self.data.schema, self.folder)
 
     @property
     def _family(self) -> str:
@@ -228,16 +228,16 @@ class Workspace:
             return network.with_extra_outputs(count, choice.seed)
         return network
 
-    def _train(self, cell: Cell, budget: Budget, index: int, data: run.TrainingData) -> Member:
+    def _train(self, cell: Cell, budget: Budget, index: int, data: loop.TrainingData) -> Member:
         network = self._network(cell, index)
         objective = functools.partial(
             losses.make_objective, cell.method.training, self.training.loss, index
         )
-        task = run.Task(self.training.recipe, self._family, objective)
+        task = loop.Task(self.training.recipe, self._family, objective)
         everyone = Part("study")
         part = everyone if budget.runs > 1 else everyone.shard(index, budget.members)
         checkpoints = CheckpointManager(self._path(cell) / str(index))
-        run.train(
+        loop.train(
             network, data, task, free(budget.plan, Reason.PUBLIC_DATA, part=part), checkpoints
         )
         return Member(network, [c for step in checkpoints.steps() if (c := checkpoints.load(step))])

@@ -1,4 +1,4 @@
-"""Adapts Normalization layers to private records, and pays for it."""
+"""The noisy statistics that adapt Normalization layers to private records."""
 
 import functools
 import math
@@ -23,7 +23,7 @@ _BLOCK_VALUES = 1 << 22
 
 def blank_layers(network: Network) -> list[Adaptable]:
     """Lists the Normalization layers that `noisy_statistics` adapts."""
-    return [found for found in adaptable_layers(network) if found.wants_adapting]
+    return [blank for blank in adaptable_layers(network) if blank.wants_adapting]
 
 
 def noisy_statistics(
@@ -42,27 +42,27 @@ def noisy_statistics(
     if train.groups is not None:
         train = train.take(splits.one_row_per_unit(train, randomness))
     layers, statistics = blank_layers(network), []
-    widths = [np.size(found.layer.mean) for found in layers]
-    for found, width in zip(layers, widths, strict=True):
-        inputs = compute_features(found.feed, train, schema, scratch)
-        blocks = functools.partial(_one_position, found, inputs, randomness.words(len(train)))
-        own = budget.part(width / sum(widths))
-        mean, variance = noisy_moments(blocks, width, nominal_units, own)
-        found.assign(mean, variance)
+    widths = [np.size(blank.layer.mean) for blank in layers]
+    for blank, width in zip(layers, widths, strict=True):
+        inputs = compute_features(blank.feed, train, schema, scratch)
+        blocks = functools.partial(_one_position, blank, inputs, randomness.words(len(train)))
+        part = budget.part(width / sum(widths))
+        mean, variance = noisy_moments(blocks, width, nominal_units, part)
+        blank.assign(mean, variance)
         statistics.append([mean.tolist(), variance.tolist()])
     return statistics
 
 
 def assign(network: Network, statistics: Statistics) -> None:
     """Gives a new network the statistics that were released for one like it."""
-    for found, (mean, variance) in zip(blank_layers(network), statistics, strict=True):
-        found.assign(mean, variance)
+    for blank, (mean, variance) in zip(blank_layers(network), statistics, strict=True):
+        blank.assign(mean, variance)
 
 
-def _one_position(found: Adaptable, inputs: RowSource, draws: np.ndarray) -> Iterator[np.ndarray]:
+def _one_position(blank: Adaptable, inputs: RowSource, draws: np.ndarray) -> Iterator[np.ndarray]:
     size = max(1, _BLOCK_VALUES // math.prod(inputs.shape[1:]))
     for start in range(0, len(draws), size):
         rows = np.arange(start, min(start + size, len(draws)))
-        values = found.by_feature(inputs[rows])
+        values = blank.by_feature(inputs[rows])
         positions = draws[rows] % np.uint64(values.shape[1])
         yield values[np.arange(len(rows)), positions].astype(np.float64)

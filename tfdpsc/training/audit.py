@@ -35,6 +35,13 @@ _PROBE_UNITS = 4
 # Factors on the loss, which take a gradient of any size from under the clip norm to far above it.
 _GAINS = tuple(10.0**power for power in range(-1, 7) for _ in range(3))
 _STEP_LENGTH = 1e4  # Of a clipped gradient. It dwarfs the weights, so their rounding is no matter.
+_OVERSHOOT = 1000.0
+_GUESSED_SHARES = (0.02, 0.08, 0.3, 1.0)  # Fixed beforehand. They share the error level.
+_LARGEST_EPSILON = 30.0
+_ROOT_TOLERANCE = 1e-6
+_LOW_BIT_PAIRS = 1 << 15  # With the unit, and again without. A leak shows in about 200.
+_NUDGE = 0.01  # Of the noise. The unit is lost in it, except to a reading of the low bits.
+_RAYS_A_RADIAN = 2**32 / (2 * np.pi)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,7 +64,7 @@ class Subject:
 
 
 @dataclasses.dataclass(frozen=True)
-class Measurement:
+class SizeRatio:
     """A measured size as a share of the claimed one, and what is wrong with it, if anything."""
 
     ratio: float
@@ -65,7 +72,7 @@ class Measurement:
     problem: str | None
 
 
-def measure_noise(subject: Subject, plan: Plan, randomness: Randomness) -> Measurement:
+def measure_noise(subject: Subject, plan: Plan, randomness: Randomness) -> SizeRatio:
     """Compares the noise in steps to which no unit contributes with the noise that is charged.
 
     Under the right noise, the squared differences sum to a χ² variable. That is tested on both
@@ -99,10 +106,10 @@ def measure_noise(subject: Subject, plan: Plan, randomness: Randomness) -> Measu
         for name, ratio, tail, size in zip(names, ratios, tails, samples, strict=True)
         if size and not tail > FALSE_ALARM / (2 * len(names))
     )
-    return Measurement(float(ratios[0]), int(samples[0]), next(problems, None))
+    return SizeRatio(float(ratios[0]), int(samples[0]), next(problems, None))
 
 
-def measure_clipping(subject: Subject, plan: Plan, randomness: Randomness) -> Measurement:
+def measure_clipping(subject: Subject, plan: Plan, randomness: Randomness) -> SizeRatio:
     """Compares the most that zeroing one unit out moves the summed gradient with the clip norm.
 
     The steps take every unit and add no noise, so the result is exact up to rounding. The gains
@@ -124,7 +131,7 @@ def measure_clipping(subject: Subject, plan: Plan, randomness: Randomness) -> Me
         problem = f"one unit moved the summed gradient by {ratio:.4g} times the clip norm"
     elif ratio < 0.9:
         problem = f"no unit got past {ratio:.3g} times the clip norm, so the clip went untested"
-    return Measurement(ratio, len(_GAINS), problem)
+    return SizeRatio(ratio, len(_GAINS), problem)
 
 
 class _Neighbours(Units):
@@ -156,6 +163,21 @@ class _Neighbours(Units):
         return batch
 
 
+def _train(
+    model: keras.Model,
+    units: Units,
+    objective: Objective,
+    settings: TrainingSettings,
+    plan: Plan,
+    randomness: Randomness,
+    on_step: Callable[[int], None] = lambda step: None,
+) -> None:
+    charge = free(plan, Reason.SYNTHETIC_ROWS, randomness)
+    with tempfile.TemporaryDirectory() as folder:
+        checkpoints = CheckpointManager(Path(folder))
+        loop.take_steps(model, units, objective, settings, charge, checkpoints, on_step)
+
+
 def _paired_squares(
     subject: Subject, units: Units, plan: Plan, pairs: int, randomness: Randomness
 ) -> np.ndarray:
@@ -185,25 +207,16 @@ def _paired_squares(
         schedule="constant",
         num_checkpoints=1,
     )
-    with tempfile.TemporaryDirectory() as folder:
-        loop.train(
-            subject.model,
-            units,
-            subject.objective(len(units.labels)),
-            settings,
-            free(dataclasses.replace(plan, steps=2 * pairs), Reason.MADE_UP_ROWS, randomness),
-            CheckpointManager(Path(folder)),
-            read,
-        )
+    objective, paired = (
+        subject.objective(len(units.labels)),
+        dataclasses.replace(plan, steps=2 * pairs),
+    )
+    _train(subject.model, units, objective, settings, paired, randomness, read)
     return np.array(squares)
 
 
-_OVERSHOOT = 1000.0
-_GUESSED_SHARES = (0.02, 0.08, 0.3, 1.0)  # Fixed beforehand. They share the error level.
-
-
 @dataclasses.dataclass(frozen=True)
-class Finding:
+class CanaryGuesses:
     """The guesses that gave the best lower bound on ε."""
 
     epsilon_lower_bound: float
@@ -212,12 +225,12 @@ class Finding:
     correct: int
 
 
-class _RaiseOwnOutput(Objective):
+class _CanaryLoss(Objective):
     """Gives the canary (feature i, label k) a gradient on the weight [i, k] alone."""
 
     def loss(self, outputs: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
-        is_own = tf.one_hot(tf.cast(targets[:, 0], tf.int32), outputs.shape[-1])
-        return -tf.reduce_sum(outputs * is_own, axis=1)
+        is_label = tf.one_hot(tf.cast(targets[:, 0], tf.int32), outputs.shape[-1])
+        return -tf.reduce_sum(outputs * is_label, axis=1)
 
     def statistic(self, outputs: np.ndarray) -> np.ndarray:
         return np.zeros(outputs.shape[:-1])
@@ -226,7 +239,7 @@ class _RaiseOwnOutput(Objective):
 def stand_in(settings: TrainingSettings) -> Subject:
     """Returns a small network to measure, for an audit that is given no run."""
     layers = [keras.Input((32,)), keras.layers.Dense(32, "tanh"), keras.layers.Dense(10)]
-    return Subject(keras.Sequential(layers), 10, lambda rows: _RaiseOwnOutput(), settings)
+    return Subject(keras.Sequential(layers), 10, lambda rows: _CanaryLoss(), settings)
 
 
 def trained_kernel(
@@ -241,15 +254,8 @@ def trained_kernel(
     layer = keras.layers.Dense(classes, use_bias=False, kernel_initializer="zeros")
     model = keras.Sequential([keras.Input(features.shape[1:]), layer])
     settings = TrainingSettings("sgd", 1.0, momentum=0.0, engine=engine, num_checkpoints=1)
-    with tempfile.TemporaryDirectory() as folder:
-        loop.train(
-            model,
-            Units(features, labels, np.ones(classes)),
-            _RaiseOwnOutput(),
-            settings.completed(plan, "linear"),
-            free(plan, Reason.MADE_UP_ROWS, randomness),
-            CheckpointManager(Path(folder)),
-        )
+    units = Units(features, labels, np.ones(classes))
+    _train(model, units, _CanaryLoss(), settings.completed(plan, "linear"), plan, randomness)
     return layer.kernel.numpy()
 
 
@@ -260,7 +266,7 @@ def audit_canaries(
     confidence: float,
     engine: str = "auto",
     randomness: Randomness | None = None,
-) -> Finding:
+) -> CanaryGuesses:
     """Runs `plan` once on about `canaries` canaries, and returns a lower bound on its ε.
 
     Each canary is a record whose gradient lies along a weight of its own and is far above the clip
@@ -286,20 +292,16 @@ def audit_canaries(
         each_end = int(share * side**2 / 2)
         correct = int((~by_movement[:each_end]).sum() + by_movement[::-1][:each_end].sum())
         bound = lower_bound(side**2, 2 * each_end, correct, delta, beta)
-        findings.append(Finding(bound, side**2, 2 * each_end, correct))
+        findings.append(CanaryGuesses(bound, side**2, 2 * each_end, correct))
     return max(findings, key=lambda finding: finding.epsilon_lower_bound)
-
-
-_LARGEST_EPSILON = 30.0
-_TOLERANCE = 1e-6
 
 
 def p_value(canaries: int, guesses: int, correct: int, epsilon: float, delta: float) -> float:
     """Bounds the chance of at least `correct` right guesses against an (ε, δ)-DP trainer.
 
     This is Corollary 5.4 of Steinke, Nasr and Jagielski, "Privacy Auditing with One (1) Training
-    Run" (2023). Under (ε, δ)-DP, the number of right guesses is at most Binomial(guesses, e^ε / (1
-    + e^ε)), up to a term in δ.
+    Run" (2023). Under (ε, δ)-DP, the number of right guesses is at most
+    Binomial(guesses, e^ε / (1 + e^ε)), up to a term in δ.
     """
     right = stats.binom(guesses, special.expit(epsilon))
     shortfalls = np.arange(1, correct + 1)
@@ -316,17 +318,12 @@ def lower_bound(canaries: int, guesses: int, correct: int, delta: float, beta: f
     if excess(0.0) >= 0:
         return 0.0
     # The root may be off to either side, and a lower bound must err downwards.
-    root = optimize.bisect(excess, 0.0, _LARGEST_EPSILON, xtol=_TOLERANCE)
-    return max(0.0, root - _TOLERANCE)
-
-
-_PAIRS = 1 << 15  # With the unit, and again without. A leak then shows in about 200 of them.
-_NUDGE = 0.01  # Of the noise. The unit is lost in it, except to a reading of the low bits.
-_RAYS_A_RADIAN = 2**32 / (2 * np.pi)
+    root = optimize.bisect(excess, 0.0, _LARGEST_EPSILON, xtol=_ROOT_TOLERANCE)
+    return max(0.0, root - _ROOT_TOLERANCE)
 
 
 @dataclasses.dataclass(frozen=True)
-class Reading:
+class LowBits:
     """What the low bits show. Each pair of counts is without the unit, then with it.
 
     Attributes:
@@ -339,15 +336,15 @@ class Reading:
 
     @property
     def problems(self) -> list[str]:
-        found = []
+        problems = []
         if any(self.off_grid):
-            found.append(f"{sum(self.off_grid):,} noisy values are off their grid")
+            problems.append(f"{sum(self.off_grid):,} noisy values are off their grid")
         if 2 * stats.binom.cdf(min(self.off_rays), sum(self.off_rays), 0.5) < FALSE_ALARM:
-            found.append("the noise's low bits tell whether a unit took part")
-        return found
+            problems.append("the noise's low bits tell whether a unit took part")
+        return problems
 
 
-def read_low_bits(plan: Plan, engine: str, randomness: Randomness) -> Reading:
+def read_low_bits(plan: Plan, engine: str, randomness: Randomness) -> LowBits:
     """Takes one step with the plan's noise, on one unit that adds to half of the weights.
 
     The weights start at zero and take one step of size 1, so they hold the sums to the last bit.
@@ -355,12 +352,16 @@ def read_low_bits(plan: Plan, engine: str, randomness: Randomness) -> Reading:
     step = dataclasses.replace(
         plan, sampling="poisson", sampling_prob=1.0, steps=1, expected_batch_size=1.0
     )
-    features = np.zeros((2, 2, _PAIRS), np.float32)  # [place in a pair, with the unit, pair]
-    features[:, 1] = _NUDGE * plan.gradient_stddev * randomness.uniform(2 * _PAIRS).reshape(2, -1)
+    features = np.zeros(
+        (2, 2, _LOW_BIT_PAIRS), np.float32
+    )  # [place in a pair, with the unit, pair]
+    features[:, 1] = (
+        _NUDGE * plan.gradient_stddev * randomness.uniform(2 * _LOW_BIT_PAIRS).reshape(2, -1)
+    )
     kernel = trained_kernel(features.reshape(1, -1), np.zeros(1, int), 1, step, engine, randomness)
     sums = -kernel.reshape(features.shape)
     off_grid = (sums % grid_step(plan.gradient_stddev) != 0).sum(axis=(0, 2))
-    return Reading(tuple(off_grid.tolist()), tuple(_is_off_rays(sums).sum(axis=1).tolist()))
+    return LowBits(tuple(off_grid.tolist()), tuple(_is_off_rays(sums).sum(axis=1).tolist()))
 
 
 def _is_off_rays(pairs: np.ndarray) -> np.ndarray:

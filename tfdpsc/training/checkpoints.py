@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tfdpsc import files
+from tfdpsc import files, upgrade
 from tfdpsc.errors import InputError, reraise_shortage
 
 if TYPE_CHECKING:
@@ -83,9 +83,15 @@ class CheckpointManager:
             if state is None and stateless is not None:
                 continue
             if (checkpoint := self.load(step)) and state is not None:
-                return checkpoint, state
+                means = means_in(upgrade.checkpoint_means(checkpoint.means, state))
+                return dataclasses.replace(checkpoint, means=means), state
             stateless = stateless or checkpoint
         return (stateless, None) if stateless else None
+
+    def class_shares(self) -> np.ndarray | None:
+        """Returns the noisy shares that a run with balanced class weights has released."""
+        latest = self.latest()
+        return latest[0].means.get(CLASS_SHARES) if latest else None
 
     def discard_after(self, step: int) -> None:
         """Deletes what a resume has passed over, so that the history is one line of descent."""

@@ -16,6 +16,7 @@ from tfdpsc.errors import InputError
 from tfdpsc.models.keras_internals import layers_in
 
 _LOG = logging.getLogger(__name__)
+_ALIGNMENT = 64  # TensorFlow borrows a buffer only at a multiple of this many bytes.
 
 
 def select(device: str) -> None:
@@ -97,9 +98,6 @@ def computing_in(model: keras.Model, precision: str) -> Iterator[None]:
     finally:
         for layer, policy in zip(hidden, policies, strict=True):
             layer.dtype_policy = policy
-
-
-_ALIGNMENT = 64  # TensorFlow borrows a buffer only at a multiple of this many bytes.
 
 
 def aligned_array(spec: tf.TensorSpec) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Lets a long pass of a model over the records show progress, and survive an interruption."""
+"""A model's long pass over the records: its progress, and what survives an interruption."""
 
 import contextlib
 import contextvars

@@ -1,4 +1,4 @@
-"""Runs a model's frozen layers once over the training rows."""
+"""Frozen features: what a model's frozen layers make of each training row, computed once."""
 
 import functools
 import json

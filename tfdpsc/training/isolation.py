@@ -1,4 +1,4 @@
-"""Runs a model in inference so that no row can change another row's output.
+"""Isolated inference: a model's pass in which no row can change another row's output.
 
 Every bound on what one record can do assumes this of the cached features, the calibration scores
 and a trial's score. It holds by construction: a layer that is not known to keep rows apart is only
@@ -99,9 +99,9 @@ def _run_by_row(
     masked = []
 
     def one_row(row: list[tf.Tensor]) -> list[tf.Tensor]:
-        own = {key: x[None] for key, x in zip(sources, row, strict=True)}
-        _run(steps, own, values)
-        results = [own[id(x)] for x in targets]
+        of_row = {key: x[None] for key, x in zip(sources, row, strict=True)}
+        _run(steps, of_row, values)
+        results = [of_row[id(x)] for x in targets]
         masked.append(_masks(results))
         # What is known of later steps rests on the rank that was declared.
         shapes = [[1, *[None] * (len(x.shape) - 1)] for x in targets]

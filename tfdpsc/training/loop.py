@@ -1,40 +1,61 @@
 """The DP-SGD loop (Abadi et al., 2016): sample, clip, add noise, step.
 
 Each step is one Gaussian mechanism on one sample of the units, as the charged plan has it. The
-weights, and so every checkpoint, follow from those noisy sums alone.
+weights, and so every checkpoint, follow from those noisy sums alone. The trainer, both searches,
+PATE's student, a cluster's workers and the study all call `train`, so a setting means the same in
+each.
 """
 
 import dataclasses
+import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import keras
 import numpy as np
 
 from tfdpsc.errors import UnmetError
+from tfdpsc.models.network import Network
 from tfdpsc.privacy import sampling
 from tfdpsc.privacy.charge import Charge, StepNoise
 from tfdpsc.privacy.plan import Plan
+from tfdpsc.training import released_means
 from tfdpsc.training.adaptive_clip import AdaptiveClip
-from tfdpsc.training.batches import Units
-from tfdpsc.training.checkpoints import Checkpoint, CheckpointManager, numbered, unnumbered
+from tfdpsc.training.batches import TrainingData, Units
+from tfdpsc.training.checkpoints import (
+    CLASS_SHARES,
+    FEATURE_MEAN,
+    Checkpoint,
+    CheckpointManager,
+    numbered,
+    unnumbered,
+)
 from tfdpsc.training.clipping.chunks import Engine
 from tfdpsc.training.clipping.engines import make_engine
 from tfdpsc.training.devices import computing_in
 from tfdpsc.training.optimizer import PrivateOptimizer
 from tfdpsc.training.replicas import ReplicaGroup
 from tfdpsc.training.settings import TrainingSettings
-from tfdpsc.training.task import Objective
+from tfdpsc.training.task import Objective, Task
+
+_MEAN_SHARE_OF_STEPS = 0.04
+_BLOCK_VALUES = 1 << 20
 
 
 @dataclasses.dataclass(frozen=True)
 class Outcome:
-    """What a run did. `updates` is below the plan's steps if it was stopped or lost steps."""
+    """What a training did.
+
+    `updates` is below the plan's steps if it was stopped or lost steps. `means` names the means
+    that it released, with how many of the updates each took.
+    """
 
     updates: int
     engine: str
     examples_per_second: float | None
-    uses_xla: bool = False
+    uses_xla: bool
+    means: dict[str, int]
 
 
 def engine_for(
@@ -59,6 +80,25 @@ def engine_for(
 
 
 def train(
+    network: Network,
+    data: TrainingData,
+    task: Task,
+    charge: Charge[Plan],
+    checkpoints: CheckpointManager,
+    **options: Any,
+) -> Outcome:
+    """Trains the network's head in place, by the charged plan, on the charged part of the data.
+
+    The `options` are `epoch_key`, `group`, `copy` and `stops_at`, as `take_steps` has them.
+    """
+    settings = task.completed(charge.mechanism, network)
+    units = data.units(network, settings, charge.part)
+    objective = task.objective(network.num_classes, len(data.records))
+    options |= {"balances": settings.is_balanced, "feature_norm": task.norm_to_centre(network)}
+    return take_steps(network.head, units, objective, settings, charge, checkpoints, **options)
+
+
+def take_steps(
     model: keras.Model,
     units: Units,
     objective: Objective,
@@ -70,7 +110,8 @@ def train(
     group: ReplicaGroup | None = None,
     copy: Callable[[], keras.Model] | None = None,
     stops_at: Callable[[Checkpoint], bool] = lambda checkpoint: False,
-    steps_taken: int = 0,
+    balances: bool = False,
+    feature_norm: float | None = None,
 ) -> Outcome:
     """Trains `model` in place, or carries on from its checkpoints.
 
@@ -84,31 +125,45 @@ def train(
         settings: With its defaults filled in.
         charge: Fixes sampling, clipping, noise and the number of steps, and counts those steps.
         checkpoints: Where weights are kept.
-        on_step: Gets each step's number. Only for made-up rows: a step's time follows its batch.
+        on_step: Gets each step's number. Only for synthetic rows: a step's time tells its size.
         epoch_key: For shuffled epochs, a secret that is the same after a resume.
         group: The other devices and workers. `units` is then this worker's share.
         copy: Makes a model like `model`, for each further device.
         stops_at: Gets each checkpoint once it is released and saved. True ends the training.
-        steps_taken: The plan's next steps, which `NoisyMeans` has just used.
+        balances: Whether to release the classes' shares first, and even them out.
+        feature_norm: For a linear model that trains on centred features, about that of a row.
     """
     plan, meter, randomness = charge.mechanism, charge.meter, charge.randomness
-    group = group or ReplicaGroup()
+    group, epoch_key = group or ReplicaGroup(), epoch_key or randomness.key().hex()
+    released = max([meter.released(), *checkpoints.steps()])
+    latest, state = checkpoints.latest() or (None, None)
+
+    source = NoisyMeans(units, charge, released, epoch_key, group)
+    means = source.completed(latest.means if latest else {}, balances, feature_norm)
+    if CLASS_SHARES in means:
+        units.weigh(released_means.class_weights(means[CLASS_SHARES]))
+    centre = released_means.Centre(means.get(FEATURE_MEAN))
+
     engine = group.engine(
-        model,
-        copy,
-        lambda own: engine_for(own, objective, plan, settings, units.rows_per_unit, group.replicas),
+        centre.before(model),
+        copy and (lambda: centre.before(copy())),
+        lambda one: engine_for(one, objective, plan, settings, units.rows_per_unit, group.replicas),
     )
     noise = StepNoise(charge, group.noise_source(randomness))
-    optimizer = PrivateOptimizer(model, settings, noise)
-    released = max([meter.released(), *checkpoints.steps()])
+    optimizer, clip = PrivateOptimizer(model, settings, noise), AdaptiveClip(noise)
     if released:
         meter.advance(released, released)
-    clip = AdaptiveClip(noise)
-    updates = steps_taken + _restore(model, optimizer, [objective.state, clip.state], checkpoints)
+    if latest:
+        checkpoints.discard_after(latest.step)
+        _assign(model, centre.out_of_bias(latest.weights))
+    if state is not None:
+        optimizer.set_state(unnumbered("optimizer", state))
+        for part in (objective.state, clip.state):
+            part.update({name: state[name] for name in part.keys() & state.keys()})
     group.synchronize()
-    epoch_key = epoch_key or randomness.key().hex()
+    updates = source.taken + (latest.updates if latest else 0)
     saves = checkpoints.schedule(plan.steps, settings.num_checkpoints)
-    first_step, started, step = released + steps_taken + 1, 0.0, 0
+    first_step, started, step = released + source.taken + 1, 0.0, 0
 
     for step in range(first_step, plan.steps + 1):
         progress = (step - 1) / plan.steps
@@ -132,12 +187,8 @@ def train(
         if step in saves:
             meter.advance(released, step)
             released = step
-            state = {
-                **numbered("optimizer", optimizer.get_state()),
-                **objective.state,
-                **clip.state,
-            }
-            checkpoint = Checkpoint(step, updates, _finite_weights(model))
+            checkpoint = Checkpoint(step, updates, centre.into_bias(_finite_weights(model)), means)
+            state = numbered("optimizer", optimizer.get_state()) | objective.state | clip.state
             checkpoints.save(checkpoint, state)
         if step == first_step:
             started = time.perf_counter()
@@ -152,28 +203,15 @@ def train(
         )
     timed = (step - first_step) * plan.expected_batch_size
     speed = timed / (time.perf_counter() - started) if timed > 0 else None
-    return Outcome(updates, engine.name, speed, engine.uses_xla)
+    if FEATURE_MEAN in means:
+        _assign(model, centre.into_bias(_finite_weights(model)))
+    steps_by_mean = dict.fromkeys(sorted(means), source.steps)
+    return Outcome(updates, engine.name, speed, engine.uses_xla, steps_by_mean)
 
 
-def _restore(
-    model: keras.Model,
-    optimizer: PrivateOptimizer,
-    states: list[dict[str, np.ndarray]],
-    checkpoints: CheckpointManager,
-) -> int:
-    """Loads the newest intact checkpoint, and returns the updates that it holds."""
-    latest = checkpoints.latest()
-    if latest is None:
-        return 0
-    checkpoint, state = latest
-    checkpoints.discard_after(checkpoint.step)
-    for variable, value in zip(model.trainable_variables, checkpoint.weights, strict=True):
+def _assign(model: keras.Model, weights: list[np.ndarray]) -> None:
+    for variable, value in zip(model.trainable_variables, weights, strict=True):
         variable.assign(value)
-    if state is not None:
-        optimizer.set_state(unnumbered("optimizer", state))
-        for own in states:
-            own.update({name: state[name] for name in own.keys() & state.keys()})
-    return checkpoint.updates
 
 
 def _finite_weights(model: keras.Model) -> list[np.ndarray]:
@@ -181,3 +219,81 @@ def _finite_weights(model: keras.Model) -> list[np.ndarray]:
     if not all(np.isfinite(weight).all() for weight in weights):
         raise UnmetError("Training diverged: the weights are not finite. Lower --learning_rate.")
     return weights
+
+
+class NoisyMeans:
+    """Noisy means over the training data, paid for with the next few steps of the plan.
+
+    Such a step samples a batch, sums one vector of at most the clip norm for each unit, and adds
+    the plan's noise. That is the very mechanism of a gradient step, so the plan's ε covers it.
+    The arguments are the loop's own, with `released` the steps that are spent already.
+
+    Attributes:
+        steps: What one mean takes.
+        taken: What all have taken. The loop must begin this many steps later.
+        stddev: The noise on each coordinate of a mean.
+    """
+
+    def __init__(
+        self, units: Units, charge: Charge[Plan], released: int, epoch_key: str, group: ReplicaGroup
+    ) -> None:
+        self._units, self._charge, self._epoch_key, self._group = units, charge, epoch_key, group
+        self._released, self.taken = released, 0
+        plan = charge.mechanism
+        self._clip = plan.l2_norm_clip or 1.0
+        self.steps = max(1, round(_MEAN_SHARE_OF_STEPS * plan.steps))
+        self.stddev = (
+            plan.gradient_stddev / self._clip / plan.expected_batch_size / math.sqrt(self.steps)
+        )
+
+    @property
+    def has_steps_left(self) -> bool:
+        """Whether a further mean leaves any step to train with."""
+        return self._released + self.taken + self.steps < self._charge.mechanism.steps
+
+    def completed(
+        self, stored: Mapping[str, np.ndarray], balances: bool, feature_norm: float | None
+    ) -> dict[str, np.ndarray]:
+        """Returns the means to train with, and releases those that no checkpoint has stored."""
+        means, units = dict(stored), self._units
+        if balances and CLASS_SHARES not in means and self.has_steps_left:
+            classes = np.arange(units.num_classes)
+            shares = self.release(lambda rows: units.labels[rows, None] == classes, len(classes))
+            means[CLASS_SHARES] = released_means.credible(shares, self.stddev)
+        width = units.features.shape[-1]
+        is_clear = 0 < self.stddev * math.sqrt(width) < 1  # Or the noise is longer than a row.
+        if feature_norm and is_clear and not self._released and self.has_steps_left:
+            norm = np.float32(feature_norm)
+            mean = self.release(lambda rows: units.features[rows] / norm, width)
+            means[FEATURE_MEAN] = norm * released_means.shrunk(mean, self.stddev).astype("float32")
+        return means
+
+    def release(self, vectors_of: Callable[[np.ndarray], np.ndarray], width: int) -> np.ndarray:
+        """Returns the mean of the units' vectors, each clipped to a norm of 1.
+
+        Args:
+            vectors_of: From row indices to [*rows.shape, width], each row by itself.
+            width: The length of a vector.
+        """
+        assert self.has_steps_left
+        plan, randomness, units = self._charge.mechanism, self._charge.randomness, self._units
+        noise = StepNoise(self._charge, self._group.noise_source(randomness))
+        block, total = max(1, _BLOCK_VALUES // (width * units.rows_per_unit)), np.zeros(width)
+        for _ in range(self.steps):
+            self.taken += 1
+            step, local = self._released + self.taken, np.zeros(width)
+            drawn = sampling.draw_batch(plan, len(units), step, randomness, self._epoch_key)
+            for start in range(0, len(drawn), block):
+                rows, row_weights, _ = units.rows_of(drawn[start : start + block], randomness)
+                local += _clipped_sum(vectors_of(rows), row_weights)
+            parts = [np.frombuffer(part) for part in self._group.exchange(local.tobytes())]
+            total += noise.noisy_sum(self._clip * np.sum(parts, axis=0))
+        return total / (self._clip * self.steps * plan.expected_batch_size)
+
+
+def _clipped_sum(by_row: np.ndarray, row_weights: np.ndarray) -> np.ndarray:
+    """Each unit adds a vector of norm at most 1, or nothing if its vector is not finite."""
+    vectors = np.einsum("urf,ur->uf", by_row, row_weights, dtype=np.float64)
+    norms = np.linalg.norm(vectors, axis=1)
+    is_finite = np.isfinite(norms)
+    return (1 / np.maximum(norms[is_finite], 1)) @ vectors[is_finite]

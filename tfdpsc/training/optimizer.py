@@ -1,4 +1,4 @@
-"""Adds noise to the clipped sum, and takes a step of a Keras optimizer.
+"""The private optimizer: noise on the clipped sum, and then a step of a Keras optimizer.
 
 Noise is added once a step, in float64, and the sum is divided by the expected batch size. All that
 follows, such as momentum, is post-processing. The optimizer is tensorflow-privacy's wherever that
@@ -19,10 +19,13 @@ from tfdpsc.privacy import tf_privacy
 from tfdpsc.privacy.charge import StepNoise
 from tfdpsc.privacy.randomness import snapped
 from tfdpsc.training import devices, task, user_objects
-from tfdpsc.training.settings import TrainingSettings, is_given
+from tfdpsc.training.settings import TrainingSettings, is_object
 
 _AddNoise = Callable[[list[tf.Tensor], tf.Tensor], list[tf.Tensor]]
 _LEAST_WEIGHTS_FOR_XLA = 1 << 14  # With fewer, compiling takes longer than it saves.
+_THREADS = 4
+# The sine's Taylor series, highest power first. Within ±π/2 it is right to float64's last bit.
+_SINE = [(-1) ** k / math.factorial(2 * k + 1) for k in reversed(range(11))]
 
 
 class PrivateOptimizer:
@@ -37,7 +40,7 @@ class PrivateOptimizer:
         self._noise = GradientNoise(noise, [variable.value for variable in variables])
         self._scales = task.gradient_scales(model, settings.embedding_rate_factor)
         self._has_schedule = settings.learning_rate is None  # A Keras one, which sets the rate.
-        if is_given(settings.optimizer):
+        if is_object(settings.optimizer):
             self.dp_optimizer = user_objects.recreate(settings.optimizer or "", self._make)
         elif settings.optimizer == "adam":
             self.dp_optimizer = self._make(keras.optimizers.Adam, beta_1=settings.momentum)
@@ -126,11 +129,6 @@ def _dp_optimizer(
     return optimizer
 
 
-_THREADS = 4
-# The sine's Taylor series, highest power first. Within ±π/2 it is right to float64's last bit.
-_SINE = [(-1) ** k / math.factorial(2 * k + 1) for k in reversed(range(11))]
-
-
 class GradientNoise:
     """Adds a charged plan's noise to sums that have the shapes of these variables.
 
@@ -162,8 +160,8 @@ class GradientNoise:
         if not (stddev := self._noise.plan.gradient_stddev):
             return sums
         noised = []
-        for total, own in zip(sums, tf.split(bits, self._pairs, axis=1), strict=True):
-            normal = tf.reshape(standard_normal(own)[: math.prod(total.shape)], total.shape)
+        for total, part in zip(sums, tf.split(bits, self._pairs, axis=1), strict=True):
+            normal = tf.reshape(standard_normal(part)[: math.prod(total.shape)], total.shape)
             on_grid = snapped(tf.cast(total, tf.float64), normal, stddev, tf.floor)
             noised.append(tf.cast(on_grid, tf.float32))
         return noised

@@ -7,15 +7,13 @@ W·(x − mean) + b = W·x + (b − W·mean), the mean goes into the bias, and n
 
 import dataclasses
 import logging
-from collections.abc import Mapping
 
 import keras
 import numpy as np
 
-from tfdpsc.training.checkpoints import FEATURE_MEAN, Checkpoint, CheckpointManager
-
 _LOG = logging.getLogger(__name__)
 _CLEAR_OF_NOISE = 5.0  # Standard deviations.
+_LINEAR = (keras.layers.InputLayer, keras.layers.Dense, keras.layers.Concatenate)
 
 
 def credible(shares: np.ndarray, stddev: float) -> np.ndarray:
@@ -42,9 +40,6 @@ def warn_of_hidden(shares: np.ndarray | None) -> None:
         )
 
 
-_LINEAR = (keras.layers.InputLayer, keras.layers.Dense, keras.layers.Concatenate)
-
-
 def is_linear(head: keras.Model) -> bool:
     """Whether the head is nothing but Dense layers, side by side, that have a bias."""
     dense = [layer for layer in head.layers if type(layer) is keras.layers.Dense]
@@ -61,38 +56,26 @@ def shrunk(mean: np.ndarray, stddev: float) -> np.ndarray:
     return mean * max(0.0, 1 - len(mean) * stddev**2 / (mean @ mean))
 
 
-def centred(head: keras.Model, mean: np.ndarray | None) -> keras.Model:
-    """Returns a model with the same variables, which takes the mean off its inputs first."""
-    if mean is None:
-        return head
-    inputs = keras.Input(head.input_shape[1:])
-    return keras.Model(inputs, head(keras.layers.Rescaling(1.0, (-mean).tolist())(inputs)))
+@dataclasses.dataclass(frozen=True)
+class Centre:
+    """The released mean of a linear head's features. Without one, nothing is changed."""
 
+    mean: np.ndarray | None
 
-def uncentred(checkpoint: Checkpoint, mean: np.ndarray | None) -> Checkpoint:
-    """Turns the weights for centred features into those for the features themselves."""
-    if mean is None:
-        return checkpoint
-    return dataclasses.replace(checkpoint, weights=shifted(checkpoint.weights, mean))
+    def before(self, head: keras.Model) -> keras.Model:
+        """Returns a model with the same variables, which takes the mean off its inputs first."""
+        if self.mean is None:
+            return head
+        inputs = keras.Input(head.input_shape[1:])
+        return keras.Model(inputs, head(keras.layers.Rescaling(1.0, (-self.mean).tolist())(inputs)))
 
+    def into_bias(self, weights: list[np.ndarray]) -> list[np.ndarray]:
+        """Turns the weights for centred features into those for the features themselves."""
+        if self.mean is None:
+            return weights
+        pairs = zip(weights[::2], weights[1::2], strict=True)
+        return [weight for kernel, bias in pairs for weight in (kernel, bias - self.mean @ kernel)]
 
-def shifted(weights: list[np.ndarray], mean: np.ndarray) -> list[np.ndarray]:
-    """Moves the mean into the bias of each kernel and bias."""
-    pairs = zip(weights[::2], weights[1::2], strict=True)
-    return [weight for kernel, bias in pairs for weight in (kernel, bias - mean @ kernel)]
-
-
-class CheckpointsWithMeans(CheckpointManager):
-    """Stores a run's released means with each checkpoint, and weights that need no centring."""
-
-    def __init__(self, inner: CheckpointManager, means: Mapping[str, np.ndarray]) -> None:
-        super().__init__(inner.folder)
-        self._inner, self._means = inner, means
-
-    def save(self, checkpoint: Checkpoint, state: Mapping[str, np.ndarray]) -> None:
-        stored = uncentred(checkpoint, self._means.get(FEATURE_MEAN))
-        self._inner.save(dataclasses.replace(stored, means=self._means), state)
-
-    def latest(self) -> tuple[Checkpoint, dict[str, np.ndarray] | None] | None:
-        found, mean = self._inner.latest(), self._means.get(FEATURE_MEAN)
-        return found if found is None or mean is None else (uncentred(found[0], -mean), found[1])
+    def out_of_bias(self, weights: list[np.ndarray]) -> list[np.ndarray]:
+        """Undoes `into_bias`."""
+        return weights if self.mean is None else Centre(-self.mean).into_bias(weights)

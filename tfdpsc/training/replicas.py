@@ -17,6 +17,8 @@ from tfdpsc.privacy.randomness import Randomness
 
 if TYPE_CHECKING:
     from tfdpsc.training.clipping.chunks import Engine
+_LOG = logging.getLogger(__name__)
+_EXAMPLE = '{"cluster": {"worker": ["a:2222", "b:2222"]}, "task": {"type": "worker", "index": 0}}'
 
 
 class ReplicaGroup:
@@ -49,9 +51,9 @@ class ReplicaGroup:
     def synchronize(self) -> None:
         """Hands the model's weights to this worker's other devices."""
 
-    def noise_source(self, own: Randomness) -> Randomness:
+    def noise_source(self, local: Randomness) -> Randomness:
         """Returns the group's one source of noise."""
-        return own
+        return local
 
     def total(self, value: float) -> float:
         """Adds up one number from each worker."""
@@ -60,10 +62,6 @@ class ReplicaGroup:
     def exchange(self, message: bytes) -> list[bytes]:
         """Returns every worker's message, by index."""
         return [message]
-
-
-_LOG = logging.getLogger(__name__)
-_EXAMPLE = '{"cluster": {"worker": ["a:2222", "b:2222"]}, "task": {"type": "worker", "index": 0}}'
 
 
 @dataclasses.dataclass(frozen=True)

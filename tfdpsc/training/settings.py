@@ -12,13 +12,19 @@ from tfdpsc.errors import (
     require_fraction,
     require_positive,
 )
+from tfdpsc.privacy.families import defaults_of
 from tfdpsc.privacy.plan import Plan
 
+OPTIMIZERS = ("sgd", "adam")
+SCHEDULES = ("constant", "cosine", "linear")
+PRECISIONS = ("float32", "mixed_float16", "mixed_bfloat16")
+ENGINE_NAMES = ("auto", "layerwise", "vectorized", "tfp")
+_PLAIN_RATES = {"sgd": 0.02, "adam": 0.001}
 _FORM = re.compile(r"\S+#[0-9a-f]{16}")
 
 
-class Given(str):
-    """The text `NAME#HASH`, with the object that it stands for.
+class ObjectSetting(str):
+    """A Python object, such as a loss or an optimizer, as a setting: the text `NAME#HASH`.
 
     Cache keys and stored settings hold the text alone, so a finished run opens without the object.
     """
@@ -26,28 +32,28 @@ class Given(str):
     value: Any
 
     @classmethod
-    def of(cls, name: str, digest: str, value: Any) -> "Given":
-        given = cls(f"{'_'.join(name.split())}#{digest[:16]}")
-        given.value = value
-        return given
+    def of(cls, name: str, digest: str, value: Any) -> "ObjectSetting":
+        setting = cls(f"{'_'.join(name.split())}#{digest[:16]}")
+        setting.value = value
+        return setting
 
-    def holding(self, value: Any) -> "Given":
+    def holding(self, value: Any) -> "ObjectSetting":
         """Returns the same text, for an object that has been completed."""
         name, _, digest = self.rpartition("#")
         return self.of(name, digest, value)
 
-    def __deepcopy__(self, memo: object) -> "Given":
+    def __deepcopy__(self, memo: object) -> "ObjectSetting":
         return self
 
 
-def is_given(setting: object) -> bool:
+def is_object(setting: object) -> bool:
     """Whether a setting stands for an object, be that at hand or not."""
     return isinstance(setting, str) and _FORM.fullmatch(setting) is not None
 
 
-def value_of(setting: str) -> Any:
+def object_of(setting: str) -> Any:
     """Returns the object behind a setting."""
-    if not isinstance(setting, Given):
+    if not isinstance(setting, ObjectSetting):
         raise InputError(
             f"This needs {setting.rpartition('#')[0]!r}, a Python object that was given to `fit` "
             "and is not stored with the run. Only `fit` can train with it."
@@ -55,32 +61,12 @@ def value_of(setting: str) -> Any:
     return setting.value
 
 
-OPTIMIZERS = ("sgd", "adam")
-SCHEDULES = ("constant", "cosine", "linear")
-PRECISIONS = ("float32", "mixed_float16", "mixed_bfloat16")
-ENGINE_NAMES = ("auto", "layerwise", "vectorized", "tfp")
-# One Dense layer on features of a known norm.
-FROZEN_FEATURE_FAMILIES = ("scatter", "backbone", "text")
-
-# The default rate lets the noise move each weight this far over the whole run, up to a largest
-# step, which is rate × clip norm / (1 − momentum).
-_DRIFT_AND_LARGEST_STEP = {
-    "pooled_embedding": (0.5, 25.0),
-    "linear": (0.28, 6.0),
-    "table": (0.3, 20.0),
-    "cnn": (0.1, 6.0),
-}
-_DEEP = (0.15, 4.0)
-# On frozen features it is the logits that move this far, as each feature carries noise into them.
-_LOGIT_DRIFT = {"scatter": 3.16, "backbone": 3.16, "text": 1.5}
-_PLAIN_RATES = {"sgd": 0.02, "adam": 0.001}
-
-
 def plain_rate(optimizer: str, family: str, squared_norm: float) -> float:
     """Returns the default rate without noise. Adam moves every weight of one layer alike."""
-    if optimizer == "adam" and family in ("linear", "table", *FROZEN_FEATURE_FAMILIES):
-        return min((0.03 if family == "scatter" else 0.1) / math.sqrt(squared_norm), 0.03)
-    return _PLAIN_RATES[optimizer] * (20 if family == "pooled_embedding" else 1)
+    defaults = defaults_of(family)
+    if optimizer == "adam" and defaults.linear_adam_rate:
+        return min(defaults.linear_adam_rate / math.sqrt(squared_norm), 0.03)
+    return _PLAIN_RATES[optimizer] * defaults.plain_rate_factor
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,7 +101,7 @@ class TrainingSettings:
     embedding_rate_factor: float | None = None
 
     def __post_init__(self) -> None:
-        if not is_given(self.optimizer):
+        if not is_object(self.optimizer):
             require_choice("optimizer", self.optimizer or "sgd", OPTIMIZERS)
         require_choice("schedule", self.schedule or "constant", SCHEDULES)
         require_choice("engine", self.engine, ENGINE_NAMES)
@@ -149,25 +135,23 @@ class TrainingSettings:
 
     def completed(self, plan: Plan, family: str, squared_norm: float = 1) -> "TrainingSettings":
         """Fills in the defaults, from public values alone. `squared_norm` is a row's features'."""
-        if is_given(self.optimizer) and self.learning_rate is None:
+        if is_object(self.optimizer) and self.learning_rate is None:
             return self  # The Keras optimizer has a schedule of its own.
         noisy = plan.noise_multiplier > 0
         optimizer = self.optimizer or ("sgd" if noisy else "adam")
         if self.learning_rate is not None:
             schedule = self.schedule or "constant"
             return dataclasses.replace(self, optimizer=optimizer, schedule=schedule)
-        # On a table, a falling rate averages the late steps' noise as well as averaging weights.
-        under_noise = "linear" if family == "table" else "constant"
-        schedule = self.schedule or (under_noise if noisy else "cosine")
+        defaults = defaults_of(family)
+        schedule = self.schedule or (defaults.schedule if noisy else "cosine")
         rate = plain_rate(optimizer, family, squared_norm)
         if noisy and plan.l2_norm_clip is not None:
-            drift, largest_step = _DRIFT_AND_LARGEST_STEP.get(family, _DEEP)
-            if family in FROZEN_FEATURE_FAMILIES:
-                drift, largest_step = _LOGIT_DRIFT[family] / math.sqrt(squared_norm), 25.0
+            drift = defaults.drift / math.sqrt(squared_norm if defaults.has_frozen_features else 1)
             rate = drift / math.sqrt(plan.steps)  # Adam's steps have unit noise.
             if optimizer == "sgd":
                 noise = plan.gradient_stddev / plan.expected_batch_size
-                rate = min(rate / noise, largest_step / plan.l2_norm_clip) * (1 - self.momentum)
+                rate = min(rate / noise, defaults.largest_step / plan.l2_norm_clip)
+                rate *= 1 - self.momentum
         return dataclasses.replace(self, optimizer=optimizer, learning_rate=rate, schedule=schedule)
 
     def rate_at(self, progress: float) -> float:

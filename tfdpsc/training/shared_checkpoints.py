@@ -27,17 +27,17 @@ class SharedCheckpoints(CheckpointManager):
         self._group = group
 
     def save(self, checkpoint: Checkpoint, state: Mapping[str, np.ndarray]) -> None:
-        own = {name + self._suffix: values for name, values in state.items() if _by_row(name)}
+        local = {name + self._suffix: values for name, values in state.items() if _by_row(name)}
         merged = {name: values for name, values in state.items() if not _by_row(name)}
-        for message in self._group.exchange(packed(own)) if own else ():
+        for message in self._group.exchange(packed(local)) if local else ():
             merged |= unpacked(message)
         if self._group.index == 0:
             super().save(checkpoint, merged)
 
     def latest(self) -> tuple[Checkpoint, dict[str, np.ndarray] | None] | None:
         message = b""
-        if self._group.index == 0 and (found := super().latest()):
-            saved, state = found
+        if self._group.index == 0 and (latest := super().latest()):
+            saved, state = latest
             counts = np.array([saved.step, saved.updates, state is not None])
             weights = numbered("weight", saved.weights)
             message = packed({**(state or {}), **saved.means, **weights, "at": counts})

@@ -51,9 +51,9 @@ class StrategyGroup(ReplicaGroup):
         if len(self.models) > 1:
             self._copy_weights()
 
-    def noise_source(self, own: Randomness) -> Randomness:
+    def noise_source(self, local: Randomness) -> Randomness:
         # The chief's key is new for every attempt, and is never stored.
-        return own if self.size == 1 else Randomness(self.exchange(own.key())[0].hex())
+        return local if self.size == 1 else Randomness(self.exchange(local.key())[0].hex())
 
     def total(self, value: float) -> float:
         return float(self._sum_over_workers(np.array([value]))[0])
@@ -72,8 +72,8 @@ class StrategyGroup(ReplicaGroup):
             placed = tf.identity(vector)  # An argument has no device to send the total back to.
             return tf.distribute.get_replica_context().all_reduce("SUM", placed)
 
-        own, strategy = iter(vectors), self._strategy
-        values = strategy.experimental_distribute_values_from_function(lambda _: next(own))
+        local, strategy = iter(vectors), self._strategy
+        values = strategy.experimental_distribute_values_from_function(lambda _: next(local))
         totals = strategy.run(on_replica, (values,))
         first, *others = strategy.experimental_local_results(totals)
         with tf.control_dependencies(others):  # Every device must take part, used or not.
@@ -123,10 +123,10 @@ class _ReplicatedEngine:
         sizes = [math.prod(shape) for shape in shapes]
 
         def add_up(*parts: tf.Tensor) -> list[tf.Tensor]:
-            vectors, own = [], iter(parts)
+            vectors, local = [], iter(parts)
             for device in group.devices:
                 with tf.device(device):
-                    vectors.append(tf.concat([tf.reshape(next(own), [-1]) for _ in shapes], 0))
+                    vectors.append(tf.concat([tf.reshape(next(local), [-1]) for _ in shapes], 0))
             with tf.device(group.devices[0]):
                 return list(map(tf.reshape, tf.split(group.all_reduce(vectors), sizes), shapes))
 
@@ -137,11 +137,8 @@ class _ReplicatedEngine:
         shares = np.array_split(np.arange(len(batch.rows)), len(self._engines))
 
         def on_device(index: int) -> ClippedSum:
-            fields = (batch.rows, batch.targets, batch.row_weights, batch.unit_weights)
-            rows, targets, row_weights, unit_weights = (field[shares[index]] for field in fields)
             with tf.device(self._group.devices[index]):
-                own = Batch(rows, targets, row_weights, unit_weights, batch.seed)
-                return self._engines[index].clipped_sum(features, own)
+                return self._engines[index].clipped_sum(features, batch.take(shares[index]))
 
         def fetch() -> tuple[np.ndarray, np.ndarray]:
             outputs, norms = zip(*(each.fetch() for each in sums), strict=True)

@@ -14,9 +14,12 @@ from tfdpsc.models.keras_internals import layers_in
 from tfdpsc.models.layers import hashed_ngrams
 from tfdpsc.models.layers.table_encoder import TableEncoder
 from tfdpsc.models.network import Network
+from tfdpsc.privacy.families import defaults_of
 from tfdpsc.privacy.plan import Plan
 from tfdpsc.training import released_means
 from tfdpsc.training.settings import TrainingSettings
+
+_POOLED, _OTHERWISE = 1.25, 4.0
 
 
 class Objective(abc.ABC):
@@ -75,10 +78,19 @@ class Task:
         """Returns the settings with their defaults filled in."""
         settings = self.settings
         if plan.noise_multiplier and not (settings.learning_rate or settings.optimizer):
-            factor = settings.embedding_rate_factor or usual_factor(network.head)
+            factor = settings.embedding_rate_factor or embedding_rate_factor(network.head)
             settings = dataclasses.replace(settings, embedding_rate_factor=factor)
         family = family_of(network, self.family, plan.noise_multiplier > 0)
         return settings.completed(plan, family, squared_norm(network, family))
+
+    def norm_to_centre(self, network: Network) -> float | None:
+        """Returns about the norm of a row's features, if the head is to train on centred ones."""
+        family = family_of(network, self.family)
+        defaults = defaults_of(family)
+        suits = network.num_classes > 2 or defaults.centres_two_classes
+        if defaults.has_frozen_features and suits and released_means.is_linear(network.head):
+            return squared_norm(network, family) ** 0.5
+        return None
 
 
 def family_of(network: Network, planned: str, is_noisy: bool = True) -> str:
@@ -102,9 +114,6 @@ def _column_types(network: Network) -> list[str | None]:
     return [column.type for table in tables for column in table.schema.columns]
 
 
-_POOLED, _OTHERWISE = 1.25, 4.0
-
-
 def trained_in(head: keras.Model) -> list[keras.layers.Embedding]:
     """Lists the embeddings that train."""
     layers = layers_in(head)
@@ -113,18 +122,18 @@ def trained_in(head: keras.Model) -> list[keras.layers.Embedding]:
 
 def pooled_in(head: keras.Model) -> dict[keras.layers.Embedding, int]:
     """Gives those whose output is averaged at once, with the number of positions."""
-    found, trained = {}, trained_in(head)
+    positions, trained = {}, trained_in(head)
     for step in graph.steps_of(graph.functional_of(head)) if trained else ():
         if isinstance(step.operation, keras.layers.GlobalAveragePooling1D):
             source, earlier = graph.origin_of(step.inputs[0])
             while isinstance(source, keras.layers.Dropout):
                 source, earlier = graph.origin_of(earlier[0])
             if source in trained:
-                found[source] = step.inputs[0].shape[1] or 1
-    return found
+                positions[source] = step.inputs[0].shape[1] or 1
+    return positions
 
 
-def usual_factor(head: keras.Model) -> float | None:
+def embedding_rate_factor(head: keras.Model) -> float | None:
     """Returns the default of `embedding_rate_factor`, for a head that has embeddings.
 
     A row of an embedding is seen by few examples, and a mean over the positions shrinks what it

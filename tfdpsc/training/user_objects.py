@@ -17,12 +17,14 @@ import numpy as np
 
 from tfdpsc.errors import InputError
 from tfdpsc.models.keras_internals import schedule_of, undecayed_in
-from tfdpsc.training import settings
+from tfdpsc.training.settings import ObjectSetting, object_of
 
 _UNSUPPORTED = {
     "use_ema": "the model is its last checkpoint. Use a falling learning rate, which averages too",
     "gradient_accumulation_steps": "a batch of any size fits in memory. Raise batch_size",
 }
+# Their code is known by its name, so that an upgrade does not make a finished run train again.
+_LIBRARIES = ("builtins", "keras", "numpy", "tensorflow")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,12 +72,12 @@ def as_options(optimizer: Any) -> dict[str, Any]:
         config["learning_rate"] = schedule_of(optimizer)
     blueprint = Blueprint(type(optimizer), config, undecayed)
     digest = digest_of(vars(blueprint))
-    return {**options, "optimizer": settings.Given.of(blueprint.kind.__name__, digest, blueprint)}
+    return {**options, "optimizer": ObjectSetting.of(blueprint.kind.__name__, digest, blueprint)}
 
 
 def recreate(setting: str, make: Callable[..., Any]) -> Any:
-    """Returns `make(the optimizer's class, **its arguments)`, for a `Given` optimizer."""
-    blueprint: Blueprint = settings.value_of(setting)
+    """Returns `make(the optimizer's class, **its arguments)`, for a `ObjectSetting` optimizer."""
+    blueprint: Blueprint = object_of(setting)
     optimizer = make(blueprint.kind, **blueprint.config)
     if blueprint.undecayed:
         optimizer.exclude_from_weight_decay(var_names=[blueprint.undecayed])
@@ -84,21 +86,17 @@ def recreate(setting: str, make: Callable[..., Any]) -> Any:
 
 def _resolved(optimizer: Any) -> keras.Optimizer:
     try:
-        found = keras.optimizers.get(optimizer)
+        resolved = keras.optimizers.get(optimizer)
     except (ValueError, TypeError):
-        found = None
+        resolved = None
     # `compile` wraps an optimizer so under mixed precision. Here the loss is never scaled.
-    found = getattr(found, "inner_optimizer", found)
-    if not isinstance(found, keras.Optimizer):
+    resolved = getattr(resolved, "inner_optimizer", resolved)
+    if not isinstance(resolved, keras.Optimizer):
         raise InputError(
             f"optimizer must be a Keras optimizer, as in keras.optimizers.AdamW(0.01), or the "
             f"name of one, but is {optimizer!r}."
         )
-    return found
-
-
-# Their code is known by its name, so that an upgrade does not make a finished run train again.
-_LIBRARIES = ("builtins", "keras", "numpy", "tensorflow")
+    return resolved
 
 
 def digest_of(value: Any) -> str:

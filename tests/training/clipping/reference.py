@@ -1,7 +1,5 @@
 """A one-example loop in plain Keras, and the batches that the engines are held to it on."""
 
-import dataclasses
-
 import keras
 import numpy as np
 import pytest
@@ -55,11 +53,6 @@ def draw(model, units=7, rows=1, seed=0):
         seed=seed,
     )
     return features.astype(np.float32), batch
-
-
-def subset(batch, units):
-    fields = ("rows", "targets", "row_weights", "unit_weights")
-    return dataclasses.replace(batch, **{name: getattr(batch, name)[units] for name in fields})
 
 
 def flat(gradients):

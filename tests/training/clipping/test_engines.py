@@ -15,7 +15,6 @@ from tests.training.clipping.reference import (
     engine_for,
     flat_sum,
     one_by_one,
-    subset,
 )
 from tfdpsc.errors import InputError
 from tfdpsc.training.clipping import engines, gradients, vectorized
@@ -67,7 +66,7 @@ def test_dropout_follows_the_seed_and_the_row_but_not_the_engine_or_the_chunk():
     engine = engine_for("layerwise", model, 1.0)
 
     def kept(unit, seed):
-        one = dataclasses.replace(subset(batch, [unit]), seed=seed)
+        one = dataclasses.replace(batch.take([unit]), seed=seed)
         return engine.clipped_sum(features, one).gradients[0].numpy().any(axis=1)
 
     masks = [kept(0, 1), kept(1, 1), kept(0, 2), kept(0, None), kept(0, None)]

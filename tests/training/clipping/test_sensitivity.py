@@ -16,7 +16,6 @@ from tests.training.clipping.reference import (
     engine_for,
     flat,
     flat_sum,
-    subset,
 )
 from tfdpsc.errors import InputError
 from tfdpsc.training.clipping import gradients, layer_rules
@@ -54,7 +53,7 @@ def case(request):
 
 
 def added_by_one_unit(engine, features, batch):
-    others = subset(batch, np.arange(len(batch.rows)) != ADDED)
+    others = batch.take(np.arange(len(batch.rows)) != ADDED)
     return flat_sum(engine, features, batch) - flat_sum(engine, features, others)
 
 
@@ -62,7 +61,7 @@ def test_an_ordinary_unit_adds_its_own_clipped_gradient(case):
     engine, features, batch = case
     added = added_by_one_unit(engine, features, batch)
     assert np.linalg.norm(added) == pytest.approx(CLIP, rel=ROUNDING)
-    alone = flat_sum(engine, features, subset(batch, [ADDED]))
+    alone = flat_sum(engine, features, batch.take([ADDED]))
     np.testing.assert_allclose(added, alone, atol=ROUNDING * CLIP)
 
 
@@ -101,7 +100,7 @@ def test_padding_is_never_read(case):
 
 def test_an_empty_batch_gives_zeros(case):
     engine, features, batch = case
-    result = engine.clipped_sum(features, subset(batch, slice(0)))
+    result = engine.clipped_sum(features, batch.take(slice(0)))
     assert result.outputs.shape == (0, 2, CLASSES)
     assert flat(result.gradients).size and not flat(result.gradients).any()
 
@@ -140,7 +139,7 @@ def test_indices_out_of_range_reach_no_other_unit(name, make_layer):
     for indices in ([5, 6, 12, 1e9], [-1, 5, -7, -13], [np.nan, 6, 7, 12]):
         features[batch.rows[ADDED]] = indices
         added = added_by_one_unit(engine, features, batch)
-        alone = flat_sum(engine, features, subset(batch, [ADDED]))
+        alone = flat_sum(engine, features, batch.take([ADDED]))
         np.testing.assert_allclose(added, alone, atol=ROUNDING * CLIP)
         assert np.linalg.norm(added) <= CLIP * (1 + ROUNDING)
 
@@ -165,7 +164,7 @@ def test_a_wrong_layer_rule_cannot_break_the_bound(monkeypatch):
     features, batch = draw(model)
     added = added_by_one_unit(engine, features, batch)
     assert np.linalg.norm(added) == pytest.approx(batch.unit_weights[ADDED] * CLIP, rel=ROUNDING)
-    alone = flat_sum(engine, features, subset(batch, [ADDED]))
+    alone = flat_sum(engine, features, batch.take([ADDED]))
     np.testing.assert_allclose(added, alone, atol=ROUNDING * CLIP)
 
 
@@ -198,7 +197,7 @@ def test_a_layer_that_mixes_rows_sees_one_unit_and_keeps_no_statistics():
 
 def test_a_unit_weight_above_one_counts_as_one(case):
     engine, features, batch = case
-    one = subset(batch, [0])
+    one = batch.take([0])
     heavy = Batch(one.rows, one.targets, one.row_weights, np.float32([5]))
     assert np.linalg.norm(flat_sum(engine, features, heavy)) <= CLIP * (1 + ROUNDING)
 

@@ -20,7 +20,7 @@ from tfdpsc.training import loop
 
 
 def attempt(arguments, config, weights_file, fatal_step):
-    train, draw_batch = loop.train, sampling.draw_batch
+    train, draw_batch = loop.take_steps, sampling.draw_batch
 
     def watched(model, units, *others, **options):
         outcome = train(model, units, *others, **options)
@@ -38,7 +38,7 @@ def attempt(arguments, config, weights_file, fatal_step):
         x[:20] += 1e-3
         return dataclasses.replace(dataset, records=dataclasses.replace(dataset.records, x=x))
 
-    loop.train, sampling.draw_batch = watched, mortal
+    loop.take_steps, sampling.draw_batch = watched, mortal
     if fatal_step == "misread":
         workers.read = misread
     os.environ["TF_CONFIG"] = json.dumps(config)

@@ -52,6 +52,11 @@ class Batch:
     unit_weights: np.ndarray
     seed: int | None = None
 
+    def take(self, units: np.ndarray | list[int] | slice) -> "Batch":
+        """Returns the batch of some of the units."""
+        weights = self.row_weights[units], self.unit_weights[units]
+        return Batch(self.rows[units], self.targets[units], *weights, self.seed)
+
 
 @dataclasses.dataclass(frozen=True)
 class ClippedSum:

@@ -1,4 +1,4 @@
-"""Chooses and builds the engine that sums the clipped gradients of a batch.
+"""The choice of a clipping engine and of its chunk sizes, and its test on the device at hand.
 
 Every engine runs the model on one unit at a time, as far as the model can tell, so no layer can
 carry one unit's data into another's gradient. They differ in how they hold those gradients:
@@ -17,8 +17,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfdpsc import errors
-from tfdpsc.errors import cause_of
+from tfdpsc.errors import InputError, cause_of, require_choice, require_positive
 from tfdpsc.models import tf_internals
 from tfdpsc.models.keras_internals import layers_in
 from tfdpsc.privacy import tf_privacy
@@ -31,6 +30,19 @@ from tfdpsc.training.settings import ENGINE_NAMES
 _LOG = logging.getLogger(__name__)
 # The last resort: `vectorized`, but unit by unit and with no compiler.
 _LOOP = "loop"
+_CACHE_NUMBERS = 1 << 18  # float32 values that one core keeps close at hand
+_CALL_NUMBERS = 1 << 22  # features that are gathered for one call
+_LARGEST_CPU_NUMBERS = 1 << 25
+# A number is 4 bytes. The rest is for what the estimate misses, the weights and the next chunk.
+_GPU_BYTES_A_NUMBER = 64
+_LARGEST_GPU_NUMBERS = 1 << 30  # Some kernels index with 32 bits.
+_MOST_UNITS = 2048
+_MOST_LANES = 8  # Past this the lanes wait on Python's global lock.
+_LEAST_LANE_NUMBERS = 1 << 17  # Less work is done before another thread wakes.
+# The units' gradient norms, in clip norms: one is left whole, and the others are clipped.
+_NORMS = np.array([8.0, 0.5, 2.0])
+_SEED = 1
+_CONTROL_FLOW = ("StatelessIf", "StatelessCase", "StatelessWhile")  # All else so named is random.
 
 
 def make_engine(
@@ -63,19 +75,14 @@ def make_engine(
     Raises:
         InputError: A setting is wrong, or the engine cannot run this model.
     """
-    errors.require_choice("engine", name, ENGINE_NAMES)
+    require_choice("engine", name, ENGINE_NAMES)
     if name == "tfp" and not tf_privacy.is_installed():
-        raise errors.InputError(
+        raise InputError(
             "--engine=tfp needs tensorflow-privacy, which installs only on Python 3.11 or older, "
             "so use --engine=auto, which gives the same update."
         )
-    errors.require_count("rows_per_unit", rows_per_unit)
     if clip_norm is not None:
-        errors.require_positive("l2_norm_clip", clip_norm)
-    if chunk_size is not None:
-        errors.require_count("chunk_size", chunk_size)
-    if expected_batch_size is not None:
-        errors.require_positive("batch_size", expected_batch_size)
+        require_positive("l2_norm_clip", clip_norm)
     unit = UnitLoss(model, loss, rows_per_unit, target_width)
 
     fallbacks = ["layerwise", "vectorized", _LOOP]
@@ -87,8 +94,8 @@ def make_engine(
             with tf_internals.quiet_vectorizer():
                 engine = _build(candidate, unit, clip_norm, chunk_size, expected_batch_size)
                 fault = fault_of(engine, unit, clip_norm)
-        except errors.InputError as error:
-            raise errors.InputError(f"The model {model.name!r} is not safe. {error}") from None
+        except InputError as error:
+            raise InputError(f"The model {model.name!r} is not safe. {error}") from None
         except Exception as error:  # A user's layer may raise anything.
             failure = error
             continue
@@ -102,7 +109,7 @@ def make_engine(
         faults[candidate] = fault
         candidates = fallbacks[fallbacks.index(candidate) + 1 if candidate in fallbacks else 0 :]
     if faults:
-        raise errors.InputError(
+        raise InputError(
             f"No engine passes its test on the model {model.name!r}: {[*faults.values()][-1]}. "
             "Train on the CPU with --precision=float32, and report this bug."
         )
@@ -111,7 +118,7 @@ def make_engine(
         if name in ("auto", "vectorized")
         else "Use --engine=auto."
     )
-    raise errors.InputError(
+    raise InputError(
         f"The {candidate} engine cannot train the model {model.name!r}: {cause_of(failure)} {cure}"
     ) from failure
 
@@ -128,17 +135,6 @@ def _build(
     backward = vectorized.BackwardPass(unit, layer_rules.recording if name == "layerwise" else None)
     chunking = choose_chunking(backward, chunk_size, expected_batch_size)
     return vectorized.build(name, backward, clip_norm, chunking, as_loop=name == _LOOP)
-
-
-_CACHE_NUMBERS = 1 << 18  # float32 values that one core keeps close at hand
-_CALL_NUMBERS = 1 << 22  # features that are gathered for one call
-_LARGEST_CPU_NUMBERS = 1 << 25
-# A number is 4 bytes. The rest is for what the estimate misses, the weights and the next chunk.
-_GPU_BYTES_A_NUMBER = 64
-_LARGEST_GPU_NUMBERS = 1 << 30  # Some kernels index with 32 bits.
-_MOST_UNITS = 2048
-_MOST_LANES = 8  # Past this the lanes wait on Python's global lock.
-_LEAST_LANE_NUMBERS = 1 << 17  # Less work is done before another thread wakes.
 
 
 def choose_chunking(
@@ -219,12 +215,6 @@ def _large_draw(expected_units: float) -> float:
     return expected_units + 2 * math.sqrt(expected_units)  # Few Poisson draws are larger.
 
 
-# The units' gradient norms, in clip norms: one is left whole, and the others are clipped.
-_NORMS = np.array([8.0, 0.5, 2.0])
-_SEED = 1
-_CONTROL_FLOW = ("StatelessIf", "StatelessCase", "StatelessWhile")  # All else so named is random.
-
-
 def fault_of(engine: Engine, unit: UnitLoss, clip_norm: float | None) -> str | None:
     """Says which of its promises an engine breaks, or returns None.
 
@@ -258,10 +248,7 @@ def fault_of(engine: Engine, unit: UnitLoss, clip_norm: float | None) -> str | N
     batch = dataclasses.replace(batch, row_weights=weights)
 
     def sum_of(*chosen: int) -> np.ndarray:
-        fields = (batch.rows, batch.targets, batch.row_weights, batch.unit_weights)
-        rows, targets, row_weights, unit_weights = (field[list(chosen)] for field in fields)
-        some = Batch(rows, targets, row_weights, unit_weights, _SEED)
-        return _flat(engine.clipped_sum(features, some).gradients)
+        return _flat(engine.clipped_sum(features, batch.take(list(chosen))).gradients)
 
     first, together = sum_of(0), sum_of(*range(count))
     if clip_norm is not None and not _norm(first) <= 1.001 * clip_norm:

@@ -25,6 +25,8 @@ from tfdpsc.models.keras_internals import patched, stock_layers
 from tfdpsc.training.clipping.gradients import Layout
 from tfdpsc.training.clipping.vectorized import KernelUse
 
+_LEAST_RUN = 8  # A gather is fast only if it copies this many neighbouring values at a time.
+
 
 @contextlib.contextmanager
 def recording(model: keras.Model, tape: tf.GradientTape) -> Iterator[list[KernelUse]]:
@@ -58,10 +60,12 @@ class _Recorder:
         }
         self.rules = {cls: rule for rule, classes in served.items() for cls in classes}
 
-    def call(self, layer: keras.Layer, own: Any, inputs: tf.Tensor, **kwargs: Any) -> tf.Tensor:
+    def call(
+        self, layer: keras.Layer, original: Any, inputs: tf.Tensor, **kwargs: Any
+    ) -> tf.Tensor:
         """Runs the layer's rule, or its own `call` where the rule does not apply or declines."""
         outputs = self.rules[type(layer)](layer, inputs) if self._applies(layer, inputs) else None
-        return own(inputs, **kwargs) if outputs is None else outputs
+        return original(inputs, **kwargs) if outputs is None else outputs
 
     def _applies(self, layer: keras.Layer, inputs: tf.Tensor) -> bool:
         return (
@@ -127,7 +131,7 @@ class _Recorder:
     def inner_loop(
         self,
         layer: layers.RNN,
-        own: Any,
+        original: Any,
         sequences: tf.Tensor,
         initial_state: list[tf.Tensor],
         mask: Any,
@@ -135,7 +139,7 @@ class _Recorder:
     ) -> tuple[tf.Tensor, tf.Tensor, list[tf.Tensor]]:
         """A recurrent layer's last output, all its outputs and its last states."""
         if not (self._applies(layer, sequences) and is_supported_rnn(layer)):
-            return own(sequences, initial_state, mask, training)
+            return original(sequences, initial_state, mask, training)
         cell, (rows, steps, _) = layer.cell, sequences.shape
         mask = tf.nest.flatten(mask)[0]
         mask = tf.ones([rows, steps], tf.bool) if mask is None else tf.cast(mask, tf.bool)
@@ -231,9 +235,6 @@ def _finish(layer: keras.Layer, products: tf.Tensor) -> tf.Tensor:
     if layer.bias is not None:
         products += tf.convert_to_tensor(layer.bias)
     return products if layer.activation is None else layer.activation(products)
-
-
-_LEAST_RUN = 8  # A gather is fast only if it copies this many neighbouring values at a time.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from tfdpsc.privacy import tf_privacy
 from tfdpsc.training.clipping.chunks import ChunkedEngine, Chunking, ChunkResult
-from tfdpsc.training.clipping.unit_loss import Unit, UnitLoss, is_usable, require_own_draws
+from tfdpsc.training.clipping.unit_loss import Unit, UnitLoss, is_usable, require_seeded_draws
 
 _CHUNK_SIZE = 4
 
@@ -21,7 +21,7 @@ def build(unit: UnitLoss, clip_norm: float | None, chunk_size: int | None) -> Ch
     size = chunk_size or _CHUNK_SIZE
     clipped_sum = tf.function(_clipped_sum(unit, clip_norm, size), autograph=False)
     clipped_sum = clipped_sum.get_concrete_function(unit.chunk_spec(size), tf.TensorSpec([size]))
-    require_own_draws(clipped_sum.graph)
+    require_seeded_draws(clipped_sum.graph)
 
     def step(chunk: Unit, weights: tf.Tensor, _: tf.Tensor, sums: list[tf.Tensor]) -> ChunkResult:
         weights = tf.where(is_usable(chunk), weights, 0.0)
@@ -29,13 +29,13 @@ def build(unit: UnitLoss, clip_norm: float | None, chunk_size: int | None) -> Ch
         parts = [added] if is_finite else []
         if not is_finite:
             # Some unit spoiled the chunk. Run each among copies of itself, and keep the finite.
-            own_norms = []
+            lone_norms = []
             for index in range(size):
                 copies = Unit(*(tf.gather(part, [index] * size) for part in chunk))
                 added, is_finite, _, alike = clipped_sum(copies, tf.one_hot(index, size) * weights)
                 parts += [added] if is_finite else []
-                own_norms.append(alike[index])
-            norms = tf.stack(own_norms)
+                lone_norms.append(alike[index])
+            norms = tf.stack(lone_norms)
         return [tf.add_n(terms) for terms in zip(sums, *parts, strict=True)], outputs, norms
 
     return ChunkedEngine("tfp", unit, Chunking(size), step, uses_xla=False)

@@ -25,6 +25,7 @@ from tfdpsc.training.clipping.gradients import sum_of_squares
 
 # (outputs [rows, width], targets [rows, target width]) -> loss [rows]. No row may read another.
 Loss = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
+_BITS = 24  # as many as float32 holds exactly
 
 
 class Unit(NamedTuple):
@@ -36,7 +37,7 @@ class Unit(NamedTuple):
     seed: tf.Tensor  # [2]
 
 
-def require_own_draws(graph: tf.Graph) -> None:
+def require_seeded_draws(graph: tf.Graph) -> None:
     """Refuses a traced step with random numbers that do not come from the unit's seed."""
     if names := tf_internals.foreign_draws(graph):
         raise InputError(
@@ -111,9 +112,6 @@ def is_usable(chunk: Unit) -> tf.Tensor:
     return tf.reduce_all(tf.math.is_finite(sum_of_squares(features)), axis=1)
 
 
-_BITS = 24  # as many as float32 holds exactly
-
-
 def unit_seeds(step_seed: int, rows: np.ndarray) -> np.ndarray:
     """Hashes one row index a unit with SplitMix64: int32, [units, 2]."""
     state = np.uint64(step_seed) + rows.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
@@ -124,8 +122,8 @@ def unit_seeds(step_seed: int, rows: np.ndarray) -> np.ndarray:
 
 def seed_states(model: keras.Model) -> list[keras.Variable]:
     """The variables that Keras's random operations draw their seeds from."""
-    own = [v for v in model.non_trainable_variables if v.name == "seed_generator_state"]
-    return [*own, global_seed_state()]
+    in_layers = [v for v in model.non_trainable_variables if v.name == "seed_generator_state"]
+    return [*in_layers, global_seed_state()]
 
 
 @contextlib.contextmanager
@@ -171,9 +169,8 @@ def _uniform(
 def _normal(
     shape: Any, seed: Any, mean: Any = 0, stddev: Any = 1, dtype: Any = "float32", **_: Any
 ) -> tf.Tensor:
-    inside = (tf.cast(_random_bits(shape, seed, _BITS - 1), tf.float32) + 0.5) / 2 ** (
-        _BITS - 2
-    ) - 1
+    midpoints = tf.cast(_random_bits(shape, seed, _BITS - 1), tf.float32) + 0.5
+    inside = midpoints / 2 ** (_BITS - 2) - 1
     standard = tf.cast(2**0.5 * tf.math.erfinv(inside), dtype)
     return tf.cast(mean, dtype) + tf.cast(stddev, dtype) * standard
 

@@ -26,7 +26,11 @@ from tfdpsc.training.clipping.gradients import (
     clip_and_sum,
     combine,
 )
-from tfdpsc.training.clipping.unit_loss import Unit, UnitLoss, is_usable, require_own_draws
+from tfdpsc.training.clipping.unit_loss import Unit, UnitLoss, is_usable, require_seeded_draws
+
+_CONFINED = "tfdpsc_confined_segments"
+# The length of their result follows the text, and the vectorizer stacks results of one length.
+_RAGGED = ("StringSplit", "StringNGrams", "UnicodeDecode")
 
 
 class KernelUse(NamedTuple):
@@ -59,7 +63,7 @@ class BackwardPass:
         self.unit, self._rules = unit, rules
         self.uses: list[KernelUse] = []
         self.function = tf.function(self._trace, autograph=False).get_concrete_function(unit.spec)
-        require_own_draws(self.function.graph)
+        require_seeded_draws(self.function.graph)
 
     def _trace(self, unit: Unit) -> dict[str, Any]:
         with (
@@ -125,11 +129,7 @@ def build(
 
     variants: list[tuple[_Map, bool]] = [(backward.one_by_one, True)]
     if is_faithful_to(backward.function.graph):
-        variants = [
-            (tf_internals.vectorized_map, True),
-            (tf_internals.vectorized_map, False),
-            *variants,
-        ]
+        variants[:0] = [(tf_internals.vectorized_map, xla) for xla in (True, False)]
     for map_units, xla in [] if as_loop else variants:
         # Both converters fail in many ways. A fault in the model shows again in the last attempt.
         try:
@@ -151,9 +151,8 @@ def _chunk_step(backward: BackwardPass, clip_norm: float | None, map_units: _Map
         added, norms = clip_and_sum(list(gradients.values()), weights, clip_norm)
         sums = list(sums)
         for index, term in zip(gradients, added, strict=True):
-            sums[index].shape.assert_is_compatible_with(
-                term.shape
-            )  # Broadcasting would lengthen it.
+            # Broadcasting would lengthen the term.
+            sums[index].shape.assert_is_compatible_with(term.shape)
             sums[index] += term
         return sums, mapped["outputs"], norms
 
@@ -201,11 +200,6 @@ def _unchecked(function: Any) -> ChunkStep:
 
 def _float32(gradient: tf.Tensor | tf.IndexedSlices) -> tf.Tensor:
     return tf.cast(densified(gradient), tf.float32)
-
-
-_CONFINED = "tfdpsc_confined_segments"
-# The length of their result follows the text, and the vectorizer stacks results of one length.
-_RAGGED = ("StringSplit", "StringNGrams", "UnicodeDecode")
 
 
 def densified(gradient: tf.Tensor | tf.IndexedSlices) -> tf.Tensor:
