@@ -43,9 +43,9 @@ def test_a_table_is_encoded_in_the_frozen_features(table, tmp_path):
     [
         ("cnn", (28, 28, 1), 26_010),
         ("cnn", (32, 32, 3), 550_570),
-        ("resnet18", (8, 8, 3), 11_173_962),
+        pytest.param("resnet18", (8, 8, 3), 11_173_962, marks=pytest.mark.slow),
         ("scatter", (28, 28, 1), 39_700),
-        ("scatter", (200, 150, 3), 56_360),
+        pytest.param("scatter", (200, 150, 3), 56_360, marks=pytest.mark.slow),
     ],
 )
 def test_sizes_are_the_published_ones_and_bounded(name, shape, weights):

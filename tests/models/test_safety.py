@@ -5,6 +5,7 @@ import tensorflow as tf
 from keras import layers, ops
 
 from tfdpsc.errors import InputError
+from tfdpsc.models import probing
 from tfdpsc.models.safety import find_problems
 
 
@@ -102,6 +103,13 @@ def test_randomness_from_outside_keras_is_found(forward):
 def test_scaling_by_the_number_of_rows_is_found():
     scales = Custom(lambda _, x, t: x * tf.cast(tf.shape(x)[0], "float32"))
     assert find_problems(keras.Sequential([keras.Input((6,)), scales]))
+
+
+def test_rows_that_are_tried_alone_show_mixing_in_a_function():
+    batch = {"x": tf.constant([1.0, 2.0, 4.0]), "y": tf.ones(3)}
+    each = [slice(row, row + 1) for row in range(3)]
+    assert not probing.mixes_rows(lambda rows: rows["x"] - rows["y"], batch, each)
+    assert probing.mixes_rows(lambda rows: tf.cumsum(rows["x"]), batch, each)
 
 
 def test_mixing_by_bare_operations_in_a_nested_model_is_found():

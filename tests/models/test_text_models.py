@@ -43,7 +43,12 @@ def checked(model):
 
 
 @pytest.mark.parametrize(
-    "options", [{"shape": ()}, {"standardize": lower}, {"mode": "tf_idf", "max_tokens": 400}]
+    "options",
+    [
+        {"shape": ()},
+        {"standardize": lower},
+        pytest.param({"mode": "tf_idf", "max_tokens": 400}, marks=pytest.mark.slow),
+    ],
 )
 def test_a_model_that_reads_text_itself_gives_its_own_logits(options):
     model, texts = model_of(**options), tf.constant(PRIVATE[:4])

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from tfdpsc.errors import InputError
-from tfdpsc.models import hub
+from tfdpsc.models import pretrained
 
 
 @pytest.fixture
@@ -19,8 +19,8 @@ def tiny_hub(tmp_path, monkeypatch):
             shutil.copytree(Path(__file__).with_name("tiny") / family, folder)
         return folder
 
-    monkeypatch.setattr(hub, "_download", folder_of)
-    monkeypatch.setattr(hub, "snapshot_of", hub.snapshot_of.__wrapped__)
+    monkeypatch.setattr(pretrained, "_download", folder_of)
+    monkeypatch.setattr(pretrained, "snapshot_of", pretrained.snapshot_of.__wrapped__)
     return folder_of
 
 
@@ -31,7 +31,7 @@ def real_hub():
 
     def download(name):
         try:
-            hub.snapshot_of(name).fetch("model.safetensors")
+            pretrained.snapshot_of(name).fetch("model.safetensors")
         except InputError as error:
             pytest.skip(f"the hub cannot be reached: {error}")
 

@@ -12,7 +12,7 @@ from tests.pretrained import samples
 from tfdpsc.data.columns import Column
 from tfdpsc.data.schema import Schema
 from tfdpsc.errors import InputError
-from tfdpsc.models import hub, pretrained, row_wise, safety
+from tfdpsc.models import pretrained, row_wise, safety
 from tfdpsc.models.build import build_network
 from tfdpsc.models.input_spec import input_spec
 from tfdpsc.models.layers import text_encoder
@@ -73,7 +73,7 @@ def test_a_real_encoder_gives_the_features_of_its_library(entry, real_hub, tmp_p
 
 @pytest.mark.parametrize("name", ["bert", "distilbert"])
 def test_the_tokens_are_those_of_the_models_own_tokenizer(name, tiny_hub):
-    tokenizer = pretrained.text_encoder(hub.snapshot_of(f"hf://tiny/{name}")).tokenizer
+    tokenizer = pretrained.text_encoder(pretrained.snapshot_of(f"hf://tiny/{name}")).tokenizer
     found = tokenizer.tokenize(tf.constant(samples.awkward_texts())).to_list()
     assert found == REFERENCE[f"tokens of tiny/{name}"]
 

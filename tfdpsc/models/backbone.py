@@ -12,11 +12,10 @@ from tfdpsc.data.schema import Schema
 from tfdpsc.errors import InputError
 from tfdpsc.models import graph, input_adapters, pretrained, probing, rewrites
 from tfdpsc.models.builtin import logits_layer
-from tfdpsc.models.hub import Snapshot, missing_extra
 from tfdpsc.models.input_spec import symbolic_inputs
 from tfdpsc.models.keras_internals import layers_in
 from tfdpsc.models.layers.standardize import standardized
-from tfdpsc.models.pretrained import FAMILIES
+from tfdpsc.models.pretrained import FAMILIES, Snapshot, missing_extra
 from tfdpsc.models.settings import ModelChoice, image_shape
 
 SIDE = 128  # images are resized to this for a backbone that takes any size

@@ -1,4 +1,4 @@
-"""Lets Keras's random image layers run in a vectorized and compiled training step.
+"""Stand-ins that let Keras's random image layers run in a vectorized and compiled training step.
 
 They call a few TensorFlow operations that XLA lacks, or that `tf.vectorized_map` turns into a loop
 over the examples. One such operation slows the whole step. These stand-ins compute the same from

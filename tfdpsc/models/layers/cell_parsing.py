@@ -1,4 +1,4 @@
-"""Reads a table's text cells in the graph, as `tfdpsc.data` reads them from a file.
+"""The parsing of a table's text cells in the graph, as `tfdpsc.data` reads them from a file.
 
 The patterns are the very ones that the readers use. Every operation is one that stock TensorFlow
 Serving has, no value makes one fail, and no row affects another.

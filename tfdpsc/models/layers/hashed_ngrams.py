@@ -1,4 +1,4 @@
-"""Turns texts into features with no vocabulary: the hashing trick (Weinberger et al., 2009).
+"""Features of texts that need no vocabulary: the hashing trick (Weinberger et al., 2009).
 
 Every operation is one that stock TensorFlow Serving has, no value makes one fail, and no row
 affects another. Stored weights belong to exactly these features, so they must never change.

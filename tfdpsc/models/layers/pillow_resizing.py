@@ -1,4 +1,4 @@
-"""Resizes 8-bit pictures as Pillow does, which is how `transformers` feeds its image models."""
+"""Pillow's resizing of 8-bit pictures, which is how `transformers` feeds its image models."""
 
 from typing import Any
 

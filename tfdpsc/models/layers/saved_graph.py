@@ -1,4 +1,4 @@
-"""Trains a SavedModel that holds a TensorFlow graph but no usable Keras layers."""
+"""A trainable form of a SavedModel that holds a TensorFlow graph but no usable Keras layers."""
 
 import base64
 import functools

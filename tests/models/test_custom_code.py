@@ -29,7 +29,9 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.slow] * (n == "transformer")) for n in MODELS]
+)
 def test_the_copy_predicts_the_same_and_is_stored(name, vectors, tmp_path):
     model, x = MODELS[name](), abs(raw_rows(vectors))
     expected = model(x).numpy()
