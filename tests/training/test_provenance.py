@@ -85,3 +85,17 @@ def adapted(layer):
 def test_what_was_adapted_or_computed_shows(make):
     (found,) = layers_that_learned(stack(make()))
     assert found.startswith("seen has")
+
+
+def test_wide_attention_is_new_though_its_smallest_draws_are_rounded():
+    inputs = keras.Input((8, 96))
+    model = keras.Model(inputs, layers.MultiHeadAttention(3, 20)(inputs, inputs))
+    assert list(layers_that_learned(model)) == []
+
+
+@pytest.mark.parametrize("sign", [-1, 1])
+def test_a_lone_weight_is_not_taken_for_a_scaled_draw(sign):
+    kernel = keras.initializers.GlorotUniform(seed=0)
+    model = stack(layers.Dense(1, kernel_initializer=kernel, name="seen"))
+    model.get_layer("seen").bias.assign([sign * np.log(7 / 93)])
+    assert list(layers_that_learned(model)) == ["seen has weights that are not its initializer's"]

@@ -200,9 +200,11 @@ def _is_as_drawn(layer: keras.Layer, variable: keras.Variable) -> bool:
                 drawn = np.asarray(initializer(variable.shape, dtype=variable.dtype), float)
             except (ValueError, TypeError):  # It is another weight's, and takes no such shape.
                 continue
-            # A layer may scale its draws, as attention does by the size of its heads.
-            scale = np.abs(values).max() / (np.abs(drawn).max() or 1)
-            if np.allclose(values, scale * drawn, rtol=1e-5, atol=0):
+            # A layer may scale its draws, as attention does by the size of its heads. That rounds
+            # the smallest ones. A lone value would be a multiple of any draw.
+            largest = np.abs(values).max()
+            scale = largest / (np.abs(drawn).max() or 1) if values.size > 1 else 1
+            if np.allclose(values, scale * drawn, rtol=0, atol=1e-6 * largest):
                 return True
     return False
 
