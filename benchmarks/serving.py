@@ -21,7 +21,7 @@ from tfdpsc.selection.scores import make_method
 from tfdpsc.selection.selector import Selector
 from tfdpsc.selection.settings import LossSettings, ScoreSettings
 from tfdpsc.serving import saved_model, signatures, thinning
-from tfdpsc.serving.sessions import Session
+from tfdpsc.serving.sessions import LocalSession
 from tfdpsc.training.checkpoints import Checkpoint
 
 _SECONDS = flags.DEFINE_float("seconds", 3.0, "How long to time each row of the table.")
@@ -42,13 +42,13 @@ def _selector(shape: tuple[int, ...]) -> Selector:
     return Selector(schema, [Member(network, checkpoints)])
 
 
-def _served(selector: Selector, name: str) -> Session:
+def _served(selector: Selector, name: str) -> LocalSession:
     method = make_method(name, selector.members, LossSettings(), ScoreSettings())
     with tempfile.TemporaryDirectory() as folder:
         saved_model.write_saved_model(
             selector, method, SingleThreshold(method.bound / 2), Path(folder)
         )
-        return Session(Path(folder))
+        return LocalSession(Path(folder))
 
 
 def main(_: list[str]) -> None:

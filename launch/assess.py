@@ -37,11 +37,11 @@ def _act(options: Options) -> None:
     from tfdpsc.evaluation import drift, tables
     from tfdpsc.launch import terminal
     from tfdpsc.serving import assessment
-    from tfdpsc.serving.predictions import PushedModel
+    from tfdpsc.serving.predictions import PushedVersion
 
     run = Run.find(folder) if os.access(folder / "pipeline", os.R_OK | os.X_OK) else None
     data = fill(Source, {"group_column": run and run.flags.get("group_column"), **options})
-    model, calibration = PushedModel(folder / "serving", options.get("version")), None
+    model, calibration = PushedVersion(folder / "serving", options.get("version")), None
     if run and run.release and assessment.was_calibrated_by(model, run.release.spends.values()):
         calibration = run.holder("calibration").split("calibration")
     found = assessment.assess(model, data, options.get("report_by", ()), calibration)

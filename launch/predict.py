@@ -48,9 +48,9 @@ def _act(options: Options) -> None:
     target = Path(request.predictions).expanduser() if request.predictions else None
     if target and target.resolve() == Path(request.data).expanduser().resolve():
         raise InputError("--predictions would overwrite --data. Give another file.")
-    from tfdpsc.serving.predictions import PushedModel, with_rejected_rows
+    from tfdpsc.serving.predictions import PushedVersion, with_rejected_rows
 
-    model = PushedModel(Path(request.output_dir).expanduser() / "serving", request.version)
+    model = PushedVersion(Path(request.output_dir).expanduser() / "serving", request.version)
     with tempfile.TemporaryDirectory() as scratch:
         rows = read(Source(request.data, **notation), model.schema, scratch=Path(scratch))
         records, kept = rows.records, _kept_columns(rows, request.keep_columns)

@@ -14,7 +14,7 @@ from tests.support import blobs, dense, executions, flat_weights, spends, trajec
 from tests.support import tfdpsc as command
 from tfdpsc.privacy import tf_privacy
 from tfdpsc.privacy.plan import Plan
-from tfdpsc.selection.losses import Form, OwnLoss, as_setting, make_loss
+from tfdpsc.selection.losses import CustomLoss, Form, as_setting, make_loss
 
 QUICK = {"steps": 5, "num_checkpoints": 1, "insecure_seed": 0, "verbose": 0}
 
@@ -104,7 +104,7 @@ def test_one_record_moves_the_sum_by_the_clip_norm_at_most(function, engine):
     x[3] = 1e4
     model, objective = (
         dense(6, 3, kernel_initializer="ones"),
-        OwnLoss(3, 0.0, function, Form(), "float"),
+        CustomLoss(3, 0.0, function, Form(), "float"),
     )
     with_it, without = (
         trajectory(

@@ -19,7 +19,7 @@ from tfdpsc.privacy import verification
 from tfdpsc.privacy.histograms import prefix_sum_stddev
 from tfdpsc.selection.lead_counts import STEPS
 from tfdpsc.selection.subgroups import Subgroups
-from tfdpsc.serving.predictions import PushedModel
+from tfdpsc.serving.predictions import PushedVersion
 
 RISKS = "ill:yes:0.3,well:0.1"
 FLAGS = {"steps": 30, "num_checkpoints": 2, "epsilon": 3, "calibration_fraction": 0.4}
@@ -68,7 +68,7 @@ def served_as_reported(out):
     """Returns the test split's outcomes, after comparing them with the pushed model's."""
     state = Run.load(out)
     found = state.decision.apply(state.test_scores)
-    served = PushedModel(out / "serving").predict(state.examples.split("test").take(found.rows))
+    served = PushedVersion(out / "serving").predict(state.examples.split("test").take(found.rows))
     assert np.array_equal(served.prediction, found.prediction)
     assert np.array_equal(served.accepted, served.score <= read(out / "summary.json")["threshold"])
     assert np.allclose(served.probabilities, found.probabilities, atol=1e-5)
@@ -182,7 +182,7 @@ def test_subgroups_by_categories_values_and_cuts():
     }.items():
         found = Subgroups.parse(text, schema)
         assert [found.names[index] for index in found.indices(records, schema)] == names
-        assert found.rows_of(names[0], records, schema).tolist() == [True, False, False, False]
+        assert (found.indices(records, schema) == 0).tolist() == [True, False, False, False]
     for text in ("n", "n@60,40", "n@old", "n:"):
         with pytest.raises(InputError):
             Subgroups.parse(text, schema)

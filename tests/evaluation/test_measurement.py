@@ -12,6 +12,7 @@ from tfdpsc.evaluation import measurement, usefulness
 from tfdpsc.privacy.certificates import certificate
 from tfdpsc.selection.rules import Decision
 from tfdpsc.selection.settings import Target
+from tfdpsc.selection.subgroups import Subgroups
 
 RARE = -2.8 + 1.2 * worlds.NORMAL
 EVEN = 2 * worlds.NORMAL
@@ -40,16 +41,20 @@ def test_the_release_of_two_classes_tells_the_useful_from_the_useless(world, rul
 
 
 @pytest.mark.parametrize(
-    "cells, names",
+    "cells, division",
     [
-        (["-5", "40", "72", ""], ["under 2.5", "2.5 to under 60", "60 or more", "other"]),
-        (["f", "1 year", "under 5", "x"], ["F", "1 year", "under 5", "other"]),
+        (["-5", "40", "72", ""], {"cuts": [2.5, 60]}),
+        (["f", "1 year", "under 5", "x"], {"values": ["F", "1 year", "under 5"]}),
     ],
 )
-def test_a_certificate_is_measured_in_its_subgroup(cells, names):
+def test_a_certificate_is_measured_in_its_subgroup(cells, division):
+    subgroups = {"column": "g", **division}
+    names = Subgroups(**subgroups).names
     schema = Schema("table", CLASSES, columns=(Column("g", "g", "number", knots=(0.0, 1.0)),))
     promises = [certificate("risk", 0.15, None, {"column": "g", "value": name}) for name in names]
-    decision = Decision("sr", "sr", 0.5, None, 0.15, 0.95, 0.8, 0.9, 0.01, promises)
+    decision = Decision(
+        "sr", "sr", 0.5, None, 0.15, 0.95, 0.8, 0.9, 0.01, promises, subgroups=subgroups
+    )
     labels = np.arange(400) % 2
     is_wrong = np.arange(400) % 100 < np.repeat([0, 10, 40, 20], 100)
     outcomes = answering(labels, labels ^ is_wrong)

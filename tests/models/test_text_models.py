@@ -11,7 +11,7 @@ from tfdpsc.errors import InputError
 from tfdpsc.models.build import network_from_model
 from tfdpsc.models.network import adaptable_layers
 from tfdpsc.models.settings import ModelChoice
-from tfdpsc.serving.predictions import PushedModel
+from tfdpsc.serving.predictions import PushedVersion
 from tfdpsc.training import provenance
 
 RANDOM = np.random.default_rng(0)
@@ -88,7 +88,7 @@ def test_strings_train_and_are_served_raw_whatever_their_neighbours(mode, tmp_pa
     classifier.calibrate(PUBLIC[:600], LABELS[:600], target_coverage=1).export(tmp_path)
     answers = classifier.predict(PUBLIC[600:])
     assert np.mean(answers.label == LABELS[:600]) > 0.9
-    serve = tf.saved_model.load(str(PushedModel(tmp_path).folder)).signatures["serving_default"]
+    serve = tf.saved_model.load(str(PushedVersion(tmp_path).folder)).signatures["serving_default"]
     served = serve(text=tf.constant([*PUBLIC[600:604], "", b"\xff\xfe", "long " * 200_000]))
     np.testing.assert_allclose(served["probabilities"][:4], answers.probabilities[:4], atol=1e-5)
     assert np.isfinite(served["probabilities"]).all()

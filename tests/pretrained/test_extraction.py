@@ -13,7 +13,7 @@ from tfdpsc.data.schema import Schema
 from tfdpsc.models import pretrained
 from tfdpsc.models.layers.text_encoder import TextEncoder
 from tfdpsc.models.network import Network
-from tfdpsc.serving.sessions import Session
+from tfdpsc.serving.sessions import LocalSession
 from tfdpsc.training import extraction, features
 
 SCHEMA = Schema("array", ("a", "b"), (3,))
@@ -137,5 +137,7 @@ def test_an_interrupted_text_run_ends_in_an_export_that_needs_no_hub(
     assert any(isinstance(layer, TextEncoder) for layer in shipped.layers)
     [export] = (path.parent for path in out.glob("serving/**/saved_model.pb"))
     notes = np.array([b"my card my card my card 7", b"\xff", "unaffable café " * 3 + "8"], object)
-    answers = Session(export).run("serving_default", {"note": notes, "age": np.full(3, 30, "f")})
+    answers = LocalSession(export).run(
+        "serving_default", {"note": notes, "age": np.full(3, 30, "f")}
+    )
     assert answers["probabilities"].argmax(1)[[0, 2]].tolist() == [0, 1]

@@ -19,7 +19,7 @@ from tfdpsc.selection.scores import make_method
 from tfdpsc.selection.selector import Selector
 from tfdpsc.selection.settings import LossSettings, ScoreSettings
 from tfdpsc.serving import saved_model, signatures, validation
-from tfdpsc.serving.sessions import Session
+from tfdpsc.serving.sessions import LocalSession
 from tfdpsc.training import loop, trials
 from tfdpsc.training.clipping.engines import make_engine
 from tfdpsc.training.isolation import isolated_call
@@ -110,7 +110,7 @@ def test_the_export_keeps_rows_apart_and_agrees_with_calibration(tmp_path):
     saved_model.write_saved_model(selector, method, SingleThreshold(0.5), tmp_path)
     assert not validation.find_problems(tmp_path, selector, method, SingleThreshold(0.5), None)
     x = blobs(20)[0]
-    served = Session(tmp_path).run(signatures.DEFAULT, {"inputs": with_outlier(x)})["score"]
+    served = LocalSession(tmp_path).run(signatures.DEFAULT, {"inputs": with_outlier(x)})["score"]
     np.testing.assert_allclose(served[1:], selector.score([x], {"": method})[""].score[1:], 1e-4)
 
 

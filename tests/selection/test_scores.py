@@ -21,7 +21,7 @@ def score(name, margins, rates=None, **settings):
     member = types.SimpleNamespace(positions=np.arange(1, margins.shape[1] + 1) / margins.shape[1])
     outputs = types.SimpleNamespace(history=lambda chosen: tf.gather(history, chosen, axis=1))
     method = make_method(name, [member], LossSettings(), ScoreSettings(**settings), rates)
-    found = method([outputs]).score.numpy()
+    found = method.score([outputs])[1].numpy()
     assert found.max() <= method.bound
     return found
 

@@ -11,20 +11,20 @@ from sklearn.metrics import roc_auc_score
 from tfdpsc.evaluation import unknown_labels
 from tfdpsc.evaluation.outcomes import Outcomes
 from tfdpsc.selection.noisy_counts import threshold_grid
-from tfdpsc.selection.scores import SoftmaxResponse, TopLogit
+from tfdpsc.selection.scores import softmax_response, top_logit
 
 LOGITS = np.random.default_rng(0).normal(size=(2000, 10)).astype(np.float32)
 
 
-def score(logits, method=TopLogit):
+def score(logits, method=top_logit):
     outputs = types.SimpleNamespace(logits=tf.constant(logits, tf.float32))
-    return method()([outputs]).score.numpy()
+    return method([outputs])[1].numpy()
 
 
 def test_it_is_sure_of_a_good_fit_where_the_softmax_is_sure_of_a_clear_lead():
     close_call, poor_fit = [9, 8, 0, 0, 0, 0], [4, 0, 0, 0, 0, 0]
     assert np.argmin(score([close_call, poor_fit])) == 0
-    assert np.argmin(score([close_call, poor_fit], SoftmaxResponse)) == 1
+    assert np.argmin(score([close_call, poor_fit], softmax_response)) == 1
 
 
 def test_a_shift_of_all_logits_changes_nothing_and_equal_logits_are_least_sure():
@@ -38,7 +38,7 @@ def test_the_fixed_thresholds_divide_the_rows_finely_at_any_scale(scale):
     assert np.bincount(bins).max() < 0.03 * len(LOGITS)
 
 
-@pytest.mark.parametrize("name, method", [("sr", SoftmaxResponse), ("top_logit", TopLogit)])
+@pytest.mark.parametrize("name, method", [("sr", softmax_response), ("top_logit", top_logit)])
 def test_served_probabilities_rank_as_the_method_does(name, method):
     logits = 8 * LOGITS[:200]  # Some top probabilities round to 1.
     found = unknown_labels.scores_from(special.softmax(logits, axis=1))[name]

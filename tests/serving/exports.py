@@ -14,7 +14,7 @@ from tfdpsc.selection import losses
 from tfdpsc.selection.members import Member
 from tfdpsc.selection.rules import SingleThreshold
 from tfdpsc.selection.scores import Method, make_method
-from tfdpsc.selection.selector import Scores, Selector
+from tfdpsc.selection.selector import RowScores, Selector
 from tfdpsc.selection.settings import LossSettings, ScoreSettings
 from tfdpsc.serving import saved_model, validation
 from tfdpsc.training.checkpoints import Checkpoint
@@ -39,7 +39,7 @@ class Export:
     selector: Selector
     method: Method
     threshold: float
-    scores: Scores  # Offline, of `synthetic_inputs(10)`.
+    scores: RowScores  # Offline, of `synthetic_inputs(10)`.
 
     def problems(self, library=None):
         parts = (self.folder, self.selector, self.method, SingleThreshold(self.threshold))

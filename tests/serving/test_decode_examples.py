@@ -4,7 +4,7 @@ import tensorflow as tf
 
 from tests.serving.exports import TABLE
 from tfdpsc.serving import decode_examples, saved_model
-from tfdpsc.serving.sessions import Session
+from tfdpsc.serving.sessions import LocalSession
 
 pytestmark = pytest.mark.xdist_group("exports")
 
@@ -74,6 +74,6 @@ def test_no_rows(parse):
 def test_the_export_rejects_an_invalid_row_that_it_would_otherwise_score(export_of):
     made = export_of("table")
     rows = np.array([example(job=b"cook"), example(job=b"cook", age_years=b"old")], object)
-    served = Session(made.folder).run("examples", {"examples": rows})
+    served = LocalSession(made.folder).run("examples", {"examples": rows})
     assert served["score"][0] <= made.method.bound < served["score"][1]
     assert served["prediction"][1] == -1

@@ -11,10 +11,10 @@ from tests.serving.exports import CHECKPOINTS, CLASSES, METHODS, VECTORS, export
 from tfdpsc.models.settings import ModelChoice
 from tfdpsc.selection.members import Member
 from tfdpsc.selection.rules import SingleThreshold
-from tfdpsc.selection.scores import SoftmaxResponse
+from tfdpsc.selection.scores import Method, softmax_response
 from tfdpsc.selection.selector import Selector
 from tfdpsc.serving import saved_model, signatures
-from tfdpsc.serving.sessions import Session
+from tfdpsc.serving.sessions import LocalSession
 from tfdpsc.training.checkpoints import Checkpoint
 
 pytestmark = pytest.mark.xdist_group("exports")
@@ -33,7 +33,9 @@ def test_every_method_decides_as_offline_and_rejects_rows_that_are_not_finite(ex
     offline = made.scores
     broken = np.zeros((3, 6), np.float32)
     broken[:, 2] = [np.nan, np.inf, -np.inf]
-    served = Session(made.folder).run(signatures.DEFAULT, {"inputs": np.vstack([inputs, broken])})
+    served = LocalSession(made.folder).run(
+        signatures.DEFAULT, {"inputs": np.vstack([inputs, broken])}
+    )
 
     np.testing.assert_allclose(served["score"][:10], offline.score, rtol=1e-4)
     expected = [*np.where(offline.score <= made.threshold, offline.top_class, -1), -1, -1, -1]
@@ -107,7 +109,7 @@ def test_a_full_disk_is_an_os_error(tmp_path):
     try:
         with pytest.raises(OSError) as caught:
             saved_model.write_saved_model(
-                selector, SoftmaxResponse(), SingleThreshold(0.5), tmp_path
+                selector, Method(softmax_response), SingleThreshold(0.5), tmp_path
             )
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, before)

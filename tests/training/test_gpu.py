@@ -20,7 +20,7 @@ from tfdpsc.models import safety
 from tfdpsc.models.network import Network
 from tfdpsc.models.tf_internals import nodes_of
 from tfdpsc.serving import canonical, saved_model, validation
-from tfdpsc.serving.sessions import Session, read_meta_graph
+from tfdpsc.serving.sessions import LocalSession, read_meta_graph
 from tfdpsc.training.replicas import Distribution
 
 pytestmark = pytest.mark.skipif(runtime.has_nvidia_driver(), reason="It emulates a GPU")
@@ -131,7 +131,7 @@ def test_tensor_float_32_is_off_on_every_way_to_a_model(way_in, tmp_path):
         "training": Distribution().group,
         "safety check": lambda: safety.require_safe(dense(6, 3)),
         "stored model": lambda: Network.load(tmp_path),
-        "export": lambda: Session(tmp_path),
+        "export": lambda: LocalSession(tmp_path),
     }[way_in]()
     assert not tf.config.experimental.tensor_float_32_execution_enabled()
 
@@ -181,7 +181,7 @@ class TestExports:
         saved_model.save_signatures({"f": traced}, tmp_path)
         nodes = nodes_of(read_meta_graph(tmp_path).graph_def)
         assert not any(n.attr["data_format"].s.startswith(b"NC") for n in nodes)
-        found = Session(tmp_path).run("f", {"x": x})
+        found = LocalSession(tmp_path).run("f", {"x": x})
         for name, expected in operations(np.moveaxis(x, 1, -1), False).items():
             np.testing.assert_allclose(found[name], expected, atol=1e-4)
 

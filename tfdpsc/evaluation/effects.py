@@ -41,8 +41,10 @@ def column_effects(
     if not np.allclose(summed, moves[starts[-1] :], atol=1e-3 * np.abs(moves).max() + 1e-6):
         return []
     return [
-        {"name": c.name, "type": c.type, "values": names, "effects": own.round(4).tolist()}
-        for c, (names, _, _), own in zip(columns, probes, np.split(moves, starts[1:]), strict=False)
+        {"name": c.name, "type": c.type, "values": names, "effects": move.round(4).tolist()}
+        for c, (names, _, _), move in zip(
+            columns, probes, np.split(moves, starts[1:]), strict=False
+        )
         if len(names) > 1
     ]
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tfdpsc.data import cells, splits
+from tfdpsc.data import splits
 from tfdpsc.data.records import Records
 from tfdpsc.data.schema import Schema
 from tfdpsc.errors import InputError
@@ -14,7 +14,7 @@ from tfdpsc.evaluation.outcomes import Outcomes, Share
 from tfdpsc.evaluation.tables import finding_of
 from tfdpsc.privacy.certificates import sentence
 from tfdpsc.selection.rules import Decision
-from tfdpsc.selection.subgroups import OTHER, Subgroups
+from tfdpsc.selection.subgroups import Subgroups
 
 # The chance, in one measurement, of contradicting true certificates. Drift gets as much again.
 FALSE_ALARM = 0.005
@@ -59,9 +59,9 @@ def measure(
         outcomes, records = outcomes.take(has_label), records.take(has_label)
     promises = _promises(decision, unit) if decision else []
     masks, untested = [np.zeros(len(records), bool)] * len(promises), []
-    if unit == "record" or records.groups is not None:
+    if decision and (unit == "record" or records.groups is not None):
         try:
-            masks = _certified_rows(promises, records, schema)
+            masks = _certified_rows(decision, records, schema)
         except InputError as error:
             untested = [f"{where}, no certificate could be tested. {error}"]
     checks = check_certificates(promises, masks, outcomes, FALSE_ALARM)
@@ -131,25 +131,17 @@ def divided(
     return {name: subgroups.divide(records.column(name), name in categories) for name in report_by}
 
 
-def _certified_rows(
-    promises: Sequence[Mapping[str, Any]], records: Records, schema: Schema
-) -> list[np.ndarray]:
+def _certified_rows(decision: Decision, records: Records, schema: Schema) -> list[np.ndarray]:
     """Returns, for each certificate, a mask of the records in its subgroup.
 
     Raises:
         InputError: The records lack the subgroups' column.
     """
-    named = [one["subgroup"] for one in promises if one["subgroup"]]
-    if not named or not len(records):
-        return [np.ones(len(records), bool)] * len(promises)
-    # A report holds only the subgroups' names. Those of ranges open with their lower ends.
-    column, names = named[0]["column"], [*dict.fromkeys(one["value"] for one in named)]
-    names = [name for name in names if name != OTHER]
-    division = Subgroups(column, cuts=tuple(cells.number_of(n.split(" ")[0]) for n in names[1:]))
-    if division.names[:-1] != names:
-        division = Subgroups(column, tuple(names))
+    if not decision.subgroups or not len(records):
+        return [np.ones(len(records), bool)] * len(decision.certificates)
+    division = Subgroups(**decision.subgroups)
     indices = division.indices(records, schema)
-    return [indices == division.names.index(one["subgroup"]["value"]) for one in promises]
+    return [indices == division.names.index(c["subgroup"]["value"]) for c in decision.certificates]
 
 
 def check_certificates(

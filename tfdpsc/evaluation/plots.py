@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
 
@@ -18,42 +19,55 @@ def thinned_points(curve: Curve) -> np.ndarray:
     return np.unique(np.linspace(0, len(curve.coverage) - 1, _MOST_POINTS).astype(int))
 
 
-def curves_figure(
-    curves: Mapping[str, Curve], chosen: str, operating_point: tuple[float, float] | None
-) -> Figure:
-    """Plots accuracy against coverage, with the bound for the chosen score's answers."""
-    figure = Figure(figsize=(7.5, 4.2), layout="constrained")
-    axes = figure.subplots()
-    shown = thinned_points(curves[chosen])
-    coverage = curves[chosen].coverage[shown]
-    axes.plot(coverage, curves[chosen].bound[shown], "k--", linewidth=1, label="upper bound")
+def panels(titles: Sequence[str], height: float = 3.0, **options: Any) -> tuple[Figure, list[Any]]:
+    """Returns a figure, and one pair of axes for each title, in two columns of this `height`."""
+    columns = min(2, len(titles))
+    rows = -(-len(titles) // columns)
+    figure = Figure(figsize=(7.5, height * rows), layout="constrained")
+    grid = [figure.add_subplot(rows, columns, n + 1, title=t) for n, t in enumerate(titles)]
+    for axes in grid:
+        axes.set(**options)
+        axes.grid(alpha=0.3)
+    return figure, grid
+
+
+def draw_curves(axes: Axes, curves: Mapping[str, Curve], bounded: str, is_bold: bool) -> None:
+    """Draws accuracy against coverage, and the upper bound for the answers of `bounded`."""
+    shown = thinned_points(curves[bounded])
+    coverage = curves[bounded].coverage[shown]
+    axes.plot(coverage, curves[bounded].bound[shown], "k--", linewidth=1, label="upper bound")
     for name, curve in curves.items():
-        width = 2.4 if name == chosen else 1.1
+        width = 2.4 if is_bold and name == bounded else 1.1
         axes.plot(coverage, curve.accuracy[shown], linewidth=width, label=name)
-    if operating_point is not None:
-        axes.plot(*operating_point, "o", color="black", label="threshold")
     # The first few rows swing widely, and would flatten the rest.
     lowest = min(curve.accuracy[len(curve.accuracy) // 20 :].min() for curve in curves.values())
     margin = max(0.002, (1 - lowest) * 0.06)
-    axes.set(xlabel="Coverage", ylabel="Accuracy on accepted inputs")
-    axes.set(xlim=(0, 1.01), ylim=(lowest - margin, 1 + margin))
-    axes.grid(alpha=0.3)
+    axes.set(xlabel="Coverage", xlim=(0, 1.01), ylim=(lowest - margin, 1 + margin))
+
+
+def curves_figure(
+    curves: Mapping[str, Curve], chosen: str, operating_point: tuple[float, float] | None
+) -> Figure:
+    """Plots every score's curve, with the chosen one's bound and threshold."""
+    figure, (axes,) = panels([""], height=4.2, ylabel="Accuracy on accepted inputs")
+    draw_curves(axes, curves, chosen, is_bold=True)
+    if operating_point is not None:
+        axes.plot(*operating_point, "o", color="black", label="threshold")
     axes.legend(loc="lower left")
     return figure
 
 
 def learning_figure(history: Mapping[str, Sequence[Any]], last_step: int | None) -> Figure:
     """Plots the validation figures by epoch, and marks the model's step if it is not the last."""
-    figure = Figure(figsize=(7.5, 3.0), layout="constrained")
+    figure, grid = panels(["", ""], xlabel="Epochs")
     epochs, steps = history["epoch"], list(history["step"])
     titles = {"val_accuracy": "Validation accuracy", "val_loss": "Validation loss"}
-    for axes, (name, title) in zip(figure.subplots(1, 2), titles.items(), strict=True):
+    for axes, (name, title) in zip(grid, titles.items(), strict=True):
         axes.plot(epochs, np.array(history[name], float), ".-", color=RIGHT_COLOUR)
         if last_step in steps[:-1]:
             axes.axvline(epochs[steps.index(last_step)], color="black", label="weights kept")
             axes.legend(fontsize="small")
-        axes.set(xlabel="Epochs", ylabel=title, xlim=(0, None))
-        axes.grid(alpha=0.3)
+        axes.set(ylabel=title, xlim=(0, None))
     return figure
 
 
@@ -89,8 +103,8 @@ def confusion_figure(shares: np.ndarray) -> Figure:
 def epsilon_figure(
     steps: Sequence[int], curves: Mapping[str, Sequence[float]], delta: float
 ) -> Figure:
-    figure = Figure(figsize=(7.5, 4.2), layout="constrained")
-    axes = figure.subplots()
+    """Plots ε against the number of steps, with one curve for each name."""
+    figure, (axes,) = panels([""], height=4.2)
     for name, epsilons in curves.items():
         axes.plot(steps, epsilons, label=name)
     axes.set(xlabel="Steps", ylabel=f"ε at δ = {delta:g}", yscale="log", xlim=(0, None))
@@ -103,11 +117,8 @@ def histograms_figure(
     groups: Mapping[str, Mapping[str, np.ndarray]], thresholds: Mapping[str, float]
 ) -> Figure:
     """Plots, for each score, the histograms of two groups of rows on a log axis."""
-    columns = min(len(groups), 2)
-    rows = -(-len(groups) // columns)
-    figure = Figure(figsize=(7.5, 2.4 * rows), layout="constrained")
-    for index, (name, scores) in enumerate(groups.items()):
-        axes = figure.add_subplot(rows, columns, index + 1)
+    figure, grid = panels([*groups], 2.4, xlabel="log₁₀ score (lower accepts)", ylabel="Inputs")
+    for axes, (name, scores) in zip(grid, groups.items(), strict=True):
         pooled = np.concatenate(list(scores.values())).astype(np.float64)
         floor = np.quantile(pooled[pooled > 0], 0.01) if pooled.any() else 1e-3
         edges = np.linspace(np.log10(floor), np.log10(max(pooled.max(), floor * 10)), 41)
@@ -119,6 +130,5 @@ def histograms_figure(
         if name in thresholds:
             axes.axvline(np.log10(max(thresholds[name], floor)), color="black", label="threshold")
         axes.locator_params("x", nbins=6)
-        axes.set(title=name, xlabel="log₁₀ score (lower accepts)", ylabel="Inputs")
         axes.legend(fontsize="small")
     return figure

@@ -46,8 +46,8 @@ def render(
             "baseline": tables.against_baseline(test, per_class),
             "classes": tables.of_classes(per_class),
             "subgroups": [
-                tables.of_subgroups(column, own, test["positive_class"])
-                for column, own in summary["subgroups"].items()
+                tables.of_subgroups(column, row, test["positive_class"])
+                for column, row in summary["subgroups"].items()
             ],
             **_confusion(per_class),
         }
@@ -68,8 +68,8 @@ def render(
 def _confusion(per_class: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
     """A grid of counts for few classes. For many, a picture, and the worst cases."""
     names = list(per_class)
-    answered = np.array([[own["answers"].get(n, 0) for n in names] for own in per_class.values()])
-    sizes = np.array([own["count"] for own in per_class.values()])
+    answered = np.array([[row["answers"].get(n, 0) for n in names] for row in per_class.values()])
+    sizes = np.array([row["count"] for row in per_class.values()])
     counts = np.column_stack([answered, sizes - answered.sum(axis=1)])
     shares = counts / np.maximum(sizes, 1)[:, None]
     if len(names) <= _MOST_IN_A_GRID:
@@ -83,7 +83,7 @@ def _confusion(per_class: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
     return {
         "hardest": tables.of_classes({name: per_class[name] for name in hardest}),
         "picture": page.png_uri(plots.confusion_figure(shares)),
-        "mistakes": tables.Table(["True class", "Answered as", "Rows"], rows),
+        "mistakes": tables.TextTable(["True class", "Answered as", "Rows"], rows),
     }
 
 

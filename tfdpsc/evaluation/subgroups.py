@@ -25,17 +25,17 @@ def divide(texts: np.ndarray, is_category: bool = False) -> dict[str, np.ndarray
     column = CellArray.of(texts)
     keys = column.keys()
     present = keys != ""
-    found = None
+    masks = None
     if not is_category and len(set(keys[present])) > _MOST_UNCUT:
         for values, cut in ((column.numbers(), _ranges), (column.days(), _periods)):
             if np.isfinite(values).sum() >= _MOSTLY * present.sum():
-                found = cut(np.where(np.isfinite(values), values, np.nan))
+                masks = cut(np.where(np.isfinite(values), values, np.nan))
                 break
-    found = found or _values(np.asarray(column), keys)
-    other = present & ~np.any([np.zeros_like(present), *found.values()], axis=0)
-    found[OTHER] = other | found.get(OTHER, False)
-    found[MISSING] = ~present | found.get(MISSING, False)
-    return {name: rows for name, rows in found.items() if rows.any()}
+    masks = masks or _values(np.asarray(column), keys)
+    other = present & ~np.any([np.zeros_like(present), *masks.values()], axis=0)
+    masks[OTHER] = other | masks.get(OTHER, False)
+    masks[MISSING] = ~present | masks.get(MISSING, False)
+    return {name: rows for name, rows in masks.items() if rows.any()}
 
 
 def _values(texts: np.ndarray, keys: np.ndarray) -> dict[str, np.ndarray]:
@@ -53,12 +53,12 @@ def _ranges(values: np.ndarray) -> dict[str, np.ndarray]:
         cuts = _quantile_cuts(known)
     is_whole = not (known % 1).any()
     cuts = sorted({float(np.ceil(cut)) for cut in cuts}) if is_whole else cuts
-    found = {f"under {cuts[0]:.12g}": values < cuts[0]}
+    masks = {f"under {cuts[0]:.12g}": values < cuts[0]}
     for low, high in itertools.pairwise(cuts):
         end = f"{high - 1:.12g}" if is_whole else f"under {high:.12g}"
         name = end if end == f"{low:.12g}" else f"{low:.12g} to {end}"
-        found[name] = (low <= values) & (values < high)
-    return {**found, f"{cuts[-1]:.12g} and over": values >= cuts[-1]}
+        masks[name] = (low <= values) & (values < high)
+    return {**masks, f"{cuts[-1]:.12g} and over": values >= cuts[-1]}
 
 
 def _round_cuts(known: np.ndarray) -> list[float]:

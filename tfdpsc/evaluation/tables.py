@@ -8,7 +8,7 @@ Figures = Mapping[str, Any]
 
 
 @dataclasses.dataclass(frozen=True)
-class Table:
+class TextTable:
     """A header, and rows of as many cells."""
 
     header: list[str]
@@ -28,10 +28,10 @@ def with_interval(figures: Figures, name: str) -> str:
     return f"{percent(figures[name])} ({100 * low:.1f}–{100 * high:.1f})"
 
 
-def against_baseline(test: Figures, per_class: Mapping[str, Figures]) -> Table:
+def against_baseline(test: Figures, per_class: Mapping[str, Figures]) -> TextTable:
     """Sets the model's figures beside those of always answering the largest class."""
     largest, base = test["majority_class"], test["majority_accuracy"]
-    present = sum(own["count"] > 0 for own in per_class.values())
+    present = sum(row["count"] > 0 for row in per_class.values())
     rows = [
         ["Inputs answered", with_interval(test, "coverage"), percent(1)],
         ["Answers that are right", with_interval(test, "selective_accuracy"), percent(base)],
@@ -39,12 +39,12 @@ def against_baseline(test: Figures, per_class: Mapping[str, Figures]) -> Table:
     if (positive := test["positive_class"]) is not None:
         (negative,) = per_class.keys() - {positive}
         for title, name in (("Sensitivity", positive), ("Specificity", negative)):
-            found = with_interval(per_class[name], "sensitivity")
-            rows.append([f"{title}: true {name!r} answered so", found, percent(name == largest)])
+            cell = with_interval(per_class[name], "sensitivity")
+            rows.append([f"{title}: true {name!r} answered so", cell, percent(name == largest)])
         for title, name in (("PPV", positive), ("NPV", negative)):
-            found = with_interval(per_class[name], "precision")
+            cell = with_interval(per_class[name], "precision")
             constant = percent(base if name == largest else None)
-            rows.append([f"{title}: answers {name!r} that are right", found, constant])
+            rows.append([f"{title}: answers {name!r} that are right", cell, constant])
     balanced = percent(test["balanced_accuracy"])
     brier, constant_brier = (_number(test, name, 4) for name in ("brier", "constant_brier"))
     rows += [
@@ -53,37 +53,37 @@ def against_baseline(test: Figures, per_class: Mapping[str, Figures]) -> Table:
         ["AUROC", _number(test, "auroc", 3), "0.500"],
         ["Brier score (lower is better)", brier, constant_brier],
     ]
-    return Table(["Figure", "This model", f"Always {largest!r}"], rows)
+    return TextTable(["Figure", "This model", f"Always {largest!r}"], rows)
 
 
-def of_classes(per_class: Mapping[str, Figures]) -> Table:
+def of_classes(per_class: Mapping[str, Figures]) -> TextTable:
     """Shows what became of each true class's rows, and how often its name is the right answer."""
-    return Table(
+    return TextTable(
         ["True class", "Rows", "Right answer", "Wrong answer", "Rejected", "Precision"],
         [
             [
-                *(name, f"{own['count']:,}"),
-                *(with_interval(own, "sensitivity"), with_interval(own, "wrong")),
-                percent(None if own["coverage"] is None else 1 - own["coverage"]),
-                with_interval(own, "precision"),
+                *(name, f"{row['count']:,}"),
+                *(with_interval(row, "sensitivity"), with_interval(row, "wrong")),
+                percent(None if row["coverage"] is None else 1 - row["coverage"]),
+                with_interval(row, "precision"),
             ]
-            for name, own in per_class.items()
+            for name, row in per_class.items()
         ],
     )
 
 
-def of_subgroups(column: str, subgroups: Mapping[str, Figures], positive: str | None) -> Table:
+def of_subgroups(column: str, subgroups: Mapping[str, Figures], positive: str | None) -> TextTable:
     """Shows each subgroup's coverage and, where there are labels, its errors."""
     shown = {"coverage": "Answered"}
-    if any("selective_error" in own for own in subgroups.values()):
+    if any("selective_error" in row for row in subgroups.values()):
         shown["selective_error"] = "Answers wrong"
         if positive is not None:
             shown["sensitivity"] = f"True {positive!r} found"
-    return Table(
+    return TextTable(
         [column, "Rows", *shown.values()],
         [
-            [name, f"{own['count']:,}", *(with_interval(own, key) for key in shown)]
-            for name, own in subgroups.items()
+            [name, f"{row['count']:,}", *(with_interval(row, key) for key in shown)]
+            for name, row in subgroups.items()
         ],
     )
 

@@ -60,15 +60,15 @@ def measure(
     }
 
 
-def warnings_of(found: Mapping[str, Any], where: str) -> list[str]:
-    """Warns if the model clearly answers most of the unknown rows. `found` is from `measure`."""
-    if found["intervals"]["rejected"][1] >= 0.5:
+def warnings_of(figures: Mapping[str, Any], where: str) -> list[str]:
+    """Warns if the model clearly answers most of the unknown rows. `figures` are from `measure`."""
+    if figures["intervals"]["rejected"][1] >= 0.5:
         return []
-    name, best = max(found["scores"].items(), key=lambda item: item[1]["rejected"])
+    name, best = max(figures["scores"].items(), key=lambda item: item[1]["rejected"])
     cure = "Lower --target_coverage, or train on such inputs as a class of their own."
-    if best["rejected"] > found["rejected"] + _CLEAR_GAIN:
+    if best["rejected"] > figures["rejected"] + _CLEAR_GAIN:
         cure = f"With --method={name} it would answer about {1 - best['rejected']:.0%}."
     return [
-        f"{where}, the model answers {1 - found['rejected']:.1%} of the {found['count']:,} inputs "
-        f"whose labels it does not know. {cure}"
+        f"{where}, the model answers {1 - figures['rejected']:.1%} of the {figures['count']:,} "
+        f"inputs whose labels it does not know. {cure}"
     ]

@@ -110,11 +110,11 @@ def _of_skill(counts: Counts) -> list[str]:
     stddev = math.sqrt(won + lost + 2 * counts.noise**2)
     if won - lost - _CLEARLY * stddev > _LEAST_GAIN * (total - sizes[largest]):
         return []
-    right, own = right[sizes > 0], sizes[sizes > 0]
-    if len(own) > 1:
-        smoothed, chance = (right + 1) / (own + 2), 1 / len(own)
-        variances = smoothed * (1 - smoothed) / own + (counts.noise / own) ** 2
-        balanced = np.mean(right / own) - _CLEARLY * math.sqrt(variances.sum()) * chance
+    right, cases = right[sizes > 0], sizes[sizes > 0]
+    if len(cases) > 1:
+        smoothed, chance = (right + 1) / (cases + 2), 1 / len(cases)
+        variances = smoothed * (1 - smoothed) / cases + (counts.noise / cases) ** 2
+        balanced = np.mean(right / cases) - _CLEARLY * math.sqrt(variances.sum()) * chance
         if balanced > chance + _LEAST_GAIN * (1 - chance):
             return []
     is_lopsided = sizes[largest] > 0.7 * total
@@ -137,21 +137,21 @@ def _of_classes(counts: Counts) -> list[str]:
     names = ", ".join(repr(counts.classes[index]) for index in silent[:_MOST_NAMED])
     if len(silent) > _MOST_NAMED:
         names += f" or {len(silent) - _MOST_NAMED} more classes"
-    given, about = answers[silent].sum(), "about " if counts.noise else ""
-    never = "almost never" if given or counts.noise else "never"
+    named, about = answers[silent].sum(), "about " if counts.noise else ""
+    never = "almost never" if named or counts.noise else "never"
     return [
-        f"{counts.where}, the model {never} answers {names}: {about}{given:,.0f} answers for "
+        f"{counts.where}, the model {never} answers {names}: {about}{named:,.0f} answers for "
         f"{about}{sizes[silent].sum():,.0f} true cases. {_RARE_CURE}; or loosen the target."
     ]
 
 
 def _of_probabilities(outcomes: Outcomes, where: str) -> list[str]:
-    own = performance.brier_terms(outcomes, outcomes.probabilities)
+    model = performance.brier_terms(outcomes, outcomes.probabilities)
     constant = performance.brier_terms(outcomes, performance.prevalence(outcomes))
     if len(np.unique(outcomes.labels)) < 2:
         return []  # A constant is perfect.
-    _, error = outcomes.mean(own - constant)
-    return of_brier(outcomes.mean(own)[0], outcomes.mean(constant)[0], error, where)
+    _, error = outcomes.mean(model - constant)
+    return of_brier(outcomes.mean(model)[0], outcomes.mean(constant)[0], error, where)
 
 
 _BY_RELEASE = "By the noisy calibration counts"
@@ -162,12 +162,12 @@ _LEADS = np.concatenate([EDGES[:1] - 1, (EDGES[:-1] + EDGES[1:]) / 2, EDGES[-1:]
 def of_release(release: Release, decision: Decision, classes: tuple[str, ...]) -> list[str]:
     """Returns what the release shows. Only with two classes does it tell the classes apart."""
     coverage = Share(decision.estimated_coverage, release.nominal_rows)
-    found = of_coverage(coverage, decision.target_coverage, _BY_RELEASE)
+    of_share = of_coverage(coverage, decision.target_coverage, _BY_RELEASE)
     if len(classes) == 2 and (leads := release.leads):
-        return _of_two(lead_counts.merged(leads.layouts["true"]), decision, classes) + found
+        return _of_two(lead_counts.merged(leads.layouts["true"]), decision, classes) + of_share
     answers = max(coverage.trials * decision.estimated_coverage, 1)
     stddev = math.hypot(decision.accuracy_stddev, 0.5 / math.sqrt(answers))
-    return of_accuracy(decision.estimated_accuracy, stddev, len(classes), _BY_RELEASE) + found
+    return of_accuracy(decision.estimated_accuracy, stddev, len(classes), _BY_RELEASE) + of_share
 
 
 def _of_two(counts: LeadCounts, decision: Decision, classes: tuple[str, ...]) -> list[str]:
@@ -196,11 +196,11 @@ def _of_two(counts: LeadCounts, decision: Decision, classes: tuple[str, ...]) ->
 
 def _of_noisy_probabilities(counts: LeadCounts, units: np.ndarray, stated: np.ndarray) -> list[str]:
     size, truth = units.sum(), np.array([[0.0], [1.0]])
-    own, constant = (np.square(p - truth) for p in (stated, units[1].sum() / size))
-    excess = own - constant
+    model, constant = (np.square(p - truth) for p in (stated, units[1].sum() / size))
+    excess = model - constant
     # Each bin's weight in the sum, as weights on the running totals, whose noise is known.
     weights = -np.diff([excess[0, ::-1], excess[1]], append=0)
     variance = counts.noise**2 * np.sum(weights @ lead_counts.covariance() * weights)
     error = math.sqrt(variance + np.sum(units * excess**2)) / size
-    brier, baseline = (float(np.sum(units * terms) / size) for terms in (own, constant))
+    brier, baseline = (float(np.sum(units * terms) / size) for terms in (model, constant))
     return of_brier(brier, baseline, error, _BY_RELEASE)

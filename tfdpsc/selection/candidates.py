@@ -41,15 +41,15 @@ def eligible(choice: MethodChoice, names: Sequence[str], target: Target) -> tupl
     if choice.method in with_chosen(choice, names):
         return (choice.method,)
     by = choice.score_by or ("rejection" if choice.method == "dg" else "sr")
-    found = [name for name in names if name.partition("@")[0] == f"{choice.method}/{by}"]
-    if not found:
+    matches = [name for name in names if name.partition("@")[0] == f"{choice.method}/{by}"]
+    if not matches:
         cure = "Add some with --dropout=0.1." if choice.method == "mcdo" else "Train with it first."
         lack = "has no Dropout layer" if choice.method == "mcdo" else "was trained another way"
         raise InputError(f"The method {choice.method} does not apply: the model {lack}. {cure}")
     if choice.method == "sn" and target.coverage is not None:
         wanted = target.coverage
-        return (min(found, key=lambda name: abs(float(name.partition("@")[2]) - wanted)),)
-    return tuple(found)
+        return (min(matches, key=lambda name: abs(float(name.partition("@")[2]) - wanted)),)
+    return tuple(matches)
 
 
 def logits_of(name: str, names: Sequence[str]) -> str:

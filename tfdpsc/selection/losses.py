@@ -12,6 +12,7 @@ import tensorflow as tf
 from scipy import special
 
 from tfdpsc.errors import InputError, cause_of, reraise_shortage
+from tfdpsc.models.probing import mixes_rows
 from tfdpsc.models.tf_internals import definition_of, nodes_of
 from tfdpsc.selection.settings import LossSettings
 from tfdpsc.training import settings, user_objects
@@ -26,13 +27,13 @@ class CrossEntropy(Objective):
         self.num_classes, self._entropy_weight = num_classes, entropy_weight
 
     def loss(self, outputs: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
-        loss = self._own_loss(outputs, targets)
+        loss = self._main_loss(outputs, targets)
         if self._entropy_weight:
             log_p = tf.nn.log_softmax(outputs[:, : self.num_classes])
             loss -= self._entropy_weight * tf.reduce_sum(tf.exp(log_p) * log_p, axis=1)
         return loss
 
-    def _own_loss(self, outputs: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
+    def _main_loss(self, outputs: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
         return -label_log_probability(outputs, targets)
 
 
@@ -59,7 +60,7 @@ class DeepGamblers(CrossEntropy):
     def targets(self, rows: np.ndarray, labels: np.ndarray, progress: float) -> np.ndarray:
         return np.stack([labels, np.full(labels.shape, progress >= self._warmup)], axis=-1)
 
-    def _own_loss(self, outputs: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
+    def _main_loss(self, outputs: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
         hedge = tf.nn.log_softmax(outputs)[:, -1] - math.log(self._reward)
         bet = label_log_probability(outputs, targets)
         gamble = tf.reduce_logsumexp(tf.stack([bet, hedge], axis=1), axis=1)
@@ -99,7 +100,7 @@ class SelfAdaptiveTraining(CrossEntropy):
         table = self.state["by_row_sat_targets"]
         table[rows] = _MOMENTUM * table[rows] + (1 - _MOMENTUM) * p_y
 
-    def _own_loss(self, outputs: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
+    def _main_loss(self, outputs: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
         t, log_abstain = targets[:, 1], tf.nn.log_softmax(outputs)[:, -1]
         return -t * label_log_probability(outputs, targets) - (1 - t) * log_abstain
 
@@ -139,7 +140,7 @@ class SelectiveNet(CrossEntropy):
         smoothed = _SMOOTHING * self.state["sn_coverage"] + (1 - _SMOOTHING) * noisy_mean
         self.state["sn_coverage"] = np.array(smoothed)
 
-    def _own_loss(self, outputs: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
+    def _main_loss(self, outputs: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
         classes = self.num_classes
         selector = SELECTOR_SCALE * outputs[:, classes]
         main = -label_log_probability(outputs[:, :classes], targets)
@@ -187,8 +188,12 @@ class UserLoss:
     outputs: Form = Form()
 
 
-class OwnLoss(CrossEntropy):
-    """Calls a per-example function as Keras would.
+class CustomLoss(CrossEntropy):
+    """A user's per-example loss, called as Keras would call it.
+
+    The engines show any loss one unit at a time, and clip what comes of it. So a loss cannot raise
+    the sensitivity, unless it keeps state or calls out to Python, which `make_loss` refuses. Its
+    other checks only keep a budget from going on a loss that cannot teach anything.
 
     Args:
         function: (y_true, y_pred) to one value for each row.
@@ -211,7 +216,7 @@ class OwnLoss(CrossEntropy):
             y_true = tf.one_hot(y_true, self.num_classes)
         return tf.cast(self._function(y_true, self._form.of(outputs)), tf.float32)
 
-    def _own_loss(self, outputs: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
+    def _main_loss(self, outputs: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
         return tf.reshape(self.values(outputs, targets), [-1])
 
 
@@ -229,7 +234,7 @@ def as_setting(loss: Any) -> str:
     return settings.ObjectSetting.of(name, user_objects.digest_of(loss), UserLoss(loss))
 
 
-def make_loss(setting: str, num_classes: int, entropy_weight: float) -> OwnLoss:
+def make_loss(setting: str, num_classes: int, entropy_weight: float) -> CustomLoss:
     """Returns the objective, with y_true in the first form that the loss works on."""
     user = settings.object_of(setting) if settings.is_object(setting) else UserLoss(_named(setting))
     function = user.loss.call if isinstance(user.loss, keras.Loss) else user.loss
@@ -240,7 +245,7 @@ def make_loss(setting: str, num_classes: int, entropy_weight: float) -> OwnLoss:
         )
     faults = []
     for labels in label_forms:
-        objective = OwnLoss(num_classes, entropy_weight, function, form, labels)
+        objective = CustomLoss(num_classes, entropy_weight, function, form, labels)
         if (fault := _fault_of(objective)) is None:
             return objective
         faults.append(fault)
@@ -275,7 +280,7 @@ def _forms(user: UserLoss) -> tuple[Form, tuple[str, ...]]:
     return form, ("float" if is_lone or "sparse" in name else "one_hot",)
 
 
-def _fault_of(objective: OwnLoss) -> tuple[int, str] | None:
+def _fault_of(objective: CustomLoss) -> tuple[int, str] | None:
     """Tries a loss on made-up logits. Returns how many checks it passed, and what is wrong."""
     passed = 0
     try:
@@ -288,7 +293,7 @@ def _fault_of(objective: OwnLoss) -> tuple[int, str] | None:
     return None
 
 
-def _checks(objective: OwnLoss) -> Iterator[str | bool]:
+def _checks(objective: CustomLoss) -> Iterator[str | bool]:
     """Yields False for each check that passes, and otherwise the end of a sentence."""
     classes = objective.num_classes
     rows = 7 if classes != 7 else 5  # So that nothing broadcasts by accident.
@@ -314,12 +319,14 @@ def _checks(objective: OwnLoss) -> Iterator[str | bool]:
         "or its gradient is not finite on made-up outputs, so no record would count. Its y_pred "
         "is what the model gives: logits, unless the model ends in a softmax or a sigmoid."
     )
-    alone = [objective.values(logits[i : i + 1], targets[i : i + 1]) for i in range(rows)]
-    yield not np.allclose(np.ravel(alone), values.ravel(), rtol=1e-3, atol=1e-5) and (
+    singles = [slice(row, row + 1) for row in range(rows)]
+    yield mixes_rows(
+        lambda batch: tf.reshape(objective.values(*batch), [-1]), (logits, targets), singles
+    ) and (
         "mixes the examples of a batch, but it will see one at a time. Reduce over axis=-1 only."
     )
-    own = slopes[np.arange(rows), labels] - slopes.mean(axis=1)
-    yield not own.sum() < 0 and (
+    label_slopes = slopes[np.arange(rows), labels] - slopes.mean(axis=1)
+    yield not label_slopes.sum() < 0 and (
         "does not fall as the right class gets likelier, so training would learn nothing. Check "
         "its sign, and that it has a gradient."
     )

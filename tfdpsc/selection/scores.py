@@ -1,8 +1,12 @@
-"""The selection methods' scores. Each says, row by row, how doubtful a prediction is."""
+"""The selection methods' scores. Each says, row by row, how doubtful a prediction is.
+
+A new score is a function here, with a case in `make_method` and a name in `settings.METHODS`.
+"""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -12,151 +16,185 @@ from tfdpsc.selection.losses import SELECTOR_SCALE
 from tfdpsc.selection.members import Member, ModelOutputs
 from tfdpsc.selection.settings import LossSettings, ScoreSettings
 
+# The logits that give the prediction, [rows, classes], and the score, [rows]. Lower is surer.
+ScoredLogits = tuple[tf.Tensor, tf.Tensor]
 _STEEP_MARGIN = 60.0
+_LEAST_WEIGHT = 1e-7  # Keeps SCTD's tie-break within float32.
 
 
-class ScoredLogits(NamedTuple):
-    """A method's result for a batch.
-
-    Attributes:
-        logits: They give the prediction, [rows, classes].
-        score: Lower is more confident, [rows].
-    """
-
-    logits: tf.Tensor
-    score: tf.Tensor
-
-
-class Method(Protocol):
-    """A selection method: it scores each row on its own, from what training released.
+class Method(NamedTuple):
+    """A selection method.
 
     Attributes:
-        bound: Scores lie in [0, bound].
+        score: Scores each row on its own, from the outputs of a run's members.
+        bound: The scores lie in [0, bound].
     """
 
-    @property
-    def bound(self) -> float: ...
-
-    def __call__(self, members: Sequence[ModelOutputs]) -> ScoredLogits: ...
-
-
-def margin(logits: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
-    """Returns log(p / (1 − p)) for the label's probability p. Works on any leading axes."""
-    is_label = tf.one_hot(labels, logits.shape[-1], True, False, dtype=tf.bool)
-    own = tf.reduce_sum(tf.where(is_label, logits, 0.0), axis=-1)
-    return own - tf.reduce_logsumexp(tf.where(is_label, -1e30, logits), axis=-1)
-
-
-def top_margin(logits: tf.Tensor) -> tf.Tensor:
-    """Returns the margin of the likeliest class."""
-    return margin(logits, tf.argmax(logits, axis=-1))
-
-
-def doubt(margins: tf.Tensor) -> tf.Tensor:
-    """Returns 1 − p from the margin. Past 60 it falls slower, so as never to reach 0."""
-    excess = tf.maximum(margins - _STEEP_MARGIN, 0.0)
-    eased = tf.minimum(margins, _STEEP_MARGIN) + 10 * (excess / (excess + 100))
-    return tf.exp(-tf.math.softplus(eased))
-
-
-def log_mean_probabilities(logits: tf.Tensor) -> tf.Tensor:
-    """Averages the softmax over axis 1 of [rows, votes, classes], without leaving log space."""
-    return tf.reduce_logsumexp(tf.nn.log_softmax(logits), axis=1) - tf.math.log(
-        float(logits.shape[1])
-    )
-
-
-@dataclasses.dataclass(frozen=True)
-class SoftmaxResponse:
-    """Scores by 1 − the top probability of one member (Geifman and El-Yaniv, 2017)."""
-
-    member: int = 0
+    score: Callable[[Sequence[ModelOutputs]], ScoredLogits]
     bound: float = 1.0
 
-    def __call__(self, members: Sequence[ModelOutputs]) -> ScoredLogits:
-        logits = members[self.member].logits
-        return ScoredLogits(logits, doubt(top_margin(logits)))
+
+def make_method(
+    name: str,
+    members: Sequence[Member],
+    loss: LossSettings,
+    settings: ScoreSettings,
+    disagreement_rates: Sequence[Sequence[float]] | None = None,
+) -> Method:
+    """Returns the score of this name, one of `candidates.offered`.
+
+    `disagreement_rates` holds each member's mean a_t on public data, for empirical weights.
+    """
+
+    def sctd_of(index: int) -> Sctd:
+        positions = members[index].positions
+        chosen = thinned(len(positions), settings.serve_checkpoints)
+        if settings.sctd_weighting == "empirical":
+            assert disagreement_rates is not None
+            weights = empirical_weights(np.array(disagreement_rates[index])[chosen])
+        else:
+            weights = positions[chosen] ** settings.sctd_k
+            weights = 1 - weights if settings.sctd_weighting == "reversed" else weights
+        return Sctd(chosen, weights, settings.sctd_form, settings.sctd_tie_break)
+
+    name, _, coverage = name.partition("@")
+    member = [f"{c:g}" for c in loss.sn_coverages].index(coverage) if coverage else 0
+    match name:
+        case "sr" | "dg/sr" | "sat/sr" | "sn/sr":
+            return Method(functools.partial(softmax_response, member=member))
+        case "sctd":
+            return Method(sctd_of(0).hard, sctd_of(0).bound)
+        case "sctd_soft":
+            return Method(sctd_of(0).soft, float(sctd_of(0).weights.sum()) or 1.0)
+        case "mcdo":
+            return Method(functools.partial(monte_carlo_dropout, passes=settings.mcdo_passes))
+        case "top_logit":
+            return Method(top_logit)
+        case "dg/rejection" | "sat/rejection":
+            return Method(abstention)
+        case "sn/rejection":
+            return Method(functools.partial(selector_output, member=member))
+        case "de":
+            return Method(deep_ensemble)
+        case "de_sctd":
+            by_member = [sctd_of(index) for index in range(len(members))]
+            bound = max(sctd.bound for sctd in by_member)
+            return Method(functools.partial(ensemble_sctd, by_member=by_member), bound)
+    raise InputError(f"There is no score named {name!r}. Upgrade tfdpsc.")
 
 
-@dataclasses.dataclass(frozen=True)
-class TopLogit:
-    """Scores by how far the top logit stands above the mean logit: the further, the surer.
+def softmax_response(members: Sequence[ModelOutputs], member: int = 0) -> ScoredLogits:
+    """1 − the top probability of one member (Geifman and El-Yaniv, 2017)."""
+    logits = members[member].logits
+    return logits, doubt(top_margin(logits))
+
+
+def top_logit(members: Sequence[ModelOutputs]) -> ScoredLogits:
+    """How far the top logit stands above the mean logit: the further, the surer.
 
     A foreign input may fit one class far better than the next, and yet fit none well. The softmax
     hides that, and the top logit shows it. It is measured from the mean because the loss never
     sees a shift of all the logits, so that shift holds only the initial weights and DP-SGD's noise.
     With two classes it ranks as the softmax response does.
     """
-
-    bound: float = 1.0
-
-    def __call__(self, members: Sequence[ModelOutputs]) -> ScoredLogits:
-        logits = members[0].logits
-        height = tf.reduce_mean(tf.reduce_max(logits, axis=1, keepdims=True) - logits, axis=1)
-        # Logits have no fixed scale, and calibration's thresholds are fixed. This puts one of them
-        # at every 1.4% of the height, from 0.007 to 3,600.
-        return ScoredLogits(logits, doubt(tf.sqrt(height) - tf.math.rsqrt(height)))
+    logits = members[0].logits
+    height = tf.reduce_mean(tf.reduce_max(logits, axis=1, keepdims=True) - logits, axis=1)
+    # Logits have no fixed scale, and calibration's thresholds are fixed. This puts one of them
+    # at every 1.4% of the height, from 0.007 to 3,600.
+    return logits, doubt(tf.sqrt(height) - tf.math.rsqrt(height))
 
 
-@dataclasses.dataclass(frozen=True)
-class MonteCarloDropout:
-    """Scores by 1 − the top mean probability over dropout passes (Gal and Ghahramani, 2016)."""
-
-    passes: int
-    bound: float = 1.0
-
-    def __call__(self, members: Sequence[ModelOutputs]) -> ScoredLogits:
-        logits = log_mean_probabilities(members[0].dropped(self.passes))
-        return ScoredLogits(logits, doubt(top_margin(logits)))
+def monte_carlo_dropout(members: Sequence[ModelOutputs], passes: int) -> ScoredLogits:
+    """1 − the top mean probability over fixed dropout masks (Gal and Ghahramani, 2016)."""
+    logits = log_mean_probabilities(members[0].dropped(passes))
+    return logits, doubt(top_margin(logits))
 
 
-@dataclasses.dataclass(frozen=True)
-class DeepEnsemble:
-    """Scores by 1 − the top mean probability over the members (Lakshminarayanan et al., 2017)."""
-
-    bound: float = 1.0
-
-    def __call__(self, members: Sequence[ModelOutputs]) -> ScoredLogits:
-        logits = log_mean_probabilities(tf.stack([member.logits for member in members], axis=1))
-        return ScoredLogits(logits, doubt(top_margin(logits)))
+def deep_ensemble(members: Sequence[ModelOutputs]) -> ScoredLogits:
+    """1 − the top mean probability over the members (Lakshminarayanan et al., 2017)."""
+    logits = log_mean_probabilities(tf.stack([member.logits for member in members], axis=1))
+    return logits, doubt(top_margin(logits))
 
 
-@dataclasses.dataclass(frozen=True)
-class Abstention:
-    """Scores by p_⊥, the probability that the network gives to abstaining."""
-
-    bound: float = 1.0
-
-    def __call__(self, members: Sequence[ModelOutputs]) -> ScoredLogits:
-        logits, abstain = members[0].logits, members[0].outputs[:, -1]
-        return ScoredLogits(logits, doubt(tf.reduce_logsumexp(logits, axis=1) - abstain))
+def abstention(members: Sequence[ModelOutputs]) -> ScoredLogits:
+    """p_⊥, the probability of the extra output that Deep Gamblers and SAT train."""
+    logits, abstain = members[0].logits, members[0].outputs[:, -1]
+    return logits, doubt(tf.reduce_logsumexp(logits, axis=1) - abstain)
 
 
-@dataclasses.dataclass(frozen=True)
-class SelectorOutput:
-    """Scores by 1 − g, where g is the output of SelectiveNet's selector."""
-
-    member: int
-    bound: float = 1.0
-
-    def __call__(self, members: Sequence[ModelOutputs]) -> ScoredLogits:
-        member = members[self.member]
-        selector = SELECTOR_SCALE * member.outputs[:, member.logits.shape[1]]
-        return ScoredLogits(member.logits, doubt(selector))
+def selector_output(members: Sequence[ModelOutputs], member: int) -> ScoredLogits:
+    """1 − g, where g is the output of SelectiveNet's selector."""
+    outputs = members[member]
+    selector = SELECTOR_SCALE * outputs.outputs[:, outputs.logits.shape[1]]
+    return outputs.logits, doubt(selector)
 
 
-_LEAST_WEIGHT = 1e-7  # Keeps the tie-break within float32.
+@dataclasses.dataclass(frozen=True, eq=False)
+class Sctd:
+    """Selective classification by training dynamics: late disagreement with the last checkpoint.
+
+    The terms are v_t·a_t, where a_t is 1 if checkpoint t disagrees (Rabanser et al., 2022).
+
+    Attributes:
+        chosen: The checkpoints to read.
+        weights: v_t for each of them.
+        form: `sum`; `avg`, the sum over Σ v_t; or `max`, the heaviest disagreement.
+        tie_break: Whether the softmax response orders equal scores.
+    """
+
+    chosen: np.ndarray
+    weights: np.ndarray
+    form: str = "sum"
+    tie_break: bool = True
+
+    @property
+    def scaled_weights(self) -> np.ndarray:
+        return self.weights / (self.weights.sum() or 1) if self.form == "avg" else self.weights
+
+    @property
+    def tie_step(self) -> float:
+        """Half the least weight: under the paper's weights, less than any two sums differ by."""
+        weights = self.scaled_weights
+        least = weights[weights > 0].min() if weights.any() else 1.0
+        return max(float(least), _LEAST_WEIGHT) / 2
+
+    @property
+    def bound(self) -> float:
+        weights = self.scaled_weights
+        return float(weights.max() if self.form == "max" else weights.sum()) + self.tie_step
+
+    def untied(self, member_outputs: ModelOutputs) -> tf.Tensor:
+        terms = disagreements(member_outputs, self.chosen) * self.scaled_weights.astype(np.float32)
+        return tf.reduce_max(terms, 1) if self.form == "max" else tf.reduce_sum(terms, 1)
+
+    def hard(self, members: Sequence[ModelOutputs]) -> ScoredLogits:
+        """The paper's score."""
+        logits, score = members[0].history(self.chosen)[:, -1], self.untied(members[0])
+        return logits, with_ties_broken(score, logits, self.tie_step) if self.tie_break else score
+
+    def soft(self, members: Sequence[ModelOutputs]) -> ScoredLogits:
+        """Σ v_t·(1 − p_t), where p_t is checkpoint t's probability of the final label."""
+        history = members[0].history(self.chosen)
+        final_label = tf.argmax(history[:, -1:], axis=-1)
+        doubts = doubt(margin(history, final_label))
+        return history[:, -1], tf.reduce_sum(doubts * self.weights.astype(np.float32), 1)
+
+
+def ensemble_sctd(members: Sequence[ModelOutputs], by_member: Sequence[Sctd]) -> ScoredLogits:
+    """The mean of the members' SCTD scores, beside the ensemble's prediction."""
+    logits, _ = deep_ensemble(members)
+    scores = [sctd.untied(outputs) for sctd, outputs in zip(by_member, members, strict=True)]
+    score = tf.add_n(scores) / len(scores)
+    if by_member[0].tie_break:
+        step = min(sctd.tie_step for sctd in by_member) / len(scores)
+        score = with_ties_broken(score, logits, step)
+    return logits, score
 
 
 def thinned(count: int, keep: int | None) -> np.ndarray:
     """Returns `keep` evenly spaced indices out of `count`, ending with the last."""
     keep = min(keep or count, count)
     return -(-count * np.arange(1, keep + 1) // keep) - 1
-
-
-def power_weights(positions: np.ndarray, k: float, reverse: bool) -> np.ndarray:
-    """Returns the paper's (t/T)^k, or 1 − (t/T)^k."""
-    return 1 - positions**k if reverse else positions**k
 
 
 def empirical_weights(disagreement_rate: np.ndarray) -> np.ndarray:
@@ -182,140 +220,27 @@ def with_ties_broken(score: tf.Tensor, logits: tf.Tensor, step: float) -> tf.Ten
     return score + step * tf.where(score > 0, flatter, doubt(margins))
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Sctd:
-    """Scores by how often, and how late, checkpoints disagree with the final prediction.
-
-    The terms are v_t·a_t, where a_t is 1 if checkpoint t disagrees (Rabanser et al., 2022).
-
-    Attributes:
-        chosen: The checkpoints to read.
-        weights: v_t for each of them.
-        form: `sum`; `avg`, the sum over Σ v_t; or `max`, the heaviest disagreement.
-        tie_break: Whether the softmax response orders equal scores.
-    """
-
-    chosen: np.ndarray
-    weights: np.ndarray
-    form: str = "sum"
-    tie_break: bool = True
-    member: int = 0
-
-    @property
-    def scaled_weights(self) -> np.ndarray:
-        return self.weights / (self.weights.sum() or 1) if self.form == "avg" else self.weights
-
-    @property
-    def tie_step(self) -> float:
-        """Half the least weight: under the paper's weights, less than any two sums differ by."""
-        weights = self.scaled_weights
-        least = weights[weights > 0].min() if weights.any() else 1.0
-        return max(float(least), _LEAST_WEIGHT) / 2
-
-    @property
-    def bound(self) -> float:
-        weights = self.scaled_weights
-        return float(weights.max() if self.form == "max" else weights.sum()) + self.tie_step
-
-    def untied(self, member_outputs: ModelOutputs) -> tf.Tensor:
-        terms = disagreements(member_outputs, self.chosen) * self.scaled_weights.astype(np.float32)
-        return tf.reduce_max(terms, 1) if self.form == "max" else tf.reduce_sum(terms, 1)
-
-    def __call__(self, members: Sequence[ModelOutputs]) -> ScoredLogits:
-        member_outputs = members[self.member]
-        logits, score = member_outputs.history(self.chosen)[:, -1], self.untied(member_outputs)
-        if self.tie_break:
-            score = with_ties_broken(score, logits, self.tie_step)
-        return ScoredLogits(logits, score)
+def margin(logits: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+    """Returns log(p / (1 − p)) for the label's probability p. Works on any leading axes."""
+    is_label = tf.one_hot(labels, logits.shape[-1], True, False, dtype=tf.bool)
+    of_label = tf.reduce_sum(tf.where(is_label, logits, 0.0), axis=-1)
+    return of_label - tf.reduce_logsumexp(tf.where(is_label, -1e30, logits), axis=-1)
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class SoftSctd:
-    """Scores by Σ v_t·(1 − p_t), where p_t is checkpoint t's probability of the final label.
-
-    Attributes:
-        chosen: The indices of the checkpoints that are read.
-        weights: Their weights v_t.
-    """
-
-    chosen: np.ndarray
-    weights: np.ndarray
-
-    @property
-    def bound(self) -> float:
-        return float(self.weights.sum()) or 1.0
-
-    def __call__(self, members: Sequence[ModelOutputs]) -> ScoredLogits:
-        history = members[0].history(self.chosen)
-        final_label = tf.argmax(history[:, -1:], axis=-1)
-        doubts = doubt(margin(history, final_label))
-        return ScoredLogits(
-            history[:, -1], tf.reduce_sum(doubts * self.weights.astype(np.float32), 1)
-        )
+def top_margin(logits: tf.Tensor) -> tf.Tensor:
+    """Returns the margin of the likeliest class."""
+    return margin(logits, tf.argmax(logits, axis=-1))
 
 
-@dataclasses.dataclass(frozen=True)
-class EnsembleSctd:
-    """Scores by the mean of each member's own SCTD score, and predicts as the ensemble does."""
-
-    by_member: tuple[Sctd, ...]
-
-    @property
-    def bound(self) -> float:
-        return max(sctd.bound for sctd in self.by_member)
-
-    def __call__(self, members: Sequence[ModelOutputs]) -> ScoredLogits:
-        logits = DeepEnsemble()(members).logits
-        scores = [sctd.untied(e) for sctd, e in zip(self.by_member, members, strict=True)]
-        score = tf.add_n(scores) / len(scores)
-        if self.by_member[0].tie_break:
-            step = min(sctd.tie_step for sctd in self.by_member) / len(scores)
-            score = with_ties_broken(score, logits, step)
-        return ScoredLogits(logits, score)
+def doubt(margins: tf.Tensor) -> tf.Tensor:
+    """Returns 1 − p from the margin. Past 60 it falls slower, so as never to reach 0."""
+    excess = tf.maximum(margins - _STEEP_MARGIN, 0.0)
+    eased = tf.minimum(margins, _STEEP_MARGIN) + 10 * (excess / (excess + 100))
+    return tf.exp(-tf.math.softplus(eased))
 
 
-def make_method(
-    name: str,
-    members: Sequence[Member],
-    loss: LossSettings,
-    settings: ScoreSettings,
-    disagreement_rates: Sequence[Sequence[float]] | None = None,
-) -> Method:
-    """Returns the score of this name, one of `candidates.offered`.
-
-    `disagreement_rates` holds each member's mean a_t on public data, for empirical weights.
-    """
-
-    def one_sctd(index: int) -> Sctd:
-        positions = members[index].positions
-        chosen = thinned(len(positions), settings.serve_checkpoints)
-        if settings.sctd_weighting == "empirical":
-            assert disagreement_rates is not None
-            weights = empirical_weights(np.array(disagreement_rates[index])[chosen])
-        else:
-            reverse = settings.sctd_weighting == "reversed"
-            weights = power_weights(positions[chosen], settings.sctd_k, reverse)
-        return Sctd(chosen, weights, settings.sctd_form, settings.sctd_tie_break, index)
-
-    name, _, coverage = name.partition("@")
-    member = [f"{c:g}" for c in loss.sn_coverages].index(coverage) if coverage else 0
-    match name:
-        case "sr" | "dg/sr" | "sat/sr" | "sn/sr":
-            return SoftmaxResponse(member)
-        case "sctd":
-            return one_sctd(0)
-        case "sctd_soft":
-            return SoftSctd(one_sctd(0).chosen, one_sctd(0).weights)
-        case "mcdo":
-            return MonteCarloDropout(settings.mcdo_passes)
-        case "top_logit":
-            return TopLogit()
-        case "dg/rejection" | "sat/rejection":
-            return Abstention()
-        case "sn/rejection":
-            return SelectorOutput(member)
-        case "de":
-            return DeepEnsemble()
-        case "de_sctd":
-            return EnsembleSctd(tuple(map(one_sctd, range(len(members)))))
-    raise InputError(f"There is no score named {name!r}. Upgrade tfdpsc.")
+def log_mean_probabilities(logits: tf.Tensor) -> tf.Tensor:
+    """Averages the softmax over axis 1 of [rows, votes, classes], without leaving log space."""
+    return tf.reduce_logsumexp(tf.nn.log_softmax(logits), axis=1) - tf.math.log(
+        float(logits.shape[1])
+    )

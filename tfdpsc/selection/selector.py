@@ -19,7 +19,7 @@ from tfdpsc.training.isolation import isolated_call
 
 
 @dataclasses.dataclass(frozen=True)
-class Scores:
+class RowScores:
     """One method's results for some rows.
 
     Attributes:
@@ -59,7 +59,7 @@ class Selector:
 
     def score(
         self, blocks: Iterable[ModelInputs], methods: Mapping[str, Method]
-    ) -> dict[str, Scores]:
+    ) -> dict[str, RowScores]:
         """Scores all rows with all methods in one pass."""
 
         def graph(inputs: Any) -> dict[str, list[tf.Tensor]]:
@@ -67,11 +67,11 @@ class Selector:
             scored = {name: _apply(method, outputs, is_valid) for name, method in methods.items()}
             return {name: [s, _top_class(logits), logits] for name, (logits, s) in scored.items()}
 
-        return {name: Scores(*arrays) for name, arrays in self._over(blocks, graph).items()}
+        return {name: RowScores(*arrays) for name, arrays in self._over(blocks, graph).items()}
 
     def score_records(
         self, records: Records, methods: Mapping[str, Method]
-    ) -> tuple[np.ndarray, dict[str, Scores]]:
+    ) -> tuple[np.ndarray, dict[str, RowScores]]:
         """Returns the records' class indices and their scores, as calibration counts them."""
         assert records.labels is not None
         blocks = input_blocks(records, self.schema, to_decide=True)
@@ -114,7 +114,7 @@ def _apply(
     method: Method, outputs: Sequence[ModelOutputs], is_valid: tf.Tensor
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """Returns logits and scores. A broken row gets NaN logits and a score past any bound."""
-    logits, score = method(outputs)
+    logits, score = method.score(outputs)
     is_valid &= tf.reduce_all(tf.math.is_finite(logits), axis=1) & tf.math.is_finite(score)
     logits = tf.where(is_valid[:, None], logits, np.nan)
     bound = np.float32(method.bound)

@@ -73,19 +73,15 @@ class Subgroups:
         middle = [f"{low} to under {high}" for low, high in itertools.pairwise(cuts)]
         return [f"under {cuts[0]}", *middle, f"{cuts[-1]} or more", OTHER]
 
-    def rows_of(self, name: str, records: Records, schema: Schema) -> np.ndarray:
-        """Marks the rows of the subgroup that a certificate names."""
-        return self.indices(records, schema) == self.names.index(name)
-
     def indices(self, records: Records, schema: Schema) -> np.ndarray:
         """Returns each row's subgroup, which depends on that row alone."""
-        found, other = CellArray.of(records.column(self.column)), len(self.names) - 1
+        texts, other = CellArray.of(records.column(self.column)), len(self.names) - 1
         if self.cuts:
             if self.column not in {c.name for c in schema.columns if c.type == "number"}:
                 # A dropped column or a category is stored as it was written.
-                own = Conventions(remembered=schema.spelling or Spelling())
-                found = own.plain(found, lambda row: f"In the column {self.column!r}")
-            numbers = schema.spelling.numbers(found) if schema.spelling else found.numbers()
+                conventions = Conventions(remembered=schema.spelling or Spelling())
+                texts = conventions.plain(texts, lambda row: f"In the column {self.column!r}")
+            numbers = schema.spelling.numbers(texts) if schema.spelling else texts.numbers()
             return np.where(np.isnan(numbers), other, np.searchsorted(self.cuts, numbers, "right"))
         index = {cells.key_of(value): i for i, value in enumerate(self.values)}
-        return found.each(lambda cell: index.get(cells.key_of(cell), other), np.int64)
+        return texts.each(lambda cell: index.get(cells.key_of(cell), other), np.int64)

@@ -19,7 +19,7 @@ from tfdpsc.evaluation.outcomes import Outcomes, Share
 from tfdpsc.privacy.events import Spend
 from tfdpsc.selection.rules import Decision, rule_of
 from tfdpsc.selection.settings import FREE_METHODS
-from tfdpsc.serving.predictions import Predictions, PushedModel
+from tfdpsc.serving.predictions import Predictions, PushedVersion
 
 _WHERE = "On this data"
 _MOST_NAMED = 3
@@ -44,7 +44,7 @@ class Assessment:
 
 
 def assess(
-    model: PushedModel, data: Source, report_by: Sequence[str], calibration: Records | None
+    model: PushedVersion, data: Source, report_by: Sequence[str], calibration: Records | None
 ) -> Assessment:
     """Tests a version's certificates on the labelled rows of `data`, and all rows for drift.
 
@@ -159,7 +159,7 @@ def _of_unknown_labels(
     return unknown_labels.measure(outcomes.take(rows), answers.score[rows], others)
 
 
-def was_calibrated_by(model: PushedModel, spends: Iterable[Spend]) -> bool:
+def was_calibrated_by(model: PushedVersion, spends: Iterable[Spend]) -> bool:
     """Whether the release that rests on these spends read the same records as this version's."""
     return _parts([spend.to_json() for spend in spends]) == _parts(model.report["spends"])
 

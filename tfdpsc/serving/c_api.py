@@ -72,9 +72,9 @@ class _Session:
         self._check()
 
     def run(self, feeds: Mapping[str, np.ndarray], fetches: Sequence[str]) -> list[np.ndarray]:
-        given = (c_void_p * len(feeds))(*map(self._tensor, feeds.values()))
+        fed = (c_void_p * len(feeds))(*map(self._tensor, feeds.values()))
         taken = (c_void_p * len(fetches))()
-        inputs = self._named(list(feeds)), given, len(feeds)
+        inputs = self._named(list(feeds)), fed, len(feeds)
         outputs = self._named(fetches), taken, len(fetches)
         try:
             self._c.TF_SessionRun(
@@ -83,7 +83,7 @@ class _Session:
             self._check()
             return [self._array(tensor or 0) for tensor in taken]
         finally:
-            for tensor in filter(None, [*given, *taken]):
+            for tensor in filter(None, [*fed, *taken]):
                 self._c.TF_DeleteTensor(tensor)
 
     def _check(self) -> None:

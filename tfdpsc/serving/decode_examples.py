@@ -58,19 +58,19 @@ def _entries(features: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     """Returns [entries, rows], padded with empty strings, and which rows were read to the end."""
     size = tf.strings.length(features)
 
-    def step(count: tf.Tensor, place: tf.Tensor, is_valid: tf.Tensor, found: Any) -> Any:
+    def step(count: tf.Tensor, place: tf.Tensor, is_valid: tf.Tensor, entries: Any) -> Any:
         field = _field(features, place)
         is_valid &= (field.tag == _FIRST) | (place == size)
-        found = found.write(count, field.payload)
-        return count + 1, tf.where(is_valid, field.end, size), is_valid, found
+        entries = entries.write(count, field.payload)
+        return count + 1, tf.where(is_valid, field.end, size), is_valid, entries
 
-    _, place, is_valid, found = tf.while_loop(
+    _, place, is_valid, entries = tf.while_loop(
         lambda count, place, *_: (count == 0) | tf.reduce_any(place < size),
         step,
         (0, 0 * size, size >= 0, tf.TensorArray(tf.string, 0, True, element_shape=[None])),
         maximum_iterations=_MOST_FEATURES,
     )
-    return found.stack(), is_valid & (place == size)
+    return entries.stack(), is_valid & (place == size)
 
 
 def _by_column(entries: tf.Tensor, columns: Sequence[Column]) -> tuple[tf.Tensor, tf.Tensor]:
@@ -98,10 +98,10 @@ def _column_indices(names: tf.Tensor, columns: Sequence[Column]) -> tf.Tensor:
     with tf.init_scope():
         hashes = tf.strings.to_hash_bucket_fast(list(known), _HASHES).numpy()
     order = np.argsort(hashes)
-    found = tf.searchsorted(hashes[order], tf.strings.to_hash_bucket_fast(names, _HASHES))
-    found = tf.gather(order, tf.minimum(found, len(order) - 1))
-    is_known = tf.gather(list(known), found) == names
-    return tf.where(is_known, tf.gather(list(known.values()), found), -1)
+    nearest = tf.searchsorted(hashes[order], tf.strings.to_hash_bucket_fast(names, _HASHES))
+    nearest = tf.gather(order, tf.minimum(nearest, len(order) - 1))
+    is_known = tf.gather(list(known), nearest) == names
+    return tf.where(is_known, tf.gather(list(known.values()), nearest), -1)
 
 
 def _values(features: tf.Tensor) -> tuple[tf.Tensor, ...]:

@@ -12,7 +12,7 @@ from tfdpsc.data.records import Records
 from tfdpsc.data.schema import FORMAT_VERSION, ModelInputs, Schema
 from tfdpsc.privacy import report
 from tfdpsc.serving import signatures, versions
-from tfdpsc.serving.sessions import Session
+from tfdpsc.serving.sessions import LocalSession
 from tfdpsc.training.features import input_blocks
 
 if TYPE_CHECKING:
@@ -83,7 +83,7 @@ def answer_all(
     return Predictions(**joined, classes=schema.classes)
 
 
-class PushedModel:
+class PushedVersion:
     """A pushed version, run with neither the pipeline folder nor the model's Python code.
 
     Args:
@@ -98,7 +98,7 @@ class PushedModel:
         )
         self.report = report.read_report(self.folder / report.REPORT_PATH)
         self.privacy = report.Privacy(**self.report["privacy"])
-        self._session = Session(self.folder)
+        self._session = LocalSession(self.folder)
 
     def predict(self, records: Records) -> Predictions:
         """Decides on records through the export's default signature."""

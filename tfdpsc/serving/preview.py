@@ -20,7 +20,7 @@ from werkzeug import exceptions
 
 from tfdpsc.errors import InputError
 from tfdpsc.serving import signatures, versions
-from tfdpsc.serving.sessions import Session
+from tfdpsc.serving.sessions import LocalSession
 from tfdpsc.serving.signatures import joined, taken
 
 _LOADED_VERSIONS = 4
@@ -103,23 +103,23 @@ class Preview:
         return _json(request.response(joined([session.run(request.signature, b) for b in batches])))
 
     def _folders(self, name: str, version: int | None) -> list[Path]:
-        found = [
+        folders = [
             folder
             for folder in versions.list_versions(self._base)
             if {version, self._version} <= {None, int(folder.name)}
         ]
-        if name != signatures.MODEL_NAME or not found:
+        if name != signatures.MODEL_NAME or not folders:
             raise exceptions.NotFound(
                 f"No such model or version. GET /v1/models/{signatures.MODEL_NAME} lists them."
             )
-        return found
+        return folders
 
-    def _session(self, folder: Path) -> Session:
+    def _session(self, folder: Path) -> LocalSession:
         with self._loading:
             return self._cached(folder)
 
-    def _load(self, folder: Path) -> Session:
-        session = Session(folder)
+    def _load(self, folder: Path) -> LocalSession:
+        session = LocalSession(folder)
         self._announce(folder)
         return session
 

@@ -23,7 +23,7 @@ from tfdpsc.errors import InputError, UnmetError
 tf.get_logger().addFilter(lambda record: "saved_model.loader_impl" not in record.getMessage())
 
 
-class Session:
+class LocalSession:
     """A loaded SavedModel whose signatures can be run, from many threads at once.
 
     Attributes:

@@ -63,14 +63,14 @@ def encoded(schema: Schema, inputs: ModelInputs) -> np.ndarray:
 
 def retyped(schema: Schema, signature: str, inputs: Batch) -> tuple[Batch, Batch]:
     """Returns rows for one of `signatures.retyped_columns`, and the same for the default one."""
-    own, default = dict(inputs), dict(inputs)
+    changed, default = dict(inputs), dict(inputs)
     for name, dtype in signatures.retyped_columns(schema)[signature].items():
         if dtype == "bool":
-            own[name] = np.arange(len(inputs[name])) % 2 == 0
-            default[name] = np.where(own[name], "true", "false").astype(object)
+            changed[name] = np.arange(len(inputs[name])) % 2 == 0
+            default[name] = np.where(changed[name], "true", "false").astype(object)
         else:  # With an exponent, no decimal mark gives a number another meaning.
-            own[name] = np.array([f"{value:.9e}" for value in inputs[name]], object)
-    return own, default
+            changed[name] = np.array([f"{value:.9e}" for value in inputs[name]], object)
+    return changed, default
 
 
 def _png(pixels: np.ndarray) -> bytes:

@@ -14,7 +14,7 @@ from tfdpsc.selection.rules import SingleThreshold
 from tfdpsc.selection.scores import Method
 from tfdpsc.selection.selector import Selector
 from tfdpsc.serving import saved_model, signatures
-from tfdpsc.serving.sessions import Session
+from tfdpsc.serving.sessions import LocalSession
 
 _SECONDS_EACH = 0.3
 _LEAST_ROUNDS = 3
@@ -57,7 +57,7 @@ def compare(
                 selector, method, SingleThreshold(method.bound), Path(scratch)
             )
             size = sum(path.stat().st_size for path in Path(scratch).rglob("*") if path.is_file())
-            [latency] = latencies([Session(Path(scratch))], request, _SECONDS_EACH)
+            [latency] = latencies([LocalSession(Path(scratch))], request, _SECONDS_EACH)
         scored = scores[str(count)]
         quality = Curve.of(scored.score, scored.top_class == labels).metrics()
         choices.append(Thinning(count, size, latency, quality["normalized_score"], quality["aurc"]))
@@ -65,7 +65,7 @@ def compare(
 
 
 def latencies(
-    sessions: Sequence[Session], inputs: Mapping[str, np.ndarray], seconds: float
+    sessions: Sequence[LocalSession], inputs: Mapping[str, np.ndarray], seconds: float
 ) -> list[float]:
     """Returns each session's median seconds for one request, measured for about `seconds` in all.
 

@@ -160,8 +160,8 @@ class _RuntimeChecks:
 
     def _retyped(self, probes: Batch) -> Iterator[str]:
         for signature in signatures.retyped_columns(self._schema):
-            own, default = synthetic.retyped(self._schema, signature, probes)
-            if not self._same(self._serve(own, signature), self._serve(default)):
+            changed, default = synthetic.retyped(self._schema, signature, probes)
+            if not self._same(self._serve(changed, signature), self._serve(default)):
                 yield f"The signature {signature} answers differently from the default one."
 
     def _warm_up(self, folder: Path) -> Iterator[str]:
@@ -170,7 +170,9 @@ class _RuntimeChecks:
             requests = list(synthetic.read_requests(folder))
         except (tf.errors.OpError, DecodeError):
             requests = []
-        known = {name: set(found.inputs) for name, found in self._session.signatures.items()}
+        known = {
+            name: set(definition.inputs) for name, definition in self._session.signatures.items()
+        }
         if not requests or any(known.get(name) != set(inputs) for name, inputs in requests):
             yield "The warm-up requests are missing or damaged."
             return
@@ -213,19 +215,19 @@ def graph_problems(meta_graph: Any) -> list[str]:
     graph, problems = meta_graph.graph_def, []
     nodes = nodes_of(graph)
     operations = {node.op for node in nodes}
-    if found := sorted(operations & _CALLBACKS):
+    if lacking := sorted(operations & _CALLBACKS):
         problems.append(
-            f"The model calls back into Python ({', '.join(found)}), which a server cannot do. "
+            f"The model calls back into Python ({', '.join(lacking)}), which a server cannot do. "
             "Replace tf.py_function and tf.numpy_function with TensorFlow operations."
         )
-    if found := sorted(name for name in operations if name.lstrip("_").startswith("Xla")):
+    if lacking := sorted(name for name in operations if name.lstrip("_").startswith("Xla")):
         problems.append(
-            f"The model uses XLA operations ({', '.join(found)}), and the stock server has no "
+            f"The model uses XLA operations ({', '.join(lacking)}), and the stock server has no "
             "XLA. Build it from plain TensorFlow operations, and not through jax2tf."
         )
-    if found := sorted(name for name in operations if name.startswith("Cudnn")):
+    if lacking := sorted(name for name in operations if name.startswith("Cudnn")):
         problems.append(
-            f"The model uses cuDNN operations ({', '.join(found)}), which a server without a GPU "
+            f"The model uses cuDNN operations ({', '.join(lacking)}), which a server without a GPU "
             "cannot run. Give its recurrent layers use_cudnn=False, or use --device=cpu."
         )
     parts = (*nodes, *graph.library.function)

@@ -23,13 +23,13 @@ def list_versions(base: Path) -> list[Path]:
 
 def require_versions(base: Path, version: int | None = None) -> list[Path]:
     """Returns all version folders, oldest first, or just this one. Refuses to return none."""
-    found = [path for path in list_versions(base) if version in (None, int(path.name))]
-    if not found:
+    folders = [path for path in list_versions(base) if version in (None, int(path.name))]
+    if not folders:
         raise InputError(
             f"There is no pushed model{'' if version is None else f' {version}'} in {base}. "
             "Check the path, or push one with `tfdpsc export`."
         )
-    return found
+    return folders
 
 
 def privacy_of(folder: Path) -> report.Privacy:

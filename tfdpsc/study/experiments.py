@@ -1,6 +1,8 @@
-"""A study's side experiments. Each takes a workspace and the study, and returns a section."""
+"""A study's side experiments. The one that --experiments calls NAME is `run_NAME`."""
 
 import dataclasses
+import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -10,14 +12,13 @@ import numpy as np
 import tensorflow as tf
 from keras import layers
 from scipy import special
-from sklearn.metrics import roc_auc_score
 
 from tfdpsc.data.reading import read
 from tfdpsc.data.schema import Schema
 from tfdpsc.data.source import InMemory, Source
-from tfdpsc.evaluation import plots
+from tfdpsc.evaluation import performance, plots
 from tfdpsc.evaluation.metrics import Curve
-from tfdpsc.evaluation.plots import RIGHT_COLOUR, WRONG_COLOUR
+from tfdpsc.evaluation.plots import RIGHT_COLOUR, WRONG_COLOUR, panels
 from tfdpsc.models.build import network_from_model
 from tfdpsc.models.builtin import hidden_options
 from tfdpsc.models.keras_internals import seeded
@@ -26,13 +27,12 @@ from tfdpsc.models.network import Network
 from tfdpsc.models.settings import ModelChoice, image_shape
 from tfdpsc.privacy.settings import ENSEMBLE_MODES, PrivacySettings
 from tfdpsc.selection.members import ModelOutputs
-from tfdpsc.selection.scores import ScoredLogits, make_method
+from tfdpsc.selection.scores import Method, ScoredLogits, make_method
 from tfdpsc.selection.selector import Selector
 from tfdpsc.selection.settings import MethodChoice, ScoreSettings
-from tfdpsc.study.report import Section, epsilon_text, panels
+from tfdpsc.study.report import Section, epsilon_text
 from tfdpsc.study.settings import Study, Training
-from tfdpsc.study.workspace import Arrays, Cell, Scored, StudyData, Workspace
-from tfdpsc.training.features import input_blocks
+from tfdpsc.study.workspace import Arrays, Cell, StudyData, Workspace
 from tfdpsc.training.settings import TrainingSettings
 
 _BOUND_ROWS = 10_000
@@ -40,6 +40,7 @@ _ACCURACIES = (0.5, 0.7, 0.9)
 
 
 def run_bound(workspace: Workspace, study: Study) -> Section:
+    """A made-up score that ranks every right answer first, and so reaches the upper bound."""
     section, generator, rows = Section("The bound is reached"), np.random.default_rng(0), []
     figure, (axes,) = panels([""], xlabel="Coverage", ylabel="Accuracy")
     for accuracy in _ACCURACIES:
@@ -69,12 +70,13 @@ _TRAINING = Training(
 
 
 def run_outlier(workspace: Workspace, study: Study) -> Section:
+    """Logistic regression on one cloud of points, and one point of another class far from it."""
     generator = np.random.default_rng(0)
     x = generator.normal(size=(1001, 2)).astype(np.float32)
     x[-1] = (10, 0) + 0.1 * x[-1]
     dataset = read(InMemory(x, np.arange(1001) // 1000, classes=("cloud", "outlier")))
     data = StudyData.of(dataclasses.replace(dataset, test=dataset.records), "outlier")
-    own = Workspace(
+    cloud = Workspace(
         data, _TRAINING, workspace.folder, lambda text: workspace.announce(f"outlier, {text}")
     )
 
@@ -84,10 +86,10 @@ def run_outlier(workspace: Workspace, study: Study) -> Section:
     for axes, epsilon in zip(grid, study.epsilons, strict=True):
 
         def weights(epsilon: float = epsilon) -> Arrays:
-            kernel, bias = own.members(Cell(epsilon))[0].network.head.get_weights()
+            kernel, bias = cloud.members(Cell(epsilon))[0].network.head.get_weights()
             return {"slope": kernel[:, 1] - kernel[:, 0], "offset": bias[1] - bias[0]}
 
-        line = own.cached(("boundary", epsilon), weights)
+        line = cloud.cached(("boundary", epsilon), weights)
         chance = special.expit(plane @ line["slope"] + line["offset"])
         shading = axes.contourf(
             *plane.T.swapaxes(1, 2), chance, np.linspace(0, 1, 11), cmap="Greys"
@@ -96,8 +98,8 @@ def run_outlier(workspace: Workspace, study: Study) -> Section:
             axes.contour(*plane.T.swapaxes(1, 2), chance, [0.5], colors="#009e73")
         axes.scatter(*x[:-1].T, s=3, color=RIGHT_COLOUR)
         axes.scatter(*x[-1], s=90, marker="*", color=WRONG_COLOUR)
-        own_class = float(special.expit(x[-1] @ line["slope"] + line["offset"]))
-        rows.append({"epsilon": epsilon, "outlier_probability": own_class})
+        of_outlier = float(special.expit(x[-1] @ line["slope"] + line["offset"]))
+        rows.append({"epsilon": epsilon, "outlier_probability": of_outlier})
     figure.colorbar(shading, ax=grid, label="Probability of the outlier's class")
     section.add_paragraph(
         "1,000 points from N(0, I), and one of another class near (10, 0). The green line is the "
@@ -114,6 +116,7 @@ _COVERAGE = 0.8
 
 
 def run_imbalance(workspace: Workspace, study: Study) -> Section:
+    """What happens to a class as it gets rarer."""
     is_rare, rows = workspace.data.labels(workspace.data.test) == 0, []
     for epsilon in study.epsilons:
         for kept in _KEPT:
@@ -146,6 +149,7 @@ def run_imbalance(workspace: Workspace, study: Study) -> Section:
 
 
 def run_ensembles(workspace: Workspace, study: Study) -> Section:
+    """Members that share all the records and the budget, against members with a shard each."""
     rows = []
     for epsilon in [e for e in study.epsilons if e < math.inf] or [study.experiment_epsilon]:
         cells = {"one model": (MethodChoice(), "sr")} | {
@@ -176,12 +180,8 @@ def varied(workspace: Workspace, activation: str, width: int) -> Workspace:
     if privacy.epochs is None and privacy.steps is None:
         privacy = dataclasses.replace(privacy, epochs=_EPOCHS)
     training = dataclasses.replace(workspace.training, privacy=privacy)
-    return Workspace(
-        workspace.data,
-        training,
-        workspace.folder,
-        workspace.announce,
-        (f"{activation} {width}", build),
+    return dataclasses.replace(
+        workspace, training=training, variant=(f"{activation} {width}", build)
     )
 
 
@@ -204,6 +204,7 @@ def _model(schema: Schema, activation: str, width: int) -> keras.Model:
 
 
 def run_activation(workspace: Workspace, study: Study) -> Section:
+    """A bounded activation against an unbounded one."""
     section, cell = Section("tanh against ReLU"), Cell(study.experiment_epsilon)
     section.add_paragraph(
         "A small network trained from its raw inputs, with the same rate, scored by SR."
@@ -220,17 +221,18 @@ _WIDTHS = (4, 16, 32)
 
 
 def run_width(workspace: Workspace, study: Study) -> Section:
+    """A wider network, which learns more and takes more noise."""
     section, rows = Section("Width against noise"), []
     figure, (axes,) = panels([""], xlabel="Width", ylabel="Accuracy", xticks=_WIDTHS)
     for epsilon in dict.fromkeys([math.inf, min(*study.epsilons, study.experiment_epsilon)]):
-        own = [
+        by_width = [
             {"epsilon": epsilon, "variant": f"width {width}"}
             | varied(workspace, "tanh", width).results(Cell(epsilon))["sr"].curve.metrics()
             for width in _WIDTHS
         ]
-        accuracies = [row["accuracy"] for row in own]
+        accuracies = [row["accuracy"] for row in by_width]
         axes.plot(_WIDTHS, accuracies, "o-", label=f"ε = {epsilon_text(epsilon)}")
-        rows += own
+        rows += by_width
     axes.legend()
     section.add_paragraph("A small tanh network trained from its raw inputs, scored by SR.")
     section.add_figure(figure, "Accuracy against width")
@@ -248,52 +250,44 @@ _TIES = {"ties kept": False, "ties broken": True}
 
 
 def run_sctd(workspace: Workspace, study: Study) -> Section:
+    """SCTD's settings, and the disagreement that it is made of."""
     cell = Cell(study.experiment_epsilon)
-    found = workspace.cached(("sctd", str(cell)), lambda: _measure_sctd(workspace, cell))
-    is_right, section = found["is_right"], Section("SCTD")
+    arrays = workspace.cached(("sctd", str(cell)), lambda: _measure_sctd(workspace, cell))
+    is_right, section = arrays["is_right"], Section("SCTD")
     section.add_paragraph(
-        f"One model at ε = {cell.epsilon:g} with {len(found['positions'])} checkpoints. The table "
+        f"One model at ε = {cell.epsilon:g} with {len(arrays['positions'])} checkpoints. The table "
         "gives normalized scores, with ties left as they are and with ties broken by SR. The "
         "empirical weights come from the test inputs, without their labels."
     )
-    section.add_results(
-        {"variant": variant}
-        | {
-            ties.replace(" ", "_"): Scored(found[f"{variant}, {ties}"], is_right).curve.metrics()[
-                "normalized_score"
-            ]
-            for ties in _TIES
-        }
-        for variant in _VARIANTS
-    )
+    rows: list[dict[str, Any]] = [{"variant": variant} for variant in _VARIANTS]
+    for row, ties in itertools.product(rows, _TIES):
+        curve = Curve.of(arrays[f"{row['variant']}, {ties}"], is_right)
+        row[ties.replace(" ", "_")] = curve.metrics()["normalized_score"]
+    section.add_results(rows)
     scores = {name: workspace.results(cell)[name] for name in ("sr", "sctd")}
     groups = {n: {"right": s[right], "wrong": s[~right]} for n, (s, right) in scores.items()}
     section.add_figure(plots.histograms_figure(groups, {}), "Scores of right and wrong answers")
     section.add_paragraph("Disagreement with the final label, over training:")
-    section.add_figure(_moments(found), "Mean and variance of disagreement")
+    section.add_figure(_moments(arrays), "Mean and variance of disagreement")
     section.add_paragraph("The labels of single inputs, from the surest to the least sure by SCTD:")
-    section.add_figure(_trajectories(found, workspace), "Labels of single inputs over training")
+    section.add_figure(_trajectories(arrays, workspace), "Labels of single inputs over training")
     return section
 
 
-@dataclasses.dataclass(frozen=True)
-class _CheckpointLogits:
-    """A method that answers as one checkpoint does, and scores every row 0."""
-
-    index: int
-    bound: float = 1.0
-
-    def __call__(self, members: Sequence[ModelOutputs]) -> ScoredLogits:
-        everyone = np.arange(len(members[0].member.positions))
-        logits = members[0].history(everyone)[:, self.index]
-        return ScoredLogits(logits, tf.zeros_like(logits[:, 0]))
+def _checkpoint(members: Sequence[ModelOutputs], index: int) -> ScoredLogits:
+    """Answers as one checkpoint does, and scores every row 0."""
+    logits = members[0].history(np.arange(len(members[0].member.positions)))[:, index]
+    return logits, tf.zeros_like(logits[:, 0])
 
 
 def _measure_sctd(workspace: Workspace, cell: Cell) -> Arrays:
     members = workspace.members(cell)
     positions, schema = members[0].positions, workspace.data.schema
-    each = {str(index): _CheckpointLogits(index) for index in range(len(positions))}
-    answers = Selector(schema, members).score(input_blocks(workspace.data.test, schema), each)
+    each = {
+        str(index): Method(functools.partial(_checkpoint, index=index))
+        for index in range(len(positions))
+    }
+    truths, answers = Selector(schema, members).score_records(workspace.data.test, each)
     labels = np.stack([answers[name].top_class for name in each], axis=1)
     rates = [(labels != labels[:, -1:]).mean(axis=0)]
     methods = {
@@ -311,32 +305,32 @@ def _measure_sctd(workspace: Workspace, cell: Cell) -> Arrays:
         **{name: scored.score for name, scored in workspace.score(members, methods).items()},
         "labels": labels,
         "positions": positions,
-        "is_right": labels[:, -1] == workspace.data.labels(workspace.data.test),
+        "is_right": labels[:, -1] == truths,
     }
 
 
-def _moments(found: Arrays) -> Any:
+def _moments(arrays: Arrays) -> Any:
     figure, grid = panels(["Mean of aₜ", "Variance of aₜ"], xlabel="t / T")
-    disagrees, is_right = found["labels"] != found["labels"][:, -1:], found["is_right"]
+    disagrees, is_right = arrays["labels"] != arrays["labels"][:, -1:], arrays["is_right"]
     groups = (("right", is_right, plots.RIGHT_COLOUR), ("wrong", ~is_right, plots.WRONG_COLOUR))
     for axes, moment in zip(grid, ("mean", "var"), strict=True):
         for name, rows, colour in groups:
             if rows.any():
                 values = getattr(disagrees[rows], moment)(axis=0)
-                axes.plot(found["positions"], values, color=colour, label=name)
+                axes.plot(arrays["positions"], values, color=colour, label=name)
     grid[0].legend()
     return figure
 
 
-def _trajectories(found: Arrays, workspace: Workspace) -> Any:
-    order = np.argsort(found["k = 3, ties broken"])
+def _trajectories(arrays: Arrays, workspace: Workspace) -> Any:
+    order = np.argsort(arrays["k = 3, ties broken"])
     rows = order[((len(order) - 1) * np.array([0.2, 0.9, 0.97, 1.0])).astype(int)]
     truths, names = workspace.data.labels(workspace.data.test), workspace.data.schema.classes
-    titles = ["Right" if found["is_right"][row] else "Wrong" for row in rows]
+    titles = ["Right" if arrays["is_right"][row] else "Wrong" for row in rows]
     figure, grid = panels(titles, xlabel="t / T")
     for axes, row in zip(grid, rows, strict=True):
-        seen = np.unique([*found["labels"][row], max(truths[row], 0)])
-        axes.plot(found["positions"], np.searchsorted(seen, found["labels"][row]), ".-")
+        seen = np.unique([*arrays["labels"][row], max(truths[row], 0)])
+        axes.plot(arrays["positions"], np.searchsorted(seen, arrays["labels"][row]), ".-")
         axes.axhline(np.searchsorted(seen, truths[row]), color="#009e73", ls="--", label="truth")
         axes.set_yticks(range(len(seen)), [names[index] for index in seen], parse_math=False)
         axes.set_ylim(-0.5, len(seen) - 0.5)
@@ -352,28 +346,31 @@ _METHODS = ("sr", "sctd", "sctd_soft")
 
 
 def run_detection(workspace: Workspace, study: Study) -> Section:
+    """Whether a score tells ordinary inputs from foreign ones, and from perturbed ones."""
     section, cell = Section("Detection"), Cell(study.experiment_epsilon)
     if workspace.data.schema.kind == "table":
         section.add_paragraph("This experiment perturbs arrays, so it does not apply to a table.")
         return section
     key = ("detection", str(cell), study.ood_data and Source(study.ood_data).fingerprint())
-    found = workspace.cached(key, lambda: _measure_detection(workspace, cell, study.ood_data))
-    kinds = [kind for kind in ("foreign", "noise", "PGD") if f"{kind}/sr" in found]
+    arrays = workspace.cached(key, lambda: _measure_detection(workspace, cell, study.ood_data))
+    kinds = [kind for kind in ("foreign", "noise", "PGD") if f"{kind}/sr" in arrays]
     section.add_paragraph(
         f"Up to {_ROWS:,} test inputs at ε = {cell.epsilon:g}, against as many of each other kind. "
         f"PGD takes {_PGD_STEPS} steps on the final network, within 2/255 of the inputs' range. It "
-        f"takes accuracy from {found['accuracy'][0]:.3f} to {found['accuracy'][1]:.3f}. An AUROC "
+        f"takes accuracy from {arrays['accuracy'][0]:.3f} to {arrays['accuracy'][1]:.3f}. An AUROC "
         "of 0.5 is chance, and a lower one means that the model is surer of the odd inputs."
     )
     rows = []
     for kind in kinds:
         for method in _METHODS:
-            usual, odd = found[f"test/{method}"], found[f"{kind}/{method}"]
-            auroc = roc_auc_score(np.arange(len(usual) + len(odd)) >= len(usual), [*usual, *odd])
-            rows.append({"variant": kind, "method": method, "auroc": float(auroc)})
+            usual, odd = arrays[f"test/{method}"], arrays[f"{kind}/{method}"]
+            auroc = performance.auroc(
+                np.r_[usual, odd], np.arange(len(usual) + len(odd)) >= len(usual)
+            )
+            rows.append({"variant": kind, "method": method, "auroc": auroc})
     section.add_results(rows)
     groups = {
-        f"{method}: {kind}": {"test": found[f"test/{method}"], kind: found[f"{kind}/{method}"]}
+        f"{method}: {kind}": {"test": arrays[f"test/{method}"], kind: arrays[f"{kind}/{method}"]}
         for kind in kinds
         for method in _METHODS[:2]
     }
@@ -393,14 +390,14 @@ def _measure_detection(workspace: Workspace, cell: Cell, ood_data: str | None) -
         inputs["foreign"] = np.asarray(schema.model_inputs(foreign.take(_spread(len(foreign)))))
 
     selector = Selector(schema, members)
-    found: Arrays = {}
+    arrays: Arrays = {}
     for kind, values in inputs.items():
         blocks = (values[start : start + _BLOCK] for start in range(0, len(values), _BLOCK))
         scores = selector.score(blocks, {name: methods[name] for name in _METHODS})
-        found |= {f"{kind}/{name}": own.score for name, own in scores.items()}
-        found[f"{kind}/top"] = scores["sr"].top_class
-    accuracies = [np.mean(found[f"{kind}/top"] == labels) for kind in ("test", "PGD")]
-    return {**found, "accuracy": np.array(accuracies)}
+        arrays |= {f"{kind}/{name}": one.score for name, one in scores.items()}
+        arrays[f"{kind}/top"] = scores["sr"].top_class
+    accuracies = [np.mean(arrays[f"{kind}/top"] == labels) for kind in ("test", "PGD")]
+    return {**arrays, "accuracy": np.array(accuracies)}
 
 
 def _spread(count: int) -> np.ndarray:

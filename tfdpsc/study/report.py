@@ -47,7 +47,10 @@ class Section:
         """Adds rows with the same keys, to the page and to the CSV file."""
         added = [dict(row) for row in rows]
         self.rows += added
-        cells = [[_cell(name, value) for name, value in row.items()] for row in added]
+        cells = [
+            [epsilon_text(v) if name == "epsilon" else v for name, v in row.items()]
+            for row in added
+        ]
         self.add_table([name.replace("_", " ") for name in added[0]], cells)
 
 
@@ -67,21 +70,5 @@ def write(sections: Sequence[Section], folder: Path, command: str) -> None:
             file.write(content.encode())
 
 
-def _cell(name: str, value: Any) -> Any:
-    return epsilon_text(value) if name == "epsilon" else value
-
-
 def epsilon_text(epsilon: float) -> str:
     return "∞" if epsilon == math.inf else f"{epsilon:g}"
-
-
-def panels(titles: Sequence[str], columns: int = 2, **options: Any) -> tuple[Figure, list[Any]]:
-    """Returns a figure, and one titled pair of axes for each title."""
-    columns = min(columns, len(titles))
-    rows = -(-len(titles) // columns)
-    figure = Figure(figsize=(8, 3.0 * rows + 0.3), layout="constrained")
-    grid = [figure.add_subplot(rows, columns, n + 1, title=t) for n, t in enumerate(titles)]
-    for axes in grid:
-        axes.set(**options)
-        axes.grid(alpha=0.3)
-    return figure, grid

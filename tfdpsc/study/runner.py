@@ -18,7 +18,7 @@ from tfdpsc.models.build import build_network
 from tfdpsc.selection import candidates
 from tfdpsc.selection.settings import ENSEMBLE_METHODS, LOSS_METHODS, MethodChoice, Target
 from tfdpsc.study import experiments, report
-from tfdpsc.study.report import Section, epsilon_text, panels
+from tfdpsc.study.report import Section, epsilon_text
 from tfdpsc.study.settings import Study, Training
 from tfdpsc.study.workspace import Cell, StudyData, Workspace
 
@@ -150,9 +150,9 @@ def _curve(workspace: Workspace, study: Study, epsilon: float, method: str, seed
         return results[names[0]].curve
     # SelectiveNet has a model for each target. Each coverage is served by the nearest.
     targets = np.array(workspace.training.loss.sn_coverages)
-    own = [results[f"sn/sr@{target:g}"].curve for target in targets]
-    nearest = np.abs(own[0].coverage - targets[:, None]).argmin(axis=0)
-    return Curve(own[0].coverage, np.choose(nearest, [curve.accuracy for curve in own]))
+    curves = [results[f"sn/sr@{target:g}"].curve for target in targets]
+    nearest = np.abs(curves[0].coverage - targets[:, None]).argmin(axis=0)
+    return Curve(curves[0].coverage, np.choose(nearest, [curve.accuracy for curve in curves]))
 
 
 def _table(rows: Sequence[dict[str, Any]], study: Study, metric: str) -> list[list[str]]:
@@ -166,20 +166,14 @@ def _table(rows: Sequence[dict[str, Any]], study: Study, metric: str) -> list[li
 
 def _figure(curves: Curves, study: Study) -> Any:
     titles = [f"ε = {epsilon_text(epsilon)}" for epsilon in study.epsilons]
-    figure, grid = panels(titles, xlabel="Coverage", ylabel="Accuracy", xlim=(0, 1.01))
+    figure, grid = plots.panels(titles, ylabel="Accuracy")
     for axes, epsilon in zip(grid, study.epsilons, strict=True):
         means = {
             method: Curve(runs[0].coverage, np.mean([curve.accuracy for curve in runs], axis=0))
             for method in study.methods
             for runs in [curves[epsilon, method]]
         }
-        best = max(means.values(), key=lambda curve: curve.accuracy[-1])
-        shown = plots.thinned_points(best)
-        for method, curve in means.items():
-            axes.plot(curve.coverage[shown], curve.accuracy[shown], linewidth=1.1, label=method)
-        axes.plot(best.coverage[shown], best.bound[shown], "k--", linewidth=1, label="upper bound")
-        lowest = min(curve.accuracy[len(curve.accuracy) // 20 :].min() for curve in means.values())
-        margin = max(0.002, (1 - lowest) * 0.05)
-        axes.set_ylim(lowest - margin, 1 + margin)
+        best = max(means, key=lambda method: means[method].accuracy[-1])
+        plots.draw_curves(axes, means, best, is_bold=False)
     figure.legend(*grid[0].get_legend_handles_labels(), loc="outside lower center", ncols=6)
     return figure

@@ -244,13 +244,13 @@ class Workspace:
 
     def _path(self, key: object) -> Path:
         model = self.variant[0] if self.variant else self.training.model.fingerprint()
-        identity = repr((self.data.fingerprint, model, _given(self.training), _given(key)))
+        identity = repr((self.data.fingerprint, model, _changes(self.training), _changes(key)))
         self.folder.mkdir(parents=True, exist_ok=True)
         return self.folder / hashlib.sha256(identity.encode()).hexdigest()[:20]
 
 
-def _given(value: object) -> object:
-    """Leaves defaults out, so that results stay cached when a release adds a setting."""
+def _changes(value: object) -> object:
+    """Leaves defaults out, so that results stay cached when a version adds a setting."""
     if not dataclasses.is_dataclass(value):
         return value
-    return {name: _given(own) for name, own in non_defaults(value).items()}
+    return {name: _changes(field) for name, field in non_defaults(value).items()}
