@@ -5,7 +5,7 @@ import re
 import numpy as np
 
 from tests.evaluation.samples import answering
-from tfdpsc.evaluation import measurement, performance, run_report
+from tfdpsc.evaluation import measurement, performance, plots, run_report
 from tfdpsc.privacy.report import Privacy
 from tfdpsc.selection.rules import Decision
 from tfdpsc.study import report
@@ -72,7 +72,7 @@ def test_a_run_without_test_rows(monkeypatch):
 def test_the_study_page(tmp_path):
     section = report.Section(NAME)
     section.add_paragraph(NAME)
-    section.add_figure(report.panels([""])[0], NAME)
+    section.add_figure(plots.panels([""])[0], NAME)
     section.add_table([NAME], [[NAME]], NAME)
     report.write([section], tmp_path, NAME)
     html = (tmp_path / "study.html").read_text()

@@ -31,9 +31,8 @@ pytestmark = pytest.mark.xdist_group("methods")
 
 
 def marked(method):
-    """A method that cannot share the plain run takes a whole training of its own."""
-    is_shared = MethodChoice(method).training == "plain"
-    return pytest.param(method, marks=() if is_shared else pytest.mark.slow)
+    """Each takes a whole run. tests/serving checks the export of every method quickly."""
+    return pytest.param(method, marks=() if method == "auto" else pytest.mark.slow)
 
 
 @pytest.fixture(scope="module", params=list(map(marked, METHODS)))
@@ -51,7 +50,16 @@ def finished(request, tmp_path_factory):
     return out, summary, x, out / "serving" / str(summary["pushed_version"])
 
 
-@pytest.mark.parametrize("training", FLAGS)
+@pytest.mark.parametrize(
+    "training",
+    [
+        pytest.param("plain", marks=pytest.mark.slow),
+        "sn",
+        "sat",
+        "dg",
+        pytest.param("ensemble", marks=pytest.mark.slow),
+    ],
+)
 def test_one_record_moves_the_sum_by_at_most_the_clip_norm(training):
     outputs = 3 + losses.extra_outputs(training, 3)
     layers = [keras.layers.Dense(5, "relu"), keras.layers.Dense(outputs)]

@@ -73,11 +73,15 @@ def test_thinning_leaves_checkpoints_out(tmp_path):
     assert stored_values(tmp_path) == 2 * MLP_WEIGHTS
 
 
-@pytest.mark.parametrize("name", ["images", "table", "lookup", "grouped"])
+@pytest.mark.parametrize(
+    "name",
+    ["images", "table", *(pytest.param(n, marks=pytest.mark.slow) for n in ("lookup", "grouped"))],
+)
 def test_every_kind_of_model_is_blessed(export_of, name):
     assert export_of(name).problems() == ""
 
 
+@pytest.mark.slow
 def test_an_imported_graph_is_blessed(tmp_path):
     module = tf.Module()
     generator = np.random.default_rng(0)

@@ -171,6 +171,7 @@ def test_a_row_that_fails_its_batch(altered, new_process):
     assert "fails a whole batch" in altered(before=lambda x: tf.debugging.check_numerics(x, "x"))
 
 
+@pytest.mark.slow
 def test_an_encoded_signature_that_reads_other_values(export_of, rewritten, monkeypatch):
     export_of("table")
     original = decode_examples.parse_examples
