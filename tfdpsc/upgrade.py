@@ -120,7 +120,7 @@ def report_warnings(report: Mapping[str, Any]) -> list[str]:
         return []
     warnings = [
         "This report has format 1. The bytes of such an export can hold counters and dates "
-        "that the claim does not cover. docs/upgrading.md says how to export it again for free."
+        "that the claim does not cover. CHANGELOG.md says how to export it again for free."
     ]
     if report["sampler"] != "fixed":
         warnings.append(

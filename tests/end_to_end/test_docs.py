@@ -12,6 +12,8 @@ import sys
 from pathlib import Path
 
 import pytest
+from PIL import Image
+from sklearn.datasets import load_digits
 
 import tfdpsc
 from tests.support import read, spends
@@ -58,7 +60,8 @@ def test_the_table_serving_and_reviewing_guides(tmp_path, monkeypatch, capsys):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = str(probe.getsockname()[1])
-    pages = (f"docs/guides/{name}.md" for name in ("table", "serving", "reviewing", "epsilon"))
+    names = ("guides/table", "serving", "monitoring", "guides/reviewing", "guides/epsilon")
+    pages = (f"docs/{name}.md" for name in names)
     story = (block.replace("8501", port) for page in pages for block in blocks(page, "sh"))
     printed = "".join(map(follow, story))
     assert re.search(r'"label": ?"yes"', printed)
@@ -73,10 +76,15 @@ def test_the_table_serving_and_reviewing_guides(tmp_path, monkeypatch, capsys):
 
 
 @pytest.mark.slow
-def test_the_image_guide(tmp_path, monkeypatch, capsys):
+def test_the_commands_for_images(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    exec(*blocks("docs/guides/images.md", "python"), {})
-    follow(*blocks("docs/guides/images.md", "sh"))
+    digits = load_digits()
+    for number, (pixels, digit) in enumerate(zip(digits.images, digits.target, strict=True)):
+        folder = Path("new" if number < 20 else f"pictures/{digit}")
+        folder.mkdir(parents=True, exist_ok=True)
+        picture = Image.fromarray((pixels * 15).astype("uint8"))
+        picture.resize((16, 16)).save(folder / f"{number}.png")
+    follow(*blocks("docs/data.md", "sh"))
     summary = read("out/pictures/summary.json")
     assert summary["test"]["selective_accuracy"] > 0.8 and summary["pushed_version"] == 1
     assert len(re.findall(",(True|False),", capsys.readouterr().out)) == 20

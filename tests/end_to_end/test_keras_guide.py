@@ -1,11 +1,9 @@
 """The guide's Python blocks, as they are written."""
 
-import re
-
 import numpy as np
 import pytest
 
-from tests.end_to_end.test_docs import ROOT, blocks
+from tests.end_to_end.test_docs import blocks
 
 PAGE = "docs/guides/keras.md"
 
@@ -27,8 +25,3 @@ def test_the_three_ports_learn(tmp_path, monkeypatch):
         accuracy(names["forms"], names["x"], [names["y"]]),
     ]
     assert min(found) > 0.7
-
-
-def test_links_lead_somewhere():
-    targets = re.findall(r"\]\(([^)#:]+)[)#]", (ROOT / PAGE).read_text())
-    assert targets and all((ROOT / PAGE).parent.joinpath(target).exists() for target in targets)

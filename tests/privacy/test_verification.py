@@ -125,7 +125,7 @@ def test_a_text_with_another_epsilon_is_refused(shipped, capsys, version):
     folder = shipped("arrays", version)
     forge(folder)
     assert tfdpsc("verify", model_dir=folder) == 0
-    assert ("docs/upgrading.md" in capsys.readouterr().out) == (version == 1)
+    assert ("CHANGELOG.md" in capsys.readouterr().out) == (version == 1)
     forge(folder, text=lambda words: words.replace("ε = 2.", "ε = 0."))
     assert tfdpsc("verify", model_dir=folder) == 3
     assert "does not say what" in capsys.readouterr().err
