@@ -2,11 +2,23 @@
 
 import importlib
 import inspect
+import statistics
+from collections.abc import Sequence
 
 from tfdpsc.launch.command import default_note
 from tfdpsc.launch.main import COMMANDS
 
 _SAME_AS_RUN = ("train", "evaluate", "export")
+
+
+def _exceptions(users: Sequence[str], usual: Sequence[str]) -> str:
+    """Says how a flag's commands differ from those of its section."""
+    differences = {
+        "also": [name for name in users if name not in usual],
+        "not": [name for name in usual if name not in users],
+    }
+    said = [f"{word} {', '.join(names)}" for word, names in differences.items() if names]
+    return f" ({'; '.join(said)})" if said else ""
 
 
 def render() -> str:
@@ -25,9 +37,11 @@ def render() -> str:
     ]
     for settings, flags in groups.items():
         title = (inspect.getdoc(settings) or "").split(". ")[0].splitlines()[0].rstrip(".")
-        lines += ["", f"## {title}", "", "| Flag | Meaning | Commands |", "|---|---|---|"]
+        usual = statistics.mode(tuple(users) for _, users in flags.values())
+        lines += ["", f"## {title}", "", f"For {', '.join(usual)}:", ""]
         lines += [
-            f"| `--{n}` | {text} | {', '.join(users)} |" for n, (text, users) in flags.items()
+            f"- `--{name}`{_exceptions(users, usual)}: {text}"
+            for name, (text, users) in flags.items()
         ]
     return "\n".join(lines) + "\n"
 
