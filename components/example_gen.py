@@ -26,8 +26,7 @@ from tfdpsc.components.inputs import (
 )
 from tfdpsc.components.run import Job, Run
 from tfdpsc.components.settings import HeldOut, PublicData, peel
-from tfdpsc.data import splits
-from tfdpsc.data.checks import findings
+from tfdpsc.data import findings, splits
 from tfdpsc.data.readers.images import SHAPE_FACT
 from tfdpsc.data.reading import read
 from tfdpsc.data.records import Records, save_records

@@ -269,3 +269,12 @@ def test_a_draft_is_a_complete_schema_without_rare_values(files, discover):
 def test_bad_schema_files(files, content, message):
     with pytest.raises(InputError, match=message):
         files.read(files.write(PLAIN), label="outcome", schema=files.write(content, "s.json"))
+
+
+def test_a_model_trained_on_labels_beside_a_table_takes_a_held_out_file(files, discover):
+    schema = discover(read(InMemory({"v": [1, 2, 3]}, ["a", "b", "a"])))
+    path = files.write([["v", "y"], [4, "b"], [5, ""]])
+    held_out = read(Source(path, label="y"), schema, labelled=True, private=True)
+    assert (held_out.records.labels.tolist(), held_out.left_out) == (["b"], 1)
+    with pytest.raises(InputError, match="--label"):
+        read(Source(path), schema, labelled=True)

@@ -46,6 +46,16 @@ _EXPONENT_FORM = re.compile(r"-?[0-9]\.[0-9]+e[+-]?[0-9]+")
 _MISSING = frozenset(MISSING)
 _EPOCH = datetime.datetime(1970, 1, 1)
 
+# The hashed n-grams read no further into a text.
+MOST_CHARACTERS = 10_000
+
+_WORD = r"[\pL\pM'’]+\pP*"
+_UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}ー]{8}|[\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]{16}"
+_PROSE = f"(?:^| ){_WORD}(?: (?:.* )?{_WORD}){{3}}(?: |$)|{_UNSPACED}"
+
+TEXT = pa.large_string()
+_ROWS_AT_A_TIME = 1 << 14
+
 
 def tidy(text: str) -> str:
     """Trims a text, and makes its inner spaces and its accents uniform."""
@@ -139,17 +149,6 @@ def each(function: Callable[[str], Any], texts: Iterable[str], dtype: Any = obje
 def texts_of(values: Iterable[Any]) -> np.ndarray:
     """Writes values as an array of cells."""
     return np.array([text_of(value) for value in values], dtype=object)
-
-
-# The hashed n-grams read no further into a text.
-MOST_CHARACTERS = 10_000
-
-_WORD = r"[\pL\pM'’]+\pP*"
-_UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}ー]{8}|[\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]{16}"
-_PROSE = f"(?:^| ){_WORD}(?: (?:.* )?{_WORD}){{3}}(?: |$)|{_UNSPACED}"
-
-TEXT = pa.large_string()
-_ROWS_AT_A_TIME = 1 << 14
 
 
 class CellArray:

@@ -2,10 +2,9 @@
 
 from typing import Any
 
-from tfdpsc.data import cells, schema_file
-from tfdpsc.data.checks import findings
-from tfdpsc.data.checks.findings import FEWEST_HOLDERS
+from tfdpsc.data import cells, findings, schema_file
 from tfdpsc.data.discovery import noisy_schema
+from tfdpsc.data.findings import FEWEST_HOLDERS
 from tfdpsc.data.reading import read
 from tfdpsc.data.records import Records
 from tfdpsc.data.source import Source

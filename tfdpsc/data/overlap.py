@@ -67,10 +67,10 @@ def _has_too_many_equal(new: np.ndarray, old: np.ndarray) -> bool:
     new_counts = np.where(equal > 0, np.minimum(new_counts, equal), new_counts)
     # By r: the new rows that equal r old ones, and the old rows that equal r other old ones.
     size = _MOST_OCCURRENCES + 2
-    found = np.bincount(equal, weights=new_counts, minlength=size)
+    seen = np.bincount(equal, weights=new_counts, minlength=size)
     usual = np.bincount(counts - 1, weights=counts, minlength=size)
     scale = len(new) / len(old)
-    if found[1:].sum() > 2 + 3 * scale * (len(old) - usual[0] + 4):
+    if seen[1:].sum() > 2 + 3 * scale * (len(old) - usual[0] + 4):
         return True
 
     def margin(r: int) -> float:
@@ -79,9 +79,9 @@ def _has_too_many_equal(new: np.ndarray, old: np.ndarray) -> bool:
         return _DEVIATIONS * math.sqrt(scale * rows + scale**2 * (r + 1) * rows)
 
     expected = scale * usual
-    too_few_new = expected[0] - found[0] > max(margin(0), _LEAST_COPIED_SHARE * expected[0])
+    too_few_new = expected[0] - seen[0] > max(margin(0), _LEAST_COPIED_SHARE * expected[0])
     too_many_rare = any(
-        found[r] - expected[r] > max(margin(r), expected[r]) for r in range(1, size - 1)
+        seen[r] - expected[r] > max(margin(r), expected[r]) for r in range(1, size - 1)
     )
     return bool(too_few_new or too_many_rare)
 
@@ -116,11 +116,11 @@ def _surprise(rows: np.ndarray) -> np.ndarray:
     share = counts[1:] / len(rows)
     elsewhere = _occurrences(_joined(hashes[:-1], hashes[1:])) - 1
     # A pair may be commoner than its count shows, above all in a table where most pairs recur.
-    by_habit = (elsewhere + np.sqrt(elsewhere) + np.sum(elsewhere > 0) / len(rows)) / counts[:-1]
+    by_pairs = (elsewhere + np.sqrt(elsewhere) + np.sum(elsewhere > 0) / len(rows)) / counts[:-1]
     # In a sorted table, the next row is about twice as easy to guess as it is often the same row.
     same = ndimage.uniform_filter1d((rows[1:] == rows[:-1]) - share, _NEIGHBOURHOOD)
     by_sorting = 2 * same + 8 / _NEIGHBOURHOOD
-    chance = np.max([share, by_habit, by_sorting], axis=0).clip(max=1)
+    chance = np.max([share, by_pairs, by_sorting], axis=0).clip(max=1)
     return -np.log2(np.r_[counts[0] / len(rows), chance])
 
 

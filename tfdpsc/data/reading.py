@@ -73,16 +73,13 @@ def _with_declarations(request: ReadRequest, source: Source | InMemory) -> ReadR
     if source.classes is not None:
         declared = dataclasses.replace(declared, classes=tuple(cells.texts_of(source.classes)))
         check_classes(declared.classes or ())
-    categorical, textual = request.category_columns, request.text_columns
-    ignored = (*declared.ignored, *request.drop_columns)
+    described = (column.name for column in declared.columns)
     return dataclasses.replace(
         request,
-        schema_file=dataclasses.replace(
-            declared, ignored=ignored, categorical=categorical, textual=textual
-        ),
+        schema_file=declared,
         label=request.label or declared.label,
-        columns=(*(column.name for column in declared.columns), *categorical, *textual),
-        drop_columns=ignored,
+        columns=(*described, *request.category_columns, *request.text_columns),
+        drop_columns=(*declared.ignored, *request.drop_columns),
     )
 
 
@@ -156,10 +153,9 @@ def _text_dataset(table: Table, request: ReadRequest) -> Dataset:
     one_hot = labels.one_hot_classes(y)
     if one_hot and classes:
         y = labels.label_texts(labels.label_vector(y, "x"), classes, "x")
-    textual = dataclasses.replace(request.schema_file, textual=(memory.TEXT_COLUMN,))
     dataset = _training_dataset(
         dataclasses.replace(table, y=y, class_names=one_hot),
-        dataclasses.replace(request, schema_file=textual),
+        dataclasses.replace(request, text_columns=(memory.TEXT_COLUMN,)),
     )
     are_indices = labels.label_vector(y, "x").dtype.kind in "iuf"
     # The spelling is in the cache key here, and a text has no decimal mark.

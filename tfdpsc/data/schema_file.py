@@ -30,15 +30,13 @@ _COLUMN_KEYS = {
 
 @dataclasses.dataclass(frozen=True)
 class SchemaFile:
-    """What the user declares, in a file or by flags. Whatever it leaves out is learned with noise.
+    """What the user declares, with any --classes. Whatever it leaves out is learned with noise.
 
     Attributes:
         label: The label column.
         classes: The class names.
         columns: The described inputs.
         ignored: The columns that are not inputs.
-        categorical: More inputs, of which only the type "category" is declared.
-        textual: More inputs, of the type "text".
         is_draft: Whether the file still has the note that `tfdpsc schema` gave it.
     """
 
@@ -46,8 +44,6 @@ class SchemaFile:
     classes: tuple[str, ...] | None = None
     columns: tuple[Column, ...] = ()
     ignored: tuple[str, ...] = ()
-    categorical: tuple[str, ...] = ()
-    textual: tuple[str, ...] = ()
     is_draft: bool = False
 
 
@@ -131,9 +127,9 @@ def _column(name: str, entry: Any) -> Column | None:
 
 def _check_keys(content: Any, known: tuple[str, ...], what: str) -> None:
     if not isinstance(content, Mapping) or not set(content) <= set(known):
-        found = sorted(set(content) - set(known)) if isinstance(content, Mapping) else content
+        odd = sorted(set(content) - set(known)) if isinstance(content, Mapping) else content
         raise InputError(
-            f"{what} must be an object with keys among {', '.join(known)}, but has {found!r:.80}."
+            f"{what} must be an object with keys among {', '.join(known)}, but has {odd!r:.80}."
         )
 
 

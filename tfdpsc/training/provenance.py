@@ -15,7 +15,7 @@ import numpy as np
 import tensorflow as tf
 from scipy import stats
 
-from tfdpsc.data.checks.findings import FEWEST_HOLDERS
+from tfdpsc.data.findings import FEWEST_HOLDERS
 from tfdpsc.data.records import Records
 from tfdpsc.data.schema import Schema
 from tfdpsc.errors import InputError

@@ -108,8 +108,8 @@ def noisy_columns(
         values = _values(cells, kind, spelling)
         bins = quantiles.full_bins(quantiles.EDGES[kind], look.bins[kind], look.stddev)
         if is_few:
-            found = (priors[kind].points, weights[kind])
-            sketch = bisection.noisy_sketch(values, count, *found, budget, rest)
+            prior = (priors[kind].points, weights[kind])
+            sketch = bisection.noisy_sketch(values, count, *prior, budget, rest)
             knots = bisection.knots_of(sketch, pieces)
         elif bins:
             knots, sketch = quantiles.noisy_knots(values, bins, max(2, pieces), budget, rest)
@@ -155,8 +155,8 @@ def _first_look(
     if column.type == "number":  # Then 007, <7 and "yes" are numbers too.
         kinds[~np.isnan(spelling.numbers(cells))] = _NUMBER
     counts = [
-        quantiles.bin_counts(_values(cells[kinds == own], kind, spelling), quantiles.EDGES[kind])
-        for kind, own in (("number", _NUMBER), ("date", _DATE))
+        quantiles.bin_counts(_values(cells[kinds == code], kind, spelling), quantiles.EDGES[kind])
+        for kind, code in (("number", _NUMBER), ("date", _DATE))
     ]
     others = np.bincount(kinds, minlength=_DATE + 1)[:_NUMBER]
     noisy = budget.noisy(np.concatenate([*counts, others]), share)
@@ -205,20 +205,20 @@ def _category(
     budget: GaussianBudget,
     share: float,
 ) -> Column:
-    found, prose = _noisy_counts(cells, column.type is None, budget, share)
-    missing = found.pop("", missing)
-    common = sorted(sorted(found, key=found.__getitem__, reverse=True)[:_MOST_CATEGORIES])
-    answers = [found[key] for key in _prose_among(common) if found[key] >= _FEWEST_OF_AN_ANSWER]
+    noisy, prose = _noisy_counts(cells, column.type is None, budget, share)
+    missing = noisy.pop("", missing)
+    common = sorted(sorted(noisy, key=noisy.__getitem__, reverse=True)[:_MOST_CATEGORIES])
+    answers = [noisy[key] for key in _prose_among(common) if noisy[key] >= _FEWEST_OF_AN_ANSWER]
     if prose > max(_FEWEST_TEXTS, (units - missing) / 4, 2 * sum(answers)):
         return dataclasses.replace(column, type="text")
     # Hashing needs no data, and keeps the values apart where too few could be named.
-    is_covered = sum(found[key] for key in common) >= 0.85 * (units - missing)
+    is_covered = sum(noisy[key] for key in common) >= 0.85 * (units - missing)
     return dataclasses.replace(
         column,
         type="category",
         categories=tuple(common),
         buckets=column.buckets if is_covered else max(column.buckets, _HASH_BUCKETS),
-        means=_shares([*(found[key] / units for key in common), missing / units]),
+        means=_shares([*(noisy[key] / units for key in common), missing / units]),
     )
 
 
@@ -233,9 +233,9 @@ def _noisy_counts(
     weighted = {key: count * weights.get(key, 1) for key, count in counts.items()}
     # The 1 keeps this key in every histogram, so that no record can add two new keys.
     weighted[_ALL_PROSE] = 1 + PROSE_WEIGHT * sum(counts[key] for key in weights)
-    found = budget.frequent(weighted, share)
-    prose = (found.pop(_ALL_PROSE, 1) - 1) / PROSE_WEIGHT
-    return {key: count / weights.get(key, 1) for key, count in found.items()}, prose
+    noisy = budget.frequent(weighted, share)
+    prose = (noisy.pop(_ALL_PROSE, 1) - 1) / PROSE_WEIGHT
+    return {key: count / weights.get(key, 1) for key, count in noisy.items()}, prose
 
 
 def _prose_among(keys: Collection[str]) -> list[str]:

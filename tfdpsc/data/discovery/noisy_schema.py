@@ -88,8 +88,8 @@ def discover_schema(
         if isinstance(table := train.x, dict) and column_share:
             wanted = [column for column in columns if not column.is_complete]
             spelling, paid = declared.spelling or Spelling(), (nominal_units, budget, column_share)
-            found = iter(noisy_columns(wanted, lambda name: table[name][rows], spelling, *paid))
-            columns = tuple(column if column.is_complete else next(found) for column in columns)
+            noisy = iter(noisy_columns(wanted, lambda name: table[name][rows], spelling, *paid))
+            columns = tuple(column if column.is_complete else next(noisy) for column in columns)
     return declared.completed(classes=classes, columns=columns)
 
 

@@ -13,8 +13,8 @@ import numpy as np
 from tfdpsc.data import cells, limits, storage
 from tfdpsc.data.arrays import ArraySplit, Splits, stored_dtype
 from tfdpsc.data.cells import CellArray
-from tfdpsc.data.checks.repeats import names_people
 from tfdpsc.data.readers.paths import refusing_damage, unzipped
+from tfdpsc.data.repeats import names_people
 from tfdpsc.data.source import ReadRequest
 from tfdpsc.errors import InputError
 

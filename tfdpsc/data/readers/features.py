@@ -27,6 +27,8 @@ _LOG = logging.getLogger(__name__)
 # Each call starts the stream again. A feature is a list of values, or an array with a shape.
 Examples = Callable[[], Iterator[Mapping[str, Any]]]
 
+TFDS_PREFIX = "tfds:"
+_TFRECORD_NAME = re.compile(r"tfrecord|\.tfrec\b|\.record\b|-\d{5}-of-\d{5}(\.gz)?$", re.I)
 _IMAGE_MARKS = (b"\xff\xd8\xff", b"\x89PNG", b"GIF87a", b"GIF89a")
 _LABEL_NAMES = ("label", "image/class/label")
 FACT = "the features that most records have"
@@ -75,19 +77,14 @@ def _read_split(
     """Reads one split. The input is an encoded image, or else a vector, or else all features."""
     count, kinds = _survey(examples, where, request)
     label = request.label or next((name for name in _LABEL_NAMES if name in kinds), None)
-    inputs = {
-        n: kind
-        for n, kind in kinds.items()
-        if n not in (label, request.person, *request.drop_columns)
-    }
-    wide = [n for n in inputs if inputs[n] == "image"] or [
-        n for n in inputs if inputs[n] == "vector"
-    ]
+    others = (label, request.person, *request.drop_columns)
+    inputs = {name: kind for name, kind in kinds.items() if name not in others}
+    pictures = [name for name in inputs if inputs[name] == "image"]
+    wide = pictures or [name for name in inputs if inputs[name] == "vector"]
     if not wide or request.columns:
         limits.check_table_size(count, len(kinds), where)
         return _table(examples, where, list(kinds), label, class_names, request)
-    has_scalars = inputs[wide[0]] == "vector" and len(inputs) > 1
-    if len(wide) > 1 or has_scalars:
+    if len(pictures or inputs) > 1:
         raise InputError(
             f"{where} has the inputs {list(inputs)}. Keep one image, one vector, or single values "
             "only, and name the others in --drop_columns."
@@ -107,7 +104,7 @@ def _read_split(
 
     y, groups = values_of(label), values_of(request.person)
     facts = [FACT]
-    if inputs[wide[0]] == "image":
+    if pictures:
         x = images.decoded(lambda: _pictures(examples, wide[0], where), count, groups, request)
         facts.append(images.SHAPE_FACT)
     else:
@@ -252,16 +249,10 @@ def _json_objects(path: Path, encoding: str | None) -> Iterator[tuple[int, dict[
             yield number, record
 
 
-_TFRECORD_NAME = re.compile(r"tfrecord|\.tfrec\b|\.record\b|-\d{5}-of-\d{5}(\.gz)?$", re.I)
-
-
 def _is_tfrecord(path: Path) -> bool:
     """Tells by its name whether a file is a TFRecord file."""
-    return bool(_TFRECORD_NAME.search(path.name)) and path.suffix.lower() not in (
-        ".json",
-        ".txt",
-        ".csv",
-    )
+    is_text = path.suffix.lower() in (".json", ".txt", ".csv")
+    return bool(_TFRECORD_NAME.search(path.name)) and not is_text
 
 
 def _shards_by_split(path: Path, request: ReadRequest) -> dict[str, list[Path]]:
@@ -334,9 +325,6 @@ def _values(feature: Any) -> Any:
     if kind == "float_list":
         return np.array(feature.float_list.value, dtype=np.float32)
     return [] if kind is None else list(getattr(feature, kind).value)
-
-
-TFDS_PREFIX = "tfds:"
 
 
 def prepared_folder(name: str) -> Path:
@@ -412,7 +400,8 @@ def _tfds_examples(
 ) -> Iterator[dict[str, Any]]:
     import tensorflow as tf
 
-    try:
+    faults = (tf.errors.OpError, NotImplementedError)
+    with refusing_damage(Path(builder.data_dir), *faults, kind="TFRecord"):
         dataset = builder.as_dataset(
             split=split,
             decoders={key: decoder() for key, decoder in decoders.items()},
@@ -420,11 +409,6 @@ def _tfds_examples(
         )
         for example in dataset.as_numpy_iterator():
             yield dict(_flat({key: example[key] for key in wanted}))
-    except (tf.errors.OpError, NotImplementedError) as error:
-        raise InputError(
-            f"The files in {builder.data_dir} are cut off, damaged or not TFRecord. Prepare the "
-            "data set again."
-        ) from error
 
 
 def _flat(features: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

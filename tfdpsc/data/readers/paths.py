@@ -44,9 +44,9 @@ def refusing_damage(path: Path, *faults: type[Exception], kind: str = "") -> Ite
     except InputError:
         raise
     except faults as error:
+        other = f"not {kind}" if kind else f"in another format ({error})"
         raise InputError(
-            f"{path} is cut off, damaged or {f'not {kind}' if kind else 'in another format'} "
-            f"({error}). Copy or save it again."
+            f"{path} is cut off, damaged or {other}. Copy or save it again."
         ) from error
 
 

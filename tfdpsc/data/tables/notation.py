@@ -200,13 +200,19 @@ def _signs(column: CellArray) -> Iterator[tuple[str, np.ndarray]]:
         return
     is_plain = matches(column.arrow(), _PLAIN)
     yield "point", is_plain & matches(column.arrow(), r"\.")
-    if is_plain.all():
-        return
-    texts = _normalized(column.arrow())
-    point, comma = (~is_plain & matches(texts, NUMBERS[decimal]) for decimal in DECIMALS)
+    if not is_plain.all():
+        for sign, marks in _signs_in(_normalized(column[~is_plain].arrow())):
+            rows = ~is_plain
+            rows[rows] = marks
+            yield sign, rows
+
+
+def _signs_in(texts: pa.Array) -> Iterator[tuple[str, np.ndarray]]:
+    """Like `_signs`, for the cells that are not plain."""
+    point, comma = (matches(texts, NUMBERS[decimal]) for decimal in DECIMALS)
     yield from (("point", point & ~comma), ("comma", comma & ~point))
     yield from ((_SWAYS[mark], point & comma & matches(texts, "[.,]")) for mark in DECIMALS)
-    maybe, signs = matches(texts, spelling.MAYBE_DATE), np.full(len(column), "", object)
+    maybe, signs = matches(texts, spelling.MAYBE_DATE), np.full(len(texts), "", object)
     signs[maybe] = CellArray(texts)[maybe].each(_date_sign)
     yield from ((order, signs == order) for order in DATE_ORDERS)
     yield _REPEATED_MDY, (signs == "mdy") & ((signs == "mdy").sum() > 1)

@@ -1,8 +1,8 @@
 """A table's cells, as every reader of tables hands them over.
 
-A table is read in a straight line: cells (here), header and roles (`headers`), plain numbers and
-dates (`inputs`), records (`datasets`). Readers give blocks of rows, and every later step takes one
-column at a time.
+A table is read in a straight line: cells (here), header and roles (`headers`), the conventions for
+numbers and dates (`notation`), records (`datasets`). Readers give blocks of rows, and every later
+step takes one column at a time.
 """
 
 import dataclasses

@@ -1,4 +1,4 @@
-"""Checks for people with several rows, and for records that were made from other records."""
+"""Findings of people with several rows, and of records that were made from other records."""
 
 import collections
 import itertools
@@ -17,7 +17,7 @@ from tfdpsc.data.schema import Schema
 _MOST_CELLS = 5_000_000
 
 
-def sampled(records: Records, most_rows: int) -> Records:
+def _sampled(records: Records, most_rows: int) -> Records:
     """Returns random rows, in random order. The seed is fixed so that a verdict repeats."""
     width = len(records.x) if isinstance(records.x, dict) else records.x[0].size
     count = min(len(records), most_rows, max(_MOST_CELLS // width, 1000))
@@ -30,7 +30,7 @@ def arrays_of(x: np.ndarray, declared: Schema) -> dict[str, np.ndarray]:
     return {name: array for name, array in arrays.items() if array.dtype != object}
 
 
-def columns_of(records: Records, declared: Schema) -> dict[str, CellArray]:
+def _columns_of(records: Records, declared: Schema) -> dict[str, CellArray]:
     """Returns a table's columns, the dropped ones too, or those of arrays of vectors."""
     if isinstance(records.x, dict):
         return {**records.x, **records.dropped}
@@ -44,15 +44,15 @@ def columns_of(records: Records, declared: Schema) -> dict[str, CellArray]:
     return columns
 
 
-def codes_of(column: CellArray) -> np.ndarray:
+def _codes_of(column: CellArray) -> np.ndarray:
     """Numbers a column's distinct cells from 0."""
     return column.arrow().dictionary_encode(null_encoding="encode").indices.to_numpy()
 
 
-def values_of(records: Records, rows: np.ndarray) -> np.ndarray:
+def _values_of(records: Records, rows: np.ndarray) -> np.ndarray:
     """Returns a matrix whose entries are equal where the inputs of these rows are."""
     if isinstance(records.x, dict):
-        return np.column_stack([codes_of(column[rows]) for column in records.x.values()])
+        return np.column_stack([_codes_of(column[rows]) for column in records.x.values()])
     return np.nan_to_num(storage.gather(records.x, rows).reshape(len(rows), -1))
 
 
@@ -91,8 +91,8 @@ _CURE = (
 def repeated_people(records: Records, declared: Schema) -> Iterator[str]:
     """Finds a column, a folder or a file name that seems to name people who repeat."""
     yield from _in_file_names(records)
-    sample = sampled(records, _MOST_ROWS)
-    columns = columns_of(sample, declared)
+    sample = _sampled(records, _MOST_ROWS)
+    columns = _columns_of(sample, declared)
     if not columns:
         return
     assert sample.labels is not None
@@ -110,7 +110,7 @@ def repeated_people(records: Records, declared: Schema) -> Iterator[str]:
             evidence = f", and rows with one value agree in {', '.join(map(repr, stable[:4]))}"
         else:
             continue
-        counts = np.bincount(codes_of(column[~column.is_missing()]))
+        counts = np.bincount(_codes_of(column[~column.is_missing()]))
         # A few values that many rows share are kinds of people, as in a column `customer`.
         fewest = 2 if _SOME_KEY.fullmatch(key) else _FEWEST_PEOPLE
         if len(counts) >= fewest and counts.max() > 1 and not _is_a_tally(column, key):
@@ -150,7 +150,7 @@ class _Agreement:
 
     def __init__(self, columns: dict[str, CellArray]) -> None:
         self._names = list(columns)
-        self._codes = np.column_stack([codes_of(column) for column in columns.values()])
+        self._codes = np.column_stack([_codes_of(column) for column in columns.values()])
         shares = (np.bincount(codes) / len(codes) for codes in self._codes.T)
         self._by_chance = np.array([share @ share for share in shares])
 
@@ -206,8 +206,8 @@ def _in_file_names(records: Records) -> Iterator[str]:
     folders = collections.Counter(path[-2] for path in paths if len(path) > 2)
     for label in set(records.labels if records.labels is not None else ()):
         del folders[label]
-    found = (_PERSON_IN_FILE_NAME.search(name) for name in records.names)
-    named = collections.Counter(match[0] for match in found if match)
+    hits = (_PERSON_IN_FILE_NAME.search(name) for name in records.names)
+    named = collections.Counter(match[0] for match in hits if match)
     for counts, fewest in ((named, 2), (folders, _FEWEST_PEOPLE)):
         if len(counts) >= fewest and (most := counts.most_common(1)[0])[1] > 1:
             yield (
@@ -238,17 +238,17 @@ def equal_rows(records: Records) -> Iterator[str]:
     )
     repeats = distinct[counts > 1]
     for label in sorted(set(records.labels[repeats]) - {""}):
-        own = counts[records.labels[distinct] == label]
-        share, error = np.mean(own > 1), 1.5 / np.sqrt(len(own))
-        is_multiple = len(own) >= 20 and np.gcd.reduce(own) > 1
+        copies = counts[records.labels[distinct] == label]
+        share, error = np.mean(copies > 1), 1.5 / np.sqrt(len(copies))
+        is_multiple = len(copies) >= 20 and np.gcd.reduce(copies) > 1
         probes = np.flatnonzero((counts > 1) & (records.labels[distinct] == label))
         if is_multiple or (
             share > _LEAST_SHARE + error
             and share > _LEAST_SHARE + error + _share_with_neighbours(records, distinct, probes)
         ):
             yield (
-                f"The {own.sum():,} records of class {label!r} are copies of {len(own):,}, as "
-                "`repeat` or oversampling makes them. A record loses ε for each copy. Give each "
+                f"The {copies.sum():,} records of class {label!r} are copies of {len(copies):,}, "
+                "as `repeat` or oversampling makes them. A record loses ε for each copy. Give each "
                 f"record once. {_REBALANCE}. {_OR_DECLARE}"
             )
             return
@@ -256,7 +256,7 @@ def equal_rows(records: Records) -> Iterator[str]:
 
 def _share_with_neighbours(records: Records, distinct: np.ndarray, probes: np.ndarray) -> float:
     """Returns the share of `distinct[probes]` from which another row differs in one value."""
-    values = values_of(records, distinct)
+    values = _values_of(records, distinct)
     # One category that is spread over indicator columns changes two of them.
     weights = np.where(((values == values.min(0)) | (values == values.max(0))).all(0), 0.5, 1.0)
     if isinstance(records.x, dict):  # Two long texts are not one step apart.
@@ -265,27 +265,27 @@ def _share_with_neighbours(records: Records, distinct: np.ndarray, probes: np.nd
         ]
         weights[(np.array(lengths) >= _SHORTEST_LONG_TEXT) & (values.max(0) > len(values) / 2)] = 2
     most = np.clip(2**30 // values.size, 16, _PROBES)
-    found = []
+    has_neighbour = []
     for row in values[np.random.default_rng(0).permutation(probes)[:most]]:
         steps = np.concatenate([(block != row) @ weights for block in storage.blocks_of(values)])
-        found.append(((steps > 0) & (steps <= 1)).any())
-    return float(np.mean(found))
+        has_neighbour.append(((steps > 0) & (steps <= 1)).any())
+    return float(np.mean(has_neighbour))
 
 
 def interpolated_rows(records: Records, declared: Schema) -> Iterator[str]:
     """Finds a class whose rows lie exactly between two of their neighbours, as SMOTE's do."""
-    sample = sampled(records, _MOST_PICTURES)
+    sample = _sampled(records, _MOST_PICTURES)
     assert sample.labels is not None
-    columns = [np.nan_to_num(c.numbers()) for c in columns_of(sample, declared).values()]
+    columns = [np.nan_to_num(c.numbers()) for c in _columns_of(sample, declared).values()]
     # Whole numbers, and steps on a coarse scale, fall in line by chance.
     columns = [c / c.std() for c in columns if len(np.unique(c)) > len(c) / 4 and (c % 1).any()]
     if len(columns) < 3:
         return
     x = np.column_stack(columns[:32])
     for label in sorted(set(sample.labels))[:20]:
-        own, between = x[sample.labels == label], []
-        for row in own[: _PROBES // 4] if len(own) >= 50 else ():
-            gaps = own - row
+        rows, between = x[sample.labels == label], []
+        for row in rows[: _PROBES // 4] if len(rows) >= 50 else ():
+            gaps = rows - row
             lengths = np.linalg.norm(gaps, axis=1)
             near = np.argsort(lengths)[np.count_nonzero(lengths == 0) :][:100]
             directions = gaps[near] / lengths[near, None]

@@ -12,12 +12,12 @@ from PIL import Image
 
 import tfdpsc
 from tests import support
-from tests.data.test_examples import write as write_examples
+from tests.data.test_features import write as write_examples
 from tfdpsc.data import splits
 from tfdpsc.data.reading import read
 from tfdpsc.data.records import save_records
 from tfdpsc.data.source import InMemory, Source
-from tfdpsc.data.tables import inputs
+from tfdpsc.data.tables import datasets
 from tfdpsc.errors import InputError
 
 
@@ -265,6 +265,6 @@ def test_a_frame_in_doubt_is_refused_unless_its_run_is_finished(tmp_path, monkey
         fit()
     assert not support.spends(tmp_path)
     with monkeypatch.context() as earlier_release:
-        earlier_release.setattr(inputs, "_doubts", lambda *_, **__: ())
+        earlier_release.setattr(datasets, "_doubts", lambda *_, **__: ())
         paid = fit()
     assert fit() == paid != []

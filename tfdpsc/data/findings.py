@@ -1,21 +1,149 @@
-"""Finds inputs that were fitted to the data, through which each record has moved all the others."""
+"""Checks of what ε assumes about the data: one row a person, raw values, names that are no secret.
 
+Each is a function that yields findings, with their cause and their cure. They read the exact data,
+so they may only refuse, and they speak to the data's owner alone.
+"""
+
+import collections
 import dataclasses
-from collections.abc import Iterator
+import itertools
+import re
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any
 
 import numpy as np
 from scipy import special
 
-from tfdpsc.data import storage
-from tfdpsc.data.checks.repeats import arrays_of
-from tfdpsc.data.records import Records
+from tfdpsc.data import cells, repeats, storage
+from tfdpsc.data.cells import CellArray
+from tfdpsc.data.records import Dataset, Records
+from tfdpsc.data.repeats import arrays_of
 from tfdpsc.data.schema import Schema
+from tfdpsc.errors import InputError
 
+# What a user can declare in place of a check, as the privacy report then words it.
+DECLARATIONS = {
+    "separate": "that each record is a different person's, and none is a copy of another",
+    "scaling": "the figures that the inputs were scaled or filled in with",
+}
+# A name that fewer units hold, records or people, may give them away.
+FEWEST_HOLDERS = 10
+_MOST_RARE_FLAGS = 20
 _BY_CHANCE = 1e-6
 _MOST_JOINT_FEATURES = 256
 _MOST_CELLS = 30_000_000
 # Values on these grids were divided by a constant, as pixels are, or rounded by hand.
 _GRIDS = (255, 256, 10_000)
+
+
+def of_dataset(dataset: Dataset, declarations: Collection[str]) -> Iterator[str]:
+    """Yields the findings on data that is to be trained on."""
+    yield from of_records(dataset.records, dataset.declared, declarations)
+    yield from _unread_draft(dataset)
+    yield from _rare_classes(dataset)
+    yield from _rare_indicators(dataset)
+
+
+def of_records(records: Records, declared: Schema, declarations: Collection[str]) -> Iterator[str]:
+    """Yields the findings on any protected records, such as those to calibrate on."""
+    if records.groups is None and "separate" not in declarations:
+        # A person's rows are often equal too, and then the first cure is the right one.
+        yield from (
+            list(repeats.repeated_people(records, declared))
+            or list(repeats.equal_rows(records))
+            or [*repeats.interpolated_rows(records, declared), *repeats.near_copies(records)]
+        )
+    if "scaling" not in declarations:
+        yield from _fitted_inputs(records, declared)
+
+
+def require_none(findings: Iterable[str]) -> None:
+    """Refuses with all the findings at once, so that one more try can mend them all."""
+    if findings := list(findings):
+        listed = "".join(f"\n  - {finding}" for finding in findings)
+        raise InputError(f"The stated ε would be false, so nothing was spent:{listed}")
+
+
+def holders(records: Records, values: np.ndarray) -> collections.Counter[Any]:
+    """Counts the units that hold each value, given one value for each row."""
+    if records.groups is None:
+        return collections.Counter(values.tolist())
+    return collections.Counter(value for value, _ in set(zip(values, records.groups, strict=True)))
+
+
+def _unread_draft(dataset: Dataset) -> Iterator[str]:
+    """Finds a schema that still says of itself that it came from the data."""
+    if dataset.schema_file.is_draft:
+        yield (
+            "The schema is a draft: its classes, categories and knots came from the data with no "
+            "noise, and would ship. Keep only what you would know without the data, and then "
+            'delete its "note" to declare the rest public. Or leave --schema out, and all of it is '
+            "found privately."
+        )
+
+
+def _rare_classes(dataset: Dataset) -> Iterator[str]:
+    """Finds a class that a folder or a file has named, and that only a few units are in."""
+    records, classes = dataset.records, dataset.declared.classes
+    if not classes or dataset.schema_file.classes is not None:
+        return
+    assert records.labels is not None
+    counts = holders(records, cells.each(cells.label_key, records.labels))
+    if rare := [name for name in classes if 0 < counts[cells.label_key(name)] < FEWEST_HOLDERS]:
+        yield (
+            f"The names of the classes come from the data and would ship, but fewer than "
+            f"{FEWEST_HOLDERS} people are in {', '.join(map(repr, rare[:5]))}. Merge or remove "
+            "such a class. If you would have listed it without the data, name all the classes in "
+            "--classes."
+        )
+
+
+def _rare_indicators(dataset: Dataset) -> Iterator[str]:
+    """Finds a column that is named after a rare value, as `get_dummies` and word counts make."""
+    records = dataset.records
+    if not isinstance(records.x, dict):
+        return
+    columns = {**records.x, **records.dropped}  # A dropped column's name ships too.
+    marks = {name: rows for name in columns if (rows := _marked(columns[name])) is not None}
+    declared = {cells.name_key(column.name) for column in dataset.schema_file.columns}
+    rare = [name for name, rows in marks.items() if holders(records, rows)[True] < FEWEST_HOLDERS]
+    rare = [name for name in rare if cells.name_key(name) not in declared]
+    if len(rare) < _MOST_RARE_FLAGS:
+        rare = [name for name in rare if _is_a_dummy(name, marks)]
+    if rare:
+        yield (
+            f"Columns such as {', '.join(map(repr, rare[:5]))} seem to be named after a value "
+            f"that fewer than {FEWEST_HOLDERS} people have, and column names ship. Give the "
+            "original column, whose values are then found privately. If you would have made these "
+            "columns without the data, describe them in --schema."
+        )
+
+
+def _marked(column: CellArray) -> np.ndarray | None:
+    """Marks the rows that are not zero, in a column of 0 and 1, of truth values or of counts."""
+    if (
+        np.mean([cell.lower() in ("0", "0.0", "1", "1.0", "true", "false") for cell in column[:50]])
+        < 0.8
+    ):
+        return None
+    return column.each(lambda cell: cell.lower() not in ("0", "0.0", "false", ""), bool)
+
+
+def _is_a_dummy(name: str, marks: dict[str, np.ndarray]) -> bool:
+    """Whether it is one of several columns that exclude each other, and so were one column."""
+    for separator in re.finditer(r"[_=:.\[]", name):
+        family = [
+            rows for other, rows in marks.items() if other.startswith(name[: separator.end()])
+        ]
+        if len(family) > 2 and np.sum(family, axis=0).max() == 1:
+            return True
+    # With no prefix, only columns that mark each row exactly once are surely one.
+    totals = np.cumsum([np.zeros_like(marks[name]), *marks.values()], axis=0, dtype=np.int16)
+    place = list(marks).index(name)
+    spans = itertools.product(totals[: place + 1], totals[place + 1 :])
+    return any(
+        np.all(last[:99] - first[:99] == 1) and np.all(last - first == 1) for first, last in spans
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,17 +181,17 @@ class _Feature:
         return abs(self.means.mean()) * root / self.means.std(), min(abs(variances - 1)) / error
 
 
-def fitted_inputs(records: Records, declared: Schema) -> Iterator[str]:
+def _fitted_inputs(records: Records, declared: Schema) -> Iterator[str]:
     """Finds inputs that were standardised, min-max scaled or filled in with the data's figures."""
     features = [f for f in _features(records, declared) if len(f.means) >= 20 and f.is_fractional]
-    for verb, found in (
+    for verb, fitted in (
         ("standardised", _standardised(features)),
         ("scaled to their own range", _min_max_scaled(features)),
         ("scaled to their own quartiles", _robustly_scaled(features)),
         ("filled in with their own mean", _filled_in(features)),
     ):
-        if found:
-            names = ", ".join(list(dict.fromkeys(repr(feature.name) for feature in found))[:3])
+        if fitted:
+            names = ", ".join(list(dict.fromkeys(repr(feature.name) for feature in fitted))[:3])
             yield (
                 f"Inputs such as {names} seem to be {verb}, so that each record has moved all the "
                 "others. Give the raw values: a table's columns are scaled privately, and so are "
@@ -78,13 +206,13 @@ def _standardised(features: list[_Feature]) -> list[_Feature]:
     centred = [feature for feature in features if feature.gaps[0] < 4]
     unit = [feature for feature in centred if feature.gaps[1] < 4]
     unit = [feature for feature in unit if 0.5 < feature.squares.mean() < 2]  # Heavy tails fit any.
-    found = [f for f in unit if np.square(f.gaps).sum() / 2 * len(unit) < 10 * _BY_CHANCE]
+    fitted = [f for f in unit if np.square(f.gaps).sum() / 2 * len(unit) < 10 * _BY_CHANCE]
     # The rest was scaled together with other records, before a split.
-    found += [f for f in unit if f.lows.min() < 0 and _is_not_normal(f)]
+    fitted += [f for f in unit if f.lows.min() < 0 and _is_not_normal(f)]
     whole = [f for f in centred if len(f.means) == len(centred[0].means)][:_MOST_JOINT_FEATURES]
-    if not found and whole and is_centred(np.column_stack([f.means for f in whole])):
+    if not fitted and whole and is_centred(np.column_stack([f.means for f in whole])):
         return whole
-    return found
+    return fitted
 
 
 def is_centred(rows: np.ndarray) -> bool:

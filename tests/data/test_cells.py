@@ -2,6 +2,8 @@
 
 import json
 import mmap
+import shutil
+import types
 
 import numpy as np
 import pandas as pd
@@ -12,6 +14,7 @@ from tfdpsc.data import cells, storage
 from tfdpsc.data.cells import CellArray
 from tfdpsc.data.records import load_records, save_records
 from tfdpsc.data.tables import table
+from tfdpsc.errors import InputError
 
 PIECES = [*'0123456789+-.eE x\t\0"\\\x7fé\u0301\u00a0', "inf", "NaN", "N/A", "2024-02-", "29"]
 
@@ -67,3 +70,11 @@ def test_a_split_that_the_first_release_stored_loads(files):
     records = load_records(files.folder)
     np.testing.assert_array_equal(records.x["n"].numbers(), [1.5, np.nan])
     assert (records.x["c"].tolist(), records.labels.tolist()) == (["Zürich", "b"], ["a", "b"])
+
+
+def test_a_table_that_the_disk_cannot_hold_is_refused(files, monkeypatch):
+    path = files.write([["v", "y"], [1, "a"], [2, "b"]])
+    monkeypatch.setattr(storage, "IN_MEMORY_BYTES", 10)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(free=100))
+    with pytest.raises(InputError, match="GB of disk"):
+        files.read(path, label="y")

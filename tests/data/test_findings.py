@@ -7,7 +7,7 @@ from scipy import ndimage
 from sklearn import datasets, decomposition, preprocessing
 
 from tests.habits import augmented, patients, visits
-from tfdpsc.data.checks.findings import of_dataset
+from tfdpsc.data.findings import of_dataset
 from tfdpsc.data.reading import read
 from tfdpsc.data.source import InMemory
 

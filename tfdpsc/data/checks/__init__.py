@@ -1,1 +1,0 @@
-"""Checks of what ε assumes about the data. `findings.py` lists them."""
