@@ -117,7 +117,10 @@ def test_copies_are_found(make):
         lambda: survey(5000, 13),
         lambda: patients(5000),
         lambda: patients(5000)[["age", "y"]],
-        lambda: pd.get_dummies(patients(9000).astype(str), columns=["age", "ward"]),
+        pytest.param(
+            lambda: pd.get_dummies(patients(9000).astype(str), columns=["age", "ward"]),
+            marks=pytest.mark.slow,
+        ),
         messages,
     ],
     ids=["3 answers", "9 answers", "13 answers", "patients", "one column", "one-hot", "texts"],
