@@ -47,24 +47,22 @@ def made_up(mechanism, randomness=None):
 
 def trajectory(model, units, plan, objective=None, randomness=None, group=None, **recipe):
     """Runs the real loop at rate 1 without momentum. Returns each step's change of the weights."""
-    start = [v.numpy() for v in model.trainable_variables]
+    start, flat = [v.numpy() for v in model.trainable_variables], [flat_weights(model)]
     settings = {"optimizer": "sgd", "learning_rate": 1.0, "momentum": 0.0, **recipe}
     with tempfile.TemporaryDirectory() as folder:
-        manager = CheckpointManager(Path(folder))
         loop.take_steps(
             model,
             units,
             objective or CrossEntropy(model.output_shape[-1]),
-            TrainingSettings(num_checkpoints=plan.steps, **settings).completed(plan, "linear"),
+            TrainingSettings(num_checkpoints=1, **settings).completed(plan, "linear"),
             made_up(plan, randomness),
-            manager,
+            CheckpointManager(Path(folder)),
+            lambda step: flat.append(flat_weights(model)),
             group=group,
             copy=lambda: keras.models.clone_model(model),
         )
-        weights = [start, *(manager.load(step).weights for step in manager.steps())]
     for variable, value in zip(model.trainable_variables, start, strict=True):
         variable.assign(value)
-    flat = [np.concatenate([w.ravel() for w in step]).astype(float) for step in weights]
     return np.diff(flat, axis=0)
 
 

@@ -64,7 +64,7 @@ def test_verify_notices_other_caps(flags, tmp_path):
 def test_private_rows_are_not_taken_as_public(flags, tmp_path, capsys):
     wrong = {**flags, "public_data": flags["data"], "output_dir": tmp_path}
     assert support.tfdpsc("pate", **wrong) == 2
-    assert "repeats the private data" in capsys.readouterr().err
+    assert "repeats protected records" in capsys.readouterr().err
     assert spends(tmp_path) == []
 
 

@@ -320,10 +320,18 @@ def test_rule_holds(rule, tmp_path):
     rule(tmp_path)
 
 
+WHOLE_RUNS = (one_plan, all_else_is_paid_for, hashed_splits, honest_epsilon, mixing_layers_refused)
+
+
 @pytest.mark.parametrize(
     ("rule", "sabotage"),
     [
-        pytest.param(rule, sabotage, id=f"{rule.__name__}-{name}")
+        pytest.param(
+            rule,
+            sabotage,
+            id=f"{rule.__name__}-{name}",
+            marks=[pytest.mark.slow] * (rule in WHOLE_RUNS),
+        )
         for rule, sabotages in SABOTAGES.items()
         for name, sabotage in sabotages.items()
     ],

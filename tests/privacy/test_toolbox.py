@@ -96,6 +96,7 @@ def test_fixed_batches_ship_under_replace_one_and_do_not_mix(quick, capsys):
     assert "many times" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_replace_one_splits_ignore_content(tmp_path):
     positions = []
     for seed in (0, 1):
@@ -108,6 +109,7 @@ def test_replace_one_splits_ignore_content(tmp_path):
     assert np.array_equal(*positions)
 
 
+@pytest.mark.slow
 def test_plan_compares_and_plots(tmp_path, capsys):
     flags = {"num_examples": 5000, "steps": 4, "compare": True, "plot": tmp_path / "e.png"}
     assert tfdpsc("plan", **flags) == 0
@@ -193,6 +195,7 @@ def test_a_private_search_resumes_and_shows_only_its_best(quick, monkeypatch, ca
     assert tfdpsc("export", output_dir=out, epsilon=1) == 3
 
 
+@pytest.mark.slow
 def test_a_public_search_is_free_and_its_best_is_trained(quick, tmp_path):
     x, y = blobs(800, seed=5)
     np.savez(tmp_path / "public.npz", x_train=x, y_train=y)

@@ -27,6 +27,7 @@ def test_the_factor_follows_what_comes_after_the_embedding():
     assert list(found) == [7.5, 1.25, 4.0, None]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("epsilon", [3, np.inf])
 def test_a_padded_bag_of_words_learns_with_the_defaults(epsilon):
     generator = np.random.default_rng(0)

@@ -63,6 +63,7 @@ def test_mixed_precision_keeps_the_bound_and_the_weights_type(precision):
     assert {layer.compute_dtype for layer in model.layers} == {"float32"}
 
 
+@pytest.mark.slow
 def test_a_run_on_two_devices_in_mixed_precision(quick):
     flags = {"distribute": "mirrored", "precision": "mixed_bfloat16", "model": "mlp"}
     assert train_and_evaluate(**quick, **flags) == 0
