@@ -182,7 +182,8 @@ def test_subgroups_by_categories_values_and_cuts():
     }.items():
         found = Subgroups.parse(text, schema)
         assert [found.names[index] for index in found.indices(records, schema)] == names
-        assert (found.indices(records, schema) == 0).tolist() == [True, False, False, False]
+        is_first = found.indices(records, schema) == found.names.index(names[0])
+        assert is_first.tolist() == [True, False, False, False]
     for text in ("n", "n@60,40", "n@old", "n:"):
         with pytest.raises(InputError):
             Subgroups.parse(text, schema)
