@@ -1,11 +1,9 @@
 """Prints `flags.md` from the commands' own definitions."""
 
 import importlib
-import inspect
 import statistics
 from collections.abc import Sequence
 
-from tfdpsc.launch.command import default_note
 from tfdpsc.launch.main import COMMANDS
 
 _SAME_AS_RUN = ("train", "evaluate", "export")
@@ -22,21 +20,19 @@ def _exceptions(users: Sequence[str], usual: Sequence[str]) -> str:
 
 
 def render() -> str:
-    groups: dict[type, dict[str, tuple[str, list[str]]]] = {}
+    groups: dict[str, dict[str, tuple[str, list[str]]]] = {}
     for name in (name for name in COMMANDS if name not in _SAME_AS_RUN):
         for group in importlib.import_module(f"tfdpsc.launch.{name}").COMMAND.groups:
-            for field in group.fields():
-                text = group.help_for(field.name) + default_note(field)
-                flags = groups.setdefault(group.settings, {})
-                flags.setdefault(field.name, (text, []))[1].append(name)
+            flags = groups.setdefault(group.title.split(". ")[0].rstrip("."), {})
+            for flag, text in group.meanings().items():
+                flags.setdefault(flag, (text, []))[1].append(name)
     lines = [
         "# Flags",
         "",
-        "Every command takes `--flagfile=FILE` and `--help`. Lists are separated by commas.",
+        "Every command takes `--flagfile=FILE`, `--help` and `--help=all`. Lists take commas.",
         "`train`, `evaluate` and `export` take the flags of `run`. `flags.py` writes this page.",
     ]
-    for settings, flags in groups.items():
-        title = (inspect.getdoc(settings) or "").split(". ")[0].splitlines()[0].rstrip(".")
+    for title, flags in groups.items():
         usual = statistics.mode(tuple(users) for _, users in flags.values())
         lines += ["", f"## {title}", "", f"For {', '.join(usual)}:", ""]
         lines += [

@@ -1,19 +1,26 @@
-"""`tfdpsc assess`: measures a pushed model on new data. It spends and changes nothing."""
+"""Measures a pushed model on new data, for the data's owner. It spends and changes nothing.
+
+A contradicted certificate or clear drift gives status 3.
+
+Example:
+    tfdpsc assess --output_dir=out --data=new.csv
+"""
 
 import dataclasses
 import json
 import os
-import sys
 from pathlib import Path
 
 from tfdpsc.components.settings import Reporting, fill
 from tfdpsc.data.source import READING_OPTIONS, Source
 from tfdpsc.errors import UnmetError
-from tfdpsc.launch.command import Command, Group, Options, require
+from tfdpsc.launch.command import Command, Options
+from tfdpsc.launch.groups import Group
+from tfdpsc.launch.terminal import say, show_table
 
 
 @dataclasses.dataclass(frozen=True)
-class Request:
+class AssessFlags:
     """The assessment.
 
     Attributes:
@@ -30,48 +37,40 @@ class Request:
     json: bool = False
 
 
-def _act(options: Options) -> None:
-    folder = Path(require(options, "output_dir", "the folder of a finished run")).expanduser()
-    require(options, "data", "the new inputs")
+def _act(flags: AssessFlags, options: Options) -> None:
     from tfdpsc.components.run import Run
     from tfdpsc.evaluation import drift, tables
-    from tfdpsc.launch import terminal
+    from tfdpsc.launch import results
     from tfdpsc.serving import assessment
     from tfdpsc.serving.predictions import PushedVersion
 
+    folder = Path(flags.output_dir).expanduser()
     run = Run.find(folder) if os.access(folder / "pipeline", os.R_OK | os.X_OK) else None
-    data = fill(Source, {"group_column": run and run.flags.get("group_column"), **options})
-    model, calibration = PushedVersion(folder / "serving", options.get("version")), None
+    people = run and run.flags.get("group_column")
+    data = fill(Source, {"data": flags.data, "group_column": people, **options})
+    model, calibration = PushedVersion(folder / "serving", flags.version), None
     if run and run.release and assessment.was_calibrated_by(model, run.release.spends.values()):
         calibration = run.holder("calibration").split("calibration")
-    found = assessment.assess(model, data, options.get("report_by", ()), calibration)
-    if options.get("json"):
-        print(json.dumps(found.figures, indent=2))
+    report = assessment.assess(model, data, options.get("report_by", ()), calibration)
+    if flags.json:
+        print(json.dumps(report.figures, indent=2))
     else:
-        terminal.show_warnings(found.figures["warnings"])
-        terminal.show_figures(found.figures, found.unit, f"Version {found.version}")
+        results.show_warnings(report.figures["warnings"])
+        results.show_answers(report.figures["test"], report.unit, f"Version {report.version}")
+        results.show_tables(report.figures)
         rows = [
             [drift.name_of(check), *(tables.percent(check[k]) for k in ("expected", "share"))]
-            for check in found.figures["test"]["drift"]
+            for check in report.figures["test"]["drift"]
             if check["column"] is None or max(check["share"], check["expected"] or 0) >= 0.001
         ]
-        terminal.show_table(["Share of", "In calibration", "Now"], rows)
-        print("", *found.notes, sep="\n")
-    if found.alarms:
-        raise UnmetError(" ".join(found.alarms))
+        show_table(["Share of", "In calibration", "Now"], rows)
+        say("\n".join(["", *report.notes]))
+    if report.alarms:
+        raise UnmetError(" ".join(report.alarms))
 
 
-COMMAND = Command(
-    "assess",
-    "Measures a pushed model on new data, for the data's owner. It spends and changes nothing. "
-    "A contradicted certificate or clear drift gives status 3.",
-    [
-        Group(Request),
-        Group(Reporting),
-        Group(Source, only=("label", "group_column", *READING_OPTIONS)),
-    ],
-    _act,
-)
+_READING = Group(Source, only=("label", "group_column", *READING_OPTIONS))
+COMMAND = Command("assess", __doc__, [Group(AssessFlags), Group(Reporting), _READING], _act)
 
 if __name__ == "__main__":
-    sys.exit(COMMAND.main())
+    raise SystemExit(COMMAND.main())

@@ -1,14 +1,22 @@
-"""`tfdpsc audit`."""
+"""Measures the trainer's noise and clipping, and bounds epsilon from below with canaries.
+
+It reads no data and spends nothing.
+
+Example:
+    tfdpsc audit --epsilon=3
+"""
 
 import dataclasses
 import functools
 import json
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from tfdpsc.components.settings import fill
 from tfdpsc.errors import InputError, UnmetError, require_count, require_fraction
-from tfdpsc.launch.command import Command, Group, Options
+from tfdpsc.launch.command import Command, Options
+from tfdpsc.launch.groups import Group
+from tfdpsc.launch.terminal import say
 from tfdpsc.privacy.settings import PrivacySettings
 from tfdpsc.training.settings import TrainingSettings
 
@@ -18,7 +26,7 @@ if TYPE_CHECKING:
 
 
 @dataclasses.dataclass(frozen=True)
-class Trial:
+class AuditFlags:
     """The audit.
 
     Attributes:
@@ -41,13 +49,17 @@ class Trial:
         require_fraction("confidence", self.confidence)
 
 
-def _act(options: Options) -> None:
+def _act(flags: AuditFlags, options: Options) -> None:
+    from tfdpsc.privacy.budget import split_budget
     from tfdpsc.privacy.randomness import Randomness
     from tfdpsc.privacy.report import finite_or_none
-
-    trial, budget, subject = _prepare(options)
     from tfdpsc.training import audit
 
+    if flags.output_dir is None:
+        budget = split_budget(fill(PrivacySettings, options), flags.num_examples)
+        subject = audit.stand_in(fill(TrainingSettings, options))
+    else:
+        budget, subject = _finished_run(Path(flags.output_dir).expanduser())
     plan, claim, engine = budget.plan, budget.epsilon, subject.settings.engine
     noise = bits = clip = None
     if plan.noise_multiplier > 0:
@@ -55,15 +67,15 @@ def _act(options: Options) -> None:
         bits = audit.read_low_bits(plan, engine, Randomness())
     if plan.l2_norm_clip is not None:
         clip = audit.measure_clipping(subject, plan, Randomness())
-    found = audit.audit_canaries(plan, budget.delta, trial.canaries, trial.confidence, engine)
+    attack = audit.audit_canaries(plan, budget.delta, flags.canaries, flags.confidence, engine)
     problems = [measured.problem for measured in (noise, clip) if measured and measured.problem]
     problems += bits.problems if bits else []
-    if found.epsilon_lower_bound > claim:
+    if attack.epsilon_lower_bound > claim:
         problems.append("the canaries show more leakage than is claimed")
 
-    if trial.json:
+    if flags.json:
         result = {
-            **dataclasses.asdict(found),
+            **dataclasses.asdict(attack),
             "claimed_epsilon": finite_or_none(claim),
             "noise_ratio": noise and finite_or_none(noise.ratio),
             "clip_ratio": clip and finite_or_none(clip.ratio),
@@ -72,56 +84,41 @@ def _act(options: Options) -> None:
         }
         print(json.dumps({"format_version": 1, **result}, indent=2))
     else:
-        network = f"the network of {trial.output_dir}" if trial.output_dir else "a stand-in network"
+        network = f"the network of {flags.output_dir}" if flags.output_dir else "a stand-in network"
         if noise:
-            print(
+            say(
                 f"Noise in {network}: {noise.ratio:.3f} times the claim, from {noise.samples:,} "
                 f"samples (chance of a false alarm: {audit.FALSE_ALARM:g})"
             )
         if bits:
-            print(
+            say(
                 f"Low bits: {sum(bits.off_grid):,} values are off the grid. {bits.off_rays[0]:,} "
                 f"pairs are off the 32-bit rays without a unit, and {bits.off_rays[1]:,} with it"
             )
         if clip:
-            print(f"Clipping in {network}: one unit adds at most {clip.ratio:.4f} clip norms")
-        print(f"Guessed {found.correct:,} of {found.guesses:,} canaries' membership right.")
-        print(f"Lower bound: ε ≥ {found.epsilon_lower_bound:.3f} (confidence {trial.confidence:g})")
-        print(f"Claim: ε ≤ {claim:g}" if budget.private else "Claim: none, NOT PRIVATE")
+            say(f"Clipping in {network}: one unit adds at most {clip.ratio:.4f} clip norms")
+        say(f"Guessed {attack.correct:,} of {attack.guesses:,} canaries' membership right.")
+        say(f"Lower bound: ε ≥ {attack.epsilon_lower_bound:.3f} (confidence {flags.confidence:g})")
+        say(f"Claim: ε ≤ {claim:g}" if budget.private else "Claim: none, NOT PRIVATE")
     if problems:
         raise UnmetError(
             f"The trainer FAILED the audit: {'; '.join(problems)}. Do not use it; report this."
         )
 
 
-def _prepare(options: Options) -> "tuple[Trial, Budget, Subject]":
-    from tfdpsc.components.settings import fill
-    from tfdpsc.privacy.budget import split_budget
-
-    trial, recipe = fill(Trial, options), fill(TrainingSettings, options)
-    if trial.output_dir is not None:
-        return trial, *_finished_run(Path(trial.output_dir).expanduser())
-    budget = split_budget(fill(PrivacySettings, options), trial.num_examples)
-    from tfdpsc.training.audit import stand_in
-
-    return trial, budget, stand_in(recipe)
-
-
 def _finished_run(folder: Path) -> "tuple[Budget, Subject]":
     """Returns the budget, with the plan that was really run, and what the first member trained."""
     from tfdpsc.components.run import Run
-    from tfdpsc.components.settings import fill
     from tfdpsc.privacy.budget import VoteBudget
     from tfdpsc.privacy.plan import Plan
+    from tfdpsc.selection.losses import make_objective
+    from tfdpsc.training.audit import Subject
 
     run = Run.load(folder)
     examples, planned, model, settings = run.examples, run.budget, run.models[0], run.settings
     budget = dataclasses.replace(planned.budget, plan=Plan(**model["plan"]))
     if isinstance(budget, VoteBudget):
         raise InputError("The audit tests DP-SGD, and this run used PATE. Give another run.")
-    from tfdpsc.selection.losses import make_objective
-    from tfdpsc.training.audit import Subject
-
     network, recipe = model.network(), fill(TrainingSettings, model["recipe"])
     training = settings.method.training
     return budget, Subject(
@@ -133,17 +130,9 @@ def _finished_run(folder: Path) -> "tuple[Budget, Subject]":
     )
 
 
-COMMAND = Command(
-    "audit",
-    "Measures the real trainer's noise and clipping, and bounds epsilon from below with gradient "
-    "canaries. It reads no data and spends nothing.",
-    [
-        Group(Trial),
-        Group(PrivacySettings, without=("insecure_seed",)),
-        Group(TrainingSettings, only=("engine",)),
-    ],
-    _act,
-)
+_PRIVACY = Group(PrivacySettings, without=("insecure_seed",))
+_GROUPS = [Group(AuditFlags), _PRIVACY, Group(TrainingSettings, only=("engine",))]
+COMMAND = Command("audit", __doc__, _GROUPS, _act)
 
 if __name__ == "__main__":
-    sys.exit(COMMAND.main())
+    raise SystemExit(COMMAND.main())

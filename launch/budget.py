@@ -1,17 +1,22 @@
-"""`tfdpsc budget`."""
+"""Shows what a ledger has spent and has left.
+
+Example:
+    tfdpsc budget --output_dir=out
+"""
 
 import dataclasses
 import json
 import math
-import sys
 from pathlib import Path
 
 from tfdpsc.errors import InputError, require_positive
-from tfdpsc.launch.command import Command, Group, Options
+from tfdpsc.launch.command import Command, Options
+from tfdpsc.launch.groups import Group
+from tfdpsc.launch.terminal import show_table
 
 
 @dataclasses.dataclass(frozen=True)
-class Which:
+class BudgetFlags:
     """The ledger.
 
     Attributes:
@@ -27,33 +32,31 @@ class Which:
     json: bool = False
 
 
-def _act(options: Options) -> None:
-    from tfdpsc.launch import terminal
+def _act(flags: BudgetFlags, _: Options) -> None:
     from tfdpsc.privacy.ledger import FolderLedger, Ledger
     from tfdpsc.privacy.planning import largest_next_epsilon
     from tfdpsc.privacy.report import finite_or_none, renyi_fallback
     from tfdpsc.privacy.report_text import name_accountant
 
-    which = Which(**options)
-    if (which.ledger is None) == (which.output_dir is None):
+    if (flags.ledger is None) == (flags.output_dir is None):
         raise InputError("Give either --ledger=FILE or --output_dir=FOLDER.")
-    path = Path(which.ledger or str(which.output_dir)).expanduser()
-    ledger = Ledger(path) if which.ledger else FolderLedger(path)
-    if which.output_dir and (shared := ledger.read().shared):
+    path = Path(flags.ledger or str(flags.output_dir)).expanduser()
+    ledger = Ledger(path) if flags.ledger else FolderLedger(path)
+    if flags.output_dir and (shared := ledger.read().shared):
         ledger = Ledger(Path(shared))
     if not (ledger.read().entries or ledger.path.is_file()):
         raise InputError(f"There is no ledger at {ledger.path}. Check the path.")
-    if which.set_total_epsilon is not None:
-        require_positive("set_total_epsilon", which.set_total_epsilon)
+    if flags.set_total_epsilon is not None:
+        require_positive("set_total_epsilon", flags.set_total_epsilon)
         with ledger.editing() as state:
-            state.total_epsilon = which.set_total_epsilon
+            state.total_epsilon = flags.set_total_epsilon
 
     state = ledger.read()
     state.drop_orphans()
     spent, limit = state.epsilon, finite_or_none(state.limit)
     left = None if limit is None else max(0.0, limit - spent)
     next_run = None if limit is None else math.floor(largest_next_epsilon(state) * 100) / 100
-    if which.json:
+    if flags.json:
         totals = {
             "spent": finite_or_none(spent),
             "total": limit,
@@ -62,26 +65,26 @@ def _act(options: Options) -> None:
         }
         print(json.dumps({"format_version": 1, **totals, "delta": state.delta}, indent=2))
         return
-    rows = (
-        [e.time[:16].replace("T", " "), Path(e.folder).name, e.spend.purpose, e.spend.event]
-        for e in state.entries.values()
-    )
-    terminal.show_table(["Time (UTC)", "Folder", "Purpose", "Event"], rows)
     at_delta = ""
     if state.delta:
         spends = [entry.spend for entry in state.entries.values()]
         falls_back = renyi_fallback(spends, [], state.delta, state.accountant)
         at_delta = f" at δ = {state.delta:g} ({name_accountant(state.accountant, falls_back)})"
-    print(f"\nSpent: ε = {spent:g}{at_delta}")
+    print(f"Spent: ε = {spent:g}{at_delta}")
     if limit is None:
         print("Left: no limit is set" if spent else "Left: the first run's ε will be the limit")
     else:
         print(f"Left: ε = {left:.6g} of {limit:g}")
         fits = f"Spends add up to less than their sum, so a run at --epsilon={next_run:g} fits"
         print(fits if next_run else "No further run fits")
+    rows = (
+        [e.time[:16].replace("T", " "), Path(e.folder).name, e.spend.purpose, e.spend.event]
+        for e in state.entries.values()
+    )
+    show_table(["Time (UTC)", "Folder", "Purpose", "Event"], rows)
 
 
-COMMAND = Command("budget", "Shows what a ledger has spent and has left.", [Group(Which)], _act)
+COMMAND = Command("budget", __doc__, [Group(BudgetFlags)], _act)
 
 if __name__ == "__main__":
-    sys.exit(COMMAND.main())
+    raise SystemExit(COMMAND.main())

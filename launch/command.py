@@ -1,116 +1,26 @@
-"""What all commands share: flags from settings classes, `--help`, and exit statuses."""
+"""A command: its flags, its help and its exit status."""
 
 import contextlib
 import dataclasses
-import functools
-import inspect
 import logging
+import re
 import sys
 import textwrap
-import types
 import typing
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from absl import flags
-from docstring_parser import google
 
 from tfdpsc import runtime
-from tfdpsc.errors import InputError, UnmetError, naming_flags, shortage_behind
+from tfdpsc.errors import InputError, UnmetError, naming_flags, require_choice, shortage_behind
+from tfdpsc.launch.groups import PIPELINE, TOPICS, Group, Output
+from tfdpsc.launch.terminal import WIDTH, say
 
 Options = dict[str, Any]
 _WITHOUT_KERAS = ("budget", "plan", "schema", "verify")
-
-
-@dataclasses.dataclass(frozen=True)
-class Group:
-    """Flags made from a dataclass's fields, with help from its docstring's `Attributes`."""
-
-    settings: Any
-    only: Collection[str] | None = None
-    without: Collection[str] = ()
-
-    def fields(self) -> list[dataclasses.Field]:
-        return [
-            field
-            for field in dataclasses.fields(self.settings)
-            if (self.only is None or field.name in self.only) and field.name not in self.without
-        ]
-
-    def help_for(self, name: str) -> str:
-        """Returns the field's entry under `Attributes`, on one line."""
-        return _attributes_of(self.settings).get(name, "")
-
-    def kind_of(self, name: str) -> Any:
-        hint = typing.get_type_hints(self.settings)[name]
-        is_optional = typing.get_origin(hint) in (typing.Union, types.UnionType)
-        return typing.get_args(hint)[0] if is_optional else hint
-
-
-@dataclasses.dataclass(frozen=True)
-class Command:
-    """A command. `act` gets the flags that were given, and no defaults."""
-
-    name: str
-    summary: str
-    groups: Sequence[Group]
-    act: Callable[[Options], None]
-
-    def main(self, arguments: Sequence[str] | None = None) -> int:
-        """Returns the exit status: 0 done, 1 the machine failed, 2 bad input, 3 something unmet."""
-        if hasattr(sys.stdout, "reconfigure"):
-            sys.stdout.reconfigure(errors="replace")  # Not every terminal has an ε.
-        with runtime.tensorflow_silenced(), _log_shown():
-            return self._status_of(sys.argv[1:] if arguments is None else arguments)
-
-    def _status_of(self, arguments: Sequence[str]) -> int:
-        try:
-            if {"-h", "--help", "--helpshort", "--helpfull"} & set(arguments):
-                print(self.help())
-                return 0
-            if self.name not in _WITHOUT_KERAS:
-                runtime.require_tensorflow_backend()
-            self.act(self.parse(arguments))
-        except KeyboardInterrupt:
-            return _fail("interrupted. The same command carries on from here.", 130)
-        except BrokenPipeError:
-            return 141
-        except Exception as error:
-            names = [field.name for group in self.groups for field in group.fields()]
-            if (failure := _explained(error, names)) is None:
-                raise
-            return _fail(*failure)
-        return 0
-
-    def parse(self, arguments: Sequence[str]) -> Options:
-        values, kinds = flags.FlagValues(), {}
-        for group in self.groups:
-            for field in group.fields():
-                kinds[field.name] = kind = group.kind_of(field.name)
-                define = _DEFINERS.get(kind, flags.DEFINE_list)
-                define(field.name, None, group.help_for(field.name), flag_values=values)
-        try:
-            _, *rest = values([self.name, *arguments])
-        except flags.Error as error:
-            raise InputError(
-                f"{str(error).rstrip('.')}. `tfdpsc {self.name} --help` lists the flags."
-            ) from None
-        if rest:
-            raise InputError(f"{rest[0]!r} is not a flag. Write flags as --name=value.")
-        given = {name: values[name].value for name in kinds if values[name].present}
-        return {name: _typed(name, value, kinds[name]) for name, value in given.items()}
-
-    def help(self) -> str:
-        lines = [f"usage: tfdpsc {self.name} [--flags] [--flagfile=FILE]", "", self.summary]
-        for group in self.groups:
-            lines += ["", (inspect.getdoc(group.settings) or "").splitlines()[0]]
-            for field in group.fields():
-                text = group.help_for(field.name) + default_note(field)
-                lines.append(f"  --{field.name}")
-                lines += textwrap.wrap(text, 92, initial_indent=" " * 6, subsequent_indent=" " * 6)
-        return "\n".join(lines)
-
-
+_HELP = re.compile(r"-h|--help(short|full)?|--help=(?P<topic>.*)")
+_HELP_INDENT = 26
 _DEFINERS: dict[Any, Callable[..., Any]] = {
     str: flags.DEFINE_string,
     int: flags.DEFINE_integer,
@@ -119,19 +29,106 @@ _DEFINERS: dict[Any, Callable[..., Any]] = {
 }
 
 
-@functools.cache
-def _attributes_of(settings: type) -> dict[str, str]:
-    entries = google.parse(inspect.getdoc(settings)).params
-    return {entry.arg_name: " ".join((entry.description or "").split()) for entry in entries}
+@dataclasses.dataclass(frozen=True)
+class Command:
+    """A command.
+
+    Attributes:
+        name: What follows `tfdpsc`.
+        about: Its script's docstring: what it does, and then an example.
+        groups: Its flags. Those of the first group that have no default are required.
+        act: Gets the first group's settings, and those of the other flags that were given.
+        first_flags: What `--help` shows, if all would not fit on a screen.
+    """
+
+    name: str
+    about: str
+    groups: Sequence[Group]
+    act: Callable[[Any, Options], None]
+    first_flags: Sequence[str] = ()
+
+    def main(self, arguments: Sequence[str] | None = None) -> int:
+        """Returns the exit status: 0 done, 1 the machine failed, 2 bad input, 3 something unmet."""
+        if hasattr(sys.stdout, "reconfigure"):
+            sys.stdout.reconfigure(errors="replace")  # Not every terminal has an ε.
+        with runtime.tensorflow_silenced(), _log_shown():
+            try:
+                self._perform(sys.argv[1:] if arguments is None else arguments)
+            except BrokenPipeError:
+                return 141
+            except (Exception, KeyboardInterrupt) as error:
+                names = [field.name for group in self.groups for field in group.fields()]
+                if (failure := _explained(error, names)) is None:
+                    raise
+                say(f"tfdpsc: {failure[0]}", sys.stderr)
+                return failure[1]
+        return 0
+
+    def _perform(self, arguments: Sequence[str]) -> None:
+        if request := next(filter(None, map(_HELP.fullmatch, arguments)), None):
+            say(self.help("all" if request[0] == "--helpfull" else request["topic"]))
+            return
+        if self.name not in _WITHOUT_KERAS:
+            runtime.require_tensorflow_backend()
+        options, first = self._parse(arguments), {}
+        for field in self.groups[0].fields():
+            if field.name in options:
+                first[field.name] = options.pop(field.name)
+            elif field.default is dataclasses.MISSING:
+                example = self.about.splitlines()[-1].strip()
+                raise InputError(f"--{field.name} is missing. Give it, as in `{example}`.")
+        self.act(self.groups[0].settings(**first), options)
+
+    def _parse(self, arguments: Sequence[str]) -> Options:
+        values = flags.FlagValues()
+        kinds = {f.name: group.kind_of(f.name) for group in self.groups for f in group.fields()}
+        for name, kind in kinds.items():
+            _DEFINERS.get(kind, flags.DEFINE_list)(name, None, "", flag_values=values)
+        try:
+            _, *rest = values([self.name, *arguments])
+        except flags.Error as error:
+            raise InputError(
+                f"{str(error).rstrip('.')}. `tfdpsc {self.name} --help=all` lists the flags."
+            ) from None
+        if rest:
+            raise InputError(f"{rest[0]!r} is not a flag. Write flags as --name=value.")
+        return {n: _typed(n, values[n].value, kinds[n]) for n in kinds if values[n].present}
+
+    def help(self, topic: str | None = None) -> str:
+        """Returns the flags of a topic, or `all`, or with none those of a first run."""
+        usage = f"usage: tfdpsc {self.name} [--flags] [--flagfile=FILE]\n\n{self.about.strip()}"
+        topics = {
+            name: groups
+            for name, (_, kinds) in TOPICS.items()
+            if (groups := [group for group in self.groups if group.settings in kinds])
+        }
+        if topic is None and self.first_flags:
+            meanings = {k: v for group in self.groups for k, v in group.meanings().items()}
+            first = _columns({name: meanings[name] for name in self.first_flags})
+            more = {f"help={name}": TOPICS[name][0] for name in topics} | {"help=all": "Every flag"}
+            return f"{usage}\n\n{first}\n\nMore flags:\n{_columns(more)}"
+        require_choice("--help", topic or "all", [*topics, "all"])
+        shown = topics.get(topic or "all", self.groups)
+        return "\n\n".join([usage, *(f"{g.title}\n{_columns(g.meanings())}" for g in shown)])
 
 
-def default_note(field: dataclasses.Field) -> str:
-    """Returns the sentence about a flag's default that ends its help, if it has one."""
-    if field.default is True:
-        return f" On by default; --no{field.name} turns it off."
-    has_none = field.default in (dataclasses.MISSING, None, False, ())
-    shown = ",".join(map(str, field.default)) if type(field.default) is tuple else field.default
-    return "" if has_none else f" Default: {shown}."
+def stage_command(name: str, about: str, first_flags: Sequence[str]) -> Command:
+    """Returns `run`, `train`, `evaluate` or `export`, which take the same flags."""
+
+    def act(output: Output, options: Options) -> None:
+        from tfdpsc.launch import stages
+
+        stages.perform(name, output, options)
+
+    return Command(name, about, PIPELINE, act, first_flags)
+
+
+def _columns(meanings: Mapping[str, str]) -> str:
+    indent = " " * _HELP_INDENT
+    return "\n".join(
+        textwrap.fill(f"  --{name} ".ljust(_HELP_INDENT) + text, WIDTH, subsequent_indent=indent)
+        for name, text in meanings.items()
+    )
 
 
 def _typed(name: str, value: Any, kind: Any) -> Any:
@@ -145,14 +142,10 @@ def _typed(name: str, value: Any, kind: Any) -> Any:
         raise InputError(f"--{name} takes numbers with commas between, not {value}.") from None
 
 
-def require(options: Options, name: str, meaning: str) -> Any:
-    if name not in options:
-        raise InputError(f"--{name} is missing. Give {meaning}.")
-    return options[name]
-
-
-def _explained(error: Exception, flag_names: Collection[str]) -> tuple[str, int] | None:
+def _explained(error: BaseException, flag_names: Collection[str]) -> tuple[str, int] | None:
     """Returns the message and the exit status for any failure but a bug."""
+    if isinstance(error, KeyboardInterrupt):
+        return "interrupted. The same command carries on from here.", 130
     if shortage := shortage_behind(error):
         return f"error: {shortage}", 1
     match error:
@@ -169,20 +162,19 @@ def _explained(error: Exception, flag_names: Collection[str]) -> tuple[str, int]
     return None
 
 
-class _ToTerminal(logging.Handler):
-    """Looks the streams up at each record, since a progress bar replaces them."""
+class _TerminalHandler(logging.Handler):
+    """A handler that shows the package's information too, and marks warnings as such."""
 
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno >= logging.WARNING:
-            print(f"warning: {self.format(record)}", file=sys.stderr)
+            say(f"warning: {self.format(record)}", sys.stderr)
         elif record.name.startswith("tfdpsc"):
-            print(self.format(record))
+            say(self.format(record))
 
 
 @contextlib.contextmanager
 def _log_shown() -> Iterator[None]:
-    """Shows the package's information too, and marks its warnings as such."""
-    logger, handler = logging.getLogger("tfdpsc"), _ToTerminal()
+    logger, handler = logging.getLogger("tfdpsc"), _TerminalHandler()
     level = logger.level
     logger.setLevel(logging.INFO)
     logging.root.addHandler(handler)  # With none there, absl would add a second.
@@ -191,8 +183,3 @@ def _log_shown() -> Iterator[None]:
     finally:
         logging.root.removeHandler(handler)
         logger.setLevel(level)
-
-
-def _fail(message: str, status: int) -> int:
-    print(f"tfdpsc: {message}", file=sys.stderr)
-    return status

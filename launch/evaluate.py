@@ -1,12 +1,15 @@
-"""`tfdpsc evaluate`."""
+"""Chooses a trained model's threshold, and evaluates it.
 
-import sys
+Flags that are left out keep their values. It never trains.
 
-from tfdpsc.launch.stages import stage_command
+Example:
+    tfdpsc evaluate --output_dir=out --target_risk=0.1
+"""
 
-COMMAND = stage_command(
-    "evaluate", "Chooses a trained model's threshold and evaluates.", "evaluate", inherits=True
-)
+from tfdpsc.launch.command import stage_command
+from tfdpsc.launch.groups import TARGET_FLAGS
+
+COMMAND = stage_command("evaluate", __doc__, ("output_dir", *TARGET_FLAGS, "report_by"))
 
 if __name__ == "__main__":
-    sys.exit(COMMAND.main())
+    raise SystemExit(COMMAND.main())

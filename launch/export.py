@@ -1,12 +1,15 @@
-"""`tfdpsc export`."""
+"""Evaluates a trained model, then exports and pushes it.
 
-import sys
+Flags that are left out keep their values. It never trains.
 
-from tfdpsc.launch.stages import stage_command
+Example:
+    tfdpsc export --output_dir=out --target_coverage=0.9
+"""
 
-COMMAND = stage_command(
-    "export", "Evaluates a trained model, then exports and pushes.", "export", inherits=True
-)
+from tfdpsc.launch.command import stage_command
+from tfdpsc.launch.groups import TARGET_FLAGS
+
+COMMAND = stage_command("export", __doc__, ("output_dir", *TARGET_FLAGS, "min_accuracy"))
 
 if __name__ == "__main__":
-    sys.exit(COMMAND.main())
+    raise SystemExit(COMMAND.main())

@@ -35,7 +35,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     elif name in ("-h", "--help", "help"):
         print("usage: tfdpsc COMMAND [--flags]\n")
         print("\n".join(f"  {command:<9} {summary}" for command, summary in COMMANDS.items()))
-        print("\n`tfdpsc COMMAND --help` lists a command's flags.")
+        print("\n`tfdpsc COMMAND --help` shows a command's flags. Start with `tfdpsc run --help`.")
     else:
         print(f"tfdpsc: error: {name!r} is not one of {', '.join(COMMANDS)}.", file=sys.stderr)
         return 2

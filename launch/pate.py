@@ -1,11 +1,15 @@
-"""`tfdpsc pate`."""
+"""Trains teachers on shards of the private data, and ships a student that rejects.
 
-import sys
+The teachers label --public_data through noise. --model and the training flags are the student's.
 
-from tfdpsc.components.settings import Settings, peel
-from tfdpsc.data.source import Source
-from tfdpsc.launch.command import Command, Group, Options, require
-from tfdpsc.launch.stages import DEVICE, Output, run_stage
+Example:
+    tfdpsc pate --data=patients.csv --public_data=open.csv --label=readmitted --output_dir=out
+"""
+
+from tfdpsc.components.settings import peel
+from tfdpsc.errors import InputError
+from tfdpsc.launch.command import Command, Options
+from tfdpsc.launch.groups import DATA_FLAGS, DEVICE, FOLDER, ON_ONE_DEVICE, Group, Output
 from tfdpsc.pate.settings import Voting
 
 _NOT_FOR_PATE = (
@@ -14,29 +18,17 @@ _NOT_FOR_PATE = (
 )
 
 
-def _act(options: Options) -> None:
-    require(options, "public_data", "public inputs for the teachers to label")
+def _act(output: Output, options: Options) -> None:
+    from tfdpsc.launch import stages
+
+    if "public_data" not in options:
+        raise InputError("--public_data is missing. Give public inputs for the teachers to label.")
     voting, others = peel(Voting, options)
-    run_stage("export", False, others, voting=voting)
+    stages.perform("run", output, others, voting=voting)
 
 
-COMMAND = Command(
-    "pate",
-    "Trains teachers on shards of the private data, has them label --public_data through noise, "
-    "and ships a student that rejects. --model and the training flags describe the student.",
-    [
-        Group(Output, without=("dry_run",)),
-        Group(Voting),
-        Group(Source),
-        *(
-            Group(group, without=_NOT_FOR_PATE)
-            for name, group in Settings.groups().items()
-            if name != "distribution"
-        ),
-        DEVICE,
-    ],
-    _act,
-)
+_GROUPS = [FOLDER, Group(Voting), *(Group(k, without=_NOT_FOR_PATE) for k in ON_ONE_DEVICE), DEVICE]
+COMMAND = Command("pate", __doc__, _GROUPS, _act, (*DATA_FLAGS, "public_data", "teachers"))
 
 if __name__ == "__main__":
-    sys.exit(COMMAND.main())
+    raise SystemExit(COMMAND.main())

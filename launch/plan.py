@@ -1,14 +1,19 @@
-"""`tfdpsc plan`."""
+"""Finds the noise for an epsilon, or the epsilon for a noise. It needs no data.
+
+Example:
+    tfdpsc plan --num_examples=60000 --epsilon=3
+"""
 
 import dataclasses
 import json
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tfdpsc import files
 from tfdpsc.errors import InputError, require_choice
-from tfdpsc.launch.command import Command, Group, Options, require
+from tfdpsc.launch.command import Command, Options
+from tfdpsc.launch.groups import Group
+from tfdpsc.launch.terminal import say, show_table
 from tfdpsc.models.settings import BUILT_IN
 from tfdpsc.privacy.settings import ENSEMBLE_MODES, PrivacySettings
 
@@ -17,7 +22,7 @@ if TYPE_CHECKING:
 
 
 @dataclasses.dataclass(frozen=True)
-class Question:
+class PlanFlags:
     """The training to plan.
 
     Attributes:
@@ -39,38 +44,33 @@ class Question:
     json: bool = False
 
 
-def _act(options: Options) -> None:
-    from tfdpsc.launch import terminal
+def _act(flags: PlanFlags, options: Options) -> None:
+    from tfdpsc.api.display import plan_text
     from tfdpsc.privacy.report import Privacy
 
-    require(options, "num_examples", "the number of training records")
-    own = {field.name for field in dataclasses.fields(Question)}
-    question = Question(**{k: v for k, v in options.items() if k in own})
-    settings = PrivacySettings(**{k: v for k, v in options.items() if k not in own})
-    require_choice("model", question.model, BUILT_IN)
-    budget = _budget(question, settings, question.ensemble_mode)
+    settings = PrivacySettings(**options)
+    require_choice("model", flags.model, BUILT_IN)
+    budget = _budget(flags, settings, flags.ensemble_mode)
     privacy = Privacy.of(budget, budget.epsilon, budget.epsilon)
-    if (question.compare or question.plot) and not budget.private:
+    if (flags.compare or flags.plot) and not budget.private:
         raise InputError("Without privacy there is no ε to compare or plot. Lower --epsilon.")
-    if question.plot:
-        _plot(budget, Path(question.plot).expanduser())
-    if question.json:
+    if flags.plot:
+        _plot(budget, Path(flags.plot).expanduser())
+    if flags.json:
         print(json.dumps(dataclasses.asdict(privacy), indent=2))
         return
-    terminal.show_plan(privacy)
-    if question.ensemble_size > 1 and budget.private:
-        _compare_splits(question, settings)
-    if question.compare:
+    say(f"Privacy: {privacy}\nPlan: {plan_text(privacy)}")
+    if flags.ensemble_size > 1 and budget.private:
+        _compare_splits(flags, settings)
+    if flags.compare:
         _compare_schemes(budget)
 
 
 def _compare_schemes(budget: "Budget") -> None:
-    from tfdpsc.launch import terminal
     from tfdpsc.privacy import comparison
 
     rows = comparison.table(budget)
-    print()
-    terminal.show_table(
+    show_table(
         ["Sampling", "Adjacency", *comparison.COLUMNS],
         (
             [name, "replace one" if name == "fixed" else "zero out one", *row]
@@ -92,28 +92,27 @@ def _plot(budget: "Budget", path: Path) -> None:
         figure.savefig(file, format="png", dpi=130)
 
 
-def _budget(question: Question, settings: PrivacySettings, mode: str) -> "Budget":
+def _budget(flags: PlanFlags, settings: PrivacySettings, mode: str) -> "Budget":
     from tfdpsc.privacy.budget import split_budget
 
     return split_budget(
         settings,
-        question.num_examples,
-        family=question.model,
-        members=question.ensemble_size,
+        flags.num_examples,
+        family=flags.model,
+        members=flags.ensemble_size,
         mode=mode,
     )
 
 
-def _compare_splits(question: Question, settings: PrivacySettings) -> None:
-    from tfdpsc.launch import terminal
+def _compare_splits(flags: PlanFlags, settings: PrivacySettings) -> None:
     from tfdpsc.privacy.comparison import rule_of_thumb
 
-    shard = question.num_examples // question.ensemble_size
+    shard = flags.num_examples // flags.ensemble_size
     fits = dataclasses.replace(
         settings, batch_size=settings.batch_size and max(1, min(settings.batch_size, shard))
     )
-    composed = _budget(question, settings, "composed")
-    partitioned = _budget(question, fits, "partitioned")
+    composed = _budget(flags, settings, "composed")
+    partitioned = _budget(flags, fits, "partitioned")
     rows = [
         [mode, b.plan.noise_multiplier, b.plan.sampling_prob, b.plan.steps, b.epsilon]
         for mode, b in zip(ENSEMBLE_MODES, (composed, partitioned), strict=True)
@@ -122,21 +121,14 @@ def _compare_splits(question: Question, settings: PrivacySettings) -> None:
     rows.append(
         ["(ε/√M, δ/M) rule", noise, composed.plan.sampling_prob, composed.plan.steps, spent]
     )
-    print()
-    terminal.show_table(
-        [f"{question.ensemble_size} members", "σ", "q", "Steps each", "ε spent"], rows
-    )
+    show_table([f"{flags.ensemble_size} members", "σ", "q", "Steps each", "ε spent"], rows)
     print(
         "\nThe rule is shown for comparison, and is never used: it can overspend or waste budget."
     )
 
 
-COMMAND = Command(
-    "plan",
-    "Finds the noise for an epsilon, or the epsilon for a noise. Needs no data.",
-    [Group(Question), Group(PrivacySettings, without=("insecure_seed",))],
-    _act,
-)
+_GROUPS = [Group(PlanFlags), Group(PrivacySettings, without=("insecure_seed",))]
+COMMAND = Command("plan", __doc__, _GROUPS, _act)
 
 if __name__ == "__main__":
-    sys.exit(COMMAND.main())
+    raise SystemExit(COMMAND.main())

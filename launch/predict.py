@@ -1,4 +1,8 @@
-"""`tfdpsc predict`: writes a pushed model's decisions on a file of inputs as CSV."""
+"""Writes the pushed model's decisions: prediction, label, accepted, score and top_class.
+
+Example:
+    tfdpsc predict --output_dir=out --data=new.csv --predictions=answers.csv
+"""
 
 import csv
 import dataclasses
@@ -14,13 +18,15 @@ from tfdpsc.data.records import Dataset
 from tfdpsc.data.source import READING_OPTIONS, Source
 from tfdpsc.errors import InputError
 from tfdpsc.evaluation.tables import escape_formula
-from tfdpsc.launch.command import Command, Group, Options, require
+from tfdpsc.launch.command import Command, Options
+from tfdpsc.launch.groups import Group
+from tfdpsc.launch.terminal import say
 
 _LOG = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
-class Request:
+class PredictFlags:
     """The model and the files.
 
     Attributes:
@@ -40,30 +46,21 @@ class Request:
     probabilities: bool = False
 
 
-def _act(options: Options) -> None:
-    require(options, "output_dir", "the folder of a finished run")
-    require(options, "data", "the inputs to predict for")
-    notation = {name: options.pop(name) for name in READING_OPTIONS if name in options}
-    request = Request(**options)
-    target = Path(request.predictions).expanduser() if request.predictions else None
-    if target and target.resolve() == Path(request.data).expanduser().resolve():
+def _act(flags: PredictFlags, notation: Options) -> None:
+    target = Path(flags.predictions).expanduser() if flags.predictions else None
+    if target and target.resolve() == Path(flags.data).expanduser().resolve():
         raise InputError("--predictions would overwrite --data. Give another file.")
     from tfdpsc.serving.predictions import PushedVersion, with_rejected_rows
 
-    model = PushedVersion(Path(request.output_dir).expanduser() / "serving", request.version)
+    model = PushedVersion(Path(flags.output_dir).expanduser() / "serving", flags.version)
     with tempfile.TemporaryDirectory() as scratch:
-        rows = read(Source(request.data, **notation), model.schema, scratch=Path(scratch))
-        records, kept = rows.records, _kept_columns(rows, request.keep_columns)
+        rows = read(Source(flags.data, **notation), model.schema, scratch=Path(scratch))
+        records, kept = rows.records, _kept_columns(rows, flags.keep_columns)
         answers = with_rejected_rows(model.predict(records), rows.is_blank)
     if rows.table is not None and rows.is_blank.any():
-        _LOG.warning(
-            "%s, row %d has only empty cells. Such rows are rejected: %d in all.",
-            *(
-                rows.table.where,
-                rows.table.number(int(rows.is_blank.argmax())),
-                rows.is_blank.sum(),
-            ),
-        )
+        first, count = rows.table.number(int(rows.is_blank.argmax())), rows.is_blank.sum()
+        message = "%s, row %d has only empty cells. Such rows are rejected: %d in all."
+        _LOG.warning(message, rows.table.where, first, count)
 
     columns = {
         "prediction": answers.prediction,
@@ -75,7 +72,7 @@ def _act(options: Options) -> None:
     if records.names is not None:
         columns["file"] = [escape_formula(name) for name in records.names]
     chances = zip(model.schema.classes, answers.probabilities.T, strict=True)
-    last = {f"p_{name}": p.tolist() for name, p in chances} if request.probabilities else {}
+    last = {f"p_{name}": p.tolist() for name, p in chances} if flags.probabilities else {}
     for name, cells in kept.items():
         is_taken = name in columns or name in last
         columns[escape_formula(f"input_{name}" if is_taken else name)] = cells
@@ -88,10 +85,10 @@ def _act(options: Options) -> None:
         target.parent.mkdir(parents=True, exist_ok=True)
         with files.open_output(target) as file:
             file.write(text.getvalue().encode(errors="replace"))
-    print(
+    say(
         f"Version {model.folder.name} accepted {answers.accepted.sum():,} of "
         f"{len(answers.accepted):,} rows. {model.privacy}",
-        file=sys.stdout if target else sys.stderr,
+        sys.stdout if target else sys.stderr,
     )
 
 
@@ -106,12 +103,8 @@ def _kept_columns(rows: Dataset, names: tuple[str, ...]) -> dict[str, list[str]]
     return kept
 
 
-COMMAND = Command(
-    "predict",
-    "Writes the pushed model's decisions: prediction, label, accepted, score and top_class.",
-    [Group(Request), Group(Source, only=READING_OPTIONS)],
-    _act,
-)
+_GROUPS = [Group(PredictFlags), Group(Source, only=READING_OPTIONS)]
+COMMAND = Command("predict", __doc__, _GROUPS, _act)
 
 if __name__ == "__main__":
-    sys.exit(COMMAND.main())
+    raise SystemExit(COMMAND.main())

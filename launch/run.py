@@ -1,14 +1,13 @@
-"""`tfdpsc run`."""
+"""Goes from data to a pushed model that rejects. By default: the embedded digits at epsilon 3.
 
-import sys
+Example:
+    tfdpsc run --data=patients.csv --label=readmitted --epsilon=3 --output_dir=out
+"""
 
-from tfdpsc.launch.stages import stage_command
+from tfdpsc.launch.command import stage_command
+from tfdpsc.launch.groups import DATA_FLAGS, TARGET_FLAGS
 
-COMMAND = stage_command(
-    "run",
-    "Goes from data to a pushed model that rejects. By default: the embedded digits at epsilon 3.",
-    "export",
-)
+COMMAND = stage_command("run", __doc__, (*DATA_FLAGS, *TARGET_FLAGS, "dry_run"))
 
 if __name__ == "__main__":
-    sys.exit(COMMAND.main())
+    raise SystemExit(COMMAND.main())

@@ -1,4 +1,8 @@
-"""`tfdpsc schema`."""
+"""Drafts a schema for a table, to edit and then pass as --schema.
+
+Example:
+    tfdpsc schema --data=patients.csv --label=readmitted --schema=schema.json
+"""
 
 import dataclasses
 import json
@@ -6,14 +10,14 @@ import sys
 from pathlib import Path
 
 from tfdpsc import files
-from tfdpsc.components.settings import fill
 from tfdpsc.data.source import Source
 from tfdpsc.errors import InputError
-from tfdpsc.launch.command import Command, Group, Options, require
+from tfdpsc.launch.command import Command, Options
+from tfdpsc.launch.groups import Group
 
 
 @dataclasses.dataclass(frozen=True)
-class Destination:
+class SchemaFlags:
     """The draft.
 
     Attributes:
@@ -23,14 +27,13 @@ class Destination:
     schema: str | None = None
 
 
-def _act(options: Options) -> None:
+def _act(table: Source, options: Options) -> None:
     from tfdpsc.data.draft import draft_schema
 
-    require(options, "data", "the table to draft a schema for")
-    path = Path(options.pop("schema")).expanduser() if "schema" in options else None
+    path = Path(options["schema"]).expanduser() if "schema" in options else None
     if path and path.exists():
         raise InputError(f"{path} exists, and may hold your edits. Give another --schema.")
-    text = json.dumps(draft_schema(fill(Source, options)), indent=2, ensure_ascii=False) + "\n"
+    text = json.dumps(draft_schema(table), indent=2, ensure_ascii=False) + "\n"
     if path is None:
         print(text, end="")
     else:
@@ -44,15 +47,8 @@ def _act(options: Options) -> None:
     )
 
 
-COMMAND = Command(
-    "schema",
-    "Drafts a schema for a table, to edit and then pass as --schema.",
-    [
-        Group(Source, without=("schema", "test_data", "image_size", "image_column")),
-        Group(Destination),
-    ],
-    _act,
-)
+_TABLE = Group(Source, without=("schema", "test_data", "image_size", "image_column"))
+COMMAND = Command("schema", __doc__, [_TABLE, Group(SchemaFlags)], _act)
 
 if __name__ == "__main__":
-    sys.exit(COMMAND.main())
+    raise SystemExit(COMMAND.main())

@@ -1,14 +1,19 @@
-"""`tfdpsc serve`: answers REST requests with a run's pushed models."""
+"""Serves a finished run over TensorFlow Serving's REST API, under the model name tfdpsc.
+
+Example:
+    tfdpsc serve --output_dir=out --port=8501
+"""
 
 import contextlib
 import dataclasses
 import signal
 import socket
-import sys
 from pathlib import Path
 
 from tfdpsc.errors import InputError, require_choice, require_count
-from tfdpsc.launch.command import Command, Group, Options, require
+from tfdpsc.launch.command import Command, Options
+from tfdpsc.launch.groups import Group
+from tfdpsc.launch.terminal import say
 from tfdpsc.serving import model_server, signatures, versions
 
 _LOOPBACK = "127.0.0.1"
@@ -62,9 +67,7 @@ class Service:
         return self.server != "preview" and is_installed and can_bind
 
 
-def _act(options: Options) -> None:
-    require(options, "output_dir", "the folder of a finished run")
-    service = Service(**options)
+def _act(service: Service, _: Options) -> None:
     serve = _model_server if service.uses_model_server() else _preview
     described = versions.require_versions(service.base, service.version)
     for folder in described:
@@ -79,15 +82,14 @@ def _act(options: Options) -> None:
 
 
 def _describe(folder: Path) -> None:
-    print(f"Version {folder.name}: {versions.privacy_of(folder)}", flush=True)
+    say(f"Version {folder.name}: {versions.privacy_of(folder)}")
 
 
 def _model_server(service: Service, _: list[Path]) -> None:
     port = _free_port(service.port)
-    print(
+    say(
         f"Starting {model_server.PROGRAM} at {_address(_LOOPBACK, port)}\nIt listens on EVERY "
-        "network address, with no authentication. --server=preview keeps to this machine.",
-        flush=True,
+        "network address, with no authentication. --server=preview keeps to this machine."
     )
     with model_server.running(service.base, port, service.version) as process:
         if status := process.wait():
@@ -110,10 +112,9 @@ def _preview(service: Service, described: list[Path]) -> None:
         # A name such as localhost may stand for several addresses.
         bound = getattr(server, "effective_listen", None)
         host, port = bound[0] if bound else (server.effective_host, server.effective_port)
-        print(
+        say(
             f"Preview server at {_address(host, port)}\nIt is for trying the model, and has no "
-            "authentication. Use TensorFlow Serving in production. Ctrl-C stops it.",
-            flush=True,
+            "authentication. Use TensorFlow Serving in production. Ctrl-C stops it."
         )
         server.run()
 
@@ -131,12 +132,7 @@ def _address(host: str, port: int) -> str:
     return f"http://{f'[{host}]' if ':' in host else host}:{port}/v1/models/{signatures.MODEL_NAME}"
 
 
-COMMAND = Command(
-    "serve",
-    "Serves a finished run over TensorFlow Serving's REST API, under the model name tfdpsc.",
-    [Group(Service)],
-    _act,
-)
+COMMAND = Command("serve", __doc__, [Group(Service)], _act)
 
 if __name__ == "__main__":
-    sys.exit(COMMAND.main())
+    raise SystemExit(COMMAND.main())

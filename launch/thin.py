@@ -1,11 +1,16 @@
-"""`tfdpsc thin`: shows what serving with fewer checkpoints saves and loses."""
+"""Shows the size, latency and score of serving SCTD with fewer checkpoints. It spends nothing.
+
+Example:
+    tfdpsc thin --output_dir=out --keep=5,10
+"""
 
 import dataclasses
-import sys
 from pathlib import Path
 
 from tfdpsc.errors import InputError, require_count
-from tfdpsc.launch.command import Command, Group, Options, require
+from tfdpsc.launch.command import Command, Options
+from tfdpsc.launch.groups import Group
+from tfdpsc.launch.terminal import say, show_table
 from tfdpsc.serving import signatures
 
 _READ_CHECKPOINTS = ("sctd", "sctd_soft", "de_sctd")
@@ -17,7 +22,7 @@ is already calibrated it reads the calibration split again, which is a new spend
 
 
 @dataclasses.dataclass(frozen=True)
-class Comparison:
+class ThinFlags:
     """The run and the choices.
 
     Attributes:
@@ -38,15 +43,13 @@ class Comparison:
             require_count("Each of --keep", count)
 
 
-def _act(options: Options) -> None:
-    require(options, "output_dir", "the folder of a run that has finished training")
-    wanted = Comparison(**options)
+def _act(flags: ThinFlags, _: Options) -> None:
     from tfdpsc.components.run import Run
 
-    run = Run.load(Path(wanted.output_dir).expanduser())
+    run = Run.load(Path(flags.output_dir).expanduser())
     settings = run.settings
-    own = run.decision["score"] if run.decision else settings.method.method
-    name = _method_name(wanted.method, own, run.names)
+    in_use = run.decision["score"] if run.decision else settings.method.method
+    name = _method_name(flags.method, in_use, run.names)
     rates = run.methods["rates"] if run.methods else None
     if settings.scoring.sctd_weighting == "empirical" and not rates:
         raise InputError("Empirical weights are not known yet. Run `tfdpsc evaluate` first.")
@@ -63,38 +66,32 @@ def _act(options: Options) -> None:
     selector = run.selector()
     most = max(len(member.positions) for member in selector.members)
     methods = {}
-    for count in sorted({most, *(min(count, most) for count in wanted.keep)}):
+    for count in sorted({most, *(min(count, most) for count in flags.keep)}):
         scoring = dataclasses.replace(settings.scoring, serve_checkpoints=count)
         methods[count] = make_method(name, selector.members, settings.loss, scoring, rates)
 
-    print(f"{name}, with requests of {wanted.rows} rows on this machine:\n", flush=True)
-    print("checkpoints  size (MB)  latency (ms)  normalized score    AURC")
-    for choice in thinning.compare(selector, methods, test, wanted.rows):
-        print(
-            f"{choice.checkpoints:11d}  {choice.size / 1e6:9.2f}  {choice.latency * 1e3:12.2f}  "
-            f"{choice.normalized_score:16.4f}  {choice.aurc:6.4f}"
-        )
+    say(f"{name}, with requests of {flags.rows} rows on this machine:")
+    rows = (
+        [c.checkpoints, f"{c.size / 1e6:.2f}", f"{c.latency * 1e3:.2f}", c.normalized_score, c.aurc]
+        for c in thinning.compare(selector, methods, test, flags.rows)
+    )
+    show_table(["Checkpoints", "Size (MB)", "Latency (ms)", "Normalized score", "AURC"], rows)
     print(f"\n{_CAVEAT}")
 
 
-def _method_name(given: str | None, own: str, names: tuple[str, ...]) -> str:
+def _method_name(asked: str | None, in_use: str, names: tuple[str, ...]) -> str:
     offered = [name for name in _READ_CHECKPOINTS if name in names]
     if not offered:
         raise InputError(
-            f"The run's method, {own}, reads no checkpoints, so there is nothing to thin. "
+            f"The run's method, {in_use}, reads no checkpoints, so there is nothing to thin. "
             f"Thinning applies to {', '.join(_READ_CHECKPOINTS)}."
         )
-    if given not in (None, *offered):
-        raise InputError(f"For this run --method must be {' or '.join(offered)}, not {given!r}.")
-    return given or (own if own in offered else offered[0])
+    if asked not in (None, *offered):
+        raise InputError(f"For this run --method must be {' or '.join(offered)}, not {asked!r}.")
+    return asked or (in_use if in_use in offered else offered[0])
 
 
-COMMAND = Command(
-    "thin",
-    "Shows the size, latency and score of serving SCTD with fewer checkpoints. Spends nothing.",
-    [Group(Comparison)],
-    _act,
-)
+COMMAND = Command("thin", __doc__, [Group(ThinFlags)], _act)
 
 if __name__ == "__main__":
-    sys.exit(COMMAND.main())
+    raise SystemExit(COMMAND.main())

@@ -1,10 +1,13 @@
-"""`tfdpsc train`."""
+"""Trains privately, and stops before calibration.
 
-import sys
+Example:
+    tfdpsc train --data=patients.csv --label=readmitted --epsilon=3 --output_dir=out
+"""
 
-from tfdpsc.launch.stages import stage_command
+from tfdpsc.launch.command import stage_command
+from tfdpsc.launch.groups import DATA_FLAGS
 
-COMMAND = stage_command("train", "Trains privately, and stops before calibration.", "train")
+COMMAND = stage_command("train", __doc__, (*DATA_FLAGS, "dry_run"))
 
 if __name__ == "__main__":
-    sys.exit(COMMAND.main())
+    raise SystemExit(COMMAND.main())

@@ -1,48 +1,59 @@
-"""`tfdpsc tune`."""
+"""Searches learning rate, clip norm, batch size and steps, and ships the best model.
+
+With labelled --public_data the search is free. Without, it is paid for out of --epsilon.
+
+Example:
+    tfdpsc tune --data=patients.csv --public_data=open.csv --label=readmitted --output_dir=out
+"""
 
 import dataclasses
-import sys
 from pathlib import Path
 
 from tfdpsc.components.settings import Settings, peel
 from tfdpsc.data.source import Source
-from tfdpsc.launch.command import Command, Group, Options, require
-from tfdpsc.launch.stages import DEVICE, PIPELINE_GROUPS, Output, parsed, run_stage
+from tfdpsc.launch.command import Command, Options
+from tfdpsc.launch.groups import DATA_FLAGS, DEVICE, FOLDER, ON_ONE_DEVICE, Group, Output
+from tfdpsc.launch.terminal import say, show_table, suggest
 from tfdpsc.privacy.settings import SearchSpace
 
-_BEST_FLAGS = "best.flags"
 
-
-def _act(options: Options) -> None:
+def _act(output: Output, options: Options) -> None:
     from tfdpsc.components import tuner
+    from tfdpsc.launch import stages
 
-    folder = Path(require(options, "output_dir", "a folder for the results")).expanduser()
     space, options = peel(SearchSpace, options)
-    data, settings = parsed(peel(Output, options)[1])
+    data, settings = stages.parsed(options)
     tuner.require_plain(settings)
     if settings.public.public_data is None:
-        run_stage("export", False, options, space)
+        stages.perform("run", output, options, space)
         return
 
     settings.distribution.select_device()
-    best = _search_in_public(folder, "data" in options, data, settings, space)
-    (folder / _BEST_FLAGS).write_text("".join(f"--{k}={v}\n" for k, v in best.items()))
-    print(f"\nNothing was spent on the search. Its best flags are in {folder / _BEST_FLAGS}\n")
-    if "data" in options:
-        options.pop("epochs", None)
-        run_stage("export", False, {**options, **best})
+    folder = Path(output.output_dir).expanduser()
+    trials = _search_in_public(folder, "data" in options, data, settings, space)
+    best, flagfile = tuner.options_of(trials[0]), folder / "best.flags"
+    flagfile.write_text("".join(f"--{k}={v}\n" for k, v in best.items()))
+    say(f"Nothing was spent on the search. Its best flags are in {flagfile}")
+    options.pop("epochs", None)
+    try:
+        if "data" in options:
+            stages.perform("run", output, options | best)
+        else:
+            flags = {"data": "PRIVATE_DATA", "output_dir": folder, **options, "flagfile": flagfile}
+            suggest("to train with them", "run", **flags)
+    finally:
+        show_table(list(trials[0]), (list(trial.values()) for trial in trials))
 
 
 def _search_in_public(
     folder: Path, has_private: bool, data: Source, settings: Settings, space: SearchSpace
-) -> Options:
-    """Shows the trials, and returns the best one's flags. Of the private data it uses only N."""
+) -> list[Options]:
+    """Returns the trials, best first. Of the private data it uses only N."""
     from tfdpsc.components import public_data, tuner
     from tfdpsc.components.example_gen import ExampleGen
     from tfdpsc.components.inputs import ModelSource
     from tfdpsc.components.progress import Progress
     from tfdpsc.components.run import Run
-    from tfdpsc.launch import terminal
 
     path = str(settings.public.public_data)
 
@@ -54,18 +65,11 @@ def _search_in_public(
         if has_private:
             run.examples = next(ExampleGen(data=data).readings(run))
         public = dataclasses.replace(data, data=path, test_data=None)
-        trials = tuner.search_in_public(run, public, space, require_public if has_private else None)
-    terminal.show_table(list(trials[0]), (list(trial.values()) for trial in trials))
-    return tuner.options_of(trials[0])
+        return tuner.search_in_public(run, public, space, require_public if has_private else None)
 
 
-COMMAND = Command(
-    "tune",
-    "Searches learning rate, clip norm, batch size and steps, and ships the best model. With "
-    "labelled --public_data the search is free. Without, it is paid for out of --epsilon.",
-    [Group(Output, without=("dry_run",)), Group(SearchSpace), *PIPELINE_GROUPS[1:-1], DEVICE],
-    _act,
-)
+_GROUPS = [FOLDER, Group(SearchSpace), *map(Group, ON_ONE_DEVICE), DEVICE]
+COMMAND = Command("tune", __doc__, _GROUPS, _act, (*DATA_FLAGS, "public_data", "trials"))
 
 if __name__ == "__main__":
-    sys.exit(COMMAND.main())
+    raise SystemExit(COMMAND.main())

@@ -1,14 +1,21 @@
-"""`tfdpsc verify`."""
+"""Recomputes a shipped model's privacy report.
+
+It exits with status 3 if a file was altered, or the report contradicts itself.
+
+Example:
+    tfdpsc verify --model_dir=out/serving/1
+"""
 
 import dataclasses
-import sys
 from pathlib import Path
 
-from tfdpsc.launch.command import Command, Group, Options, require
+from tfdpsc.launch.command import Command, Options
+from tfdpsc.launch.groups import Group
+from tfdpsc.launch.terminal import say
 
 
 @dataclasses.dataclass(frozen=True)
-class Shipped:
+class VerifyFlags:
     """The model.
 
     Attributes:
@@ -20,31 +27,24 @@ class Shipped:
     keras_file: str | None = None
 
 
-def _act(options: Options) -> None:
+def _act(flags: VerifyFlags, _: Options) -> None:
     from tfdpsc.privacy import report_text, verification
 
-    folder = Path(require(options, "model_dir", "a folder such as out/serving/1")).expanduser()
-    named = Shipped(**options).keras_file
-    keras_file = Path(named).expanduser() if named else None
+    folder = Path(flags.model_dir).expanduser()
+    keras_file = Path(flags.keras_file).expanduser() if flags.keras_file else None
     report = verification.verify(folder, keras_file)
     shipment = verification.locate(folder, keras_file)
-    print(report_text.render_text(report))
-    print(f"VERIFIED: {'; '.join(verification.checked(report, shipment))}.")
+    say(report_text.render_text(report))
+    say(f"VERIFIED: {'; '.join(verification.checked(report, shipment))}.")
     for warning in verification.warnings(report):
-        print(f"WARNING: {warning}")
-    print(f"Checksum, to compare with the owner's privacy.json: {report['checksum']}")
-    print("\nThis cannot check:")
+        say(f"WARNING: {warning}")
+    say(f"Checksum, to compare with the owner's privacy.json: {report['checksum']}")
+    say("\nThis cannot check:")
     for point in verification.unchecked(report, shipment):
-        print(f"  - {point}")
+        say(f"  - {point}")
 
 
-COMMAND = Command(
-    "verify",
-    "Recomputes a shipped model's privacy report. Exits with status 3 if a file was altered, or "
-    "the report contradicts itself.",
-    [Group(Shipped)],
-    _act,
-)
+COMMAND = Command("verify", __doc__, [Group(VerifyFlags)], _act)
 
 if __name__ == "__main__":
-    sys.exit(COMMAND.main())
+    raise SystemExit(COMMAND.main())

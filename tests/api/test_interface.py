@@ -1,8 +1,6 @@
 """What Python callers are shown and told."""
 
 import logging
-import sys
-import types
 
 import numpy as np
 import pandas
@@ -13,7 +11,6 @@ import tfdpsc
 from tests.support import blobs, dense, executions, read, spends
 from tests.support import tfdpsc as command
 from tfdpsc.api.arguments import prepared
-from tfdpsc.components import progress
 from tfdpsc.components.for_python import ARGUMENTS, for_python
 from tfdpsc.errors import naming_arguments
 
@@ -60,18 +57,6 @@ def test_progress_ends_on_what_was_spent_and_can_be_silenced(capsys):
     assert last == f"Training: step 20/20, ε spent {fitted.privacy.epsilon:.2f}"
     tfdpsc.fit(dense(6, 3), *blobs(), **QUICK, verbose=0)
     assert capsys.readouterr() == ("", "")
-
-
-def test_a_notebook_gets_one_output_that_is_rewritten(monkeypatch):
-    shown = []
-    output = types.SimpleNamespace(update=lambda content, raw: shown.append(content))
-    fake = types.SimpleNamespace(display=lambda *_, **options: output)
-    monkeypatch.setitem(sys.modules, "IPython.display", fake)
-    monkeypatch.setattr(progress, "Console", lambda **_: types.SimpleNamespace(is_jupyter=True))
-    with progress.Progress() as display:
-        display.began("Reading <b>")
-    assert shown[0]["text/html"] == "<progress></progress> Reading &lt;b&gt;"
-    assert shown[1:] == [{"text/plain": ""}]
 
 
 @pytest.mark.slow

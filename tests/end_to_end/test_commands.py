@@ -1,6 +1,7 @@
 import csv
 import json
 import math
+import shlex
 import shutil
 import stat
 import subprocess
@@ -13,15 +14,20 @@ import pytest
 
 from tests import seeding, support
 from tests.support import executions, read, spends, tfdpsc, train_and_evaluate
-from tfdpsc.launch.main import COMMANDS, main
+from tfdpsc.launch.main import main
 from tfdpsc.privacy import report
 
 ROOT = Path(__file__).parents[2]
 
 
+def suggested(shown):
+    """Returns the arguments of the next command, as a shell reads them."""
+    return shlex.split(shown.split("\nNext, ")[1].splitlines()[1])[1:]
+
+
 @pytest.fixture(scope="module")
 def default_run(tmp_path_factory):
-    out = tmp_path_factory.mktemp("default") / "out"
+    out = tmp_path_factory.mktemp("default") / "my out"
     command = [*seeding.PYTHON, ROOT / "launch/run.py", f"--output_dir={out}"]
     return out, subprocess.run(command, capture_output=True, text=True, check=True)
 
@@ -41,6 +47,15 @@ class TestDefaultRun:
         html = (out / "report.html").read_text()
         assert html.count('src="data:image/png') == 3 == html.count("src=")
         assert summary["warnings"] == []
+
+    def test_the_result_and_the_next_command_come_before_the_tables(self, default_run, tmp_path):
+        out, process = default_run
+        order = ("Pushed: ", "of its answers are right", "Privacy: ε", "Next, ", "True class")
+        places = [process.stdout.index(words) for words in order]
+        assert places == sorted(places)
+        command = suggested(process.stdout)
+        assert command[:3] == ["predict", f"--output_dir={out}", "--data=NEW_INPUTS"]
+        assert main([*command, "--data=digits", f"--predictions={tmp_path / 'answers.csv'}"]) == 0
 
     def test_private_files_are_for_their_owner(self, default_run):
         for name in ("pipeline", "summary.json", "report.html"):
@@ -103,14 +118,23 @@ class TestDefaultRun:
         assert tfdpsc("verify", model_dir=copy) == 3
 
 
-def test_stages_carry_on_with_the_same_flags_and_a_new_target_is_free(quick, tmp_path):
+def test_stages_carry_on_with_the_same_flags_and_a_new_target_is_free(quick, capsys):
     out = quick["output_dir"]
     assert tfdpsc("train", **quick, epsilon=2) == 0
     assert (spends(out), (out / "report.html").exists()) == (["training"], False)
+    assert suggested(capsys.readouterr().out) == ["evaluate", f"--output_dir={out}"]
     assert tfdpsc("evaluate", output_dir=out, target_coverage=0.5) == 0
     assert read(out / "summary.json")["test"]["coverage"] == pytest.approx(0.5, abs=0.15)
     assert not (out / "serving").exists()
-    assert tfdpsc("export", output_dir=out, target_risk=0.45, method="sctd_soft") == 0
+    assert suggested(capsys.readouterr().out) == ["export", f"--output_dir={out}"]
+    assert tfdpsc("export", output_dir=out, min_accuracy=0.999) == 3
+    shown = capsys.readouterr().out
+    assert shown.startswith("Nothing was pushed. Accuracy on accepted inputs is")
+    assert suggested(shown) == ["export", f"--output_dir={out}", "--min_accuracy=LOOSER"]
+    assert (
+        tfdpsc("export", output_dir=out, min_accuracy=0.5, target_risk=0.45, method="sctd_soft")
+        == 0
+    )
     assert tfdpsc("export", output_dir=out, target_coverage=1) == 0
     assert (spends(out), executions(out, "Trainer")) == (["training", "calibration"], 1)
     assert read(out / "serving/1" / report.REPORT_PATH)["selection"]["target_risk"] == 0.45
@@ -129,7 +153,9 @@ def test_unmet_targets_and_limits_push_nothing_and_keep_the_model(quick, capsys)
     noisy = support.blobs(3000, spread=0.3)
     quick["data"] = support.save_blobs(out.parent / "n.npz", x_train=noisy[0], y_train=noisy[1])
     assert tfdpsc("run", **quick, target_risk=0.1) == 3
-    assert "The best that can is" in capsys.readouterr().err
+    shown = capsys.readouterr()
+    assert "The best that can is" in shown.err
+    assert suggested(shown.out)[-1] == "--target_risk=LOOSER"
     assert tfdpsc("run", **quick, min_accuracy=0.9) == 3
     assert "calibration release" in capsys.readouterr().err
     assert tfdpsc("run", **quick, min_coverage=0.99, public="test") == 3
@@ -218,7 +244,9 @@ def test_people_are_the_unit_from_table_to_predictions(tmp_path):
 
 def test_a_dry_run_spends_and_writes_nothing(quick, capsys):
     assert tfdpsc("run", **quick, dry_run=True) == 0
-    assert "σ = " in capsys.readouterr().out
+    shown = capsys.readouterr().out
+    assert "σ = " in shown
+    assert set(suggested(shown)) == {"run", *(f"--{k}={v}" for k, v in quick.items())}
     assert tfdpsc("run", **quick, dry_run=True, target_risk=0.001) == 3
     shown = capsys.readouterr()
     assert "Estimated training time" in shown.out
@@ -268,15 +296,3 @@ def test_bad_input_gets_status_2_and_one_message(
     (message,) = capsys.readouterr().err.splitlines()
     assert cause in message
     assert spends(quick["output_dir"]) == []
-
-
-@pytest.mark.parametrize("name", COMMANDS)
-def test_every_flag_has_help(name, capsys):
-    assert main([name, "--help"]) == 0
-    lines = [*capsys.readouterr().out.splitlines(), ""]
-    flags = [i for i, line in enumerate(lines) if line.startswith("  --")]
-    assert flags
-    assert [
-        lines[i] for i in flags if lines[i + 1].strip()[:8] in ("", "Default:") or i + 1 in flags
-    ] == []
-    assert (ROOT / "launch" / f"{name}.py").exists()

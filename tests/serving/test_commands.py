@@ -98,15 +98,28 @@ def test_the_preview_keeps_to_loopback_and_says_what_it_is(
 def test_the_real_server_is_started_with_a_warning_and_stopped_with_the_command(
     run, fake_model_server
 ):
-    # It is ready once the command has finished starting it, and sleeps until it ends.
-    fake_model_server(
-        "while grep -qs '^State:.[RD]' /proc/$PPID/status; do sleep 0.01; done\n"
-        "echo ready >&2\nexec sleep 180"
-    )
+    fake_model_server("echo ready >&2\nexec sleep 180")
     printed = serve_and_stop(run, "ready", "--version=1")
     assert "NOT PRIVATE" in printed and "EVERY network address" in printed
     assert f'base_path: "{run / "serving"}"' in printed and "specific { versions: 1 }" in printed
     assert "--port=0 " in printed and "batching.config" in printed
+
+
+def test_a_signal_while_the_real_server_starts_stops_it_too(run, fake_model_server, monkeypatch):
+    fake_model_server("exec sleep 180")
+    started, start = [], subprocess.Popen
+
+    def interrupted(*arguments, **options):
+        started.append(start(*arguments, **options))
+        signal.raise_signal(signal.SIGTERM)
+        return started[0]
+
+    monkeypatch.setattr(subprocess, "Popen", interrupted)
+    try:
+        assert tfdpsc("serve", output_dir=run, port=0) == 0
+        assert started[0].wait(5) == -signal.SIGKILL
+    finally:
+        started[0].kill()
 
 
 @pytest.mark.parametrize(
@@ -136,7 +149,7 @@ def test_thin_shows_each_choice_and_changes_nothing(run, capsys):
     before = files.hash_tree(run)
     assert tfdpsc("thin", output_dir=run, keep="1,99") == 0
     printed = capsys.readouterr().out
-    rows = [line.split() for line in printed.splitlines() if re.match(r" +\d", line)]
+    rows = [line.split() for line in printed.splitlines() if re.match(r"\d", line)]
     assert [row[0] for row in rows] == ["1", "6"]
     reported = read(run / "summary.json")["methods"]
     for row, same_as in zip(rows, ("sr", "sctd"), strict=True):

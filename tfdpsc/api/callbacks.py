@@ -213,7 +213,6 @@ class Session(Progress):
     def watch(self, member: int, initial: Path, schema: Schema) -> Watch:
         if not self._is_watched:
             return Watch()
-        assert self.budget is not None
         self._watch = KerasWatch(
             self._callbacks,
             self._validation,

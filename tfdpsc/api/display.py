@@ -2,27 +2,29 @@
 
 import html
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from tfdpsc.components.artifacts import Model
-from tfdpsc.components.pipeline import Forecast
 from tfdpsc.components.progress import duration
 from tfdpsc.privacy.report import Privacy
-from tfdpsc.selection.rules import Decision
+
+if TYPE_CHECKING:
+    from tfdpsc.components.artifacts import Model
+    from tfdpsc.components.pipeline import Forecast
+    from tfdpsc.selection.rules import Decision
 
 _MOST_CLASSES = 8
 
 
 def facts(
-    classes: Sequence[str], privacy: Privacy, model: Model, decision: Decision | None
+    classes: Sequence[str], privacy: Privacy, model: "Model", decision: "Decision | None"
 ) -> dict[str, str]:
     """Describes a classifier by what its privacy report covers, so a notebook may be shared."""
     names = ", ".join(map(repr, classes[:_MOST_CLASSES]))
     more = len(classes) - _MOST_CLASSES
     found = {"classes": names + f" and {more} more" * (more > 0), "privacy": str(privacy)}
     if privacy.steps:
-        made = f", of which the model holds {model['updates']}" * (model["updates"] < privacy.steps)
-        found["training"] = f"{privacy.steps} steps{made}, {_plan(privacy)}"
+        held = f"; the model holds {model['updates']} updates" * (model["updates"] < privacy.steps)
+        found["training"] = plan_text(privacy) + held
     found["rejection"] = "none yet: call `calibrate`"
     if decision is not None:
         found["rejection"] = (
@@ -53,22 +55,27 @@ def as_html(
     return f'{shown}<img alt="The learning curve" width="640" src="{source}">'
 
 
-def forecast_text(forecast: Forecast) -> str:
-    privacy = forecast.privacy
-    found = {
-        "privacy": str(privacy),
-        "limit": f"ε = {forecast.limit:g} in all",
-        "training": f"{privacy.steps} steps, {_plan(privacy)}",
-        "model": f"{forecast.family}, on the {forecast.engine} engine",
-        "time": f"about {duration(forecast.seconds)}",
+def forecast_text(forecast: "Forecast") -> str:
+    """Describes a dry run, for a command and for `fit`."""
+    lines = {
+        "Privacy": str(forecast.privacy),
+        "Limit": f"ε = {forecast.limit:g} in all",
+        "Plan": plan_text(forecast.privacy),
+        "Model": f"{forecast.family}, with no unsafe layers; {forecast.engine} engine",
+        "Estimated training time": duration(forecast.seconds),
+        "Calibration": f"about {forecast.calibration_rows:,.0f} records",
     }
     if forecast.problems:
-        found["problems"] = " ".join(forecast.problems)
-    return as_text("Dry run: nothing was spent.", found)
+        lines["Problems"] = " ".join(forecast.problems)
+    return as_text("Dry run: nothing was spent.", lines)
 
 
-def _plan(privacy: Privacy) -> str:
-    batch = f"expected batch {privacy.expected_batch_size:g}"
-    if privacy.l2_norm_clip is None:
-        return batch
-    return f"{batch}, σ = {privacy.noise_multiplier:.3g}, clip norm {privacy.l2_norm_clip:g}"
+def plan_text(privacy: Privacy) -> str:
+    """Describes the noise, the steps and the batches of DP-SGD."""
+    clip = "none" if privacy.l2_norm_clip is None else f"{privacy.l2_norm_clip:g}"
+    runs = f" × {privacy.runs} runs" * (privacy.runs > 1)
+    return (
+        f"noise multiplier σ = {privacy.noise_multiplier:.5g}, {privacy.steps} steps{runs}, "
+        f"expected batch {privacy.expected_batch_size:g} (q = {privacy.sampling_prob:.4g}), "
+        f"clip norm {clip}"
+    )

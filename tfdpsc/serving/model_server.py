@@ -3,6 +3,7 @@
 import contextlib
 import json
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -69,7 +70,7 @@ def running(base: Path, port: int, version: int | None = None) -> Iterator[subpr
     The program listens on every network interface, and has no flag to change that. It insists on
     gRPC too, which gets a socket file in a private folder in place of a second open port.
     """
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
         models = Path(scratch, MODELS_FILE)
         policy = "all {}" if version is None else f"specific {{ versions: {version} }}"
         models.write_text(models_text(str(base.resolve()), policy), encoding="utf-8")
@@ -82,9 +83,25 @@ def running(base: Path, port: int, version: int | None = None) -> Iterator[subpr
         ]
         if (batching := base / BATCHING_FILE).exists():
             command += ["--enable_batching", f"--batching_parameters_file={batching}"]
-        # Commands hold back what is written to descriptor 2, and the server's log is wanted.
-        with subprocess.Popen(command, stderr=sys.stderr) as process:
-            try:
-                yield process
-            finally:
-                process.kill()  # It keeps no state, and has no orderly shutdown to wait for.
+        with _signals_deferred():  # Or one could come between the start and the promise to kill.
+            # Commands hold back what is written to descriptor 2, and the server's log is wanted.
+            process = stack.enter_context(subprocess.Popen(command, stderr=sys.stderr))
+            stack.callback(process.kill)  # It keeps no state, and has no orderly shutdown.
+        yield process
+
+
+@contextlib.contextmanager
+def _signals_deferred() -> Iterator[None]:
+    """Delivers SIGINT and SIGTERM only when the block ends. A child would inherit a mask."""
+    arrived: list[int] = []
+    handlers = {
+        number: signal.signal(number, lambda number, _: arrived.append(number))
+        for number in (signal.SIGINT, signal.SIGTERM)
+    }
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        for each in arrived:
+            signal.raise_signal(each)
