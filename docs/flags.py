@@ -1,22 +1,10 @@
 """Prints `flags.md` from the commands' own definitions."""
 
 import importlib
-import statistics
-from collections.abc import Sequence
 
 from tfdpsc.launch.main import COMMANDS
 
 _SAME_AS_RUN = ("train", "evaluate", "export")
-
-
-def _exceptions(users: Sequence[str], usual: Sequence[str]) -> str:
-    """Says how a flag's commands differ from those of its section."""
-    differences = {
-        "also": [name for name in users if name not in usual],
-        "not": [name for name in usual if name not in users],
-    }
-    said = [f"{word} {', '.join(names)}" for word, names in differences.items() if names]
-    return f" ({'; '.join(said)})" if said else ""
 
 
 def render() -> str:
@@ -33,12 +21,11 @@ def render() -> str:
         "`train`, `evaluate` and `export` take the flags of `run`. `flags.py` writes this page.",
     ]
     for title, flags in groups.items():
-        usual = statistics.mode(tuple(users) for _, users in flags.values())
-        lines += ["", f"## {title}", "", f"For {', '.join(usual)}:", ""]
-        lines += [
-            f"- `--{name}`{_exceptions(users, usual)}: {text}"
-            for name, (text, users) in flags.items()
-        ]
+        shared = [c for c in COMMANDS if all(c in users for _, users in flags.values())]
+        lines += ["", f"## {title}", "", f"For {', '.join(shared)}:", ""]
+        for flag, (text, users) in flags.items():
+            others = ", ".join(user for user in users if user not in shared)
+            lines.append(f"- `--{flag}`{f' (also {others})' if others else ''}: {text}")
     return "\n".join(lines) + "\n"
 
 
