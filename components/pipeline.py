@@ -36,7 +36,7 @@ from tfdpsc.components.scorer import Scorer
 from tfdpsc.components.settings import Settings, fill
 from tfdpsc.components.trainer import Trainer
 from tfdpsc.components.tuner import Tuner
-from tfdpsc.components.wiring import MAY_DIFFER, Wiring
+from tfdpsc.components.wiring import MAY_DIFFER, ComponentGraph
 from tfdpsc.components.workers import Chief
 from tfdpsc.data.source import Source
 from tfdpsc.errors import InputError, UnmetError
@@ -115,7 +115,7 @@ class Pipeline:
     ) -> None:
         if distribute == "multi_worker":
             raise InputError("Several workers need the command line. Use `tfdpsc train` on each.")
-        wiring = Wiring(components)
+        wiring = ComponentGraph(components)
         allowance = {"ledger": ledger and os.fspath(ledger), "total_epsilon": total_epsilon}
         settings = wiring.settings({**allowance, "device": device, "distribute": distribute})
         for component in wiring.custom:

@@ -52,7 +52,7 @@ def with_upstream(components: Iterable[Component]) -> list[Component]:
     return list(found.values())
 
 
-class Wiring:
+class ComponentGraph:
     """All the components of a pipeline. Making one refuses any wiring that is not paid for.
 
     Our components take only each other's outputs, and there is one ExampleGen and one budget. So
@@ -175,7 +175,7 @@ def _require_harmless(component: Component) -> None:
         )
 
 
-def _options(wiring: Wiring, trainers: Sequence[Trainer]) -> dict[str, Any]:
+def _options(wiring: ComponentGraph, trainers: Sequence[Trainer]) -> dict[str, Any]:
     """Gathers our components' settings. The first member's stand for the run."""
     shared = [
         {k: v for k, v in trainer.options.items() if k not in MAY_DIFFER}
@@ -195,7 +195,7 @@ def _require_alike(what: str, each: Sequence[Mapping[str, Any]], note: str = "")
             raise InputError(f"The {what} differ in `{name}`. Give all the very same one.{note}")
 
 
-def _method(wiring: Wiring) -> dict[str, Any]:
+def _method(wiring: ComponentGraph) -> dict[str, Any]:
     """Returns the flags that name the method and the ensemble, which three components share."""
     (splitter,), trained = wiring.all(BudgetSplitter), wiring.all(Trainer)[0].method
     calibrator = next(iter(wiring.all(Calibrator)), None)

@@ -61,10 +61,16 @@ def drawn_figures(monkeypatch):
     monkeypatch.setattr(page, "png_uri", DRAW)
 
 
-@pytest.fixture(scope="session", autouse=True)
-def safety_nets():
-    """Switches off the look ahead, which doubles a small run's time, and the engines' self-test,
-    whose fallback would hide a broken engine from its tests. Gives what puts them back."""
+@pytest.fixture(scope="module", autouse=True)
+def safety_nets(request):
+    """Honours a module's `unchecked` mark, and gives what puts the checks back.
+
+    The rehearsal doubles a small run's time, and would be counted by a spy. The self-test's
+    fallback would hide a broken engine from its tests.
+    """
+    if not request.node.get_closest_marker("unchecked"):
+        yield []
+        return
     from tfdpsc.components import checks
     from tfdpsc.training.clipping import engines
 
@@ -80,7 +86,7 @@ def safety_nets():
 
 @pytest.fixture
 def with_safety_nets(safety_nets, monkeypatch):
-    """Runs warn, refuse, rehearse and test their engine, as they do outside the tests."""
+    """For one test of an `unchecked` module, runs are as they are for users."""
     for net in safety_nets:
         monkeypatch.setattr(*net)
 

@@ -20,6 +20,8 @@ from tfdpsc.serving import saved_model
 from tfdpsc.serving.sessions import IsolatedSession, read_meta_graph
 from tfdpsc.training.checkpoints import Checkpoint, CheckpointManager
 
+pytestmark = pytest.mark.unchecked
+
 
 def os_error(code):
     return OSError(code, os.strerror(code))

@@ -18,8 +18,7 @@ TIERS = [
     {"serving", "pate", "study"},
     {"components"},
     {"api"},
-    {"launch", "classifier"},
-    {"fitting"},
+    {"launch"},
 ]
 RANK = {name: rank for rank, tier in enumerate(TIERS) for name in tier}
 

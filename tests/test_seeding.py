@@ -4,11 +4,14 @@ import os
 
 import keras
 import numpy as np
+import pytest
 
 import tfdpsc
 from tests import seeding
 from tests.support import blobs, flat_weights
 from tfdpsc.privacy.randomness import Randomness
+
+pytestmark = pytest.mark.unchecked
 
 
 def test_a_private_run_repeats_under_the_same_name():

@@ -11,9 +11,9 @@ from tfdpsc.errors import InputError, UnmetError
 from tfdpsc.models.layers import registration
 
 if TYPE_CHECKING:
-    from tfdpsc.classifier import Classifier, load
+    from tfdpsc.api.classifier import Classifier, load
+    from tfdpsc.api.fitting import Committee, fit, fit_pate, fit_teachers, tune
     from tfdpsc.components.pipeline import Forecast
-    from tfdpsc.fitting import Committee, fit, fit_pate, fit_teachers, tune
     from tfdpsc.privacy.report import Privacy
     from tfdpsc.serving.predictions import Predictions
 
@@ -34,14 +34,14 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Classifier": "tfdpsc.classifier",
-    "fit": "tfdpsc.fitting",
-    "tune": "tfdpsc.fitting",
+    "Classifier": "tfdpsc.api.classifier",
+    "fit": "tfdpsc.api.fitting",
+    "tune": "tfdpsc.api.fitting",
     "Forecast": "tfdpsc.components.pipeline",
-    "load": "tfdpsc.classifier",
-    "Committee": "tfdpsc.fitting",
-    "fit_pate": "tfdpsc.fitting",
-    "fit_teachers": "tfdpsc.fitting",
+    "load": "tfdpsc.api.classifier",
+    "Committee": "tfdpsc.api.fitting",
+    "fit_pate": "tfdpsc.api.fitting",
+    "fit_teachers": "tfdpsc.api.fitting",
     "Privacy": "tfdpsc.privacy.report",
     "Predictions": "tfdpsc.serving.predictions",
 }

@@ -16,6 +16,8 @@ from tfdpsc.components.progress import Progress
 from tfdpsc.privacy import sampling
 from tfdpsc.training.checkpoints import CheckpointManager
 
+pytestmark = pytest.mark.unchecked
+
 TRAIN, VALIDATION = blobs(1000), blobs(300, seed=1)
 WATCHED = {"validation_data": VALIDATION, "public": "validation"}
 
@@ -167,7 +169,7 @@ def test_history_survives_an_interruption(tmp_path):
     [
         ({"validation_data": VALIDATION}, 'public="validation"'),
         ({"public": "validation"}, "needs validation_data"),
-        ({**WATCHED, "validation_data": (TRAIN[0][:50], TRAIN[1][:50])}, "repeats the training"),
+        ({**WATCHED, "validation_data": (TRAIN[0][:50], TRAIN[1][:50])}, "repeats protected"),
         ({**WATCHED, "validation_data": (VALIDATION[0][:, :2], VALIDATION[1])}, "cannot be read"),
         ({**WATCHED, "validation_data": (*VALIDATION, None)}, "a pair"),
         ({**WATCHED, "validation_data": VALIDATION[0]}, "no labels"),

@@ -16,6 +16,8 @@ from tfdpsc.privacy import tf_privacy
 from tfdpsc.privacy.plan import Plan
 from tfdpsc.selection.losses import CustomLoss, Form, as_setting, make_loss
 
+pytestmark = pytest.mark.unchecked
+
 QUICK = {"steps": 5, "num_checkpoints": 1, "insecure_seed": 0, "verbose": 0}
 
 

@@ -11,6 +11,8 @@ from tests.support import blobs, dense, executions, flat_weights, read, spends, 
 from tfdpsc.privacy.plan import Plan
 from tfdpsc.training.user_objects import as_options
 
+pytestmark = pytest.mark.unchecked
+
 
 class Warmup(optimizers.schedules.LearningRateSchedule):
     def __init__(self, rate):

@@ -32,7 +32,7 @@ def first_release(unpack):
 
 
 @pytest.fixture
-def frozen_run(name, unpack, with_safety_nets):
+def frozen_run(name, unpack):
     """The run that the test's `name` names, in the working folder, and with every check on."""
     unpack(RUNS[name].release)
     return RUNS[name]

@@ -8,6 +8,8 @@ import tfdpsc
 from tests.support import read
 from tfdpsc.components import example_gen
 
+pytestmark = pytest.mark.unchecked
+
 X = np.linspace(-1, 1, 600).round(3)
 
 

@@ -15,6 +15,8 @@ from tfdpsc.models.settings import ModelChoice
 from tfdpsc.privacy import families
 from tfdpsc.selection import candidates
 
+pytestmark = pytest.mark.unchecked
+
 
 @pytest.mark.parametrize("group", [Source, *settings.Settings.groups().values()])
 def test_a_new_field_enters_a_cache_key_only_when_it_is_set(group):

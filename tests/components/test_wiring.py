@@ -20,6 +20,7 @@ from tfdpsc.components import (
     Trainer,
 )
 from tfdpsc.components.artifacts import Model, ModelBlessing
+from tfdpsc.components.cache import Execution
 from tfdpsc.components.tuner import Tuner
 
 
@@ -42,7 +43,7 @@ def forged_model(run):
 
 
 def stored(kind):
-    return kind(Path("other/pipeline/Trainer/model/1"), "token", {"blessed": True}, {})
+    return kind(Execution(Path("other/pipeline/Trainer"), "key", "token", 1, {}), "model")
 
 
 # Each takes a sound ensemble of two, and another like it, and returns a pipeline's components.

@@ -20,6 +20,8 @@ from tfdpsc.data.source import InMemory, Source
 from tfdpsc.data.tables import datasets
 from tfdpsc.errors import InputError
 
+pytestmark = pytest.mark.unchecked
+
 
 def lines(separator, header="v,w,who,y"):
     def write(files, rows):

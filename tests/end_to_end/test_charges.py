@@ -23,6 +23,8 @@ from tfdpsc.privacy.randomness import Randomness
 from tfdpsc.selection.losses import CrossEntropy
 from tfdpsc.training.clipping.engines import make_engine
 
+pytestmark = pytest.mark.unchecked
+
 QUICK = {"steps": 3, "num_checkpoints": 1, "classes": [0, 1, 2]}
 
 

@@ -21,6 +21,8 @@ from tfdpsc.selection.lead_counts import STEPS
 from tfdpsc.selection.subgroups import Subgroups
 from tfdpsc.serving.predictions import PushedVersion
 
+pytestmark = pytest.mark.unchecked
+
 RISKS = "ill:yes:0.3,well:0.1"
 FLAGS = {"steps": 30, "num_checkpoints": 2, "epsilon": 3, "calibration_fraction": 0.4}
 

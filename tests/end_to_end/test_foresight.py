@@ -17,7 +17,7 @@ class GoesOn(KeyboardInterrupt):
 
 
 @pytest.fixture(autouse=True)
-def stopped_at_the_rehearsal(with_safety_nets, monkeypatch):
+def stopped_at_the_rehearsal(monkeypatch):
     def stop(*arguments):
         raise GoesOn
 

@@ -10,6 +10,8 @@ from tfdpsc.components import checks, example_gen
 from tfdpsc.components.run import Run
 from tfdpsc.privacy.ledger import Terms
 
+pytestmark = pytest.mark.unchecked
+
 QUICK = {"steps": 3, "num_checkpoints": 1, "method": "sr", "model": "linear"}
 OWN_FILE = "split, from a file of its own: its records have NO protection"
 
@@ -134,4 +136,4 @@ def test_pate_refuses_protected_rows_in_another_type(run, tmp_path, capsys, repe
     run["calibration_data"] = save(tmp_path / "own.npz", x[600:] / 255, np.arange(200) % 2)
     np.savez(tmp_path / "public.npz", x=x[:100] if repeated == "private" else x[700:])
     assert tfdpsc("pate", **run, public_data=tmp_path / "public.npz", teachers=40, epsilon=9) == 2
-    assert "repeats the private data" in capsys.readouterr().err
+    assert "repeats protected records" in capsys.readouterr().err

@@ -13,6 +13,8 @@ from tests import support
 from tests.support import read, spends, tfdpsc
 from tfdpsc import files
 
+pytestmark = pytest.mark.unchecked
+
 SHORT = {"steps": 40, "num_checkpoints": 2}
 
 

@@ -15,6 +15,8 @@ from tfdpsc.privacy.ledger import Account, Entry, Ledger, Terms
 from tfdpsc.training import loop
 from tfdpsc.training.checkpoints import CheckpointManager
 
+pytestmark = pytest.mark.unchecked
+
 
 def entry(name):
     return Entry(name, Spend("training", Gaussian(4.0), Part(name)))

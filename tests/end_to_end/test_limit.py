@@ -13,7 +13,7 @@ from tfdpsc import files
 from tfdpsc.components import rehearsal, trainer
 from tfdpsc.training.optimizer import PrivateOptimizer
 
-pytestmark = pytest.mark.xdist_group("limit")
+pytestmark = [pytest.mark.unchecked, pytest.mark.xdist_group("limit")]
 SHORT = {"steps": 4, "num_checkpoints": 1, "method": "sr", "model": "linear"}
 
 
@@ -33,6 +33,8 @@ def as_released(folder):
     del stored["first_epsilon"], stored["format_version"]
     files.write_json(folder / "ledger.json", stored)
     (folder / "pipeline/ledger.json").unlink()
+    flags = {"ledger": stored["shared"]} if stored["shared"] else {}
+    files.write_json(folder / "pipeline/flags.json", {"flags": flags, "examples": None})
 
 
 @pytest.fixture(scope="module")

@@ -12,6 +12,8 @@ from tfdpsc.privacy import moments
 from tfdpsc.privacy.histograms import GaussianBudget
 from tfdpsc.privacy.randomness import Randomness
 
+pytestmark = pytest.mark.unchecked
+
 QUICK = {"steps": 2, "num_checkpoints": 1}
 SCALES, OFFSETS = np.array([1, 1e3, 1e-3, 5, 1, 40]), np.array([0, 0, 0, 2000, -3, 100])
 

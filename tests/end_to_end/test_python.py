@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 
 import tfdpsc
+from tests import support
 from tests.support import blobs, executions, flat_weights, read, spends
 from tfdpsc.privacy.verification import verify
 
@@ -41,7 +42,7 @@ def test_fit_calibrate_predict_export(tmp_path):
     classifier.calibrate(held_out[0][1:], held_out[1][1:], total_epsilon=5)
     assert classifier.privacy.epsilon <= 3 < classifier.privacy.ledger_epsilon
 
-    folder = classifier._folder
+    folder = classifier._run.folder
     del classifier
     gc.collect()
     assert not folder.exists()
@@ -83,3 +84,19 @@ def test_mistakes_are_named(tmp_path):
         tfdpsc.fit(mlp(), *blobs(), epsilom=1)
     with pytest.raises(tfdpsc.InputError, match="no finished run"):
         tfdpsc.load(tmp_path)
+
+
+def test_a_model_that_a_limit_blocked_is_not_pushed_from_python(quick):
+    assert support.tfdpsc("run", **quick, min_accuracy=0.999) == 3
+    with pytest.raises(tfdpsc.UnmetError, match="min_accuracy"):
+        tfdpsc.load(quick["output_dir"]).export(quick["output_dir"] / "serving")
+    assert not (quick["output_dir"] / "serving").exists()
+
+
+def test_teachers_get_the_checks_before_a_spend(tmp_path):
+    x, y = blobs(3000)
+    options = {"teachers": 150, "epsilon": 8, "ledger": tmp_path / "ledger.json"}
+    with pytest.raises(tfdpsc.InputError, match="all the inputs are equal"):
+        tfdpsc.fit_teachers(mlp(), x * 0, y, **options)
+    assert support.spends(tmp_path) == []
+    assert tfdpsc.fit_teachers(mlp(), x, y, teacher_steps=2, **options).privacy.epsilon <= 8

@@ -17,8 +17,6 @@ from tfdpsc.errors import InputError, UnmetError
 from tfdpsc.serving import validation
 from tfdpsc.training import batches, loop, trials
 
-pytestmark = pytest.mark.usefixtures("with_safety_nets")
-
 
 def fail(*arguments, **options):
     raise RuntimeError("out of order")

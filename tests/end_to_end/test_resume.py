@@ -10,6 +10,8 @@ import pytest
 from tests import support
 from tests.support import executions, read, spends, tfdpsc
 
+pytestmark = pytest.mark.unchecked
+
 # Each death comes later in the run than the last: how, at which file, at its nth write, when.
 DEATHS = [
     ("kill", "Split-calibration/records.json", 1, "before"),

@@ -1,7 +1,11 @@
 """A target is checked before a spend. A refusal in the middle of one would strand what is paid."""
 
+import pytest
+
 from tests.support import spends, tfdpsc
 from tfdpsc.components.trainer import Trainer
+
+pytestmark = pytest.mark.unchecked
 
 
 def test_a_resumed_run_finishes_its_training_whatever_the_target(quick, monkeypatch):

@@ -15,6 +15,8 @@ from tests.support import blobs, executions, save_blobs, spends
 from tfdpsc.privacy.verification import verify
 from tfdpsc.serving.preview import Preview
 
+pytestmark = pytest.mark.unchecked
+
 CARDS = [2**40, 2**40 + 1]  # float32 cannot tell these apart.
 slices = tf.data.Dataset.from_tensor_slices
 

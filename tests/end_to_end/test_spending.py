@@ -21,7 +21,7 @@ from tfdpsc.privacy.ledger import Account, Entry, Ledger, LedgerState, Terms
 from tfdpsc.privacy.settings import PrivacySettings
 from tfdpsc.training.optimizer import PrivateOptimizer
 
-pytestmark = pytest.mark.xdist_group("spending")
+pytestmark = [pytest.mark.unchecked, pytest.mark.xdist_group("spending")]
 SHORT = {"steps": 8, "num_checkpoints": 2}
 READING = {"label": "y", "drop_columns": "id", "classes": "0,1,2"}
 
@@ -45,7 +45,7 @@ def finished(original, tmp_path, monkeypatch):
     """A copy of a finished run in `out`, whose data file has since gained a line."""
     shutil.copytree(original, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
-    flags = Path("out/pipeline/flags.json")
+    flags = Path("out/pipeline/latest.json")
     flags.write_text(flags.read_text().replace(str(original), str(tmp_path)))
     with Path("t.csv").open("a") as file:
         file.write("\n")

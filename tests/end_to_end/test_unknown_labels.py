@@ -7,6 +7,8 @@ import pytest
 
 from tests.support import spends, tfdpsc, train_and_evaluate
 
+pytestmark = pytest.mark.unchecked
+
 
 def topics(rows, seed, foreign=0):
     """Eight classes in alike pairs. A foreign input is a faint likeness of one class alone."""

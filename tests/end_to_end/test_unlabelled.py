@@ -13,6 +13,8 @@ from tfdpsc.components.settings import Settings
 from tfdpsc.data import reading
 from tfdpsc.data.source import InMemory, Source
 
+pytestmark = pytest.mark.unchecked
+
 
 def table():
     x, y = blobs(600)

@@ -11,6 +11,8 @@ from tfdpsc.data.schema import Schema
 from tfdpsc.evaluation import effects, performance, subgroups
 from tfdpsc.evaluation.outcomes import Outcomes, Share
 
+pytestmark = pytest.mark.unchecked
+
 
 @pytest.mark.parametrize("classes", [2, 4])
 def test_the_figures_are_those_of_scikit_learn(classes):

@@ -26,6 +26,8 @@ from tfdpsc.models.settings import ModelChoice
 from tfdpsc.training.clipping import unit_loss, vectorized
 from tfdpsc.training.clipping.unit_loss import UnitLoss
 
+pytestmark = pytest.mark.unchecked
+
 CLIP = 0.01
 PICTURES = Schema("image", ("a", "b", "c"), (8, 8, 3), "uint8")
 UNIT = {"value_range": (0, 1)}

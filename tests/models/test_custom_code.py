@@ -13,7 +13,7 @@ from tfdpsc.models.build import build_network, network_from_model
 from tfdpsc.models.network import Network
 from tfdpsc.models.settings import ModelChoice
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.unchecked, pytest.mark.filterwarnings("ignore")]
 
 
 def around(*middle):

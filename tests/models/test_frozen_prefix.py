@@ -16,6 +16,8 @@ from tfdpsc.models.row_wise import is_row_wise
 from tfdpsc.training.clipping.chunks import Batch
 from tfdpsc.training.isolation import isolated_call
 
+pytestmark = pytest.mark.unchecked
+
 ROWS = 6
 
 

@@ -7,7 +7,7 @@ import tensorflow as tf
 from keras import layers
 
 from tests.models.checks import assert_usable, outputs
-from tfdpsc.components import given_data
+from tfdpsc.api import data
 from tfdpsc.data import splits
 from tfdpsc.data.columns import Column
 from tfdpsc.data.schema import ExactSchema, Schema
@@ -24,7 +24,7 @@ IDS = np.arange(ROWS) % 5
 
 
 def given(model, x, y=Y, groups=None):
-    return given_data.data_to_train_on(model, x, y, [0, 1], None, groups, {})
+    return data.data_to_train_on(model, x, y, [0, 1], None, groups, {})
 
 
 def built(model, x, **choice):
@@ -95,7 +95,7 @@ def test_a_subclassed_model_takes_a_dict(tmp_path):
     expected = model(x)
     network, schema, records = built(model, x)
     np.testing.assert_allclose(outputs(network, schema.model_inputs(records)), expected, atol=1e-5)
-    records = given_data.prediction_rows({**x, "ids": IDS + 1}, schema).records
+    records = data.prediction_rows({**x, "ids": IDS + 1}, schema).records
     features = compute_features(network.frozen_features, records, schema, tmp_path)
     assert np.isnan(features).any(axis=1).tolist() == (IDS == 4).tolist()
 
@@ -175,6 +175,6 @@ def test_mistakes_in_prediction_are_named():
         ("digits", "is one array"),
     ):
         with pytest.raises(InputError, match=message):
-            given_data.prediction_rows(x, schema)
+            data.prediction_rows(x, schema)
     with pytest.raises(InputError, match="built-in model takes one array"):
         build_network(ModelChoice(), schema)

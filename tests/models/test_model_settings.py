@@ -3,6 +3,8 @@ import pytest
 from tfdpsc.errors import InputError
 from tfdpsc.models.settings import ModelChoice
 
+pytestmark = pytest.mark.unchecked
+
 
 @pytest.mark.parametrize(
     ("options", "flag"),

@@ -14,6 +14,8 @@ from tfdpsc.models.settings import ModelChoice
 from tfdpsc.serving.predictions import PushedVersion
 from tfdpsc.training import provenance
 
+pytestmark = pytest.mark.unchecked
+
 RANDOM = np.random.default_rng(0)
 LABELS = np.resize(["bad", "good"], 2400)
 ALL = [f"{' '.join(f'w{n}' for n in RANDOM.zipf(1.3, 8))} {label}" for label in LABELS]

@@ -13,7 +13,7 @@ from tests import support
 from tests.support import blobs, executions, read, spends
 from tfdpsc.privacy import report
 
-pytestmark = pytest.mark.xdist_group("pate")
+pytestmark = [pytest.mark.unchecked, pytest.mark.xdist_group("pate")]
 
 
 @pytest.fixture(scope="module")

@@ -16,6 +16,8 @@ from tfdpsc.models.network import Network
 from tfdpsc.serving.sessions import LocalSession
 from tfdpsc.training import extraction, features
 
+pytestmark = pytest.mark.unchecked
+
 SCHEMA = Schema("array", ("a", "b"), (3,))
 ROWS = np.random.default_rng(0).normal(size=(64, 3)).astype(np.float32)
 

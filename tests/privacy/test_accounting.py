@@ -14,6 +14,8 @@ from tfdpsc.privacy.histograms import GaussianBudget, noisy_prefix_sums
 from tfdpsc.privacy.randomness import Randomness
 from tfdpsc.privacy.settings import PrivacySettings
 
+pytestmark = pytest.mark.unchecked
+
 DELTA = 1e-5
 
 

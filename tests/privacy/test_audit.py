@@ -17,6 +17,8 @@ from tfdpsc.training.audit import audit_canaries, stand_in
 from tfdpsc.training.optimizer import PrivateOptimizer
 from tfdpsc.training.settings import TrainingSettings
 
+pytestmark = pytest.mark.unchecked
+
 PLAN = Plan(0.1, 30, 0.5, 2.0, 100.0)
 
 

@@ -14,6 +14,8 @@ from tfdpsc.privacy.randomness import Randomness
 from tfdpsc.training import optimizer
 from tfdpsc.training.optimizer import GradientNoise, standard_normal
 
+pytestmark = pytest.mark.unchecked
+
 PLAN = Plan(0.5, 3, 0.3, 2.0, 7.0)
 both_ways = pytest.mark.parametrize("xla", [False, True])
 

@@ -24,6 +24,8 @@ from tfdpsc.training import loop, trials
 from tfdpsc.training.clipping.engines import make_engine
 from tfdpsc.training.isolation import isolated_call
 
+pytestmark = pytest.mark.unchecked
+
 VECTORS = Schema("array", ("a", "b", "c"), (6,))
 
 

@@ -17,6 +17,8 @@ from tfdpsc.training.loop import NoisyMeans
 from tfdpsc.training.optimizer import PrivateOptimizer
 from tfdpsc.training.replicas import ReplicaGroup
 
+pytestmark = pytest.mark.unchecked
+
 WHOLE = Plan(1.0, 25, 0.3, 0.0, 10)
 SEEDED = {"seed": 0, "insecure_seed": 0}
 

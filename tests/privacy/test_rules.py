@@ -32,6 +32,8 @@ from tfdpsc.privacy.randomness import Randomness
 from tfdpsc.selection.noisy_counts import threshold_grid
 from tfdpsc.training import loop, optimizer
 
+pytestmark = pytest.mark.unchecked
+
 
 def reference_epsilon(privacy, accountant=dp_accounting.rdp.RdpAccountant):
     step = dp_accounting.GaussianDpEvent(privacy.noise_multiplier)

@@ -9,6 +9,8 @@ from tests.support import read, tfdpsc
 from tfdpsc.privacy import accounting, report, tf_privacy
 from tfdpsc.privacy.events import BestOf, Gaussian
 
+pytestmark = pytest.mark.unchecked
+
 # ruff: noqa: F811 (the fixtures)
 
 

@@ -21,6 +21,8 @@ from tfdpsc.training import loop
 from tfdpsc.training.adaptive_clip import AdaptiveClip
 from tfdpsc.training.clipping.chunks import ClippedSum
 
+pytestmark = pytest.mark.unchecked
+
 
 def test_schemes_and_accountants_against_references():
     settings = PrivacySettings(noise_multiplier=1, batch_size=64, steps=780, delta=1e-6)

@@ -21,6 +21,8 @@ from tfdpsc.training.checkpoints import CheckpointManager
 from tfdpsc.training.optimizer import PrivateOptimizer
 from tfdpsc.training.settings import TrainingSettings
 
+pytestmark = pytest.mark.unchecked
+
 EXACT = Plan(1.0, 1, 0.5, 0.0, 1.0)
 
 

@@ -20,6 +20,8 @@ from tfdpsc.privacy.events import Gaussian, Part, Pure, Spend
 from tfdpsc.privacy.report_text import render_text
 from tfdpsc.privacy.settings import PrivacySettings
 
+pytestmark = pytest.mark.unchecked
+
 
 @pytest.fixture(scope="module")
 def released(tmp_path_factory):

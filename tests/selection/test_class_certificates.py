@@ -12,6 +12,8 @@ from tfdpsc.privacy.randomness import Randomness
 from tfdpsc.selection import claims, lead_counts, rate_tests, recalibration, rules
 from tfdpsc.selection.settings import Target
 
+pytestmark = pytest.mark.unchecked
+
 BETA, UNITS, NOISE = 0.1, 6000, 4.0
 RARE = 1.8 * NORMAL - 3.5  # 8% positives.
 IS_ODD = np.arange(POINTS) % 2

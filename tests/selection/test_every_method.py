@@ -27,7 +27,7 @@ FLAGS = {
     "sat": {"score_by": "rejection", "entropy_weight": 0.01},
     "dg": {},
 }
-pytestmark = pytest.mark.xdist_group("methods")
+pytestmark = [pytest.mark.unchecked, pytest.mark.xdist_group("methods")]
 
 
 def marked(method):

@@ -16,7 +16,7 @@ from tests.support import read, save_blobs, tfdpsc
 from tfdpsc import files
 from tfdpsc.serving.preview import Preview
 
-pytestmark = pytest.mark.xdist_group("serve")
+pytestmark = [pytest.mark.unchecked, pytest.mark.xdist_group("serve")]
 
 
 @pytest.fixture(scope="module")

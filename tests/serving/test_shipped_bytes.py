@@ -22,6 +22,8 @@ from tfdpsc.models.network import Network
 from tfdpsc.models.settings import ModelChoice
 from tfdpsc.models.stored import shareable_model
 
+pytestmark = pytest.mark.unchecked
+
 SEEDED = {"seed": 0, "insecure_seed": 0, "steps": 4, "num_checkpoints": 2}
 
 

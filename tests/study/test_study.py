@@ -18,6 +18,8 @@ from tfdpsc.study.workspace import Cell, StudyData, Workspace
 from tfdpsc.training import batches, loop
 from tfdpsc.training.settings import TrainingSettings
 
+pytestmark = pytest.mark.unchecked
+
 STUDIES = Path(__file__).parents[2] / "studies"
 
 

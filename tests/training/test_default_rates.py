@@ -13,6 +13,8 @@ from tfdpsc.training import task
 from tfdpsc.training.settings import TrainingSettings
 from tfdpsc.training.task import Task
 
+pytestmark = pytest.mark.unchecked
+
 
 def bag(*later, **options):
     embedding = layers.Embedding(60, 16, **options)

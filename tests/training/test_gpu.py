@@ -23,7 +23,10 @@ from tfdpsc.serving import canonical, saved_model, validation
 from tfdpsc.serving.sessions import LocalSession, read_meta_graph
 from tfdpsc.training.replicas import Distribution
 
-pytestmark = pytest.mark.skipif(runtime.has_nvidia_driver(), reason="It emulates a GPU")
+pytestmark = [
+    pytest.mark.unchecked,
+    pytest.mark.skipif(runtime.has_nvidia_driver(), reason="It emulates a GPU"),
+]
 FIRST = {"data_format": "channels_first"}
 
 

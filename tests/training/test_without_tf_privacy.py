@@ -15,6 +15,8 @@ from tfdpsc.training.clipping.chunks import ClippedSum
 from tfdpsc.training.optimizer import PrivateOptimizer
 from tfdpsc.training.settings import TrainingSettings
 
+pytestmark = pytest.mark.unchecked
+
 needs_it = pytest.mark.skipif(not tf_privacy.is_installed(), reason="compares with the library")
 ADAPTIVE = Plan(0.3, 4, 0.5, 1.0, 30.0, clip_quantile=0.3, clip_share=0.1)
 

@@ -11,7 +11,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfdpsc.components.given_data import data_to_train_on, public_inputs
+from tfdpsc.api.data import data_to_train_on, public_inputs
 from tfdpsc.components.inputs import ModelSource, TeacherSource
 from tfdpsc.components.pipeline import Pipeline
 from tfdpsc.components.run import Run

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tfdpsc.api.data import labelled_records
 from tfdpsc.components import public_data
-from tfdpsc.components.given_data import labelled_records
 from tfdpsc.components.run import Run
 from tfdpsc.data.overlap import Rows
 from tfdpsc.data.records import Records, load_records

@@ -70,7 +70,7 @@ def split(
     return frozen, graph.assemble(row, logits, "head")
 
 
-def single_cut(whole: keras.Model, steps: list[graph.Step]) -> tuple[int, Any] | None:
+def single_cut(whole: keras.Model, steps: list[graph.GraphStep]) -> tuple[int, Any] | None:
     """Finds the last point, before anything trained or random, that one float tensor crosses."""
     last_use = {id(x): index for index, step in enumerate(steps) for x in step.inputs}
     most = _most_features(whole)
@@ -85,7 +85,9 @@ def single_cut(whole: keras.Model, steps: list[graph.Step]) -> tuple[int, Any] |
     return best
 
 
-def _has_ids_apart(whole: keras.Model, steps: list[graph.Step], cut: int, features: Any) -> bool:
+def _has_ids_apart(
+    whole: keras.Model, steps: list[graph.GraphStep], cut: int, features: Any
+) -> bool:
     """Whether ids need ranges of their own: `valid_ids` holds all features to one Embedding's."""
     if len(whole.inputs) > 1:
         return bool(_id_limits(steps))
@@ -96,8 +98,8 @@ def _has_ids_apart(whole: keras.Model, steps: list[graph.Step], cut: int, featur
 
 
 def _cut_across(
-    whole: keras.Model, steps: list[graph.Step]
-) -> tuple[list[graph.Step], list[graph.Step], list[Any]]:
+    whole: keras.Model, steps: list[graph.GraphStep]
+) -> tuple[list[graph.GraphStep], list[graph.GraphStep], list[Any]]:
     """Cuts each branch as late as it can be cut.
 
     Returns the frozen steps, the head's steps, and the tensors that pass from those to these.
@@ -151,7 +153,7 @@ def _is_fixed(operation: Any) -> bool:
 
 
 def _head_output(
-    steps: list[graph.Step],
+    steps: list[graph.GraphStep],
     known: dict[int, Any],
     logits: Any,
     dropout: float | None,
@@ -179,7 +181,7 @@ def _head_output(
     return output
 
 
-def _id_limits(steps: Sequence[graph.Step]) -> IdLimits:
+def _id_limits(steps: Sequence[graph.GraphStep]) -> IdLimits:
     """Finds the tensors that go straight into an Embedding, also one inside a custom layer."""
     limits: dict[int, int] = {}
     for step in steps:
@@ -194,7 +196,10 @@ def _id_limits(steps: Sequence[graph.Step]) -> IdLimits:
 
 
 def _packed(
-    steps: Sequence[graph.Step], known: dict[int, Any], crossing: Sequence[Any], limits: IdLimits
+    steps: Sequence[graph.GraphStep],
+    known: dict[int, Any],
+    crossing: Sequence[Any],
+    limits: IdLimits,
 ) -> Any:
     """Replays the frozen steps on `known`, and gives the `crossing` tensors side by side."""
     marked = {}
@@ -252,7 +257,7 @@ def _without_marks(x: Any, dtype: str) -> Any:
     return ops.cast(ops.where(ops.isfinite(x), x, 0.0), dtype)
 
 
-def _lookups(step: graph.Step) -> list[tuple[Any, Any]]:
+def _lookups(step: graph.GraphStep) -> list[tuple[Any, Any]]:
     """Pairs a step's inputs with the Embeddings that read them unchanged."""
     if isinstance(step.operation, layers.Embedding):
         return [(step.inputs[0], step.operation)]

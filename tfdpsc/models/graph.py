@@ -33,7 +33,7 @@ def inference_call(operation: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Step:
+class GraphStep:
     """One call of a layer or of a `keras.ops` operation, with its symbolic tensors."""
 
     operation: Any
@@ -52,10 +52,10 @@ def nodes_in_order(model: Any) -> list[Any]:
     return [node for node in nodes if not node.is_input]
 
 
-def steps_of(model: keras.Model) -> list[Step]:
+def steps_of(model: keras.Model) -> list[GraphStep]:
     """Lists a functional or Sequential model's calls in an order in which they can run."""
     return [
-        Step(node.operation, node.input_tensors, node.outputs, node.arguments)
+        GraphStep(node.operation, node.input_tensors, node.outputs, node.arguments)
         for node in nodes_in_order(functional_of(model))
     ]
 
@@ -107,7 +107,7 @@ def module_of_operation(name: str) -> str | None:
     return None
 
 
-def replay(steps: Iterable[Step], known: dict[int, Any], call: Call = plain_call) -> None:
+def replay(steps: Iterable[GraphStep], known: dict[int, Any], call: Call = plain_call) -> None:
     """Runs steps. `known` maps the id of each old tensor to its new value, and grows."""
     for step in steps:
         args, kwargs = step.arguments.fill_in(known)
@@ -244,7 +244,7 @@ def _outline(graph: keras.Model) -> list[Any]:
     ]
 
 
-def _arguments(step: Step) -> list[Any]:
+def _arguments(step: GraphStep) -> list[Any]:
     return _flat([step.arguments.args, step.arguments.kwargs])
 
 

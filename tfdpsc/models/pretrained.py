@@ -193,7 +193,7 @@ _FIXED = {
 }
 
 
-class Checkpoint:
+class HubWeights:
     """A model's weights as float32 arrays, by their names without the model's prefix."""
 
     def __init__(self, snapshot: Snapshot) -> None:
@@ -270,7 +270,7 @@ def embedded_table(snapshot: Snapshot, schema: Schema, inputs: dict[str, Any]) -
 def text_encoder(snapshot: Snapshot) -> TextEncoder:
     """Returns the frozen encoder."""
     pooling, (tokenizer, ends) = _pooling(snapshot), _tokenizer(snapshot)
-    weights = Checkpoint(snapshot)
+    weights = HubWeights(snapshot)
     tokens = weights["embeddings.word_embeddings.weight"]
     positions = weights["embeddings.position_embeddings.weight"][: tokenizer.most_tokens + 2]
     if (segments := "embeddings.token_type_embeddings.weight") in weights:
@@ -352,7 +352,7 @@ def embedded_images(snapshot: Snapshot, images: Any, side: int | None, is_8_bit:
             f"pixels. Give a multiple of that, such as {lower} or {lower + patch}."
         )
     x = _preprocessed(snapshot, images, side, is_8_bit)
-    weights = Checkpoint(snapshot)
+    weights = HubWeights(snapshot)
     kernel, bias = weights.pair("embeddings.patch_embeddings.projection")
     patches = layers.Conv2D(len(bias), patch, patch, kernel_initializer="zeros", name="patches")
     x = patches(x)
@@ -400,7 +400,7 @@ def _side_of(size: int | dict[str, int]) -> int:
     return min(keras.tree.flatten(size))
 
 
-def _positions(weights: Checkpoint, grid: tuple[int, int]) -> np.ndarray:
+def _positions(weights: HubWeights, grid: tuple[int, int]) -> np.ndarray:
     """Returns [1 + patches, width], with the pretraining's grid of positions resized to ours."""
     [known] = weights["embeddings.position_embeddings"]
     side = math.isqrt(len(known) - 1)

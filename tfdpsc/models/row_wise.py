@@ -56,7 +56,7 @@ def is_row_wise(model: keras.Model) -> bool:
     return all(map(is_row_wise_step, graph.steps_of(model)))
 
 
-def is_row_wise_step(step: graph.Step) -> bool:
+def is_row_wise_step(step: graph.GraphStep) -> bool:
     """Whether each row of the step's outputs is known to come from that row of its inputs alone.
 
     Every tensor must have the rows as its first axis, which is the only one of unknown size.

@@ -19,6 +19,8 @@ from tests.training.clipping.reference import (
 from tfdpsc.errors import InputError
 from tfdpsc.training.clipping import engines, gradients, vectorized
 
+pytestmark = pytest.mark.unchecked
+
 
 class RecordedSource:
     def __init__(self, features):

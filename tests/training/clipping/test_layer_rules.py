@@ -8,6 +8,8 @@ from keras import layers, ops
 
 from tests.training.clipping.reference import CLASSES, check_against_loop, classifier, shaken
 
+pytestmark = pytest.mark.unchecked
+
 
 def small_cnn():
     return classifier(

@@ -11,6 +11,8 @@ from tfdpsc.privacy.plan import Plan
 from tfdpsc.training.clipping import engines, vectorized
 from tfdpsc.training.clipping.chunks import ClippedSum
 
+pytestmark = pytest.mark.unchecked
+
 
 def test_tensorflow_tells_a_devices_memory():
     assert tf_internals._smallest_limit("CPU") == 256 << 20  # What it always says of a CPU.

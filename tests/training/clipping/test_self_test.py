@@ -12,7 +12,6 @@ from tfdpsc.models import tf_internals
 from tfdpsc.privacy.plan import Plan
 from tfdpsc.training.clipping import vectorized
 
-pytestmark = pytest.mark.usefixtures("with_safety_nets")
 CLIP = vectorized.clip_and_sum
 
 

@@ -25,7 +25,10 @@ from tfdpsc.training.clipping.gradients import clip_and_sum
 CLIP = 0.01
 ROUNDING = 1e-4
 ADDED = 1  # Early in the batch, so that adding it moves other units to other slots and chunks.
-pytestmark = pytest.mark.xdist_group("sensitivity")  # So that each engine is compiled once.
+pytestmark = [
+    pytest.mark.unchecked,
+    pytest.mark.xdist_group("sensitivity"),
+]  # So that each engine is compiled once.
 
 
 @pytest.fixture(

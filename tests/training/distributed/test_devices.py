@@ -18,6 +18,8 @@ from tfdpsc.privacy.plan import Plan
 from tfdpsc.privacy.randomness import Randomness
 from tfdpsc.training.replicas import Distribution
 
+pytestmark = pytest.mark.unchecked
+
 
 def mlp():
     keras.utils.set_random_seed(0)

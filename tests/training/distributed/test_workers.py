@@ -16,7 +16,7 @@ from tfdpsc.data.source import Source
 from tfdpsc.errors import InputError
 from tfdpsc.training.replicas import ReplicaGroup
 
-pytestmark = pytest.mark.xdist_group("workers")
+pytestmark = [pytest.mark.unchecked, pytest.mark.xdist_group("workers")]
 
 
 class Pair:

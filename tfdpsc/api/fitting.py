@@ -18,11 +18,11 @@ from tfdpsc.api import callbacks as keras_callbacks
 from tfdpsc.api import display
 from tfdpsc.api.arguments import pipeline_of, warn_of_low_rate
 from tfdpsc.api.callbacks import Session
+from tfdpsc.api.classifier import Classifier, Location
+from tfdpsc.api.data import prediction_rows
 from tfdpsc.api.validation import Validation
-from tfdpsc.classifier import Classifier, Location
 from tfdpsc.components import tuner
 from tfdpsc.components.for_python import ARGUMENTS, for_python
-from tfdpsc.components.given_data import prediction_rows
 from tfdpsc.components.pate import Voters
 from tfdpsc.components.pipeline import Forecast, Pipeline
 from tfdpsc.components.run import Run

@@ -12,8 +12,8 @@ from typing import Any
 import tensorflow as tf
 from scipy import special
 
-from tfdpsc.api import display, validation
-from tfdpsc.components import given_data, public_data, publishing
+from tfdpsc.api import data, display, validation
+from tfdpsc.components import public_data, publishing
 from tfdpsc.components.for_python import for_python
 from tfdpsc.components.pipeline import Pipeline
 from tfdpsc.components.run import Run
@@ -155,7 +155,7 @@ class Classifier:
             public=dataclasses.replace(old.public, public=tuple(sorted(declared))),
         )
         if x is not None:
-            pipeline.reader.held_out = given_data.held_out(x, y, self._schema, groups)
+            pipeline.reader.held_out = data.held_out(x, y, self._schema, groups)
             pipeline.extra_checks.append(validation.check_calibration_data)
         pipeline.keeps_rule = self._decision_if_any() is not None
         _perform(pipeline)
@@ -167,7 +167,7 @@ class Classifier:
     @for_python
     def predict(self, x: Any) -> Predictions:
         """Decides on raw inputs, exactly as the exported model does."""
-        rows = given_data.prediction_rows(x, self._schema)
+        rows = data.prediction_rows(x, self._schema)
         return with_rejected_rows(self._answers(rows.records), rows.is_blank)
 
     @for_python
@@ -190,7 +190,7 @@ class Classifier:
             `selective_accuracy`, beside its `per_class`, `subgroups` and `warnings`.
         """
         schema = self._schema
-        records = given_data.labelled_records(x, y, schema, groups)
+        records = data.labelled_records(x, y, schema, groups)
         if not records.has_label.any():
             raise InputError("There are no labels to measure against. Give y, or use `predict`.")
         records = records.take(records.has_label)
