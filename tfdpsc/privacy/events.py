@@ -173,3 +173,12 @@ class Spend:
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "Spend":
         return cls(stored["purpose"], event_from_json(stored["event"]), Part(**stored["part"]))
+
+
+def is_same(one: Event, other: Event) -> bool:
+    """Whether two events differ at most in the last bits of σ, as PATE's does between machines."""
+    if isinstance(one, Gaussian) and isinstance(other, Gaussian):
+        sigma = other.noise_multiplier
+        if math.isclose(one.noise_multiplier, sigma, rel_tol=1e-14):
+            one = dataclasses.replace(one, noise_multiplier=sigma)
+    return one == other

@@ -18,7 +18,7 @@ from tfdpsc import files, upgrade
 from tfdpsc.errors import InputError, UnmetError
 from tfdpsc.privacy import accounting
 from tfdpsc.privacy.charge import Charge, Mechanism, event_of
-from tfdpsc.privacy.events import Spend
+from tfdpsc.privacy.events import Spend, is_same
 from tfdpsc.privacy.randomness import Randomness
 from tfdpsc.privacy.settings import MOST_STEPS
 
@@ -318,7 +318,7 @@ class Account:
             if (entry := ledger.read().entries.get(entry_id)) is None:
                 raise _changed(ledger)
             allowed = [event_of(mechanism, False), event_of(mechanism, seed is None)]
-            if entry.spend.event not in allowed:
+            if not any(is_same(entry.spend.event, event) for event in allowed):
                 raise ValueError(f"{allowed[1]} is to run, but {entry.spend.event} was charged.")
             part = entry.spend.part
         return Charge(mechanism, part, _EntryMeter(self._ledgers, entry_id), Randomness(seed))

@@ -12,7 +12,7 @@ import numpy as np
 
 from tfdpsc.privacy.histograms import GaussianBudget
 
-_POWERS = 4.0 ** np.arange(-12, 25)
+_POWERS = np.ldexp(1.0, 2 * np.arange(-12, 25))
 _EDGES = np.concatenate([-_POWERS[::-1], _POWERS])
 _AT_ZERO = len(_POWERS) + np.arange(-2, 1)  # The bin around zero, and those beside it.
 _RANGE_SHARE = 0.6

@@ -15,7 +15,7 @@ from typing import Any
 from tfdpsc import files, upgrade
 from tfdpsc.errors import InputError, UnmetError
 from tfdpsc.privacy import accounting, certificates, report, report_text, tf_privacy
-from tfdpsc.privacy.events import BestOf, Gaussian, Part, Spend
+from tfdpsc.privacy.events import BestOf, Gaussian, Part, Spend, is_same
 from tfdpsc.privacy.pate import Aggregation
 from tfdpsc.privacy.plan import Plan
 from tfdpsc.privacy.settings import ACCOUNTANTS
@@ -318,7 +318,7 @@ def _pate_problems(
 ) -> Iterator[str]:
     if [vote.purpose for vote in votes] != ["labelling"] or stored["sampler"] or privacy.steps:
         yield "it describes both PATE and DP-SGD"
-    elif privacy.private and votes[0].event != Aggregation(**stored["pate"]).event:
+    elif privacy.private and not is_same(votes[0].event, Aggregation(**stored["pate"]).event):
         yield "the labelling spend does not match the stated noise and caps"
     if votes[0].part != _training_split(votes):
         yield "the labelling spend is not on the training split"

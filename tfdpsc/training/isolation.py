@@ -82,13 +82,13 @@ def _in_chunks(function: Callable[[Any], tf.Tensor], inputs: Any, size: int) -> 
     return tf.ensure_shape(outputs.concat(), shapes[0])
 
 
-def _run(steps: list[graph.Step], known: dict[int, Any], values: list[Any]) -> None:
+def _run(steps: list[graph.GraphStep], known: dict[int, Any], values: list[Any]) -> None:
     with keras.StatelessScope(values):
         graph.replay(steps, known, graph.inference_call)
 
 
 def _run_by_row(
-    steps: list[graph.Step], known: dict[int, Any], values: list[Any], wanted: list[Any]
+    steps: list[graph.GraphStep], known: dict[int, Any], values: list[Any], wanted: list[Any]
 ) -> bool:
     """Adds the wanted tensors that the steps make to `known`, each row computed alone.
 
@@ -117,7 +117,7 @@ def _run_by_row(
     return True
 
 
-def _inputs(steps: list[graph.Step]) -> list[Any]:
+def _inputs(steps: list[graph.GraphStep]) -> list[Any]:
     return [x for step in steps for x in step.inputs]
 
 
