@@ -65,6 +65,12 @@ class Examples(Artifact):
         return files.read_json(self.path / "key.json")["key"]
 
     @property
+    def identifiers(self) -> np.ndarray:
+        """Hashes of the people whom the data names. Earlier editions kept none."""
+        path = self.path / "identifiers.npy"
+        return np.load(path) if path.exists() else np.zeros(0, np.uint64)
+
+    @property
     def train_positions(self) -> np.ndarray:
         """Where in [0, 1) the key has put each training row."""
         return np.load(self.path / "train_positions.npy")

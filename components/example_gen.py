@@ -26,7 +26,7 @@ from tfdpsc.components.inputs import (
 )
 from tfdpsc.components.run import Job, Run
 from tfdpsc.components.settings import HeldOut, PublicData, peel
-from tfdpsc.data import findings, splits
+from tfdpsc.data import findings, repeats, splits
 from tfdpsc.data.readers.images import SHAPE_FACT
 from tfdpsc.data.reading import read
 from tfdpsc.data.records import Records, save_records
@@ -197,6 +197,7 @@ def split(
             num_units, dataset.test is not None, dataset.declared.kind == "table"
         )
         key = Randomness(seed_for(seed, "split")).key()
+        np.save(folder / "identifiers.npy", repeats.identifiers(records))
         files.write_json(folder / "key.json", {"key": key.hex()}, files.OWNER_ONLY)
         if by_rank:
             records = splits.with_blank_units(records, dataset.left_out)
@@ -306,6 +307,8 @@ def _held_out(run: Run, source: GivenRecords | GivenFile, is_separate: bool = Fa
         if not records.has_label.any():
             raise InputError("The held-out data has no labels. Add one for each record.")
         findings.require_none(findings.of_records(records, training.declared(), declarations))
+        if records.groups is None and "separate" not in declarations:
+            findings.require_none(repeats.people_in_both(records, training.identifiers))
         save_all(records, job.folders["examples"] / "Split-calibration")
         properties = {
             "num_units": splits.count_units(records) + left_out,

@@ -44,10 +44,13 @@ def describe_model(run: Run) -> ModelDescription:
         declared, schema = examples.declared(), examples.exact_schema()
         network = source.build(schema)
         losses.make_objective(training, loss, 0, network.num_classes, 0)
-        weighted = list(TrainingSettings(class_weights=class_weights).weight_by_class())
+        weights = TrainingSettings(class_weights=class_weights).weight_by_class()
+        weighted = list(weights)
         for name, index in zip(weighted, schema.label_indices(weighted), strict=True):
             if index < 0:
                 raise InputError(f"class_weights names {name!r}, which is not one of the classes.")
+        if weights:
+            provenance.require_typed_weights(weights, examples.split("train"), schema)
         check_provenance(network, source, examples, schema)
         provenance.require_known_ids(network, examples.split("train"), schema)
         features = sum(np.size(found.layer.mean) for found in adaptation.blank_layers(network))

@@ -308,7 +308,10 @@ class Pipeline:
                 return
 
     def _take_up(self, run: Run, trained: Run) -> None:
-        run.restore(trained.graph())
+        graph, last = trained.graph(), run.manifest()
+        if last and last["graph"]["models"] == graph["models"]:
+            graph["gates"] = last["graph"]["gates"]  # A script may have judged it since.
+        run.restore(graph)
         run.flags, before, now = trained.flags, trained.settings, run.settings
         if (before.scoring, before.public.public_data) != (now.scoring, now.public.public_data):
             run.methods = None

@@ -113,6 +113,10 @@ def _continuing(folder: Path, stage: str, flags: Options) -> Pipeline:
     earlier = last.settings.options() | {k: v for k, v in last.flags.items() if k in _READING}
     for name in ("ledger", "total_epsilon", "distribute", "device", "calibration_data"):
         earlier.pop(name, None)
+    # That an earlier file was public says nothing of a new one.
+    earlier["public"] = tuple(
+        name for name in earlier.get("public", ()) if f"{name}_data" not in flags
+    )
     # A path that is given again names the same thing, whatever has become of its file.
     same = {k: last.flags.get(k) for k in ("model", "public_data")} | {
         "delta": last.budget.budget.delta

@@ -9,18 +9,13 @@ import pytest
 
 from tests.support import read
 from tfdpsc.data.discovery import quantiles
-<<<<<<< ours
-from tfdpsc.selection import lead_counts
-from tfdpsc.selection.noisy_counts import threshold_grid
-=======
 from tfdpsc.errors import UnmetError
 from tfdpsc.privacy.events import Gaussian
 from tfdpsc.privacy.ledger import Account
 from tfdpsc.privacy.pate import Aggregation
-from tfdpsc.privacy.reporting.verification import verify
-from tfdpsc.selection.calibration import lead_counts
-from tfdpsc.selection.calibration.noisy_counts import threshold_grid
->>>>>>> theirs
+from tfdpsc.privacy.verification import verify
+from tfdpsc.selection import lead_counts
+from tfdpsc.selection.noisy_counts import threshold_grid
 
 # AVX-512 and plain code differ by a few parts in 1e16.
 LAST_BITS = [-4e-15, -2e-16, 0, 2e-16, 4e-15]

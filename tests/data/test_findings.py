@@ -229,3 +229,37 @@ def test_a_rare_flag_of_its_own_passes():
     generator = random()
     flags = {f"has_{n}": generator.random(500) < p for n, p in enumerate([0.3, 0.4, 0.006])}
     assert findings(patients(500).assign(**flags)) == ""
+
+
+def test_a_row_number_hides_no_copies():
+    table = pd.concat([patients(300)] * 3, ignore_index=True)
+    assert "are copies of" in findings(table.reset_index())
+    assert findings(patients(5000).reset_index()) == ""
+
+
+def test_groups_that_are_smaller_than_people_are_found():
+    table = visits().assign(visit_id=range(1500)).rename(columns={"patient": "patient_id"})
+    assert "Give 'patient_id' as" in findings(table, groups="visit_id")
+    assert findings(table, groups="patient_id") == ""
+
+
+@pytest.mark.parametrize("channels", [(), (3,)])
+def test_windows_that_overlap_are_found(channels):
+    signal, y = random().normal(5, 2, (16_000, *channels)), np.arange(400) % 2
+    for stride in (1, 20, 40):
+        x = np.array([signal[start * stride :][:40] for start in range(400)])
+        assert ("windows that overlap" in findings(x, y)) == (stride < 40)
+
+
+def test_target_and_frequency_encoding_are_found():
+    table = patients(3000)
+    by_age = (table["y"] == "flu").groupby(table["age"] // 10)
+    for encoded in (by_age.transform("mean"), by_age.transform("size") / len(table)):
+        assert "'band' seem to be encoded" in findings(table.assign(band=encoded))
+
+
+def test_numbered_columns_that_are_blank_pass_but_counted_words_do_not():
+    table, marks = patients(300), random().random((300, 40)) < 0.004
+    assert findings(table.join(pd.DataFrame(marks * 1).add_prefix("pixel"))) == ""
+    words = ["".join(letters) for letters in random().choice(list("aeklmn"), (40, 7))]
+    assert "named after a value" in findings(table.join(pd.DataFrame(marks * 1, columns=words)))

@@ -139,3 +139,23 @@ def test_calibration_data_is_checked_too(tmp_path):
     assert spends(tmp_path) == ["training"]
     classifier.calibrate(*twice, groups="none")
     assert "a different person's" in " ".join(read(tmp_path / "privacy.json")["public"])
+
+
+def test_the_same_people_in_another_year_do_not_calibrate(tmp_path):
+    first, later = (patients(1500, seed).assign(patient_id=range(1500)) for seed in (0, 1))
+    schema = {"classes": ["cold", "flu"], "columns": {"patient_id": {"type": "ignore"}}}
+    classifier = tfdpsc.fit(None, first, "y", schema=schema, output_dir=tmp_path, **QUICK)
+    with pytest.raises(tfdpsc.InputError, match="1,500 of the held-out records name a person"):
+        classifier.calibrate(later, "y")
+    assert "calibration" not in spends(tmp_path)
+    classifier.calibrate(later.assign(patient_id=range(2000, 3500)), "y")
+
+
+def test_figures_that_were_computed_from_the_data_are_refused():
+    x, y = blobs(600)
+    counted = {name: len(y) / 3 / count for name, count in enumerate(np.bincount(y))}
+    with pytest.raises(tfdpsc.InputError, match='class_weights="balanced"'):
+        tfdpsc.fit(None, x, y, classes=[0, 1, 2], class_weights=counted)
+    scaler = keras.layers.Rescaling(1 / x.std(), -x.mean() / x.std(), name="scaler")
+    with pytest.raises(tfdpsc.InputError, match="scaler has a computed scale"):
+        tfdpsc.fit(keras.Sequential([keras.Input((6,)), scaler, keras.layers.Dense(3)]), x, y)

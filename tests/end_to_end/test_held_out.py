@@ -137,3 +137,11 @@ def test_pate_refuses_protected_rows_in_another_type(run, tmp_path, capsys, repe
     np.savez(tmp_path / "public.npz", x=x[:100] if repeated == "private" else x[700:])
     assert tfdpsc("pate", **run, public_data=tmp_path / "public.npz", teachers=40, epsilon=9) == 2
     assert "repeats protected records" in capsys.readouterr().err
+
+
+def test_that_one_file_was_public_says_nothing_of_the_next(run, tmp_path):
+    out, files = run["output_dir"], [save(tmp_path / f"{n}.npz", *blobs(seed=n)) for n in (1, 2)]
+    assert train_and_evaluate(**run, calibration_data=files[0], public="calibration") == 0
+    assert "calibration" not in spends(out)
+    assert tfdpsc("evaluate", output_dir=out, calibration_data=files[1]) == 0
+    assert "calibration" in spends(out) and "NO protection" not in public_facts(out)

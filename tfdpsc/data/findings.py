@@ -6,7 +6,6 @@ so they may only refuse, and they speak to the data's owner alone.
 
 import collections
 import dataclasses
-import itertools
 import re
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
@@ -52,7 +51,10 @@ def of_records(records: Records, declared: Schema, declarations: Collection[str]
             list(repeats.repeated_people(records, declared))
             or list(repeats.equal_rows(records))
             or [*repeats.interpolated_rows(records, declared), *repeats.near_copies(records)]
+            or repeats.overlapping_windows(records, declared)
         )
+    if records.groups is not None:
+        yield from repeats.people_across_groups(records)
     if "scaling" not in declarations:
         yield from _fitted_inputs(records, declared)
 
@@ -108,8 +110,11 @@ def _rare_indicators(dataset: Dataset) -> Iterator[str]:
     declared = {cells.name_key(column.name) for column in dataset.schema_file.columns}
     rare = [name for name, rows in marks.items() if holders(records, rows)[True] < FEWEST_HOLDERS]
     rare = [name for name in rare if cells.name_key(name) not in declared]
-    if len(rare) < _MOST_RARE_FLAGS:
-        rare = [name for name in rare if _is_a_dummy(name, marks)]
+    # Numbered columns, such as a picture's pixels, are named after no value.
+    stems = collections.Counter(re.sub(r"\d+", "", name) for name in rare)
+    if len(stems) < _MOST_RARE_FLAGS:
+        dummies = _dummies(marks) if rare else set()
+        rare = [name for name in rare if name in dummies]
     if rare:
         yield (
             f"Columns such as {', '.join(map(repr, rare[:5]))} seem to be named after a value "
@@ -129,21 +134,25 @@ def _marked(column: CellArray) -> np.ndarray | None:
     return column.each(lambda cell: cell.lower() not in ("0", "0.0", "false", ""), bool)
 
 
-def _is_a_dummy(name: str, marks: dict[str, np.ndarray]) -> bool:
-    """Whether it is one of several columns that exclude each other, and so were one column."""
-    for separator in re.finditer(r"[_=:.\[]", name):
-        family = [
-            rows for other, rows in marks.items() if other.startswith(name[: separator.end()])
-        ]
-        if len(family) > 2 and np.sum(family, axis=0).max() == 1:
-            return True
-    # With no prefix, only columns that mark each row exactly once are surely one.
-    totals = np.cumsum([np.zeros_like(marks[name]), *marks.values()], axis=0, dtype=np.int16)
-    place = list(marks).index(name)
-    spans = itertools.product(totals[: place + 1], totals[place + 1 :])
-    return any(
-        np.all(last[:99] - first[:99] == 1) and np.all(last - first == 1) for first, last in spans
-    )
+def _dummies(marks: dict[str, np.ndarray]) -> set[str]:
+    """Returns the columns that exclude each other with their like, and so were one column."""
+    families = collections.defaultdict(list)
+    for name in marks:
+        for separator in re.finditer(r"[_=:.\[]", name):
+            families[name[: separator.end()]].append(name)
+    dummies = set()
+    for family in families.values():
+        if len(family) > 2 and np.sum([marks[name] for name in family], axis=0).max() == 1:
+            dummies.update(family)
+    # With no prefix, only neighbours that mark each row exactly once are surely one. Then their
+    # marked rows' random weights add up to those of all rows.
+    names, rows = list(marks), len(next(iter(marks.values())))
+    weights = np.random.default_rng(0).integers(2**28, size=rows)
+    totals = np.cumsum([0, *(weights[marks[name]].sum() for name in names)])
+    ends = np.searchsorted(totals, totals + weights.sum(), "right") - 1
+    for start in np.flatnonzero(totals[ends] - totals == weights.sum()):
+        dummies.update(names[start : ends[start]])
+    return dummies
 
 
 @dataclasses.dataclass(frozen=True)
@@ -189,6 +198,7 @@ def _fitted_inputs(records: Records, declared: Schema) -> Iterator[str]:
         ("scaled to their own range", _min_max_scaled(features)),
         ("scaled to their own quartiles", _robustly_scaled(features)),
         ("filled in with their own mean", _filled_in(features)),
+        ("encoded by the labels or the counts of their own rows", _encoded(features, records)),
     ):
         if fitted:
             names = ", ".join(list(dict.fromkeys(repr(feature.name) for feature in fitted))[:3])
@@ -272,6 +282,24 @@ def _filled_in(features: list[_Feature]) -> list[_Feature]:
         return count >= 2 + 1e-3 * len(feature.means) and abs(mean * 1e3 % 1 - 0.5) < 0.49
 
     return list(filter(holds_its_mean, features))
+
+
+def _encoded(features: list[_Feature], records: Records) -> list[_Feature]:
+    """Finds target and frequency encoding: a value is a share among the rows that have it."""
+    assert records.labels is not None
+    indicators = [records.labels == label for label in sorted(set(records.labels))[:10]]
+
+    def is_a_share(feature: _Feature) -> bool:
+        if (
+            len(feature.means) < len(records)
+            or not 0 <= feature.lows.min() <= feature.highs.max() <= 1
+        ):
+            return False
+        values, rows, counts = np.unique(feature.means, return_inverse=True, return_counts=True)
+        shares = [counts / len(rows), *(np.bincount(rows, has) / counts for has in indicators)]
+        return len(values) > 2 and any(np.allclose(values, s, 0, 1e-6) for s in shares)
+
+    return list(filter(is_a_share, features))
 
 
 def _features(records: Records, declared: Schema) -> Iterator[_Feature]:

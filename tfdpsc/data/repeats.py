@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 from PIL import Image
 
@@ -99,7 +100,7 @@ def repeated_people(records: Records, declared: Schema) -> Iterator[str]:
     others = {**columns, "the label": CellArray.of(sample.labels)}
     agreement = _Agreement(others)
     # A name is evidence enough for even one repeat, which a sample could miss.
-    whole = {**(records.x if isinstance(records.x, dict) else columns), **records.dropped}
+    whole = columns | _named_columns(records)
     for name, column in columns.items():
         key = _key_of(name)
         if _TRAIT.fullmatch(key) or not _may_identify(column):
@@ -121,6 +122,59 @@ def repeated_people(records: Records, declared: Schema) -> Iterator[str]:
                 f"protects each person, {_CURE}."
             )
             return
+
+
+def people_across_groups(records: Records) -> Iterator[str]:
+    """Finds people who span several groups, where the groups are visits or the like."""
+    assert records.groups is not None
+    columns, groups = _named_columns(records), splits.unit_index(records)
+
+    def variety(name: str) -> tuple[int, int]:
+        """Counts the column's values, and its pairs with a group."""
+        codes = _codes_of(columns[name])
+        return codes.max() + 1, len(np.unique(codes * np.int64(len(groups)) + groups))
+
+    count = groups.max() + 1
+    keys = {name: variety(name) for name in columns if _SOME_KEY.fullmatch(_key_of(name))}
+    grouping = [name for name in keys if keys[name] == (count, count)]
+    if grouping and not any(map(names_people, grouping)):
+        for name, (values, pairs) in keys.items():
+            if names_people(name) and _FEWEST_PEOPLE <= values < pairs:
+                yield (
+                    f"The groups are those of {grouping[0]!r}, but the people in {name!r} are each "
+                    f"in several. Give {name!r} as --group_column."
+                )
+
+
+def identifiers(records: Records) -> np.ndarray:
+    """Returns a hash of each value in the columns that name one person a row.
+
+    A bare `id` is left out, as it often starts anew in each file.
+    """
+    hashes = [np.zeros(0, np.uint64)]
+    for name, column in _named_columns(records).items():
+        if names_people(name) and _key_of(name) != "id" and _is_distinct(column, 0.9):
+            keys = column[~column.is_missing()].keys()
+            hashes.append(pd.util.hash_array(_key_of(name) + " " + keys))
+    return np.concatenate(hashes)
+
+
+def people_in_both(records: Records, trained_on: np.ndarray) -> Iterator[str]:
+    """Finds held-out people whom the training data names too, given its `identifiers`."""
+    if count := np.isin(identifiers(records), trained_on).sum():
+        yield (
+            f"{count:,} of the held-out records name a person who is in the training data too. "
+            "Such people would pay twice, and error rates would not hold for new people. Calibrate "
+            f"on other people, {_CURE}."
+        )
+
+
+def _named_columns(records: Records) -> dict[str, CellArray]:
+    return {**(records.x if isinstance(records.x, dict) else {}), **records.dropped}
+
+
+def _is_distinct(column: CellArray, share: float = 1.0) -> bool:
+    return len(column.arrow().unique()) >= share * len(column)
 
 
 def names_people(name: str) -> bool:
@@ -220,7 +274,7 @@ def _in_file_names(records: Records) -> Iterator[str]:
 
 _PROBES = 128  # How many records are compared with all the others.
 _LEAST_SHARE = 0.2
-_SHORTEST_LONG_TEXT = 25
+_SHORTEST_LONG_TEXT, _STRETCH = 25, 6
 _SIDE, _MOST_PICTURES = 16, 20_000
 _REBALANCE = "For more passes raise --epochs, and for a rare class give --class_weights=balanced"
 _OR_DECLARE = "If each is truly a different person's, declare that with --group_column=none."
@@ -232,6 +286,13 @@ def equal_rows(records: Records) -> Iterator[str]:
     Where different people have equal rows by chance, still more have rows that differ in just one
     value. Copies have no such neighbours.
     """
+    if isinstance(records.x, dict):  # A row number would hide them.
+        x = {
+            name: column
+            for name, column in records.x.items()
+            if not (_is_distinct(column[:1000]) and _is_row_number(name, column))
+        }
+        records = Records(x, records.labels) if 0 < len(x) < len(records.x) else records
     assert records.labels is not None
     _, distinct, counts = np.unique(
         splits.row_digests(records).view("S32"), return_index=True, return_counts=True
@@ -252,6 +313,11 @@ def equal_rows(records: Records) -> Iterator[str]:
                 f"record once. {_REBALANCE}. {_OR_DECLARE}"
             )
             return
+
+
+def _is_row_number(name: str, column: CellArray) -> bool:
+    is_key = _SOME_KEY.fullmatch(_key_of(name)) or np.all(column.numbers() % 1 == 0)
+    return bool(is_key) and _is_distinct(column)
 
 
 def _share_with_neighbours(records: Records, distinct: np.ndarray, probes: np.ndarray) -> float:
@@ -297,6 +363,32 @@ def interpolated_rows(records: Records, declared: Schema) -> Iterator[str]:
                 f"{_REBALANCE}. {_OR_DECLARE}"
             )
             return
+
+
+def overlapping_windows(records: Records, declared: Schema) -> Iterator[str]:
+    """Finds records that were cut from one signal, so that one's last steps are inside another."""
+    if (
+        declared.kind != "array"
+        or declared.dtype == "uint8"
+        or declared.input_shape[0] < 2 * _STRETCH
+    ):
+        return
+    assert isinstance(records.x, np.ndarray)
+    x = records.x[: max(100, _MOST_CELLS // records.x[0].size)]
+    steps = np.nan_to_num(x.reshape(*x.shape[:2], -1)).sum(axis=2, dtype=float)
+    stretches = np.lib.stride_tricks.sliding_window_view(steps, _STRETCH, axis=1)
+    keys, probes = (
+        np.einsum("rsk,k->rs", stretches, np.sqrt(np.arange(2, 2 + _STRETCH))),
+        slice(_PROBES),
+    )
+    # Only varied, fractional readings are too unlikely to come twice.
+    is_telling = [len(set(last)) == _STRETCH and (last % 1).any() for last in stretches[probes, -1]]
+    if np.mean(np.isin(keys[probes, -1], keys[:, :-1]) & is_telling) > _LEAST_SHARE:
+        yield (
+            "The records are windows that overlap, so one reading is in several and loses ε for "
+            "each. Give each window's person, or its recording, with --group_column. Or cut "
+            f"windows that do not overlap. {_OR_DECLARE}"
+        )
 
 
 def near_copies(records: Records) -> Iterator[str]:

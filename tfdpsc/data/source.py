@@ -32,7 +32,8 @@ class Source:
     """Where labelled data is, and how to read it.
 
     Attributes:
-        data: `digits` (float32 images of shape (8, 8, 1), from 0 to 1), `tfds:NAME`, or a path.
+        data: A table such as a CSV file, an .npz file, a folder of pictures, `tfds:NAME`, or
+            `digits` (float32 images of shape (8, 8, 1), from 0 to 1).
         test_data: Data to test on, in place of any test split that `data` has.
         label: The column, array or feature with the classes. With no header, its position.
         classes: Class names, taken as public.

@@ -4,7 +4,8 @@ Floating-point noise takes only some values, so the low bits of value + noise ca
 away. The defence is snapping (Mironov, 2012): the noisy value is rounded to a public grid. That is
 post-processing of the real-valued mechanism, so it costs no ε and leaves the sensitivity as it is.
 The samplers are right to about 2⁻⁴⁶ standard deviations, and the grid's step is over 2⁻⁹ of one. So
-each point of the grid has the real-valued mechanism's probability, to about one part in 2³⁵.
+each point of the grid has the real-valued mechanism's probability, to about one part in 2³⁵,
+except in the far tails, where the difference belongs to δ.
 """
 
 import functools

@@ -126,10 +126,11 @@ def _why_not(
             f"The target needs about {max(min(sizes), math.ceil(1.5 * rows)):,} calibration "
             f"records, and there are about {rows:,.0f}. Raise --target_risk, or calibrate on more."
         )
+    needed = _split_size(0.0, 1.0, risk, beta, stddev)
+    more = f" It also needs {needed:,} calibration records, and has about {rows:,.0f}."
     return message + (
-        f"The target needs at least {_split_size(0.0, 1.0, risk, beta, stddev):,} calibration "
-        f"records (there are about {rows:,.0f}) and a better model: this one seems to err more "
-        "often even on its surest tenth. Raise --target_risk."
+        "The target needs a better model: this one seems to err more often even on its surest "
+        f"tenth.{more if needed > rows else ''} Raise --target_risk."
     )
 
 

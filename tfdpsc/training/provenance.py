@@ -7,7 +7,7 @@ to whoever knows the others. These checks read the exact data, so they may only 
 import collections
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -174,6 +174,9 @@ def layers_that_learned(model: keras.Model) -> Iterator[str]:
         if isinstance(layer, cloning.ADAPTABLE):
             if not _has_typed_content(layer):
                 yield f"{layer.name} has statistics, bins or a vocabulary"
+        elif isinstance(layer, keras.layers.Rescaling):
+            if not _has_typed_scale(layer):
+                yield f"{layer.name} has a computed scale or offset"
         elif not all(_is_as_drawn(layer, variable) for variable in direct_variables(layer)):
             if type(layer).__module__.startswith("keras.src."):
                 yield f"{layer.name} has weights that are not its initializer's"
@@ -231,6 +234,33 @@ def _has_typed_content(layer: keras.Layer) -> bool:
         )
     size = len(layer.get_vocabulary(include_special_tokens=False))
     return has_vocabulary_in_config(layer) and size <= _LONGEST_TYPED_LIST
+
+
+def _has_typed_scale(layer: keras.layers.Rescaling) -> bool:
+    """Takes 1/255 and 1/65535 as typed, and an offset such as −0.485/0.229."""
+    scale, offset = np.asarray(layer.scale, float), np.asarray(layer.offset, float)
+    divisor = 1 / np.where(scale == 0, 1, scale)
+    is_round = _is_typed(scale) or _is_typed(divisor) or np.allclose(divisor, 65535)
+    return bool(is_round and (_is_typed(offset) or _is_typed(offset * divisor)))
+
+
+def require_typed_weights(weights: Mapping[str, float], records: Records, schema: Schema) -> None:
+    """Refuses class weights that were computed from the classes' exact counts."""
+    if _is_typed(list(weights.values())):
+        return
+    assert records.labels is not None
+    labels, products = schema.label_indices(records.labels), []
+    weight_of = dict(zip(schema.label_indices(list(weights)), weights.values(), strict=True))
+    for index in range(len(schema.classes)):
+        count = max(1, np.sum(labels == index))
+        products.append(count * weight_of.get(index, 1.0) * (1 + np.array([-3, 3]) / count**0.5))
+    lows, highs = np.transpose(products)
+    if lows.max() <= highs.min():
+        raise InputError(
+            "The class weights seem to come from the exact counts of the classes, so that each "
+            "record changes the weight of all the others. Give --class_weights=balanced, which "
+            "counts privately, or round weights that you would choose without the data."
+        )
 
 
 def _is_typed(values: Any) -> bool:
