@@ -61,6 +61,7 @@ def publish(
     manifest = {"graph": run.graph(), "unmet": list(unmet), "pushed": pushed and pushed.name}
     manifest["ledger"], last = sorted(run.account.of_folder().entries), run.manifest()
     if last and _is_current(run, last, manifest):
+        run.remember_flags(last)
         return files.read_json(run.folder / "summary.json")
     if last and not (pushed or unmet) and (pushed := _pushed_already(run, last, manifest)):
         manifest["pushed"] = pushed.name

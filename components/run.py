@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import datetime
 import errno
+import json
 import logging
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -316,6 +317,13 @@ class Run:
             if path.exists():
                 return upgrade.manifest(files.read_json(path, _MANIFEST_VERSION), self.root)
         return None
+
+    def remember_flags(self, manifest: Mapping[str, Any]) -> None:
+        """Updates the record's flags alone, as the same data may have moved."""
+        content = {**manifest, "flags": self.flags or manifest["flags"]}
+        if json.dumps(content["flags"]) != json.dumps(manifest["flags"]):
+            del content["format_version"]
+            files.write_json(self.root / _MANIFEST, content, files.OWNER_ONLY, _MANIFEST_VERSION)
 
     @contextlib.contextmanager
     def publishing(self, manifest: Mapping[str, Any]) -> Iterator[None]:

@@ -21,7 +21,7 @@ ELSEWHERE = {
     "_compute_rdp_repeat_and_select": {"tfdpsc/privacy/accounting.py"},
     "_gamma_truncated_negative_binomial": {"tfdpsc/privacy/accounting.py"},
     # tensorflow-datasets
-    "_is_gcs_disabled": {"tfdpsc/data/readers/tfds_sets.py"},
+    "_is_gcs_disabled": {"tfdpsc/data/readers/features.py"},
 }
 
 

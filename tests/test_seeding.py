@@ -14,6 +14,7 @@ from tfdpsc.privacy.randomness import Randomness
 pytestmark = pytest.mark.unchecked
 
 
+@pytest.mark.slow
 def test_a_private_run_repeats_under_the_same_name():
     def weights(name):
         seeding.restart(name)

@@ -51,6 +51,7 @@ def test_a_classifier_describes_itself_and_escapes_names(classifier):
     assert "&lt;script&gt;" in shown and "<script>" not in shown
 
 
+@pytest.mark.slow
 def test_progress_ends_on_what_was_spent_and_can_be_silenced(capsys):
     fitted = tfdpsc.fit(dense(6, 3), *blobs(), **QUICK)
     last = capsys.readouterr().err.splitlines()[-1]

@@ -110,6 +110,7 @@ def test_the_same_python_calls_spend_nothing(frozen_run, name):
 
 
 @each(INTERRUPTED, quick=["interrupted_table"])
+@pytest.mark.slow
 def test_an_interrupted_run_carries_on_within_its_reservation(frozen_run, name):
     before = charges(name)[0]
     checkpoint = Path(name, "pipeline/Trainer/model/1/checkpoints/weights-00000004.npz")

@@ -57,6 +57,7 @@ class Count(Component):
         return {"count": {"accepted": outcomes.accepted.sum()}}
 
 
+@pytest.mark.slow
 def test_the_commands_find_a_pipelines_work_in_their_cache(out, blobs_file):
     flags = {"steps": 20, "num_checkpoints": 2, "ensemble_size": 2}
     assert tfdpsc("evaluate", output_dir=out) == 0
@@ -78,6 +79,7 @@ def test_a_block_binds_every_way_to_push(out, run, capsys):
     assert read(out / "pipeline/latest.json")["format_version"] == 2
 
 
+@pytest.mark.slow
 def test_the_report_names_a_gate_that_read_private_data(out, run):
     count = Count(scores=scores(run, "train"), decision=run.decision)
     released = (run.budget, run.models[0], run.decision, run.blessing)

@@ -35,6 +35,7 @@ def test_public_calibration_data_never_makes_the_private_split_public(tmp_path):
     assert (executions(tmp_path, "Calibrator"), spends(tmp_path)) == (1, ["training"])
 
 
+@pytest.mark.slow
 def test_records_and_people_have_no_common_total(tmp_path):
     tfdpsc.fit(None, *blobs(), **QUICK, output_dir=tmp_path)
     with pytest.raises(tfdpsc.InputError, match="protect a person"):

@@ -118,6 +118,7 @@ class TestDefaultRun:
         assert tfdpsc("verify", model_dir=copy) == 3
 
 
+@pytest.mark.slow
 def test_stages_carry_on_with_the_same_flags_and_a_new_target_is_free(quick, capsys):
     out = quick["output_dir"]
     assert tfdpsc("train", **quick, epsilon=2) == 0
@@ -242,6 +243,7 @@ def test_people_are_the_unit_from_table_to_predictions(tmp_path):
     assert {row["label"] for row in written} - {""} == {"'=cmd", "no", "yes"}
 
 
+@pytest.mark.slow
 def test_a_dry_run_spends_and_writes_nothing(quick, capsys):
     assert tfdpsc("run", **quick, dry_run=True) == 0
     shown = capsys.readouterr().out

@@ -104,6 +104,7 @@ def test_the_readme(tmp_path, monkeypatch):
     assert Path("serving/1/saved_model.pb").is_file()
 
 
+@pytest.mark.slow
 def test_the_python_page_runs_and_uses_every_public_name(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     story, names = ast.parse("\n".join(blocks("docs/python.md", "python"))), {}

@@ -47,6 +47,7 @@ def test_people_who_repeat(train):
     assert (report["unit"], report["num_examples"]) == ("person", 400)
 
 
+@pytest.mark.slow
 def test_the_report_names_what_was_declared(train):
     table = visits(people=400, rows=3)
     table.assign(age=(table["age"] - table["age"].mean()) / table["age"].std()).to_csv("z.csv")
@@ -69,6 +70,7 @@ def test_people_beside_pictures_and_arrays(train, tmp_path):
     assert "'patient_id' seems" in train(data="labels.csv", label="y", image_column="file")
 
 
+@pytest.mark.slow
 def test_people_in_the_index_of_a_frame():
     table = visits(people=400, rows=3).set_index("patient")
     with pytest.raises(tfdpsc.InputError, match="'patient' seems to name people"):
@@ -76,6 +78,7 @@ def test_people_in_the_index_of_a_frame():
     assert tfdpsc.fit(None, table, "y", groups="patient", classes=["cold", "flu"], **QUICK).privacy
 
 
+@pytest.mark.slow
 def test_augmented_pictures(train, tmp_path):
     x, y, sources = augmented(sources=60, copies=3)
     save_pictures(tmp_path / "flat", x, [f"{y[n]}/{n}.png" for n in range(len(x))])
@@ -84,6 +87,7 @@ def test_augmented_pictures(train, tmp_path):
     assert train(data="nested", group_column="folder", model="linear")["num_examples"] == 60
 
 
+@pytest.mark.slow
 def test_a_class_folder_of_one_picture(train, tmp_path):
     x, y, _ = augmented(sources=120, copies=1)
     names = ["sarcoma", *np.array(["benign", "melanoma"])[y[1:]]]
@@ -92,6 +96,7 @@ def test_a_class_folder_of_one_picture(train, tmp_path):
     assert train(data="skin", classes="benign,melanoma,sarcoma", model="linear")["privacy"]
 
 
+@pytest.mark.slow
 def test_a_draft_is_no_declaration_and_holds_no_rare_name(train, tmp_path):
     table = patients(2000)
     table.loc[7, "y"], table.loc[10:14, "ward"] = "scrapie", "Isolation"
@@ -119,6 +124,7 @@ def fitted_model():
     return model
 
 
+@pytest.mark.slow
 def test_a_model_that_was_fitted_first(train, tmp_path, blobs_file):
     x, y = blobs(3000)
     for call in (tfdpsc.fit, functools.partial(tfdpsc.fit_teachers, teachers=150)):
@@ -130,6 +136,7 @@ def test_a_model_that_was_fitted_first(train, tmp_path, blobs_file):
     assert "the imported model's architecture" in train(**flags, weights="reset")["public"]
 
 
+@pytest.mark.slow
 def test_calibration_data_is_checked_too(tmp_path):
     x, y = blobs(1200)
     classifier = tfdpsc.fit(None, x[:600], y[:600], classes=[0, 1, 2], output_dir=tmp_path, **QUICK)
@@ -141,6 +148,7 @@ def test_calibration_data_is_checked_too(tmp_path):
     assert "a different person's" in " ".join(read(tmp_path / "privacy.json")["public"])
 
 
+@pytest.mark.slow
 def test_the_same_people_in_another_year_do_not_calibrate(tmp_path):
     first, later = (patients(1500, seed).assign(patient_id=range(1500)) for seed in (0, 1))
     schema = {"classes": ["cold", "flu"], "columns": {"patient_id": {"type": "ignore"}}}

@@ -50,6 +50,7 @@ def test_a_random_part_stays_protected_and_a_later_file_trains_nothing(run, tmp_
     assert spends(out) == ["training", "calibration"]
 
 
+@pytest.mark.slow
 def test_calibration_data_takes_the_place_of_the_fraction(run, tmp_path, monkeypatch):
     out = run["output_dir"]
     monkeypatch.chdir(tmp_path)
@@ -97,6 +98,7 @@ def test_copies_among_many_equal_rows_are_refused():
         classifier.calibrate(x[:500], y[:500], total_epsilon=9)
 
 
+@pytest.mark.slow
 def test_a_stored_run_that_was_charged_in_sequence_still_reruns(run, tmp_path, monkeypatch):
     out = run["output_dir"]
     run["calibration_data"] = save(tmp_path / "copied.npz", *(part[:200] for part in blobs()))
@@ -113,6 +115,7 @@ def test_a_stored_run_that_was_charged_in_sequence_still_reruns(run, tmp_path, m
 
 
 @pytest.mark.parametrize("questions", [9, 13])
+@pytest.mark.slow
 def test_a_file_that_copies_a_stretch_of_a_survey_is_refused(tmp_path, capsys, questions):
     rows = pd.DataFrame(np.random.default_rng(0).integers(0, 2, (24_000, questions)))
     rows = rows.add_prefix("q").assign(y=np.where(rows[0] + rows[1] > 1, "ill", "well"))

@@ -136,6 +136,7 @@ def guesswork(classes, rows=3000):
 
 
 @pytest.mark.parametrize("classes", [2, pytest.param(3, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_a_useless_model_is_told_first_and_strict_stops_it(quick, tmp_path, capsys, classes):
     out, (x, y) = quick["output_dir"], guesswork(classes)
     np.savez(tmp_path / "noise.npz", x=x, y=y)

@@ -22,6 +22,7 @@ def entry(name):
     return Entry(name, Spend("training", Gaussian(4.0), Part(name)))
 
 
+@pytest.mark.slow
 def test_training_again_adds_to_the_folders_total(quick):
     out = quick["output_dir"]
     assert tfdpsc("train", **quick) == 0
@@ -36,6 +37,7 @@ def test_training_again_adds_to_the_folders_total(quick):
     assert tfdpsc("train", **quick, delta=1e-6) == 2
 
 
+@pytest.mark.slow
 def test_folders_share_a_budget_and_deleting_refunds_nothing(quick, tmp_path, capsys):
     shared = {**quick, "ledger": tmp_path / "grant.json", "total_epsilon": 3}
     assert tfdpsc("train", **shared, epsilon=2.5) == 0
@@ -135,6 +137,7 @@ except UnmetError:
 """
 
 
+@pytest.mark.slow
 def test_racing_processes_cannot_spend_the_same_remainder(tmp_path):
     racers = [subprocess.Popen([sys.executable, "-c", RACE, tmp_path, name]) for name in "abc"]
     assert sorted(racer.wait(120) for racer in racers) == [0, 3, 3]

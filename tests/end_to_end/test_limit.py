@@ -82,6 +82,7 @@ def test_a_dry_run_shows_the_limit_and_raises_none(pushed, capsys):
     assert budget(capsys, output_dir=pushed["output_dir"])["total"] == 2
 
 
+@pytest.mark.slow
 def test_a_cancelled_run_sets_no_limit_and_given_noise_sets_its_own(new, capsys, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(PrivateOptimizer, "step", interrupt)
@@ -104,6 +105,7 @@ def test_a_shared_ledger_with_no_total_is_no_way_round(pushed, new, tmp_path, ca
     assert tfdpsc("train", **new, epsilon=1, ledger=ledger, total_epsilon=total) == 0
 
 
+@pytest.mark.slow
 def test_python_has_the_same_limit(tmp_path):
     options = {**SHORT, "x": blobs()[0], "y": blobs()[1], "classes": [0, 1, 2]}
     classifier = package.fit(**options, output_dir=tmp_path).calibrate(*blobs(seed=1))
@@ -116,6 +118,7 @@ def test_python_has_the_same_limit(tmp_path):
     assert 4 < classifier.privacy.ledger_epsilon <= named_total(refusal.value)
 
 
+@pytest.mark.slow
 def test_an_old_folder_finishes_what_it_planned_and_no_more(pushed, capsys, monkeypatch):
     out, pair = pushed["output_dir"], {**pushed, "method": "auto", "ensemble_size": 2}
     with monkeypatch.context() as patch:
@@ -148,6 +151,7 @@ def test_a_deleted_ledger_forgets_no_earlier_training(pushed, capsys, gone):
 
 
 @pytest.mark.parametrize("is_old", [False, True])
+@pytest.mark.slow
 def test_a_deleted_ledger_forgets_no_unfinished_training_and_no_grant(
     new, tmp_path, monkeypatch, is_old
 ):
@@ -173,6 +177,7 @@ def test_a_baseline_changes_nothing_in_a_private_folder(pushed, capsys, flag):
     assert ((out / "model.keras").read_bytes(), files.hash_tree(out / "serving")) == before
 
 
+@pytest.mark.slow
 def test_a_baseline_from_before_never_follows_a_private_model(pushed, tmp_path):
     options = {**SHORT, "x": blobs()[0], "y": blobs()[1], "output_dir": tmp_path / "both"}
     baseline = package.fit(**options, epsilon=math.inf).calibrate(*blobs(seed=1))

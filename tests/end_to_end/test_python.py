@@ -48,6 +48,7 @@ def test_fit_calibrate_predict_export(tmp_path):
     assert not folder.exists()
 
 
+@pytest.mark.slow
 def test_a_kept_run_is_cached_and_loads(tmp_path):
     options = {"steps": 10, "calibration_fraction": 0.3, "weights": "reset", "output_dir": tmp_path}
     for _ in range(2):
@@ -58,6 +59,7 @@ def test_a_kept_run_is_cached_and_loads(tmp_path):
     assert spends(tmp_path) == ["training", "calibration"]
 
 
+@pytest.mark.slow
 def test_a_dataframe_with_a_built_in_model(tmp_path):
     x, y = blobs(4000)
     table = pd.DataFrame({"a": x[:, 0], "b": x[:, 1], "kind": np.array(["p", "q", "r"])[y]})
@@ -93,10 +95,11 @@ def test_a_model_that_a_limit_blocked_is_not_pushed_from_python(quick):
     assert not (quick["output_dir"] / "serving").exists()
 
 
+@pytest.mark.slow
 def test_teachers_get_the_checks_before_a_spend(tmp_path):
     x, y = blobs(3000)
     options = {"teachers": 150, "epsilon": 8, "ledger": tmp_path / "ledger.json"}
     with pytest.raises(tfdpsc.InputError, match="all the inputs are equal"):
-        tfdpsc.fit_teachers(mlp(), x * 0, y, **options)
+        tfdpsc.fit_teachers(mlp(), np.ones_like(x), y, **options)
     assert support.spends(tmp_path) == []
     assert tfdpsc.fit_teachers(mlp(), x, y, teacher_steps=2, **options).privacy.epsilon <= 8

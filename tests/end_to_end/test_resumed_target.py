@@ -8,6 +8,7 @@ from tfdpsc.components.trainer import Trainer
 pytestmark = pytest.mark.unchecked
 
 
+@pytest.mark.slow
 def test_a_resumed_run_finishes_its_training_whatever_the_target(quick, monkeypatch):
     def interrupt(*arguments):
         raise KeyboardInterrupt

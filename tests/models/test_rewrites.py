@@ -37,6 +37,7 @@ for path in pathlib.Path().glob("*.keras"):
 """
 
 
+@pytest.mark.slow
 def test_built_in_models_load_where_tfdpsc_cannot_be_imported(tmp_path):
     expected = {}
     for name, schema in CASES.items():

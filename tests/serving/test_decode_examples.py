@@ -71,6 +71,7 @@ def test_no_rows(parse):
     assert parse([])[0]["job"].shape == (0,)
 
 
+@pytest.mark.slow
 def test_the_export_rejects_an_invalid_row_that_it_would_otherwise_score(export_of):
     made = export_of("table")
     rows = np.array([example(job=b"cook"), example(job=b"cook", age_years=b"old")], object)

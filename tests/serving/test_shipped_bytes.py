@@ -75,6 +75,7 @@ def table(rows=400):
         pytest.param(lookup, "sr", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_the_same_releases_give_the_same_bytes_after_other_work(
     make, method, tmp_path, monkeypatch
 ):

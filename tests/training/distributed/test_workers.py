@@ -84,6 +84,7 @@ def test_without_noise_two_workers_make_the_single_update(pair, tmp_path):
     assert not (tmp_path / "out1").exists()
 
 
+@pytest.mark.slow
 def test_the_noise_is_added_once_even_when_a_worker_draws_nothing(pair, tmp_path):
     x, y = np.zeros((60, 3000), np.float32), np.arange(60) % 2
     np.savez(tmp_path / "d.npz", x_train=x, y_train=y, class_names=["a", "b"])
