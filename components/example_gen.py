@@ -20,9 +20,9 @@ from tfdpsc.components.artifacts import (
 from tfdpsc.components.cache import Properties
 from tfdpsc.components.component import StandardComponent
 from tfdpsc.components.inputs import (
-    GivenData,
-    GivenFile,
-    GivenRecords,
+    MemoryData,
+    MemoryRecords,
+    RecordFile,
 )
 from tfdpsc.components.run import Job, Run
 from tfdpsc.components.settings import HeldOut, PublicData, peel
@@ -63,14 +63,14 @@ class ExampleGen(StandardComponent):
     def __init__(
         self,
         *,
-        data: str | os.PathLike[str] | Source | GivenData,
+        data: str | os.PathLike[str] | Source | MemoryData,
         label: str | None = None,
         **options: Any,
     ) -> None:
         if isinstance(data, str | os.PathLike):
             super().__init__(data=data, label=label, **options)
             data, self.options = peel(Source, self.options)
-        elif isinstance(data, Source | GivenData):
+        elif isinstance(data, Source | MemoryData):
             super().__init__()
         else:
             raise InputError(
@@ -79,7 +79,7 @@ class ExampleGen(StandardComponent):
             )
         self.data: Any = data
         # Calibration records from Python, and whether each is declared a different person's.
-        self.held_out: tuple[Records | GivenFile, bool] | None = None
+        self.held_out: tuple[Records | RecordFile, bool] | None = None
         self._test_in_examples: str | None = None
 
     def readings(self, run: Run) -> Iterator[Examples]:
@@ -107,7 +107,7 @@ class ExampleGen(StandardComponent):
         self._remember(run, self.data)
         yield sized(run, split(run, self.data, fractions[0]), self.data, fractions[0])[0]
 
-    def _remember(self, run: Run, data: Source | GivenData) -> None:
+    def _remember(self, run: Run, data: Source | MemoryData) -> None:
         if isinstance(data, Source):
             others = {
                 "model": run.settings.model.model,
@@ -120,7 +120,7 @@ class ExampleGen(StandardComponent):
         """Reads the test and calibration records that are given apart from the data."""
         data, settings = self.data, run.settings
         if isinstance(data, Source) and data.test_data not in (None, self._test_in_examples):
-            run.own_test = _test_file(run, GivenFile(str(data.test_data), data))
+            run.own_test = _test_file(run, RecordFile(str(data.test_data), data))
         if self.held_out:
             run.held_out = _calibration_records(run, *self.held_out)
         elif isinstance(data, Source) and (path := settings.held_out.calibration_data):
@@ -128,7 +128,7 @@ class ExampleGen(StandardComponent):
                 _LOG.warning(
                     "With --calibration_data, nothing reads the --calibration_fraction held out."
                 )
-            run.held_out = _held_out(run, GivenFile(path, data))
+            run.held_out = _held_out(run, RecordFile(path, data))
         for examples in filter(None, (run.own_test, run.held_out)):
             examples.execution.finish()
 
@@ -162,7 +162,7 @@ def absolute(flags: Mapping[str, Any]) -> dict[str, Any]:
 
 def split(
     run: Run,
-    data: Source | GivenData,
+    data: Source | MemoryData,
     fractions: Fractions,
     edition: int = EDITION,
     picture_shape: tuple[int, ...] | None = None,
@@ -243,7 +243,7 @@ def split(
 def sized(
     run: Run,
     plain: Examples,
-    data: Source | GivenData,
+    data: Source | MemoryData,
     fractions: Fractions,
     edition: int = EDITION,
     privacy: PrivacySettings | None = None,
@@ -254,7 +254,7 @@ def sized(
     then at the model's. A backbone resizes whatever it gets, and so can use either.
     """
     model = run.source
-    is_built_in = model.given is None and model.choice.source() == "built_in"
+    is_built_in = model.keras_model is None and model.choice.source() == "built_in"
     if is_built_in or not isinstance(data, Source) or data.image_size:
         return [plain]
     if SHAPE_FACT not in plain["public_facts"]:
@@ -264,7 +264,9 @@ def sized(
     def make(job: Job) -> Properties:
         from tfdpsc.models.build import picture_shape
 
-        return {"description": {"shape": list(picture_shape(model.choice, model.given, shape))}}
+        return {
+            "description": {"shape": list(picture_shape(model.choice, model.keras_model, shape))}
+        }
 
     wanted = tuple(run.cached(keys.PICTURE_SHAPE, make, model=model, shape=shape)["shape"])
     if wanted == shape:
@@ -273,20 +275,20 @@ def sized(
     return [resized, plain] if model.choice.is_backbone else [resized]
 
 
-def _calibration_records(run: Run, records: Records | GivenFile, is_separate: bool) -> Examples:
+def _calibration_records(run: Run, records: Records | RecordFile, is_separate: bool) -> Examples:
     """Plans held-out data from Python. Stored rows serve again, unless their subgroups differ."""
-    if isinstance(records, GivenFile):
+    if isinstance(records, RecordFile):
         return _held_out(run, records)
-    same, by = _held_out(run, GivenRecords(records), is_separate), run.settings.target.certify_by
+    same, by = _held_out(run, MemoryRecords(records), is_separate), run.settings.target.certify_by
     column = Subgroups.parse(by, run.schema.schema).column if by else None
     if column in records.dropped:
-        new, stored = (GivenRecords(one, column) for one in (records, same.split("calibration")))
+        new, stored = (MemoryRecords(one, column) for one in (records, same.split("calibration")))
         if new.fingerprint() != stored.fingerprint():
             return _held_out(run, new, is_separate)
     return same
 
 
-def _held_out(run: Run, source: GivenRecords | GivenFile, is_separate: bool = False) -> Examples:
+def _held_out(run: Run, source: MemoryRecords | RecordFile, is_separate: bool = False) -> Examples:
     """Plans calibration records that the user has kept apart from the training data."""
     training = run.examples
 
@@ -294,7 +296,7 @@ def _held_out(run: Run, source: GivenRecords | GivenFile, is_separate: bool = Fa
         relation = f"shares no {training['unit']} with the training data"
         facts = [f"the size of the held-out calibration set, and that it {relation}"]
         declarations = {*training["declarations"], *["separate"] * is_separate}
-        if isinstance(source, GivenFile):
+        if isinstance(source, RecordFile):
             file = dataclasses.replace(source.flags, data=source.path)
             dataset = read(file, training.declared(), labelled=True, private=True, scratch=run.root)
             records, left_out = dataset.records, dataset.left_out
@@ -324,7 +326,7 @@ def _held_out(run: Run, source: GivenRecords | GivenFile, is_separate: bool = Fa
     )
 
 
-def _test_file(run: Run, file: GivenFile) -> Examples:
+def _test_file(run: Run, file: RecordFile) -> Examples:
     """Plans test records for a model that was trained without them."""
     training = run.examples
 

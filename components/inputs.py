@@ -31,7 +31,7 @@ def records_fingerprint(records: Records) -> str:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class GivenData:
+class MemoryData:
     """A data set in memory. `is_separate` declares that each row is a different person's."""
 
     dataset: Dataset
@@ -45,7 +45,7 @@ class GivenData:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class GivenRecords:
+class MemoryRecords:
     """Rows in memory, known by their inputs and labels, and by the dropped `column` if named."""
 
     records: Records
@@ -60,7 +60,7 @@ class GivenRecords:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class GivenFile:
+class RecordFile:
     """More labelled records, in a file that is read with the flags of the training data."""
 
     path: str
@@ -74,7 +74,7 @@ class GivenFile:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class GivenInputs:
+class MemoryInputs:
     """An array or a table in memory, which only the schema can turn into records."""
 
     x: Any
@@ -92,29 +92,29 @@ class GivenInputs:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class ModelSource:
-    """A model by name or file or, if `given` is set, a Keras model in memory."""
+    """A model by its name or its file, or else a Keras model in memory."""
 
     choice: ModelChoice
-    given: Any = None
+    keras_model: Any = None
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256(self.choice.fingerprint().encode())
-        if self.given is not None:
-            digest.update(_architecture(self.given).encode())
+        if self.keras_model is not None:
+            digest.update(_architecture(self.keras_model).encode())
             if self.choice.weights != "reset":
-                for weight in self.given.weights:
+                for weight in self.keras_model.weights:
                     digest.update(weight.numpy().tobytes())
         return digest.hexdigest()
 
     def family(self, kind: str, input_shape: Sequence[int]) -> str:
-        if self.given is not None:
+        if self.keras_model is not None:
             return "backbone" if self.choice.is_backbone else "imported"
         return self.choice.family(kind, input_shape)
 
     def public_facts(self, network: "Network | None" = None) -> tuple[str, ...]:
         from tfdpsc.models.backbone import revision_of
 
-        if self.given is None:
+        if self.keras_model is None:
             return self.choice.public_facts(revision_of(network.model) if network else None)
         weights = "" if self.choice.weights == "reset" else " and initial weights"
         return (f"the given model's architecture{weights}",)
@@ -125,17 +125,17 @@ class ModelSource:
 
         if self.choice.weights is not None:
             return None
-        is_function = self.given is None and self.choice.source() == "function"
-        return model_files.load(self.choice) if is_function else self.given
+        is_function = self.keras_model is None and self.choice.source() == "function"
+        return model_files.load(self.choice) if is_function else self.keras_model
 
     def build(self, schema: Schema, member: int = 0, teacher: bool = False) -> "Network":
         from tfdpsc.models import build
 
         seed = None if self.choice.seed is None else self.choice.seed + member
         choice = dataclasses.replace(self.choice, seed=seed)
-        if self.given is None:
+        if self.keras_model is None:
             return build.build_network(choice, schema, teacher=teacher)
-        return build.network_from_model(self.given, schema, choice, teacher=teacher)
+        return build.network_from_model(self.keras_model, schema, choice, teacher=teacher)
 
     def to_train(
         self, schema: Schema, training: str, member: int = 0, statistics: list[Any] | None = None

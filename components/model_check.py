@@ -77,7 +77,10 @@ def describe_model(run: Run) -> ModelDescription:
         class_weights=class_weights,
     )
     if "family" not in (stored := description.properties):
-        declared, is_default = examples.declared(), source.given is None and not source.choice.model
+        declared, is_default = (
+            examples.declared(),
+            source.keras_model is None and not source.choice.model,
+        )
         family = None if is_default else source.family(declared.kind, declared.input_shape)
         scores = candidates.offered(training, loss, stored["has_dropout"])
         image = image_shape(declared.input_shape)

@@ -20,7 +20,7 @@ from tfdpsc.components.artifacts import (
 from tfdpsc.components.budget_splitter import BudgetSplitter
 from tfdpsc.components.cache import Artifact, Properties
 from tfdpsc.components.inputs import (
-    GivenInputs,
+    MemoryInputs,
     TeacherSource,
 )
 from tfdpsc.components.run import Job, Run
@@ -53,7 +53,7 @@ class VoteSplitter(BudgetSplitter):
         public: The student's inputs, or None where there is no student.
     """
 
-    def __init__(self, voting: Voting, public: Source | GivenInputs | None, **wiring: Any) -> None:
+    def __init__(self, voting: Voting, public: Source | MemoryInputs | None, **wiring: Any) -> None:
         super().__init__(**wiring)
         self.voting, self.public = voting, public
 
@@ -160,7 +160,9 @@ class Voters(Trainer):
 class Student(Voters):
     """A model that is trained without noise on public rows, which the teachers have labelled."""
 
-    def __init__(self, teacher: TeacherSource, public: Source | GivenInputs, **wiring: Any) -> None:
+    def __init__(
+        self, teacher: TeacherSource, public: Source | MemoryInputs, **wiring: Any
+    ) -> None:
         super().__init__(teacher, **wiring)
         self.public = public
 
@@ -186,7 +188,7 @@ class Student(Voters):
 
     def rehearsed(self, schema: Schema) -> Trainer:
         quick: Any = super().rehearsed(schema)
-        quick.public = GivenInputs(rehearsal.inputs(schema))
+        quick.public = MemoryInputs(rehearsal.inputs(schema))
         return quick
 
     def _choose_queries(self, run: Run, job: Job) -> Properties:

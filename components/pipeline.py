@@ -23,8 +23,8 @@ from tfdpsc.components.evaluator import Evaluator
 from tfdpsc.components.example_gen import ExampleGen
 from tfdpsc.components.for_python import SAME_NAMES, for_python
 from tfdpsc.components.inputs import (
-    GivenData,
-    GivenInputs,
+    MemoryData,
+    MemoryInputs,
     ModelSource,
     TeacherSource,
 )
@@ -133,14 +133,14 @@ class Pipeline:
     def standard(
         cls,
         folder: Path,
-        data: Source | GivenData,
+        data: Source | MemoryData,
         source: ModelSource,
         settings: Settings,
         stage: str,
         *,
         space: SearchSpace | None = None,
         teacher: TeacherSource | None = None,
-        queries: Source | GivenInputs | None = None,
+        queries: Source | MemoryInputs | None = None,
     ) -> "Pipeline":
         """Returns the pipeline of a command or a Python function. Not a public interface.
 
@@ -195,15 +195,13 @@ class Pipeline:
         """Takes the components, and adds the missing ones, which a rehearsal needs at any stage."""
 
         def one(kind: type[_C], **wires: Any) -> _C:
-            return next((each for each in components if isinstance(each, kind)), None) or kind(
-                **wires
-            )
+            wired = [each for each in components if isinstance(each, kind)]
+            return wired[0] if wired else kind(**wires)
 
         def scores(split: str) -> Channel[Scores]:
             models = [trainer.outputs["model"] for trainer in self.trainers]
-            return Scorer(examples=self.splitter.examples, models=models, split=split).outputs[
-                "scores"
-            ]
+            scorer = Scorer(examples=self.splitter.examples, models=models, split=split)
+            return scorer.outputs["scores"]
 
         self.folder, self.settings, self.source, self.stage = folder, settings, source, stage
         self.reader, self.splitter = one(ExampleGen), one(BudgetSplitter)

@@ -7,8 +7,8 @@ from pathlib import Path
 from tfdpsc.components import keys
 from tfdpsc.components.cache import Properties
 from tfdpsc.components.inputs import (
-    GivenData,
-    GivenInputs,
+    MemoryData,
+    MemoryInputs,
 )
 from tfdpsc.components.run import Job, Run
 from tfdpsc.data.overlap import Rows
@@ -76,22 +76,22 @@ def warn_still_protected(split: str) -> None:
     )
 
 
-def source_like(data: Source | GivenData, path: str) -> Source:
+def source_like(data: Source | MemoryData, path: str) -> Source:
     """Returns how to read --public_data: with the flags of the private data."""
-    if isinstance(data, GivenData):
+    if isinstance(data, MemoryData):
         return Source(path)
     return dataclasses.replace(data, data=path, test_data=None, schema=None)
 
 
-def unlabelled(public: Source | GivenInputs, schema: Schema, scratch: Path) -> Records:
+def unlabelled(public: Source | MemoryInputs, schema: Schema, scratch: Path) -> Records:
     """Reads public inputs and drops any labels: a student must learn from the teachers alone."""
-    if isinstance(public, GivenInputs):
+    if isinstance(public, MemoryInputs):
         return read(InMemory(public.x), schema).records
     notation = {n: getattr(public, n) for n in READING_OPTIONS}
     return Records(read(Source(public.data, **notation), schema, scratch=scratch).records.x)
 
 
-def checked_rows(run: Run, public: Source | GivenInputs, for_student: bool = False) -> int:
+def checked_rows(run: Run, public: Source | MemoryInputs, for_student: bool = False) -> int:
     """Counts public inputs, and refuses them if they cannot serve."""
     is_protected = run.held_out and "calibration" not in run.settings.public.public
     held_out = (run.holder("calibration"),) if is_protected else ()

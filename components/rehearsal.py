@@ -20,7 +20,7 @@ import numpy as np
 from tfdpsc.components import example_gen, feasibility, keys
 from tfdpsc.components.cache import Artifact, Properties
 from tfdpsc.components.inputs import (
-    GivenData,
+    MemoryData,
 )
 from tfdpsc.components.run import Job, Observer, Run
 from tfdpsc.components.settings import PublicData, Settings
@@ -107,7 +107,7 @@ def _plan_training(pipeline: "Pipeline", real: Run, run: Run) -> None:
     else:
         prospects = feasibility.Feasibility.of(real)
         schema = _schema_like(prospects.schema, prospects.declared)
-    data = GivenData(_dataset(schema, real.examples["unit"] == "person"))
+    data = MemoryData(_dataset(schema, real.examples["unit"] == "person"))
     seeded = PrivacySettings(insecure_seed=0)
     run.examples = example_gen.split(run, data, Fractions(0.25, 0.0), 1, privacy=seeded)
     run.budget = _unpaid(real.budget, budget=_budget_like(real.budget.budget).to_json())

@@ -19,7 +19,7 @@ from tfdpsc.components.artifacts import (
 from tfdpsc.components.budget_splitter import privacy_of
 from tfdpsc.components.cache import Properties
 from tfdpsc.components.inputs import (
-    GivenData,
+    MemoryData,
 )
 from tfdpsc.components.run import Job, Run
 from tfdpsc.components.settings import Settings
@@ -137,7 +137,7 @@ class Tuner(Trainer):
 
 def search_in_public(
     run: Run,
-    public: Source | GivenData,
+    public: Source | MemoryData,
     space: SearchSpace,
     require_public: Callable[[Run], object] | None,
 ) -> list[dict[str, Any]]:

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from tfdpsc.components.inputs import GivenData, GivenInputs
+from tfdpsc.components.inputs import MemoryData, MemoryInputs
 from tfdpsc.data.reading import read
 from tfdpsc.data.source import InMemory
 
@@ -13,6 +13,6 @@ FRAME = pd.DataFrame({"dose": X[:, 0], "ward": list("abc") * 4, "visits": np.ara
 
 def test_the_keys_are_those_of_the_first_stack():
     y = np.arange(12) % 2
-    keys = [GivenData(read(InMemory(x, y))).fingerprint() for x in (X, FRAME)]
-    keys += [GivenInputs(x).fingerprint() for x in (FRAME, {"dose": X[:, 0]})]
+    keys = [MemoryData(read(InMemory(x, y))).fingerprint() for x in (X, FRAME)]
+    keys += [MemoryInputs(x).fingerprint() for x in (FRAME, {"dose": X[:, 0]})]
     assert [key[:8] for key in keys] == ["61357a50", "9d44e4a1", "ae6625b8", "04fe38bc"]

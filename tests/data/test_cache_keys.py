@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from tfdpsc.components.inputs import GivenData
+from tfdpsc.components.inputs import MemoryData
 from tfdpsc.data.reading import read
 from tfdpsc.data.source import InMemory
 
@@ -62,12 +62,12 @@ RELEASED_KEYS = {
 @pytest.mark.parametrize("kind", COLUMNS)
 def test_a_frame_has_its_released_key(kind):
     dataset = read(InMemory(pd.DataFrame({**COLUMNS[kind], "y": [0.0, 1.0] * 5}), "y"))
-    assert GivenData(dataset).fingerprint()[:16] == RELEASED_KEYS[kind]
+    assert MemoryData(dataset).fingerprint()[:16] == RELEASED_KEYS[kind]
 
 
 def test_texts_and_a_frame_in_doubt_have_their_released_keys():
     texts = read(InMemory(["a b", "c"], [0, 1]))
     frame = read(InMemory({"v": ["1,234", "1,5"], "d": ["1/2/24", "1/13/24"]}, [0, 1]))
     assert frame.records.doubts
-    keys = [GivenData(dataset).fingerprint()[:16] for dataset in (texts, frame)]
+    keys = [MemoryData(dataset).fingerprint()[:16] for dataset in (texts, frame)]
     assert keys == ["24e7b8de6247879b", "52e27f399c90b8de"]

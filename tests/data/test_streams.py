@@ -12,7 +12,7 @@ from PIL import Image
 
 from tests.support import blobs
 from tfdpsc.api import data
-from tfdpsc.components.inputs import GivenInputs
+from tfdpsc.components.inputs import MemoryInputs
 from tfdpsc.data import arrays, storage
 from tfdpsc.data.readers import streams
 from tfdpsc.data.schema import Schema
@@ -197,7 +197,7 @@ def test_one_missing_string_does_not_change_how_another_is_read():
 
 def test_public_texts_are_known_by_their_content():
     def key(first, form):
-        return GivenInputs(form(["".join([first, "b"]), None])).fingerprint()
+        return MemoryInputs(form(["".join([first, "b"]), None])).fingerprint()
 
     for form in (lambda texts: np.array(texts, object), pd.Series):
         kept = [key("a", form), form(["".join(["a", "b"])]), key("a", form)]

@@ -7,7 +7,7 @@ from PIL import Image
 
 from tests.support import blobs, read, tfdpsc, train_and_evaluate
 from tfdpsc.components import example_gen
-from tfdpsc.components.inputs import GivenData
+from tfdpsc.components.inputs import MemoryData
 from tfdpsc.components.run import Run
 from tfdpsc.components.settings import Settings
 from tfdpsc.data import reading
@@ -66,7 +66,7 @@ def test_fixed_batches_keep_their_population_and_no_blank_is_scored(tmp_path):
 
 def test_a_frame_with_blank_labels_keeps_its_released_cache_key():
     frame = pd.DataFrame({"v": [1, 2, 3, 4], "y": ["a", None, "b", ""]})
-    assert GivenData(reading.read(InMemory(frame, "y"))).fingerprint() == (
+    assert MemoryData(reading.read(InMemory(frame, "y"))).fingerprint() == (
         "8a8c486cb85c5d32f5eafd504e40f19fa4e8cf777af38f1be56d2439a914c1de"
     )
 

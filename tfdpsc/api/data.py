@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tfdpsc.components.inputs import GivenData, GivenFile, GivenInputs
+from tfdpsc.components.inputs import MemoryData, MemoryInputs, RecordFile
 from tfdpsc.components.public_data import source_like
 from tfdpsc.components.settings import fill
 from tfdpsc.data import cells, labels, named_arrays, source
@@ -33,7 +33,7 @@ def data_to_train_on(
     schema: Any,
     groups: Any,
     reading: Mapping[str, Any],
-) -> GivenData | Source:
+) -> MemoryData | Source:
     """Takes `fit`'s arguments. `reading` holds its options that are fields of `Source`."""
     if isinstance(x, str | os.PathLike):
         if isinstance(schema, Mapping):
@@ -49,7 +49,7 @@ def data_to_train_on(
     dataset = _dataset(model, x, y, class_names if classes is None else classes, schema, people)
     if classes is None and class_names:  # A dataset's names come from its folders.
         dataset = dataclasses.replace(dataset, schema_file=SchemaFile())
-    return GivenData(dataset, _is_separate(groups))
+    return MemoryData(dataset, _is_separate(groups))
 
 
 def _dataset(
@@ -77,11 +77,11 @@ def labelled_records(x: Any, y: Any, schema: Schema, groups: Any = None) -> Reco
     return records
 
 
-def held_out(x: Any, y: Any, schema: Schema, groups: Any) -> tuple[Records | GivenFile, bool]:
+def held_out(x: Any, y: Any, schema: Schema, groups: Any) -> tuple[Records | RecordFile, bool]:
     """Takes calibration data, and says whether each row is declared a different person's."""
     if _is_path(x, schema, is_labelled=True):
         file = _source(x, y, groups, {})
-        return GivenFile(file.data, file), file.is_separate
+        return RecordFile(file.data, file), file.is_separate
     return labelled_records(x, y, schema, groups), _is_separate(groups)
 
 
@@ -99,16 +99,16 @@ def prediction_rows(x: Any, schema: Schema) -> Dataset:
     return Dataset(_records(x, None, None, schema), None, schema)
 
 
-def public_inputs(x: Any, data: GivenData | Source) -> GivenInputs | Source:
+def public_inputs(x: Any, data: MemoryData | Source) -> MemoryInputs | Source:
     """Takes unlabelled inputs like those of `data`, before there is a schema."""
     if isinstance(x, str | os.PathLike):
         return source_like(data, os.fspath(x))
-    declared = data.dataset.declared if isinstance(data, GivenData) else None
+    declared = data.dataset.declared if isinstance(data, MemoryData) else None
     if stream := stream_of(x):
         x = streams.read(stream, declared, with_labels=False)[0]
     if declared and declared.arrays:
         x = named_arrays.by_name(x, declared.arrays)
-    return GivenInputs(x)
+    return MemoryInputs(x)
 
 
 def _is_separate(groups: Any) -> bool:
