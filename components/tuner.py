@@ -161,8 +161,6 @@ def search_in_public(
     sizes = {"num_units": sized["num_units"], "train_fraction": sized["edges"]["train"][1]}
 
     def make(job: Job) -> Properties:
-        if require_public:
-            require_public(run)
         from tfdpsc.selection import losses
         from tfdpsc.training import adaptation, loop, trials
 
@@ -240,7 +238,10 @@ def search_in_public(
     plain = searched(loss=None)
     stands = plain.is_done and not plain["heeds_loss"]
     has_loss = settings.loss.loss or (settings.loss.entropy_weight and not stands)
-    return (searched(loss=settings.loss) if has_loss else plain)["trials"]
+    search = searched(loss=settings.loss) if has_loss else plain
+    if require_public and not search.is_done:
+        require_public(run)
+    return search["trials"]
 
 
 def options_of(trial: Mapping[str, Any]) -> dict[str, Any]:

@@ -150,5 +150,6 @@ def test_export_needs_no_data_and_replaces_the_dated_model_file(frozen_run, name
 def test_a_new_training_in_an_old_folder_gets_todays_checks(first_release):
     flags = [flag for flag in runs.arguments("table")[1:] if not flag.startswith("--epsilon")]
     assert read("table/privacy.json")["num_examples"] == 1492
-    assert main(["train", *flags, "--epsilon=1"]) == 0
+    assert main(["train", *flags, "--epsilon=1"]) == 2  # Each patient has two rows.
+    assert main(["train", *flags, "--epsilon=1", "--group_column=none"]) == 0
     assert read("table/privacy.json")["num_examples"] == 1500

@@ -245,7 +245,7 @@ def test_one_age_with_a_fraction_leaves_no_trace_in_the_export(files):
         data = files.write([["age", "y"], *rows, [last_age, "a"]], f"{name}.csv")
         schema, out = files.write(json.dumps(SCHEMA), "schema.json"), files.folder / name
         flags = {"label": "y", "schema": schema, "steps": 20, "insecure_seed": 1, "epsilon": 8}
-        assert support.tfdpsc("run", data=data, output_dir=out, **flags) == 0
+        assert support.tfdpsc("run", data=data, output_dir=out, group_column="none", **flags) == 0
         (path,) = out.glob("serving/*/saved_model.pb")
         graph = saved_model_pb2.SavedModel.FromString(path.read_bytes()).meta_graphs[0].graph_def
         nodes = [node for function in graph.library.function for node in function.node_def]

@@ -206,6 +206,7 @@ def test_values_that_only_look_scaled_pass(shape):
         generator.normal(size=shape),
         generator.normal(size=(shape[0], 1)) + 0.1 * generator.normal(size=shape),
         generator.random(shape),
+        np.linspace(-np.ones(shape[1]), 1, shape[0]) * 3,
         30 * generator.standard_cauchy(shape),
         generator.random(shape).round(2),
         generator.normal(0.5, 0.25, shape).clip(0, 1),

@@ -202,6 +202,7 @@ def test_other_scores_read_the_calibration_split_again_and_pay(quick):
 
 @pytest.mark.slow
 def test_a_partitioned_ensemble_trains_on_disjoint_shards(quick, monkeypatch):
+    monkeypatch.setattr("tfdpsc.components.rehearsal.rehearse", lambda *_: ())  # It has rows too.
     from tfdpsc.training import loop
 
     shards, train = [], loop.take_steps

@@ -220,6 +220,10 @@ def _standardised(features: list[_Feature]) -> list[_Feature]:
     # The rest was scaled together with other records, before a split.
     fitted += [f for f in unit if f.lows.min() < 0 and _is_not_normal(f)]
     whole = [f for f in centred if len(f.means) == len(centred[0].means)][:_MOST_JOINT_FEATURES]
+    # A symmetric design, such as doses from −1 to 1, is centred by nobody's doing.
+    whole = [
+        f for f in whole if not np.allclose(np.sort(f.means), -np.sort(f.means)[::-1], 0, 1e-6)
+    ]
     if not fitted and whole and is_centred(np.column_stack([f.means for f in whole])):
         return whole
     return fitted

@@ -348,6 +348,8 @@ def interpolated_rows(records: Records, declared: Schema) -> Iterator[str]:
     if len(columns) < 3:
         return
     x = np.column_stack(columns[:32])
+    if np.linalg.matrix_rank(np.corrcoef(x.T), 1e-6) < 3:  # One measure, in several units.
+        return
     for label in sorted(set(sample.labels))[:20]:
         rows, between = x[sample.labels == label], []
         for row in rows[: _PROBES // 4] if len(rows) >= 50 else ():
