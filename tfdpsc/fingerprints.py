@@ -33,7 +33,7 @@ def of_settings(settings: Any, always: Collection[str], **contents: Any) -> str:
 
     Args:
         settings: The dataclass.
-        always: The fields that the first release hashed. Any other counts only where it is set.
+        always: The fields that every key holds. Any other counts only where it is set.
         **contents: Stand-ins for fields, such as a file's hash for its path.
     """
     given = non_defaults(settings, always)
