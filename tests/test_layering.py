@@ -105,7 +105,8 @@ SUPPORT = {
     "training/clipping/engines selection/losses",
     "made from noisy releases alone": "data/discovery/sketch pate/student selection/rules",
     "sees released values alone": "training/released_means training/user_objects",
-    "speaks to the owner only": "data/overlap data/findings components/model_check "
+    "speaks to the owner only": "data/repeats "
+    "data/overlap data/findings components/model_check "
     "components/rehearsal pate/data_dependent",
 }
 # Whoever calls one of these adds noise, or decides what it is added to.

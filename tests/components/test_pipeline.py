@@ -90,6 +90,7 @@ def test_the_report_names_a_gate_that_read_private_data(out, run):
         assert len(caveats(out / "privacy.json")) == (source in private), source
 
 
+@pytest.mark.slow
 def test_a_component_is_cached_until_its_settings_or_its_code_change(out, run):
     count = Count(scores=scores(run, "train"), decision=run.decision)
     for _ in range(2):

@@ -169,6 +169,7 @@ def test_a_wrong_wiring_is_refused_before_anything_is_written(case, blobs_file, 
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_the_public_names_load_when_used_and_without_tensorflow():
     script = (
         "import sys, tfdpsc.components; assert 'tfdpsc.components.pipeline' not in sys.modules; "

@@ -59,6 +59,7 @@ def test_a_failed_discovery_is_not_drawn_again(tmp_path, monkeypatch):
     assert 0 < counts[0] == counts[1] and spends(tmp_path) == ["schema discovery"]
 
 
+@pytest.mark.slow
 def test_a_few_training_rows_among_the_held_out_ones_are_refused():
     (x, y), (new_x, new_y) = blobs(3000), blobs(600, seed=1)
     with pytest.raises(tfdpsc.InputError, match="repeats the training data"):

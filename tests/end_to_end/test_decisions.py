@@ -77,6 +77,7 @@ def served_as_reported(out):
     return found
 
 
+@pytest.mark.slow
 def test_a_default_run_moves_to_class_risks_for_free(out):
     before = read(out / "ledger.json")["entries"]
     shutil.rmtree(out / "pipeline/ExampleGen/examples/1/Split-calibration")

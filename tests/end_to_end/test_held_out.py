@@ -30,6 +30,7 @@ def public_facts(out):
     return " ".join(read(out / "privacy.json")["public"])
 
 
+@pytest.mark.slow
 def test_a_random_part_stays_protected_and_a_later_file_trains_nothing(run, tmp_path, caplog):
     out = run["output_dir"]
     assert train_and_evaluate(**run, public="calibration,test") == 0

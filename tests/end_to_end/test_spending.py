@@ -52,6 +52,7 @@ def finished(original, tmp_path, monkeypatch):
     return read("out/ledger.json")["entries"]
 
 
+@pytest.mark.slow
 def test_new_targets_and_test_data_need_no_training_file_and_cost_nothing(finished):
     same = {"data": "t.csv", "epsilon": 3, "delta": 1e-5, "steps": 8}
     assert tfdpsc("evaluate", output_dir="out", target_coverage=0.6, **same) == 0

@@ -158,6 +158,7 @@ def test_the_number_of_trials_is_logarithmic():
     assert np.mean(counts == 1) == pytest.approx(0.269, abs=0.06)
 
 
+@pytest.mark.slow
 def test_every_candidate_is_inside_the_charged_event():
     space = SearchSpace(5, batch_sizes=(50, 400), step_counts=(10, 80))
     budget = planning.plan_search(PrivacySettings(epsilon=2), space, 5000, 0.8, "linear", 30.0)

@@ -6,7 +6,6 @@ import re
 from collections.abc import Iterator
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 from PIL import Image
 
@@ -151,6 +150,8 @@ def identifiers(records: Records) -> np.ndarray:
 
     A bare `id` is left out, as it often starts anew in each file.
     """
+    import pandas as pd
+
     hashes = [np.zeros(0, np.uint64)]
     for name, column in _named_columns(records).items():
         if names_people(name) and _key_of(name) != "id" and _is_distinct(column, 0.9):

@@ -34,6 +34,7 @@ def group():
     return group
 
 
+@pytest.mark.slow
 def test_the_same_draws_give_the_single_device_update(group):
     # Batches of about two, so that one device or both often draw nothing.
     model, units, plan = mlp(), units_of(*blobs(40)), Plan(0.05, 25, 0.5, 0.0, 2.0)
