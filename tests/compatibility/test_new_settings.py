@@ -33,6 +33,7 @@ def change_the_defaults(monkeypatch):
     monkeypatch.setattr(families, "_FAMILIES", {})
 
 
+@pytest.mark.slow
 def test_new_defaults_leave_a_released_run_finished(first_release, monkeypatch):
     before = read("arrays/ledger.json")["entries"]
     change_the_defaults(monkeypatch)

@@ -90,6 +90,7 @@ def test_columns_that_teach_nothing(foresee):
     assert status == 2 and "Nothing can be learned" in said
 
 
+@pytest.mark.slow
 def test_text_that_discovery_may_miss_asks_to_be_declared(foresee):
     rows = table(well=150, sick=150).assign(note=[f"it is not yet day {n}" for n in range(300)])
     status, said = foresee(rows, epsilon=1, classes="well,sick")

@@ -68,6 +68,7 @@ def test_calibration_data_takes_the_place_of_the_fraction(run, tmp_path, monkeyp
     assert read(out / "privacy.json")["privacy"]["ledger_epsilon"] > 4
 
 
+@pytest.mark.slow
 def test_a_public_test_file_must_be_apart_from_the_private_data(run, tmp_path, capsys):
     x, y = blobs()
     copied = save(tmp_path / "copied.npz", x[:100], y[:100])
@@ -80,6 +81,7 @@ def test_a_public_test_file_must_be_apart_from_the_private_data(run, tmp_path, c
     assert "public test split" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_python_keeps_its_own_split_protected(tmp_path, caplog):
     options = {"calibration_fraction": 0.3, "classes": [0, 1, 2], "output_dir": tmp_path}
     library.fit(x=blobs()[0], y=blobs()[1], **QUICK, **options).calibrate(public=True)
@@ -87,6 +89,7 @@ def test_python_keeps_its_own_split_protected(tmp_path, caplog):
     assert "stays protected" in caplog.text
 
 
+@pytest.mark.slow
 def test_copies_among_many_equal_rows_are_refused():
     generator = np.random.default_rng(0)
     x = generator.integers(0, 14, (3500, 3)).astype(float)

@@ -83,6 +83,7 @@ def test_a_failure_before_the_data_is_touched_costs_nothing(quick, monkeypatch):
     assert spends(quick["output_dir"]) == []
 
 
+@pytest.mark.slow
 def test_a_restored_backup_cannot_replay_steps(quick, tmp_path, monkeypatch):
     out, save = quick["output_dir"], CheckpointManager.save
 
@@ -98,6 +99,7 @@ def test_a_restored_backup_cannot_replay_steps(quick, tmp_path, monkeypatch):
     assert (training["steps_charged"], training["updates"]) == (20, [8])
 
 
+@pytest.mark.slow
 def test_a_deleted_model_is_paid_for_again_and_a_deleted_ledger_is_refilled(quick):
     out = quick["output_dir"]
     assert tfdpsc("train", **quick) == 0

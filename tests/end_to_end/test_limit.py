@@ -73,6 +73,7 @@ def test_a_second_training_is_refused_unrehearsed_and_its_cure_is_exact(
     assert 2.5 < shown["spent"] <= shown["total"] == named_total(said)
 
 
+@pytest.mark.slow
 def test_a_dry_run_shows_the_limit_and_raises_none(pushed, capsys):
     assert tfdpsc("run", **pushed, epsilon=9, dry_run=True) == 3
     shown = capsys.readouterr()

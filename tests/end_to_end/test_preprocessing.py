@@ -86,6 +86,7 @@ def test_a_teacher_with_the_datas_statistics_is_refused():
         tfdpsc.fit_teachers(teacher, x, y, teachers=150)
 
 
+@pytest.mark.slow
 def test_a_listed_vocabulary_passes():
     table = town_table().query("town in ['t1', 't2']")
     layer = layers.StringLookup(vocabulary=["t1", "t2"], output_mode="one_hot")
@@ -107,6 +108,7 @@ def test_other_statistics_are_refused_unless_declared_public():
     assert tfdpsc.fit(model, *measurements(600), **QUICK, weights="public").privacy.private
 
 
+@pytest.mark.slow
 def test_a_blank_layer_is_adapted_within_the_budget(tmp_path):
     x, y = measurements(6000)
     model = behind(layers.Normalization(name="scaler"))

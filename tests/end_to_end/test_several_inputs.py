@@ -129,6 +129,7 @@ def test_a_vocabulary_from_the_private_arrays_is_refused():
         tfdpsc.fit(model, x, blobs(60)[1], weights="public")
 
 
+@pytest.mark.slow
 def test_paths_serve_as_data_throughout(tmp_path):
     x, y = blobs(1500, seed=1)
     np.savez(tmp_path / "held_out.npz", x=x, y=y)

@@ -100,6 +100,7 @@ def test_a_changed_file_is_named_before_it_is_paid_for(finished, caplog, monkeyp
     assert read("out/ledger.json")["entries"] == finished
 
 
+@pytest.mark.slow
 def test_calibration_in_python_is_stored(finished):
     threshold = package.load("out").calibrate(target_coverage=0.3).threshold
     assert package.load("out").threshold == threshold

@@ -103,6 +103,7 @@ def test_the_probes_that_a_run_skips_find_nothing(name, schema, tiny_hub):
     assert safety.find_problems(build_network(ModelChoice(f"hf://tiny/{name}"), schema).model) == []
 
 
+@pytest.mark.slow
 def test_each_text_is_embedded_beside_the_other_columns(tiny_hub):
     kind = Column("kind", "kind", "category", categories=("x", "y"), buckets=1)
     schema = Schema("table", ("a", "b"), columns=(NOTE, kind, Column("title", "title", "text")))

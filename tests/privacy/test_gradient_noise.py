@@ -79,6 +79,7 @@ def noise_of(model):
     return trajectory(model, units, PLAN, randomness=Randomness("0")) * 7.0 / (2.0 * 0.3)
 
 
+@pytest.mark.slow
 def test_compiled_or_not_every_weight_gets_the_same_independent_noise(monkeypatch):
     model = keras.Sequential([keras.Input((91,)), keras.layers.Dense(91), keras.layers.Dense(91)])
     compiled = noise_of(model)

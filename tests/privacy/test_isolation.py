@@ -105,6 +105,7 @@ def test_one_record_moves_a_trial_score_by_one_at_most():
     assert first > 150 and abs(first - second) <= 1
 
 
+@pytest.mark.slow
 def test_the_export_keeps_rows_apart_and_agrees_with_calibration(tmp_path):
     made = member(VECTORS, mixing_model("head"))
     selector = Selector(VECTORS, [made])

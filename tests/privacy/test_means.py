@@ -78,6 +78,7 @@ def fit(x, y, **options):
 
 
 @pytest.mark.parametrize("lost", [None, "older", "state"])
+@pytest.mark.slow
 def test_no_step_of_the_plan_is_used_twice(tmp_path, monkeypatch, lost):
     x, y = shifted_rows()
     drawn, draw, save = [], sampling.draw_batch, CheckpointManager.save
@@ -124,6 +125,7 @@ def test_a_mean_that_is_all_noise_is_left_out():
     assert np.linalg.norm(released_means.shrunk(mean, source.stddev)) < 0.1 * np.linalg.norm(mean)
 
 
+@pytest.mark.slow
 def test_an_empty_class_does_not_take_the_others_weight(caplog):
     x, y = shifted_rows()
     options = {"epsilon": 3, "steps": 50, "classes": [0, 1, 2, 3], "class_weights": "balanced"}

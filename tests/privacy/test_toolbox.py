@@ -24,6 +24,7 @@ from tfdpsc.training.clipping.chunks import ClippedSum
 pytestmark = pytest.mark.unchecked
 
 
+@pytest.mark.slow
 def test_schemes_and_accountants_against_references():
     settings = PrivacySettings(noise_multiplier=1, batch_size=64, steps=780, delta=1e-6)
     found = comparison.table(split_budget(settings, 10_000))

@@ -155,6 +155,7 @@ def test_each_format_is_held_to_its_list_of_what_is_not_covered(shipped, tmp_pat
     assert "shortened" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_model_keras_is_checked_wherever_it_is_at_hand(shipped, tmp_path, capsys):
     folder = shipped("arrays")
     out, alone = folder.parents[1], shutil.copytree(folder, tmp_path / "alone")

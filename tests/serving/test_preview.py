@@ -101,6 +101,7 @@ def test_nan_is_rejected(port):
     assert row["probabilities"] == pytest.approx([1 / 3] * 3, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_a_table_by_row_and_by_column(port, export_of):
     inputs = TABLE.synthetic_inputs(3)
     inputs["job"][0], inputs["age_years"][1] = "", np.nan
@@ -114,6 +115,7 @@ def test_a_table_by_row_and_by_column(port, export_of):
 @pytest.mark.parametrize(
     ("version", "schema", "signature"), [(1, IMAGES, "image_bytes"), (2, TABLE, "examples")]
 )
+@pytest.mark.slow
 def test_base64(port, export_of, version, schema, signature):
     inputs, made = schema.synthetic_inputs(2), export_of(VERSIONS[version - 1])
     contents = [*synthetic.encoded(schema, inputs), b"neither"]

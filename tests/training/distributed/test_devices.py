@@ -54,6 +54,7 @@ def test_the_noise_is_added_once_and_replicas_stay_equal(group):
 
 
 @pytest.mark.parametrize("precision", ["mixed_float16", "mixed_bfloat16"])
+@pytest.mark.slow
 def test_mixed_precision_keeps_the_bound_and_the_weights_type(precision):
     model, plan = mlp(), Plan(1.0, 1, 0.01, 0.0, 1.0)
     units = units_of(3 * blobs(1)[0], [0])
