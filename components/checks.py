@@ -43,11 +43,12 @@ def privacy_is_kept(run: Run) -> None:
 
 def ledger_is_whole(run: Run) -> None:
     """Refuses a new spend beside checkpoints whose cost only a lost ledger recorded."""
-    known = {*run.account.of_folder().entries, *(entry.id for entry in _new_entries(run))}
-    for training in cache.history(run.root / keys.TRAINING.name) if _new_entries(run) else ():
-        if training.token not in known and any(
-            training.folder("model").glob("checkpoints/weights-*")
-        ):
+    if not (new := _new_entries(run)):
+        return
+    known = {*run.account.of_folder().entries, *(entry.id for entry in new)}
+    for training in cache.history(run.root / keys.TRAINING.name):
+        checkpoints = training.folder("model").glob("checkpoints/weights-*")
+        if training.token not in known and any(checkpoints):
             raise InputError(
                 f"{run.folder} holds an unfinished training that its ledger has lost. "
                 "Restore ledger.json, or first repeat the command that began that training."

@@ -224,23 +224,26 @@ def _standardised(features: list[_Feature]) -> list[_Feature]:
     whole = [
         f for f in whole if not np.allclose(np.sort(f.means), -np.sort(f.means)[::-1], 0, 1e-6)
     ]
-    if not fitted and whole and is_centred(np.column_stack([f.means for f in whole])):
+    if not fitted and whole and _is_centred(np.column_stack([f.means for f in whole])):
         return whole
     return fitted
 
 
-def is_centred(rows: np.ndarray) -> bool:
-    """Whether the rows' mean is nearer to 0 than a sample's from any population would be.
-
-    A sample misses its population's mean by a standard error. A part of the data that was centred
-    comes much nearer.
-    """
+def _is_centred(rows: np.ndarray) -> bool:
     scaled = rows / np.maximum(rows.std(axis=0), 1e-30)
-    spreads, directions = np.linalg.eigh(np.atleast_2d(np.cov(scaled.T)))
+    return is_nearer_than_chance(scaled.mean(axis=0), np.atleast_2d(np.cov(scaled.T)), len(rows))
+
+
+def is_nearer_than_chance(gaps: np.ndarray, covariance: np.ndarray, count: int) -> bool:
+    """Whether the mean of `count` rows is nearer to a point than any other sample's would be.
+
+    A sample misses its population's mean by a standard error. A part of the data that the point was
+    computed from comes much nearer.
+    """
+    spreads, directions = np.linalg.eigh(covariance)
     is_real = spreads > 1e-6 * spreads.max()
-    gaps = scaled.mean(axis=0) @ directions[:, is_real]
-    distance = len(rows) * np.sum(gaps**2 / spreads[is_real])
-    return bool(special.chdtr(is_real.sum(), distance) < _BY_CHANCE)
+    distance = count * np.sum((gaps @ directions[:, is_real]) ** 2 / spreads[is_real])
+    return bool(is_real.any() and special.chdtr(is_real.sum(), distance) < _BY_CHANCE)
 
 
 def _is_not_normal(feature: _Feature) -> bool:

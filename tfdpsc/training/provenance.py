@@ -15,7 +15,7 @@ import numpy as np
 import tensorflow as tf
 from scipy import stats
 
-from tfdpsc.data.findings import FEWEST_HOLDERS
+from tfdpsc.data.findings import FEWEST_HOLDERS, is_nearer_than_chance
 from tfdpsc.data.records import Records
 from tfdpsc.data.schema import Schema
 from tfdpsc.errors import InputError
@@ -26,7 +26,6 @@ from tfdpsc.models.keras_internals import direct_variables, has_vocabulary_in_co
 from tfdpsc.models.network import Adaptable, Network
 from tfdpsc.training.features import input_blocks
 
-_BY_CHANCE = 1e-6
 _MOST_JOINT_FEATURES = 256
 _FEWEST_LONE_VALUES = 10
 _FEWEST_PAIRS = 100
@@ -108,10 +107,7 @@ def _has_their_means(adaptable: Adaptable, inputs: Iterable[np.ndarray]) -> bool
     if varies.any() and is_exact[varies].mean() > 0.9:
         return True
     covariance = products / count - np.outer(gaps[joint], gaps[joint])
-    spreads, directions = np.linalg.eigh(covariance)
-    is_real = spreads > 1e-6 * spreads.max()
-    distance = count * np.sum((gaps[joint] @ directions[:, is_real]) ** 2 / spreads[is_real])
-    return bool(stats.chi2.cdf(distance, is_real.sum()) < _BY_CHANCE)
+    return is_nearer_than_chance(gaps[joint], covariance, count)
 
 
 def _has_their_values(layer: keras.Layer, inputs: np.ndarray) -> bool:
