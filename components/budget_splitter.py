@@ -6,23 +6,14 @@ from typing import Any
 
 from tfdpsc import files
 from tfdpsc.components import keys
-from tfdpsc.components.artifacts import (
-    Examples,
-    PlannedBudget,
-    ReleasedSchema,
-)
+from tfdpsc.components.artifacts import Examples, PlannedBudget, ReleasedSchema
 from tfdpsc.components.cache import Properties
 from tfdpsc.components.component import Channel, StandardComponent
-from tfdpsc.components.inputs import (
-    ModelSource,
-)
+from tfdpsc.components.inputs import ModelSource
 from tfdpsc.components.model_check import describe_model
 from tfdpsc.components.run import Job, Run
 from tfdpsc.data.columns import Column
-from tfdpsc.data.discovery.noisy_schema import (
-    discover_schema,
-    wanted_noise_multiplier,
-)
+from tfdpsc.data.discovery.noisy_schema import discover_schema, wanted_noise_multiplier
 from tfdpsc.data.schema import FORMAT_VERSION
 from tfdpsc.errors import InputError, require_choice, require_count
 from tfdpsc.privacy import moments

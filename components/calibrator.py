@@ -23,16 +23,9 @@ from tfdpsc.components.settings import Settings
 from tfdpsc.errors import InputError, UnmetError, require_choice
 from tfdpsc.privacy.charge import Reason, free
 from tfdpsc.privacy.events import Gaussian
-from tfdpsc.selection import (
-    candidates,
-    rules,
-)
+from tfdpsc.selection import candidates, rules
 from tfdpsc.selection.release import LabelledLogits, make_release
-from tfdpsc.selection.settings import (
-    LOSS_METHODS,
-    METHODS,
-    Target,
-)
+from tfdpsc.selection.settings import LOSS_METHODS, METHODS, Target
 from tfdpsc.selection.subgroups import Subgroups
 
 _LOG = logging.getLogger(__name__)

@@ -10,10 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import numpy as np
 
 from tfdpsc.components import cache, feasibility, keys, public_data
-from tfdpsc.components.artifacts import (
-    HELD_OUT,
-    Examples,
-)
+from tfdpsc.components.artifacts import HELD_OUT, Examples
 from tfdpsc.components.run import Run
 from tfdpsc.components.settings import changed_training_flags
 from tfdpsc.data.overlap import Rows

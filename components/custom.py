@@ -9,11 +9,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from tfdpsc.components import keys
-from tfdpsc.components.artifacts import (
-    ChosenRule,
-    ModelBlessing,
-    bless,
-)
+from tfdpsc.components.artifacts import ChosenRule, ModelBlessing, bless
 from tfdpsc.components.cache import Artifact, Properties
 from tfdpsc.components.component import Channel, Component, StandardComponent
 from tfdpsc.components.example_gen import Splits

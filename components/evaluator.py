@@ -7,13 +7,7 @@ from typing import Any
 import numpy as np
 
 from tfdpsc.components import keys
-from tfdpsc.components.artifacts import (
-    ChosenRule,
-    Evaluation,
-    ModelBlessing,
-    Scores,
-    bless,
-)
+from tfdpsc.components.artifacts import ChosenRule, Evaluation, ModelBlessing, Scores, bless
 from tfdpsc.components.cache import Properties
 from tfdpsc.components.component import Channel, StandardComponent
 from tfdpsc.components.run import Job, Run
@@ -21,9 +15,7 @@ from tfdpsc.components.scorer import scorer_behind
 from tfdpsc.components.settings import Reporting
 from tfdpsc.evaluation import effects, measurement, metrics, performance, usefulness
 from tfdpsc.selection import candidates
-from tfdpsc.selection.settings import (
-    Limits,
-)
+from tfdpsc.selection.settings import Limits
 
 
 class Evaluator(StandardComponent):

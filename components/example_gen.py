@@ -13,17 +13,10 @@ import numpy as np
 
 from tfdpsc import files, fingerprints
 from tfdpsc.components import keys
-from tfdpsc.components.artifacts import (
-    HELD_OUT,
-    Examples,
-)
+from tfdpsc.components.artifacts import HELD_OUT, Examples
 from tfdpsc.components.cache import Properties
 from tfdpsc.components.component import StandardComponent
-from tfdpsc.components.inputs import (
-    MemoryData,
-    MemoryRecords,
-    RecordFile,
-)
+from tfdpsc.components.inputs import MemoryData, MemoryRecords, RecordFile
 from tfdpsc.components.run import Job, Run
 from tfdpsc.components.settings import HeldOut, PublicData, peel
 from tfdpsc.data import findings, repeats, splits

@@ -7,14 +7,9 @@ import numpy as np
 
 from tfdpsc import upgrade
 from tfdpsc.components import keys
-from tfdpsc.components.artifacts import (
-    Examples,
-    ModelDescription,
-)
+from tfdpsc.components.artifacts import Examples, ModelDescription
 from tfdpsc.components.cache import Properties
-from tfdpsc.components.inputs import (
-    ModelSource,
-)
+from tfdpsc.components.inputs import ModelSource
 from tfdpsc.components.run import Job, Run
 from tfdpsc.data.schema import Schema
 from tfdpsc.errors import InputError

@@ -14,15 +14,10 @@ import numpy as np
 
 from tfdpsc import files
 from tfdpsc.components import budget_splitter, keys, model_check, public_data, rehearsal
-from tfdpsc.components.artifacts import (
-    Model,
-)
+from tfdpsc.components.artifacts import Model
 from tfdpsc.components.budget_splitter import BudgetSplitter
 from tfdpsc.components.cache import Artifact, Properties
-from tfdpsc.components.inputs import (
-    MemoryInputs,
-    TeacherSource,
-)
+from tfdpsc.components.inputs import MemoryInputs, TeacherSource
 from tfdpsc.components.run import Job, Run
 from tfdpsc.components.trainer import Trainer
 from tfdpsc.data.records import Records, load_records, save_records

@@ -12,22 +12,14 @@ from typing import Any, TypeVar
 
 from tfdpsc import runtime
 from tfdpsc.components import checks, custom, public_data, publishing, rehearsal
-from tfdpsc.components.artifacts import (
-    ModelBlessing,
-    Scores,
-)
+from tfdpsc.components.artifacts import ModelBlessing, Scores
 from tfdpsc.components.budget_splitter import BudgetSplitter
 from tfdpsc.components.calibrator import Calibrator
 from tfdpsc.components.component import Channel, Component
 from tfdpsc.components.evaluator import Evaluator
 from tfdpsc.components.example_gen import ExampleGen
 from tfdpsc.components.for_python import SAME_NAMES, for_python
-from tfdpsc.components.inputs import (
-    MemoryData,
-    MemoryInputs,
-    ModelSource,
-    TeacherSource,
-)
+from tfdpsc.components.inputs import MemoryData, MemoryInputs, ModelSource, TeacherSource
 from tfdpsc.components.pate import Student, Voters, VoteSplitter
 from tfdpsc.components.progress import Progress
 from tfdpsc.components.pusher import Pusher

@@ -6,20 +6,13 @@ from pathlib import Path
 
 from tfdpsc.components import keys
 from tfdpsc.components.cache import Properties
-from tfdpsc.components.inputs import (
-    MemoryData,
-    MemoryInputs,
-)
+from tfdpsc.components.inputs import MemoryData, MemoryInputs
 from tfdpsc.components.run import Job, Run
 from tfdpsc.data.overlap import Rows
 from tfdpsc.data.reading import read
 from tfdpsc.data.records import Records
 from tfdpsc.data.schema import Schema
-from tfdpsc.data.source import (
-    READING_OPTIONS,
-    InMemory,
-    Source,
-)
+from tfdpsc.data.source import READING_OPTIONS, InMemory, Source
 from tfdpsc.errors import InputError
 
 _LOG = logging.getLogger(__name__)

@@ -5,12 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from tfdpsc.components import keys, publishing
-from tfdpsc.components.artifacts import (
-    ChosenRule,
-    Export,
-    ModelBlessing,
-    bless,
-)
+from tfdpsc.components.artifacts import ChosenRule, Export, ModelBlessing, bless
 from tfdpsc.components.cache import Properties
 from tfdpsc.components.component import Channel, StandardComponent
 from tfdpsc.components.run import Job, Run

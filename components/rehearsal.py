@@ -19,9 +19,7 @@ import numpy as np
 
 from tfdpsc.components import example_gen, feasibility, keys
 from tfdpsc.components.cache import Artifact, Properties
-from tfdpsc.components.inputs import (
-    MemoryData,
-)
+from tfdpsc.components.inputs import MemoryData
 from tfdpsc.components.run import Job, Observer, Run
 from tfdpsc.components.settings import PublicData, Settings
 from tfdpsc.data.columns import Column

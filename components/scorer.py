@@ -8,12 +8,7 @@ from typing import Any
 import numpy as np
 
 from tfdpsc.components import keys
-from tfdpsc.components.artifacts import (
-    Examples,
-    Methods,
-    Model,
-    Scores,
-)
+from tfdpsc.components.artifacts import Examples, Methods, Model, Scores
 from tfdpsc.components.cache import Properties
 from tfdpsc.components.component import Channel, Component, StandardComponent
 from tfdpsc.components.run import Job, Run
@@ -24,9 +19,7 @@ from tfdpsc.errors import InputError, require_choice
 from tfdpsc.privacy.randomness import Randomness, seed_for
 from tfdpsc.selection import candidates
 from tfdpsc.selection.candidates import logits_of
-from tfdpsc.selection.settings import (
-    ScoreSettings,
-)
+from tfdpsc.selection.settings import ScoreSettings
 
 
 class Scorer(StandardComponent):

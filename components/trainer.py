@@ -6,11 +6,7 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from tfdpsc.components import keys
-from tfdpsc.components.artifacts import (
-    Examples,
-    Model,
-    PlannedBudget,
-)
+from tfdpsc.components.artifacts import Examples, Model, PlannedBudget
 from tfdpsc.components.cache import Properties
 from tfdpsc.components.component import Channel, StandardComponent
 from tfdpsc.components.run import Job, Run
@@ -21,10 +17,7 @@ from tfdpsc.models.settings import ModelChoice
 from tfdpsc.privacy import sampling, tf_privacy
 from tfdpsc.privacy.charge import Charge
 from tfdpsc.privacy.plan import Plan
-from tfdpsc.selection.settings import (
-    LOSS_METHODS,
-    LossSettings,
-)
+from tfdpsc.selection.settings import LOSS_METHODS, LossSettings
 from tfdpsc.training.checkpoints import Checkpoint, CheckpointManager
 from tfdpsc.training.settings import TrainingSettings
 from tfdpsc.training.shared_checkpoints import SharedCheckpoints

@@ -13,14 +13,10 @@ import numpy as np
 
 from tfdpsc import files
 from tfdpsc.components import example_gen, keys
-from tfdpsc.components.artifacts import (
-    Model,
-)
+from tfdpsc.components.artifacts import Model
 from tfdpsc.components.budget_splitter import privacy_of
 from tfdpsc.components.cache import Properties
-from tfdpsc.components.inputs import (
-    MemoryData,
-)
+from tfdpsc.components.inputs import MemoryData
 from tfdpsc.components.run import Job, Run
 from tfdpsc.components.settings import Settings
 from tfdpsc.components.trainer import Trainer

@@ -3,9 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
-from tfdpsc.components.artifacts import (
-    ModelBlessing,
-)
+from tfdpsc.components.artifacts import ModelBlessing
 from tfdpsc.components.budget_splitter import BudgetSplitter
 from tfdpsc.components.cache import Artifact
 from tfdpsc.components.calibrator import Calibrator

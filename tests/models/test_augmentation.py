@@ -9,13 +9,7 @@ import tensorflow as tf
 from keras import layers
 
 from tests.models.checks import outputs, raw_rows
-from tests.training.clipping.reference import (
-    classifier,
-    cross_entropy,
-    draw,
-    engine_for,
-    flat_sum,
-)
+from tests.training.clipping.reference import classifier, cross_entropy, draw, engine_for, flat_sum
 from tfdpsc.data.schema import Schema
 from tfdpsc.errors import InputError
 from tfdpsc.models import tf_internals

@@ -16,12 +16,7 @@ from tfdpsc.errors import InputError, require_count
 from tfdpsc.files import atomic_write
 from tfdpsc.models import cloning, custom_code, graph, input_adapters, rewrites, stored
 from tfdpsc.models.frozen_prefix import PACKED, split
-from tfdpsc.models.keras_internals import (
-    fresh_names,
-    layers_of_type,
-    refresh_masks,
-    seeded,
-)
+from tfdpsc.models.keras_internals import fresh_names, layers_of_type, refresh_masks, seeded
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,14 +9,7 @@ from tfdpsc.errors import InputError, require_choice, require_count, require_pos
 from tfdpsc.privacy import accounting, families
 from tfdpsc.privacy.accounting import MOST_NOISE, epsilon_of
 from tfdpsc.privacy.charge import event_of
-from tfdpsc.privacy.events import (
-    BestOf,
-    Event,
-    Gaussian,
-    Part,
-    Spend,
-    event_from_json,
-)
+from tfdpsc.privacy.events import BestOf, Event, Gaussian, Part, Spend, event_from_json
 from tfdpsc.privacy.pate import Aggregation
 from tfdpsc.privacy.plan import Plan
 from tfdpsc.privacy.settings import DEFAULT_EPSILON, ENSEMBLE_MODES, MOST_STEPS, PrivacySettings

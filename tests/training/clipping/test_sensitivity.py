@@ -9,14 +9,7 @@ import pytest
 import tensorflow as tf
 from keras import layers
 
-from tests.training.clipping.reference import (
-    CLASSES,
-    classifier,
-    draw,
-    engine_for,
-    flat,
-    flat_sum,
-)
+from tests.training.clipping.reference import CLASSES, classifier, draw, engine_for, flat, flat_sum
 from tfdpsc.errors import InputError
 from tfdpsc.training.clipping import gradients, layer_rules
 from tfdpsc.training.clipping.chunks import Batch
