@@ -11,9 +11,10 @@ from tfdpsc.errors import InputError
 from tfdpsc.models import graph
 from tfdpsc.models.input_spec import symbolic_inputs
 from tfdpsc.models.layers.scattering import Scattering
+from tfdpsc.models.layers.signal_features import SignalFeatures
 from tfdpsc.models.layers.standardize import standardized
 from tfdpsc.models.layers.table_encoder import TableEncoder
-from tfdpsc.models.settings import image_shape
+from tfdpsc.models.settings import LEAST_SIGNAL_ASPECT, image_shape
 
 _SMALL_SIDE = 16
 _SMALLEST_SIDE = 4
@@ -32,7 +33,9 @@ def built_in_model(name: str, schema: Schema) -> keras.Model:
     inputs = symbolic_inputs(schema)
     x = TableEncoder(schema)(inputs) if is_table else inputs
     is_small = image and _SMALLEST_SIDE <= min(image[:2]) <= max(image[:2]) < _SMALL_SIDE
-    if is_small or name == "cnn":
+    if name == "signal":
+        x = SignalFeatures(name="signal_features")(_as_signals(inputs, schema))
+    elif is_small or name == "cnn":
         x = standardized(x, "standardize")
     if name in _IMAGE_BODIES:
         x = _IMAGE_BODIES[name](x if len(x.shape) == 4 else layers.Reshape(image)(x))
@@ -40,8 +43,21 @@ def built_in_model(name: str, schema: Schema) -> keras.Model:
         x = x if len(x.shape) == 2 else layers.Flatten()(x)
     if name == "mlp":
         x = layers.Dense(128, activation="tanh", name="hidden")(x)
-    logits = logits_layer(len(schema.classes), near_zero=name == "linear" and is_table)
-    return graph.assemble(inputs, logits(x), name)
+    near_zero = name == "signal" or (name == "linear" and is_table)
+    return graph.assemble(inputs, logits_layer(len(schema.classes), near_zero)(x), name)
+
+
+def _as_signals(inputs: Any, schema: Schema) -> Any:
+    """Returns [rows, steps, channels]. A vector is one channel."""
+    shape = tuple(schema.input_shape)
+    steps, channels = (*shape, 1, 1)[:2]
+    if schema.kind == "table" or len(shape) > 2 or steps < max(2, channels / LEAST_SIGNAL_ASPECT):
+        raise InputError(
+            "--model=signal needs records of shape (steps, channels) or (steps,), but the data is "
+            f"{'a table' if schema.kind == 'table' else f'of shape {shape}'}. If the channels come "
+            "first, put them last: np.moveaxis(x, 1, -1). Otherwise drop --model."
+        )
+    return inputs if len(shape) == 2 else layers.Reshape((steps, 1))(inputs)
 
 
 def logits_layer(classes: int, near_zero: bool = False) -> keras.Layer:

@@ -13,9 +13,10 @@ from tfdpsc import fingerprints
 from tfdpsc.errors import InputError, require_choice, require_count, require_fraction
 from tfdpsc.files import hash_tree
 
-BUILT_IN = ("linear", "mlp", "cnn", "scatter", "resnet18")
+BUILT_IN = ("linear", "mlp", "cnn", "scatter", "resnet18", "signal")
 HUB_PREFIX = "hf://"
-_SMALLEST_SCATTER_SIDE = 16
+LEAST_SIGNAL_ASPECT = 8  # No picture is this many times as high as it is wide.
+_SMALLEST_SIDE = 16  # of a picture or a signal that gets fixed features by default
 _MOST_COLOURS = 4
 _LARGEST_BACKBONE_SIDE = 1024
 _FIRST_FIELDS = (
@@ -130,13 +131,21 @@ class ModelChoice:
         )
 
     def family(self, kind: str, input_shape: Sequence[int] | None) -> str:
-        """Gives a built-in's name, `backbone` or `imported`."""
+        """Gives a built-in's name, `backbone` or `imported`.
+
+        The default follows from the records' shape alone, which is public. Their values would tell
+        a signal from a grey picture better, but one record could then change the model.
+        """
         if self.source() != "built_in":
             return "backbone" if self.is_backbone else "imported"
         if self.model is not None:
             return self.model
-        image = None if kind == "table" else image_shape(input_shape)
-        return "scatter" if image and min(image[:2]) >= _SMALLEST_SCATTER_SIDE else "linear"
+        height, width, _ = image_shape(input_shape) or (0, 0, 0)
+        if height < _SMALLEST_SIDE:
+            return "linear"
+        if kind == "array" and (width < _SMALLEST_SIDE or height >= LEAST_SIGNAL_ASPECT * width):
+            return "signal"
+        return "scatter" if width >= _SMALLEST_SIDE else "linear"
 
     def fingerprint(self) -> str:
         """Hashes the options, and the content of a model file or module instead of its path."""
