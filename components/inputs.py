@@ -92,10 +92,16 @@ class MemoryInputs:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class ModelSource:
-    """A model by its name or its file, or else a Keras model in memory."""
+    """A model by its name or its file, or else a Keras model in memory.
+
+    Attributes:
+        default: The built-in model that the folder's plan was made for, if `choice` names none. An
+            earlier version may have picked another than today's. It is no part of the key.
+    """
 
     choice: ModelChoice
     keras_model: Any = None
+    default: str | None = None
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256(self.choice.fingerprint().encode())
@@ -109,7 +115,7 @@ class ModelSource:
     def family(self, kind: str, input_shape: Sequence[int]) -> str:
         if self.keras_model is not None:
             return "backbone" if self.choice.is_backbone else "imported"
-        return self.choice.family(kind, input_shape)
+        return self.default or self.choice.family(kind, input_shape)
 
     def public_facts(self, network: "Network | None" = None) -> tuple[str, ...]:
         from tfdpsc.models.backbone import revision_of
@@ -132,7 +138,9 @@ class ModelSource:
         from tfdpsc.models import build
 
         seed = None if self.choice.seed is None else self.choice.seed + member
-        choice = dataclasses.replace(self.choice, seed=seed)
+        choice = dataclasses.replace(
+            self.choice, model=self.choice.model or self.default, seed=seed
+        )
         if self.keras_model is None:
             return build.build_network(choice, schema, teacher=teacher)
         return build.network_from_model(self.keras_model, schema, choice, teacher=teacher)

@@ -1,5 +1,6 @@
 """Tries a model on the data, and refuses it if it cannot be trained privately."""
 
+import dataclasses
 import logging
 from typing import TYPE_CHECKING
 
@@ -71,15 +72,15 @@ def describe_model(run: Run) -> ModelDescription:
         loss=loss,
         class_weights=class_weights,
     )
+    is_default = source.keras_model is None and not source.choice.model
     if "family" not in (stored := description.properties):
-        declared, is_default = (
-            examples.declared(),
-            source.keras_model is None and not source.choice.model,
-        )
+        declared = examples.declared()
         family = None if is_default else source.family(declared.kind, declared.input_shape)
         scores = candidates.offered(training, loss, stored["has_dropout"])
         image = image_shape(declared.input_shape)
         stored |= upgrade.model_description(stored, family, image, training, scores)
+    if is_default:
+        run.source = dataclasses.replace(source, default=stored["family"])
     return description
 
 

@@ -14,6 +14,7 @@ from tfdpsc.models import graph
 from tfdpsc.models.keras_internals import layers_in
 from tfdpsc.models.layers.pillow_resizing import PillowResizing
 from tfdpsc.models.layers.scattering import Scattering
+from tfdpsc.models.layers.signal_features import SignalFeatures
 from tfdpsc.models.layers.standardize import Standardize
 from tfdpsc.models.layers.table_encoder import TableEncoder
 from tfdpsc.models.layers.text_encoder import TextEncoder
@@ -26,7 +27,7 @@ _SPATIAL = (
     *("AveragePooling", "GlobalMaxPooling", "GlobalAveragePooling"),
 )
 _WITHIN_ROWS = {
-    *(Scattering, Standardize, TableEncoder),
+    *(Scattering, SignalFeatures, Standardize, TableEncoder),
     *(PillowResizing, PositionEmbedding, TextEncoder, TransformerBlock, WordPiece),
     *(getattr(layers, f"{name}{rank}D") for name in _SPATIAL for rank in (1, 2)),
     *(layers.Dense, layers.Embedding, layers.Flatten, layers.Reshape, layers.Identity),

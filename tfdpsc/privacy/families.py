@@ -57,6 +57,7 @@ _FAMILIES = {
     ),
     "scatter": dataclasses.replace(_FROZEN, linear_adam_rate=0.03),
     "backbone": dataclasses.replace(_FROZEN, least_steps=120),
+    "signal": dataclasses.replace(_FROZEN, least_steps=120),
     "text": dataclasses.replace(_FROZEN, l2_norm_clip=0.5, drift=1.5, centres_two_classes=True),
 }
 
