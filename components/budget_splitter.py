@@ -13,7 +13,11 @@ from tfdpsc.components.inputs import ModelSource
 from tfdpsc.components.model_check import describe_model
 from tfdpsc.components.run import Job, Run
 from tfdpsc.data.columns import Column
-from tfdpsc.data.discovery.noisy_schema import discover_schema, wanted_noise_multiplier
+from tfdpsc.data.discovery.noisy_schema import (
+    discover_schema,
+    is_likely_text,
+    wanted_noise_multiplier,
+)
 from tfdpsc.data.schema import FORMAT_VERSION
 from tfdpsc.errors import InputError, require_choice, require_count
 from tfdpsc.privacy import moments
@@ -94,9 +98,9 @@ class BudgetSplitter(StandardComponent):
             # Gaussian releases compose by adding 1/σ². Neither may crowd the other out.
             share = min(max(noise**2 / (noise**2 + own**2), 0.3), 0.7) if noise else 1.0
             noise = min(own * share**0.5, noise * (1 - share) ** 0.5 if noise else own)
-        columns = sum(map(_weight_of, examples.declared().columns))
-        has_text = any(column.type == "text" for column in examples.declared().columns)
-        family = family_of(model["family"], columns, has_text)
+        declared = examples.declared()
+        columns = sum(map(_weight_of, declared.columns))
+        family = family_of(model["family"], columns, declared.has_text or is_likely_text(declared))
         data: dict[str, Any] = {
             "num_units": examples["num_units"],
             "train_fraction": examples["edges"]["train"][1],

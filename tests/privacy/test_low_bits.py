@@ -9,7 +9,7 @@ from tfdpsc.privacy import search
 from tfdpsc.privacy.charge import StepNoise
 from tfdpsc.privacy.events import BestOf, Gaussian
 from tfdpsc.privacy.histograms import frequent_threshold
-from tfdpsc.privacy.plan import Plan
+from tfdpsc.privacy.plan import FEATURE_MEAN, Plan
 from tfdpsc.privacy.randomness import Randomness, grid_step, snapped
 from tfdpsc.training.loop import NoisyMeans
 from tfdpsc.training.replicas import ReplicaGroup
@@ -25,7 +25,7 @@ def charge(mechanism):
 def mean():
     units = units_of(EXACT[None], [0])
     source = NoisyMeans(units, charge(PLAN), 0, "00", ReplicaGroup())
-    return source.release(lambda rows: units.features[rows], len(EXACT))
+    return source.release(FEATURE_MEAN, lambda rows: units.features[rows], len(EXACT))
 
 
 # Each with the step of its grid.

@@ -10,7 +10,7 @@ import tfdpsc
 from tests.support import dense, made_up, read, save_blobs, units_of
 from tests.support import tfdpsc as command
 from tfdpsc.privacy import sampling, search
-from tfdpsc.privacy.plan import Plan
+from tfdpsc.privacy.plan import FEATURE_MEAN, Plan
 from tfdpsc.training import released_means
 from tfdpsc.training.checkpoints import CheckpointManager
 from tfdpsc.training.loop import NoisyMeans
@@ -26,7 +26,7 @@ SEEDED = {"seed": 0, "insecure_seed": 0}
 def mean_of(x, plan=WHOLE, **options):
     units = units_of(x, np.zeros(len(x)), **options)
     source = NoisyMeans(units, made_up(plan), 0, "00", ReplicaGroup())
-    return source.release(lambda rows: units.features[rows], x.shape[1]), source
+    return source.release(FEATURE_MEAN, lambda rows: units.features[rows], x.shape[1]), source
 
 
 @pytest.mark.parametrize("value", [1e30, -7.0, np.inf, np.nan])
@@ -44,7 +44,7 @@ def test_the_noise_is_the_plans():
     mean, source = mean_of(np.zeros((20, 20_000)), plan)
     assert source.taken == 4
     assert mean.std() == pytest.approx(2.0 / 10 / 2, rel=0.03)
-    assert source.stddev == pytest.approx(2.0 / 10 / 2)
+    assert source.stddev(FEATURE_MEAN) == pytest.approx(2.0 / 10 / 2)
 
 
 def test_the_sample_is_the_plans():
@@ -122,7 +122,8 @@ def test_no_step_of_the_plan_is_used_twice(tmp_path, monkeypatch, lost):
 
 def test_a_mean_that_is_all_noise_is_left_out():
     mean, source = mean_of(np.zeros((20, 5000)), dataclasses.replace(WHOLE, noise_multiplier=1.0))
-    assert np.linalg.norm(released_means.shrunk(mean, source.stddev)) < 0.1 * np.linalg.norm(mean)
+    shrunk = released_means.shrunk(mean, source.stddev(FEATURE_MEAN))
+    assert np.linalg.norm(shrunk) < 0.1 * np.linalg.norm(mean)
 
 
 @pytest.mark.slow

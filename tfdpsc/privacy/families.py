@@ -14,11 +14,15 @@ class FamilyDefaults:
 
     Attributes:
         batch_size: The most that an expected batch holds.
+        batch_share: The most of the units that it holds. Past a fifth, more buys a few percent
+            less noise, which is worth its time only for a small head.
         steps_per_root_signal: Steps grow with the square root of the signal, which is N over the
             noise of one Gaussian release.
         l2_norm_clip: For `table` and `text`, before the number of columns scales it.
         least_steps: The fewest steps under noise.
         drift: The default rate lets the noise move each weight this far over the whole run.
+        drift_per_root_signal: The cap on `drift`, over the root of one class's signal. Where that
+            is faint, the noise would wipe out what the class names gave.
         largest_step: The cap on rate × clip norm / (1 − momentum).
         schedule: Of the default rate under noise.
         has_frozen_features: Whether it is one Dense layer on features of a known norm. `drift`
@@ -33,8 +37,10 @@ class FamilyDefaults:
     batch_size: int = 1024
     steps_per_root_signal: float = 5.0
     l2_norm_clip: float = 1.0
+    batch_share: float = 0.2
     least_steps: int = 60
     drift: float = 0.15
+    drift_per_root_signal: float = math.inf
     largest_step: float = 4.0
     schedule: str = "constant"
     has_frozen_features: bool = False
@@ -47,6 +53,7 @@ _LINEAR = FamilyDefaults(2048, 4.0, drift=0.28, largest_step=6.0, linear_adam_ra
 _FROZEN = FamilyDefaults(
     4096, 1.5, 0.1, drift=3.16, largest_step=25.0, has_frozen_features=True, linear_adam_rate=0.1
 )
+_TEXT = dataclasses.replace(_FROZEN, batch_share=1.0, drift=1.5, drift_per_root_signal=0.3)
 _FAMILIES = {
     "cnn": FamilyDefaults(2048, 3.6, drift=0.1, largest_step=6.0),
     "pooled_embedding": FamilyDefaults(drift=0.5, largest_step=25.0, plain_rate_factor=20.0),
@@ -58,7 +65,8 @@ _FAMILIES = {
     "scatter": dataclasses.replace(_FROZEN, linear_adam_rate=0.03),
     "backbone": dataclasses.replace(_FROZEN, least_steps=120),
     "signal": dataclasses.replace(_FROZEN, least_steps=120),
-    "text": dataclasses.replace(_FROZEN, l2_norm_clip=0.5, drift=1.5, centres_two_classes=True),
+    "text": dataclasses.replace(_TEXT, l2_norm_clip=0.5, centres_two_classes=True),
+    "text_encoder": dataclasses.replace(_TEXT, batch_size=8192, l2_norm_clip=4.0),
 }
 
 
@@ -68,9 +76,9 @@ def defaults_of(family: str) -> FamilyDefaults:
 
 
 def batch_size(family: str, num_units: float, noisy: bool) -> int:
-    """Returns the expected batch size. Past a fifth of the data, more buys almost nothing."""
-    wanted = defaults_of(family).batch_size if noisy else _PLAIN_BATCH_SIZE
-    return max(1, min(wanted, round(num_units / 5)))
+    """Returns the expected batch size."""
+    defaults = defaults_of(family) if noisy else FamilyDefaults(_PLAIN_BATCH_SIZE)
+    return max(1, min(defaults.batch_size, round(num_units * defaults.batch_share), int(num_units)))
 
 
 def steps(family: str, num_units: float, batch: float, release_noise: float) -> int:
@@ -107,5 +115,7 @@ def l2_norm_clip(family: str, num_units: float, release_noise: float, columns: f
 
 
 def family_of(model: str, columns: float, has_text: bool = False) -> str:
-    """Returns the name that picks the defaults: `table` or `text` for a table's linear model."""
+    """Returns the name that picks the defaults, which on a table is not always the model's own."""
+    if model == "backbone" and columns:
+        return "text_encoder"
     return ("text" if has_text else "table") if model == "linear" and columns else model

@@ -7,6 +7,10 @@ from tfdpsc.errors import InputError, require_choice, require_fraction, require_
 from tfdpsc.privacy.events import Gaussian
 from tfdpsc.privacy.settings import SAMPLERS
 
+# The means that a step may release in place of a gradient, by their names in stored files.
+MEANS = ("class_shares", "feature_mean", "accuracy_of_class_names")
+CLASS_SHARES, FEATURE_MEAN, NAMES_ACCURACY = MEANS
+
 
 @dataclasses.dataclass(frozen=True)
 class Plan:

@@ -19,18 +19,12 @@ from tfdpsc.errors import UnmetError
 from tfdpsc.models.network import Network
 from tfdpsc.privacy import sampling
 from tfdpsc.privacy.charge import Charge, StepNoise
-from tfdpsc.privacy.plan import Plan
+from tfdpsc.privacy.plan import CLASS_SHARES, FEATURE_MEAN, NAMES_ACCURACY, Plan
 from tfdpsc.training import released_means
 from tfdpsc.training.adaptive_clip import AdaptiveClip
 from tfdpsc.training.batches import TrainingData, Units
-from tfdpsc.training.checkpoints import (
-    CLASS_SHARES,
-    FEATURE_MEAN,
-    Checkpoint,
-    CheckpointManager,
-    numbered,
-    unnumbered,
-)
+from tfdpsc.training.checkpoints import Checkpoint, CheckpointManager, numbered, unnumbered
+from tfdpsc.training.class_names import NameWeights
 from tfdpsc.training.clipping.chunks import Engine
 from tfdpsc.training.clipping.engines import make_engine
 from tfdpsc.training.devices import computing_in
@@ -95,6 +89,7 @@ def train(
     units = data.units(network, settings, charge.part)
     objective = task.objective(network.num_classes, len(data.records))
     options |= {"balances": settings.is_balanced, "feature_norm": task.norm_to_centre(network)}
+    options["names"] = task.name_weights(charge.mechanism, network, data.schema)
     return take_steps(network.head, units, objective, settings, charge, checkpoints, **options)
 
 
@@ -112,6 +107,7 @@ def take_steps(
     stops_at: Callable[[Checkpoint], bool] = lambda checkpoint: False,
     balances: bool = False,
     feature_norm: float | None = None,
+    names: NameWeights | None = None,
 ) -> Outcome:
     """Trains `model` in place, or carries on from its checkpoints.
 
@@ -132,6 +128,7 @@ def take_steps(
         stops_at: Gets each checkpoint once it is released and saved. True ends the training.
         balances: Whether to release the classes' shares first, and even them out.
         feature_norm: For a linear model that trains on centred features, about that of a row.
+        names: For a linear model on text, the weights to check and to start from.
     """
     plan, meter, randomness = charge.mechanism, charge.meter, charge.randomness
     group, epoch_key = group or ReplicaGroup(), epoch_key or randomness.key().hex()
@@ -139,7 +136,7 @@ def take_steps(
     latest, state = checkpoints.latest() or (None, None)
 
     source = NoisyMeans(units, charge, released, epoch_key, group)
-    means = source.completed(latest.means if latest else {}, balances, feature_norm)
+    means = source.completed(latest.means if latest else {}, balances, feature_norm, names)
     if CLASS_SHARES in means:
         units.weigh(released_means.class_weights(means[CLASS_SHARES]))
     centre = released_means.Centre(means.get(FEATURE_MEAN))
@@ -205,7 +202,7 @@ def take_steps(
     speed = timed / (time.perf_counter() - started) if timed > 0 else None
     if FEATURE_MEAN in means:
         _assign(model, centre.into_bias(_finite_weights(model)))
-    steps_by_mean = dict.fromkeys(sorted(means), source.steps)
+    steps_by_mean = {name: source.steps_for(name) for name in sorted(means)}
     return Outcome(updates, engine.name, speed, engine.uses_xla, steps_by_mean)
 
 
@@ -229,9 +226,7 @@ class NoisyMeans:
     The arguments are the loop's own, with `released` the steps that are spent already.
 
     Attributes:
-        steps: What one mean takes.
-        taken: What all have taken. The loop must begin this many steps later.
-        stddev: The noise on each coordinate of a mean.
+        taken: The steps that all means have taken. The loop must begin this many steps later.
     """
 
     def __init__(
@@ -239,47 +234,74 @@ class NoisyMeans:
     ) -> None:
         self._units, self._charge, self._epoch_key, self._group = units, charge, epoch_key, group
         self._released, self.taken = released, 0
-        plan = charge.mechanism
-        self._clip = plan.l2_norm_clip or 1.0
-        self.steps = max(1, round(_MEAN_SHARE_OF_STEPS * plan.steps))
-        self.stddev = (
-            plan.gradient_stddev / self._clip / plan.expected_batch_size / math.sqrt(self.steps)
-        )
+        self._clip = charge.mechanism.l2_norm_clip or 1.0
 
-    @property
-    def has_steps_left(self) -> bool:
-        """Whether a further mean leaves any step to train with."""
-        return self._released + self.taken + self.steps < self._charge.mechanism.steps
+    def steps_for(self, name: str) -> int:
+        """Returns the steps that a mean takes. One is enough for a single number."""
+        share = 0 if name == NAMES_ACCURACY else _MEAN_SHARE_OF_STEPS
+        return max(1, round(share * self._charge.mechanism.steps))
+
+    def stddev(self, name: str) -> float:
+        """Returns the noise on each coordinate of a mean."""
+        plan, steps = self._charge.mechanism, self.steps_for(name)
+        return plan.gradient_stddev / self._clip / plan.expected_batch_size / math.sqrt(steps)
+
+    def has_steps_for(self, name: str) -> bool:
+        """Says whether this mean would leave any step to train with."""
+        return self._released + self.taken + self.steps_for(name) < self._charge.mechanism.steps
 
     def completed(
-        self, stored: Mapping[str, np.ndarray], balances: bool, feature_norm: float | None
+        self,
+        stored: Mapping[str, np.ndarray],
+        balances: bool,
+        feature_norm: float | None,
+        names: NameWeights | None,
     ) -> dict[str, np.ndarray]:
-        """Returns the means to train with, and releases those that no checkpoint has stored."""
+        """Returns the means to train with, and releases those that no checkpoint has stored.
+
+        A training that begins here also gets its first weights from the `names`.
+        """
         means, units = dict(stored), self._units
-        if balances and CLASS_SHARES not in means and self.has_steps_left:
+        if balances and CLASS_SHARES not in means and self.has_steps_for(CLASS_SHARES):
             classes = np.arange(units.num_classes)
-            shares = self.release(lambda rows: units.labels[rows, None] == classes, len(classes))
-            means[CLASS_SHARES] = released_means.credible(shares, self.stddev)
-        width = units.features.shape[-1]
-        is_clear = 0 < self.stddev * math.sqrt(width) < 1  # Or the noise is longer than a row.
-        if feature_norm and is_clear and not self._released and self.has_steps_left:
+            shares = self.release(
+                CLASS_SHARES, lambda rows: units.labels[rows, None] == classes, len(classes)
+            )
+            means[CLASS_SHARES] = released_means.credible(shares, self.stddev(CLASS_SHARES))
+        if self._released:  # The other means shape the first weights.
+            return means
+        width, stddev = units.features.shape[-1], self.stddev(FEATURE_MEAN)
+        is_clear = 0 < stddev * math.sqrt(width) < 1  # Or the noise is longer than a row.
+        if feature_norm and is_clear and self.has_steps_for(FEATURE_MEAN):
             norm = np.float32(feature_norm)
-            mean = self.release(lambda rows: units.features[rows] / norm, width)
-            means[FEATURE_MEAN] = norm * released_means.shrunk(mean, self.stddev).astype("float32")
+            mean = self.release(FEATURE_MEAN, lambda rows: units.features[rows] / norm, width)
+            means[FEATURE_MEAN] = norm * released_means.shrunk(mean, stddev).astype("float32")
+        if names and self.has_steps_for(NAMES_ACCURACY):
+            centre = means.get(FEATURE_MEAN)
+            means[NAMES_ACCURACY] = self.release(
+                NAMES_ACCURACY,
+                lambda rows: names.are_right(units.features[rows], units.labels[rows], centre),
+                width=1,
+            )
+            names.start_head(means[NAMES_ACCURACY].item(), self.stddev(NAMES_ACCURACY))
         return means
 
-    def release(self, vectors_of: Callable[[np.ndarray], np.ndarray], width: int) -> np.ndarray:
+    def release(
+        self, name: str, vectors_of: Callable[[np.ndarray], np.ndarray], width: int
+    ) -> np.ndarray:
         """Returns the mean of the units' vectors, each clipped to a norm of 1.
 
         Args:
+            name: Which mean it is.
             vectors_of: From row indices to [*rows.shape, width], each row by itself.
             width: The length of a vector.
         """
-        assert self.has_steps_left
+        assert self.has_steps_for(name)
         plan, randomness, units = self._charge.mechanism, self._charge.randomness, self._units
         noise = StepNoise(self._charge, self._group.noise_source(randomness))
-        block, total = max(1, _BLOCK_VALUES // (width * units.rows_per_unit)), np.zeros(width)
-        for _ in range(self.steps):
+        values = max(width, units.features.shape[-1]) * units.rows_per_unit
+        block, total, steps = max(1, _BLOCK_VALUES // values), np.zeros(width), self.steps_for(name)
+        for _ in range(steps):
             self.taken += 1
             step, local = self._released + self.taken, np.zeros(width)
             drawn = sampling.draw_batch(plan, len(units), step, randomness, self._epoch_key)
@@ -288,7 +310,7 @@ class NoisyMeans:
                 local += _clipped_sum(vectors_of(rows), row_weights)
             parts = [np.frombuffer(part) for part in self._group.exchange(local.tobytes())]
             total += noise.noisy_sum(self._clip * np.sum(parts, axis=0))
-        return total / (self._clip * self.steps * plan.expected_batch_size)
+        return total / (self._clip * steps * plan.expected_batch_size)
 
 
 def _clipped_sum(by_row: np.ndarray, row_weights: np.ndarray) -> np.ndarray:

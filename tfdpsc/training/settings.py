@@ -133,7 +133,9 @@ class TrainingSettings:
             require_positive(f"The weight of class {name!r}", weights[name.strip()])
         return weights
 
-    def completed(self, plan: Plan, family: str, squared_norm: float = 1) -> "TrainingSettings":
+    def completed(
+        self, plan: Plan, family: str, squared_norm: float = 1, classes: int = 2
+    ) -> "TrainingSettings":
         """Fills in the defaults, from public values alone. `squared_norm` is a row's features'."""
         if is_object(self.optimizer) and self.learning_rate is None:
             return self  # The Keras optimizer has a schedule of its own.
@@ -146,7 +148,9 @@ class TrainingSettings:
         schedule = self.schedule or (defaults.schedule if noisy else "cosine")
         rate = plain_rate(optimizer, family, squared_norm)
         if noisy and plan.l2_norm_clip is not None:
-            drift = defaults.drift / math.sqrt(squared_norm if defaults.has_frozen_features else 1)
+            signal = plan.expected_batch_size * math.sqrt(plan.steps) / plan.noise_multiplier
+            drift = min(defaults.drift, defaults.drift_per_root_signal * (signal / classes) ** 0.5)
+            drift /= math.sqrt(squared_norm if defaults.has_frozen_features else 1)
             rate = drift / math.sqrt(plan.steps)  # Adam's steps have unit noise.
             if optimizer == "sgd":
                 noise = plan.gradient_stddev / plan.expected_batch_size

@@ -9,6 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tfdpsc.data.schema import Schema
 from tfdpsc.models import graph
 from tfdpsc.models.keras_internals import layers_in
 from tfdpsc.models.layers import hashed_ngrams
@@ -17,6 +18,7 @@ from tfdpsc.models.network import Network
 from tfdpsc.privacy.families import defaults_of
 from tfdpsc.privacy.plan import Plan
 from tfdpsc.training import released_means
+from tfdpsc.training.class_names import NameWeights
 from tfdpsc.training.settings import TrainingSettings
 
 _POOLED, _OTHERWISE = 1.25, 4.0
@@ -81,7 +83,7 @@ class Task:
             factor = settings.embedding_rate_factor or embedding_rate_factor(network.head)
             settings = dataclasses.replace(settings, embedding_rate_factor=factor)
         family = family_of(network, self.family, plan.noise_multiplier > 0)
-        return settings.completed(plan, family, squared_norm(network, family))
+        return settings.completed(plan, family, squared_norm(network, family), network.num_classes)
 
     def norm_to_centre(self, network: Network) -> float | None:
         """Returns about the norm of a row's features, if the head is to train on centred ones."""
@@ -92,11 +94,23 @@ class Task:
             return squared_norm(network, family) ** 0.5
         return None
 
+    def name_weights(self, plan: Plan, network: Network, schema: Schema) -> NameWeights | None:
+        """Returns what the class names suggest, for a new linear head on text and under noise."""
+        family = family_of(network, self.family)
+        is_new_head = defaults_of(family).has_frozen_features and released_means.is_linear(
+            network.head
+        )
+        if plan.noise_multiplier and schema.has_text and is_new_head:
+            return NameWeights.of(network, schema, squared_norm(network, family) ** 0.5)
+        return None
+
 
 def family_of(network: Network, planned: str, is_noisy: bool = True) -> str:
     """Returns the family whose rates suit a network. The plan was made before it was known."""
     if planned in ("table", "linear") and "text" in _column_types(network):
         return "text"
+    if planned == "text" and "text" not in _column_types(network):
+        return "table"
     if planned == "imported" and not is_noisy and released_means.is_linear(network.head):
         return "linear"
     return "pooled_embedding" if pooled_in(network.head) else planned
