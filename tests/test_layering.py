@@ -102,7 +102,7 @@ SUPPORT = {
     "data/spelling data/tables/notation models/input_spec models/layers/",
     "sees one unit at a time, and is clipped after": "models/network "
     "models/graph models/tf_internals "
-    "training/clipping/engines selection/losses",
+    "training/clipping/engines training/class_names selection/losses",
     "made from noisy releases alone": "data/discovery/sketch pate/student selection/rules",
     "sees released values alone": "training/released_means training/user_objects",
     "speaks to the owner only": "data/repeats "

@@ -17,7 +17,7 @@ from tfdpsc.errors import InputError, UnmetError
 from tfdpsc.privacy import accounting, certificates, report, report_text, tf_privacy
 from tfdpsc.privacy.events import BestOf, Gaussian, Part, Spend, is_same
 from tfdpsc.privacy.pate import Aggregation
-from tfdpsc.privacy.plan import Plan
+from tfdpsc.privacy.plan import MEANS, Plan
 from tfdpsc.privacy.settings import ACCOUNTANTS
 
 _GRAPH, _KERAS, _REPORT = "saved_model.pb", "model.keras", "privacy.json"
@@ -303,7 +303,7 @@ def _training_problems(
     if training["steps_charged"] != privacy.steps or max(training["updates"]) > privacy.steps:
         yield "more steps were made than were charged"
     means = training.get("means", {})
-    if means.keys() - {"class_shares", "feature_mean"} or sum(means.values()) >= privacy.steps > 0:
+    if means.keys() - set(MEANS) or sum(means.values()) >= privacy.steps > 0:
         yield "the means that it released are not among the steps that were charged"
     nominal = stored["num_examples"] * (runs[0].part.high - runs[0].part.low)
     # A search trains on part of its split only, and fixed batches round the split's size down.
@@ -371,7 +371,8 @@ def _unpaid_problems(stored: Mapping[str, Any], purposes: set[str]) -> Iterator[
     has_classes = any("class names" in fact or "model's architecture" in fact for fact in public)
     if not has_classes and "schema discovery" not in purposes:
         yield "the classes are neither declared public nor paid for by schema discovery"
-    has_encodings = "the column names" not in public or any("schema" in fact for fact in public)
+    is_declared = any("schema" in fact or fact == "which columns are text" for fact in public)
+    has_encodings = "the column names" not in public or is_declared
     if not has_encodings and "schema discovery" not in purposes:
         yield "the columns' encodings are neither declared public nor paid for by schema discovery"
     if selection is None:

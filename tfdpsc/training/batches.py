@@ -99,7 +99,7 @@ class TrainingData:
     def __init__(
         self, records: Records, schema: Schema, scratch: Path, positions: np.ndarray | None = None
     ) -> None:
-        self.records, self._schema, self._scratch = records, schema, scratch
+        self.records, self.schema, self._scratch = records, schema, scratch
         self._positions = np.zeros(len(records)) if positions is None else positions
         self._features: dict[object, RowSource] = {}
 
@@ -108,16 +108,14 @@ class TrainingData:
         frozen = network.frozen_features
         if (key := (frozen.output_shape, frozen_fingerprint(frozen))) not in self._features:
             self._features.clear()
-            self._features[key] = compute_features(
-                frozen, self.records, self._schema, self._scratch
-            )
+            self._features[key] = compute_features(frozen, self.records, self.schema, self._scratch)
         return self._features[key]
 
     @functools.cached_property
     def labels(self) -> np.ndarray:
         """Each row's class index, or −1."""
         assert self.records.labels is not None
-        return self._schema.label_indices(self.records.labels)
+        return self.schema.label_indices(self.records.labels)
 
     def units(
         self,
@@ -127,7 +125,7 @@ class TrainingData:
         shares: np.ndarray | None = None,
     ) -> Units:
         """Returns the units that lie in `part`, and no others. Released `shares` are evened out."""
-        records, schema = self.records, self._schema
+        records, schema = self.records, self.schema
         shares = np.ones(len(schema.classes)) if shares is None else shares
         class_weights, by_name = released_means.class_weights(shares), settings.weight_by_class()
         for index, weight in zip(schema.label_indices([*by_name]), by_name.values(), strict=True):

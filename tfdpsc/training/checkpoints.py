@@ -11,13 +11,13 @@ import numpy as np
 
 from tfdpsc import files, upgrade
 from tfdpsc.errors import InputError, reraise_shortage
+from tfdpsc.privacy.plan import CLASS_SHARES, MEANS
 
 if TYPE_CHECKING:
     from tfdpsc.models.network import Network
 
 
 FORMAT_VERSION = 1
-CLASS_SHARES, FEATURE_MEAN = MEANS = ("class_shares", "feature_mean")
 _STATES_KEPT = 3
 _DAMAGE = (OSError, ValueError, KeyError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error)
 

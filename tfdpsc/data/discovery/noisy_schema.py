@@ -25,18 +25,27 @@ _FOUND_AT = 7.0
 _RAREST_CLASS = 0.005
 _RAREST_CATEGORY = 0.02
 _CLASS_SHARE = 0.25
+# On text, a class with few records is still learned from its name, and a column is quickly known.
+_RAREST_TEXT_CLASS, _TEXT_CLASS_SHARE = 0.0035, 0.85
 _MOST_INDEXED_CLASSES = 1000
+
+
+def is_likely_text(declared: Schema) -> bool:
+    """Whether the inputs are all declared as text, or are one column of an undeclared type."""
+    types = [column.type for column in declared.columns]
+    return types == [None] or set(types) == {"text"}
 
 
 def wanted_noise_multiplier(declared: Schema, nominal_units: float) -> float:
     """Returns the largest σ at which discovery works well; infinity if there is none to do.
 
-    At this σ it finds a class of 0.5% of the units, and a category of 2%.
+    At this σ it finds a class of 0.5% of the units, or 0.35% on text, and a category of 2%.
     """
     class_share, column_share = _shares(declared)
     sigmas = [math.inf]
     if class_share:
-        sigmas.append(_RAREST_CLASS * math.sqrt(class_share))
+        rarest = _RAREST_TEXT_CLASS if is_likely_text(declared) else _RAREST_CLASS
+        sigmas.append(rarest * math.sqrt(class_share))
     if column_share:
         sigmas.append(_RAREST_CATEGORY * math.sqrt(column_share * (1 - FIRST_LOOK)))
     return min(sigmas) * nominal_units / _FOUND_AT
@@ -114,7 +123,8 @@ def _sorted_classes(counts: dict[str, float]) -> tuple[str, ...]:
 def _shares(declared: Schema) -> tuple[float, float]:
     """Returns the share of the classes, and that of each incomplete column."""
     open_columns = sum(not column.is_complete for column in declared.columns)
-    class_share = 0.0 if declared.classes else _CLASS_SHARE if open_columns else 1.0
+    beside_columns = _TEXT_CLASS_SHARE if is_likely_text(declared) else _CLASS_SHARE
+    class_share = 0.0 if declared.classes else beside_columns if open_columns else 1.0
     # Without the margin, rounding could take the sum of thousands of shares past 1.
     return class_share, (1 - class_share - 1e-9) / open_columns if open_columns else 0.0
 
