@@ -33,7 +33,7 @@ _SAFELY_FOUND = 1.4
 # Discovery with this many times the noise that it wants misses a category of a fifth of the rows.
 _STARVED = 10.0
 _NEARLY_ALL = 0.95
-_FEWEST_ROWS_TO_JUDGE = 50
+_FEWEST_ROWS_TO_JUDGE, _FEWEST_BLANKS = 50, 20
 _WIDEST_COVERAGE_ERROR = 0.15
 _MOST_NAMES = 12
 _RUNNING_NUMBER = "looks like an identifier"
@@ -99,6 +99,7 @@ class Feasibility:
             *self._undiscovered_classes(labels),
             *self._unlearned_classes(labels),
             *self._useless_inputs(train),
+            *self._telltale_blanks(train),
             *self._undiscovered_text(train),
             *self._starved_discovery(),
             *self._fixed_width(),
@@ -193,7 +194,7 @@ class Feasibility:
         keys = values.keys()
         counts = collections.Counter(keys[keys != ""])
         if not counts:
-            return "is empty"
+            return "is empty in the labelled rows"
         if len(counts) == 1 and counts.total() == len(keys):
             return "has one value"
         if len(counts) < max(_NEARLY_ALL * counts.total(), _FEWEST_ROWS_TO_JUDGE):
@@ -207,6 +208,21 @@ class Feasibility:
             if is_dense and np.all(numbers % 1 == 0):
                 return _RUNNING_NUMBER
         return None
+
+    def _telltale_blanks(self, train: Records) -> Iterator[str]:
+        """Finds a column that is filled in for some classes, and blank for all the others."""
+        assert train.labels is not None
+        classes = self.schema.label_indices(train.labels) + 1
+        for name, values in train.x.items() if isinstance(train.x, dict) else ():
+            is_blank = values.is_missing()
+            blank, filled = (np.bincount(classes, rows)[1:] for rows in (is_blank, ~is_blank))
+            fewer = min(blank.sum(), filled.sum())
+            if fewer >= _FEWEST_BLANKS and np.minimum(blank, filled).sum() < fewer / 10:
+                yield (
+                    f"The blanks of {name!r} alone give the label. If it is filled in only once "
+                    "the outcome is known, the model will pass its test and fail in use: name it "
+                    "in --drop_columns."
+                )
 
     def _undiscovered_text(self, train: Records) -> Iterator[str]:
         pairs = zip(self.schema.columns, self.declared.columns, strict=True)
@@ -321,7 +337,6 @@ def _counted(counts: dict[str, int]) -> str:
 
 
 def _listed(names: Iterable[str]) -> str:
-    """A cell's text could hold control characters, which a terminal would obey."""
-    shown = [name if name.isprintable() else repr(name) for name in names]
+    shown = list(names)
     more = f" and {len(shown) - _MOST_NAMES:,} more" if len(shown) > _MOST_NAMES else ""
     return ", ".join(shown[:_MOST_NAMES]) + more

@@ -1,6 +1,5 @@
 """Text, tables and commands for a terminal, in which a user's own text stays text."""
 
-import re
 import shlex
 import sys
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,31 +10,26 @@ from rich.console import Console
 from rich.table import Table
 from tqdm import tqdm
 
+from tfdpsc.errors import printable
 from tfdpsc.evaluation.tables import cell_text
 
 WIDTH = 100
-# Control characters but the newline, and those that turn the direction of writing.
-_CONTROLS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
-
-
-def _escaped(text: str) -> str:
-    return _CONTROLS.sub(lambda control: repr(control[0])[1:-1], text)
 
 
 def say(text: str = "", stream: TextIO | None = None) -> None:
     """Prints above any progress bar, and at once, so that a log of both streams is in order."""
     stream = stream or sys.stdout
     with tqdm.external_write_mode(stream, nolock=True):
-        print(_escaped(text), file=stream, flush=True)
+        print(printable(text), file=stream, flush=True)
 
 
 def show_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Prints a table, after an empty line."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for index, title in enumerate(header):
-        table.add_column(_escaped(title), justify="right" if index else "left", overflow="fold")
+        table.add_column(printable(title), justify="right" if index else "left", overflow="fold")
     for row in rows:
-        table.add_row(*(_escaped(cell_text(cell)) for cell in row))
+        table.add_row(*(printable(cell_text(cell)) for cell in row))
     console = Console(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = max(console.width, WIDTH)

@@ -23,6 +23,13 @@ _SUBJECT = re.compile(
 )
 # The stack with which TensorFlow opens an error in a graph: all that is indented or blank.
 _STACK = re.compile(r"Graph execution error:.*?\(most recent call last\):(\n( .*?)?(?=\n))*", re.S)
+# Control characters but the newline, and those that turn the direction of writing.
+_CONTROLS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def printable(text: str) -> str:
+    """Spells out what a terminal would obey. Whatever is printed, raised or logged goes through."""
+    return _CONTROLS.sub(lambda control: repr(control[0])[1:-1], text)
 
 
 def shortage_behind(error: BaseException | None) -> str | None:
@@ -54,11 +61,14 @@ class InputError(ValueError):
     """
 
     def __str__(self) -> str:
-        return shortage_behind(self.__cause__) or super().__str__()
+        return shortage_behind(self.__cause__) or printable(super().__str__())
 
 
 class UnmetError(RuntimeError):
     """A target, a blessing or a budget cannot be met. Commands exit with status 3."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 def naming_arguments(message: str, arguments: Mapping[str, str]) -> str:

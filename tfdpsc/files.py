@@ -57,6 +57,11 @@ def write_json(path: Path, content: Mapping[str, Any], mode: int = 0o666, versio
         file.write(text.encode() + b"\n")
 
 
+def json_text(content: Any) -> str:
+    """Returns strict JSON to print, in ASCII. A figure that is not finite is null."""
+    return json.dumps(json.loads(json.dumps(content), parse_constant=lambda _: None), indent=2)
+
+
 def read_json(path: Path, newest_version: int = 1) -> dict[str, Any]:
     """Reads what `write_json` wrote, `format_version` included."""
     try:

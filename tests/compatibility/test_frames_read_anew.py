@@ -7,6 +7,7 @@ import pytest
 import tfdpsc
 from tests.support import read
 from tfdpsc.components import example_gen
+from tfdpsc.data import reading
 
 pytestmark = pytest.mark.unchecked
 
@@ -32,3 +33,17 @@ def test_a_rerun_does_not_pay_again_but_other_data_trains(tmp_path, monkeypatch)
         fit(tmp_path, 1955)
     assert len(read(tmp_path / "ledger.json")["entries"]) == paid
     assert fit(tmp_path, 1955, X / 2) == 2 * paid
+
+
+@pytest.mark.slow
+def test_a_frame_in_a_notation_that_is_new_does_not_pay_again(tmp_path, monkeypatch):
+    frame = pd.DataFrame({"x": X, "seen": "07mar2023", "y": np.where(X > 0, "a", "b")})
+    options = {"epsilon": 8, "total_epsilon": 20, "steps": 2, "groups": "none"}
+    with monkeypatch.context() as earlier:
+        earlier.setattr(example_gen, "EDITION", 3)
+        earlier.setattr(example_gen.split, "__defaults__", (3, None, None))
+        earlier.setitem(reading.read.__kwdefaults__, "version", 1)
+        tfdpsc.fit(None, frame, "y", output_dir=tmp_path, **options)
+    paid = read(tmp_path / "ledger.json")["entries"]
+    tfdpsc.fit(None, frame, "y", output_dir=tmp_path, **options)
+    assert read(tmp_path / "ledger.json")["entries"] == paid

@@ -22,18 +22,21 @@ DATES = [
         ("1", "02", "30"),
         (("2", "February"), ("09", "Sept."), ("12", "DEC")),
         ("29", "30", "2024"),
-        ("", " 12:05 AM", "T23:59:01.5", " 1:00pm", " 25:00"),
+        ("", " 12:05 AM", "T23:59:01.5", " 1:00pm", " 25:00", " 2:05:00 p.m. GMT+2"),
     )
 ]
+DATES += ["07mar2023", "07MAR23:14:05:00", "31feb2023", "Tue, 7th March 2023 14:05 EST", "Sunny 1"]
 NUMBERS = [
     before + digits + after
     for before, digits, after in itertools.product(
-        ("", "-", "$ ", "€-", "−"),
+        ("", "-", "$ ", "€-", "−", "(", "$("),
         ("7", "0.5", "1,5", "1.234", "1,234", "1.234,5", "1,234.5", "1 234", "2e3", "1.2.3", "x"),
-        ("", "%", " €"),
+        ("", "%", " €", ")", "-"),
     )
 ]
-SPELLINGS = [Spelling("point", "mdy"), Spelling("comma", "dmy"), Spelling()]
+CLOCKS = ["0:00", "09:05", "12:30 AM", "12:30:15 pm", "2:05 P.M.", "11:59:59.5", "1:60", "$ -"]
+CLOCKS += ["<2:05", "(5)+"]
+SPELLINGS = [Spelling("point", "mdy", (), 2), Spelling("comma", "dmy", (), 2), Spelling()]
 
 
 def schema_of(spelling, **column):
@@ -42,7 +45,10 @@ def schema_of(spelling, **column):
 
 def from_a_file(texts, spelling):
     """Returns the cells as training gets them, and which of them a training file can hold."""
-    plain, is_unread = Conventions(spelling, separator=",").rewritten(CellArray.of(texts))
+    conventions = Conventions(
+        spelling, separator=",", remembered=Spelling(version=spelling.version)
+    )
+    plain, is_unread = conventions.rewritten(CellArray.of(texts))
     if spelling.decimal == "point":  # There 1,5 is text, which the graph may still read.
         is_unread |= np.isnan(plain.numbers()) & np.isin(texts, NUMBERS)
     return plain, ~is_unread
@@ -55,7 +61,7 @@ def served(texts, schema):
 
 @pytest.mark.parametrize("spelling", SPELLINGS)
 def test_dates_and_categories_are_rewritten_as_in_training(spelling):
-    texts = [*DATES, *NUMBERS, "", "NA", "2024-01-31T10:00:00Z"]
+    texts = [*DATES, *NUMBERS, *CLOCKS, "", "NA", "2024-01-31T10:00:00Z"]
     plain, is_held = from_a_file(texts, spelling)
     found, _ = served(texts, schema_of(spelling, type="category", categories=("other",)))
     assert found[is_held].tolist() == plain[is_held].tolist()
@@ -67,7 +73,21 @@ def test_dates_and_categories_are_rewritten_as_in_training(spelling):
 
 @pytest.mark.parametrize("spelling", SPELLINGS)
 def test_numbers_as_text_are_read_as_in_training(spelling):
-    texts = [*NUMBERS, "<5", ">= 0.5", "90+", "True", "no", "", "n/a", "inf", "1e999", "5.", "+"]
+    texts = [
+        *NUMBERS,
+        *CLOCKS,
+        "<5",
+        ">= 0.5",
+        "90+",
+        "True",
+        "no",
+        "",
+        "n/a",
+        "inf",
+        "1e999",
+        "5.",
+        "+",
+    ]
     schema = schema_of(spelling, type="number", knots=(0, 1))
     plain, is_held = from_a_file(texts, spelling)
     expected = schema.model_inputs(Records({"c": plain}), to_decide=True)["c"]

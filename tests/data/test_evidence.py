@@ -130,7 +130,7 @@ def test_no_unit_changes_how_the_others_are_read(files, kind, is_grouped):
 
 
 def test_one_record_does_not_choose_the_separator(files):
-    rows = "".join(f"{i},5;{i % 2},{i % 3}\n" for i in range(20))
+    rows = "".join(f"{i},5;{i % 2},{i % 3 + 5}\n" for i in range(20))
     assert files.accept(files.write(rows), label="1", decimal="comma").records.x["0"][1] == "1.5"
     with pytest.raises(InputError, match="sep=,"):
         files.accept(files.write(rows + "1,5;1,1;\n"), label="1", decimal="comma")

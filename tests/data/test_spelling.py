@@ -98,7 +98,7 @@ def test_the_date_order_is_remembered_and_named_as_public(files, discover):
     assert "the file's decimal mark and date order" in " ".join(dataset.public_facts)
     stored = json.loads(json.dumps(discover(dataset).to_json()))
     schema = Schema.from_json(stored)
-    assert (stored["format_version"], schema.spelling) == (2, Spelling("point", "mdy"))
+    assert (stored["format_version"], schema.spelling) == (5, Spelling("point", "mdy", (), 2))
     assert read(InMemory({"v": ["01/02/2024"]}), schema).records.x["v"][0] == "2024-01-02"
     other = files.predict(table(files, ["01/02/2024", "13/02/2024"], name="other.csv"), schema)
     assert other.x["v"][0] == "2024-02-01"

@@ -54,7 +54,7 @@ def test_declared_text_is_kept_as_written_and_needs_no_discovery(files, discover
     for records in (dataset.records, files.predict(path, schema)):
         assert schema.model_inputs(records)["note"].tolist() == [*ODD, "two lines", cells[-1]]
     stored = json.loads(json.dumps(schema.to_json()))
-    assert (stored["format_version"], Schema.from_json(stored)) == (3, schema)
+    assert (stored["format_version"], Schema.from_json(stored)) == (5, schema)
 
 
 def test_a_column_has_one_declared_type(files):

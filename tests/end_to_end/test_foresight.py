@@ -146,3 +146,34 @@ def test_one_stray_value_does_not_stop_a_certificate(foresee):
     rows = table(well=10_000, sick=10_000, wel=4)
     rows.loc[:3, "ward"] = "x"
     assert foresee(rows, target_class_risk=0.2, certify_by="ward")[0] == 130
+
+
+def test_blanks_that_give_the_label_are_named(foresee):
+    rows = table(left=800, stayed=1200)
+    rows["fee"] = (rows.index % 50 + 20).where(rows["y"] == "left")
+    rows["sometimes"] = (rows.index % 50).where(rows.index % 3 > 0)
+    said = foresee(rows)[1]
+    assert "blanks of 'fee' alone give the label" in said and "'sometimes'" not in said
+    assert "blanks" not in foresee(rows, drop_columns="fee")[1]
+
+
+def test_escape_codes_reach_no_terminal_from_a_command_or_from_python(foresee, caplog):
+    rows = table(**{"well": 2000, "sick": 2000, "\x1b[2Jdead": 25})
+    said = foresee(rows)[1]
+    with pytest.raises(package.UnmetError) as raised:
+        package.fit(None, rows, "y", strict=True, groups="none")
+    with pytest.raises(GoesOn):
+        package.fit(None, rows, "y", groups="none")
+    for text in (said, str(raised.value), caplog.messages[-1]):
+        assert r"\x1b[2Jdead" in text and "\x1b" not in text
+
+
+def test_a_frame_takes_the_cures_that_a_file_does(caplog):
+    rows = table(a=500, b=500).assign(ticks=["1,2", "1,4", "3", "4", "2,3"] * 200)
+    with pytest.raises(package.InputError, match="`category_columns`"):
+        package.fit(None, rows, "y", groups="none")
+    with pytest.raises(GoesOn), caplog.at_level("INFO", "tfdpsc"):
+        package.fit(
+            None, rows, "y", groups="none", category_columns=["ticks"], drop_columns=["ward"]
+        )
+    assert "Inputs: number age; category ticks\n" in caplog.text

@@ -1,13 +1,17 @@
 """Statistics and vocabularies in a user's model are public, or paid for."""
 
+from unittest.mock import Mock
+
 import keras
 import numpy as np
 import pandas as pd
 import pytest
+import tensorflow as tf
 from keras import layers
 
 import tfdpsc
 from tests.support import blobs, read, spends
+from tfdpsc.components import checks
 from tfdpsc.privacy import moments
 from tfdpsc.privacy.histograms import GaussianBudget
 from tfdpsc.privacy.randomness import Randomness
@@ -141,3 +145,14 @@ def test_one_unit_moves_each_release_of_moments_by_its_stated_sensitivity(value,
         assert budget.share_left == pytest.approx(0)
     for (before, _, sensitivity), (after, *_) in zip(asked[:4], asked[4:], strict=True):
         assert np.linalg.norm(after - before) <= sensitivity + 1e-9
+
+
+@pytest.mark.parametrize("rarest", [100, 3])
+def test_a_vocabulary_that_is_declared_public_passes_if_its_values_are_common(rarest, monkeypatch):
+    table = pd.DataFrame({"pain": np.repeat(["none", "mild", "strong"], [600, 300, rarest])})
+    space = keras.utils.FeatureSpace({"pain": "string_categorical"})
+    space.adapt(tf.data.Dataset.from_tensors({"pain": ["none"] * 3 + ["mild"] * 2 + ["strong"]}))
+    model = keras.Model(space.get_inputs(), layers.Dense(2)(space.get_encoded_features()))
+    monkeypatch.setattr(checks, "reserve", Mock(side_effect=tfdpsc.InputError("passed")))
+    with pytest.raises(tfdpsc.InputError, match="passed" if rarest == 100 else "own vocabulary"):
+        tfdpsc.fit(model, table, table.index % 2, weights="public", groups="none", **QUICK)

@@ -57,6 +57,15 @@ READABLE = {
 }
 
 
+def test_a_window_takes_16_bits_as_in_training():
+    window, contents = (20_000, 30_000), [READABLE["png I;16"], READABLE["png L"]]
+    request = ReadRequest("x", shape=GREY, pixel_window=window)
+    expected = images.decoded(lambda: (("x", one) for one in contents), 2, None, request)
+    served = decode_images.decode_pictures(tf.constant(contents), GREY, window)
+    np.testing.assert_allclose(served, expected, atol=1)
+    assert np.abs(expected[0].astype(int) - expected[1]).mean() > 30
+
+
 @pytest.mark.parametrize("shape", [COLOUR, GREY])
 def test_pixels_are_those_of_training(shape, tmp_path):
     expected = images.decoded(READABLE.items, len(READABLE), None, ReadRequest("", shape=shape))

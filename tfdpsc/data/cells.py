@@ -40,6 +40,7 @@ SURROGATES = re.compile("[\ud800-\udfff]")
 _SPACES = re.compile(SPACES)
 _WHOLE_NUMBER = re.compile(WHOLE_NUMBER)
 _WHOLE_LABEL = re.compile(r"^([+-]?[0-9]+)(?:\.0*|,00?)$")  # 1,000 is not 1.
+_SIGNED_LABEL = re.compile(r"^(?:\+|(-))?([0-9]+\.[0-9]*?[1-9](?=0*$)|[0-9]+$)0*$")
 _ISO_DATE = re.compile(ISO_DATE)
 _NUMBER = re.compile(NUMBER, re.I)
 _EXPONENT_FORM = re.compile(r"-?[0-9]\.[0-9]+e[+-]?[0-9]+")
@@ -112,8 +113,9 @@ def label_of(cell: str) -> str:
 
 
 def label_key(label: str) -> str:
-    """Returns the form in which labels are compared."""
-    return label_of(unicodedata.normalize("NFKC", label)).casefold()
+    """Returns the form in which labels are compared, in which +1 is 1 and 0.50 is 0.5."""
+    key = label_of(unicodedata.normalize("NFKC", label).replace("−", "-")).casefold()
+    return _SIGNED_LABEL.sub(r"\1\2", key)
 
 
 def number_of(cell: str) -> float:
@@ -210,8 +212,11 @@ class CellArray:
         values = self._values
         return values.chunk(0) if values.num_chunks == 1 else values.combine_chunks()
 
-    def texts(self) -> pa.Array:
-        """Returns the cells as `text_of` writes them."""
+    def texts(self, legacy: Any = "1.21") -> pa.Array:
+        """Returns the cells as `text_of` writes them, under NumPy's print option `legacy`.
+
+        Cache keys hash these, and NumPy 2.3 began to write large float32 values with an exponent.
+        """
         values = self.arrow()
         if not self.is_typed:
             return values
@@ -222,7 +227,8 @@ class CellArray:
         floats = values.to_numpy(zero_copy_only=False)
         differs = ~(((np.abs(floats) > 1.001e-4) & (np.abs(floats) < 1e9)) | (floats == 0))
         distinct, places = np.unique(floats[differs], return_inverse=True)
-        return replaced(texts, differs, texts_of(distinct)[places])
+        with np.printoptions(legacy=legacy):
+            return replaced(texts, differs, texts_of(distinct)[places])
 
     def json_texts(self) -> pa.Array:
         """Returns what `json.dumps` writes between the quotes of each text."""

@@ -8,11 +8,18 @@ answer is None, and the caller refuses. Replacing one unit moves a lead by 2, le
 from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
+import numpy as np
+
 _FEW, MANY = 2, 5
 _Row = TypeVar("_Row")
 
 
-def is_shown(lead: int) -> bool | None:
+def votes(marks: np.ndarray, people: np.ndarray | None) -> int:
+    """Counts the units that have a marked row."""
+    return int(marks.sum()) if people is None else len(set(people[marks]))
+
+
+def is_shown(lead: float) -> bool | None:
     """Tells whether this lead in votes overturns the default reading."""
     return None if _FEW < lead < MANY else lead >= MANY
 

@@ -2,6 +2,7 @@
 
 import collections
 import logging
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -13,6 +14,10 @@ from tfdpsc.data.schema import class_indices
 from tfdpsc.errors import InputError
 
 _LOG = logging.getLogger(__name__)
+ONE_LABEL = "tfdpsc does not do multi-label classification: it predicts one class for each record."
+NO_REGRESSION = "tfdpsc does not do regression: it predicts classes."
+_ITEM = r"""(?:'([^']*)'|"([^"]*)"|(-?[\d.]+))"""
+_MOST_NUMBERED_CLASSES = 20
 
 
 def label_vector(y: Any, where: str) -> np.ndarray:
@@ -28,7 +33,7 @@ def label_vector(y: Any, where: str) -> np.ndarray:
         if wrong.any():
             raise InputError(
                 f"The labels of {where} have shape {y.shape}, but row {wrong.argmax()} is not "
-                "one-hot. Give exactly one class per record."
+                f"one-hot. {ONE_LABEL} Give exactly one, or train a model for each column."
             )
         return y.argmax(axis=1)
     if y.ndim != 1:
@@ -66,8 +71,9 @@ def spelled_labels(texts: Iterable[str], classes: Sequence[str] | None, where: s
 
     def spelled(text: str) -> str:
         label = text if text in known else cells.label_of(text)
-        if label.lstrip("+-").isdecimal() and not text.endswith("."):
-            spellings[label].append(text)
+        key = label if text in known else cells.label_key(label)
+        if np.isfinite(cells.number_of(key)) and text[-1] != ".":
+            spellings[key].append(text)
         return label
 
     labels = column.each(spelled)
@@ -78,6 +84,56 @@ def spelled_labels(texts: Iterable[str], classes: Sequence[str] | None, where: s
             *(where, "; ".join(" = ".join(texts) for texts in merged[:5])),
         )
     return labels
+
+
+def unlisted(labels: np.ndarray, classes: Sequence[str]) -> np.ndarray:
+    """Reads a list of one label as that label, and [] as none, unless classes are named so."""
+
+    def label_in(text: str) -> str:
+        match = re.fullmatch(rf"\[ ?{_ITEM}? ?\]", text)
+        return cells.label_of("".join(match.groups(""))) if match else text
+
+    return labels if any(name[0] == "[" for name in classes) else cells.each(label_in, labels)
+
+
+def check_task(labels: np.ndarray, classes: Sequence[str], where: str) -> None:
+    """Refuses several labels for a record, and a measurement, unless they are declared classes."""
+    counts = collections.Counter(labels[labels != ""])
+    others = np.array(list(counts), object)[class_indices(classes, list(counts)) < 0].tolist()
+    declare = "If each value is a class of its own, list them all in --classes or a schema."
+    if several := _combinations(others, counts):
+        raise InputError(
+            f"{where} has labels such as {several[0][:60]!r}, which name several classes. "
+            f"{ONE_LABEL} Keep one for each record, or train a yes-or-no model for each. {declare}"
+        )
+    values = np.unique([cells.number_of(label.lstrip("$€£").replace(",", ".")) for label in others])
+    values = values[np.isfinite(values)]
+    if classes or len(values) <= max(_MOST_NUMBERED_CLASSES, 0.9 * len(others)):
+        return
+    # Classes are numbered from about 0 with few gaps, or are a few codes that lie far apart.
+    is_dense, is_whole = np.median(np.diff(values)) == 1, not (values % 1).any()
+    if not (is_whole and (abs(values[0]) <= 1 if is_dense else len(values) <= 100)):
+        raise InputError(
+            f"{where} has {len(values):,} different labels from {values[0]:g} to {values[-1]:g}, "
+            f"which look like a measurement. {NO_REGRESSION} Cut it into ranges that you choose "
+            f"without the data, such as low and high. {declare}"
+        )
+
+
+def _combinations(labels: Sequence[str], counts: collections.Counter[str]) -> list[str]:
+    """Returns the labels that are lists, or that join others, as 428;250 does."""
+    has_intervals = any(label[0] == "(" or label[-1] == ")" for label in counts)
+    lists = [label for label in labels if re.search(rf"\[ ?{_ITEM}(?:, ?| ){_ITEM}", label)]
+    if lists and not has_intervals:
+        return lists
+    labels = [label for label in labels if not re.fullmatch(r"\d+,5", label)]  # Half a grade.
+    # "Medium High" may stand beside "Medium" and "High", so spaces need more evidence.
+    for separator, fewest in ((" ?[;|,] ?", 1), (" ", 3)):
+        parts = {label: set(re.split(separator, label)) for label in labels}
+        joined = [j for j, p in parts.items() if len(p) > 1 and p <= counts.keys()]
+        if len(joined) >= fewest and sum(counts[j] for j in joined) > counts.total() / 100:
+            return joined
+    return []
 
 
 def names_for_indices(classes: Sequence[str] | None) -> Sequence[str] | None:
@@ -126,7 +182,7 @@ def check_labels(
     if not classes and len(present) > max(100, len(labels) / 2):
         raise InputError(
             f"{where} has {len(present):,} different labels in {len(labels):,} records. Check that "
-            "the labels are classes, not measurements or identifiers."
+            f"the labels are classes, not measurements or identifiers. {NO_REGRESSION}"
         )
     if len(present) > limits.MOST_CLASSES:
         raise InputError(

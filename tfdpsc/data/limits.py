@@ -12,6 +12,8 @@ MOST_CLASSES = 10_000
 MOST_COLUMNS = 2_000
 # A large table is kept on disk, where this many cells take about 10 to 40 GB.
 MOST_CELLS = 1_000_000_000
+LONGEST_ROW = 1_000_000  # In characters. Models read a hundredth of that.
+LARGEST_WORKBOOK = 300_000_000  # In bytes, unpacked: about 7,000,000 cells.
 
 
 def check_array_size(shape: tuple[int, ...], where: str) -> None:
@@ -20,7 +22,7 @@ def check_array_size(shape: tuple[int, ...], where: str) -> None:
         raise InputError(f"{where} holds no records: its shape is {shape}. Check the data.")
     if shape[0] > MOST_RECORDS:
         raise InputError(
-            f"{where} holds {shape[0]:,} records, and the limit is {MOST_RECORDS:,}. Use a sample."
+            f"{where} holds too many records: the limit is {MOST_RECORDS:,}. Use a sample."
         )
     if math.prod(shape[1:]) > MOST_VALUES_PER_RECORD:
         raise InputError(
@@ -36,4 +38,13 @@ def check_table_size(rows: int, columns: int, where: str) -> None:
             f"{where} has {columns:,} columns and at least {rows:,} rows. The limits are "
             f"{MOST_COLUMNS:,} columns, {MOST_RECORDS:,} rows and {MOST_CELLS:,} cells. Use a "
             "part of it, or save numeric data as .npz."
+        )
+
+
+def check_row_length(characters: int, where: str, number: int) -> None:
+    """Refuses a row of a table that is too long."""
+    if characters > LONGEST_ROW:
+        raise InputError(
+            f"{where}, row {number} has more than {LONGEST_ROW:,} characters, the limit. Shorten "
+            "it, close any open quote, and write one record a line."
         )

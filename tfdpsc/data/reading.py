@@ -18,7 +18,7 @@ from tfdpsc.data.records import Dataset
 from tfdpsc.data.schema import Schema, check_classes
 from tfdpsc.data.schema_file import read_schema_file
 from tfdpsc.data.source import InMemory, ReadRequest, Source
-from tfdpsc.data.spelling import Spelling
+from tfdpsc.data.spelling import VERSION, Spelling
 from tfdpsc.data.tables import datasets
 from tfdpsc.data.tables.table import Table
 from tfdpsc.errors import InputError
@@ -34,6 +34,7 @@ def read(
     private: bool = False,
     picture_shape: tuple[int, ...] | None = None,
     scratch: Path | None = None,
+    version: int = VERSION,
 ) -> Dataset:
     """Reads data from files or from memory.
 
@@ -47,12 +48,13 @@ def read(
             how the others are read. Labelled records in memory always are.
         picture_shape: For training, the (height, width, colours) to give all pictures.
         scratch: The folder in which large data is memory-mapped. By default, the system's.
+        version: For training, the `spelling.VERSION` by which to read a table.
     """
     if isinstance(source, InMemory):
-        request, private = ReadRequest("x"), private or source.y is not None
+        request, private = ReadRequest("x", **source.options), private or source.y is not None
     else:
         request = ReadRequest(**vars(source), shape=picture_shape)
-    request = dataclasses.replace(request, scratch=scratch or request.scratch)
+    request = dataclasses.replace(request, scratch=scratch or request.scratch, version=version)
     if schema is None:
         request = _with_declarations(request, source)
         if isinstance(source, InMemory):
@@ -88,6 +90,8 @@ def _training_dataset(split: ArraySplit | Table, request: ReadRequest) -> Datase
         dataset = datasets.training_dataset(split, request)
     else:
         dataset = arrays.training_dataset(split, request)
+        declared = dataclasses.replace(dataset.declared, pixel_window=request.pixel_window)
+        dataset = dataclasses.replace(dataset, declared=declared)
     return dataclasses.replace(dataset, schema_file=request.schema_file)
 
 
@@ -108,7 +112,7 @@ def _training_from_files(request: ReadRequest) -> Dataset:
     train, test = splits.get("train", splits.get("all")), splits.get("test")
     if train is None:
         raise InputError(f"{request.data} has only a test split. Add the training split.")
-    if isinstance(train, Table) and test is None:
+    if isinstance(train, Table):
         train = _pictures_or_table(train, request.data, request)
     if isinstance(train, ArraySplit):
         _check_array_options(train, request)
@@ -124,6 +128,8 @@ def _training_from_files(request: ReadRequest) -> Dataset:
         test = None
     if test is None:
         return dataset
+    if isinstance(test, Table) and isinstance(train, ArraySplit):
+        test = _pictures_or_table(test, request.data, request.like(known))
     if isinstance(test, ArraySplit) and isinstance(train, ArraySplit):
         names = test.class_names or train.label_names(request.schema_file.classes)
         test = dataclasses.replace(test, class_names=tuple(names) if names else None)
@@ -133,16 +139,37 @@ def _training_from_files(request: ReadRequest) -> Dataset:
 
 
 def _training_from_memory(source: InMemory, request: ReadRequest) -> Dataset:
+    """A finished run on such data is found by its records, and so by the version that read them."""
     split = memory.read_split(source, None, request.scratch)
+    if isinstance(split, ArraySplit):
+        return _memory_dataset(source, split, request)
+
+    def earlier() -> Dataset | None:
+        logger = logging.getLogger("tfdpsc.data")
+        logger.setLevel(logging.ERROR)  # The warnings have been given.
+        try:
+            return _memory_dataset(source, split, dataclasses.replace(request, version=1))
+        except InputError:
+            return None
+        finally:
+            logger.setLevel(logging.NOTSET)
+
+    try:
+        return dataclasses.replace(_memory_dataset(source, split, request), earlier=earlier)
+    except InputError as error:
+        if (dataset := earlier()) is None:
+            raise
+        return dataset.doubting(str(error))
+
+
+def _memory_dataset(source: InMemory, split: ArraySplit | Table, request: ReadRequest) -> Dataset:
     if memory.is_table(source.x):
         return _training_dataset(split, request)
     if isinstance(split, Table):
-        dataset, doubts = _text_dataset(split, request), memory.doubts(source.y)
-    elif request.columns or request.drop_columns:
+        return _text_dataset(split, request).doubting(*memory.doubts(source.y))
+    if request.columns or request.drop_columns:
         raise InputError("The schema describes columns, but x is an array. Give a DataFrame.")
-    else:
-        dataset, doubts = _training_dataset(split, request), memory.doubts(source.x, source.y)
-    return dataclasses.replace(dataset, records=dataclasses.replace(dataset.records, doubts=doubts))
+    return _training_dataset(split, request).doubting(*memory.doubts(source.x, source.y))
 
 
 def _text_dataset(table: Table, request: ReadRequest) -> Dataset:
@@ -187,6 +214,7 @@ def _check_array_options(train: ArraySplit, request: ReadRequest) -> None:
         "--group_column": request.person is not None and train.groups is None,
         "--drop_columns": request.drop_columns and not has_columns,
         "--image_size": request.image_size and train.x.shape[1:3] != (request.image_size,) * 2,
+        "--pixel_window": request.pixel_window and images.SHAPE_FACT not in train.facts,
         "--schema": request.schema_file.columns,
         "--category_columns": request.category_columns,
         "--text_columns": request.text_columns,

@@ -1,7 +1,7 @@
 """Private records, what is public about them, and their form on disk."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -32,8 +32,8 @@ class Records:
         groups: The person behind each row.
         names: The file of each image.
         dropped: Columns that are no inputs, which may tell subgroups or people apart.
-        doubts: Why a few units could have changed how the others were read. Such records can be
-            predicted on and matched to a finished run, but `save_records` refuses them.
+        doubts: Why they are unfit for a new spend, as when a few units could have changed how the
+            others were read. They can match a finished run, but `save_records` refuses them.
     """
 
     x: np.ndarray | dict[str, Any]
@@ -103,6 +103,8 @@ class Dataset:
         schema_file: What the user declared, as opposed to what the data's files name.
         table: In prediction from a table, all its rows with all their columns.
         blank_rows: The rows of `table` whose cells are all empty, and which are no records.
+        earlier: For data in memory, whose cache key hashes its records: gives it as the first
+            `spelling.VERSION` read it, or None if that refused it.
     """
 
     records: Records
@@ -115,6 +117,12 @@ class Dataset:
     schema_file: SchemaFile = dataclasses.field(default_factory=SchemaFile)
     table: Table | None = None
     blank_rows: Sequence[int] = ()
+    earlier: Callable[[], "Dataset | None"] = lambda: None
+
+    def doubting(self, *doubts: str) -> "Dataset":
+        """Returns the data with more `Records.doubts`."""
+        records = dataclasses.replace(self.records, doubts=(*doubts, *self.records.doubts))
+        return dataclasses.replace(self, records=records)
 
     @property
     def is_blank(self) -> np.ndarray:

@@ -11,11 +11,13 @@ from tfdpsc import fingerprints
 from tfdpsc.data import cells, limits
 from tfdpsc.data.schema import Schema, check_classes
 from tfdpsc.data.schema_file import SchemaFile
-from tfdpsc.data.spelling import CHOICES
+from tfdpsc.data.spelling import CHOICES, VERSION, Spelling
 from tfdpsc.errors import InputError, require_choice, require_count, require_fraction
 
 # The fields of `Source` that say how to read a file for a trained model.
 READING_OPTIONS = ("header", "decimal", "date_order", "sheet", "encoding", "image_column")
+# Those that a DataFrame takes too.
+FRAME_OPTIONS = {"drop_columns", "category_columns", "text_columns", "decimal", "date_order"}
 NO_GROUPS = "none"
 _FIRST_FIELDS = (
     *("data", "test_data", "label", "classes", "schema", "drop_columns", "group_column"),
@@ -50,6 +52,8 @@ class Source:
         category_columns: Columns of codes, such as postcodes, to read as categories.
         image_column: The column of a table that names each row's picture, to train on those.
         text_columns: Columns of free text, such as messages or notes.
+        pixel_window: The values of 16-bit grey pictures that become black and white, such as
+            1000,1200. It is public. By default 0,65535.
     """
 
     data: str
@@ -68,12 +72,16 @@ class Source:
     category_columns: tuple[str, ...] = ()
     image_column: str | None = None
     text_columns: tuple[str, ...] = ()
+    pixel_window: tuple[int, ...] | None = None
 
     def __post_init__(self) -> None:
         if self.classes is not None:
             check_classes(tuple(cells.texts_of(self.classes)))
         if self.image_size is not None:
             require_count("--image_size", self.image_size, limits.LARGEST_IMAGE_SIDE)
+        window = self.pixel_window
+        if window is not None and not (len(window) == 2 and window[0] < window[1]):
+            raise InputError("--pixel_window takes two rising values, such as 1000,1200.")
         for name, choices in {"header": ("yes", "no"), **CHOICES}.items():
             if getattr(self, name) is not None:
                 require_choice(f"--{name}", getattr(self, name), choices)
@@ -122,6 +130,7 @@ class InMemory:
         schema: A schema file, or the object that it would hold.
         is_named_arrays: Whether a dict holds a model's several inputs, and is no table.
         lookups: Which of those are strings that are only looked up, and need less room than texts.
+        options: For a DataFrame, any of `FRAME_OPTIONS`.
     """
 
     x: Any
@@ -131,6 +140,7 @@ class InMemory:
     schema: str | os.PathLike[str] | Mapping[str, Any] | None = None
     is_named_arrays: bool = False
     lookups: Collection[str] = ()
+    options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -146,6 +156,7 @@ class ReadRequest(Source):
         shape: The shape that images must be given, once it is fixed.
         columns: The input columns that are known already.
         is_one_text: Whether a text is the only input, so that a file may have no other column.
+        version: The `spelling.VERSION` by which to read a table.
     """
 
     scratch: Path = dataclasses.field(default_factory=lambda: Path(tempfile.gettempdir()))
@@ -156,6 +167,7 @@ class ReadRequest(Source):
     shape: tuple[int, ...] | None = None
     columns: tuple[str, ...] = ()
     is_one_text: bool = False
+    version: int = VERSION
 
     @property
     def is_protected(self) -> bool:
@@ -171,6 +183,8 @@ class ReadRequest(Source):
             shape=schema.input_shape,
             columns=tuple(column.name for column in schema.columns),
             is_one_text=not self.is_labelled and schema.has_text and len(schema.columns) == 1,
+            pixel_window=schema.pixel_window,
+            version=(schema.spelling or Spelling()).version if schema.columns else VERSION,
         )
 
 

@@ -12,7 +12,7 @@ import dataclasses
 import datetime
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -25,6 +25,9 @@ from tfdpsc.errors import require_choice
 DECIMALS = ("point", "comma")
 DATE_ORDERS = ("dmy", "mdy")
 CHOICES = {"decimal": DECIMALS, "date_order": DATE_ORDERS}
+# It rises when a cell is read differently. A model keeps the version that it was trained with.
+VERSION = 2
+Rewrites = Iterable[tuple[str, str]]  # Patterns and their replacements, applied in order.
 
 
 def _amount(ungrouped: str, grouped: str) -> str:
@@ -51,6 +54,20 @@ NUMBER_REWRITES = {
     "point": (("[$€£¥₹ '’,]", ""), *_PERCENT),
     "comma": (("[$€£¥₹ '’.]", ""), (",", "."), *_PERCENT),
 }
+# Accountants' signs: ($12), $(12) and 12- are negative, and $ - is nothing.
+SIGN_REWRITES = (
+    (r"^([$€£¥₹]?) ?\( ?(.*?) ?\)( ?[$€£¥₹%]?)$", r"-\1\2\3"),
+    (r"^(.*\d) ?-( ?[$€£¥₹%]?)$", r"-\1\2"),
+    (r"^(?:[$€£¥₹] ?-|- ?[$€£¥₹])$", "0"),
+)
+# A time of day is the number that its digits make: 2:05:30 PM is 14.0530. No cell has a newline,
+# so one marks a time that is still to be moved by its half of the day.
+CLOCK_REWRITES = (
+    (r"(?i)^0?(\d\d?):([0-5]\d)(?::([0-5]\d)(?:\.\d+)?)?(?: ?([ap])\.?m\.?)?$", "\\1.\\2\\3\n\\4"),
+    (r"^12(\.\d+)\n[Aa]", r"0\1"),
+    *((rf"^{hour}(\.\d+)\n[Pp]", rf"{hour + 12}\1") for hour in range(1, 12)),
+    (r"\n.?", ""),
+)
 
 # Formats for `strptime`, by the order that they show. "any" fits both orders.
 DATE_FORMATS = {
@@ -68,10 +85,23 @@ MONTH_REWRITES = (
     (r"^(\d\d?)\.?[ -]([a-z]{3})\.?,?[ -](\d+)$", r"\1 \2 \3"),
     (r"^([a-z]{3})\.? (\d\d?),? (\d+)$", r"\1 \2 \3"),
 )
+# The replacements that take a weekday and a time zone from a date in lower case, and part the
+# fields that Stata and SAS join: 07mar2023:14:05:00.
+DATE_REWRITES = (
+    (r"^(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? ", ""),
+    (r"^(\d\d?)([a-z]{3})(\d\d\d\d|\d\d)(?:$|:|\b )", r"\1 \2 \3 "),
+    (r"(\d)(?:st|nd|rd|th)\b", r"\1"),
+    (r"\b([ap])\.m\.", r"\1m"),
+    (r"(:\d\d(?:[.,]\d+)?(?: ?[ap]m)?) (?:[a-z]{3,5}|(?:gmt|utc)?[+-][\d:]+)(?: \(.*\))?$", r"\1"),
+    (" $", ""),
+)
 # A text in lower case as its day, hour, minute and half of the day.
 TIMED = r"^(.*?)(?:,?[ t](\d\d?):(\d\d)(?::\d\d(?:[.,]\d+)?)? ?([ap]m)?)?$"
 # Quickly rules out most of what is no date.
-MAYBE_DATE = r"^(?:\d+[-/.]\d+[-/.]\d|\d\d?\.?[ -][A-Za-z]{3}|[A-Za-z]{3,9}\.? \d\d?,? \d)"
+MAYBE_DATE = (
+    r"^(?:[A-Za-z]{3,9}\.?,? )?"
+    r"(?:\d+[-/.]\d+[-/.]\d|\d\d?(?:\.|\w\w)?[ -]?[A-Za-z]{3}|[A-Za-z]{3,9}\.? \d\w*,? \d)"
+)
 _FIELDS = {"Y": r"\d{4}", "y": r"\d\d", "m": r"\d\d?", "d": r"\d\d?", "b": "|".join(MONTHS)}
 
 
@@ -83,19 +113,25 @@ def pattern_of(date_format: str) -> str:
     return re.sub("%(.)", lambda field: f"({(_FIELDS | padded)[field[1]]})", escaped)
 
 
-def plain_numbers(texts: pa.Array, rows: np.ndarray, decimal: str) -> pa.Array:
-    """Rewrites the marked texts, which match `NUMBERS[decimal]`."""
+def rewritten(texts: pa.Array, rows: np.ndarray, rewrites: Rewrites) -> pa.Array:
+    """Applies replacements to the marked texts."""
     if not rows.any():
         return texts
-    numbers = texts.filter(rows)
-    for pattern, replacement in NUMBER_REWRITES[decimal]:
-        numbers = pc.replace_substring_regex(numbers, pattern, replacement)
-    return cells.replaced(texts, rows, numbers)
+    marked = texts.filter(rows)
+    for pattern, replacement in rewrites:
+        marked = pc.replace_substring_regex(marked, pattern, replacement)
+    return cells.replaced(texts, rows, marked)
 
 
-def date_readings(cell: str, first_short_year: int = FIRST_SHORT_YEAR) -> dict[str, str]:
+def _substituted(text: str, rewrites: Rewrites) -> str:
+    for pattern, replacement in rewrites:
+        text = re.sub(pattern, replacement, text, flags=re.A)
+    return text
+
+
+def date_readings(cell: str, rewrites: Rewrites, first_short_year: int) -> dict[str, str]:
     """Returns a cell's plain date under each order that can read it; nothing for other text."""
-    timed = re.match(TIMED, cell.lower(), re.A)
+    timed = re.match(TIMED, _substituted(cell.lower(), rewrites), re.A)
     assert timed is not None
     day, hour, minute = timed[1], int(timed[2] or 0), int(timed[3] or 0)
     hour = hour % 12 + 12 * (timed[4] == "pm") if timed[4] else hour
@@ -107,9 +143,7 @@ def date_readings(cell: str, first_short_year: int = FIRST_SHORT_YEAR) -> dict[s
 
 @functools.lru_cache(maxsize=1 << 16)
 def _days(text: str, first_short_year: int) -> dict[str, str]:
-    for pattern, replacement in MONTH_REWRITES:
-        text = re.sub(pattern, replacement, text)
-    dates = {}
+    text, dates = _substituted(text, MONTH_REWRITES), {}
     for order, date_format, shape in _SHAPES:
         if shape.fullmatch(text):
             try:
@@ -147,17 +181,23 @@ class Spelling:
         date_order: "dmy" or "mdy", likewise.
         as_written: The columns that the user declared categories, whose numbers and dates were
             therefore never made plain.
+        version: The `VERSION` by which the training data was read.
     """
 
     decimal: str | None = None
     date_order: str | None = None
     as_written: tuple[str, ...] = ()
+    version: int = 1
 
     def __post_init__(self) -> None:
         if self.decimal is not None:
             require_choice("The decimal mark", self.decimal, DECIMALS)
         if self.date_order is not None:
             require_choice("The date order", self.date_order, DATE_ORDERS)
+
+    def known(self, rewrites: Rewrites) -> Rewrites:
+        """Returns the rewrites of signs, clocks or dates, of which the first version had none."""
+        return rewrites if self.version > 1 else ()
 
     def number_patterns(self) -> list[tuple[str, str]]:
         """Returns (decimal mark, pattern) pairs. The first pattern that a cell matches reads it."""
@@ -175,11 +215,12 @@ class Spelling:
         values = odd.each(lambda cell: TRUTH_NUMBERS.get(cell.lower(), np.nan), np.float64)
         bounds = pc.replace_substring_regex(odd.arrow(), BOUND, "")
         is_open = matches(odd.arrow(), BOUND)
+        bounds = rewritten(bounds, is_open, self.known((*SIGN_REWRITES, *CLOCK_REWRITES)))
         for decimal, pattern in self.number_patterns():
             fits = is_open & matches(bounds, pattern)
             is_open &= ~fits
             if decimal:
-                plain = plain_numbers(bounds, fits, decimal)
+                plain = rewritten(bounds, fits, NUMBER_REWRITES[decimal])
                 values[fits] = CellArray(plain)[fits].numbers()
         numbers[rows] = values
         return numbers

@@ -17,6 +17,7 @@ _MOST_EXIF_ENTRIES = 128
 _ORIENTATION_TAG = 0x0112
 _PNG_START = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"
 # 256 · bit depth + colour type
+_DEEP_GREY = 4096
 _PNG_KINDS = (256, 512, 1024, 2048, 4096, 2050, 4098, 259, 515, 1027, 2051, 2052, 4100, 2054, 4102)
 
 
@@ -130,17 +131,24 @@ _JPEG_RATIOS = (1, 2, 4, 8)
 _LUMA = np.array([19595, 38470, 7471], np.float32) / 65536  # Pillow's weights
 
 
-def decode_pictures(contents: tf.Tensor, shape: tuple[int, int, int]) -> tf.Tensor:
-    """Returns float32 [rows, *shape] from 0 to 255. An unreadable row is NaN, and so rejected."""
+def decode_pictures(
+    contents: tf.Tensor, shape: tuple[int, int, int], window: tuple[int, ...] | None = None
+) -> tf.Tensor:
+    """Returns float32 [rows, *shape] from 0 to 255. An unreadable row is NaN, and so rejected.
+
+    `window` has the values of a 16-bit grey picture that become black and white.
+    """
     return tf.map_fn(
-        functools.partial(_decode, shape=shape),
+        functools.partial(_decode, shape=shape, window=window),
         contents,
         fn_output_signature=tf.TensorSpec(shape),
         parallel_iterations=4,  # Each holds a picture at its full size.
     )
 
 
-def _decode(content: tf.Tensor, shape: tuple[int, int, int]) -> tf.Tensor:
+def _decode(
+    content: tf.Tensor, shape: tuple[int, int, int], window: tuple[int, ...] | None
+) -> tf.Tensor:
     data = Bytes(content)
     jpeg, orientation = jpeg_header(data)
     # Like Pillow's `draft`, decode a large JPEG at a fraction of its size.
@@ -152,6 +160,10 @@ def _decode(content: tf.Tensor, shape: tuple[int, int, int]) -> tf.Tensor:
     for header, decoder in ((png_header(data), _png), (bmp_header(data), _bmp)):
         choice = tf.where(_fits(header, 1), len(decoders), choice)
         decoders.append(functools.partial(decoder, data))
+    if window is not None:
+        is_deep = _fits(png_header(data), 1) & (_big(data.at(24, 2)) == _DEEP_GREY)
+        choice = tf.where(is_deep, len(decoders), choice)
+        decoders.append(functools.partial(_windowed_png, content, *window))
     pixels = tf.switch_case(choice, decoders, default=lambda: tf.zeros([1, 1, 3]))
 
     pixels = tf.ensure_shape(pixels, [None, None, 3])
@@ -189,6 +201,12 @@ def _png(data: Bytes) -> tf.Tensor:
     filler = tf.cast(2 ** png_bits(data) - 1, tf.float32)
     alpha = tf.where(tf.reduce_all(alpha == filler), 255.0, alpha)
     return _rounded(255 - (255 - colours) * (alpha / 255))
+
+
+def _windowed_png(content: tf.Tensor, low: int, high: int) -> tf.Tensor:
+    values = tf.cast(tf.io.decode_png(content, channels=1, dtype=tf.uint16), tf.float64)
+    shades = _rounded(tf.clip_by_value((values - low) * 255 / (high - low), 0, 255))
+    return tf.tile(tf.cast(shades, tf.float32), [1, 1, 3])
 
 
 def _bmp(data: Bytes) -> tf.Tensor:

@@ -29,13 +29,19 @@ from tfdpsc.training.features import input_blocks
 _MOST_JOINT_FEATURES = 256
 _FEWEST_LONE_VALUES = 10
 _FEWEST_PAIRS = 100
+_MOST_TIES = 10
 _LONGEST_TYPED_LIST = 60
 # The frozen layers may be a large backbone, so only a sample goes through them.
 _MOST_VALUES, _FEWEST_ROWS = 1 << 19, 32
 
 
-def require_public(layers: Iterable[Adaptable], records: Sequence[Records], schema: Schema) -> None:
-    """Refuses the layers that hold what `adapt` would find on these records, all taken together."""
+def require_public(
+    layers: Iterable[Adaptable], records: Sequence[Records], schema: Schema, declared: bool = False
+) -> None:
+    """Refuses the layers that hold what `adapt` would find on these records, all taken together.
+
+    A vocabulary that is `declared` public passes, unless other data could hardly have given it.
+    """
     problems = []
     for adaptable in layers:
         if adaptable.feed is None or adaptable.is_blank:
@@ -47,7 +53,7 @@ def require_public(layers: Iterable[Adaptable], records: Sequence[Records], sche
                     f"{name} holds this data's mean and variance. Leave `adapt` out: a "
                     "Normalization layer that was never adapted is adapted privately, within ε."
                 )
-        elif _has_their_values(adaptable.layer, np.concatenate(list(inputs))):
+        elif _has_their_values(adaptable.layer, np.concatenate(list(inputs)), declared):
             problems.append(
                 f"{name} holds this data's own vocabulary or bins. List values that you know "
                 "without looking at the records, or use Hashing, or give the raw column to a "
@@ -110,7 +116,7 @@ def _has_their_means(adaptable: Adaptable, inputs: Iterable[np.ndarray]) -> bool
     return is_nearer_than_chance(gaps[joint], covariance, count)
 
 
-def _has_their_values(layer: keras.Layer, inputs: np.ndarray) -> bool:
+def _has_their_values(layer: keras.Layer, inputs: np.ndarray, declared: bool) -> bool:
     """Whether `adapt` gives the same again, or the vocabulary has many lone values and no stray."""
     config = layer.get_config()
     if isinstance(layer, keras.layers.Discretization):
@@ -123,14 +129,19 @@ def _has_their_values(layer: keras.Layer, inputs: np.ndarray) -> bool:
     twin = type(layer)(**{**config, **forgotten})
     twin.adapt(tf.constant(inputs))
     stored, adapted = (x.get_vocabulary(include_special_tokens=False) for x in (layer, twin))
-    if stored == adapted and config["vocabulary"] is None:
-        return True
+    is_same = stored == adapted and config["vocabulary"] is None
     if isinstance(layer, keras.layers.TextVectorization):
-        return _is_in_their_order(stored, adapted) or _has_their_words(
-            set(stored), _word_counts({**config, **forgotten}, inputs)
+        return (
+            is_same
+            or _is_in_their_order(stored, adapted)
+            or _has_their_words(set(stored), _word_counts({**config, **forgotten}, inputs))
         )
     counts = _counts(inputs)
     held = [counts[str(value)] for value in stored]
+    # Any sample has the common values, and in this order but for those of about equal counts.
+    ties = sum(more - less < math.sqrt(more + less) for more, less in itertools.pairwise(held))
+    if is_same and not (declared and min(held) >= FEWEST_HOLDERS and ties < _MOST_TIES):
+        return True
     return 0 not in held and held.count(1) >= _FEWEST_LONE_VALUES
 
 

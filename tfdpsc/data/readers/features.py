@@ -1,6 +1,7 @@
 """Readers of records with named features: JSON Lines, TFRecord files and `tfds:NAME`."""
 
 import collections
+import contextlib
 import dataclasses
 import functools
 import gzip
@@ -9,6 +10,7 @@ import json
 import logging
 import os
 import re
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -29,8 +31,8 @@ Examples = Callable[[], Iterator[Mapping[str, Any]]]
 
 TFDS_PREFIX = "tfds:"
 _TFRECORD_NAME = re.compile(r"tfrecord|\.tfrec\b|\.record\b|-\d{5}-of-\d{5}(\.gz)?$", re.I)
-_IMAGE_MARKS = (b"\xff\xd8\xff", b"\x89PNG", b"GIF87a", b"GIF89a")
 _LABEL_NAMES = ("label", "image/class/label")
+_MOST_KEYS = 50 * limits.MOST_COLUMNS  # Rare ones too, which are left out.
 FACT = "the features that most records have"
 
 
@@ -46,6 +48,8 @@ def _common_keys(
         counted = cast[_person_key(person[0])] if person else set()
         votes.update({None, *record} - counted)
         counted.update([None, *record])
+        if len(votes) > _MOST_KEYS:
+            limits.check_table_size(votes[None], len(votes) - 1, where)
     named = {*request.columns, *request.drop_columns, request.label, request.person}
     wanted = set(map(cells.name_key, filter(None, named)))
     is_kept = {
@@ -126,7 +130,7 @@ def _survey(examples: Examples, where: str, request: ReadRequest) -> tuple[int, 
             for name, values in example.items():
                 is_vector = len(values) > 1 or getattr(values, "ndim", 1) > 1
                 first = values[0] if len(values) == 1 else None
-                is_image = isinstance(first, bytes) and first.startswith(_IMAGE_MARKS)
+                is_image = isinstance(first, bytes) and images.MARKS.match(first)
                 kinds[name]["image" if is_image else "vector" if is_vector else "single"] += 1
             yield example
 
@@ -233,7 +237,8 @@ def read_json_lines(path: Path, request: ReadRequest) -> Splits:
 
 
 def _json_objects(path: Path, encoding: str | None) -> Iterator[tuple[int, dict[str, Any]]]:
-    with text_files.opened_text(path, encoding or "utf-8") as lines:
+    with text_files.opened_text(path, encoding or "utf-8") as (lines, count):
+        limits.check_array_size((max(count, 1),), str(path))
         for number, line in enumerate(lines, 1):
             if not line.strip():
                 continue
@@ -300,6 +305,13 @@ def _tfrecord_examples(paths: Sequence[Path]) -> Iterator[dict[str, Any]]:
     import tensorflow as tf
     from google.protobuf.message import DecodeError
 
+    with contextlib.suppress(
+        tf.errors.OpError, EOFError, OSError, zlib.error
+    ):  # Damage is named below.
+        names = [str(path.resolve()) for path in paths]
+        # To skip records is many times quicker than to parse them.
+        for _ in tf.data.TFRecordDataset(names, _compression(paths[0])).skip(limits.MOST_RECORDS):
+            limits.check_array_size((limits.MOST_RECORDS + 1,), str(paths[0]))
     for path in paths:
         with refusing_damage(path, tf.errors.OpError, DecodeError, kind="TFRecord of tf.Example"):
             dataset = tf.data.TFRecordDataset(str(path.resolve()), _compression(path))

@@ -13,7 +13,15 @@ from pathlib import Path
 
 from tfdpsc import files
 from tfdpsc.data.arrays import Splits
-from tfdpsc.data.readers import array_files, features, images, text_files, typed_tables
+from tfdpsc.data.readers import (
+    array_files,
+    features,
+    images,
+    parquet,
+    sheets,
+    text_files,
+    typed_tables,
+)
 from tfdpsc.data.readers.paths import existing, files_under
 from tfdpsc.data.source import ReadRequest, Source
 from tfdpsc.data.tables.table import Table
@@ -28,15 +36,17 @@ _FILE_FORMATS: tuple[tuple[Reader, tuple[str, ...], bytes | None], ...] = (
     (array_files.read_npz, (".npz",), None),
     (array_files.read_npy, (".npy",), None),
     (images.read_images, images.SUFFIXES, None),
-    (typed_tables.read_parquet, typed_tables.PARQUET_SUFFIXES, b"PAR1"),
+    (parquet.read_parquet, parquet.SUFFIXES, b"PAR1"),
     (features.read_json_lines, _JSON_SUFFIXES, None),
-    (typed_tables.read_excel, (".xlsx", ".xlsm"), b"PK\x03\x04"),
+    (typed_tables.read_stata, (".dta",), None),
+    (typed_tables.read_sas, (".sas7bdat",), None),
+    (sheets.read_excel, (".xlsx", ".xlsm"), b"PK\x03\x04"),
 )
 # Each is tried in turn, and returns no splits if a folder is not of its kind.
 _FOLDER_READERS: tuple[Reader, ...] = (
     features.read_tfrecords,
     array_files.read_idx_folder,
-    typed_tables.read_parquet_folder,
+    parquet.read_parquet_folder,
     images.read_images,
 )
 
@@ -44,7 +54,7 @@ _SAVE_AS_TABLE = "Save it as .xlsx, CSV or Parquet."
 _SAVE_AS_ARRAYS = "Save arrays as .npz, and a table as CSV or Parquet."
 _UNREAD = {
     **dict.fromkeys((".xls", ".xlsb", ".ods", ".numbers", ".xml", ".html"), _SAVE_AS_TABLE),
-    **dict.fromkeys((".arff", ".sav", ".dta", ".sas7bdat", ".xpt", ".rds"), _SAVE_AS_TABLE),
+    **dict.fromkeys((".arff", ".sav", ".xpt", ".rds"), _SAVE_AS_TABLE),
     **dict.fromkeys((".rdata", ".rda", ".feather", ".arrow", ".orc", ".avro"), _SAVE_AS_TABLE),
     **dict.fromkeys((".sqlite", ".mdb", ".accdb", ".dbf"), _SAVE_AS_TABLE),
     **dict.fromkeys((".h5", ".hdf5", ".mat", ".pkl", ".pickle", ".pt"), _SAVE_AS_ARRAYS),
@@ -113,7 +123,8 @@ def content_hash(name: str) -> str:
 def pictures_hash(source: Source) -> str:
     """Hashes the pictures that `source.image_column` names in the source's tables."""
     digest = hashlib.sha256()
-    request = ReadRequest(**vars(dataclasses.replace(source, drop_columns=())), test_only=True)
+    options = vars(dataclasses.replace(source, drop_columns=()))
+    request = ReadRequest(**options, test_only=True, is_labelled=False, version=1)
     for name in filter(None, (source.data, source.test_data)):
         try:
             splits = read_splits(name, request)

@@ -1,5 +1,6 @@
 """Readers of pictures: in a folder for each class, or named by a table's column."""
 
+import base64
 import collections
 import contextlib
 import dataclasses
@@ -29,7 +30,11 @@ SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"),
     *(".ppm", ".pgm", ".pbm"),
 )
+# How the content of a JPEG, PNG, GIF, TIFF, WebP or BMP file begins.
+MARKS = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|II\*\0|MM\0\*|RIFF....WEBP|BM....\0{4}", re.S)
+EMBEDDED = "data:image;base64,"  # What opens a cell that holds a picture itself.
 DEFAULT_SIDE = 64
+_FEWEST_SHADES = 32
 _LARGEST_KEPT_SIDE = 96
 SHAPE_FACT = "the size and colour mode that most images have"
 
@@ -39,7 +44,7 @@ Picture = tuple[str, bytes | None]
 
 def is_image(path: str) -> bool:
     """Tells by its name whether a file is a picture that can be read."""
-    return path.lower().endswith(SUFFIXES)
+    return path.startswith(EMBEDDED) or path.lower().endswith(SUFFIXES)
 
 
 def decoded(
@@ -55,8 +60,17 @@ def decoded(
         voters, units = evidence.first_of_each(voters, people), len(set(people))
     shape = (count, *_common_shape(voters, units, request))
     limits.check_array_size(shape, "The set of images")
-    pixels = (_decode(picture, shape[1:])[None] for picture in pictures())
-    return storage.collect(pixels, shape, "uint8", request.scratch)
+    dim: list[str] = []
+    pixels = (_decode(one, shape[1:], request.pixel_window, dim)[None] for one in pictures())
+    x = storage.collect(pixels, shape, "uint8", request.scratch)
+    if len(dim) > count / 4 and not request.test_only:
+        raise InputError(
+            f"{len(dim):,} pictures, such as {dim[0]}, have 16 bits a pixel but use little of that "
+            "range, and would lose their detail. For grey ones, give the values that are to be "
+            "black and white, as you know them without the data: --pixel_window=0,4095 for a "
+            "12-bit camera, or 864,1264 for soft tissue in CT. Save colour ones with 8 bits."
+        )
+    return x
 
 
 def _common_shape(pictures: Iterable[Picture], count: int, request: ReadRequest) -> tuple[int, ...]:
@@ -119,16 +133,26 @@ def _opened(picture: Picture) -> Iterator[Image.Image]:
         ) from error
 
 
-def _decode(picture: Picture, shape: tuple[int, ...]) -> np.ndarray:
+def _decode(
+    picture: Picture, shape: tuple[int, ...], window: tuple[int, ...] | None, dim: list[str]
+) -> np.ndarray:
+    """Adds to `dim` the name of a 16-bit picture of which, with no window, few shades are left."""
     height, width, channels = shape
     with _opened(picture) as image:
+        is_deep = (
+            ";16" in str(getattr(image, "tile", "")) and image.format != "BMP"
+        )  # Pillow keeps 8 bits of colour.
         # JPEG can decode at a fraction of its size, many times faster.
         image.draft(None, (4 * max(height, width),) * 2)
         ImageOps.exif_transpose(image, in_place=True)
-        if image.mode == "F":
-            raise ValueError("its floating-point pixels have no fixed range")
-        if image.mode.startswith("I"):
-            image = Image.fromarray(np.clip(np.asarray(image) / 257, 0, 255).round().astype("u1"))
+        if image.mode == "F" and window is None:
+            raise ValueError("its floating-point pixels have no range without --pixel_window")
+        if image.mode[0] in "IF":
+            (low, high), is_deep = window or (0, 65535), window is None
+            shades = (np.nan_to_num(np.asarray(image, float)) - low) * 255 / (high - low)
+            image = Image.fromarray(np.floor(np.clip(shades, 0, 255) + 0.5).astype("u1"))
+        if is_deep and np.ptp(np.percentile(np.asarray(image), [1, 99])) < _FEWEST_SHADES:
+            dim.append(picture[0])
         if image.has_transparency_data:
             white = Image.new("RGBA", image.size, "white")
             image = Image.alpha_composite(white, image.convert("RGBA"))
@@ -304,7 +328,7 @@ class _Finder:
 
     def find(self, cell: str) -> str | None:
         """Returns the path of the picture that a cell names, with or without its suffix."""
-        name = cell.replace("\\", "/")
+        name = "" if cell.startswith(EMBEDDED) else cell.replace("\\", "/")
         suffixes = _USUAL_SUFFIXES[:1] if is_image(name) else _USUAL_SUFFIXES[1:]
         paths = (str(folder / (name + suffix)) for folder in self.folders for suffix in suffixes)
         return next(filter(os.path.isfile, paths), None) if name else None
@@ -403,21 +427,36 @@ def _table_of(raw: Table, positions: list[int], request: ReadRequest) -> Table:
 
 def _read_listed(table: Table, name: str, finder: _Finder, request: ReadRequest) -> ArraySplit:
     names = table.column(name)
-    paths = []
-    for row, cell in enumerate(names):
-        if (path := finder.find(cell)) is None:
-            raise InputError(
-                f"{table.place(row, name)}: there is no picture {cell!r} in "
-                f"{' or '.join(map(str, finder.folders))}. Give its path from the table's folder."
+
+    def pictures() -> Iterator[Picture]:
+        for row in range(len(names)):
+            if (cell := names[row]).startswith(EMBEDDED):
+                yield table.place(row, name), base64.b64decode(cell.removeprefix(EMBEDDED))
+            elif path := finder.find(cell):
+                yield path, None
+            else:
+                raise InputError(
+                    f"{table.place(row, name)}: there is no picture {cell[:200]!r} in "
+                    f"{' or '.join(map(str, finder.folders))}. Give its path from the table's "
+                    "folder."
+                )
+
+    groups, y = table.people(), None
+    if table.label is not None:
+        y = labels.unlisted(
+            np.asarray(table.as_written(table.label)), request.schema_file.classes or ()
+        )
+        if not request.test_only:
+            labels.check_task(
+                y, request.schema_file.classes or table.class_names or (), table.where
             )
-        paths.append(path)
-    groups = table.people()
     return ArraySplit(
         where=table.where,
-        x=decoded(lambda: ((path, None) for path in paths), len(paths), groups, request),
-        y=None if table.label is None else np.asarray(table.as_written(table.label)),
+        x=decoded(pictures, len(names), groups, request),
+        y=y,
+        class_names=table.class_names,
         groups=groups,
-        names=np.asarray(names),
+        names=None if names[0].startswith(EMBEDDED) else np.asarray(names),
         facts=(_COLUMN_FACT, SHAPE_FACT),
         label=table.label,
         table=table,

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import csv
 import dataclasses
+import functools
 import io
 import itertools
 import logging
@@ -13,8 +14,9 @@ from pathlib import Path
 from typing import IO
 
 import charset_normalizer
+import numpy as np
 
-from tfdpsc.data import cells, evidence
+from tfdpsc.data import cells, evidence, limits
 from tfdpsc.data.arrays import Splits
 from tfdpsc.data.readers.paths import refusing_damage, unzipped
 from tfdpsc.data.source import ReadRequest
@@ -31,7 +33,7 @@ _NAME_THE_ENCODING = "Save it as UTF-8, or name its encoding with --encoding."
 
 def read_text(path: Path, request: ReadRequest) -> Splits:
     """Reads CSV, TSV and the like, plain or gzipped."""
-    with opened_text(path, request.encoding) as lines:
+    with opened_text(path, request.encoding, has_quotes=True) as (lines, count):
         head, filled = [], 0
         while filled < HEAD_ROWS and (line := next(lines, "")):
             head.append(line)
@@ -41,33 +43,65 @@ def read_text(path: Path, request: ReadRequest) -> Splits:
         else:
             separator = _separator(list(filter(str.strip, head)), request.is_one_text, path)
         rows = _split_rows(itertools.chain(head, lines), separator, path)
-        table = from_rows(rows, str(path), request.scratch)
+        table = from_rows(rows, str(path), request.scratch, expected=count)
     facts = ("the file's encoding and separator, and which row is its header",)
     return {"all": dataclasses.replace(table, separator=separator, facts=facts)}
 
 
 @contextlib.contextmanager
-def opened_text(path: Path, encoding: str | None) -> Iterator[Iterator[str]]:
-    """Gives a text file's lines, plain or gzipped. While it is open, a fault is an `InputError`."""
+def opened_text(
+    path: Path, encoding: str | None, has_quotes: bool = False
+) -> Iterator[tuple[Iterator[str], int]]:
+    """Gives a text file's lines, plain or gzipped, and its least number of rows.
+
+    While it is open, a fault is an `InputError`. With `has_quotes`, a row may span lines.
+    """
     try:
         with refusing_damage(path), unzipped(path) as file:
             codec = encoding or _encoding_of(file, path)
             file.seek(0)
             text = io.TextIOWrapper(file, codec)
+            count = _count_rows(text, has_quotes)
+            text.seek(0)
             if text.read(1) != "\ufeff":
                 text.seek(0)
-            yield _unmixed(text, path) if codec == "cp1252" and not encoding else text
+            lines = _short_lines(text, path)
+            yield _unmixed(lines, path) if codec == "cp1252" and not encoding else lines, count
     except UnicodeError as error:
         raise InputError(
             f"{path} is damaged or is not all in {codec} ({error}). {_NAME_THE_ENCODING}"
         ) from error
 
 
+def _count_rows(text: IO[str], has_quotes: bool) -> int:
+    """Counts rows many times faster than they are parsed, and no further than a limit."""
+    count, is_quoted = 0, False
+    while count <= limits.MOST_RECORDS and (block := text.read(limits.LONGEST_ROW + 1)):
+        codes = np.frombuffer(block.encode(errors="replace"), np.uint8)
+        is_end = codes == ord("\n")
+        if not is_end.any():
+            break
+        if has_quotes and (is_quoted or '"' in block):
+            quoted = np.logical_xor.accumulate(codes == ord('"')) ^ is_quoted
+            is_end, is_quoted = is_end & ~quoted, quoted[-1]
+        count += np.count_nonzero(is_end)
+    return count
+
+
+def _short_lines(text: IO[str], path: Path) -> Iterator[str]:
+    lines = iter(functools.partial(text.readline, limits.LONGEST_ROW + 1), "")
+    for number, line in enumerate(lines, 1):
+        limits.check_row_length(len(line), str(path), number)
+        yield line
+
+
 def _encoding_of(file: IO[bytes], path: Path) -> str:
     """Returns the encoding that fits the start of a file. The rest must then fit it too."""
     sample = file.read(_SAMPLE_BYTES)
-    while sample[-1:] > b"\x7f" and (more := file.read(4)):  # No character may be cut in two.
-        sample += more
+    rest = file.read(4 * limits.LONGEST_ROW)
+    # No character may be cut in two, so the sample ends in ASCII, after a whole UTF-32 character.
+    is_high = np.frombuffer(rest, np.uint8)[3::4] > 127
+    sample += rest if is_high.all() else rest[: 4 * is_high.argmin() + 4]
     # A cell that says "charset=…" must not speak for the file.
     fits = charset_normalizer.from_bytes(
         sample, cp_isolation=_ENCODINGS, preemptive_behaviour=False
@@ -118,7 +152,6 @@ def _separator(head: list[str], may_be_prose: bool, path: Path) -> str:
 
 _FIGURE = re.compile(r"\W{0,2}\d")
 _EVIDENCE_ROWS = 5000
-_LONGEST_CELL = 100_000_000
 
 
 def _split_rows(
@@ -133,7 +166,7 @@ def _split_rows(
     Raises:
         InputError: A quote is not closed, or a quoted cell holds lines that read as records.
     """
-    csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
+    csv.field_size_limit(max(csv.field_size_limit(), 2 * limits.LONGEST_ROW))
     if separator == " ":
         lines = (line.strip(" \n") + "\n" for line in lines)
     else:
@@ -165,36 +198,33 @@ def _rows(
     put_back: collections.deque[str] = collections.deque()
 
     def feed() -> Iterator[str]:
+        length = 0
         while line := put_back.popleft() if put_back else next(lines, ""):
+            length = len(line) + length * bool(taken)
             taken.append(line)
+            if length > limits.LONGEST_ROW:
+                raise csv.Error(f"it is still open after {limits.LONGEST_ROW:,} characters")
             yield line
 
     number = 1
     while True:
         try:
             for row in csv.reader(feed(), delimiter=separator, skipinitialspace=True, strict=True):
+                if len(row) > limits.MOST_COLUMNS:
+                    limits.check_table_size(number, len(row), str(path))
                 yield number, taken, row
                 number, taken = number + len(taken), []
             return
         except csv.Error as error:
             if separator != "\t":
-                raise _refusal(error, f"{path}, row {number}") from error
+                raise InputError(
+                    f"{path}, row {number}: a quote is not closed where it should be ({error}). "
+                    'Close it, and write a quote inside a quoted cell as "".'
+                ) from error
             # Tab-separated text need not quote at all, so here the quote is part of the text.
             yield number, taken[:1], _alone(taken[0], separator)
             put_back.extendleft(reversed(taken[1:]))
             number, taken = number + 1, []
-
-
-def _refusal(error: csv.Error, place: str) -> InputError:
-    if "field limit" in str(error):
-        return InputError(
-            f"{place}: a cell has more than {csv.field_size_limit():,} characters, the limit. "
-            "Shorten it, or close its quote."
-        )
-    return InputError(
-        f"{place}: a quote is not closed where it should be ({error}). Close it, and write a "
-        'quote inside a quoted cell as "".'
-    )
 
 
 def _alone(line: str, separator: str) -> list[str]:

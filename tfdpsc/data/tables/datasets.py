@@ -1,64 +1,61 @@
-"""Turns a table into a dataset: chooses its inputs, makes their cells plain, and checks them.
+"""Turns a table into a dataset: chooses its inputs, and makes their cells plain."""
 
-The checks tell the data's owner of cells that will not be read as they were meant. They see the
-exact data, so they only warn or refuse. They change no cell and no type.
-"""
-
-import collections
 import dataclasses
 import functools
 import logging
-import re
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
 
-from tfdpsc.data import cells, labels, spelling, storage
+from tfdpsc.data import cells, evidence, labels, storage
 from tfdpsc.data.cells import CellArray, matches
 from tfdpsc.data.columns import Column, columns_named
 from tfdpsc.data.records import Dataset, Records
 from tfdpsc.data.schema import Schema
 from tfdpsc.data.source import ReadRequest
-from tfdpsc.data.spelling import FIRST_SHORT_YEAR, Spelling
-from tfdpsc.data.tables import headers
-from tfdpsc.data.tables.notation import Conventions, evidence_of
+from tfdpsc.data.spelling import FIRST_SHORT_YEAR, NUMBERS, Spelling
+from tfdpsc.data.tables import checks, headers
+from tfdpsc.data.tables.notation import Conventions
 from tfdpsc.data.tables.table import Table, listed
 from tfdpsc.errors import InputError
 
 _LOG = logging.getLogger(__name__)
-_WITH_UNIT = r"^[+-]?[\d.,]*\d( \D{1,10}|[kmc]?[gml]|°[CF]?)$"
-_LIST = r"^\[+ ?-?\d|^\W?(?:-?\d[\d.eE+-]*[ ,;|]+){8}"
-# Discovery makes a category of a column with a third of words, give or take its noise.
-_MOST_WORDS_AMONG_NUMBERS = 0.45
-# Fewer unreadable cells than this are odd rows, and not a sign of the wrong column.
-_FEWEST_OF_A_WRONG_COLUMN = 10
 # For a schema that has no `Spelling`.
 _FIRST_SHORT_YEAR_OF_STRPTIME = 1969
+# The answer to a question with several boxes to tick.
+_TICKS = r"^\d\d?(?:(?: |[,;|] ?)\d\d?){1,7}$"
+_LEAST_SHARE_OF_TICKS = 0.02
 
 
 def training_dataset(table: Table, request: ReadRequest) -> Dataset:
     """Reads a table to train on, and works out what is public about it."""
-    if request.image_size is not None:
-        raise InputError(f"--image_size is for pictures, but {table.where} is a table. Remove it.")
+    for flag in ("image_size", "pixel_window"):
+        if getattr(request, flag) is not None:
+            raise InputError(f"--{flag} is for pictures, but {table.where} is a table. Remove it.")
     table, declared = headers.training_table(table, request), request.schema_file
+    columns = _described_inputs(table, request)
+    ticked = _ticked(table, columns, request) if request.version > 1 else []
     stated = Schema(
         "table",
         declared.classes or table.class_names or (),
-        columns=_described_inputs(table, request),
+        columns=tuple(
+            dataclasses.replace(c, type="category") if c in ticked else c for c in columns
+        ),
         label=table.label,
         file_columns=table.names,
         indexed_labels=False,
     )
-    unknown = Spelling(as_written=tuple(c.name for c in stated.columns if c.type == "category"))
+    as_written = tuple(c.name for c in stated.columns if c.type == "category")
+    unknown = Spelling(as_written=as_written, version=request.version)
     dataset = _labelled(table, dataclasses.replace(stated, spelling=unknown), request)
     typed = tuple(
         dataclasses.replace(c, type=c.type or table.declared_type(c.name)) for c in stated.columns
     )
     further = {
-        "the column types that the Parquet file or the DataFrame declares": typed != stated.columns,
+        "the column types that the file or the DataFrame declares": typed != stated.columns,
         "the types, ranges and categories in the schema": declared.columns,
-        "which columns are categories": request.category_columns,
+        "which columns are categories": request.category_columns or ticked,
         "which columns are text": request.text_columns,
         "the class names": stated.classes,
     }
@@ -73,7 +70,7 @@ def training_dataset(table: Table, request: ReadRequest) -> Dataset:
 
 def dataset_like(table: Table, schema: Schema, request: ReadRequest) -> Dataset:
     """Reads a table that has the training table's columns."""
-    table = headers.known_table(table, schema, request.header)
+    table = headers.known_table(table, schema, request)
     if request.is_labelled:
         return _labelled(headers.with_roles(table, request), schema, request)
     if table.ends_with_totals():
@@ -82,7 +79,7 @@ def dataset_like(table: Table, schema: Schema, request: ReadRequest) -> Dataset:
         )
     if table.label is None and table.y is None:
         table = dataclasses.replace(table, label=table.find(schema.label or ""))
-    records, _ = _records(table, _labels(table, schema.classes), schema, request)
+    records, _ = _records(table, _labels(table, schema.classes, request), schema, request)
     whole = table.with_blank_rows()
     blank_rows = np.flatnonzero(~np.isin(whole.rows, table.rows)).tolist()
     return Dataset(records, None, schema, table=whole, blank_rows=blank_rows)
@@ -128,11 +125,42 @@ def _described_inputs(table: Table, request: ReadRequest) -> tuple[Column, ...]:
     )
 
 
+def _ticked(table: Table, columns: Sequence[Column], request: ReadRequest) -> list[Column]:
+    """Returns the undeclared columns in which many units have a list of codes, like 1,3,4."""
+    ticked, people = [], table.people()
+    least = _LEAST_SHARE_OF_TICKS * evidence.votes(np.ones(len(table), bool), people)
+    for column in columns:
+        name, values = column.name, table.column(column.name)
+        if column.type or table.declared_type(name) or values.is_typed:
+            continue
+        is_list = matches(values.arrow(), _TICKS)
+        if not is_list.any():
+            continue
+        if request.decimal != "point":  # 1,4 shows nothing.
+            is_list &= ~matches(values.arrow(), NUMBERS["comma"])
+        if (is_shown := evidence.is_shown(evidence.votes(is_list, people) - least)) is None:
+            raise InputError(
+                f"{table.place(int(is_list.argmax()), name)} holds a list of codes, but too few do "
+                "to decide how the others are read. Name the column in --category_columns, or "
+                "correct those cells."
+            )
+        if is_shown:
+            ticked.append(column)
+        elif request.decimal != "comma":
+            checks.check_pairs(table, name)
+    return ticked
+
+
 def _labelled(whole: Table, schema: Schema, request: ReadRequest) -> Dataset:
     """Reads the rows that have a label, and counts the units that have none."""
-    table, texts = whole, _labels(whole, schema.classes)
+    table, texts = whole, _labels(whole, schema.classes, request)
     if texts is None:
         raise InputError(f"Name the column of {table.where} that holds the classes with --label.")
+    if not request.test_only and request.version > 1 and (texts != "").any():
+        labels.check_task(texts, schema.classes, table.where)
+        checks.check_inputs(whole, texts != "", schema.columns)
+        for column in (column for column in schema.columns if column.type in (None, "category")):
+            checks.check_identifiers(whole, column.name)
     if table.label and table.is_grid and 0 < (texts == "").sum() < len(texts):
         # Rows of units, notes and subtotals have no label either.
         _LOG.warning(
@@ -155,14 +183,16 @@ def _labelled(whole: Table, schema: Schema, request: ReadRequest) -> Dataset:
     return Dataset(records, None, dataclasses.replace(schema, spelling=spelling), (), left_out)
 
 
-def _labels(table: Table, classes: Sequence[str]) -> np.ndarray | None:
+def _labels(table: Table, classes: Sequence[str], request: ReadRequest) -> np.ndarray | None:
     if table.label is not None:
         name = table.require(table.label, "Add the labels.")
-        return labels.spelled_labels(table.as_written(name), classes, table.where)
-    if table.y is None:
+        texts = labels.spelled_labels(table.as_written(name), classes, table.where)
+    elif table.y is not None:
+        y = labels.label_vector(table.y, table.where)
+        texts = labels.label_texts(y, labels.names_for_indices(classes), table.where)
+    else:
         return None
-    y = labels.label_vector(table.y, table.where)
-    return labels.label_texts(y, labels.names_for_indices(classes), table.where)
+    return labels.unlisted(texts, classes) if classes or request.version > 1 else texts
 
 
 def _records(
@@ -173,12 +203,11 @@ def _records(
     parsed = (c for c in schema.columns if c.type not in ("category", "text"))
     conventions = Conventions(
         stated=Spelling(request.decimal, request.date_order),
-        seen=evidence_of((table.column(_name_in(table, c)) for c in parsed), people),
         separator=table.separator,
         remembered=schema.spelling or Spelling(),
         first_short_year=FIRST_SHORT_YEAR if schema.spelling else _FIRST_SHORT_YEAR_OF_STRPTIME,
         is_private=request.is_private,
-    )
+    ).having_seen((table.column(_name_in(table, c)) for c in parsed), people)
     x = _input_cells(table, schema, conventions, request)
     taken = {"", *x, schema.label if request.is_labelled else ""}
     dropped = {name: table.column(name) for name in table.names if name not in taken}
@@ -203,10 +232,12 @@ def _input_cells(
             else:
                 written = table.column(name)
                 plain = conventions.plain(written, functools.partial(table.place, name=name))
+            if request.version == 1 and request.is_protected and written.is_typed:
+                plain = _as_first_hashed(written)
             if request.is_labelled:
-                _check_for_training(table, conventions.shipped(), column, name, plain)
+                checks.check_for_training(table, conventions.shipped(), column, name, plain)
             else:
-                _check_for_prediction(table, schema.spelling, column, name, plain)
+                checks.check_for_prediction(table, schema.spelling, column, name, plain)
             if plain is written and table.is_unbroken:
                 x[column.name] = plain
             else:
@@ -215,6 +246,12 @@ def _input_cells(
     file = storage.spooled(new_arrays(), request.scratch)
     arrays = iter(file.arrays)
     return {name: x[name] if name in x else CellArray(next(arrays), file) for name in names}
+
+
+def _as_first_hashed(numbers: CellArray) -> CellArray:
+    """The first version's cache keys hold large numbers as the installed NumPy writes them."""
+    texts = numbers.texts(legacy=False)
+    return numbers if texts.equals(numbers.texts()) else CellArray(texts)
 
 
 def _doubts(
@@ -247,111 +284,3 @@ def _categories(written: CellArray, column: Column, conventions: Conventions) ->
     )
     rows = is_known & ~was_known
     return CellArray(cells.replaced(written.arrow(), rows, plain[rows].arrow()))
-
-
-def _check_for_training(
-    table: Table, notation: Spelling, column: Column, name: str, values: CellArray
-) -> None:
-    """Refuses a cell that misfits its declared type, and warns of what discovery may misread."""
-    if column.type in ("category", "text") or table.declared_type(name) == "category":
-        return
-    is_present = ~values.is_missing()
-    has_codes = column.type is None and _warn_of_codes(table, name, values)
-    for kind in [column.type] if column.type else ["number", "date"]:
-        is_odd = is_present & np.isnan(
-            notation.numbers(values) if kind == "number" else values.days()
-        )
-        if not is_odd.any():
-            return
-        if column.type is not None:
-            raise InputError(_misfit(table, name, values, is_odd, kind) + _example(kind))
-        # "yes" and "no" can be read as numbers, but they do not make a column one of numbers.
-        has_values = kind == "date" or not np.isnan(values.numbers()).all()
-        if has_values and is_odd.sum() <= _MOST_WORDS_AMONG_NUMBERS * is_present.sum():
-            if not has_codes:
-                _LOG.warning(
-                    "%sIn a column of %ss, such cells count as missing in training, and the model "
-                    "rejects their rows: %d in all. Empty them if they mean no value.",
-                    *(_misfit(table, name, values, is_odd, kind), kind, is_odd.sum()),
-                )
-            return
-    _refuse_hidden_numbers(table, name, values)
-
-
-def _check_for_prediction(
-    table: Table, notation: Spelling | None, column: Column, name: str, values: CellArray
-) -> None:
-    """Warns of cells that the model cannot read or does not know. `notation` is its schema's."""
-    if column.type == "text":
-        return
-    is_present = ~values.is_missing()
-    if column.type == "category":
-        known = set(map(cells.key_of, column.categories or ()))
-        if notation is not None and spelling.truth_words(column.categories):
-            known = known.union(*spelling.TRUTH_WORDS)
-        is_odd = is_present & values.each(lambda cell: cells.key_of(cell) not in known, bool)
-        if known and is_odd.sum() > is_present.sum() / 2:
-            row = int(is_odd.argmax())
-            _LOG.warning(
-                "%s: the model does not know %r, nor most of this column (%d of %d cells). It "
-                "knows values such as %s. Check the spelling.",
-                *(table.place(row, name), values[row][:60], is_odd.sum(), is_present.sum()),
-                list(column.categories or ())[:5],
-            )
-        return
-    assert column.type is not None
-    numbers = CellArray.numbers if notation is None else notation.numbers
-    is_odd = is_present & np.isnan(numbers(values) if column.type == "number" else values.days())
-    if not is_odd.any():
-        return
-    problem = _misfit(table, name, values, is_odd, column.type)
-    if is_odd.sum() > is_present.sum() / 2 and is_odd.sum() >= _FEWEST_OF_A_WRONG_COLUMN:
-        raise InputError(problem + _example(column.type))
-    effect = "Such cells count as missing" if notation is None else "Such rows are rejected"
-    _LOG.warning("%s%s: %d in all.", problem, effect, is_odd.sum())
-
-
-def _misfit(table: Table, name: str, values: CellArray, is_odd: np.ndarray, kind: str) -> str:
-    row = int(is_odd.argmax())
-    return f"{table.place(row, name)}: {values[row][:60]!r} is not a {kind}. "
-
-
-def _example(kind: str) -> str:
-    example = "12.5" if kind == "number" else "2024-01-31"
-    return f"Write it like {example}, or leave the cell empty."
-
-
-def _warn_of_codes(table: Table, name: str, values: CellArray) -> bool:
-    """Warns where codes stand among numbers: only noisy counts may decide that column's type."""
-    is_code = values.is_code()
-    if is_code.mean() <= cells.LEAST_SHARE_OF_CODES or np.isnan(values.numbers()).all():
-        return False
-    row = int(is_code.argmax())
-    _LOG.warning(
-        "%s: %r looks like a code. The column becomes a category only if such cells are common "
-        "enough to show through the noise. To be sure, name it in --category_columns, or declare "
-        "its type in a schema.",
-        *(table.place(row, name), values[row][:60]),
-    )
-    return True
-
-
-def _refuse_hidden_numbers(table: Table, name: str, values: CellArray) -> None:
-    """Refuses cells like "70.5 kg" and "0.1 0.7 …", which would be read as categories."""
-    texts = values.texts()
-    distinct = texts.unique()
-    most = max(15, 0.9 * len(distinct))
-    if matches(distinct, _LIST).sum() > most:
-        raise InputError(
-            f"{table.place(int(matches(texts, _LIST).argmax()), name)} holds a list of numbers. "
-            "Save pictures and other arrays as .npz, give each number its own column, or name the "
-            "column in --drop_columns."
-        )
-    with_unit = distinct.filter(matches(distinct, _WITH_UNIT)).to_pylist()
-    units = collections.Counter(re.sub(_WITH_UNIT, r"\1", cell) for cell in with_unit)
-    if max(units.values(), default=0) > most:
-        row = int(matches(texts, _WITH_UNIT).argmax())
-        raise InputError(
-            f"{table.place(row, name)}: {values[row]!r} is a number with a unit. Keep only the "
-            "numbers in this column, or name it in --category_columns."
-        )

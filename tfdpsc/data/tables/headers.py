@@ -14,18 +14,24 @@ from collections.abc import Sequence
 import numpy as np
 
 from tfdpsc.data import cells, evidence
+from tfdpsc.data.labels import ONE_LABEL
 from tfdpsc.data.schema import Schema
 from tfdpsc.data.source import ReadRequest
 from tfdpsc.data.tables.table import HEAD_ROWS, Table, listed
 from tfdpsc.errors import InputError
 
 _REMARK = r"^(#.*|```.*|\(\d+ rows?( affected)?\)|\x1a)$"
+# Among fewer records, any row may be unlike all the others.
+_FEWEST_TO_JUDGE = 20
 
 
 def training_table(table: Table, request: ReadRequest) -> Table:
     """Finds the header, and the table's own names for the label and the person."""
     table = with_roles(table, request)
     label, person = table.label, table.person
+    names = {*table.names, *itertools.chain(*table.head)} if table.is_grid else set(table.names)
+    if label and label not in names and set(label.split(",")) <= names and "," in label:
+        raise InputError(f"--label names several columns. {ONE_LABEL} Train a model for each.")
     table = headed_by(table, label, request.header)
     if label is None and table.y is None:
         raise InputError(
@@ -40,7 +46,34 @@ def training_table(table: Table, request: ReadRequest) -> Table:
         person = table.require(person, "Correct --group_column.")
         if person == label:
             raise InputError(f"{label!r} cannot be both the label and the person. Change one.")
-    return dataclasses.replace(table, label=label, person=person)
+    return _below_questions(dataclasses.replace(table, label=label, person=person), request)
+
+
+def _below_questions(table: Table, request: ReadRequest) -> Table:
+    """Leaves out the questions and the ImportIds that Qualtrics writes under the header.
+
+    Questions with no such mark are refused, as one record could pass for them.
+    """
+    if not table.is_grid or request.version == 1 or len(table) < 3:
+        return table
+    first, second = ([column[int(row)] for column in table.columns] for row in table.rows[:2])
+    has_ids = all(cell.startswith('{"ImportId":') for cell in second if cell)
+    is_wording = not any(map(_is_value, first)) and not any(
+        cell and table.column_at(position)[1:].equals(cell).any()
+        for position, cell in enumerate(first)
+    )
+    if has_ids and is_wording:
+        return dataclasses.replace(table, rows=table.rows[2:])
+    has_label = table.label and not cells.is_missing(first[table.names.index(table.label)])
+    if has_ids or (is_wording and has_label and len(table) >= _FEWEST_TO_JUDGE):
+        rows = (
+            f"rows {table.number(0)} and {table.number(1)}" if has_ids else f"row {table.number(0)}"
+        )
+        raise InputError(
+            f"{table.where} seems to have more than one row of headings. Give each column its name "
+            f"in the first, and delete {rows}. If that is a record, move it down."
+        )
+    return table
 
 
 def with_roles(table: Table, request: ReadRequest) -> Table:
@@ -95,9 +128,9 @@ def headed_by(table: Table, label: str | None, header: str | None) -> Table:
     return _with_header(table, table.head[at], at)
 
 
-def known_table(table: Table, schema: Schema, header: str | None) -> Table:
+def known_table(table: Table, schema: Schema, request: ReadRequest) -> Table:
     """Finds the header by the inputs' names; else takes the layout that has the file's width."""
-    inputs = [column.name for column in schema.columns]
+    inputs, header = [column.name for column in schema.columns], request.header
     layouts = [schema.file_columns, [n for n in schema.file_columns if n != schema.label], inputs]
     _require_rows(table)
     if not table.is_grid:
@@ -108,7 +141,7 @@ def known_table(table: Table, schema: Schema, header: str | None) -> Table:
     if at is None and (header == "yes" or _lists_positions(table.head[first], layouts[0], inputs)):
         at = first
     if at is not None and header != "no":
-        return _with_header(table, table.head[at], at)
+        return _below_questions(_with_header(table, table.head[at], at), request)
     if header is None and not words and _looks_like_names(table, first):
         raise InputError(
             f"The model was trained on a table with no header, but {table.where}, row "

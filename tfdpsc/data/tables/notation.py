@@ -8,15 +8,17 @@ the default must be shown by many units.
 
 import collections
 import dataclasses
+import re
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from tfdpsc.data import cells, evidence, spelling
 from tfdpsc.data.cells import CellArray, matches
-from tfdpsc.data.spelling import DATE_ORDERS, DECIMALS, NUMBERS, Spelling, date_readings
+from tfdpsc.data.spelling import DATE_ORDERS, DECIMALS, NUMBERS, Spelling
 from tfdpsc.errors import InputError
 
 # The usual cells, which are plain under any convention: whole numbers, and decimals that cannot be
@@ -37,7 +39,7 @@ class Conventions:
         seen: How many units have a cell that only one decimal mark or date order can read, by its
             name; or one of the other signs above. A sign that none has is left out.
         separator: The separator, if the file is text.
-        remembered: What the training file showed, if this is a later one.
+        remembered: What the training file showed, if this is a later one, and the version.
         first_short_year: The earliest year that two digits can mean.
         is_private: Whether a later file is protected, as calibration data is. Its cells may then
             cast doubt on the training file's notation, but never overturn it.
@@ -115,7 +117,7 @@ class Conventions:
         if is_unread.any():
             row = int(is_unread.argmax())
             hint = " For free text, give --text_columns." * bool(column.is_prose().any())
-            raise InputError(f"{place(row)}: {_cure(column[row : row + 1])}{hint}")
+            raise InputError(f"{place(row)}: {self._cure(column[row : row + 1])}{hint}")
         return plain
 
     def rewritten(self, column: CellArray) -> tuple[CellArray, np.ndarray]:
@@ -124,7 +126,9 @@ class Conventions:
         if column.is_typed or not (rows := ~matches(column.arrow(), _PLAIN)).any():
             return column, is_unread
         written = column[rows].arrow()
-        texts = _normalized(written)
+        texts = self._normalized(written)
+        clocks = self.remembered.known(spelling.CLOCK_REWRITES)
+        texts = spelling.rewritten(texts, matches(texts, r"^\d+:"), clocks)
         fits = {decimal: matches(texts, NUMBERS[decimal]) for decimal in DECIMALS}
         is_either = fits["point"] & fits["comma"]
         has_mark = {mark: is_either & matches(texts, f"[{mark}]") for mark in ".,"}
@@ -139,7 +143,7 @@ class Conventions:
                 is_ambiguous &= ~is_marked
         is_read = fits["point"] | fits["comma"]
         for decimal in DECIMALS:
-            texts = spelling.plain_numbers(texts, fits[decimal], decimal)
+            texts = spelling.rewritten(texts, fits[decimal], spelling.NUMBER_REWRITES[decimal])
         if (maybe := ~is_read & matches(texts, spelling.MAYBE_DATE)).any():
             dates = CellArray(texts)[maybe].each(self._date)
             is_ambiguous[maybe] = [date is None for date in dates]
@@ -154,11 +158,80 @@ class Conventions:
 
     def _date(self, cell: str) -> str | None:
         """Returns a plain date, "" for other text, and None for a date that cannot be read."""
-        readings = date_readings(cell, self.first_short_year)
+        readings = self._date_readings(cell)
         dates = set(readings.values())
         if len(dates) > 1 or (self.stated.date_order and readings.keys() & set(DATE_ORDERS)):
-            return readings.get(self.date_order("." if "." in cell[:3] else "/") or "")
+            mark = "." if re.match(r"\D*\d\d?\.", cell) else "/"
+            return readings.get(self.date_order(mark) or "")
         return dates.pop() if dates else ""
+
+    def _date_readings(self, cell: str) -> dict[str, str]:
+        rewrites = self.remembered.known(spelling.DATE_REWRITES)
+        return spelling.date_readings(cell, rewrites, self.first_short_year)
+
+    def _normalized(self, texts: pa.Array) -> pa.Array:
+        """Turns full-width digits, typographic and accountants' minus signs and the like plain."""
+
+        def normalized(cell: str) -> str:
+            return unicodedata.normalize("NFKC", cell).replace("−", "-")
+
+        texts = cells.rewritten(texts, matches(texts, "[^ -~]"), normalized)
+        signs = self.remembered.known(spelling.SIGN_REWRITES)
+        return spelling.rewritten(texts, matches(texts, r"[-)] ?\W?$"), signs)
+
+    def _cure(self, cell: CellArray) -> str:
+        """Says what is wrong with an ambiguous cell, and which option settles it."""
+        dates = self._date_readings(self._normalized(cell.arrow())[0].as_py())
+        if len(dates) == 1:
+            return f"{cell[0]!r} is not a date in the order given. Correct it, or --date_order."
+        readings = dates or {
+            decimal: dataclasses.replace(self, stated=Spelling(decimal)).plain(cell, str)[0]
+            for decimal in DECIMALS
+        }
+        flag = "--date_order" if dates else "--decimal"
+        options = " or ".join(f"{value} ({flag}={name})" for name, value in readings.items())
+        plain = "2024-01-31" if dates else "1234.5"
+        return f"{cell[0]!r} could mean {options}. Say which, or write the column like {plain}."
+
+    def having_seen(self, columns: Iterable[CellArray], people: np.ndarray | None) -> "Conventions":
+        """Fills in `seen`, from all the columns that may hold numbers or dates."""
+        rows: dict[str, Any] = collections.defaultdict(bool)
+        for column in columns:
+            for sign, marks in self._signs(column):
+                rows[sign] = rows[sign] | marks
+        seen = {sign: evidence.votes(marks, people) for sign, marks in rows.items() if marks.any()}
+        return dataclasses.replace(self, seen=seen)
+
+    def _signs(self, column: CellArray) -> Iterator[tuple[str, np.ndarray]]:
+        """Yields the signs of `seen`, each with a mask of the rows that have it."""
+        if column.is_typed:
+            numbers = column.numbers()
+            yield _TYPED_FRACTION, np.floor(numbers) < numbers
+            return
+        is_plain = matches(column.arrow(), _PLAIN)
+        yield "point", is_plain & matches(column.arrow(), r"\.")
+        if not is_plain.all():
+            for sign, marks in self._signs_in(self._normalized(column[~is_plain].arrow())):
+                rows = ~is_plain
+                rows[rows] = marks
+                yield sign, rows
+
+    def _signs_in(self, texts: pa.Array) -> Iterator[tuple[str, np.ndarray]]:
+        """Like `_signs`, for the cells that are not plain."""
+        point, comma = (matches(texts, NUMBERS[decimal]) for decimal in DECIMALS)
+        yield from (("point", point & ~comma), ("comma", comma & ~point))
+        yield from ((_SWAYS[mark], point & comma & matches(texts, "[.,]")) for mark in DECIMALS)
+        maybe, signs = matches(texts, spelling.MAYBE_DATE), np.full(len(texts), "", object)
+        signs[maybe] = CellArray(texts)[maybe].each(self._date_sign)
+        yield from ((order, signs == order) for order in DATE_ORDERS)
+        yield _REPEATED_MDY, (signs == "mdy") & ((signs == "mdy").sum() > 1)
+        yield _SWAYS["mdy"], signs == "either"
+        # With dots, the day comes first by default.
+        yield _SWAYS["dmy"], (signs == "either") & ~matches(texts, r"^\D*\d+\.")
+
+    def _date_sign(self, cell: str) -> str:
+        readings = self._date_readings(cell)
+        return "either" if len(set(readings.values())) > 1 else " ".join(readings)
 
 
 def plain_where_clear(column: CellArray) -> CellArray:
@@ -166,74 +239,5 @@ def plain_where_clear(column: CellArray) -> CellArray:
     return Conventions(separator=";").rewritten(column)[0]
 
 
-def evidence_of(columns: Iterable[CellArray], people: np.ndarray | None) -> dict[str, int]:
-    """Returns `Conventions.seen`, from all the columns that may hold numbers or dates."""
-    rows: dict[str, np.ndarray | bool] = collections.defaultdict(bool)
-    for column in columns:
-        for sign, marks in _signs(column):
-            rows[sign] = rows[sign] | marks
-    return {
-        sign: int(np.sum(marks)) if people is None else len(set(people[marks]))
-        for sign, marks in rows.items()
-        if np.any(marks)
-    }
-
-
 def _only(choices: set[str]) -> str | None:
     return next(iter(choices)) if len(choices) == 1 else None
-
-
-def _normalized(texts: pa.Array) -> pa.Array:
-    """Turns full-width digits, typographic minus signs and the like into ASCII."""
-
-    def normalized(cell: str) -> str:
-        return unicodedata.normalize("NFKC", cell).replace("−", "-")
-
-    return cells.rewritten(texts, matches(texts, "[^ -~]"), normalized)
-
-
-def _signs(column: CellArray) -> Iterator[tuple[str, np.ndarray]]:
-    """Yields the signs of `Conventions.seen`, each with a mask of the rows that have it."""
-    if column.is_typed:
-        numbers = column.numbers()
-        yield _TYPED_FRACTION, np.floor(numbers) < numbers
-        return
-    is_plain = matches(column.arrow(), _PLAIN)
-    yield "point", is_plain & matches(column.arrow(), r"\.")
-    if not is_plain.all():
-        for sign, marks in _signs_in(_normalized(column[~is_plain].arrow())):
-            rows = ~is_plain
-            rows[rows] = marks
-            yield sign, rows
-
-
-def _signs_in(texts: pa.Array) -> Iterator[tuple[str, np.ndarray]]:
-    """Like `_signs`, for the cells that are not plain."""
-    point, comma = (matches(texts, NUMBERS[decimal]) for decimal in DECIMALS)
-    yield from (("point", point & ~comma), ("comma", comma & ~point))
-    yield from ((_SWAYS[mark], point & comma & matches(texts, "[.,]")) for mark in DECIMALS)
-    maybe, signs = matches(texts, spelling.MAYBE_DATE), np.full(len(texts), "", object)
-    signs[maybe] = CellArray(texts)[maybe].each(_date_sign)
-    yield from ((order, signs == order) for order in DATE_ORDERS)
-    yield _REPEATED_MDY, (signs == "mdy") & ((signs == "mdy").sum() > 1)
-    yield _SWAYS["mdy"], signs == "either"
-    yield _SWAYS["dmy"], (signs == "either") & ~matches(texts, r"^\d+\.")  # The default with dots.
-
-
-def _date_sign(cell: str) -> str:
-    readings = date_readings(cell)
-    return "either" if len(set(readings.values())) > 1 else " ".join(readings)
-
-
-def _cure(cell: CellArray) -> str:
-    """Says what is wrong with an ambiguous cell, and which option settles it."""
-    dates = date_readings(_normalized(cell.arrow())[0].as_py())
-    if len(dates) == 1:
-        return f"{cell[0]!r} is not a date in the order given. Correct it, or --date_order."
-    readings = dates or {
-        decimal: Conventions(Spelling(decimal)).plain(cell, str)[0] for decimal in DECIMALS
-    }
-    flag = "--date_order" if dates else "--decimal"
-    options = " or ".join(f"{value} ({flag}={name})" for name, value in readings.items())
-    plain = "2024-01-31" if dates else "1234.5"
-    return f"{cell[0]!r} could mean {options}. Say which, or write the column like {plain}."

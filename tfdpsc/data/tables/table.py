@@ -193,8 +193,12 @@ def from_rows(
     where: str,
     scratch: Path,
     names: Iterable[str] | None = None,
+    expected: int = 0,
 ) -> Table:
-    """Tidies numbered rows of any lengths, but for those of no cells. No `names` makes a grid."""
+    """Tidies numbered rows of any lengths, but for those of no cells. No `names` makes a grid.
+
+    With a count of `expected` rows, a table that is too large is refused before it is read.
+    """
     numbers, lengths = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)]
 
     def blocks() -> Iterator[list[pa.Array]]:
@@ -203,7 +207,7 @@ def from_rows(
             numbers.append(np.array([number for number, _ in block]))
             lengths.append(np.array([len(row) for _, row in block]))
             width = int(lengths[-1].max())
-            limits.check_table_size(sum(map(len, numbers)), width, where)
+            limits.check_table_size(expected, width, where)
             # The last cell stands in for those that a short row lacks.
             flat = [*itertools.chain.from_iterable(row for _, row in block), ""]
             texts = cells.tidied(pa.array(flat, TEXT))
@@ -212,7 +216,9 @@ def from_rows(
                 texts.take(np.where(i < lengths[-1], starts + i, len(texts) - 1))
                 for i in range(width)
             ]
-            size = BLOCK_CELLS // width
+            size = max(
+                1, min(BLOCK_CELLS // width, storage.BLOCK_BYTES * len(block) // texts.nbytes)
+            )
 
     columns, all_numbers = joined(blocks(), where, scratch), np.concatenate(numbers)
     table = Table(where, columns, all_numbers, np.arange(len(all_numbers)))

@@ -5,13 +5,12 @@ Serving has, no value makes one fail, and no row affects another.
 """
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
 
 from tfdpsc.data import cells, spelling
-from tfdpsc.data import spelling as rules
 from tfdpsc.data.columns import Column
 from tfdpsc.data.schema import Schema
 from tfdpsc.data.spelling import Spelling
@@ -138,9 +137,10 @@ def _plain_categories(texts: tf.Tensor, columns: Sequence[Column], notation: Spe
 
 
 def _plain_numbers(texts: tf.Tensor, notation: Spelling) -> tf.Tensor:
-    plain, signed = texts, tf.strings.regex_replace(texts, "−", "-")
+    rewrites = notation.known((*spelling.SIGN_REWRITES, *spelling.CLOCK_REWRITES))
+    plain, signed = texts, _replaced(texts, [("−", "-"), *rewrites])
     for decimal, pattern in reversed(notation.number_patterns()):
-        number = _replaced(signed, rules.NUMBER_REWRITES[decimal]) if decimal else texts
+        number = _replaced(signed, spelling.NUMBER_REWRITES[decimal]) if decimal else texts
         plain = tf.where(tf.strings.regex_full_match(signed, pattern), number, plain)
     return plain
 
@@ -157,18 +157,18 @@ def _numbers(texts: tf.Tensor, notation: Spelling) -> tf.Tensor:
 
 
 def _plain_dates(texts: tf.Tensor, notation: Spelling) -> tf.Tensor:
-    """Rewrites the dates that have one reading, like `numbers_and_dates.date_readings`."""
-    lower = tf.strings.lower(texts)
+    """Rewrites the dates that have one reading, like `spelling.date_readings`."""
+    lower = _replaced(tf.strings.lower(texts), notation.known(spelling.DATE_REWRITES))
     day, hour, minute, half = (
-        tf.strings.regex_replace(lower, rules.TIMED, group)
+        tf.strings.regex_replace(lower, spelling.TIMED, group)
         for group in (r"\1", r"0\2", r"0\3", r"\4")
     )
-    day = _replaced(day, rules.MONTH_REWRITES)
+    day = _replaced(day, spelling.MONTH_REWRITES)
     hour, minute = (tf.strings.to_number(part, tf.int32) for part in (hour, minute))
     hour = tf.where(half == "", hour, hour % 12 + 12 * tf.cast(half == "pm", tf.int32))
     padded = [tf.strings.as_string(part, width=2, fill="0") for part in (hour, minute)]
     clock = tf.where(hour + minute > 0, " " + padded[0] + ":" + padded[1], "")
-    orders = [notation.date_order] if notation.date_order else rules.DATE_ORDERS
+    orders = [notation.date_order] if notation.date_order else spelling.DATE_ORDERS
     dates = tf.stack([_replaced(day, _to_iso(order)) for order in orders])
     is_date = tf.strings.regex_full_match(dates, r"\d{4}-\d\d-\d\d")
     dates += clock
@@ -183,13 +183,13 @@ def _plain_dates(texts: tf.Tensor, notation: Spelling) -> tf.Tensor:
 def _to_iso(order: str) -> list[tuple[str, str]]:
     """Returns the replacements that rewrite a day in any of an order's formats."""
     rewrites = []
-    for date_format in (*rules.DATE_FORMATS["any"], *rules.DATE_FORMATS[order]):
+    for date_format in (*spelling.DATE_FORMATS["any"], *spelling.DATE_FORMATS[order]):
         fields = "".join(re.findall("%(.)", date_format)).lower().replace("b", "m")
         groups = "-".join(f"\\{fields.index(field) + 1}" for field in "ymd")
         # The mark keeps a rewritten day from matching a later format.
-        rewrites.append((f"^{rules.pattern_of(date_format)}$", f"\n{groups}"))
-    rewrites += [(rf"^\n(\d+)-{name}", f"\n\\1-{n}") for n, name in enumerate(rules.MONTHS, 1)]
-    decade = rules.FIRST_SHORT_YEAR // 10 % 10
+        rewrites.append((f"^{spelling.pattern_of(date_format)}$", f"\n{groups}"))
+    rewrites += [(rf"^\n(\d+)-{name}", f"\n\\1-{n}") for n, name in enumerate(spelling.MONTHS, 1)]
+    decade = spelling.FIRST_SHORT_YEAR // 10 % 10
     return [
         *rewrites,
         (rf"^\n([{decade}-9]\d-)", "\n19\\1"),
@@ -200,7 +200,7 @@ def _to_iso(order: str) -> list[tuple[str, str]]:
     ]
 
 
-def _replaced(texts: tf.Tensor, rewrites: Iterable[tuple[str, str]]) -> tf.Tensor:
+def _replaced(texts: tf.Tensor, rewrites: spelling.Rewrites) -> tf.Tensor:
     for pattern, replacement in rewrites:
         texts = tf.strings.regex_replace(texts, pattern, replacement)
     return texts
