@@ -33,7 +33,7 @@ from tfdpsc.selection.subgroups import Subgroups
 _LOG = logging.getLogger(__name__)
 # It rises when the reading or its checks change. Splits of an earlier edition serve only a training
 # that is paid for. Public and made-up records are read at the first, which has no checks.
-EDITION = 3
+EDITION = 4
 _COSTLY_UNLABELLED_SHARE = 0.1
 _PATH_FLAGS = ("data", "test_data", "schema", "model", "public_data")
 
@@ -92,8 +92,11 @@ class ExampleGen(StandardComponent):
             sources += [
                 dataclasses.replace(self.data, test_data=t) for t in tests - {self.data.test_data}
             ]
+        has_spent = bool(run.account.of_folder().entries)
+        if has_spent and isinstance(self.data, MemoryData) and (old := self.data.dataset.earlier()):
+            sources.append(dataclasses.replace(self.data, dataset=old))
         ways = itertools.product(sources, fractions, range(EDITION, 0, -1))
-        for data, shares, edition in ways if run.account.of_folder().entries else ():
+        for data, shares, edition in ways if has_spent else ():
             if (plain := split(run, data, shares, edition)).is_done:
                 self._remember(run, data)
                 yield from (one for one in sized(run, plain, data, shares, edition) if one.is_done)
@@ -172,7 +175,7 @@ def split(
     privacy = privacy or run.settings.privacy
     by_rank, seed = privacy.replace_one, privacy.insecure_seed
     declared = {"separate": data.is_separate, "scaling": "scaling" in run.settings.public.public}
-    declarations = tuple(name for name in declared if declared[name] and edition == EDITION)
+    declarations = tuple(name for name in declared if declared[name] and edition > 2)
 
     def make(job: Job) -> Properties:
         folder = job.folders["examples"]

@@ -9,7 +9,7 @@ from typing import ParamSpec, TypeVar
 
 from tfdpsc.components.settings import Settings
 from tfdpsc.data.source import Source
-from tfdpsc.errors import InputError, UnmetError, naming_arguments
+from tfdpsc.errors import InputError, UnmetError, naming_arguments, printable
 from tfdpsc.pate.settings import Voting
 from tfdpsc.privacy.settings import SearchSpace
 
@@ -46,8 +46,8 @@ class _Rewording(logging.Handler):
     """Changes a record on its way to the caller's handlers. A filter would miss child loggers."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        if names := _NAMES.get():
-            record.msg, record.args = naming_arguments(record.getMessage(), names), None
+        record.msg = printable(naming_arguments(record.getMessage(), _NAMES.get() or {}))
+        record.args = None
         # Being a handler, this one keeps `logging` from falling back on standard error.
         is_alone = _PACKAGE.handlers == [self] and not logging.root.handlers
         if is_alone and logging.lastResort and record.levelno >= logging.lastResort.level:

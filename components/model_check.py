@@ -93,7 +93,7 @@ def check_provenance(
 
     layers, own = adaptable_layers(network), model.undeclared()
     records = [examples.split(name) for name in examples.hashed_splits if layers]
-    provenance.require_public(layers, records, schema)
+    provenance.require_public(layers, records, schema, model.choice.weights == "public")
     if own is not None:
         found = [
             *provenance.layers_that_learned(own),

@@ -22,6 +22,7 @@ from tfdpsc.data import splits
 from tfdpsc.data.reading import read
 from tfdpsc.data.schema import Schema
 from tfdpsc.data.source import Source
+from tfdpsc.data.spelling import Spelling
 from tfdpsc.errors import InputError, UnmetError
 from tfdpsc.privacy import sampling
 from tfdpsc.privacy.charge import Reason, free
@@ -159,7 +160,10 @@ class _Share:
         from tfdpsc.training import loop
 
         self._group, self._scratch = group, scratch
-        records = read(data, scratch=scratch).records
+        schema = Schema.from_json(assignment["schema"])
+        records = read(
+            data, scratch=scratch, version=(schema.spelling or Spelling()).version
+        ).records
         positions = splits.unit_positions(records, bytes.fromhex(assignment["key"]))
         is_trained = positions < assignment["train_edge"]
         # Only the splits of an older folder hold unlabelled rows.
@@ -171,7 +175,6 @@ class _Share:
                 "could be counted twice. Install the same versions of all packages on every worker."
             )
         is_own = (sampling.worker_of(positions, group.size) == group.index) & is_trained
-        schema = Schema.from_json(assignment["schema"])
         self._data = loop.TrainingData(records.take(is_own), schema, scratch, positions[is_own])
 
     def train(self, assignment: Mapping[str, Any], settings: Settings) -> None:

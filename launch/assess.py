@@ -7,13 +7,13 @@ Example:
 """
 
 import dataclasses
-import json
 import os
 from pathlib import Path
 
 from tfdpsc.components.settings import Reporting, fill
 from tfdpsc.data.source import READING_OPTIONS, Source
 from tfdpsc.errors import UnmetError
+from tfdpsc.files import json_text
 from tfdpsc.launch.command import Command, Options
 from tfdpsc.launch.groups import Group
 from tfdpsc.launch.terminal import say, show_table
@@ -53,7 +53,7 @@ def _act(flags: AssessFlags, options: Options) -> None:
         calibration = run.holder("calibration").split("calibration")
     report = assessment.assess(model, data, options.get("report_by", ()), calibration)
     if flags.json:
-        print(json.dumps(report.figures, indent=2))
+        print(json_text(report.figures))
     else:
         results.show_warnings(report.figures["warnings"])
         results.show_answers(report.figures["test"], report.unit, f"Version {report.version}")

@@ -8,12 +8,12 @@ Example:
 
 import dataclasses
 import functools
-import json
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tfdpsc.components.settings import fill
 from tfdpsc.errors import InputError, UnmetError, require_count, require_fraction
+from tfdpsc.files import json_text
 from tfdpsc.launch.command import Command, Options
 from tfdpsc.launch.groups import Group
 from tfdpsc.launch.terminal import say
@@ -82,7 +82,7 @@ def _act(flags: AuditFlags, options: Options) -> None:
             "low_bits": bits and dataclasses.asdict(bits),
             "problems": problems,
         }
-        print(json.dumps({"format_version": 1, **result}, indent=2))
+        print(json_text({"format_version": 1, **result}))
     else:
         network = f"the network of {flags.output_dir}" if flags.output_dir else "a stand-in network"
         if noise:

@@ -5,11 +5,11 @@ Example:
 """
 
 import dataclasses
-import json
 import math
 from pathlib import Path
 
 from tfdpsc.errors import InputError, require_positive
+from tfdpsc.files import json_text
 from tfdpsc.launch.command import Command, Options
 from tfdpsc.launch.groups import Group
 from tfdpsc.launch.terminal import show_table
@@ -63,7 +63,7 @@ def _act(flags: BudgetFlags, _: Options) -> None:
             "left": left,
             "next_run": next_run,
         }
-        print(json.dumps({"format_version": 1, **totals, "delta": state.delta}, indent=2))
+        print(json_text({"format_version": 1, **totals, "delta": state.delta}))
         return
     at_delta = ""
     if state.delta:

@@ -5,12 +5,12 @@ Example:
 """
 
 import dataclasses
-import json
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tfdpsc import files
 from tfdpsc.errors import InputError, require_choice
+from tfdpsc.files import json_text
 from tfdpsc.launch.command import Command, Options
 from tfdpsc.launch.groups import Group
 from tfdpsc.launch.terminal import say, show_table
@@ -57,7 +57,7 @@ def _act(flags: PlanFlags, options: Options) -> None:
     if flags.plot:
         _plot(budget, Path(flags.plot).expanduser())
     if flags.json:
-        print(json.dumps(dataclasses.asdict(privacy), indent=2))
+        print(json_text(dataclasses.asdict(privacy)))
         return
     say(f"Privacy: {privacy}\nPlan: {plan_text(privacy)}")
     if flags.ensemble_size > 1 and budget.private:

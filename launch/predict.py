@@ -80,7 +80,7 @@ def _act(flags: PredictFlags, notation: Options) -> None:
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerows([columns, *zip(*columns.values(), strict=True)])
     if target is None:
-        print(text.getvalue(), end="")
+        say(text.getvalue().removesuffix("\n"))
     else:
         target.parent.mkdir(parents=True, exist_ok=True)
         with files.open_output(target) as file:

@@ -35,7 +35,7 @@ def _act(table: Source, options: Options) -> None:
         raise InputError(f"{path} exists, and may hold your edits. Give another --schema.")
     text = json.dumps(draft_schema(table), indent=2, ensure_ascii=False) + "\n"
     if path is None:
-        print(text, end="")
+        print(files.json_text(json.loads(text)))
     else:
         with files.atomic_write(path, files.OWNER_ONLY) as file:
             file.write(text.encode())
@@ -47,7 +47,9 @@ def _act(table: Source, options: Options) -> None:
     )
 
 
-_TABLE = Group(Source, without=("schema", "test_data", "image_size", "image_column"))
+_TABLE = Group(
+    Source, without=("schema", "test_data", "image_size", "image_column", "pixel_window")
+)
 COMMAND = Command("schema", __doc__, [_TABLE, Group(SchemaFlags)], _act)
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ from tfdpsc.data.reading import read
 from tfdpsc.data.records import Dataset, Records
 from tfdpsc.data.schema import Schema
 from tfdpsc.data.schema_file import SchemaFile
-from tfdpsc.data.source import InMemory, Source
+from tfdpsc.data.source import FRAME_OPTIONS, InMemory, Source
 from tfdpsc.errors import InputError
 from tfdpsc.models import input_adapters
 from tfdpsc.models.tf_internals import stream_of
@@ -40,12 +40,16 @@ def data_to_train_on(
             raise InputError("With a path for x, `schema` is a path too. Save it as a JSON file.")
         names = None if classes is None else tuple(cells.texts_of(classes))
         return _source(x, y, groups, {**reading, "classes": names, "schema": schema})
-    if reading:
+    if unfit := sorted(reading.keys() - (FRAME_OPTIONS if hasattr(x, "columns") else set())):
         raise InputError(
-            f"{', '.join(reading)} says how to read a file, but x is not a path. Remove it. For a "
+            f"{', '.join(unfit)} says how to read a file, but x is not a path. Remove it. For a "
             "DataFrame, `y` and `groups` name columns, and `schema` gives their types."
         )
     x, y, people, class_names = _in_memory(x, y, groups, None)
+    if reading:
+        options = {name: getattr(_source("x", None, None, reading), name) for name in reading}
+        frame = InMemory(x, y, people, classes, schema, options=options)
+        return MemoryData(read(frame), _is_separate(groups))
     dataset = _dataset(model, x, y, class_names if classes is None else classes, schema, people)
     if classes is None and class_names:  # A dataset's names come from its folders.
         dataset = dataclasses.replace(dataset, schema_file=SchemaFile())

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tfdpsc.components.progress import duration
+from tfdpsc.errors import printable
 from tfdpsc.privacy.report import Privacy
 
 if TYPE_CHECKING:
@@ -34,7 +35,7 @@ def facts(
 
 
 def as_text(title: str, facts: Mapping[str, str]) -> str:
-    return "\n".join([title, *(f"  {name}: {text}" for name, text in facts.items())])
+    return printable("\n".join([title, *(f"  {name}: {text}" for name, text in facts.items())]))
 
 
 def as_html(

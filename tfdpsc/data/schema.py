@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 KINDS = ("array", "image", "table", "named_arrays")
 # A schema is written as the lowest version that has all it needs, since cache keys hash that.
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 
 ModelInputs = np.ndarray | dict[str, np.ndarray]
 
@@ -43,6 +43,7 @@ class Schema:
             in a completed one.
         spelling: How the training file wrote its cells. None for data that is no table.
         arrays: The inputs of a model that takes several arrays.
+        pixel_window: The values of 16-bit pictures that become black and white, if they were given.
     """
 
     kind: str
@@ -55,6 +56,7 @@ class Schema:
     indexed_labels: bool | None = dataclasses.field(default=None, kw_only=True)
     spelling: Spelling | None = None
     arrays: tuple[NamedArray, ...] = ()
+    pixel_window: tuple[int, ...] | None = None
 
     def __post_init__(self) -> None:
         require_choice("The kind of data", self.kind, KINDS)
@@ -83,12 +85,17 @@ class Schema:
     def to_json(self) -> dict[str, Any]:
         """Returns a JSON object that carries its format version."""
         content = json.loads(json.dumps(dataclasses.asdict(self)))
-        for name in ("indexed_labels", "spelling", "arrays"):
+        for name in ("indexed_labels", "spelling", "arrays", "pixel_window"):
             if content[name] in (None, []):
                 del content[name]
         is_spelled = self.spelling or any(column.means for column in self.columns)
+        version = 4 if self.arrays else 3 if self.has_text else 2 if is_spelled else 1
+        if self.pixel_window or (self.spelling and self.spelling.version > 1):
+            version = 5
+        elif self.spelling:
+            del content["spelling"]["version"]
         return {
-            "format_version": 4 if self.arrays else 3 if self.has_text else 2 if is_spelled else 1,
+            "format_version": version,
             **content,
             "classes": content["classes"] or None,
             "columns": [column.to_json() for column in self.columns],

@@ -27,6 +27,7 @@ _SCALED_BY_RANGE = (
     *("RandomBrightness", "RandomColorJitter", "RandomErasing", "RandomInvert"),
     *("RandomPosterization", "RandAugment", "Solarization"),
 )
+_SIGNAL_LAYERS = (keras.layers.Conv1D, keras.layers.SeparableConv1D, keras.layers.RNN)
 # These count the layers that the process has made, so they must reach no shipped file.
 _AUTOMATIC_NAME = re.compile(r"(input_layer|keras_tensor)(_\d+|CLONE)*")
 
@@ -45,6 +46,8 @@ def inputs_to_build(model: keras.Model, schema: Schema) -> Any:
         return keras.Input(raw.shape[1:])
     if layers_of_type(model, keras.layers.TextVectorization):  # It reads the one text itself.
         return keras.Input((), dtype="string")
+    if isinstance(model, keras.Sequential) and layers_of_type(model.layers[0], _SIGNAL_LAYERS):
+        return keras.Input((len(schema.columns), 1))
     return keras.Input(TableEncoder(schema)(raw).shape[1:])
 
 
@@ -176,7 +179,7 @@ def _from_columns(columns: dict[str, Any], model: keras.Model, schema: Schema) -
     """Gives what the model takes of a table's symbolic columns.
 
     `model` may name columns in its inputs, take the only column as strings, take one raw number
-    for each column, or take the encoded features.
+    for each column, perhaps as a signal, or take the encoded features.
     """
     features, wanted = TableEncoder(schema)(columns), graph.inputs_of(model)
     flat = keras.tree.flatten(wanted)
@@ -196,7 +199,18 @@ def _from_columns(columns: dict[str, Any], model: keras.Model, schema: Schema) -
         return features
     if len(flat) == 1 and numeric and flat[0].shape[1:] == (len(columns),):
         return keras.ops.stack(list(map(_finite, columns.values())), axis=1)
+    if len(flat) == 1 and numeric and len(flat[0].shape) == 3:  # A signal, a column for each value.
+        steps, channels = flat[0].shape[1:]
+        if (steps or len(columns)) * channels == len(columns):
+            values = keras.ops.stack(list(map(_finite, columns.values())), axis=1)
+            return keras.layers.Reshape((-1, channels))(values)
     takes = ", ".join(f"{x.name} of shape {x.shape[1:]}" for x in flat)
+    if len(flat[0].shape) > 2:
+        raise InputError(
+            f"The model takes {takes}, but the table has {len(columns)} columns"
+            f"{'' if numeric else ', and not all are numbers'}. Give it one column of numbers for "
+            "each of its values, and name the others in --drop_columns."
+        )
     raise InputError(
         f"The model takes {takes}, but the table has the columns {', '.join(columns)}, which are "
         f"encoded as {features.shape[1]} features. Leave the Input layer out of the model so that "

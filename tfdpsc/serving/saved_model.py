@@ -69,7 +69,7 @@ def _signatures(selector: Selector, method: Method, rule: Rule) -> dict[str, Any
     def from_pictures(contents: tf.Tensor) -> dict[str, tf.Tensor]:
         shape = signatures.picture_shape(schema)
         assert shape is not None
-        pixels = decode_images.decode_pictures(contents, shape)
+        pixels = decode_images.decode_pictures(contents, shape, schema.pixel_window)
         return from_raw(tf.reshape(pixels, [-1, *schema.input_shape]))
 
     def from_strings(inputs: Any) -> dict[str, tf.Tensor]:
