@@ -5,9 +5,15 @@ Example:
 """
 
 import dataclasses
+import functools
+import itertools
+import statistics
 import sys
 import textwrap
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+import filelock
 
 from tfdpsc.components.settings import fill
 from tfdpsc.data.source import Source
@@ -22,7 +28,14 @@ from tfdpsc.study.settings import NOTICE, Study, Training
 from tfdpsc.training.replicas import Distribution
 from tfdpsc.training.settings import TrainingSettings
 
-_SHOWN = ("accuracy", "normalized_score", "auc")
+if TYPE_CHECKING:
+    from tfdpsc.study.workspace import Workspace
+
+_SHOWN = {
+    "accuracy": "Accuracy",
+    "normalized_score": "Normalized score",
+    "auc": "Accuracy–coverage area",
+}
 
 
 def _act(output: Output, options: Options) -> None:
@@ -35,22 +48,65 @@ def _act(output: Output, options: Options) -> None:
     print(NOTICE, file=sys.stderr)
     fill(Distribution, options).select_device()
 
-    from tfdpsc.study.runner import run_study
+    from tfdpsc.study import experiments, report
 
-    def announce(text: str) -> None:
-        say(f"Training {text}", sys.stderr)
+    command = command_line("study", {"output_dir": output.output_dir, **options})
+    cache = folder / "cache"
+    cache.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = filelock.FileLock(cache / ".lock", timeout=0).acquire()
+    except filelock.Timeout:
+        raise InputError(f"Another study is using {folder}. Give another --output_dir.") from None
+    comparisons, sides = [], []
+    with lock:
+        workspaces = _workspaces(study, training, reading, cache)
+        for name, reference in itertools.zip_longest(study.sources, study.reference_accuracies):
+            workspace = workspaces.pop(name)  # So that its features leave the memory afterwards.
+            comparisons.append(report.compare_methods(workspace, study, name, reference))
+            if len(comparisons) == 1:
+                sides = experiments.perform(workspace, study)
+            report.write([*comparisons, *sides], folder, command)
 
-    command, rows = command_line("study", {"output_dir": output.output_dir, **options}), []
-    for table in run_study(study, training, reading, folder, command, announce):
-        for epsilon in study.epsilons:
-            for method in study.methods:
-                cell = [r for r in table.rows if (r["epsilon"], r["method"]) == (epsilon, method)]
-                means = (sum(row[name] for row in cell) / len(cell) for name in _SHOWN)
-                rows.append([table.title, f"{epsilon:g}", method, *means])
     say(f"Results: {folder / 'study.html'} and {folder / 'results.csv'}")
-    show_table(
-        ["Data", "ε", "Method", "Accuracy", "Normalized score", "Accuracy–coverage area"], rows
+    rows = (
+        [section.title, f"{epsilon:g}", method]
+        + [statistics.fmean(section.values(metric, epsilon, method)) for metric in _SHOWN]
+        for section, epsilon, method in itertools.product(
+            comparisons, study.epsilons, study.methods
+        )
     )
+    show_table(["Data", "ε", "Method", *_SHOWN.values()], rows)
+
+
+def _workspaces(
+    study: Study, training: Training, reading: Source, cache: Path
+) -> "dict[str, Workspace]":
+    """Reads every data set and builds its model, so that none is refused after hours."""
+    from tfdpsc.data.reading import read
+    from tfdpsc.models.build import build_network
+    from tfdpsc.study.workspace import StudyData, Workspace
+
+    workspaces, problems = {}, []
+    for index, (name, path) in enumerate(study.sources.items()):
+        try:
+            source = dataclasses.replace(reading, data=path)
+            dataset = read(source, scratch=cache)
+            if study.validation:
+                dataset = dataclasses.replace(dataset, test=None)
+            data = StudyData.of(dataset, f"{source.fingerprint()}/{study.validation}")
+            build_network(training.model, data.schema)
+            if index == 0 and study.ood_data is not None:
+                read(Source(study.ood_data), data.schema, scratch=cache)
+            workspaces[name] = Workspace(data, training, cache, functools.partial(_announce, name))
+        except InputError as error:
+            problems.append(f"{name}: {error}")
+    if problems:
+        raise InputError(f"The study did not start. {' '.join(problems)}")
+    return workspaces
+
+
+def _announce(name: str, cell: str) -> None:
+    say(f"Training {name}: {cell}", sys.stderr)
 
 
 _GROUPS = [

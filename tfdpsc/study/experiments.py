@@ -1,4 +1,4 @@
-"""A study's side experiments. The one that --experiments calls NAME is `run_NAME`."""
+"""A study's side experiments. Each fills one section of the results."""
 
 import dataclasses
 import functools
@@ -30,27 +30,26 @@ from tfdpsc.selection.members import ModelOutputs
 from tfdpsc.selection.scores import Method, ScoredLogits, make_method
 from tfdpsc.selection.selector import Selector
 from tfdpsc.selection.settings import MethodChoice, ScoreSettings
-from tfdpsc.study.report import Section, epsilon_text
+from tfdpsc.study.report import Section, epsilon_title
 from tfdpsc.study.settings import Study, Training
 from tfdpsc.study.workspace import Arrays, Cell, StudyData, Workspace
 from tfdpsc.training.settings import TrainingSettings
 
+_GREEN = "#009e73"
 _BOUND_ROWS = 10_000
 _ACCURACIES = (0.5, 0.7, 0.9)
 
 
-def run_bound(workspace: Workspace, study: Study) -> Section:
+def _bound(workspace: Workspace, study: Study, section: Section) -> None:
     """A made-up score that ranks every right answer first, and so reaches the upper bound."""
-    section, generator, rows = Section("The bound is reached"), np.random.default_rng(0), []
+    generator, rows = np.random.default_rng(0), []
     figure, (axes,) = panels([""], xlabel="Coverage", ylabel="Accuracy")
     for accuracy in _ACCURACIES:
         is_right = generator.random(_BOUND_ROWS) < accuracy
         curve = Curve.of((generator.random(_BOUND_ROWS) + ~is_right) / 2, is_right)
         shown = plots.thinned_points(curve)
-        axes.plot(
-            curve.coverage[shown], curve.accuracy[shown], linewidth=3, label=f"a = {accuracy}"
-        )
-        axes.plot(curve.coverage[shown], curve.bound[shown], "k--", linewidth=1)
+        axes.plot(curve.coverage[shown], curve.accuracy[shown], lw=3, label=f"a = {accuracy}")
+        axes.plot(curve.coverage[shown], curve.bound[shown], "k--", lw=1)
         rows.append(curve.metrics())
     axes.legend()
     section.add_paragraph(
@@ -59,7 +58,6 @@ def run_bound(workspace: Workspace, study: Study) -> Section:
     )
     section.add_figure(figure, "Perfect rankings against the bound")
     section.add_results(rows)
-    return section
 
 
 _TRAINING = Training(
@@ -69,7 +67,7 @@ _TRAINING = Training(
 )
 
 
-def run_outlier(workspace: Workspace, study: Study) -> Section:
+def _outlier(workspace: Workspace, study: Study, section: Section) -> None:
     """Logistic regression on one cloud of points, and one point of another class far from it."""
     generator = np.random.default_rng(0)
     x = generator.normal(size=(1001, 2)).astype(np.float32)
@@ -80,22 +78,18 @@ def run_outlier(workspace: Workspace, study: Study) -> Section:
         data, _TRAINING, workspace.folder, lambda text: workspace.announce(f"outlier, {text}")
     )
 
-    section, rows = Section("One outlier"), []
-    figure, grid = panels([f"ε = {epsilon_text(epsilon)}" for epsilon in study.epsilons])
-    plane = np.stack(np.meshgrid(np.linspace(-5, 13, 90), np.linspace(-6, 6, 60)), axis=-1)
+    def boundary(epsilon: float) -> Arrays:
+        kernel, bias = cloud.members(Cell(epsilon))[0].network.head.get_weights()
+        return {"slope": kernel[:, 1] - kernel[:, 0], "offset": bias[1] - bias[0]}
+
+    figure, grid = panels([epsilon_title(epsilon) for epsilon in study.epsilons])
+    plane, rows = np.meshgrid(np.linspace(-5, 13, 90), np.linspace(-6, 6, 60)), []
     for axes, epsilon in zip(grid, study.epsilons, strict=True):
-
-        def weights(epsilon: float = epsilon) -> Arrays:
-            kernel, bias = cloud.members(Cell(epsilon))[0].network.head.get_weights()
-            return {"slope": kernel[:, 1] - kernel[:, 0], "offset": bias[1] - bias[0]}
-
-        line = cloud.cached(("boundary", epsilon), weights)
-        chance = special.expit(plane @ line["slope"] + line["offset"])
-        shading = axes.contourf(
-            *plane.T.swapaxes(1, 2), chance, np.linspace(0, 1, 11), cmap="Greys"
-        )
+        line = cloud.cached(("boundary", epsilon), functools.partial(boundary, epsilon))
+        chance = special.expit(np.dstack(plane) @ line["slope"] + line["offset"])
+        shading = axes.contourf(*plane, chance, np.linspace(0, 1, 11), cmap="Greys")
         if chance.min() < 0.5 < chance.max():
-            axes.contour(*plane.T.swapaxes(1, 2), chance, [0.5], colors="#009e73")
+            axes.contour(*plane, chance, [0.5], colors=_GREEN)
         axes.scatter(*x[:-1].T, s=3, color=RIGHT_COLOUR)
         axes.scatter(*x[-1], s=90, marker="*", color=WRONG_COLOUR)
         of_outlier = float(special.expit(x[-1] @ line["slope"] + line["offset"]))
@@ -108,68 +102,60 @@ def run_outlier(workspace: Workspace, study: Study) -> Section:
     )
     section.add_figure(figure, "Decision boundaries around one outlier")
     section.add_results(rows)
-    return section
 
 
 _KEPT = (0.5, 0.25, 0.1, 0.01)
 _COVERAGE = 0.8
 
 
-def run_imbalance(workspace: Workspace, study: Study) -> Section:
+def _imbalance(workspace: Workspace, study: Study, section: Section) -> None:
     """What happens to a class as it gets rarer."""
     is_rare, rows = workspace.data.labels(workspace.data.test) == 0, []
     for epsilon in study.epsilons:
         for kept in _KEPT:
             score, is_right = workspace.results(Cell(epsilon, first_class_kept=kept))["sr"]
             accepted = score <= np.quantile(score, _COVERAGE)
-            rows.append(
-                {
-                    "epsilon": epsilon,
-                    "kept": kept,
-                    "class_accuracy": float(is_right[is_rare].mean()),
-                    "class_accepted": float(accepted[is_rare].mean()),
-                    "class_wrong_yet_accepted": float((accepted & ~is_right)[is_rare].mean()),
-                }
-            )
+            missed = accepted & ~is_right
+            events = {"accuracy": is_right, "accepted": accepted, "wrong_yet_accepted": missed}
+            shares = {f"class_{name}": float(v[is_rare].mean()) for name, v in events.items()}
+            rows.append({"epsilon": epsilon, "kept": kept, **shares})
     figure, grid = panels(["Right", "Wrong, yet accepted"], xscale="log", xlabel="Share kept")
     for axes, metric in zip(grid, ("class_accuracy", "class_wrong_yet_accepted"), strict=True):
         for epsilon in study.epsilons:
             values = [row[metric] for row in rows if row["epsilon"] == epsilon]
-            axes.plot(_KEPT, values, "o-", label=f"ε = {epsilon_text(epsilon)}")
+            axes.plot(_KEPT, values, "o-", label=epsilon_title(epsilon))
     grid[0].set_ylabel("Share of the class's test rows")
     grid[0].legend()
-    section, rare = Section("Class imbalance"), workspace.data.schema.classes[0]
     section.add_paragraph(
-        f"Only a share of the training rows of the class “{rare}” is kept. "
-        f"SR accepts {_COVERAGE:.0%} of all test rows."
+        f"Only a share of the training rows of the class “{workspace.data.schema.classes[0]}” is "
+        f"kept. SR accepts {_COVERAGE:.0%} of all test rows."
     )
     section.add_figure(figure, "Errors on a rare class")
     section.add_results(rows)
-    return section
 
 
-def run_ensembles(workspace: Workspace, study: Study) -> Section:
+def _ensembles(workspace: Workspace, study: Study, section: Section) -> None:
     """Members that share all the records and the budget, against members with a shard each."""
-    rows = []
-    for epsilon in [e for e in study.epsilons if e < math.inf] or [study.experiment_epsilon]:
-        cells = {"one model": (MethodChoice(), "sr")} | {
-            mode: (MethodChoice(ensemble_size=study.ensemble_size, ensemble_mode=mode), "de")
-            for mode in ENSEMBLE_MODES
-        }
-        for variant, (choice, method) in cells.items():
-            metrics = workspace.results(Cell(epsilon, choice))[method].curve.metrics()
-            rows.append({"epsilon": epsilon, "variant": variant, "method": method, **metrics})
-    section = Section("Composed against partitioned ensembles")
+    variants = {"one model": (MethodChoice(), "sr")} | {
+        mode: (MethodChoice(ensemble_size=study.ensemble_size, ensemble_mode=mode), "de")
+        for mode in ENSEMBLE_MODES
+    }
     section.add_paragraph(f"{study.ensemble_size} members. Each row has the same total ε.")
-    section.add_results(rows)
-    return section
+    section.add_results(
+        {"epsilon": epsilon, "variant": variant, "method": method}
+        | workspace.metrics(Cell(epsilon, choice), method)
+        for epsilon in [e for e in study.epsilons if e < math.inf] or [study.experiment_epsilon]
+        for variant, (choice, method) in variants.items()
+    )
 
 
 _EPOCHS = 8  # Unless the study sets a length. Enough to rank the variants.
 
 
-def varied(workspace: Workspace, activation: str, width: int) -> Workspace:
-    """Returns a workspace for a network of `width` first filters, or 8 × `width` hidden units."""
+def _small_network(
+    workspace: Workspace, activation: str, width: int, epsilon: float
+) -> dict[str, float]:
+    """Measures a network of `width` first filters, or 8 × `width` hidden units."""
 
     def build(seed: int) -> Network:
         with seeded(seed):
@@ -180,9 +166,8 @@ def varied(workspace: Workspace, activation: str, width: int) -> Workspace:
     if privacy.epochs is None and privacy.steps is None:
         privacy = dataclasses.replace(privacy, epochs=_EPOCHS)
     training = dataclasses.replace(workspace.training, privacy=privacy)
-    return dataclasses.replace(
-        workspace, training=training, variant=(f"{activation} {width}", build)
-    )
+    variant = (f"{activation} {width}", build)
+    return dataclasses.replace(workspace, training=training, variant=variant).metrics(Cell(epsilon))
 
 
 def _model(schema: Schema, activation: str, width: int) -> keras.Model:
@@ -203,41 +188,38 @@ def _model(schema: Schema, activation: str, width: int) -> keras.Model:
     return keras.Sequential([*body, layers.Dense(len(schema.classes))])
 
 
-def run_activation(workspace: Workspace, study: Study) -> Section:
+def _activation(workspace: Workspace, study: Study, section: Section) -> None:
     """A bounded activation against an unbounded one."""
-    section, cell = Section("tanh against ReLU"), Cell(study.experiment_epsilon)
+    epsilon = study.experiment_epsilon
     section.add_paragraph(
         "A small network trained from its raw inputs, with the same rate, scored by SR."
     )
     section.add_results(
-        {"epsilon": cell.epsilon, "variant": activation}
-        | varied(workspace, activation, 16).results(cell)["sr"].curve.metrics()
-        for activation in ("tanh", "relu")
+        {"epsilon": epsilon, "variant": name} | _small_network(workspace, name, 16, epsilon)
+        for name in ("tanh", "relu")
     )
-    return section
 
 
 _WIDTHS = (4, 16, 32)
 
 
-def run_width(workspace: Workspace, study: Study) -> Section:
+def _width(workspace: Workspace, study: Study, section: Section) -> None:
     """A wider network, which learns more and takes more noise."""
-    section, rows = Section("Width against noise"), []
+    rows = []
     figure, (axes,) = panels([""], xlabel="Width", ylabel="Accuracy", xticks=_WIDTHS)
     for epsilon in dict.fromkeys([math.inf, min(*study.epsilons, study.experiment_epsilon)]):
         by_width = [
             {"epsilon": epsilon, "variant": f"width {width}"}
-            | varied(workspace, "tanh", width).results(Cell(epsilon))["sr"].curve.metrics()
+            | _small_network(workspace, "tanh", width, epsilon)
             for width in _WIDTHS
         ]
         accuracies = [row["accuracy"] for row in by_width]
-        axes.plot(_WIDTHS, accuracies, "o-", label=f"ε = {epsilon_text(epsilon)}")
+        axes.plot(_WIDTHS, accuracies, "o-", label=epsilon_title(epsilon))
         rows += by_width
     axes.legend()
     section.add_paragraph("A small tanh network trained from its raw inputs, scored by SR.")
     section.add_figure(figure, "Accuracy against width")
     section.add_results(rows)
-    return section
 
 
 _VARIANTS: dict[str, dict[str, Any]] = {
@@ -249,20 +231,20 @@ _VARIANTS: dict[str, dict[str, Any]] = {
 _TIES = {"ties kept": False, "ties broken": True}
 
 
-def run_sctd(workspace: Workspace, study: Study) -> Section:
+def _sctd(workspace: Workspace, study: Study, section: Section) -> None:
     """SCTD's settings, and the disagreement that it is made of."""
     cell = Cell(study.experiment_epsilon)
     arrays = workspace.cached(("sctd", str(cell)), lambda: _measure_sctd(workspace, cell))
-    is_right, section = arrays["is_right"], Section("SCTD")
+    is_right, rows = arrays["is_right"], []
     section.add_paragraph(
         f"One model at ε = {cell.epsilon:g} with {len(arrays['positions'])} checkpoints. The table "
         "gives normalized scores, with ties left as they are and with ties broken by SR. The "
         "empirical weights come from the test inputs, without their labels."
     )
-    rows: list[dict[str, Any]] = [{"variant": variant} for variant in _VARIANTS]
-    for row, ties in itertools.product(rows, _TIES):
-        curve = Curve.of(arrays[f"{row['variant']}, {ties}"], is_right)
-        row[ties.replace(" ", "_")] = curve.metrics()["normalized_score"]
+    for variant in _VARIANTS:
+        curves = {t.replace(" ", "_"): Curve.of(arrays[f"{variant}, {t}"], is_right) for t in _TIES}
+        figures = {ties: curve.metrics()["normalized_score"] for ties, curve in curves.items()}
+        rows.append({"variant": variant, **figures})
     section.add_results(rows)
     scores = {name: workspace.results(cell)[name] for name in ("sr", "sctd")}
     groups = {n: {"right": s[right], "wrong": s[~right]} for n, (s, right) in scores.items()}
@@ -271,7 +253,6 @@ def run_sctd(workspace: Workspace, study: Study) -> Section:
     section.add_figure(_moments(arrays), "Mean and variance of disagreement")
     section.add_paragraph("The labels of single inputs, from the surest to the least sure by SCTD:")
     section.add_figure(_trajectories(arrays, workspace), "Labels of single inputs over training")
-    return section
 
 
 def _checkpoint(members: Sequence[ModelOutputs], index: int) -> ScoredLogits:
@@ -289,30 +270,22 @@ def _measure_sctd(workspace: Workspace, cell: Cell) -> Arrays:
     }
     truths, answers = Selector(schema, members).score_records(workspace.data.test, each)
     labels = np.stack([answers[name].top_class for name in each], axis=1)
-    rates = [(labels != labels[:, -1:]).mean(axis=0)]
+    rates, loss = [(labels != labels[:, -1:]).mean(axis=0)], workspace.training.loss
     methods = {
         f"{variant}, {ties}": make_method(
-            "sctd",
-            members,
-            workspace.training.loss,
-            dataclasses.replace(ScoreSettings(sctd_tie_break=breaks), **changes),
-            rates,
+            "sctd", members, loss, ScoreSettings(sctd_tie_break=breaks, **changes), rates
         )
         for variant, changes in _VARIANTS.items()
         for ties, breaks in _TIES.items()
     }
-    return {
-        **{name: scored.score for name, scored in workspace.score(members, methods).items()},
-        "labels": labels,
-        "positions": positions,
-        "is_right": labels[:, -1] == truths,
-    }
+    scores = {name: scored.score for name, scored in workspace.score(members, methods).items()}
+    return scores | {"labels": labels, "positions": positions, "is_right": labels[:, -1] == truths}
 
 
 def _moments(arrays: Arrays) -> Any:
     figure, grid = panels(["Mean of aₜ", "Variance of aₜ"], xlabel="t / T")
     disagrees, is_right = arrays["labels"] != arrays["labels"][:, -1:], arrays["is_right"]
-    groups = (("right", is_right, plots.RIGHT_COLOUR), ("wrong", ~is_right, plots.WRONG_COLOUR))
+    groups = (("right", is_right, RIGHT_COLOUR), ("wrong", ~is_right, WRONG_COLOUR))
     for axes, moment in zip(grid, ("mean", "var"), strict=True):
         for name, rows, colour in groups:
             if rows.any():
@@ -331,7 +304,7 @@ def _trajectories(arrays: Arrays, workspace: Workspace) -> Any:
     for axes, row in zip(grid, rows, strict=True):
         seen = np.unique([*arrays["labels"][row], max(truths[row], 0)])
         axes.plot(arrays["positions"], np.searchsorted(seen, arrays["labels"][row]), ".-")
-        axes.axhline(np.searchsorted(seen, truths[row]), color="#009e73", ls="--", label="truth")
+        axes.axhline(np.searchsorted(seen, truths[row]), color=_GREEN, ls="--", label="truth")
         axes.set_yticks(range(len(seen)), [names[index] for index in seen], parse_math=False)
         axes.set_ylim(-0.5, len(seen) - 0.5)
     grid[0].legend()
@@ -345,12 +318,12 @@ _PGD_STEPS = 10
 _METHODS = ("sr", "sctd", "sctd_soft")
 
 
-def run_detection(workspace: Workspace, study: Study) -> Section:
+def _detection(workspace: Workspace, study: Study, section: Section) -> None:
     """Whether a score tells ordinary inputs from foreign ones, and from perturbed ones."""
-    section, cell = Section("Detection"), Cell(study.experiment_epsilon)
+    cell = Cell(study.experiment_epsilon)
     if workspace.data.schema.kind == "table":
         section.add_paragraph("This experiment perturbs arrays, so it does not apply to a table.")
-        return section
+        return
     key = ("detection", str(cell), study.ood_data and Source(study.ood_data).fingerprint())
     arrays = workspace.cached(key, lambda: _measure_detection(workspace, cell, study.ood_data))
     kinds = [kind for kind in ("foreign", "noise", "PGD") if f"{kind}/sr" in arrays]
@@ -360,22 +333,15 @@ def run_detection(workspace: Workspace, study: Study) -> Section:
         f"takes accuracy from {arrays['accuracy'][0]:.3f} to {arrays['accuracy'][1]:.3f}. An AUROC "
         "of 0.5 is chance, and a lower one means that the model is surer of the odd inputs."
     )
-    rows = []
-    for kind in kinds:
-        for method in _METHODS:
-            usual, odd = arrays[f"test/{method}"], arrays[f"{kind}/{method}"]
-            auroc = performance.auroc(
-                np.r_[usual, odd], np.arange(len(usual) + len(odd)) >= len(usual)
-            )
-            rows.append({"variant": kind, "method": method, "auroc": auroc})
+    rows, groups = [], {}
+    for kind, method in itertools.product(kinds, _METHODS):
+        usual, odd = arrays[f"test/{method}"], arrays[f"{kind}/{method}"]
+        auroc = performance.auroc(np.r_[usual, odd], np.arange(len(usual) + len(odd)) >= len(usual))
+        rows.append({"variant": kind, "method": method, "auroc": auroc})
+        if method != "sctd_soft":
+            groups[f"{method}: {kind}"] = {"test": usual, kind: odd}
     section.add_results(rows)
-    groups = {
-        f"{method}: {kind}": {"test": arrays[f"test/{method}"], kind: arrays[f"{kind}/{method}"]}
-        for kind in kinds
-        for method in _METHODS[:2]
-    }
     section.add_figure(plots.histograms_figure(groups, {}), "Scores of ordinary and odd inputs")
-    return section
 
 
 def _measure_detection(workspace: Workspace, cell: Cell, ood_data: str | None) -> Arrays:
@@ -384,7 +350,7 @@ def _measure_detection(workspace: Workspace, cell: Cell, ood_data: str | None) -
     test = workspace.data.test.take(_spread(len(workspace.data.test)))
     x, labels = np.asarray(schema.model_inputs(test)), workspace.data.labels(test)
     noise = np.random.default_rng(0).uniform(x.min(), x.max(), x.shape).astype(np.float32)
-    inputs = {"test": x, "noise": noise, "PGD": perturbed(network, x, labels)}
+    inputs = {"test": x, "noise": noise, "PGD": _perturbed(network, x, labels)}
     if ood_data is not None:
         foreign = read(Source(ood_data), schema, scratch=workspace.folder).records
         inputs["foreign"] = np.asarray(schema.model_inputs(foreign.take(_spread(len(foreign)))))
@@ -405,7 +371,7 @@ def _spread(count: int) -> np.ndarray:
     return np.unique(np.linspace(0, count - 1, _ROWS).astype(int))
 
 
-def perturbed(network: Network, x: np.ndarray, labels: np.ndarray) -> np.ndarray:
+def _perturbed(network: Network, x: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """Climbs the loss by projected gradient steps (Madry et al., 2018)."""
     low, high = x.min(), x.max()
     radius = _PGD_RADIUS * (high - low)
@@ -425,3 +391,25 @@ def perturbed(network: Network, x: np.ndarray, labels: np.ndarray) -> np.ndarray
             stepped = moved[rows] + radius / 4 * direction(moved[rows], labels[rows]).numpy()
             moved[rows] = np.clip(stepped, x[rows] - radius, x[rows] + radius).clip(low, high)
     return moved
+
+
+_EXPERIMENTS = {
+    "bound": ("The bound is reached", _bound),
+    "outlier": ("One outlier", _outlier),
+    "imbalance": ("Class imbalance", _imbalance),
+    "ensembles": ("Composed against partitioned ensembles", _ensembles),
+    "activation": ("tanh against ReLU", _activation),
+    "width": ("Width against noise", _width),
+    "sctd": ("SCTD", _sctd),
+    "detection": ("Detection", _detection),
+}
+
+
+def perform(workspace: Workspace, study: Study) -> list[Section]:
+    """Runs the experiments that the study asks for."""
+    sections = []
+    for name, (title, experiment) in _EXPERIMENTS.items():
+        if {name, "all"} & set(study.experiments):
+            sections.append(Section(title))
+            experiment(workspace, study, sections[-1])
+    return sections

@@ -80,15 +80,8 @@ class Study:
     @property
     def sources(self) -> dict[str, str]:
         """Each data set's location, by name."""
-        named = (re.fullmatch(r"([\w -]+)=(.+)", item) or item for item in self.datasets)
-        return dict(
-            (Path(item).name, item) if isinstance(item, str) else (item[1], item[2])
-            for item in named
-        )
-
-    @property
-    def chosen_experiments(self) -> tuple[str, ...]:
-        return tuple(name for name in EXPERIMENTS if {name, "all"} & set(self.experiments))
+        matches = ((item, re.fullmatch(r"([\w -]+)=(.+)", item)) for item in self.datasets)
+        return dict((m[1], m[2]) if m else (Path(item).name, item) for item, m in matches)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""A public data set with its test split."""
+"""The trainings of a study on one public data set, and the cache of their results."""
 
 import dataclasses
 import functools
@@ -14,10 +14,8 @@ import numpy as np
 from tfdpsc import files
 from tfdpsc.data import splits
 from tfdpsc.data.discovery.noisy_schema import discover_schema
-from tfdpsc.data.reading import read
 from tfdpsc.data.records import Dataset, Records
 from tfdpsc.data.schema import Schema
-from tfdpsc.data.source import Source
 from tfdpsc.errors import InputError
 from tfdpsc.evaluation.metrics import Curve
 from tfdpsc.fingerprints import non_defaults
@@ -35,7 +33,6 @@ from tfdpsc.selection.settings import MethodChoice
 from tfdpsc.study.settings import Training
 from tfdpsc.training import loop
 from tfdpsc.training.checkpoints import CheckpointManager
-from tfdpsc.training.clipping.chunks import RowSource
 
 _HELD_OUT = 0.15
 
@@ -54,22 +51,14 @@ class StudyData:
     test: Records
 
     @classmethod
-    def read(cls, source: Source, validation: bool, scratch: Path) -> "StudyData":
-        dataset = read(source, scratch=scratch)
-        if validation:
-            dataset = dataclasses.replace(dataset, test=None)
-        return cls.of(dataset, f"{source.fingerprint()}/{validation}")
-
-    @classmethod
     def of(cls, dataset: Dataset, fingerprint: str) -> "StudyData":
         """Holds out the same rows every time, where there is no test split."""
         train, test = dataset.records, dataset.test
         if test is None:
             is_held_out = splits.unit_positions(train, bytes(32)) < _HELD_OUT
             train, test = train.take(~is_held_out), train.take(is_held_out)
-        randomness = Randomness("study")
         exact = exact_counts(Reason.PUBLIC_DATA)
-        schema = discover_schema(train, dataset.declared, exact, len(train), randomness)
+        schema = discover_schema(train, dataset.declared, exact, len(train), Randomness("study"))
         return cls(hashlib.sha256(fingerprint.encode()).hexdigest(), schema, train, test)
 
     def labels(self, records: Records) -> np.ndarray:
@@ -112,24 +101,6 @@ class Scored(NamedTuple):
         return Curve.of(self.score, self.is_right)
 
 
-class _CellData(loop.TrainingData):
-    """The training rows, each a unit of its own, at the positions that one cell draws.
-
-    Args:
-        shared: Computes the frozen features, so that all cells need them only once.
-    """
-
-    def __init__(
-        self, data: StudyData, scratch: Path, positions: np.ndarray, shared: loop.TrainingData
-    ) -> None:
-        rows = dataclasses.replace(data.train, groups=None)
-        super().__init__(rows, data.schema, scratch, positions)
-        self._shared = shared
-
-    def features(self, network: Network) -> RowSource:
-        return self._shared.features(network)
-
-
 @dataclasses.dataclass(eq=False)
 class Workspace:
     """Trains one model on one data set under many budgets and methods, and caches the results.
@@ -159,6 +130,10 @@ class Workspace:
             shutil.rmtree(self._path(cell), ignore_errors=True)
         return {name: Scored(score, right > 0) for name, (score, right) in stored.items()}
 
+    def metrics(self, cell: Cell, method: str = "sr") -> dict[str, float]:
+        """Returns the figures that sum up one method's accuracy–coverage curve."""
+        return self.results(cell)[method].curve.metrics()
+
     def cached(self, key: object, compute: Callable[[], Arrays]) -> Arrays:
         """Computes arrays once for this data, these settings and `repr(key)`."""
         path = self._path(key).with_suffix(".npz")
@@ -178,9 +153,8 @@ class Workspace:
         draws = Randomness(f"study/{cell.seed}").uniform(2 * len(labels)).reshape(2, -1)
         is_kept = (labels != 0) | (draws[0] < cell.first_class_kept)
         budget = self._budget(cell, int(is_kept.sum()))
-        positions = np.where(is_kept, draws[1], np.inf)  # No part holds a dropped row.
-        data = _CellData(self.data, self.folder, positions, self._all_rows)
-        return [self._train(cell, budget, index, data) for index in range(budget.members)]
+        self._rows.positions = np.where(is_kept, draws[1], np.inf)  # No part holds a dropped row.
+        return [self._train(cell, budget, index) for index in range(budget.members)]
 
     def methods(self, cell: Cell, members: Sequence[Member]) -> dict[str, Method]:
         """Returns the methods that the cell's training offers, by name."""
@@ -194,15 +168,15 @@ class Workspace:
         return {name: Scored(one.score, one.top_class == labels) for name, one in scores.items()}
 
     @functools.cached_property
-    def _all_rows(self) -> loop.TrainingData:
-        return loop.TrainingData(self.data.train, self.data.schema, self.folder)
+    def _rows(self) -> loop.TrainingData:
+        """The training rows, each a unit of its own. All cells share their frozen features."""
+        records = dataclasses.replace(self.data.train, groups=None)
+        return loop.TrainingData(records, self.data.schema, self.folder)
 
     @property
     def _family(self) -> str:
-        schema = self.data.schema
-        return (
-            "cnn" if self.variant else self.training.model.family(schema.kind, schema.input_shape)
-        )
+        schema, model = self.data.schema, self.training.model
+        return "cnn" if self.variant else model.family(schema.kind, schema.input_shape)
 
     def _budget(self, cell: Cell, num_rows: int) -> Budget:
         privacy = dataclasses.replace(self.training.privacy, epsilon=cell.epsilon)
@@ -228,18 +202,16 @@ class Workspace:
             return network.with_extra_outputs(count, choice.seed)
         return network
 
-    def _train(self, cell: Cell, budget: Budget, index: int, data: loop.TrainingData) -> Member:
-        network = self._network(cell, index)
+    def _train(self, cell: Cell, budget: Budget, index: int) -> Member:
+        network, training = self._network(cell, index), self.training
         objective = functools.partial(
-            losses.make_objective, cell.method.training, self.training.loss, index
+            losses.make_objective, cell.method.training, training.loss, index
         )
-        task = loop.Task(self.training.recipe, self._family, objective)
-        everyone = Part("study")
-        part = everyone if budget.runs > 1 else everyone.shard(index, budget.members)
+        part = Part("study") if budget.runs > 1 else Part("study").shard(index, budget.members)
+        task = loop.Task(training.recipe, self._family, objective)
+        charge = free(budget.plan, Reason.PUBLIC_DATA, part=part)
         checkpoints = CheckpointManager(self._path(cell) / str(index))
-        loop.train(
-            network, data, task, free(budget.plan, Reason.PUBLIC_DATA, part=part), checkpoints
-        )
+        loop.train(network, self._rows, task, charge, checkpoints)
         return Member(network, [c for step in checkpoints.steps() if (c := checkpoints.load(step))])
 
     def _path(self, key: object) -> Path:

@@ -100,7 +100,7 @@ class TrainingData:
         self, records: Records, schema: Schema, scratch: Path, positions: np.ndarray | None = None
     ) -> None:
         self.records, self.schema, self._scratch = records, schema, scratch
-        self._positions = np.zeros(len(records)) if positions is None else positions
+        self.positions = np.zeros(len(records)) if positions is None else positions
         self._features: dict[object, RowSource] = {}
 
     def features(self, network: Network) -> RowSource:
@@ -137,5 +137,5 @@ class TrainingData:
             class_weights,
             splits.unit_index(records),
             1 if records.groups is None else settings.max_rows_per_group,
-            np.flatnonzero(part.holds(self._positions)),
+            np.flatnonzero(part.holds(self.positions)),
         )
