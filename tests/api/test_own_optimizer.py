@@ -32,7 +32,12 @@ def adamw(rate=0.1, decay=0.5):
 
 
 @pytest.mark.parametrize(
-    "make", [adamw, lambda: optimizers.RMSprop(0.05), lambda: optimizers.SGD(Warmup(0.1), 0.5)]
+    "make",
+    [
+        adamw,
+        lambda: optimizers.RMSprop(0.05),
+        lambda: optimizers.SGD(Warmup(0.1), 0.5, loss_scale_factor=128),
+    ],
 )
 def test_the_steps_are_those_of_keras(make):
     (x, y), model = blobs(40), dense(6, 3, kernel_initializer="ones", bias_initializer="ones")
@@ -111,3 +116,10 @@ def excluding_a_variable():
 def test_what_would_be_dropped_is_refused(options, said):
     with pytest.raises(tfdpsc.InputError, match=said):
         tfdpsc.fit(dense(6, 3), *blobs(), **options)
+
+
+@pytest.mark.skipif(not hasattr(optimizers, "MultiOptimizer"), reason="It is new in Keras")
+def test_several_optimizers_in_one_are_refused():
+    several = optimizers.MultiOptimizer(optimizers.OptimizerMap(optimizers.SGD()))
+    with pytest.raises(tfdpsc.InputError, match="Give one optimizer for all"):
+        tfdpsc.fit(dense(6, 3), *blobs(), optimizer=several)

@@ -57,6 +57,11 @@ def as_options(optimizer: Any) -> dict[str, Any]:
     for name, reason in _UNSUPPORTED.items():
         if config.get(name):
             raise InputError(f"The optimizer sets {name}, which is not offered, as {reason}.")
+    if "learning_rate" not in config:  # As with MultiOptimizer, which goes by variables' paths.
+        raise InputError(
+            f"{type(optimizer).__name__} has no learning rate of its own. Give one optimizer for "
+            "all the weights, and freeze the layers that are not to train."
+        )
     skips_variables, undecayed = undecayed_in(optimizer)
     if skips_variables:
         raise InputError(
@@ -76,9 +81,10 @@ def as_options(optimizer: Any) -> dict[str, Any]:
 
 
 def recreate(setting: str, make: Callable[..., Any]) -> Any:
-    """Returns `make(the optimizer's class, **its arguments)`, for a `ObjectSetting` optimizer."""
+    """Returns `make(the optimizer's class, **its arguments)`, for an `ObjectSetting` optimizer."""
     blueprint: Blueprint = object_of(setting)
     optimizer = make(blueprint.kind, **blueprint.config)
+    optimizer.loss_scale_factor = None  # It would undo a scaling that the loss never had.
     if blueprint.undecayed:
         optimizer.exclude_from_weight_decay(var_names=[blueprint.undecayed])
     return optimizer
