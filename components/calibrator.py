@@ -5,8 +5,6 @@ import functools
 import logging
 from typing import Any
 
-import numpy as np
-
 from tfdpsc.components import keys, public_data
 from tfdpsc.components.artifacts import (
     CalibrationRelease,
@@ -23,8 +21,9 @@ from tfdpsc.components.settings import Settings
 from tfdpsc.errors import InputError, UnmetError, require_choice
 from tfdpsc.privacy.charge import Reason, free
 from tfdpsc.privacy.events import Gaussian
-from tfdpsc.selection import candidates, rules
-from tfdpsc.selection.release import LabelledLogits, make_release
+from tfdpsc.selection import candidates, people
+from tfdpsc.selection.options import choose, offered
+from tfdpsc.selection.release import LabelledLogits, Release, make_release
 from tfdpsc.selection.settings import LOSS_METHODS, METHODS, Target
 from tfdpsc.selection.subgroups import Subgroups
 
@@ -43,7 +42,7 @@ class Calibrator(StandardComponent):
         target_risk: In its place, the error rate on accepted inputs to certify.
         method: One that needs no loss of its own, such as `sctd` or `de`. By default the best.
         score_by: For a Trainer's `method`: `rejection` or `sr`.
-        **options: `confidence`, `target_class_risk`, `target_precision` and `certify_by`.
+        **options: The other flags of the target, such as `confidence` and `error_costs`.
     """
 
     OUTPUTS = {"decision": ChosenRule}
@@ -89,16 +88,17 @@ class Calibrator(StandardComponent):
                 "data, whose records have NO protection. Leave --public out to calibrate it "
                 "privately."
             )
-        if settings.target.is_by_class and (favoured := _favoured(run)) != run.names[0]:
+        has_own_score = settings.target.is_by_class or settings.target.has_stakes
+        if has_own_score and (favoured := _favoured(run)) != run.names[0]:
             _LOG.warning(
-                "A target by class or subgroup has a score of its own, from the logits of %s. So "
-                "the score %s is not used.",
+                "A target by class, subgroup or cost has a score of its own, from the logits of "
+                "%s. So the score %s is not used.",
                 *(run.names[0], favoured),
             )
         for split in sorted(protected):
             public_data.warn_still_protected(split)
         run.test_is_public = "test" in public
-        make = functools.partial(_choose, run.release, settings)
+        make = functools.partial(_choose, run.release, settings, run.examples["unit"] == "person")
         key = {"release": run.release, "method": settings.method, "target": settings.target}
         run.decision = run.cached(keys.THRESHOLD, make, **key)
 
@@ -111,7 +111,8 @@ class Calibrator(StandardComponent):
             if _covers(release, run):
                 return release
         scores = self.scorer.plan(run, with_logits=False)
-        lacks_logits = run.settings.target.is_by_class and scores.is_done and not scores["schema"]
+        needs_logits = not Release({}, None, 0).covers(run.settings.target, run.examples["unit"])
+        lacks_logits = needs_logits and scores.is_done and not scores["schema"]
         return releases[-1] if releases[0].is_done or lacks_logits else releases[0]
 
     def _release(self, run: Run, number: int, is_public: bool) -> CalibrationRelease:
@@ -125,7 +126,8 @@ class Calibrator(StandardComponent):
 
         def make(job: Job) -> Properties:
             facts, target = list(examples["public_facts"]), run.settings.target
-            subgroups = _subgroups(target, examples, scores)  # It may refuse, so it comes first.
+            units = _units(target, examples, scores)  # It may refuse, so it comes first.
+            nominal = examples.nominal_size("calibration")
             if is_public:
                 charge = free(Gaussian(0.0), Reason.PUBLIC_DATA)
                 facts.append(
@@ -135,19 +137,15 @@ class Calibrator(StandardComponent):
                 charge = run.begin(job, budget.calibration, "calibration")
 
             def count_all() -> dict[str, Any]:
-                (labels, results), units = scores.read(), None
-                if scores["schema"]:
-                    logits = scores.logits(next(iter(results)))
-                    units = LabelledLogits(scores.schema.classes, logits, labels, subgroups)
-                noise = charge.histograms(), charge.randomness
+                results, noise = scores.read()[1], (charge.histograms(), charge.randomness)
                 return make_release(
-                    results, scores["bounds"], _favoured(run), units, target, *noise
+                    results, scores["bounds"], _favoured(run), units, target, nominal, *noise
                 )
 
             charge.release_once(job.folders["release"] / "release.json", count_all)
             properties = {
                 "names": list(scores["bounds"]),
-                "nominal_rows": examples.nominal_size("calibration"),
+                "nominal_rows": nominal,
                 "public_facts": facts,
             }
             return {"release": properties}
@@ -165,26 +163,40 @@ def _favoured(run: Run) -> str:
 
 
 def _covers(release: CalibrationRelease, run: Run) -> bool:
-    return release.is_done and release.read().covers(run.settings.target)
+    return release.is_done and release.read().covers(run.settings.target, run.examples["unit"])
 
 
-def _subgroups(
-    target: Target, examples: Examples, scores: Scores
-) -> tuple[Subgroups, np.ndarray] | None:
-    """Returns the subgroups, and that of each scored row."""
-    if not target.certify_by:
+def _units(target: Target, examples: Examples, scores: Scores) -> LabelledLogits | None:
+    """Returns what the release counts about each scored row. The oldest scores hold no logits."""
+    if not scores["schema"]:
         return None
-    subgroups = Subgroups.parse(target.certify_by, scores.schema)
-    indices = subgroups.indices(examples.split("calibration"), scores.schema)
-    return subgroups, indices[scores.rows]
+    schema, subgroups, row_counts = scores.schema, None, None
+    if target.certify_by or examples["unit"] == "person":
+        records = examples.split("calibration")
+        if target.certify_by:
+            division = Subgroups.parse(target.certify_by, schema)
+            subgroups = division, division.indices(records, schema)[scores.rows]
+        if people.counts_rows(target, records):
+            row_counts = people.row_counts(records)[scores.rows]
+    logits = scores.logits(next(iter(scores["bounds"])))
+    return LabelledLogits(schema.classes, logits, scores.read()[0], subgroups, row_counts)
 
 
-def _choose(release: CalibrationRelease, settings: Settings, job: Job) -> Properties:
+def _choose(
+    stored: CalibrationRelease, settings: Settings, has_people: bool, job: Job
+) -> Properties:
     """Chooses the rule that meets the target, at no cost. If none does, `problems` says why."""
-    names = candidates.eligible(settings.method, release["names"], settings.target)
+    release, target = stored.read(), settings.target
+    names = candidates.eligible(settings.method, stored["names"], target)
+    if has_people and not (target.certify_per or release.rows_per_person):
+        _LOG.warning(
+            "This model's stored calibration counts each person once, and so do its promises. "
+            "--certify_per=row counts rows, and is a new spend."
+        )
+    result: dict[str, Any] = {"decision": None, "score": names[0], "problems": []}
     try:
-        chosen = rules.choose(release.read(), settings.target, names)
+        chosen = choose(release, target, names)
+        result |= {"decision": dataclasses.asdict(chosen), "score": chosen.score}
     except UnmetError as error:
-        return {"decision": {"decision": None, "score": names[0], "problems": [str(error)]}}
-    found = {"decision": dataclasses.asdict(chosen), "score": chosen.score, "problems": []}
-    return {"decision": found}
+        result["problems"] = [str(error)]
+    return {"decision": result | {"options": offered(release, target, names)}}

@@ -7,7 +7,7 @@ from typing import Any
 from tfdpsc.api.display import plan_text
 from tfdpsc.components.settings import Settings
 from tfdpsc.evaluation import tables
-from tfdpsc.launch.terminal import say, show_table, suggest
+from tfdpsc.launch.terminal import command_line, say, show_table, suggest
 from tfdpsc.privacy.report import Privacy
 
 Figures = Mapping[str, Any]
@@ -33,6 +33,7 @@ def show_summary(summary: Figures, folder: Path, settings: Settings) -> None:
     say(f"Privacy: {Privacy(**summary['privacy'])}")
     say(f"Report: {folder / ('report.html' if test else 'privacy.json')}")
     _suggest_next(summary, folder, settings)
+    _show_options(summary.get("options", []), folder)
     if test:
         show_tables(summary)
         _show_methods(summary)
@@ -55,6 +56,16 @@ def _suggest_next(summary: Figures, folder: Path, settings: Settings) -> None:
         suggest("to choose its threshold and see if it is of use", "evaluate", output_dir=folder)
 
 
+def _show_options(options: Sequence[Figures], folder: Path) -> None:
+    if options:
+        table = tables.of_options(options)
+        say(
+            "\nOther choices, estimated from the noisy calibration counts. To take one for free, "
+            f"add its flag to\n  {command_line('export', {'output_dir': folder})}"
+        )
+        show_table(table.header, table.rows)
+
+
 def show_warnings(warnings: Sequence[str]) -> None:
     for warning in warnings:
         say(f"Warning: {warning}\n")
@@ -72,6 +83,15 @@ def show_answers(test: Figures, unit: str, subject: str) -> None:
         say(
             f"Always answering {test['majority_class']!r} is right for "
             f"{test['majority_accuracy']:.1%}"
+        )
+    if size := test.get("set_size"):
+        say(f"The candidates of an input hold {size:.2f} classes on average")
+    if costs := test.get("costs"):
+        say(
+            "An input costs {rule:.4g} on average, against {answer_all:.4g} to answer all, "
+            "{refer_all:.4g} to refer all and {one_answer:.4g} to always give one answer".format(
+                **costs
+            )
         )
     if checks := test["certificates"]:
         say(f"Certified with confidence {checks[0]['confidence']:g}:")

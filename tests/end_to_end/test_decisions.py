@@ -74,6 +74,7 @@ def served_as_reported(out):
     assert np.array_equal(served.prediction, found.prediction)
     assert np.array_equal(served.accepted, served.score <= read(out / "summary.json")["threshold"])
     assert np.allclose(served.probabilities, found.probabilities, atol=1e-5)
+    assert np.array_equal(served.candidates, found.candidates)
     return found
 
 
@@ -172,6 +173,60 @@ def test_from_python(tmp_path):
     assert answers.probabilities[:, 0].mean() == pytest.approx(is_ill.mean(), rel=0.15)
     classifier.calibrate(target_precision=0.5, target_risk=0.2)
     assert spends(tmp_path).count("calibration") == 1
+
+
+@pytest.mark.slow
+def test_options_costs_and_candidates_are_free_and_served(out, table, tmp_path, capsys):
+    before, row = read(out / "ledger.json")["entries"], read(out / "summary.json")["options"][0]
+    flag, value = row["flags"][2:].split("=")
+    assert tfdpsc("evaluate", output_dir=out, **{flag: value}) == 0
+    assert "Other choices" in capsys.readouterr().out
+    assert tfdpsc("evaluate", output_dir=out, target_set_coverage=0.95) == 0  # The row stays.
+    assert read(out / "summary.json")["selection"]["estimated_coverage"] == row["coverage"]
+
+    assert tfdpsc("evaluate", output_dir=out, error_costs="ill:yes:5", reject_cost=0.1) == 0
+    assert tfdpsc("export", output_dir=out, reject_cost=0.3) == 0
+    summary = read(out / "summary.json")
+    assert summary["selection"]["costs"] == {"errors": [5, 1], "reject": 0.3}
+    costs = summary["test"]["costs"]
+    assert costs.pop("rule") < min(costs.values())
+    (check,) = summary["test"]["certificates"]
+    assert check["kind"] == "set_coverage" and 0.93 < check["measured"] < 1
+    served_as_reported(out)
+    assert tfdpsc("verify", model_dir=out / "serving/1") == 0
+    assert tfdpsc("assess", output_dir=out, data=table["data"]) == 0
+    assert "the candidates hold the true class at least 95%" in capsys.readouterr().out
+    answers = tmp_path / "answers.csv"
+    assert tfdpsc("predict", output_dir=out, data=table["data"], predictions=answers) == 0
+    lists = pd.read_csv(answers)["candidates"]
+    assert lists.tolist() == load(out).predict(patients()).to_frame()["candidates"].tolist()
+    assert {"well", "well|ill:yes"} <= set(lists)
+    assert read(out / "ledger.json")["entries"] == before
+
+
+def test_an_evened_out_file_needs_its_shares_declared(table, tmp_path, capsys):
+    patients().groupby("outcome").head(500).to_csv(path := tmp_path / "even.csv", index=False)
+    flags = {**table, "data": path, "output_dir": tmp_path / "out", "reject_cost": 0.2}
+    assert tfdpsc("run", **flags) == 2
+    assert "exactly 500 rows each" in capsys.readouterr().err and spends(tmp_path / "out") == []
+    assert tfdpsc("run", **flags, class_shares="sick:0.1") == 2
+    assert "none of the model's classes" in capsys.readouterr().err
+    assert spends(tmp_path / "out") == []
+
+
+@pytest.mark.slow
+def test_with_people_promises_count_rows_unless_told_otherwise(table, tmp_path):
+    visits = patients(12_000).assign(id=np.arange(12_000) // 2)
+    visits.to_csv(path := tmp_path / "visits.csv", index=False)
+    out = tmp_path / "out"
+    flags = {**table, "data": path, "group_column": "id", "target_class_risk": "0.3"}
+    assert train_and_evaluate(**flags, output_dir=out) == 0
+    for check in read(out / "summary.json")["test"]["certificates"]:
+        assert "a new row (counting at most 2 for one person)" in check["sentence"]
+    assert tfdpsc("evaluate", output_dir=out, certify_per="person") == 3
+    assert tfdpsc("evaluate", output_dir=out, certify_per="person", total_epsilon=5) == 0
+    for check in read(out / "summary.json")["test"]["certificates"]:
+        assert "a random row of a new person" in check["sentence"]
 
 
 def test_subgroups_by_categories_values_and_cuts():

@@ -48,7 +48,7 @@ def outcomes(world, noise, names=("a",), draws=DRAWS):
     for seed in range(draws):
         drawn = tallies(world, noise, seed, names)
         found = threshold._widest(drawn, names, RISK, 1 - CONFIDENCE, ROWS)
-        accepted = world[0] <= (drawn[found[0]].thresholds[found[1]] if found else -1)
+        accepted = world[0] <= (drawn[found[0]].thresholds[found[1][-1]] if found else -1)
         results.append((world[1][accepted].sum() / max(accepted.sum(), 1), accepted.mean()))
     return np.array(results).T
 

@@ -10,7 +10,7 @@ from tfdpsc.data.records import Records
 from tfdpsc.privacy.histograms import GaussianBudget
 from tfdpsc.privacy.randomness import Randomness
 from tfdpsc.selection import lead_counts, rules
-from tfdpsc.selection.release import Release
+from tfdpsc.selection.release import LabelledLogits, Release, make_release
 from tfdpsc.selection.subgroups import Subgroups
 
 POINTS = 4000
@@ -36,11 +36,37 @@ class World:
     def classes(self):
         return [f"c{k}" for k in range(self.logits.shape[1])]
 
-    def release(self, target, units, noise, seed):
-        generator, randomness = np.random.default_rng(seed), Randomness(str(seed))
+    def draw(self, units, seed):
+        generator = np.random.default_rng(seed)
         points = generator.integers(0, POINTS, units)
         labels = (self.chances.cumsum(axis=1)[points] < generator.random((units, 1))).sum(axis=1)
-        labels[labels >= len(self.classes)] = -1
+        return points, np.where(labels < len(self.classes), labels, -1)
+
+    @property
+    def score(self):
+        return (1 - special.softmax(self.logits.astype(float), axis=1).max(axis=1)).astype("f")
+
+    def whole_release(self, target, units, noise, seed, rows=None):
+        """All that a Calibrator releases. `rows` gives each point's number of rows."""
+        (points, labels), randomness = self.draw(units, seed), Randomness(str(seed))
+        logits, counts = self.logits[points], None if rows is None else rows[points]
+        stored = make_release(
+            {"sr": (self.score[points], logits.argmax(axis=1) == labels)},
+            {"sr": 1.0},
+            "sr",
+            LabelledLogits(self.classes, logits, labels, row_counts=counts),
+            target,
+            units,
+            GaussianBudget(noise, 0.0, randomness),
+            randomness,
+        )
+        return Release.from_json(stored, units)
+
+    def served(self, decision):
+        return rules.rule_of(decision).apply(self.logits, self.score)
+
+    def release(self, target, units, noise, seed):
+        (points, labels), randomness = self.draw(units, seed), Randomness(str(seed))
         if self.has_people:
             is_easy = self.logits[points].argmax(axis=1) == labels
             people = np.repeat(np.arange(units), np.where(is_easy, 1 + points % 3, 1))

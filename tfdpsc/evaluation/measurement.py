@@ -1,5 +1,6 @@
 """The measurement of a model's decisions, for the Evaluator, `evaluate` and `assess` alike."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from tfdpsc.errors import InputError
 from tfdpsc.evaluation import performance, subgroups, usefulness
 from tfdpsc.evaluation.outcomes import Outcomes, Share
 from tfdpsc.evaluation.tables import finding_of
-from tfdpsc.privacy.certificates import sentence
+from tfdpsc.privacy.certificates import FLOORS, sentence
 from tfdpsc.selection.rules import Decision
 from tfdpsc.selection.subgroups import Subgroups
 
@@ -21,14 +22,28 @@ FALSE_ALARM = 0.005
 
 
 def outcomes_of(
-    records: Records, schema: Schema, probabilities: np.ndarray, prediction: np.ndarray
+    records: Records,
+    schema: Schema,
+    probabilities: np.ndarray,
+    prediction: np.ndarray,
+    candidates: np.ndarray | None = None,
+    decision: Decision | None = None,
 ) -> Outcomes:
-    """Joins a model's outputs with the records' labels and people, where they have those."""
+    """Joins a model's outputs with the records' labels and people, where they have those.
+
+    The `decision` says how its promises weigh the rows.
+    """
     labels = np.full(len(records), -1)
     if records.labels is not None:
         labels = schema.label_indices(records.labels)
-    return Outcomes.of(
-        schema.classes, labels, probabilities, prediction, splits.unit_index(records)
+    people = splits.unit_index(records)
+    outcomes = Outcomes.of(schema.classes, labels, probabilities, prediction, people)
+    shares = decision and decision.class_shares
+    return dataclasses.replace(
+        outcomes,
+        candidates=candidates,
+        rows_per_person=(decision and decision.rows_per_person) or 1,
+        class_shares=[shares[name] for name in schema.classes] if shares else None,
     )
 
 
@@ -65,8 +80,10 @@ def measure(
         except InputError as error:
             untested = [f"{where}, no certificate could be tested. {error}"]
     checks = check_certificates(promises, masks, outcomes, FALSE_ALARM)
+    prices = decision and decision.costs
+    costs = performance.costs(outcomes, **prices) if prices and len(outcomes) else None
     return {
-        "test": {**performance.overall(outcomes), "certificates": checks},
+        "test": {**performance.overall(outcomes), "certificates": checks, "costs": costs},
         "per_class": performance.per_class(outcomes),
         "subgroups": {
             column: performance.per_subgroup(outcomes, rows)
@@ -92,7 +109,7 @@ def _without_labels(
     everybody = np.ones(len(outcomes), bool)
     empty = dict.fromkeys(performance.overall(outcomes.take(~everybody)))
     return {
-        "test": {**empty, **figures(everybody), "certificates": []},
+        "test": {**empty, **figures(everybody), "certificates": [], "costs": None},
         "per_class": {},
         "subgroups": {
             column: {name: figures(rows) for name, rows in masks.items()}
@@ -152,8 +169,8 @@ def check_certificates(
 ) -> list[dict[str, Any]]:
     """Returns each certificate with its `measured` figure, 95% `interval` and `contradicted`.
 
-    Each person counts once, as in the certificate. If all of them are true, any is contradicted
-    with a chance of at most `false_alarm`.
+    A promise by row is measured on all rows, and one by person counts each once. Each is tested as
+    it is worded, so if all are true, any is contradicted with a chance of at most `false_alarm`.
 
     Args:
         certificates: As the privacy report lists them.
@@ -161,17 +178,22 @@ def check_certificates(
         outcomes: Labelled rows that calibration has not seen.
         false_alarm: Shared evenly among the certificates.
     """
-    outcomes, checks = outcomes.by_person(), []
+    checks = []
     for certificate, rows in zip(certificates, subgroups, strict=True):
-        share, bound = _measured(certificate, outcomes, rows), certificate["bound"]
+        if certificate["kind"] == "class_risk":  # It holds at any shares.
+            sample = dataclasses.replace(outcomes, class_shares=None)
+        else:
+            sample = outcomes
+        share, bound = _measured(certificate, sample.by_person(), rows), certificate["bound"]
         low, high = share.interval(2 * false_alarm / len(certificates))  # Only one end is tested.
-        is_floor = certificate["kind"] == "precision"
+        if "rows_per_person" in certificate:
+            share = _measured(certificate, sample.in_use(), rows)
         checks.append(
             {
                 **certificate,
                 "measured": share.value,
                 "interval": list(share.interval()),
-                "contradicted": high < bound if is_floor else low > bound,
+                "contradicted": high < bound if certificate["kind"] in FLOORS else low > bound,
             }
         )
     return checks
@@ -181,6 +203,8 @@ def _measured(certificate: Mapping[str, Any], outcomes: Outcomes, rows: np.ndarr
     accepted, right = outcomes.accepted, outcomes.is_right
     if certificate["kind"] == "risk":
         return outcomes.share(~right, rows & accepted)
+    if certificate["kind"] == "set_coverage":
+        return outcomes.share(outcomes.is_listed, rows)
     index = outcomes.classes.index(certificate["class"])
     if certificate["kind"] == "class_risk":
         return outcomes.share(accepted & ~right, rows & (outcomes.labels == index))

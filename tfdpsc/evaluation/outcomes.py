@@ -1,6 +1,7 @@
 """What a model did with each row, and the shares of those rows with their intervals."""
 
 import dataclasses
+from collections.abc import Sequence
 
 import numpy as np
 from scipy import special
@@ -36,7 +37,10 @@ class Outcomes:
         probabilities: [rows, classes].
         answers: The class that was answered or, for a rejected row, the likeliest one.
         people: A number for each row's person. Without people, each row has its own.
-        weights: 1 to count rows. See `by_person`.
+        weights: 1 to count rows. See `in_use` and `by_person`.
+        candidates: Marks each row's short list, [rows, classes], if the model gives one.
+        rows_per_person: The most rows of one person that the model's promises count.
+        class_shares: The classes' shares in use, if they were declared.
     """
 
     classes: tuple[str, ...]
@@ -46,6 +50,9 @@ class Outcomes:
     accepted: np.ndarray
     people: np.ndarray
     weights: np.ndarray
+    candidates: np.ndarray | None = None
+    rows_per_person: int = 1
+    class_shares: Sequence[float] | None = None
 
     @classmethod
     def of(
@@ -70,13 +77,30 @@ class Outcomes:
         """Marks the rows whose answer is right, or would have been."""
         return self.answers == self.labels
 
+    @property
+    def is_listed(self) -> np.ndarray:
+        """Marks the rows whose true class is among their candidates."""
+        assert self.candidates is not None
+        return self.candidates[np.arange(len(self)), self.labels] & (self.labels >= 0)
+
+    def in_use(self) -> "Outcomes":
+        """Weighs the classes up or down to their declared shares, if there are any."""
+        if self.class_shares is None:
+            return self
+        sizes = self.confusion()[:-1].sum(axis=1)
+        # A label outside the classes has the last place, and no share.
+        scales = np.append(np.divide(self.class_shares, np.where(sizes, sizes, np.inf)), 0)
+        weights = self.weights * scales[self.labels] / (scales.max() or 1.0)
+        return dataclasses.replace(self, weights=weights, class_shares=None)
+
     def by_person(self) -> "Outcomes":
-        """Counts each person once, as a certificate does: for a random row of a random person."""
-        return dataclasses.replace(self, weights=1 / np.bincount(self.people)[self.people])
+        """Weighs the rows as a certificate does, with at most `rows_per_person` for one person."""
+        weights = np.minimum(self.rows_per_person / np.bincount(self.people)[self.people], 1)
+        return dataclasses.replace(self, weights=weights).in_use()
 
     def take(self, rows: np.ndarray) -> "Outcomes":
         """Returns the marked rows, which keep their weights."""
-        arrays = {name: v[rows] for name, v in vars(self).items() if name != "classes"}
+        arrays = {name: v[rows] for name, v in vars(self).items() if isinstance(v, np.ndarray)}
         return dataclasses.replace(self, **arrays)
 
     def share(self, events: np.ndarray, among: np.ndarray | None = None) -> Share:

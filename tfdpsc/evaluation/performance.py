@@ -1,9 +1,10 @@
 """The figures of summary.json: for all rows, for each class and for each subgroup.
 
-They count rows. Beside them, `intervals` holds a 95% interval by each figure's name.
+They count rows, and those that mix the classes are for any declared shares.
+Beside them, `intervals` holds a 95% interval by each figure's name.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ def overall(outcomes: Outcomes) -> Figures:
     `accuracy`, `balanced_accuracy`, `auroc` and `brier` take in the rejected rows too. With more
     than two classes, `auroc` is the mean over classes of one against the rest.
     """
+    outcomes = outcomes.in_use()
     right, accepted, labels = outcomes.is_right, outcomes.accepted, outcomes.labels
     figures = with_intervals(
         accuracy=outcomes.share(right),
@@ -33,6 +35,7 @@ def overall(outcomes: Outcomes) -> Figures:
     )
     figures |= {"count": len(outcomes), "balanced_accuracy": None, "auroc": None, "brier": None}
     figures |= {"constant_brier": None, "majority_class": None, "positive_class": None}
+    figures["set_size"] = None
     present = np.unique(labels[labels >= 0])
     if not len(present):
         return figures
@@ -41,9 +44,11 @@ def overall(outcomes: Outcomes) -> Figures:
         "majority_class": outcomes.classes[largest_class(outcomes)],
         "balanced_accuracy": float(np.mean([right[labels == c].mean() for c in present])),
         "brier": brier,
-        "constant_brier": float(brier_terms(outcomes, prevalence(outcomes)).mean()),
+        "constant_brier": outcomes.mean(brier_terms(outcomes, prevalence(outcomes)))[0],
     }
     figures["intervals"]["brier"] = [max(0.0, brier - _Z * error), brier + _Z * error]
+    if outcomes.candidates is not None:
+        figures["set_size"] = outcomes.mean(outcomes.candidates.sum(axis=1))[0]
     if len(present) > 1:
         areas = [auroc(outcomes.probabilities[:, c], labels == c) for c in present]
         figures["auroc"] = float(np.mean(areas))
@@ -54,6 +59,25 @@ def overall(outcomes: Outcomes) -> Figures:
     return figures
 
 
+def costs(outcomes: Outcomes, errors: Sequence[float], reject: float) -> Figures:
+    """Returns the mean cost of an input: under the `rule`, and under three simpler ones.
+
+    Those are `answer_all`, with the cheapest answer by the probabilities; `refer_all`; and
+    `one_answer`, always the same. A label outside the classes costs as the dearest error.
+    """
+    outcomes, prices = outcomes.in_use(), np.array([*errors, max(errors)])[outcomes.labels]
+
+    def cost_of(answers: Any, accepted: Any = True) -> float:
+        return outcomes.mean(np.where(accepted, prices * (answers != outcomes.labels), reject))[0]
+
+    return {
+        "rule": cost_of(outcomes.answers, outcomes.accepted),
+        "answer_all": cost_of((outcomes.probabilities * errors).argmax(axis=1)),
+        "refer_all": reject,
+        "one_answer": cost_of((prevalence(outcomes) * errors).argmax()),
+    }
+
+
 def per_class(outcomes: Outcomes) -> dict[str, Figures]:
     """Returns the figures of each true class.
 
@@ -62,7 +86,7 @@ def per_class(outcomes: Outcomes) -> dict[str, Figures]:
     its accepted rows by their answer.
     """
     right, accepted, classes = outcomes.is_right, outcomes.accepted, outcomes.classes
-    confusion, figures = outcomes.confusion()[:, :-1], {}
+    confusion, in_use, figures = outcomes.confusion()[:, :-1], outcomes.in_use(), {}
     for index, name in enumerate(classes):
         rows, answers = outcomes.labels == index, np.flatnonzero(confusion[index])
         figures[name] = {
@@ -73,7 +97,7 @@ def per_class(outcomes: Outcomes) -> dict[str, Figures]:
                 selective_error=outcomes.share(~right, rows & accepted),
                 sensitivity=outcomes.share(accepted & right, rows),
                 wrong=outcomes.share(accepted & ~right, rows),
-                precision=outcomes.share(right, accepted & (outcomes.answers == index)),
+                precision=in_use.share(right, accepted & (outcomes.answers == index)),
             ),
             "answers": {classes[c]: int(confusion[index, c]) for c in answers},
         }
@@ -104,7 +128,7 @@ def reliability(outcomes: Outcomes) -> list[list[float]]:
 
     The probability is that of the positive class or, with more classes, of the likeliest one.
     """
-    named = outcomes.probabilities.argmax(axis=1)
+    outcomes, named = outcomes.in_use(), outcomes.probabilities.argmax(axis=1)
     if (positive := positive_class(outcomes)) is not None:
         named = np.full(len(outcomes), positive)
     stated = outcomes.probabilities[np.arange(len(outcomes)), named]
@@ -113,7 +137,9 @@ def reliability(outcomes: Outcomes) -> list[list[float]]:
     points = []
     for rows in (bins == index for index in np.unique(bins)):
         true = outcomes.share(outcomes.labels == named, rows)
-        points.append([float(stated[rows].mean()), true.value or 0.0, *true.interval()])
+        if true.value is not None:
+            mean = np.average(stated[rows], weights=outcomes.weights[rows])
+            points.append([float(mean), true.value, *true.interval()])
     return points
 
 

@@ -41,6 +41,13 @@ class GaussianBudget:
         self._take(share)
         return GaussianBudget(self.stddev(share), self._delta * share, self._randomness)
 
+    def for_other_units(self) -> "GaussianBudget":
+        """Returns a whole budget again, for units that this one never reads.
+
+        Each unit's own coin must decide which of the two reads it. They then compose in parallel.
+        """
+        return GaussianBudget(self._noise_multiplier, self._delta, self._randomness)
+
     def _take(self, share: float) -> None:
         if not 0 < share <= self.share_left + 1e-12:
             raise ValueError(f"A share of {share} was asked for, and {self.share_left} is left.")

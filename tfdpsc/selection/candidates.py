@@ -36,6 +36,19 @@ def with_chosen(choice: MethodChoice, names: Sequence[str]) -> tuple[str, ...]:
 
 def eligible(choice: MethodChoice, names: Sequence[str], target: Target) -> tuple[str, ...]:
     """Returns the scores that the user's choice allows, the likeliest to be best first."""
+    allowed = _named(choice, names, target)
+    if not target.target_set_coverage:
+        return allowed
+    # Candidates are certified on the first score's logits, so no other logits may be served.
+    if not (same := tuple(name for name in allowed if logits_of(name, names) == names[0])):
+        raise InputError(
+            f"Candidates come from the logits of {names[0]}, and {allowed[0]} has others. Choose "
+            "another --method, or give --target_set_coverage=0."
+        )
+    return same
+
+
+def _named(choice: MethodChoice, names: Sequence[str], target: Target) -> tuple[str, ...]:
     if choice.method == "auto":
         return tuple(names)
     if choice.method in with_chosen(choice, names):

@@ -1,4 +1,4 @@
-"""What a target by class or subgroup asks to be certified, and the test of each such claim.
+"""The claims of a target by class, by subgroup or for candidates, and the test of each.
 
 A rule is one step for each class. At step j, a class is answered where its lead is above
 −`EDGES[j]`, or is ruled out where its lead is below `EDGES[j]`. Each claim gets an equal share of
@@ -13,12 +13,11 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from tfdpsc.data import splits
 from tfdpsc.data.records import Records
-from tfdpsc.data.schema import Schema, class_indices
-from tfdpsc.errors import InputError, UnmetError
-from tfdpsc.privacy.certificates import certificate
-from tfdpsc.selection import rate_tests
+from tfdpsc.data.schema import Schema
+from tfdpsc.errors import UnmetError
+from tfdpsc.privacy.certificates import FLOORS, certificate
+from tfdpsc.selection import people, rate_tests
 from tfdpsc.selection.lead_counts import (
     EDGES,
     STEPS,
@@ -26,11 +25,11 @@ from tfdpsc.selection.lead_counts import (
     LeadCounts,
     LeadRelease,
     Term,
-    merged,
     num_rows,
 )
-from tfdpsc.selection.rate_tests import Rate
-from tfdpsc.selection.settings import Target, class_bounds
+from tfdpsc.selection.rate_tests import Rate, Uncertified, above, share_below
+from tfdpsc.selection.settings import Target
+from tfdpsc.selection.stakes import Stakes, by_class
 from tfdpsc.selection.subgroups import Subgroups
 
 _LOG = logging.getLogger(__name__)
@@ -54,6 +53,7 @@ class Claim:
         bound: As the user gave it.
         rate: The error rate of each rule, in the rows of `layout`.
         pairs: For a risk with two classes, the two steps of each rule. Other rules are one step.
+        shares: The shares of two classes that it must hold for, if not the records' own.
     """
 
     kind: str
@@ -62,23 +62,29 @@ class Claim:
     layout: str
     rate: Rate
     pairs: tuple[np.ndarray, np.ndarray] | None = None
+    shares: np.ndarray | None = None
 
     @property
     def error_bound(self) -> float:
-        return 1 - self.bound if self.kind == "precision" else self.bound
+        return 1 - self.bound if self.kind in FLOORS else self.bound
 
     def certified(self, parts: Sequence[LeadCounts], beta: float) -> np.ndarray:
         """Marks the rules for which the claim holds in each of these subgroups.
 
         A rule fails as soon as it fails in one, so the largest p-value needs no correction.
         """
+        if self.shares is not None:
+            # The rate is at its worst where most of each class is below every edge.
+            worst = [rate_tests.ceilings(parts[0], k, beta / 2) for k in range(2)]
+            counts = LeadCounts(np.array([*worst, worst[0]]), 0.0).weighted(self.shares)
+            return counts.value(self.rate.excess(self.error_bound)) < 0
         p_values = np.max([self.rate.p_values(part, self.error_bound) for part in parts], axis=0)
         levels = beta * self._weights(len(p_values))
         return rate_tests.with_fallback(levels, lambda index, level: p_values[index] <= level)
 
     def _weights(self, count: int) -> np.ndarray:
         """Divides 1 among the rules. It reads the bound alone, and nothing of the release."""
-        if self.kind == "class_risk":  # It can only rise, so the first failure ends the search.
+        if self.kind in ("class_risk", "set_coverage"):  # The first failure ends the search.
             return np.eye(1, count)[0]
         if count > STEPS:  # Pairs of steps, on a grid.
             return np.full(count, 1 / count)
@@ -109,12 +115,13 @@ class Certifier:
     That choice reads the release, so `other` keeps a share of β to itself either way.
     """
 
-    def __init__(self, release: LeadRelease, target: Target) -> None:
-        self._release, self._confidence = release, target.confidence
-        self._claims = claims_of(target, release.classes, release.layouts)
-        self._beta = (1 - target.confidence) / len(self._claims)
+    def __init__(
+        self, release: LeadRelease, claims: Sequence[Claim], target: Target, rivals: int = 1
+    ) -> None:
+        self._release, self._claims, self._confidence = release, claims, target.confidence
+        self._beta = (1 - target.confidence) / rivals / max(len(claims), 1)
         self._subgroups: Sequence[dict[str, str] | None] = [None]
-        if target.certify_by and (division := release.subgroups):
+        if claims and target.certify_by and (division := release.subgroups):
             other = release.layouts[self._claims[0].layout][-1]
             is_seen = other.value(everybody(other)) > _least_seen(other)
             names = division.names if is_seen else division.names[:-1]
@@ -129,7 +136,7 @@ class Certifier:
         certified = {claim: self._certified(claim) for claim in self._claims}
         if failed := [claim for claim in self._claims if not certified[claim].any()]:
             more = f" {len(failed) - 1} more of the targets fail too." if failed[1:] else ""
-            raise UnmetError(self._why_not(failed[0]) + more)
+            raise Uncertified(lambda: self._why_not(failed[0]) + more)
         return certified
 
     def certificates(self) -> list[dict[str, Any]]:
@@ -158,12 +165,16 @@ class Certifier:
             f"be certified{where}. "
         )
         bounds = np.arange(1, 100) / 100
-        for bound in bounds[::-1] if claim.kind == "precision" else bounds:
+        for bound in bounds[::-1] if claim.kind in FLOORS else bounds:
             if self._certified(dataclasses.replace(claim, bound=float(bound))).any():
                 message += f"The best that can is {bound:g}. "
-                if (bound > claim.bound) == (claim.kind == "precision"):
+                if (bound > claim.bound) == (claim.kind in FLOORS):
                     message += "It is stricter, and passes because the noise happens to favour it. "
                 break
+        if claim.shares is not None:
+            return (
+                message + "That is for the --class_shares. Loosen it, or use --target_class_risk."
+            )
         size = max(float(np.max(part.value(claim.rate.units))), 0)
         if claim.layout == "true" and claim.index is not None:
             size = max(part.totals[claim.index, TOTAL], 0)
@@ -177,53 +188,78 @@ class Certifier:
     def _parts(self, claim: Claim) -> tuple[Sequence[LeadCounts], list[float]]:
         parts = self._release.layouts[claim.layout]
         if self._subgroups == [None]:
-            return [merged(parts)], [self._beta]
+            return [self._release.pooled[claim.layout]], [self._beta]
         count = len(self._subgroups)
         return parts[:count], _subgroup_betas(self._beta, len(parts))[:count]
 
 
 def claims_of(target: Target, classes: Sequence[str], layouts: Collection[str] = ()) -> list[Claim]:
-    """Lists a target's claims, for a release that has these layouts.
+    """Lists a target's claims about the answers, for a release that has these layouts.
 
     Raises:
         InputError: It names an unknown class.
     """
-    steps, is_binary = np.arange(STEPS), len(classes) == 2
+    steps, is_binary, shares = np.arange(STEPS), len(classes) == 2, _shares(target, classes)
     claims = []
-    for k, bound in _by_index("target_class_risk", target.target_class_risk, classes).items():
-        rate = Rate([(1, k, steps)], _above(k, steps))
-        claims.append(Claim("class_risk", k, bound, "true", rate))
-    for k, bound in _by_index("target_precision", target.target_precision, classes).items():
+    for k, bound in by_class(target, "target_class_risk", classes).items():
+        claims.append(Claim("class_risk", k, bound, "true", share_below(k, steps)))
+    for k, bound in by_class(target, "target_precision", classes).items():
         layout, rate = "answer", top_answers(k, steps[:HALF])
         if is_binary:
             layout, rate = "true", binary_answers(k, steps)
-        claims.append(Claim("precision", k, bound, layout, rate))
+        claims.append(Claim("precision", k, bound, layout, rate, shares=shares))
     if (risk := target.target_risk) is None:
         return claims
-    if not is_binary or ("pooled" in layouts and not claims):
+    is_lopsided = bool(claims) or target.has_stakes
+    if not is_binary or ("pooled" in layouts and not is_lopsided):
         rate = top_answers(0, steps[:HALF])
         return [*claims, Claim("risk", None, risk, "pooled", rate)]
     pairs = (steps[: HALF + 1], np.minimum(steps[: HALF + 1], HALF - 1))
-    if claims:  # They need a threshold for each class, so all pairs on a coarser grid are tried.
+    if is_lopsided:  # Each class needs its own threshold, so all pairs on a coarser grid are tried.
         first, second = np.meshgrid(steps[::_PAIR_STRIDE], steps[_PAIR_STRIDE - 1 :: _PAIR_STRIDE])
         is_disjoint = first + second < STEPS
         pairs = (first[is_disjoint], second[is_disjoint])
-    return [*claims, Claim("risk", None, risk, "true", binary_rule(*pairs), pairs)]
+    return [*claims, Claim("risk", None, risk, "true", binary_rule(*pairs), pairs, shares)]
 
 
-def allowed_steps(certified: Certified, count: int, steps: int) -> np.ndarray:
+def set_claims(target: Target, classes: Sequence[str]) -> list[Claim]:
+    """Lists the claim about the candidates, if there is one (Angelopoulos et al., 2022).
+
+    At step j, a class is a candidate where its log-odds are above `EDGES[j]`.
+    """
+    if (bound := target.target_set_coverage) is None:
+        return []
+    steps = np.arange(HALF)
+    if len(classes) > 2:
+        return [Claim("set_coverage", None, bound, "set", share_below(0, steps))]
+    missed = [(1, 0, steps), (1, 1, steps), (1, 2, TOTAL)]
+    rate = Rate(missed, [*above(0, steps), *above(1, steps)])
+    return [Claim("set_coverage", None, bound, "true", rate, shares=_shares(target, classes))]
+
+
+def allowed_steps(certified: Certified, likeliest: np.ndarray, steps: int) -> np.ndarray:
     """Marks the steps at which each class may be answered, [classes, steps].
 
-    Answering a class rules all others out. Where no claim limits it, it must be the likeliest.
+    Answering a class rules all others out. Where no claim limits it, it must be the likeliest,
+    which it is up to its step in `likeliest`.
     """
+    count = len(likeliest)
     allowed, is_limited = np.ones((count, steps), bool), np.zeros(count, bool)
     for claim, passed in certified.items():
         if claim.index is not None:
             answers = (np.arange(count) == claim.index) == (claim.kind == "precision")
             allowed[answers] &= passed[:steps]
             is_limited |= answers
-    allowed[~is_limited, HALF + 1 :] = False
-    return allowed
+    return allowed & (is_limited[:, None] | (np.arange(steps) <= likeliest[:, None]))
+
+
+def require_any(has_rule: bool | np.bool_) -> None:
+    """Raises `UnmetError` unless some rule meets all the claims."""
+    if not has_rule:
+        raise UnmetError(
+            "Each target can be certified, but no one rule meets them all. Loosen one, or leave "
+            "it out."
+        )
 
 
 def top_answers(k: int, steps: Any) -> Rate:
@@ -234,8 +270,8 @@ def top_answers(k: int, steps: Any) -> Rate:
 def binary_answers(k: int, steps: Any) -> Rate:
     """The answers `k` of two classes, in the `true` layout. A label outside both is wrong."""
     mirrored = STEPS - 1 - steps
-    outside: list[Term] = _above(2, mirrored) if k else [(1, 2, steps)]
-    return Rate([(1, 1 - k, steps), *outside], _above(k, mirrored))
+    outside: list[Term] = above(2, mirrored) if k else [(1, 2, steps)]
+    return Rate([(1, 1 - k, steps), *outside], above(k, mirrored))
 
 
 def binary_rule(first: Any, second: Any) -> Rate:
@@ -260,23 +296,34 @@ def _least_seen(counts: LeadCounts) -> float:
 
 
 def require_enough(
-    target: Target, records: Records, schema: Schema, noises: Mapping[str, float]
+    wanted: Sequence[Claim],
+    target: Target,
+    records: Records,
+    chances: np.ndarray,
+    schema: Schema,
+    noises: Mapping[str, float],
 ) -> None:
-    """Refuses a target that even a model without errors would often fail to certify.
+    """Refuses claims that even a model without errors would often fail to certify.
 
     It reads the exact records. So it speaks to their owner only, and changes nothing.
 
     Args:
         records: The calibration split.
+        chances: How likely each is to be counted.
         noises: The noise multiplier of each layout that will be released.
 
     Raises:
-        InputError: The target names an unknown class or column.
+        InputError: The target names an unknown column.
         UnmetError: With the classes and subgroups that are too small, and the records they need.
     """
-    wanted = claims_of(target, schema.classes, noises)
+    if not wanted:
+        return
+    assert records.labels is not None
     subgroups = Subgroups.parse(target.certify_by, schema) if target.certify_by else None
-    sizes = _sizes(records.take(records.has_label), schema, subgroups)
+    indices = subgroups.indices(records, schema) if subgroups else np.zeros(len(records), int)
+    # The last column takes the labels outside the classes.
+    sizes = np.zeros((len(subgroups.names) if subgroups else 1, len(schema.classes) + 1))
+    np.add.at(sizes, (indices, schema.label_indices(records.labels)), chances)
     beta = (1 - target.confidence) / len(wanted)
     places, betas = [""], [beta]
     if subgroups:
@@ -307,6 +354,7 @@ def require_enough(
         named += [f"and {len(lacks) - len(named)} more"] if lacks[len(named) :] else []
         cures = ["raise --calibration_fraction or --epsilon"]
         cures += ["name fewer classes"] if len(wanted) > 2 else []
+        cures += ["count people, with --certify_per=person"] * people.counts_rows(target, records)
         if subgroups:
             cures.append("list fewer subgroups in --certify_by, so that the rest count as one")
         raise UnmetError(
@@ -316,33 +364,7 @@ def require_enough(
         )
 
 
-def _sizes(records: Records, schema: Schema, subgroups: Subgroups | None) -> np.ndarray:
-    """Returns the expected units by subgroup and class, when each person gives one random row."""
-    assert records.labels is not None
-    units = np.arange(len(records)) if records.groups is None else splits.unit_index(records)
-    places = subgroups.indices(records, schema) if subgroups else np.zeros(len(records), int)
-    # The last column takes the labels outside the classes.
-    sizes = np.zeros((len(subgroups.names) if subgroups else 1, len(schema.classes) + 1))
-    np.add.at(sizes, (places, schema.label_indices(records.labels)), 1 / np.bincount(units)[units])
-    return sizes
-
-
-def _above(row: int, steps: Any) -> list[Term]:
-    return [(1, row, TOTAL), (-1, row, steps)]
-
-
-def _by_index(flag: str, entries: Sequence[str], classes: Sequence[str]) -> dict[int, float]:
-    bounds = class_bounds(flag, entries)
-    by_index = dict.fromkeys(range(len(classes)), bounds.pop(None)) if None in bounds else {}
-    names = [str(name) for name in bounds]
-    indices = class_indices(classes, names).tolist()
-    for name, index in zip(names, indices, strict=True):
-        if index < 0:
-            raise InputError(
-                f"{flag} names {name!r}, which is none of the model's classes: "
-                f"{', '.join(classes)}. Correct it, or declare it with --classes."
-            )
-        if indices.count(index) > 1:
-            raise InputError(f"{flag} names the class {classes[index]!r} twice. Name it once.")
-        by_index[index] = bounds[name]
-    return dict(sorted(by_index.items()))
+def _shares(target: Target, classes: Sequence[str]) -> np.ndarray | None:
+    """Of two classes, one declared share fixes the other."""
+    is_declared = target.class_shares and len(classes) == 2
+    return Stakes.of(target, classes, np.ones(2)).shares if is_declared else None

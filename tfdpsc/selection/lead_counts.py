@@ -9,6 +9,8 @@ subgroups cost no more privacy. The layouts, and their rows:
 - `answer`: by likeliest class and then wrong or right, minus that class's lead.
 - `pooled`: the same, with all classes together.
 - `rival`: by second likeliest class, its lead. It only estimates the coverage.
+- `set`: one row, of the true class's log-odds against all others. Where it is the likeliest, and
+  so is always a candidate, they count as endless. A label outside the classes is below them all.
 """
 
 import dataclasses
@@ -17,6 +19,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from scipy import special
 
 from tfdpsc.privacy.histograms import GaussianBudget, noisy_prefix_sums, prefix_sum_covariance
 from tfdpsc.selection.subgroups import Subgroups
@@ -45,7 +48,7 @@ Term = tuple[float, int, Any]
 
 def num_rows(layout: str, num_classes: int) -> int:
     """Returns how many histograms a layout has for each subgroup."""
-    rows = {"true": max(num_classes, 3), "answer": 2 * num_classes, "pooled": 2}
+    rows = {"true": max(num_classes, 3), "answer": 2 * num_classes, "pooled": 2, "set": 1}
     return rows.get(layout, num_classes)
 
 
@@ -88,6 +91,11 @@ class LeadCounts:
         )
         return self.noise * np.sqrt(np.maximum(variance, 0))
 
+    def weighted(self, weights: np.ndarray) -> "LeadCounts":
+        """Scales the `true` layout by class, for estimates. Labels outside the classes drop out."""
+        scales = np.pad(weights, (0, len(self.totals) - len(weights)))
+        return LeadCounts(self.totals * scales[:, None], self.noise * float(weights.max()))
+
 
 def merged(parts: Sequence[LeadCounts]) -> LeadCounts:
     """Returns the counts of all subgroups together."""
@@ -109,13 +117,19 @@ class LeadRelease:
     certify_by: str | None = None
     subgroups: Subgroups | None = None
 
+    @functools.cached_property
+    def pooled(self) -> dict[str, LeadCounts]:
+        """Each layout's counts of all subgroups together."""
+        return {name: merged(parts) for name, parts in self.layouts.items()}
+
     def to_json(self) -> dict[str, Any]:
         layouts = {
             name: [{"totals": part.totals.tolist(), "noise": part.noise} for part in parts]
             for name, parts in self.layouts.items()
         }
         subgroups = self.subgroups and dataclasses.asdict(self.subgroups)
-        return {**vars(self), "layouts": layouts, "subgroups": subgroups}
+        named = {"classes": self.classes, "certify_by": self.certify_by, "subgroups": subgroups}
+        return {**named, "layouts": layouts}
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "LeadRelease":
@@ -143,11 +157,11 @@ def release_leads(
         subgroups: Each row's index below `num_subgroups`.
     """
     is_valid = np.isfinite(logits).all(axis=1)
-    leads, labels, subgroups = leads_of(logits[is_valid]), labels[is_valid], subgroups[is_valid]
+    logits, labels, subgroups = logits[is_valid], labels[is_valid], subgroups[is_valid]
     released = {}
     for layout, share in layout_shares.items():
-        rows, values = _placed(layout, leads, labels)
-        exact = np.zeros((num_subgroups, num_rows(layout, leads.shape[1]), STEPS + 1))
+        rows, values = _placed(layout, logits, labels)
+        exact = np.zeros((num_subgroups, num_rows(layout, logits.shape[1]), STEPS + 1))
         is_in = rows < exact.shape[1]
         np.add.at(exact, (subgroups[is_in], rows[is_in], np.searchsorted(EDGES, values[is_in])), 1)
         totals, _ = noisy_prefix_sums(exact.reshape(-1, STEPS + 1), budget, share)
@@ -156,9 +170,14 @@ def release_leads(
     return released
 
 
-def _placed(layout: str, leads: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _placed(layout: str, logits: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Returns each unit's row and value in a layout."""
-    units, count = np.arange(len(leads)), leads.shape[1]
+    units, count, leads = np.arange(len(logits)), logits.shape[1], leads_of(logits)
+    if layout == "set":
+        others = np.where(np.arange(count) == labels[:, None], -np.inf, logits.astype(float))
+        log_odds = logits[units, labels] - special.logsumexp(others, axis=1)
+        values = np.select([labels < 0, leads[units, labels] >= 0], [-np.inf, np.inf], log_odds)
+        return np.zeros_like(labels), values
     if layout == "true":
         return np.where(labels < 0, count, labels), leads[units, labels]
     rival, top = np.argsort(leads, axis=1)[:, -2:].T

@@ -6,6 +6,7 @@ a rule is certified where the hypothesis that it errs more often is rejected.
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,10 +14,23 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from tfdpsc.selection.lead_counts import LeadCounts, Term
+from tfdpsc.errors import UnmetError
+from tfdpsc.selection.lead_counts import STEPS, TOTAL, LeadCounts, Term
 
 _COUNT_REACH = 6  # Standard deviations. The chance of more units is added to each p-value.
 _NEWTON_STEPS = 12
+_CEILINGS = special.expit(np.linspace(-7, 3, 51))
+
+
+class Uncertified(UnmetError):
+    """A target that fails its test. The search for advice is slow, so it waits until it is read."""
+
+    def __init__(self, explain: Callable[[], str]) -> None:
+        super().__init__()
+        self._explain = functools.cache(explain)
+
+    def __str__(self) -> str:
+        return self._explain()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +59,29 @@ class Rate:
         excess = self.excess(bound)
         tail = lower_tail(counts.value(excess), most, bound, counts.stddev(excess))
         return tail + special.ndtr(-_COUNT_REACH)
+
+
+def above(row: int, steps: Any) -> list[Term]:
+    """The units of a row that are above these edges."""
+    return [(1, row, TOTAL), (-1, row, steps)]
+
+
+def share_below(row: int, steps: Any) -> Rate:
+    """The share of a row's units that are below these edges."""
+    return Rate([(1, row, steps)], above(row, steps))
+
+
+@functools.lru_cache(maxsize=8)
+def ceilings(counts: LeadCounts, row: int, beta: float) -> np.ndarray:
+    """Bounds the share of a row below each edge. Any is too low with a chance of `beta` at most.
+
+    That share only rises, so each of a fixed set of bounds is tested in order until it fails.
+    """
+    rate, least = share_below(row, np.arange(STEPS)), np.ones(STEPS + 1)
+    for bound in _CEILINGS[::-1]:
+        passes = rate.p_values(counts, bound) <= beta / len(_CEILINGS)
+        least[: np.argmin([*passes, False])] = bound
+    return least
 
 
 def lower_tail(excess: Any, units: Any, rate: float, stddev: Any) -> np.ndarray:

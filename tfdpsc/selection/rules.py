@@ -16,18 +16,20 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
+from scipy import special
 
 from tfdpsc import upgrade
 from tfdpsc.data.records import Records
 from tfdpsc.data.schema import Schema
-from tfdpsc.errors import UnmetError
+from tfdpsc.errors import InputError, UnmetError
 from tfdpsc.privacy.certificates import certificate
-from tfdpsc.selection import candidates, claims, recalibration, threshold
+from tfdpsc.selection import candidates, claims, pairs, people, recalibration, threshold
 from tfdpsc.selection.claims import HALF, Certified
-from tfdpsc.selection.lead_counts import EDGES, STEPS, TOTAL, LeadCounts, merged
-from tfdpsc.selection.noisy_counts import rising
+from tfdpsc.selection.lead_counts import EDGES, TOTAL, LeadCounts
+from tfdpsc.selection.noisy_counts import GRID_SIZE
 from tfdpsc.selection.rate_tests import Rate
 from tfdpsc.selection.settings import Target
+from tfdpsc.selection.stakes import Stakes
 
 
 class _LateTensorFlow:
@@ -46,8 +48,11 @@ else:
 
 # With a threshold for each class, the score is a logistic function of how far an input misses it.
 _LEAD_THRESHOLD = 0.5
-_LEAST_SLOPE = 0.01
 _SHARE_OF_LEADS = 0.85  # Of a release, for a rule that is chosen from them.
+_SHARE_OF_SETS, _SHARE_OF_LATER_SETS = (
+    0.6,
+    0.04,
+)  # Where candidates are asked for, and where not yet.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,8 +65,11 @@ class Decision:
         estimated_accuracy: On accepted rows.
         accuracy_stddev: The noise in that estimate.
         certificates: What is promised, each as `certificates.certificate` makes it.
-        rule: The `NAME` of one of `RULES`. `class_thresholds` and `recalibration` are its fields.
+        rule: The `NAME` of one of `RULES`. The fields that `Rule` has too are described there.
         subgroups: The fields of the `Subgroups` that the certificates name.
+        estimated_class_errors: By true class, the share that gets a wrong answer, if it is known.
+        rows_per_person: If all this is said of rows, the most that count for one person.
+        class_shares: By name, if all this is said of other shares than the calibration data's.
     """
 
     method: str
@@ -78,6 +86,14 @@ class Decision:
     class_thresholds: list[float] | None = None
     recalibration: list[float] | None = None
     subgroups: dict[str, Any] | None = None
+    estimated_class_errors: dict[str, float] | None = None
+    rows_per_person: int | None = None
+    class_shares: dict[str, float] | None = None
+    costs: dict[str, Any] | None = None
+    crosses_even_odds: bool = False
+    temperature: float | None = None
+    logit_offsets: list[float] | None = None
+    set_threshold: float | None = None
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Decision:
@@ -94,8 +110,13 @@ class Rule(abc.ABC):
         KNOWS_COVERAGE: Whether its estimated coverage is exact but for noise and sampling.
         threshold: The largest score that is accepted.
         recalibration: For two classes, the slope and the intercept that correct the log-odds of
-            the second. It changes the probabilities, and no decision.
+            the second.
         class_thresholds: Each class's threshold on its lead, if the rule has those.
+        costs: Of `errors`, a list by true class, and to `reject`, if the rule was chosen by them.
+        crosses_even_odds: Whether `recalibration` may make another class the likeliest, even where
+            the rule answers the model's likeliest.
+        temperature: For more classes, it divides the logits. Then `logit_offsets` are added.
+        set_threshold: The log-odds above which a class is among the `candidates`.
     """
 
     NAME: ClassVar[str]
@@ -105,6 +126,11 @@ class Rule(abc.ABC):
     threshold: float
     recalibration: Sequence[float] | None = None
     class_thresholds: Sequence[float] | None = None
+    costs: Mapping[str, Any] | None = None
+    crosses_even_odds: bool = False
+    temperature: float | None = None
+    logit_offsets: Sequence[float] | None = None
+    set_threshold: float | None = None
 
     @classmethod
     @abc.abstractmethod
@@ -112,32 +138,34 @@ class Rule(abc.ABC):
         """Whether this is the rule for the target."""
 
     @classmethod
-    @abc.abstractmethod
     def layouts(cls, target: Target, num_classes: int) -> list[str]:
         """Names the layouts of `lead_counts` that the rule is chosen from."""
+        return []
 
     @classmethod
-    @abc.abstractmethod
     def shares(cls, target: Target, num_classes: int) -> dict[str, float]:
-        """Returns each layout's share of a new release."""
+        """Returns each layout's share of a new release.
 
-    @classmethod
-    @abc.abstractmethod
-    def require_enough(
-        cls, target: Target, records: Records, schema: Schema, nominal_rows: float, noise: float
-    ) -> None:
-        """Refuses, before any spend, a target for which there are too few calibration `records`.
-
-        `noise` is the noise multiplier of the whole release.
+        Even a rule that reads none releases one, which makes most later targets free.
         """
+        # Noise hardly moves a coverage, and it narrows what a risk can certify.
+        share = 0.15 if target.bounds else 0.6 if num_classes == 2 else 0.3
+        return {set_layout(num_classes): share}
 
     @classmethod
     @abc.abstractmethod
-    def choose(cls, release: Release, target: Target, names: Sequence[str]) -> Decision:
+    def choose(
+        cls, release: Release, target: Target, names: Sequence[str], rivals: int = 1
+    ) -> Decision:
         """Returns the best rule of this class that meets the target, or raises `UnmetError`."""
 
+    @property
+    def answers_likeliest(self) -> bool:
+        """Whether every answer has the highest of the served probabilities."""
+        return self.READS_SCORE and not self.crosses_even_odds
+
     def decide(self, logits: tf.Tensor, score: tf.Tensor) -> dict[str, tf.Tensor]:
-        """Returns `prediction`, `accepted`, `score` and `probabilities`.
+        """Returns `prediction`, `accepted`, `score`, `probabilities` and perhaps `candidates`.
 
         Args:
             logits: [rows, classes]. A row of NaN marks a broken input, which gets even odds.
@@ -146,17 +174,21 @@ class Rule(abc.ABC):
         is_valid = tf.reduce_all(tf.math.is_finite(logits), axis=1)
         logits = tf.where(is_valid[:, None], logits, 0.0)
         answer, score = self._answer(logits, score, is_valid)
-        if self.recalibration:
-            corrected = self._corrected(logits[:, 1] - logits[:, 0], *self.recalibration)
-            corrected = tf.where(is_valid, tf.clip_by_value(corrected, -1e30, 1e30), 0.0)
-            logits = tf.stack([tf.zeros_like(corrected), corrected], axis=1)
         accepted = accepts(score, self.threshold)
-        return {
+        outputs = {
             "prediction": tf.where(accepted, answer, tf.constant(-1, tf.int64)),
             "accepted": accepted,
             "score": score,
-            "probabilities": tf.nn.softmax(logits),
+            "probabilities": tf.nn.softmax(tf.where(is_valid[:, None], self._scaled(logits), 0.0)),
         }
+        if self.set_threshold is not None:
+            # In float64, as they were counted. More candidates never break their certificate.
+            chances = tf.nn.softmax(tf.cast(logits, tf.float64))
+            is_listed = chances > special.expit(self.set_threshold)
+            is_listed |= logits == tf.reduce_max(logits, axis=1, keepdims=True)
+            is_answer = tf.one_hot(outputs["prediction"], tf.shape(logits)[1]) > 0
+            outputs["candidates"] = is_listed | is_answer
+        return outputs
 
     def apply(self, logits: np.ndarray, score: np.ndarray) -> dict[str, np.ndarray]:
         """Runs `decide` on arrays."""
@@ -170,8 +202,21 @@ class Rule(abc.ABC):
     ) -> tuple[tf.Tensor, tf.Tensor]:
         """Returns the class that each row gets if it is accepted, and its final score."""
 
-    def _corrected(self, log_odds: tf.Tensor, slope: float, intercept: float) -> tf.Tensor:
-        return slope * log_odds + intercept
+    def _scaled(self, logits: tf.Tensor) -> tf.Tensor:
+        """Returns the logits of the served probabilities."""
+        if self.recalibration:
+            (slope, intercept), log_odds = self.recalibration, logits[:, 1] - logits[:, 0]
+            wanted, limit = slope * log_odds + intercept, recalibration.LEAST_SLOPE * log_odds
+            if self.answers_likeliest:
+                wanted = tf.where(
+                    log_odds > 0, tf.maximum(wanted, limit), tf.minimum(wanted, limit)
+                )
+            logits = tf.stack([tf.zeros_like(wanted), wanted], axis=1)
+        elif self.temperature or self.logit_offsets:
+            logits = logits / (self.temperature or 1.0) + tf.constant(self.logit_offsets or 0.0)
+        else:
+            return logits
+        return tf.clip_by_value(logits, -1e30, 1e30)
 
 
 class SingleThreshold(Rule):
@@ -182,30 +227,24 @@ class SingleThreshold(Rule):
 
     @classmethod
     def serves(cls, target: Target, num_classes: int) -> bool:
-        return not target.is_by_class
+        return not target.is_by_class and (num_classes > 2 or not target.has_stakes)
 
     @classmethod
-    def layouts(cls, target: Target, num_classes: int) -> list[str]:
-        return []
-
-    @classmethod
-    def shares(cls, target: Target, num_classes: int) -> dict[str, float]:
-        """Two classes get their leads anyway, to recalibrate, and to make a later target free."""
-        # Noise hardly moves a coverage, and it narrows what a risk can certify.
-        return {"true": 0.15 if target.certifies else 0.3} if num_classes == 2 else {}
-
-    @classmethod
-    def require_enough(
-        cls, target: Target, records: Records, schema: Schema, nominal_rows: float, noise: float
-    ) -> None:
-        threshold.require_enough_rows(target, nominal_rows, noise)
-
-    @classmethod
-    def choose(cls, release: Release, target: Target, names: Sequence[str]) -> Decision:
-        if (risk := target.target_risk) is None:
-            name, index = threshold.for_coverage(release.counts, names, target.coverage or 1.0)
+    def choose(
+        cls, release: Release, target: Target, names: Sequence[str], rivals: int = 1
+    ) -> Decision:
+        name, indices, risk = names[0], np.arange(GRID_SIZE), target.target_risk
+        if risk is not None:
+            rows = release.nominal_rows
+            name, indices = threshold.for_risk(release.counts, names, target, rows, rivals)
+        if target.coverage is not None:
+            name, index = threshold.for_coverage(release.counts, names, target.coverage)
+        elif target.has_costs:
+            stakes, counts = _stakes(release, target), release.counts[name]
+            cost = stakes.mean_error_cost * counts.errors - stakes.reject_cost * counts.accepted
+            index = indices[::-1][np.argmin(cost[indices[::-1]])]
         else:
-            name, index = threshold.for_risk(release.counts, names, target, release.nominal_rows)
+            index = indices[-1]
         counts = release.counts[name]
         accepted = max(float(counts.accepted[index]), 1.0)
         return Decision(
@@ -214,7 +253,7 @@ class SingleThreshold(Rule):
             threshold=float(counts.thresholds[index]),
             target_coverage=target.coverage,
             target_risk=risk,
-            confidence=None if risk is None else target.confidence,
+            confidence=None,
             estimated_coverage=float(counts.coverage[index]),
             estimated_accuracy=1 - float(counts.errors[index]) / accepted,
             accuracy_stddev=float(counts.stddev[index]) / accepted,
@@ -226,10 +265,38 @@ class SingleThreshold(Rule):
     ) -> tuple[tf.Tensor, tf.Tensor]:
         return tf.argmax(tf.nn.softmax(logits), axis=1), score
 
-    def _corrected(self, log_odds: tf.Tensor, slope: float, intercept: float) -> tf.Tensor:
-        """Stops short of even odds, so that the answer stays the likeliest class."""
-        wanted, limit = super()._corrected(log_odds, slope, intercept), _LEAST_SLOPE * log_odds
-        return tf.where(log_odds > 0, tf.maximum(wanted, limit), tf.minimum(wanted, limit))
+
+class LeastCost(Rule):
+    """The rule that does what is cheapest by the served probabilities, for more than two classes.
+
+    Its score is the expected cost of the cheapest answer, over that of the dearest error.
+    """
+
+    NAME = "least_cost"
+    KNOWS_COVERAGE = False
+
+    @classmethod
+    def serves(cls, target: Target, num_classes: int) -> bool:
+        return num_classes > 2 and target.has_costs and not target.bounds
+
+    @classmethod
+    def choose(
+        cls, release: Release, target: Target, names: Sequence[str], rivals: int = 1
+    ) -> Decision:
+        """Takes its estimates from the cheapest single threshold, which is only like it."""
+        like = SingleThreshold.choose(release, target, list(release.counts)[:1])
+        stakes = _stakes(release, target)
+        limit = min(stakes.reject_cost / float(stakes.error_costs.max()), 1.0)
+        return dataclasses.replace(like, rule=cls.NAME, threshold=limit)
+
+    def _answer(
+        self, logits: tf.Tensor, score: tf.Tensor, is_valid: tf.Tensor
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        assert self.costs is not None
+        costs = np.array(self.costs["errors"], np.float32)
+        at_stake = tf.nn.softmax(self._scaled(logits)) * (costs / costs.max())
+        expected = tf.reduce_sum(at_stake, axis=1) - tf.reduce_max(at_stake, axis=1)
+        return tf.argmax(at_stake, axis=1), tf.where(is_valid, expected, 2.0)
 
 
 class _Thresholds(NamedTuple):
@@ -250,36 +317,37 @@ class ClassThresholds(Rule):
         return {name: _SHARE_OF_LEADS * w / sum(weights.values()) for name, w in weights.items()}
 
     @classmethod
-    def require_enough(
-        cls, target: Target, records: Records, schema: Schema, nominal_rows: float, noise: float
-    ) -> None:
-        shares = cls.shares(target, len(schema.classes))
-        noises = {layout: noise / share**0.5 for layout, share in shares.items()}
-        claims.require_enough(target, records, schema, noises)
-
-    @classmethod
-    def choose(cls, release: Release, target: Target, names: Sequence[str]) -> Decision:
+    def choose(
+        cls, release: Release, target: Target, names: Sequence[str], rivals: int = 1
+    ) -> Decision:
         leads, score = release.leads, next(iter(release.counts))
         assert leads is not None
-        certifier = claims.Certifier(leads, target)
-        pooled = {layout: merged(parts) for layout, parts in leads.layouts.items()}
-        values, coverage, counts, rate = cls._best(certifier.certify(), len(leads.classes), pooled)
+        wanted = claims.claims_of(target, leads.classes, leads.layouts)
+        certifier = claims.Certifier(leads, wanted, target, rivals)
+        values, coverage, counts, rate = cls._best(certifier.certify(), release, target)
+        class_errors = None
+        if counts is leads.pooled.get("true"):
+            wrong = [[term for term in rate.wrong if term[1] == k] for k in range(len(values))]
+            errors = np.array([counts.value(terms) for terms in wrong])
+            errors /= np.maximum(counts.totals[: len(values), TOTAL], 1)
+            class_errors = dict(zip(leads.classes, errors.clip(0, 1).tolist(), strict=True))
+            if target.class_shares:
+                counts = counts.weighted(_stakes(release, target).weights)
         size = max(coverage * counts.value(claims.everybody(counts)), 1.0)
-        subgroups = leads.subgroups if target.certify_by else None
         return Decision(
             method=candidates.method_of(score),
             score=score,
             threshold=_LEAD_THRESHOLD,
-            target_coverage=None,
+            target_coverage=target.coverage,
             target_risk=target.target_risk,
-            confidence=target.confidence,
+            confidence=None,
             estimated_coverage=coverage,
             estimated_accuracy=float(np.clip(1 - counts.value(rate.wrong) / size, 0, 1)),
             accuracy_stddev=float(counts.stddev(rate.wrong) / size),
             certificates=certifier.certificates(),
             rule=cls.NAME,
             class_thresholds=values.tolist(),
-            subgroups=dataclasses.asdict(subgroups) if subgroups else None,
+            estimated_class_errors=class_errors,
         )
 
     @classmethod
@@ -289,8 +357,8 @@ class ClassThresholds(Rule):
 
     @classmethod
     @abc.abstractmethod
-    def _best(cls, certified: Certified, count: int, pooled: dict[str, LeadCounts]) -> _Thresholds:
-        """Returns the certified thresholds for `count` classes that answer most."""
+    def _best(cls, certified: Certified, release: Release, target: Target) -> _Thresholds:
+        """Returns the certified thresholds that answer most or, with costs, that cost least."""
 
     def _excess(self, logits: tf.Tensor) -> tf.Tensor:
         """Returns each lead less its threshold. In float64 its sign is the one that was counted."""
@@ -329,10 +397,16 @@ class RuleOut(ClassThresholds):
         return {"true": 1, "rival": 0.1}
 
     @classmethod
-    def _best(cls, certified: Certified, count: int, pooled: dict[str, LeadCounts]) -> _Thresholds:
-        steps, rival = np.full(count, HALF - 1), pooled["rival"]
+    def _best(cls, certified: Certified, release: Release, target: Target) -> _Thresholds:
+        pooled = release.pooled
+        steps, rival = np.full(len(release.classes), HALF - 1), pooled["rival"]
         for claim, passed in certified.items():
             steps[claim.index] = passed.sum() - 1
+        if target.has_costs:  # A class stays in where to miss it costs more than to reject.
+            stakes = _stakes(release, target)
+            chances = np.minimum(stakes.reject_cost / stakes.error_costs, 1)
+            leads = (special.logit(chances) - np.log(stakes.weights)) * (_temperature(release) or 1)
+            steps = np.minimum(steps, np.searchsorted(EDGES, leads))
         # Both estimates are rough: a third class may be left too, and not every miss is answered.
         ruled_out = rival.value([(1, k, step) for k, step in enumerate(steps)])
         coverage = float(np.clip(ruled_out / max(rival.value(claims.everybody(rival)), 1), 0, 1))
@@ -359,7 +433,7 @@ class RuleIn(ClassThresholds):
 
     @classmethod
     def serves(cls, target: Target, num_classes: int) -> bool:
-        return target.is_by_class
+        return target.is_by_class or target.has_stakes
 
     @classmethod
     def layouts(cls, target: Target, num_classes: int) -> list[str]:
@@ -372,51 +446,31 @@ class RuleIn(ClassThresholds):
 
     @classmethod
     def _weights(cls, target: Target, num_classes: int) -> dict[str, float]:
-        if num_classes == 2 and not (target.target_class_risk or target.target_precision):
+        if num_classes == 2 and [*target.bounds] == ["target_risk"] and not target.has_stakes:
             return {"pooled": 1, "true": 0.4}  # A risk from `true` would add up three rows' noise.
         return dict.fromkeys(cls.layouts(target, num_classes), 1)
 
     @classmethod
-    def _best(cls, certified: Certified, count: int, pooled: dict[str, LeadCounts]) -> _Thresholds:
-        """Answers the likeliest class. An overall risk needs one threshold for them all."""
-        if count == 2 and next(iter(certified)).layout == "true":
-            return cls._best_pair(certified, pooled["true"])
-        allowed = claims.allowed_steps(certified, count, HALF)
+    def _best(cls, certified: Certified, release: Release, target: Target) -> _Thresholds:
+        """Answers the likeliest of more classes. An overall risk needs one threshold for all."""
+        pooled, count, stakes = release.pooled, len(release.classes), _stakes(release, target)
+        if count == 2 and all(claim.layout == "true" for claim in certified):
+            pair, coverage = pairs.best_pair(certified, pooled["true"], target, stakes)
+            return _Thresholds(-EDGES[pair], coverage, pooled["true"], claims.binary_rule(*pair))
+        allowed = claims.allowed_steps(certified, np.full(count, HALF), HALF)
         risks = [passed for claim, passed in certified.items() if claim.kind == "risk"]
         if risks:
             allowed[:] = allowed.all(axis=0) & risks[0]
-        _require_any(allowed.any(axis=1).all())
-        steps = HALF - 1 - allowed[:, ::-1].argmax(axis=1)
-        counts = pooled["pooled" if risks else "answer"]
+        claims.require_any(allowed.any(axis=1).all())
+        counts, merit = pooled["pooled" if risks else "answer"], np.arange(HALF)
+        if target.has_costs:
+            wrong, right = counts.totals[::2, :HALF], counts.totals[1::2, :HALF]
+            merit = stakes.reject_cost * (wrong + right) - stakes.mean_error_cost * wrong
+        steps = np.where(allowed, merit, -np.inf).argmax(axis=1)
         each = [claims.top_answers(k, steps[k]) for k in range(len(counts.totals) // 2)]
         rate = Rate([t for one in each for t in one.wrong], [t for one in each for t in one.right])
         coverage = counts.value(rate.units) / max(counts.value(claims.everybody(counts)), 1)
         return _Thresholds(-EDGES[steps], float(np.clip(coverage, 0, 1)), counts, rate)
-
-    @classmethod
-    def _best_pair(cls, certified: Certified, counts: LeadCounts) -> _Thresholds:
-        """Takes the most coverage and, among rules that answer everything, the best mean recall."""
-        allowed, steps = claims.allowed_steps(certified, 2, STEPS), np.arange(STEPS)
-        is_pair = np.outer(*allowed) & (steps[:, None] + steps < STEPS)
-        for claim, passed in certified.items():
-            if claim.pairs:
-                has_low_risk = np.zeros_like(is_pair)
-                has_low_risk[claim.pairs] = passed
-                is_pair &= has_low_risk
-        _require_any(is_pair.any())
-        pairs = np.nonzero(is_pair)
-        coverage, recall = np.zeros((2, len(pairs[0])))
-        size = max(counts.value(claims.everybody(counts)), 1)
-        for k in range(2):
-            answers, cases = claims.binary_answers(k, steps), max(counts.totals[k, TOTAL], 1)
-            coverage += rising(counts.value(answers.units))[pairs[k]] / size
-            recall += rising(counts.value(answers.right))[pairs[k]] / cases
-        gaps = STEPS - 1 - pairs[0] - pairs[1]
-        merit = coverage - 1e-9 * gaps if gaps.all() else np.where(gaps, -1, recall)
-        best = int(np.argmax(merit))
-        chosen = [pairs[0][best], pairs[1][best]]
-        share = min(float(coverage[best]), 1.0) if gaps[best] else 1.0
-        return _Thresholds(-EDGES[chosen], share, counts, claims.binary_rule(*chosen))
 
     def _answer(
         self, logits: tf.Tensor, score: tf.Tensor, is_valid: tf.Tensor
@@ -426,25 +480,70 @@ class RuleIn(ClassThresholds):
 
 
 # A target gets the first that serves it.
-RULES: tuple[type[Rule], ...] = (SingleThreshold, RuleOut, RuleIn)
+RULES: tuple[type[Rule], ...] = (LeastCost, SingleThreshold, RuleOut, RuleIn)
 
 
 def rule_for(target: Target, num_classes: int) -> type[Rule]:
-    """Returns the class of rule that meets a target."""
+    """Returns the class of rule that meets a target.
+
+    Raises:
+        InputError: None does.
+    """
+    if num_classes > 2 and target.class_shares and (target.rests_on_shares or target.coverage):
+        raise InputError(
+            "With more than two classes, class_shares go with --error_costs, --reject_cost and "
+            "--target_class_risk, and with no other target. Use those, or calibrate on records "
+            "with the real shares and give --class_shares=none."
+        )
     return next(rule for rule in RULES if rule.serves(target, num_classes))
 
 
 def rule_of(decision: Decision) -> Rule:
     """Returns the rule that a stored decision describes."""
     rule = {rule.NAME: rule for rule in RULES}[decision.rule]
-    return rule(decision.threshold, decision.recalibration, decision.class_thresholds)
+    return rule(**{field.name: getattr(decision, field.name) for field in dataclasses.fields(rule)})
 
 
-def choose(release: Release, target: Target, names: Sequence[str]) -> Decision:
-    """Chooses the rule that meets the target, and recalibrates two classes. It costs no privacy.
+def set_layout(num_classes: int) -> str:
+    """Names the layout that candidates are certified from. Every new release has it."""
+    return "true" if num_classes == 2 else "set"
+
+
+def layout_shares(target: Target, num_classes: int) -> dict[str, float]:
+    """Returns each layout's share of a new release, for the rule and for the candidates."""
+    shares, layout = (
+        rule_for(target, num_classes).shares(target, num_classes),
+        set_layout(num_classes),
+    )
+    least = _SHARE_OF_SETS if target.target_set_coverage else _SHARE_OF_LATER_SETS
+    shares[layout] = max(shares.get(layout, 0), least)
+    scale = min(1.0, (_SHARE_OF_LEADS + _SHARE_OF_LATER_SETS) / sum(shares.values()))
+    return {name: scale * share for name, share in shares.items()}
+
+
+def require_enough(target: Target, records: Records, schema: Schema, noise: float) -> None:
+    """Refuses, before any spend, a target that the calibration `records` cannot meet.
+
+    `noise` is the noise multiplier of the whole release.
+    """
+    classes = schema.classes
+    Stakes.of(target, classes, np.ones(len(classes)))
+    noises = {name: noise / s**0.5 for name, s in layout_shares(target, len(classes)).items()}
+    chances = people.chances(records, target, noise)
+    wanted = claims.claims_of(target, classes, noises)
+    if rule_for(target, len(classes)).READS_SCORE:
+        threshold.require_enough_rows(target, chances.sum(), noise)
+        wanted = []
+    for group in (wanted, claims.set_claims(target, classes)):
+        claims.require_enough(group, target, records, chances, schema, noises)
+
+
+def choose(release: Release, target: Target, names: Sequence[str], rivals: int = 1) -> Decision:
+    """Chooses the rule that meets the target, its probabilities and its candidates, for free.
 
     Args:
         names: The scores that may be used, as `candidates.eligible` lists them.
+        rivals: How many targets share 1 − confidence, this one among them.
 
     Raises:
         UnmetError: No rule meets the target. The message says what would.
@@ -454,13 +553,33 @@ def choose(release: Release, target: Target, names: Sequence[str]) -> Decision:
             "An interrupted command had already made this calibration release, for another "
             "target. Run the command again to pay for one that covers this target."
         )
-    decision = rule_for(target, release.num_classes).choose(release, target, names)
-    scores = list(release.counts)
+    decision = rule_for(target, len(release.classes)).choose(release, target, names, rivals)
+    promises, scores = decision.certificates, list(release.counts)
+    fields: dict[str, Any] = {"rows_per_person": release.rows_per_person}
     has_same_logits = candidates.logits_of(decision.score, scores) == scores[0]
-    if release.leads and release.num_classes == 2 and has_same_logits:
-        correction = recalibration.fit(merged(release.leads.layouts["true"]))
-        return dataclasses.replace(decision, recalibration=correction)
-    return decision
+    if leads := release.leads:
+        stakes = _stakes(release, target)
+        fields |= stakes.stated(target, leads.classes)
+        offsets = np.log(stakes.weights) if target.class_shares else np.zeros(2)
+        if has_same_logits and len(leads.classes) == 2:
+            fields |= recalibration.of_two(leads.pooled["true"], float(offsets[1] - offsets[0]))
+        elif has_same_logits:
+            fields["temperature"] = _temperature(release)
+            fields["logit_offsets"] = offsets.tolist() if target.class_shares else None
+        if wanted := claims.set_claims(target, leads.classes):
+            certifier = claims.Certifier(leads, wanted, target)
+            (passed,) = certifier.certify().values()
+            fields["set_threshold"] = float(EDGES[np.flatnonzero(passed)[-1]])
+            promises = promises + certifier.certificates()
+        if target.certify_by and leads.subgroups:
+            fields["subgroups"] = dataclasses.asdict(leads.subgroups)
+    for promise in promises:
+        if release.rows_per_person:
+            promise["rows_per_person"] = release.rows_per_person
+        if promise["kind"] != "class_risk":
+            promise["shares"] = "declared" if target.class_shares else "calibration"
+    confidence = target.confidence if promises else None
+    return dataclasses.replace(decision, **fields, certificates=promises, confidence=confidence)
 
 
 def accepts(score: tf.Tensor, threshold: float) -> tf.Tensor:
@@ -468,9 +587,9 @@ def accepts(score: tf.Tensor, threshold: float) -> tf.Tensor:
     return score <= tf.constant(threshold, tf.float32)
 
 
-def _require_any(has_rule: bool | np.bool_) -> None:
-    if not has_rule:
-        raise UnmetError(
-            "Each target can be certified, but no one rule meets them all. Loosen one, or leave "
-            "it out."
-        )
+def _temperature(release: Release) -> float | None:
+    return recalibration.temperature(release.gaps, release.nominal_rows) if release.gaps else None
+
+
+def _stakes(release: Release, target: Target) -> Stakes:
+    return Stakes.of(target, release.classes, release.class_shares)

@@ -1,7 +1,7 @@
 """What the user asks of selection. Light to import."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from tfdpsc.errors import (
@@ -18,6 +18,9 @@ LOSS_METHODS = ("dg", "sat", "sn")
 ENSEMBLE_METHODS = ("de", "de_sctd")
 METHODS = ("auto", *FREE_METHODS, *LOSS_METHODS, *ENSEMBLE_METHODS)
 DEFAULT_COVERAGE = 0.8
+BOUND_FLAGS = ("target_risk", "target_class_risk", "target_precision")
+COST_FLAGS = ("error_costs", "reject_cost")
+RULE_FLAGS = ("target_coverage", *BOUND_FLAGS, *COST_FLAGS)  # They say which inputs are answered.
 _DEFAULT_ENSEMBLE_SIZE = 5
 _SN_STATISTIC_SHARE = 0.02
 
@@ -150,6 +153,16 @@ class Target:
         certify_by: A column in each of whose subgroups the certificates must hold: sex, for the
             model's categories; sex:F,M, for these values; or age@40,60, for these cuts. none
             clears it.
+        certify_per: With --group_column, what the promises and probabilities count: row, the
+            default, or person.
+        error_costs: The cost of a wrong answer on each true class, as in yes:10,no:1. The rule with
+            the least expected cost is chosen, within any certified targets. Other classes cost 1.
+        reject_cost: The cost of passing an input to a person. Without it, error_costs reject only
+            what a certified target needs.
+        class_shares: The classes' shares in use, where the file's differ, as in ill:0.03. The rest
+            is shared as in the file. none clears it.
+        target_set_coverage: Adds the output candidates, a short list of classes, and certifies that
+            it holds the true class this often. 0 clears it.
     """
 
     target_coverage: float | None = None
@@ -158,62 +171,96 @@ class Target:
     target_class_risk: tuple[str, ...] = ()
     target_precision: tuple[str, ...] = ()
     certify_by: str | None = None
+    certify_per: str | None = None
+    error_costs: tuple[str, ...] = ()
+    reject_cost: float | None = None
+    class_shares: tuple[str, ...] = ()
+    target_set_coverage: float | None = None
 
     def __post_init__(self) -> None:
-        if self.target_coverage is not None and self.certifies:
-            other = "target_risk" if self.target_risk is not None else "a target for a class"
-            raise InputError(f"target_coverage and {other} each fix the other. Give only one.")
+        # A folder remembers its flags, so these need a value that clears them.
+        clearing = {"certify_by": "none", "class_shares": ("none",), "target_set_coverage": 0}
+        for name, value in clearing.items():
+            if getattr(self, name) == value:
+                object.__setattr__(self, name, getattr(Target, name))
         if self.target_coverage is not None:
+            if other := next(filter(self._has, RULE_FLAGS[1:]), None):
+                raise InputError(f"target_coverage and {other} each fix the other. Give only one.")
             require_fraction("target_coverage", self.target_coverage, one=True)
-        if self.target_risk is not None:
-            require_fraction("target_risk", self.target_risk)
+        for name in filter(self._has, ("target_risk", "target_set_coverage")):
+            require_fraction(name, getattr(self, name))
+        if self.reject_cost is not None:
+            require_positive("reject_cost", self.reject_cost)
+        if self.certify_per is not None:
+            require_choice("certify_per", self.certify_per, ("row", "person"))
         if not 0.5 <= self.confidence <= 0.999999:
             raise InputError(f"confidence must be from 0.5 to 0.999999, but is {self.confidence}.")
-        class_bounds("target_class_risk", self.target_class_risk)
-        class_bounds("target_precision", self.target_precision)
-        if self.certify_by == "none":  # A folder remembers its flags.
-            object.__setattr__(self, "certify_by", None)
-        if self.certify_by and not self.certifies:
+        for name in ("target_class_risk", "target_precision", "error_costs", "class_shares"):
+            self.numbers(name)
+        if self.certify_by and not (self.bounds or self.target_set_coverage):
             raise InputError(
                 "certify_by needs something to certify. Give --target_risk, --target_class_risk "
                 "or --target_precision, or clear it with --certify_by=none."
             )
+        if self.class_shares and self.certify_by and self.rests_on_shares:
+            raise InputError(
+                "class_shares do not say how common each class is within a subgroup. With "
+                "--certify_by, certify only --target_class_risk, which holds at any shares."
+            )
 
     @property
-    def certifies(self) -> bool:
-        """Whether a certificate is asked for, and not a coverage."""
-        return self.target_risk is not None or bool(self.target_class_risk or self.target_precision)
+    def bounds(self) -> dict[str, str]:
+        """The flags that ask for a certificate of the answers, each with its value as text."""
+        return {name: str(getattr(self, name)) for name in filter(self._has, BOUND_FLAGS)}
+
+    @property
+    def has_costs(self) -> bool:
+        return any(map(self._has, COST_FLAGS))
+
+    @property
+    def has_stakes(self) -> bool:
+        """Whether some classes weigh more than others, by their costs or their shares."""
+        return self.has_costs or bool(self.class_shares)
+
+    @property
+    def rests_on_shares(self) -> bool:
+        """Whether a certificate is asked for that depends on how common each class is."""
+        return bool(self.target_risk or self.target_precision or self.target_set_coverage)
 
     @property
     def is_by_class(self) -> bool:
-        """Whether the rule has a threshold for each class, in place of the method's single one."""
-        return bool(self.target_class_risk or self.target_precision or self.certify_by)
+        """Whether certificates for classes or subgroups need a threshold for each class."""
+        by_subgroup = self.certify_by and self.target_risk
+        return bool(self.target_class_risk or self.target_precision or by_subgroup)
 
     @property
     def coverage(self) -> float | None:
-        return None if self.certifies else self.target_coverage or DEFAULT_COVERAGE
+        return None if self.bounds or self.has_costs else self.target_coverage or DEFAULT_COVERAGE
 
+    def numbers(self, flag: str) -> dict[str | None, float]:
+        """Reads a flag's entries, such as `yes:0.2`. A number for all other classes is at None."""
+        numbers: dict[str | None, float] = {}
+        require = require_positive if flag == "error_costs" else require_fraction
+        for entry in getattr(self, flag):
+            name, colon, text = entry.rpartition(":")  # A class's name may hold colons.
+            try:
+                number = float(text)
+            except ValueError:
+                raise InputError(
+                    f"{flag} takes a number, or CLASS:NUMBER for each class, but has {entry!r}."
+                ) from None
+            require(f"Each number in {flag}", number)
+            if (key := name if colon else None) in numbers:
+                raise InputError(f"{flag} has two numbers for {name or 'every class'}. Give one.")
+            numbers[key] = number
+        return numbers
 
-def class_bounds(flag: str, entries: Sequence[str]) -> dict[str | None, float]:
-    """Reads entries such as `yes:0.2`. A number alone, for every other class, is under None."""
-    bounds: dict[str | None, float] = {}
-    for entry in entries:
-        name, colon, number = entry.rpartition(":")  # A class's name may hold colons.
-        try:
-            bound = float(number)
-        except ValueError:
-            raise InputError(
-                f"{flag} takes a number, or CLASS:NUMBER for each class, but has {entry!r}."
-            ) from None
-        require_fraction(f"Each number in {flag}", bound)
-        if (key := name if colon else None) in bounds:
-            raise InputError(f"{flag} has two numbers for {name or 'every class'}. Give one.")
-        bounds[key] = bound
-    return bounds
+    def _has(self, flag: str) -> bool:
+        return getattr(self, flag) not in (None, ())
 
 
 def class_entries(bounds: float | Mapping[Any, float] | None) -> tuple[str, ...]:
-    """Writes a number, or a number for each class, as `class_bounds` reads it."""
+    """Writes a number, or a number for each class, as `Target.numbers` reads it."""
     if isinstance(bounds, Mapping):
         return tuple(f"{name}:{bound}" for name, bound in bounds.items())
     return () if bounds is None else (str(bounds),)

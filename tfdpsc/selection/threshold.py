@@ -15,7 +15,7 @@ from scipy import special, stats
 from tfdpsc.errors import UnmetError
 from tfdpsc.privacy.histograms import prefix_sum_stddev
 from tfdpsc.selection.noisy_counts import GRID_SIZE, PILOT_FRACTION, NoisyCounts, rising
-from tfdpsc.selection.rate_tests import with_fallback
+from tfdpsc.selection.rate_tests import Uncertified, with_fallback
 from tfdpsc.selection.settings import Target
 
 _FAVOURED_BETA_SHARE = 0.85
@@ -37,17 +37,22 @@ def for_coverage(
 
 
 def for_risk(
-    releases: Mapping[str, NoisyCounts], names: Sequence[str], target: Target, nominal_rows: float
-) -> tuple[str, int]:
-    """Returns the name and the index of the certified threshold that accepts most.
+    releases: Mapping[str, NoisyCounts],
+    names: Sequence[str],
+    target: Target,
+    nominal_rows: float,
+    rivals: int = 1,
+) -> tuple[str, np.ndarray]:
+    """Returns the score that can accept most, and the indices of its certified thresholds.
 
     Raises:
         UnmetError: The target risk cannot be certified.
     """
     assert target.target_risk is not None
-    widest = _widest(releases, names, target.target_risk, 1 - target.confidence, nominal_rows)
+    beta = (1 - target.confidence) / rivals
+    widest = _widest(releases, names, target.target_risk, beta, nominal_rows)
     if widest is None:
-        raise UnmetError(_why_not(releases, names, target, nominal_rows))
+        raise Uncertified(lambda: _why_not(releases, names, target, nominal_rows))
     return widest
 
 
@@ -86,16 +91,16 @@ def _clearly_best(releases: Mapping[str, NoisyCounts], names: Sequence[str]) -> 
 
 def _widest(
     releases: Mapping[str, NoisyCounts], names: Sequence[str], risk: float, beta: float, rows: float
-) -> tuple[str, int] | None:
+) -> tuple[str, np.ndarray] | None:
     """Divides β among the scores, so that the certificate holds whichever is picked."""
     best, best_coverage = None, -1.0
     for name in names:
         share = 1.0 if len(names) == 1 else _FAVOURED_BETA_SHARE
         if name != names[0]:
             share = (1 - share) / (len(names) - 1)
-        index = _last_certified(releases[name], risk, beta * share, rows)
-        if index is not None and releases[name].coverage[index] > best_coverage:
-            best, best_coverage = (name, index), releases[name].coverage[index]
+        indices = _certified(releases[name], risk, beta * share, rows)
+        if len(indices) and releases[name].coverage[indices[-1]] > best_coverage:
+            best, best_coverage = (name, indices), releases[name].coverage[indices[-1]]
     return best
 
 
@@ -111,7 +116,7 @@ def _why_not(
     message = f"A risk of {risk:g} cannot be certified at confidence {target.confidence:g}. "
     for best in _ROUND_RISKS:
         if widest := _widest(releases, names, best, beta, rows):
-            coverage = releases[widest[0]].coverage[widest[1]]
+            coverage = releases[widest[0]].coverage[widest[1][-1]]
             message += f"The best that can is {best:g}, at a coverage of about {coverage:.2f}. "
             break
     else:
@@ -134,10 +139,8 @@ def _why_not(
     )
 
 
-def _last_certified(
-    counts: NoisyCounts, risk: float, beta: float, nominal_rows: float
-) -> int | None:
-    """Returns the index of the largest certified threshold, if there is one.
+def _certified(counts: NoisyCounts, risk: float, beta: float, nominal_rows: float) -> np.ndarray:
+    """Returns the indices of the certified thresholds.
 
     Args:
         counts: The release.
@@ -159,8 +162,7 @@ def _last_certified(
             or p_value(counts.wrong[index], fewest[index], risk, counts.stddev[index]) <= level
         )
 
-    certified = np.flatnonzero(with_fallback(levels, passes))
-    return int(certified[-1]) if len(certified) else None
+    return np.flatnonzero(with_fallback(levels, passes))
 
 
 def p_value(noisy_errors: float, accepted: int, risk: float, stddev: float) -> float:

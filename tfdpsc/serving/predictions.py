@@ -30,6 +30,7 @@ class Predictions:
         label: The class name, or "" where the input is rejected.
         probabilities: [rows, classes].
         classes: The class names, by index.
+        candidates: With a `target_set_coverage`, marks each input's short list, [rows, classes].
     """
 
     prediction: np.ndarray
@@ -38,11 +39,21 @@ class Predictions:
     label: np.ndarray
     probabilities: np.ndarray
     classes: tuple[str, ...] = ()
+    candidates: np.ndarray | None = None
 
     @property
     def top_class(self) -> np.ndarray:
         """The likeliest class, also where the input is rejected."""
         return self.probabilities.argmax(axis=1)
+
+    def candidate_names(self) -> list[str]:
+        """Returns each input's candidates joined by `|`, the likeliest first."""
+        assert self.candidates is not None
+        orders = np.argsort(-self.probabilities, axis=1, kind="stable")
+        return [
+            "|".join(self.classes[index] for index in order[is_listed[order]])
+            for order, is_listed in zip(orders, self.candidates, strict=True)
+        ]
 
     def to_frame(self) -> "pandas.DataFrame":
         """Returns a row for each input: the decision, and `p_CLASS` for each class."""
@@ -50,6 +61,8 @@ class Predictions:
 
         names = self.classes or range(self.probabilities.shape[1])
         columns = {n: getattr(self, n) for n in ("prediction", "label", "accepted", "score")}
+        if self.candidates is not None:
+            columns["candidates"] = self.candidate_names()
         by_class = {f"p_{name}": p for name, p in zip(names, self.probabilities.T, strict=True)}
         return pandas.DataFrame(columns | by_class)
 
@@ -63,12 +76,13 @@ def with_rejected_rows(answers: Predictions, is_blank: np.ndarray) -> Prediction
         "score": np.inf,
         "label": "",
         "probabilities": even,
+        "candidates": True,
     }
     spread = {}
     for name, fill in fills.items():
-        values = getattr(answers, name)
-        spread[name] = np.full((len(is_blank), *values.shape[1:]), fill, values.dtype)
-        spread[name][~is_blank] = values
+        if (values := getattr(answers, name)) is not None:
+            spread[name] = np.full((len(is_blank), *values.shape[1:]), fill, values.dtype)
+            spread[name][~is_blank] = values
     return Predictions(**spread, classes=answers.classes)
 
 

@@ -22,6 +22,8 @@ EXAMPLES = "examples"
 SCORE = "score"
 
 OUTPUTS = ("prediction", "accepted", "score", "label", "probabilities")
+CANDIDATES = "candidates"  # One more output, where a set coverage is certified.
+BY_CLASS = ("probabilities", CANDIDATES)  # The outputs of [rows, classes].
 MOST_ROWS = 4096  # in one request
 BATCH_ROWS = 128  # in one run of the graph
 

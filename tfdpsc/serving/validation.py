@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError
 from tfdpsc.data.schema import Schema
 from tfdpsc.errors import reraise_shortage
 from tfdpsc.models.tf_internals import nodes_of
-from tfdpsc.selection.rules import Rule, SingleThreshold
+from tfdpsc.selection.rules import Rule
 from tfdpsc.selection.scores import Method
 from tfdpsc.selection.selector import Selector
 from tfdpsc.serving import signatures, synthetic
@@ -47,7 +47,7 @@ def find_problems(
         reraise_shortage(error)
         return [f"The export has no readable saved_model.pb. Delete {folder.parent} to redo it."]
     problems = graph_problems(meta_graph)
-    problems += signature_problems(meta_graph, selector.schema)
+    problems += signature_problems(meta_graph, selector.schema, rule.set_threshold is not None)
     if problems:
         return problems
     with IsolatedSession(folder, meta_graph.signature_def, library) as session:
@@ -95,7 +95,7 @@ class _RuntimeChecks:
     def _serve(self, inputs: Batch, signature: str = signatures.DEFAULT) -> Batch:
         answers, rows = self._session.run(signature, inputs), len(next(iter(inputs.values())))
         for name, values in answers.items():
-            shape = (rows, len(self._schema.classes)) if name == "probabilities" else (rows,)
+            shape = (rows, len(self._schema.classes)) if name in signatures.BY_CLASS else (rows,)
             if values.shape != shape:
                 raise RuntimeRefusal(f"{name} has shape {values.shape}, not {shape}")
         self._seen.append(answers)
@@ -120,6 +120,9 @@ class _RuntimeChecks:
         differs = ~self._close(served["score"], offline["score"])
         is_clear = ~self._close(offline["score"], self._threshold)
         differs |= is_clear & (served["accepted"] != (offline["accepted"]))
+        if signatures.CANDIDATES in offline:
+            is_other = served[signatures.CANDIDATES] != offline[signatures.CANDIDATES]
+            differs |= is_clear & is_other.any(axis=1)
         # Where a checkpoint is undecided, rounding alone moves SCTD's score by a whole step.
         if differs.sum() > len(differs) // 16:
             yield (
@@ -190,7 +193,7 @@ class _RuntimeChecks:
         names = np.array([*(name.encode() for name in self._schema.classes), b""], object)
         follows = np.where(accepted, prediction >= 0, prediction == -1)
         follows &= answers["label"] == names[prediction]
-        if isinstance(self._rule, SingleThreshold):
+        if self._rule.answers_likeliest:
             follows &= ~accepted | (
                 chances[np.arange(len(score)), prediction] == chances.max(axis=1)
             )
@@ -239,18 +242,16 @@ def graph_problems(meta_graph: Any) -> list[str]:
     return problems
 
 
-def signature_problems(meta_graph: Any, schema: Schema) -> list[str]:
+def signature_problems(meta_graph: Any, schema: Schema, has_sets: bool = False) -> list[str]:
     """Lists missing signatures, wrong names, and tensors that the server could not batch."""
+    decided = signatures.OUTPUTS + (signatures.CANDIDATES,) * has_sets
     expected = {
-        signatures.DEFAULT: (
-            set(signatures.by_name(schema.synthetic_inputs(1))),
-            signatures.OUTPUTS,
-        ),
+        signatures.DEFAULT: (set(signatures.by_name(schema.synthetic_inputs(1))), decided),
         signatures.SCORE: ({signatures.SCORE}, ("accepted",)),
     }
     expected |= dict.fromkeys(signatures.retyped_columns(schema), expected[signatures.DEFAULT])
     if encoded := signatures.encoded_signature(schema):
-        expected[encoded] = ({encoded}, signatures.OUTPUTS)
+        expected[encoded] = ({encoded}, decided)
     problems = []
     for name, (inputs, outputs) in expected.items():
         signature = meta_graph.signature_def.get(name)
