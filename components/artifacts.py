@@ -229,6 +229,7 @@ class Answers:
         prediction: The answer, or −1 for a rejection. It need not be the `top_class`.
         accepted: Whether `score` is at most the threshold.
         score: As served.
+        candidates: Marks each row's short list, [rows, classes], if the model gives one.
     """
 
     rows: np.ndarray
@@ -237,6 +238,7 @@ class Answers:
     prediction: np.ndarray
     accepted: np.ndarray
     score: np.ndarray
+    candidates: np.ndarray | None = None
 
     @property
     def top_class(self) -> np.ndarray:

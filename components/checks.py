@@ -136,16 +136,32 @@ def target_is_certifiable(run: Run) -> None:
     # Once the release is made, it says itself what can be certified.
     if run.release is None or run.release.is_done or any(_have_begun(run)):
         return
-    examples, target, noise = (
-        run.holder("calibration"),
-        run.settings.target,
-        _calibration_noise(run),
-    )
-    if not target.certifies:
+    if (target := run.settings.target).coverage and not (
+        target.rests_on_shares or target.has_stakes
+    ):
         return
     schema = run.schema.schema if run.schema.is_done else feasibility.likely_schema(run)
-    records, rows = examples.split("calibration"), examples.nominal_size("calibration")
-    rules.rule_for(target, len(schema.classes)).require_enough(target, records, schema, rows, noise)
+    records = run.holder("calibration").split("calibration")
+    rules.require_enough(target, records, schema, _calibration_noise(run))
+
+
+def shares_are_real(run: Run) -> None:
+    """Refuses a precision or costs on a file whose two classes were evened out."""
+    target = run.settings.target
+    if run.decision is None or run.decision.is_done or any(_have_begun(run)):
+        return
+    if target.class_shares or not (target.target_precision or target.has_costs):
+        return
+    examples = run.holder("calibration")
+    parts = [examples.split(name) for name in examples.hashed_splits]
+    labels = np.concatenate([np.asarray(part.labels)[part.has_label] for part in parts])
+    names, sizes = np.unique(labels, return_counts=True)
+    if len(names) == 2 and sizes[0] == sizes[1]:
+        raise InputError(
+            f"The two classes have exactly {sizes[0]:,} rows each, as if they had been evened out. "
+            "A precision and costs depend on how common each class is in use. Declare that, as in "
+            f"--class_shares={names[0]}:0.03, or with 0.5 if they really are equally common."
+        )
 
 
 def outcome_is_useful(run: Run) -> Iterator[str]:
@@ -171,7 +187,7 @@ OF_SPENDING: tuple[Check, ...] = (
     within_limit,
     unchecked_model_is_sound,
 )
-OF_OUTCOME: tuple[Check, ...] = (target_is_certifiable, outcome_is_useful)
+OF_OUTCOME: tuple[Check, ...] = (shares_are_real, target_is_certifiable, outcome_is_useful)
 
 
 def perform(check: Check, run: Run) -> None:

@@ -107,7 +107,12 @@ class Evaluator(StandardComponent):
             records = dataclasses.replace(records, x=np.zeros(len(records)))
         records = records.take(decided.rows)
         outcomes = measurement.outcomes_of(
-            records, schema, decided.probabilities, decided.prediction
+            records,
+            schema,
+            decided.probabilities,
+            decided.prediction,
+            decided.candidates,
+            chosen.decision,
         )
         methods = {n: metrics.Curve.of(*r).metrics() for n, r in results.items() if len(labels)}
         if methods:
@@ -120,7 +125,8 @@ class Evaluator(StandardComponent):
             warnings = ["No rule meets the target, so the model can answer nothing yet."]
             return {**found, "test": test, "per_class": {}, "subgroups": {}, "warnings": warnings}
         unit = examples["unit"]
-        where = "On the test split" + ", counting each person once" * (unit == "person")
+        is_by_person = unit == "person" and not chosen.decision.rows_per_person
+        where = "On the test split" + ", counting each person once" * is_by_person
         found |= measurement.measure(
             outcomes,
             records,

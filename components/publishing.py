@@ -158,6 +158,7 @@ def _summary(
         "device": _device(models[0].properties),
         "pate": sealed["pate"] and {**sealed["pate"], **models[0]["pate"]},
         "selection": sealed["selection"],
+        "options": run.decision["options"] if run.decision else [],
         "test": evaluation.get("test"),
         "methods": evaluation.get("methods", {}),
         "per_class": evaluation.get("per_class", {}),

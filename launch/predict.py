@@ -69,6 +69,8 @@ def _act(flags: PredictFlags, notation: Options) -> None:
         "score": answers.score.tolist(),
         "top_class": answers.top_class,
     }
+    if answers.candidates is not None:
+        columns["candidates"] = [escape_formula(names) for names in answers.candidate_names()]
     if records.names is not None:
         columns["file"] = [escape_formula(name) for name in records.names]
     chances = zip(model.schema.classes, answers.probabilities.T, strict=True)

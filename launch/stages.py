@@ -23,10 +23,11 @@ from tfdpsc.launch.terminal import say, suggest
 from tfdpsc.pate.settings import Voting
 from tfdpsc.privacy.ledger import FolderLedger
 from tfdpsc.privacy.settings import SearchSpace
+from tfdpsc.selection.settings import COST_FLAGS, RULE_FLAGS
 
 _DEMO = "digits"
 _READING = {field.name for field in dataclasses.fields(Source)} - {"test_data"}
-_RIVALS = (("epsilon", "noise_multiplier"), ("epochs", "steps"), ("target_",))
+_RIVALS = (("epsilon", "noise_multiplier"), ("epochs", "steps"), RULE_FLAGS)
 
 
 def perform(
@@ -122,10 +123,10 @@ def _continuing(folder: Path, stage: str, flags: Options) -> Pipeline:
         "delta": last.budget.budget.delta
     }
     new = {name: value for name, value in flags.items() if name not in same or value != same[name]}
-    rivals = tuple(
-        name for names in _RIVALS if any(k.startswith(names) for k in new) for name in names
-    )
-    data, settings = parsed({k: v for k, v in earlier.items() if not k.startswith(rivals)} | new)
+    rivals = {name for names in _RIVALS if new.keys() & names for name in names}
+    if new.keys() & COST_FLAGS:  # One cost is changed, and the other stays.
+        rivals -= {*COST_FLAGS}
+    data, settings = parsed({k: v for k, v in earlier.items() if k not in rivals} | new)
     changed = [f"--{k}" for k in sorted(flags.keys() & _READING) if flags[k] != earlier.get(k)]
     if changed := changed + changed_training_flags(last.settings, settings):
         ledger = last.account.widest()

@@ -83,7 +83,7 @@ OPTIONAL = named(
     training__clipping="tfp",
     pate="teachers",
     components="tuner pate public_data workers",
-    selection="subgroups",
+    selection="subgroups people",
 )
 TRUSTED = {*CORE, *CALLERS, *OPTIONAL}
 # What trusted code may import besides, by prefix, and why no ε rests on it.
@@ -103,7 +103,8 @@ SUPPORT = {
     "sees one unit at a time, and is clipped after": "models/network "
     "models/graph models/tf_internals "
     "training/clipping/engines training/class_names selection/losses",
-    "made from noisy releases alone": "data/discovery/sketch pate/student selection/rules",
+    "made from noisy releases alone": "data/discovery/sketch pate/student selection/rules "
+    "selection/options",
     "sees released values alone": "training/released_means training/user_objects",
     "speaks to the owner only": "data/repeats "
     "data/overlap data/findings components/model_check "

@@ -160,6 +160,7 @@ _PROPERTIES: dict[str, dict[str, Any]] = {
     "HeldOutGen": {"repeats": None},  # The split that it was charged in sequence with.
     "ModelCheck": {"features_to_adapt": 0},
     "PublicTuner": {"heeds_loss": False},
+    "Thresholder": {"options": []},
     "Scorer": {"schema": None},  # Such scores hold no logits or rows either.
     **dict.fromkeys(("Trainer", "Tuner", "StudentTrainer"), _TRAINED),
 }

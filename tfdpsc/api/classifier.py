@@ -105,6 +105,11 @@ class Classifier:
         target_precision: float | Mapping[Any, float] | None = None,
         certify_by: str | None = None,
         total_epsilon: float | None = None,
+        certify_per: str | None = None,
+        error_costs: float | Mapping[Any, float] | None = None,
+        reject_cost: float | None = None,
+        class_shares: Mapping[Any, float] | None = None,
+        target_set_coverage: float | None = None,
     ) -> "Classifier":
         """Chooses the decision rule, stores it with the run, and returns this classifier.
 
@@ -130,6 +135,12 @@ class Classifier:
                 `"sex:F,M"` for these values, or `"age@40,60"` for these cuts.
             total_epsilon: A higher limit for all that the folder spends, which is at first the
                 `epsilon` of its first training.
+            certify_per: With `groups`, what the promises count: `"row"` by default, or `"person"`.
+            error_costs: The cost of a wrong answer on each true class, as in `{"yes": 10}`. The
+                rule with the least expected cost is chosen, within any certified targets.
+            reject_cost: The cost of passing an input to a person.
+            class_shares: The classes' shares in use, where the data's differ: `{"ill": 0.03}`.
+            target_set_coverage: Adds `candidates`, certified to hold the true class this often.
 
         Raises:
             UnmetError: The target cannot be certified, or the limit would be passed. The
@@ -137,9 +148,19 @@ class Classifier:
         """
         if x is None and y is not None:
             raise InputError("There are labels, but no x. Give both, or neither.")
-        old, by_class = (
-            self._run.settings,
-            (class_entries(target_class_risk), class_entries(target_precision)),
+        old = self._run.settings
+        target = Target(
+            target_coverage,
+            target_risk,
+            confidence,
+            class_entries(target_class_risk),
+            class_entries(target_precision),
+            certify_by,
+            certify_per,
+            class_entries(error_costs),
+            reject_cost,
+            class_entries(class_shares),
+            target_set_coverage,
         )
         declared = {*old.public.public} - {"calibration"} | ({"calibration"} if public else set())
         if x is None and self._run.release is not None:
@@ -150,7 +171,7 @@ class Classifier:
         pipeline = self._pipeline(
             "evaluate",
             total_epsilon,
-            target=Target(target_coverage, target_risk, confidence, *by_class, certify_by),
+            target=target,
             method=dataclasses.replace(old.method, method=method or old.method.method),
             public=dataclasses.replace(old.public, public=tuple(sorted(declared))),
         )
@@ -196,13 +217,13 @@ class Classifier:
         records = records.take(records.has_label)
         if decision := self._decision_if_any():
             answers = self._answers(records)
-            probabilities, prediction = answers.probabilities, answers.prediction
+            decided = answers.probabilities, answers.prediction, answers.candidates
         else:
             with tempfile.TemporaryDirectory() as scratch:
                 network = self._run.models[0].network()
                 logits = validation.Measurer(network, records, schema, Path(scratch)).logits()
-            probabilities, prediction = special.softmax(logits, axis=1), logits.argmax(axis=1)
-        outcomes = measurement.outcomes_of(records, schema, probabilities, prediction)
+            decided = special.softmax(logits, axis=1), logits.argmax(axis=1), None
+        outcomes = measurement.outcomes_of(records, schema, *decided, decision)
         columns = [report_by] if isinstance(report_by, str) else report_by
         unit = self._run.examples["unit"]
         found = measurement.measure(

@@ -1,10 +1,11 @@
 """The tables that the terminal and report.html both show, from the figures of summary.json."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 Figures = Mapping[str, Any]
+_MOST_OPTION_CLASSES = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,12 +96,29 @@ def _number(figures: Figures, name: str, digits: int) -> str:
     return f"{figures[name]:.{digits}f}" + (f" ({ends})" if ends else "")
 
 
+def of_options(options: Sequence[Figures]) -> TextTable:
+    """Lists the operating points, with each class's errors if the classes are few."""
+    names = [*(options[0]["class_errors"] or ())]
+    if len(names) > _MOST_OPTION_CLASSES or not all(row["class_errors"] for row in options):
+        names = []
+    header = ["Flag", "Answered", "Referred\nin 1,000", "Wrong\nanswers"]
+    rows = [
+        [
+            *(row["flags"], percent(row["coverage"]), str(row["referrals_per_1000"])),
+            *map(percent, [row["risk"], *(row["class_errors"][name] for name in names)]),
+        ]
+        for row in options
+    ]
+    return TextTable([*header, *(f"Wrong on\n{name!r}" for name in names)], rows)
+
+
 def finding_of(check: Mapping[str, Any], unit: str) -> str:
     """Says what was measured for one certificate, in its unit."""
     if check["measured"] is None:
         return "no rows to measure it on"
     low, high = map(percent, check["interval"])
-    counted = ", counting each person once" if unit == "person" else ""
+    counted = ", counting each person once" * (unit == "person" and "rows_per_person" not in check)
+    counted += ", at the declared class shares" * (check.get("shares") == "declared")
     return f"{percent(check['measured'])} (95% interval {low} to {high}){counted}"
 
 

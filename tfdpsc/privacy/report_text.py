@@ -222,8 +222,11 @@ def _selection(report: Mapping[str, Any]) -> list[str]:
             "The log-odds are recalibrated with slope {:.4g} and intercept {:.4g}, from the same "
             "noisy release. That changes no decision.".format(*selection["recalibration"])
         )
+    lines += certificates.conditions(selection)
+    if selection["target_coverage"] is not None:
+        lines.append(f"Aimed at coverage {selection['target_coverage']:g}; no certified risk.")
     if not (promises := selection["certificates"]):
-        return [*lines, f"Aimed at coverage {selection['target_coverage']:g}; no certified risk."]
+        return lines
     lines.append(
         f"Certified with confidence {selection['confidence']:g}, all together, for inputs from "
         "the calibration data's distribution:"

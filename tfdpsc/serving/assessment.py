@@ -59,7 +59,9 @@ def assess(
     with tempfile.TemporaryDirectory() as scratch:
         records = _read(data, schema, unit, Path(scratch))
         answers = model.predict(records)
-    outcomes = measurement.outcomes_of(records, schema, answers.probabilities, answers.prediction)
+    outcomes = measurement.outcomes_of(
+        records, schema, answers.probabilities, answers.prediction, answers.candidates, decision
+    )
     is_unknown = records.has_label & (outcomes.labels < 0)
     if is_unknown.any():  # To reject those is no miss of the target.
         decision = dataclasses.replace(decision, target_coverage=None)
@@ -82,7 +84,7 @@ def assess(
     if calibration:
         before = model.predict(calibration)
         calibrated = measurement.outcomes_of(
-            calibration, schema, before.probabilities, before.prediction
+            calibration, schema, before.probabilities, before.prediction, decision=decision
         )
         expected = drift.watched_shares(calibrated, calibration, schema)
     elif not rule_of(decision).KNOWS_COVERAGE:
@@ -94,7 +96,7 @@ def assess(
             "This version's calibration split is not at hand, so only the rejections were tested, "
             "against the privacy report's estimate."
         )
-    shares = drift.watched_shares(outcomes, records, schema)
+    shares = drift.watched_shares(dataclasses.replace(outcomes, class_shares=None), records, schema)
     checks = figures["test"]["drift"] = drift.compare(shares, expected, measurement.FALSE_ALARM)
     drifted = [drift.warning_of(check) for check in checks if check["drifted"]]
     figures["warnings"] = drifted + figures["warnings"]
@@ -104,7 +106,9 @@ def assess(
             "was tested, and drift counts each row as a person. Give --group_column."
         )
     elif unit == "person":
-        notes.append("The shares above count each person once.")
+        cap = decision.rows_per_person
+        counted = f"at most {cap} rows of a person" if cap else "each person once"
+        notes.append(f"The shares above count {counted}.")
     notes.append(
         f"If nothing has changed, about {2 * measurement.FALSE_ALARM:.0%} of runs at most give a "
         "false alarm."
