@@ -20,6 +20,7 @@ from tfdpsc.errors import InputError
 _LOG = logging.getLogger(__name__)
 
 LABEL_TYPE_FACT = "whether the labels are given as an array of numbers"
+_LARGEST_STANDARDISED = 4.0
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -138,11 +139,21 @@ def _check_scale(split: ArraySplit, schema: Schema, is_labelled: bool) -> None:
             f"{split.where} do not have. Give an .npz file, scaled like the training data."
         )
     block = np.nan_to_num(next(storage.blocks_of(split.x)), posinf=0, neginf=0)
-    if block.min() >= 0 and block.max() <= 1 and (block % 1 != 0).any():
+    if is_rescaled(block.reshape(1, -1))[0]:
         raise InputError(
-            f"The model takes raw values from 0 to 255, but {split.where} holds fractions from 0 "
-            "to 1. Do not divide by 255."
+            f"The model takes raw values from 0 to 255, but {split.where} holds fractions from "
+            f"{np.floor(block.min()):g} to {np.ceil(block.max()):g}. Do not divide by 255, or "
+            "scale them in any other way."
         )
+
+
+def is_rescaled(rows: Any, ops: Any = np) -> Any:
+    """Marks the rows of a matrix whose bytes were divided by 255, or standardised.
+
+    `ops` is NumPy for a file, which is then refused, and `keras.ops` for the export.
+    """
+    top = ops.where(ops.min(rows, axis=1) < 0, _LARGEST_STANDARDISED, 1.0)
+    return (ops.max(rows, axis=1) <= top) & ops.any(ops.floor(rows) != rows, axis=1)
 
 
 def _labels_of(split: ArraySplit) -> np.ndarray:

@@ -14,6 +14,8 @@ from tfdpsc.data import cells
 from tfdpsc.errors import InputError, require_choice, require_count
 
 TYPES = ("number", "category", "date", "text")
+# The kinds of cell that training may lack: an empty one, and a value outside the known ones.
+MISSING, OTHER = "missing", "other"
 # Knots stay below this, so that their differences are finite in float32.
 LARGEST_KNOT = 1e37
 _WORDS = (
@@ -36,6 +38,9 @@ class Column:
         buckets: How many hashed slots the other values of a category share.
         means: Noisy means, which centre the features: one for each piece or known value, and
             last the share that is missing. Only discovery gives them.
+        unfilled: Those of `MISSING` and `OTHER` that no training row is known to have, so that
+            their weights would be noise. Such a cell stands at the column's means and moves
+            nothing. Where there are no means, it rejects its row.
     """
 
     name: str
@@ -45,6 +50,7 @@ class Column:
     categories: tuple[str, ...] | None = None
     buckets: int = 1
     means: tuple[float, ...] | None = None
+    unfilled: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if self.type is not None:
@@ -71,12 +77,21 @@ class Column:
         """The served tensor's type: "float32" or "string"."""
         return "float32" if self.type == "number" else "string"
 
+    def ignores(self, kind: str) -> bool:
+        """Whether a cell of this kind, `MISSING` or `OTHER`, moves nothing."""
+        return kind in self.unfilled and self.means is not None
+
+    def rejects(self, kind: str) -> bool:
+        """Whether a cell of this kind rejects its row."""
+        return kind in self.unfilled and self.means is None
+
     def synthetic(self, rows: int, generator: np.random.Generator) -> np.ndarray:
         """Returns random values as they are served."""
         if self.type == "text":
             return synthetic_texts(rows, generator)
         if self.knots is None:
-            return generator.choice(np.array([*(self.categories or ()), "other"], object), rows)
+            other = [] if self.categories and self.rejects(OTHER) else ["other"]
+            return generator.choice(np.array([*(self.categories or ()), *other], object), rows)
         values = np.interp(generator.random(rows), np.linspace(0, 1, len(self.knots)), self.knots)
         if self.type == "number":
             return values.astype(np.float32)
@@ -84,7 +99,7 @@ class Column:
 
     def to_json(self) -> dict[str, Any]:
         """Returns the fields that are set."""
-        fields = dataclasses.asdict(self).items()
+        fields = (dataclasses.asdict(self) | {"unfilled": self.unfilled or None}).items()
         return {k: list(v) if isinstance(v, tuple) else v for k, v in fields if v is not None}
 
     @classmethod

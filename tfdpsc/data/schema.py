@@ -44,6 +44,7 @@ class Schema:
         spelling: How the training file wrote its cells. None for data that is no table.
         arrays: The inputs of a model that takes several arrays.
         pixel_window: The values of 16-bit pictures that become black and white, if they were given.
+        rejects_empty_rows: Whether a table's row in which every input is empty is rejected.
     """
 
     kind: str
@@ -57,6 +58,7 @@ class Schema:
     spelling: Spelling | None = None
     arrays: tuple[NamedArray, ...] = ()
     pixel_window: tuple[int, ...] | None = None
+    rejects_empty_rows: bool = False
 
     def __post_init__(self) -> None:
         require_choice("The kind of data", self.kind, KINDS)
@@ -80,22 +82,27 @@ class Schema:
 
     def completed(self, **discovered: Any) -> "Schema":
         """Returns a model's schema, from a declared one and the fields that it lacked."""
-        return dataclasses.replace(self, indexed_labels=None, **discovered)
+        return dataclasses.replace(
+            self, indexed_labels=None, rejects_empty_rows=self.kind == "table", **discovered
+        )
 
     def to_json(self) -> dict[str, Any]:
         """Returns a JSON object that carries its format version."""
         content = json.loads(json.dumps(dataclasses.asdict(self)))
-        for name in ("indexed_labels", "spelling", "arrays", "pixel_window"):
-            if content[name] in (None, []):
+        for name in ("indexed_labels", "spelling", "arrays", "pixel_window", "rejects_empty_rows"):
+            if getattr(self, name) == getattr(Schema, name):  # At its default.
                 del content[name]
-        is_spelled = self.spelling or any(column.means for column in self.columns)
-        version = 4 if self.arrays else 3 if self.has_text else 2 if is_spelled else 1
-        if self.pixel_window or (self.spelling and self.spelling.version > 1):
-            version = 5
-        elif self.spelling:
+        is_newly_spelled = self.spelling and self.spelling.version > 1
+        if self.spelling and not is_newly_spelled:
             del content["spelling"]["version"]
+        needs = {
+            2: self.spelling or any(column.means for column in self.columns),
+            3: self.has_text,
+            4: self.arrays,
+            5: is_newly_spelled or self.pixel_window or self.rejects_empty_rows,
+        }
         return {
-            "format_version": version,
+            "format_version": max((version for version in needs if needs[version]), default=1),
             **content,
             "classes": content["classes"] or None,
             "columns": [column.to_json() for column in self.columns],

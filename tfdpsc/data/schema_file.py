@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tfdpsc.data import cells
-from tfdpsc.data.columns import TYPES, Column
+from tfdpsc.data.columns import MISSING, OTHER, TYPES, Column
 from tfdpsc.errors import InputError, require_choice
 
 FORMAT_VERSION = 1
@@ -19,12 +19,13 @@ IGNORE = "ignore"
 DRAFT_MARK = "This draft comes from the private data"
 _PIECES_OF_A_RANGE = 10
 _KEYS = ("format_version", "note", "label", "classes", "columns")
+_ALLOWANCES = {MISSING: "allow_missing", OTHER: "allow_other"}
 _COLUMN_KEYS = {
-    "number": ("type", "range", "knots"),
-    "date": ("type", "range", "knots"),
-    "category": ("type", "categories", "buckets"),
+    "number": ("type", "range", "knots", "allow_missing"),
+    "date": ("type", "range", "knots", "allow_missing"),
+    "category": ("type", "categories", "buckets", *_ALLOWANCES.values()),
     "text": ("type",),
-    IGNORE: ("type", "range", "knots", "categories", "buckets"),
+    IGNORE: ("type", "range", "knots", "categories", "buckets", *_ALLOWANCES.values()),
 }
 
 
@@ -68,15 +69,14 @@ def read_schema_file(schema: str | os.PathLike[str] | Mapping[str, Any] | None) 
 
 def column_entry(column: Column) -> dict[str, Any]:
     """Writes a complete column as the file holds it."""
-    if column.type == "text":
-        return {"type": "text"}
-    if column.knots is None:
-        buckets = {"buckets": column.buckets} if column.buckets > 1 else {}
-        return {"type": column.type, "categories": list(column.categories or ()), **buckets}
-    if column.type == "number":
-        return {"type": "number", "knots": list(column.knots)}
-    days = sorted({math.floor(day) for day in column.knots} | {math.ceil(column.knots[-1])})
-    return {"type": "date", "knots": [cells.date_of(day) for day in days]}
+    entry: dict[str, Any] = column.to_json()
+    if column.type == "date" and column.knots:
+        days = sorted({math.floor(day) for day in column.knots} | {math.ceil(column.knots[-1])})
+        entry["knots"] = [cells.date_of(day) for day in days]
+    if column.buckets == 1:
+        del entry["buckets"]
+    entry |= {_ALLOWANCES[kind]: False for kind in column.unfilled}
+    return {key: entry[key] for key in _COLUMN_KEYS[entry["type"]] if key in entry}
 
 
 def _parse(content: Any) -> SchemaFile:
@@ -118,7 +118,10 @@ def _column(name: str, entry: Any) -> Column | None:
         if not all(map(math.isfinite, knots)) or ("range" in entry and len(knots) != 2):
             example = "[0, 100]" if kind == "number" else '["2020-01-01", "2024-12-31"]'
             raise InputError(f"The range or knots of {what} are {list(texts)}. Write {example}.")
-    column = Column(name, name, kind, knots, categories, entry.get("buckets", 1))
+    if not all(isinstance(entry.get(key, True), bool) for key in _ALLOWANCES.values()):
+        raise InputError(f"allow_missing and allow_other of {what} must be true or false.")
+    unfilled = tuple(cell for cell, key in _ALLOWANCES.items() if not entry.get(key, True))
+    column = Column(name, name, kind, knots, categories, entry.get("buckets", 1), None, unfilled)
     if knots is None or "range" not in entry:
         return column
     even = np.unique(np.linspace(knots[0], knots[1], _PIECES_OF_A_RANGE + 1, dtype=np.float32))

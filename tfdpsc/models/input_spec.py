@@ -1,15 +1,18 @@
-"""A model's raw input as tensors: its signature, and the repair of rows that are not valid."""
+"""A model's raw input as tensors: its signature, and the checks that reject a row."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
+from tfdpsc.data.arrays import is_rescaled
+from tfdpsc.data.columns import MISSING, OTHER, Column
 from tfdpsc.data.schema import Schema
 from tfdpsc.models.frozen_prefix import PACKED
 from tfdpsc.models.keras_internals import layers_in
+from tfdpsc.models.layers import cell_parsing, table_encoder
 
 
 def input_spec(schema: Schema) -> Any:
@@ -27,6 +30,53 @@ def _for_each_input(schema: Schema, make: Callable[..., Any]) -> Any:
     arrays = [(a.tensor_name, a.shape, a.served_dtype) for a in schema.arrays]
     named = {name: make(shape, dtype=dtype, name=name) for name, shape, dtype in columns or arrays}
     return named or make(tuple(schema.input_shape), dtype="float32", name="inputs")
+
+
+def checked(inputs: Any, schema: Schema) -> tuple[Any, dict[str, tf.Tensor]]:
+    """Returns raw inputs as the model takes them, and by its words the rows that have each fault.
+
+    This is the one list of what rejects a row whatever the model says. Where a reader refuses a
+    whole file, these judge each row alone, since a server puts many clients' rows in one batch.
+    """
+    inputs, is_finite = made_finite(inputs, schema)
+    faults = {"holds a value that is not finite": ~is_finite}
+    if schema.spelling is not None:
+        inputs, is_readable = cell_parsing.plain_inputs(inputs, schema)
+        faults["cannot be read"] = ~is_readable
+    if schema.rejects_empty_rows:
+        faults["is empty"] = tf.reduce_all(_empty_cells(inputs, schema.columns), axis=0)
+    if required := [column for column in schema.columns if column.rejects(MISSING)]:
+        faults["may not be empty"] = tf.reduce_any(_empty_cells(inputs, required), axis=0)
+    if closed := [column for column in schema.columns if column.rejects(OTHER)]:
+        faults["is not among the schema's values"] = table_encoder.has_unlisted(inputs, closed)
+    if schema.dtype == "uint8":
+        faults["is not on the scale from 0 to 255"] = is_rescaled(_matrix(inputs), keras.ops)
+    return inputs, faults | dict(_array_faults(inputs, schema))
+
+
+def _empty_cells(inputs: Any, columns: Sequence[Column]) -> tf.Tensor:
+    """Returns [columns, rows], with the numbers first."""
+    marks = []
+    for dtype, is_empty in (("float32", tf.math.is_nan), ("string", cell_parsing.is_missing)):
+        if tensors := [inputs[column.tensor_name] for column in columns if column.dtype == dtype]:
+            marks.append(is_empty(tf.stack(tensors)))
+    return tf.concat(marks, axis=0)
+
+
+def _array_faults(inputs: Any, schema: Schema) -> Iterator[tuple[str, tf.Tensor]]:
+    """Marks what `named_arrays.packed` has no room for."""
+    for array in schema.arrays:
+        x = _matrix(inputs[array.tensor_name])
+        if array.dtype == "uint8":
+            is_no_byte = x != tf.clip_by_value(tf.floor(x), 0.0, 255.0)
+            yield f"has no whole values from 0 to 255 in {array.name}", tf.reduce_any(is_no_byte, 1)
+        elif array.dtype == "string":
+            is_long = tf.strings.length(x) > array.most_bytes
+            yield f"has too long a string in {array.name}", tf.reduce_any(is_long, 1)
+
+
+def _matrix(x: tf.Tensor) -> tf.Tensor:
+    return tf.reshape(x, [-1, x.shape[1:].num_elements()])
 
 
 def made_finite(inputs: Any, schema: Schema) -> tuple[Any, tf.Tensor]:

@@ -1,6 +1,7 @@
 """From raw inputs to scores and decisions. Calibration and the export run this same graph."""
 
 import dataclasses
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -9,8 +10,7 @@ import tensorflow as tf
 
 from tfdpsc.data.records import Records
 from tfdpsc.data.schema import ModelInputs, Schema
-from tfdpsc.models.input_spec import frozen_fingerprint, input_spec, made_finite, valid_ids
-from tfdpsc.models.layers import cell_parsing
+from tfdpsc.models.input_spec import checked, frozen_fingerprint, input_spec, valid_ids
 from tfdpsc.selection.members import Member, ModelOutputs
 from tfdpsc.selection.rules import Rule
 from tfdpsc.selection.scores import Method, disagreements
@@ -96,10 +96,8 @@ class Selector:
         return tf.nest.map_structure(lambda *parts: np.concatenate(parts), *results)
 
     def _outputs(self, inputs: Any) -> tuple[list[ModelOutputs], tf.Tensor]:
-        inputs, is_valid = made_finite(inputs, self.schema)
-        if self.schema.spelling is not None:
-            inputs, is_readable = cell_parsing.plain_inputs(inputs, self.schema)
-            is_valid &= is_readable
+        inputs, faults = checked(inputs, self.schema)
+        is_valid = ~functools.reduce(tf.logical_or, faults.values())
         features: dict[str, tf.Tensor] = {}
         for key, member in zip(self._feature_keys, self.members, strict=True):
             if key not in features:

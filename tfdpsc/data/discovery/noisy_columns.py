@@ -17,8 +17,9 @@ import numpy as np
 from scipy import special
 
 from tfdpsc.data.cells import LEAST_SHARE_OF_CODES, CellArray, matches
-from tfdpsc.data.columns import Column
+from tfdpsc.data.columns import MISSING, OTHER, Column
 from tfdpsc.data.discovery import bisection, quantiles
+from tfdpsc.data.discovery.sketch import Sketch
 from tfdpsc.data.spelling import BOUND, Spelling
 from tfdpsc.privacy.histograms import GaussianBudget
 
@@ -29,6 +30,8 @@ _FEW = 70
 _ALL_NUMBERS_SHARE = 0.04
 _SURE = 4.0  # Standard deviations of the noise.
 _SURE_LOG_ODDS = 5.0
+_LARGE_REST = 0.08
+_FLAT = 0.1  # A ramp with a smaller standard deviation is as good as constant.
 _MOST_CATEGORIES = 200
 _HASH_BUCKETS = 16
 # A cell of prose is counted under its own key and under this one, which no tidy cell has. The two
@@ -114,12 +117,42 @@ def noisy_columns(
         elif bins:
             knots, sketch = quantiles.noisy_knots(values, bins, max(2, pieces), budget, rest)
         else:
-            return dataclasses.replace(column, type=kind, knots=quantiles.FIXED_KNOTS[kind])
+            knots = quantiles.FIXED_KNOTS[kind]
+            if _is_left_over(units - look.missing, look.stddev, units):
+                return dataclasses.replace(column, type=kind, knots=knots)
+            means = (*[0.0] * (len(knots) - 1), 1.0)  # The column is empty, and nothing moves it.
+            return dataclasses.replace(
+                column, type=kind, knots=knots, means=means, unfilled=(MISSING, OTHER)
+            )
         knots = quantiles.with_tail(knots, sketch) if kind == "number" else knots
         means = _shares([*sketch.ramp_means(knots), missing / units])
-        return dataclasses.replace(column, type=kind, knots=knots, means=means)
+        outside = count - look.bins[kind].max()
+        varies = _is_left_over(outside, look.stddev, units) or not _is_flat(sketch, knots)
+        unfilled = _unfilled(column, missing > 0, varies)
+        return dataclasses.replace(column, type=kind, knots=knots, means=means, unfilled=unfilled)
 
     return [completed(column) for column in columns]
+
+
+def _is_left_over(rest: float, stddev: float, units: float) -> bool:
+    """Whether the units that some noisy counts leave over are more than noise.
+
+    The split's size is itself random, around the public `units`. A large rest counts whatever the
+    noise, since it may be a small table's whole second value.
+    """
+    return rest > min(2 * math.sqrt(stddev**2 + units / 4), _LARGE_REST * units)
+
+
+def _is_flat(sketch: Sketch, knots: tuple[float, ...]) -> bool:
+    """Whether every ramp is the same for nearly all of a sketch's values."""
+    ramps = np.clip((sketch.points[:, None] - knots[:-1]) / np.diff(knots), 0, 1)
+    return bool(np.all(sketch.weights @ (ramps - sketch.weights @ ramps) ** 2 < _FLAT**2))
+
+
+def _unfilled(column: Column, has_missing: bool, has_other: bool) -> tuple[str, ...]:
+    """Returns the kinds of cell that the noisy counts do not show, or that the user ruled out."""
+    is_seen = {MISSING: has_missing, OTHER: has_other}
+    return tuple(kind for kind in is_seen if not is_seen[kind] or kind in column.unfilled)
 
 
 def _is_rare(marks: np.ndarray, units: float, budget: GaussianBudget, share: float) -> bool:
@@ -212,13 +245,17 @@ def _category(
     if prose > max(_FEWEST_TEXTS, (units - missing) / 4, 2 * sum(answers)):
         return dataclasses.replace(column, type="text")
     # Hashing needs no data, and keeps the values apart where too few could be named.
-    is_covered = sum(noisy[key] for key in common) >= 0.85 * (units - missing)
+    counts = np.array([*(noisy[key] for key in common), missing])
+    is_covered = counts[:-1].sum() >= 0.85 * (units - missing)
+    stddev = budget.stddev(share) * math.sqrt(np.count_nonzero(counts))
+    has_other = _is_left_over(units - counts.sum(), stddev, units)
     return dataclasses.replace(
         column,
         type="category",
         categories=tuple(common),
         buckets=column.buckets if is_covered else max(column.buckets, _HASH_BUCKETS),
-        means=_shares([*(noisy[key] / units for key in common), missing / units]),
+        means=_shares(list(counts / (units if has_other else max(counts.sum(), 1)))),
+        unfilled=_unfilled(column, missing > 0, has_other),
     )
 
 

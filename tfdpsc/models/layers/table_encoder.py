@@ -11,7 +11,7 @@ import tensorflow as tf
 from keras import ops
 
 from tfdpsc.data import cells
-from tfdpsc.data.columns import Column
+from tfdpsc.data.columns import MISSING, OTHER, Column
 from tfdpsc.data.schema import Schema
 from tfdpsc.models.layers import cell_parsing, hashed_ngrams
 
@@ -27,10 +27,11 @@ class TableEncoder(keras.layers.Layer):
 
     A category is one-hot over its known values, a slot for missing and hashed slots for the rest.
     A number or an ISO date gives one ramp per pair of knots, and a flag for missing. A column that
-    has means is centred on them, and its ramps are scaled. A text gives its hashed n-grams, which
-    come after all other features. The layer has no weights and no lookup tables, no value makes it
-    fail, and no row affects another. Columns of one type are encoded together, so the graph hardly
-    grows with their number.
+    has means is centred on them, and its ramps are scaled. A cell that it ignores is encoded as the
+    column's average, so no weight that is pure noise ever reaches a logit. A text gives its hashed
+    n-grams, which come after all other features. The layer has no weights and no lookup tables, no
+    value makes it fail, and no row affects another. Columns of one type are encoded together, so
+    the graph hardly grows with their number.
 
     Args:
         schema: A table's schema, or its JSON form.
@@ -90,6 +91,12 @@ class TableEncoder(keras.layers.Layer):
         return {**super().get_config(), "schema": self.schema.to_json()}
 
 
+def has_unlisted(inputs: Mapping[str, Any], columns: Sequence[Column]) -> tf.Tensor:
+    """Marks the rows in which one of these categories has a value that is not among its own."""
+    keys = _stacked([inputs[column.tensor_name] for column in columns], "category")
+    return tf.reduce_any(_matched(keys, columns)[2], axis=0)
+
+
 def _width(column: Column) -> int:
     if column.type == "text":
         return hashed_ngrams.WIDTH
@@ -120,6 +127,11 @@ def _by_feature(values: Sequence[Sequence[float] | np.ndarray]) -> np.ndarray:
     return np.concatenate(values).astype(np.float32)[:, None]
 
 
+def _heeds(columns: Sequence[Column], kind: str) -> np.ndarray:
+    """Returns [columns, 1]: 0 for a column that ignores this kind of cell, and 1 for another."""
+    return _by_feature([[not column.ignores(kind) for column in columns]])
+
+
 def _ramps(values: tf.Tensor, columns: Sequence[Column]) -> list[_Block]:
     knots = [column.knots or () for column in columns]
     owners = _owners([len(each) - 1 for each in knots])
@@ -132,10 +144,11 @@ def _ramps(values: tf.Tensor, columns: Sequence[Column]) -> list[_Block]:
     filled = ops.take(ops.where(is_missing, 0.0, values), owners, axis=0)
     inside = ops.maximum(ops.minimum(filled, high), low)
     ramps = ops.clip(ops.divide_no_nan(inside - low, high - low), 0.0, 1.0)
-    ramps = (ramps - _by_feature([each[:-1] for each in means])) * _by_feature([scales])[owners]
+    factors = (_by_feature([scales]) * _heeds(columns, OTHER))[owners]
+    ramps = (ramps - _by_feature([each[:-1] for each in means])) * factors
     flags = ops.cast(is_missing, "float32") - _by_feature([each[-1:] for each in means])
     ramps = ops.where(ops.take(is_missing, owners, axis=0), 0.0, ramps)
-    return [(ramps, owners), (flags, np.arange(len(columns)))]
+    return [(ramps, owners), (flags * _heeds(columns, MISSING), np.arange(len(columns)))]
 
 
 def _ramp_means_and_scale(column: Column) -> tuple[np.ndarray, float]:
@@ -146,7 +159,8 @@ def _ramp_means_and_scale(column: Column) -> tuple[np.ndarray, float]:
     return np.array(column.means), _RAMP_SCALE / math.sqrt(pieces)
 
 
-def _one_hot(keys: tf.Tensor, columns: Sequence[Column]) -> list[_Block]:
+def _matched(keys: tf.Tensor, columns: Sequence[Column]) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+    """Returns the known values' one-hot rows, and which cells are missing or are something else."""
     known = [cells.key_of(category) for column in columns for category in column.categories or ()]
     owners = _owners([len(column.categories or ()) for column in columns])
     hashes = tf.gather(tf.strings.to_hash_bucket_fast(keys, cell_parsing.HASHES), owners)
@@ -162,14 +176,26 @@ def _one_hot(keys: tf.Tensor, columns: Sequence[Column]) -> list[_Block]:
     matches = tf.cast(is_spelled(known) | is_spelled(decomposed), tf.float32)
     is_missing = tf.reduce_any(keys[..., None] == tf.constant(cells.MISSING), axis=-1)
     is_other = ~is_missing & (tf.math.unsorted_segment_sum(matches, owners, len(columns)) == 0)
+    return matches, is_missing, is_other
+
+
+def _one_hot(keys: tf.Tensor, columns: Sequence[Column]) -> list[_Block]:
+    owners = _owners([len(column.categories or ()) for column in columns])
+    matches, is_missing, is_other = _matched(keys, columns)
+    heeds_missing, heeds_other = _heeds(columns, MISSING), _heeds(columns, OTHER)
+    heeded = tf.where(is_missing, heeds_missing, tf.where(is_other, heeds_other, 1.0))
     means = [c.means or (0.0,) * (len(c.categories or ()) + 1) for c in columns]
+    known = matches - _by_feature([each[:-1] for each in means])
     flags = tf.cast(is_missing, tf.float32) - _by_feature([each[-1:] for each in means])
-    blocks = [(matches - _by_feature([each[:-1] for each in means]), owners)]
-    blocks.append((flags, np.arange(len(columns))))
+    blocks = [(known * tf.gather(heeded, owners), owners)]
+    blocks.append((flags * heeded * heeds_missing, np.arange(len(columns))))
+    # The hashed slots are not centred, so an ignored cell gives each its mean.
+    averages = (1 - heeded) * _by_feature([[max(0, 1 - sum(each)) for each in means]])
     for count in sorted({column.buckets for column in columns}):
         places = np.flatnonzero([column.buckets == count for column in columns])
         slots = tf.strings.to_hash_bucket_fast(tf.gather(keys, places), count)
         slots = tf.where(tf.gather(is_other, places), slots, tf.constant(-1, tf.int64))
-        others = tf.reshape(tf.one_hot(slots, count, axis=1), [len(places) * count, -1])
+        others = tf.one_hot(slots, count, axis=1) + tf.gather(averages, places)[:, None] / count
+        others = tf.reshape(others * heeds_other[places, None], [len(places) * count, -1])
         blocks.append((others, np.repeat(places, count)))
     return blocks
