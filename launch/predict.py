@@ -36,6 +36,8 @@ class PredictFlags:
         version: The pushed version to use. By default the newest.
         keep_columns: Columns of the input, such as an identifier, to append to each line.
         probabilities: Appends p_CLASS, the model's probability, for each class.
+        explain: Appends `reasons`: the cells or words that moved each row's log-odds most, or why
+            the row was rejected.
     """
 
     output_dir: str
@@ -44,12 +46,14 @@ class PredictFlags:
     version: int | None = None
     keep_columns: tuple[str, ...] = ()
     probabilities: bool = False
+    explain: bool = False
 
 
 def _act(flags: PredictFlags, notation: Options) -> None:
     target = Path(flags.predictions).expanduser() if flags.predictions else None
     if target and target.resolve() == Path(flags.data).expanduser().resolve():
         raise InputError("--predictions would overwrite --data. Give another file.")
+    from tfdpsc.serving import reasons
     from tfdpsc.serving.predictions import PushedVersion, with_rejected_rows
 
     model = PushedVersion(Path(flags.output_dir).expanduser() / "serving", flags.version)
@@ -57,6 +61,7 @@ def _act(flags: PredictFlags, notation: Options) -> None:
         rows = read(Source(flags.data, **notation), model.schema, scratch=Path(scratch))
         records, kept = rows.records, _kept_columns(rows, flags.keep_columns)
         answers = with_rejected_rows(model.predict(records), rows.is_blank)
+        texts = reasons.of_version(model, rows, answers) if flags.explain else None
     if rows.table is not None and rows.is_blank.any():
         first, count = rows.table.number(int(rows.is_blank.argmax())), rows.is_blank.sum()
         message = "%s, row %d has only empty cells. Such rows are rejected: %d in all."
@@ -75,6 +80,8 @@ def _act(flags: PredictFlags, notation: Options) -> None:
         columns["file"] = [escape_formula(name) for name in records.names]
     chances = zip(model.schema.classes, answers.probabilities.T, strict=True)
     last = {f"p_{name}": p.tolist() for name, p in chances} if flags.probabilities else {}
+    if texts is not None:
+        last["reasons"] = [escape_formula(text) for text in texts]
     for name, cells in kept.items():
         is_taken = name in columns or name in last
         columns[escape_formula(f"input_{name}" if is_taken else name)] = cells

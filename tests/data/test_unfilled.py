@@ -45,7 +45,11 @@ def test_cells_that_the_noisy_counts_do_not_show_stand_at_the_average(discover):
     schema = discover(dataset, sigma=2.0)
     both = ("missing", "other")
     assert {column.name: column.unfilled for column in schema.columns} == {
-        **{"drug": both, "ward": both, "town": (), "dose": both, "lab": ()},
+        "drug": both,
+        "ward": both,
+        "town": (),
+        "dose": both,
+        "lab": (),
         **dict.fromkeys(("age", "flag"), ("missing",)),
     }
     assert Schema.from_json(schema.to_json()) == schema and schema.to_json()["format_version"] == 5

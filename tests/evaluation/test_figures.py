@@ -1,4 +1,4 @@
-"""The figures, their intervals, the subgroups and a linear model's effects."""
+"""The figures, their intervals and the subgroups."""
 
 import numpy as np
 import pytest
@@ -6,9 +6,7 @@ from scipy import stats
 from sklearn import metrics as reference
 
 from tests.evaluation.samples import answering, rare_outcome
-from tfdpsc.data.columns import Column
-from tfdpsc.data.schema import Schema
-from tfdpsc.evaluation import effects, performance, subgroups
+from tfdpsc.evaluation import performance, subgroups
 from tfdpsc.evaluation.outcomes import Outcomes, Share
 
 pytestmark = pytest.mark.unchecked
@@ -92,20 +90,6 @@ def test_other_kinds_of_column():
     assert divided(days) == {"2024-01": 31, "2024-02": 29}
     assert "1950 to 1959" in divided(np.datetime64("1930-01-01") + 400 * np.arange(60))
     assert subgroups.divide(np.array([], object)) == {}
-
-
-def test_effects_are_shown_for_an_additive_model_only():
-    age = Column("age", "age", "number", knots=(20.0, 40.0, 80.0))
-    ward = Column("ward", "ward", "category", categories=("a", "b"))
-    schema = Schema("table", ("no", "yes"), columns=(age, ward))
-
-    def model(join):
-        return lambda x: np.outer(join(np.nan_to_num(x["age"]) / 20, x["ward"] == "b"), [0, 1])
-
-    found = effects.column_effects(schema, model(np.add))
-    log_odds = [np.diff(column["effects"]).ravel().tolist() for column in found]
-    assert log_odds == [[-1, 0, 2, -2], [0, 1, 0, 0]]
-    assert effects.column_effects(schema, model(np.multiply)) == []
 
 
 def test_per_class_figures():

@@ -1,11 +1,13 @@
-"""What the model card shows. Users' text stays text in both pages."""
+"""What the owner's report and the card show. Users' text stays text in every page."""
 
 import re
 
 import numpy as np
 
 from tests.evaluation.samples import answering
-from tfdpsc.evaluation import measurement, performance, plots, run_report
+from tfdpsc.data.columns import Column
+from tfdpsc.data.schema import Schema
+from tfdpsc.evaluation import card, measurement, performance, plots, run_report
 from tfdpsc.privacy.report import Privacy
 from tfdpsc.selection.rules import Decision
 from tfdpsc.study import report
@@ -25,6 +27,8 @@ def run_page(monkeypatch, classes, rows=60, **changes):
     summary = {
         "privacy": vars(Privacy(False, None, None, 1e-5, "rdp", 0.0, 0.1, 10, None, 10.0, 1)),
         "unit": "person",
+        "pushed_version": 3,
+        "training": {"learning_rate": 0.1, "schedule": "constant", "optimizer": "adam"},
         "classes": list(classes),
         "unmet": [NAME],
         "warnings": [f"First {NAME}"],
@@ -37,14 +41,16 @@ def run_page(monkeypatch, classes, rows=60, **changes):
     }
     scores = {"sr": (np.linspace(0.1, 1, rows), outcomes.is_right)} if rows else {}
     effect = {"name": NAME, "type": "category", "values": [NAME], "effects": [range(len(classes))]}
+    effect |= {"strength": 0.0, "freedom": 1}
     points = performance.reliability(outcomes) if rows else []
     return run_report.render(summary | changes, scores, {}, points, [effect] if rows else [])
 
 
-def test_the_model_card(monkeypatch):
+def test_the_owners_report(monkeypatch):
     html = run_page(monkeypatch, ("items", NAME))
-    assert "<script>" not in html and html.count("Model card (NOT PRIVATE)") == 2
-    order = [f"First {ESCAPED}", "What is promised", "Against always", "Subgroups", "each column"]
+    assert "<script>" not in html and html.count("(the model is NOT PRIVATE)") == 2
+    order = ["Private: do not", 'href="serving/3/assets.extra/card.html"', f"First {ESCAPED}"]
+    order += ["What is promised", "Against always", "Subgroups", "each column", "told from noise"]
     assert [html.index(text) for text in order] == sorted(html.index(text) for text in order)
     assert "3.6% (95% interval 0.4% to 12.3%), counting each person once" in html
     text = " ".join(re.sub("<[^>]+>", " ", html).split())
@@ -67,6 +73,48 @@ def test_many_classes_get_a_picture_and_their_commonest_mistakes(monkeypatch):
 def test_a_run_without_test_rows(monkeypatch):
     html = run_page(monkeypatch, ("a", "b"), rows=0)
     assert "The test split is empty." in html and "AUROC" not in html
+
+
+def test_the_card_that_may_be_shared(tmp_path):
+    promise = {"kind": "class_risk", "class": NAME, "subgroup": None, "bound": 0.1}
+    figures = {"coverage": [0.8, 0.78, 0.82], "risk": [0.09, 0.07, 0.11]}
+    stored = {
+        "privacy": vars(Privacy(True, 1.0, 1.0, 1e-5, "rdp", 4.0, 0.1, 10, 1.0, 10.0, 1)),
+        "unit": "record",
+        "sampler": "poisson",
+        "num_examples": 1200,
+        "public": [NAME],
+        "not_covered": [NAME],
+        "selection": vars(Decision("sr", "sr", 0.25, None, None, 0.95, 0.8, 0.9, 0.01, [promise])),
+    }
+    gate = {"source": "test", "problems": [f"Poor {NAME}"], "pushed_anyway": True}
+    gate |= {"figures": figures, "by_class": {NAME: [0.2, 0.1, 0.3]}}
+    first = {"version": 1, "kind": "run", "num_units": 1200, "comparison": None}
+    gain = {"against": 1, "gain": [0.02, -0.01, 0.05]}
+    history = [first, {"version": None, "kind": "update", "num_units": 300, "comparison": gain}]
+    age = Column(NAME, "age", "number", (20, 60, 140), None, 1, (0.5, 0.0, 0.0), ("missing",))
+    ward = Column("ward", "ward", "category", categories=(NAME,), unfilled=("other",))
+    (tmp_path / "assets.extra").mkdir()
+
+    def text_of(**more):
+        card.write(stored | more, Schema("table", ("a", NAME), columns=(age, ward)), tmp_path)
+        html = (tmp_path / card.PATH).read_text()
+        assert not re.search("<script|src=|href=|url\\(", html)
+        return " ".join(re.sub("<[^>]+>", " ", html).split())
+
+    text = text_of(gate=gate, history=history)
+    for passage in (
+        f"chose to serve it anyway. Poor {ESCAPED}",
+        "gives a wrong answer at most 10% of the time",
+        "Answers that are wrong 9.0% 7.0% to 11.0%",
+        f"{ESCAPED} 20.0% 10.0% to 30.0%",
+        f"From about 20 to 60 Ignored Used ward {ESCAPED} Used Rejected",
+        "This one An update 300 +2.0 (-1.0 to +5.0) on version 1",
+        "at most a factor of about 2.7",
+    ):
+        assert passage in text
+    assert "anyway" not in text_of(gate=gate | {"problems": [], "pushed_anyway": False})
+    assert "None were measured" in text_of() and "history" not in text_of()
 
 
 def test_the_study_page(tmp_path):

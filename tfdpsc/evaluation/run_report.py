@@ -1,11 +1,12 @@
-"""report.html: the model card of one run. The words are in the templates."""
+"""report.html: the owner's private page about one run. The words are in the templates."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from tfdpsc.evaluation import page, plots, tables
+from tfdpsc.evaluation import card, page, plots, tables
+from tfdpsc.evaluation.effects import is_noise
 from tfdpsc.evaluation.metrics import Curve
 from tfdpsc.privacy.report import Privacy
 from tfdpsc.privacy.report_text import render_text
@@ -31,7 +32,7 @@ def render(
         results: Nothing if the test split is empty.
         privacy_report: The run's `privacy.json`.
         reliability: As `performance.reliability` gives it.
-        effects: As `effects.column_effects` gives them.
+        effects: As `Effects.curves` gives them.
     """
     curves = {name: Curve.of(*result) for name, result in results.items()}
     test, per_class = summary["test"], summary["per_class"]
@@ -61,7 +62,9 @@ def render(
         figures=figures,
         threshold=_score_threshold(summary),
         measured=measured,
-        effects=_effects(effects, summary["classes"], test["positive_class"]),
+        effects=_effects(effects, summary),
+        history=tables.of_history(privacy_report),
+        card_path=card.PATH,
     )
 
 
@@ -87,11 +90,9 @@ def _confusion(per_class: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
     }
 
 
-def _effects(
-    columns: Sequence[Mapping[str, Any]], classes: Sequence[str], positive: str | None
-) -> dict[str, Any]:
+def _effects(columns: Sequence[Mapping[str, Any]], summary: Mapping[str, Any]) -> dict[str, Any]:
     """Gives each value a class and a change of its log odds, with the strongest column first."""
-    shown = []
+    classes, positive, shown = summary["classes"], summary["test"]["positive_class"], []
     for column in columns:
         moves = np.array(column["effects"])
         if len(classes) == 2:
@@ -100,9 +101,10 @@ def _effects(
         else:
             named, sizes = moves.argmax(axis=1), moves.max(axis=1)
         rows = list(zip(column["values"], (classes[c] for c in named), sizes.tolist(), strict=True))
-        shown.append({**column, "rows": rows, "span": float(np.ptp(sizes))})
+        noisy = is_noise(column, summary["training"], summary["privacy"])
+        shown.append({**column, "rows": rows, "is_noise": noisy})
     largest = max((abs(row[2]) for column in shown for row in column["rows"]), default=0.0)
-    return {"columns": sorted(shown, key=lambda c: -c["span"]), "largest": largest or 1.0}
+    return {"columns": sorted(shown, key=lambda c: -c["strength"]), "largest": largest or 1.0}
 
 
 def _score_threshold(summary: Mapping[str, Any]) -> float | None:

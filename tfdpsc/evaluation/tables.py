@@ -122,6 +122,21 @@ def finding_of(check: Mapping[str, Any], unit: str) -> str:
     return f"{percent(check['measured'])} (95% interval {low} to {high}){counted}"
 
 
+def of_history(report: Figures) -> TextTable:
+    """Lists the steps that led to a model, from its privacy report. A first run has none."""
+    kinds = {"run": "Training", "update": "An update", "thresholds": "New thresholds"}
+    steps, rows = report.get("history", ()), []
+    for step in steps if len(steps) > 1 else ():
+        gain = "–"
+        if comparison := step["comparison"]:
+            points = "{:+.1f} ({:+.1f} to {:+.1f})".format(*(100 * x for x in comparison["gain"]))
+            gain = f"{points} on version {comparison['against']}"
+        version = str(step["version"] or ("This one" if step is steps[-1] else "Not pushed"))
+        rows.append([version, kinds[step["kind"]], f"{step['num_units']:,}", gain])
+    units = "People" if report.get("unit") == "person" else "Records"
+    return TextTable(["Version", "Made by", units, "Gain in points (95% interval)"], rows)
+
+
 def cell_text(value: object) -> str:
     """Returns a value for people to read. None is a dash, and a float has four decimals."""
     if value is None:

@@ -45,17 +45,22 @@ class Selector:
         self._feature_keys = [
             frozen_fingerprint(member.network.frozen_features) for member in members
         ]
+        self._graphs: dict[Method, Any] = {}
 
     def decide(
         self, inputs: Any, method: Method, rule: Rule, is_readable: tf.Tensor | bool = True
     ) -> dict[str, tf.Tensor]:
         """Returns the serving outputs. Rows that were not readable are rejected."""
-        outputs, is_valid = self._outputs(inputs)
-        decided = rule.decide(*_apply(method, outputs, is_valid & is_readable))
+        logits, score, is_valid = self._graph(method)(inputs)
+        decided = rule.decide(*_marked(method, logits, score, is_valid & is_readable))
         return {
             **decided,
             "label": tf.gather(["", *self.schema.classes], decided["prediction"] + 1),
         }
+
+    def logits(self, inputs: Any, method: Method) -> tf.Tensor:
+        """Returns the logits that the rule gets, even for a row that a check rejects."""
+        return self._graph(method)(inputs)[0]
 
     def score(
         self, blocks: Iterable[ModelInputs], methods: Mapping[str, Method]
@@ -64,7 +69,7 @@ class Selector:
 
         def graph(inputs: Any) -> dict[str, list[tf.Tensor]]:
             outputs, is_valid = self._outputs(inputs)
-            scored = {name: _apply(method, outputs, is_valid) for name, method in methods.items()}
+            scored = {name: _marked(m, *m.score(outputs), is_valid) for name, m in methods.items()}
             return {name: [s, _top_class(logits), logits] for name, (logits, s) in scored.items()}
 
         return {name: RowScores(*arrays) for name, arrays in self._over(blocks, graph).items()}
@@ -85,6 +90,16 @@ class Selector:
             return [disagreements(e, np.arange(len(e.member.positions))) for e in outputs]
 
         return [marks.mean(axis=0).tolist() for marks in self._over(blocks, graph)]
+
+    def _graph(self, method: Method) -> Any:
+        """Returns one function for each method, so that an export holds one copy of the model."""
+
+        def graph(inputs: Any) -> tuple[tf.Tensor, ...]:
+            outputs, is_valid = self._outputs(inputs)
+            return *method.score(outputs), is_valid
+
+        function = tf.function(graph, input_signature=[input_spec(self.schema)], autograph=False)
+        return self._graphs.setdefault(method, function)
 
     def _over(self, blocks: Iterable[ModelInputs], graph: Any) -> Any:
         function = tf.function(graph, input_signature=[input_spec(self.schema)], autograph=False)
@@ -108,11 +123,10 @@ class Selector:
         return [ModelOutputs(member, features[key]) for member, key in pairs], is_valid
 
 
-def _apply(
-    method: Method, outputs: Sequence[ModelOutputs], is_valid: tf.Tensor
+def _marked(
+    method: Method, logits: tf.Tensor, score: tf.Tensor, is_valid: tf.Tensor
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """Returns logits and scores. A broken row gets NaN logits and a score past any bound."""
-    logits, score = method.score(outputs)
     is_valid &= tf.reduce_all(tf.math.is_finite(logits), axis=1) & tf.math.is_finite(score)
     logits = tf.where(is_valid[:, None], logits, np.nan)
     bound = np.float32(method.bound)
