@@ -117,7 +117,7 @@ class Evaluator(StandardComponent):
         methods = {n: metrics.Curve.of(*r).metrics() for n, r in results.items() if len(labels)}
         if methods:
             methods[candidates.method_of(chosen["score"])] = methods[chosen["score"]]
-        found: dict[str, Any] = {"methods": methods, "effects": self._effects(run)}
+        found: dict[str, Any] = {"methods": methods, "effects": self._effects(run, chosen["score"])}
         if chosen.decision is None:
             test = performance.overall(outcomes)
             test |= {"coverage": None, "certificates": []}
@@ -138,20 +138,16 @@ class Evaluator(StandardComponent):
         )
         return {**found, "reliability": performance.reliability(outcomes) if len(labels) else []}
 
-    def _effects(self, run: Run) -> list[dict[str, Any]]:
-        schema = run.schema.schema
-        if schema.kind != "table" or len(run.models) > 1:
+    def _effects(self, run: Run, score: str) -> list[dict[str, Any]]:
+        if not run.schema.schema.columns:
             return []
         import tensorflow as tf
 
-        network = run.selector().members[0].network
-
-        def logits_of(inputs: dict[str, np.ndarray]) -> np.ndarray:
-            features = network.frozen_features(tf.nest.map_structure(tf.constant, inputs))
-            return network.head(features)[:, : network.num_classes]
-
+        assert run.methods is not None
+        selector = run.selector()
+        logits_of = functools.partial(selector.logits, method=run.methods.build(selector)[score])
         try:
-            return effects.column_effects(schema, logits_of)
+            return effects.Effects(selector.schema, logits_of).curves()
         except tf.errors.InvalidArgumentError:  # A user's own model may refuse made-up values.
             return []
 

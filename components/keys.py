@@ -192,10 +192,10 @@ EVALUATION = Step(
     {"evaluation": "Evaluation", "blessing": "ModelBlessing"},
     "examples schema models scores release decision",
     {"test_is_public": False, "report_by": ()},
-    version=2,
+    version=3,
 )
 EXPORT = Step(
-    "Exporter", "Exporting", {"export": "Export"}, "schema models methods decision", version=2
+    "Exporter", "Exporting", {"export": "Export"}, "schema models methods decision", version=3
 )
 VALIDATION = Step(
     "InfraValidator",

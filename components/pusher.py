@@ -51,10 +51,12 @@ class Pusher(StandardComponent):
             return run.selector(), methods.build(run.selector())[decision.score], rule_of(decision)
 
         def write(job: Job) -> Properties:
+            from tfdpsc.evaluation import card
             from tfdpsc.serving import saved_model
 
             folder = job.folders["export"] / Export.FOLDER
             saved_model.write_saved_model(*served(), folder)
+            card.write(report, run.schema.schema, folder)
             seal(report, folder)
             return {}
 

@@ -1,13 +1,14 @@
 """A trained classifier. It runs the same pipeline as the commands."""
 
 import dataclasses
+import functools
 import logging
 import math
 import os
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 from scipy import special
@@ -25,7 +26,11 @@ from tfdpsc.models.input_spec import input_spec
 from tfdpsc.privacy.report import Privacy
 from tfdpsc.selection.rules import Decision, rule_of
 from tfdpsc.selection.settings import Target, class_entries
+from tfdpsc.serving import reasons
 from tfdpsc.serving.predictions import Predictions, answer_all, with_rejected_rows
+
+if TYPE_CHECKING:
+    import pandas
 
 _LOG = logging.getLogger(__name__)
 Location = str | os.PathLike[str]
@@ -192,6 +197,24 @@ class Classifier:
         return with_rejected_rows(self._answers(rows.records), rows.is_blank)
 
     @for_python
+    def explain(self, x: Any) -> "pandas.DataFrame":
+        """Gives the reasons for what `predict` does with each row. It spends nothing.
+
+        Returns:
+            `reasons` in words and, for a table or a text, each input column's share of the
+            log-odds of the class `for` over the class `against`. With `baseline`, the shares add
+            up to the log-odds of the served probabilities. With two classes `for` is always the
+            second; with more it is the answer, and `against` the runner-up.
+        """
+        import pandas
+
+        rows, selector = data.prediction_rows(x, self._schema), self._run.selector()
+        answers = with_rejected_rows(self._answers(rows.records), rows.is_blank)
+        logits_of = functools.partial(selector.logits, method=self._method)
+        columns = reasons.explain(rows, answers, rule_of(self._decision()), logits_of)
+        return pandas.DataFrame(columns, x.index if isinstance(x, pandas.DataFrame) else None)
+
+    @for_python
     def evaluate(
         self, x: Any, y: Any = None, *, groups: Any = None, report_by: Sequence[str] = ()
     ) -> dict[str, Any]:
@@ -235,7 +258,7 @@ class Classifier:
         if self._decide is None:
             decision, selector = self._decision(), self._run.selector()
             assert self._run.methods is not None
-            method = self._run.methods.build(selector)[decision.score]
+            method = self._method = self._run.methods.build(selector)[decision.score]
             self._decide = tf.function(
                 lambda inputs: selector.decide(inputs, method, rule_of(decision)),
                 input_signature=[input_spec(self._schema)],

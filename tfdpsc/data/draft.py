@@ -29,9 +29,10 @@ def draft_schema(source: Source) -> dict[str, Any]:
         entry = schema_file.column_entry(column)
         if column.type == "category":
             counts = findings.holders(train, train.x[column.name].keys())
-            entry["categories"] = [
-                name for name in entry["categories"] if counts[cells.key_of(name)] >= FEWEST_HOLDERS
-            ]
+            names = entry["categories"]
+            entry["categories"] = [n for n in names if counts[cells.key_of(n)] >= FEWEST_HOLDERS]
+            if entry["categories"] != names:
+                entry.pop("allow_other", None)
         if entry.get("categories") != []:
             entries[column.name] = entry
     counts = findings.holders(train, cells.each(cells.label_key, train.labels))

@@ -78,7 +78,7 @@ def _wording(report: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the passages whose words depend on the report's format."""
     fallback = " pld cannot count all of these spends, and falls back on rdp for those."
     return {
-        "opening": _in_plain_words(report),
+        "opening": in_plain_words(report),
         "exclusions": exclusions(report),
         "neighbours": _neighbours(report),
         "fallback": fallback if report["pld_falls_back"] else "",
@@ -89,7 +89,7 @@ def _wording(report: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _in_plain_words(report: Mapping[str, Any]) -> str:
+def in_plain_words(report: Mapping[str, Any]) -> str:
     """The opening paragraph, for a reader who knows nothing of differential privacy."""
     privacy, unit, selection = report["privacy"], report["unit"], report["selection"]
     if not privacy["private"]:

@@ -112,12 +112,12 @@ class PushedVersion:
         )
         self.report = report.read_report(self.folder / report.REPORT_PATH)
         self.privacy = report.Privacy(**self.report["privacy"])
-        self._session = LocalSession(self.folder)
+        self.session = LocalSession(self.folder)
 
     def predict(self, records: Records) -> Predictions:
         """Decides on records through the export's default signature."""
 
         def decide(inputs: ModelInputs) -> dict[str, np.ndarray]:
-            return self._session.run(signatures.DEFAULT, signatures.by_name(inputs))
+            return self.session.run(signatures.DEFAULT, signatures.by_name(inputs))
 
         return answer_all(decide, records, self.schema)

@@ -85,6 +85,10 @@ def _signatures(selector: Selector, method: Method, rule: Rule) -> dict[str, Any
         signatures.DEFAULT: traced(from_raw, spec),
         signatures.SCORE: traced(from_score, tf.TensorSpec([None], name=signatures.SCORE)),
     }
+    if schema.columns:
+        functions[signatures.LOGITS] = traced(
+            lambda inputs: {"logits": selector.logits(inputs, method)}, spec
+        )
     function: Callable[[Any], dict[str, tf.Tensor]]
     if name := signatures.encoded_signature(schema):
         function = from_examples if name == signatures.EXAMPLES else from_pictures

@@ -16,6 +16,8 @@ DEFAULT = "serving_default"
 # Like the default, but with strings for a table's numbers, or booleans for its boolean columns.
 STRINGS = "strings"
 BOOLEANS = "booleans"
+# For reasons: it takes a table as the default does, and gives one output of its own name.
+LOGITS = "logits"
 # Each of these has one input, of the same name as itself.
 IMAGE_BYTES = "image_bytes"
 EXAMPLES = "examples"
