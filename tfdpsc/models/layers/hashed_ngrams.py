@@ -1,7 +1,7 @@
 """Features of texts that need no vocabulary: the hashing trick (Weinberger et al., 2009).
 
 Every operation is one that stock TensorFlow Serving has, no value makes one fail, and no row
-affects another. Stored weights belong to exactly these features, so they must never change.
+affects another. Stored weights belong to exactly these features, so a change needs a new edition.
 """
 
 import functools
@@ -18,18 +18,25 @@ WIDTH = 4096
 # A Dense layer's bias is an input of 1. Beside features of norm 1, it would take half of every
 # clipped gradient.
 NORM = 5.0
+EDITION = 2  # In the first, a run of Thai, Lao, Khmer or Burmese was one word.
 
 _GRAM = 4
 _PAIR_COUNT = 0.25
 _ACCENTS = "[\u0300-\u036f]"
 # A sign is a word by itself. So is a character of Chinese, Japanese or Korean.
 _LONE = r"[^\pL\pM\pN ]|[\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}]"
+# Those four scripts have no spaces either. A letter with its vowels, marks and the letters that are
+# stacked under it never spans two words, and so stands in for a word.
+_CLUSTER = (
+    r"[\x{E40}-\x{E44}\x{EC0}-\x{EC4}]?[\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
+    r"(?:[\x{17D2}\x{1039}]\pL|[\pM\x{E30}\x{E32}\x{E33}\x{EB0}\x{EB2}\x{EB3}])*"
+)
 _PRIME, _BASE = (1 << 31) - 1, 1_103_515_245
 # The hash of each term, and the row that it is in.
 _Terms = tuple[tf.Tensor, tf.Tensor]
 
 
-def hashed_ngrams(texts: tf.Tensor) -> tf.Tensor:
+def hashed_ngrams(texts: tf.Tensor, edition: int = EDITION) -> tf.Tensor:
     """Returns features [rows, WIDTH] for strings [rows]. Their norm is `NORM`, or 0 if empty.
 
     The terms of a text are its words, its pairs of adjacent words, and each word's runs of four
@@ -37,7 +44,8 @@ def hashed_ngrams(texts: tf.Tensor) -> tf.Tensor:
     and a pair a quarter. A feature is the signed square root of its slot, so that repeats count
     for less. Only the first `MOST_CHARACTERS` are read.
     """
-    spaced = tf.strings.regex_replace(_folded(texts), _LONE, r" \0 ")
+    lone = _LONE if edition == 1 else f"{_CLUSTER}|{_LONE}"
+    spaced = tf.strings.regex_replace(_folded(texts), lone, r" \0 ")
     words = _words(spaced)
     kinds = [(words, 1.0), (_pairs(*words), _PAIR_COUNT), (_grams(spaced), 1.0)]
     slots = [rows * WIDTH + hashes % WIDTH for (hashes, rows), _ in kinds]
