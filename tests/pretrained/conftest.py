@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from tfdpsc.errors import InputError
-from tfdpsc.models import pretrained
+from tfdpsc.models import hub
 
 
 @pytest.fixture
@@ -19,8 +19,9 @@ def tiny_hub(tmp_path, monkeypatch):
             shutil.copytree(Path(__file__).with_name("tiny") / family, folder)
         return folder
 
-    monkeypatch.setattr(pretrained, "_download", folder_of)
-    monkeypatch.setattr(pretrained, "snapshot_of", pretrained.snapshot_of.__wrapped__)
+    monkeypatch.setattr(hub, "_download", folder_of)
+    monkeypatch.setattr(hub, "_looked_up", hub._looked_up.__wrapped__)
+    monkeypatch.setattr(hub, "_is_known_absent", lambda *_: True)
     return folder_of
 
 
@@ -31,7 +32,7 @@ def real_hub():
 
     def download(name):
         try:
-            pretrained.snapshot_of(name).fetch("model.safetensors")
+            hub.snapshot_of(name).fetch("model.safetensors")
         except InputError as error:
             pytest.skip(f"the hub cannot be reached: {error}")
 

@@ -11,6 +11,20 @@ TEXTS = [
     "unaffable " * 400,
 ]
 
+SCRIPTS = [
+    "Meine Karte ist noch nicht angekommen, ÄRGERLICH…",
+    "Моя карта ещё не пришла.",
+    "لم تصل بطاقتي بعد",
+    "मेरा कार्ड अभी तक नहीं आया है।",
+    "บัตรของฉันยังมาไม่ถึงเลย ทำอย่างไรดี",
+    "我的卡还没有到，怎么办？",
+    "ｶｰﾄがまだ届きません。１２３ ﬁ 𓀀𓀁",
+    "제 카드가 아직 도착하지 않았어요",
+    "Thẻ của tôi vẫn chưa đến, cafe\u0301\x01",
+    "我的卡还没有到" * 300,
+    "",
+]
+
 
 def awkward_texts():
     """Runs of accents, scripts, control characters, and words at and over the longest length."""

@@ -12,10 +12,11 @@ from tests.pretrained import samples
 from tfdpsc.data.columns import Column
 from tfdpsc.data.schema import Schema
 from tfdpsc.errors import InputError
-from tfdpsc.models import pretrained, row_wise, safety
+from tfdpsc.models import hub, row_wise, safety, text_encoders
 from tfdpsc.models.build import build_network
 from tfdpsc.models.input_spec import input_spec
 from tfdpsc.models.layers import text_encoder
+from tfdpsc.models.layers.sentencepiece import SentencePiece
 from tfdpsc.models.network import Network
 from tfdpsc.models.settings import ModelChoice
 from tfdpsc.training import isolation
@@ -23,6 +24,7 @@ from tfdpsc.training import isolation
 REFERENCE = json.loads(Path(__file__).with_name("reference.json").read_text())
 NOTE = Column("note", "note", "text")
 TEXT = Schema("table", ("a", "b"), columns=(NOTE,))
+MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 PICTURES = Schema("image", ("a", "b"), (30, 40, 3), "uint8")
 
 
@@ -38,7 +40,9 @@ def features_of(network, schema):
 def assert_matches(entry, folder):
     name, _, side = entry.partition(" at ")
     schema, inputs = TEXT, {"note": samples.TEXTS}
-    if len(REFERENCE[entry]) != len(samples.TEXTS):
+    if len(REFERENCE[entry]) == len(samples.SCRIPTS):
+        inputs = {"note": samples.SCRIPTS}
+    elif len(REFERENCE[entry]) != len(samples.TEXTS):
         inputs = samples.pictures()[:, :, : 30 if name.startswith("timm") else None]
         schema, inputs = Schema("image", ("a", "b"), inputs.shape[1:], "uint8"), inputs * 1.0
     choice = ModelChoice(f"hf://{name}", backbone_size=int(side) if side else None)
@@ -51,7 +55,12 @@ def assert_matches(entry, folder):
 
 
 @pytest.mark.parametrize(
-    "entry", ["tiny/bert", "tiny/distilbert", "tiny/vit at 24", "tiny/dinov2", "tiny/dinov2 at 56"]
+    "entry",
+    [
+        *("tiny/bert", "tiny/distilbert", "tiny/xlm-roberta"),
+        pytest.param("tiny/unusual", marks=pytest.mark.slow),
+        *("tiny/vit at 24", "tiny/dinov2", "tiny/dinov2 at 56"),
+    ],
 )
 def test_a_saved_encoder_gives_the_features_of_transformers(entry, tiny_hub, tmp_path):
     assert_matches(entry, tmp_path / "network")
@@ -62,6 +71,7 @@ def test_a_saved_encoder_gives_the_features_of_transformers(entry, tiny_hub, tmp
     "entry",
     [
         "sentence-transformers/all-MiniLM-L6-v2",
+        MULTILINGUAL,
         "facebook/dinov2-small at 112",
         "timm/resnet18.a1_in1k at 30",
     ],
@@ -71,11 +81,35 @@ def test_a_real_encoder_gives_the_features_of_its_library(entry, real_hub, tmp_p
     assert_matches(entry, tmp_path)
 
 
-@pytest.mark.parametrize("name", ["bert", "distilbert"])
+def assert_same_tokens(name):
+    expected = REFERENCE[f"tokens of {name}"]
+    texts = [*samples.awkward_texts(), *samples.SCRIPTS][: len(expected)]
+    tokenizer, _ = text_encoders.tokenizer_of(hub.snapshot_of(f"hf://{name}"))
+    tokens = tf.function(tokenizer.tokenize, autograph=False)(tf.constant(texts)).to_list()
+    for text, ours, theirs in zip(texts, tokens, expected, strict=True):
+        # `tokenizers` loses a letter's second accent, which `sentencepiece` keeps.
+        assert ours == theirs or (isinstance(tokenizer, SentencePiece) and "e\u0301\u0301" in text)
+
+
+@pytest.mark.parametrize("name", ["bert", "distilbert", "unusual", "xlm-roberta"])
 def test_the_tokens_are_those_of_the_models_own_tokenizer(name, tiny_hub):
-    tokenizer = pretrained.text_encoder(pretrained.snapshot_of(f"hf://tiny/{name}")).tokenizer
-    found = tokenizer.tokenize(tf.constant(samples.awkward_texts())).to_list()
-    assert found == REFERENCE[f"tokens of tiny/{name}"]
+    assert_same_tokens(f"tiny/{name}")
+
+
+@pytest.mark.slow
+def test_the_tokens_of_a_real_sentencepiece_are_those_of_its_library(real_hub):
+    real_hub(f"hf://{MULTILINGUAL}")
+    assert_same_tokens(MULTILINGUAL)
+
+
+def test_no_text_fails_sentencepiece_or_changes_the_tokens_of_another(tiny_hub):
+    tokenizer, _ = text_encoders.tokenizer_of(hub.snapshot_of("hf://tiny/xlm-roberta"))
+    tokenize = tf.function(tokenizer.tokenize, [tf.TensorSpec([None], tf.string)], autograph=False)
+    texts = [b"\xff\xfe a", "", "cafe", "\u0301", "\0", "\x01", "…" * 10**5, "𓀀", "𓀀", "<s></s>"]
+    together = tokenize(texts).to_list()
+    assert together == [tokenize([text]).to_list()[0] for text in texts]
+    assert not {0, 2} & set(together[-1]) and tokenize(np.array([], object)).to_list() == []
+    assert tokenizer._normalized(tf.constant(["ﾄﾞﾄ\x01ﾞ"])).numpy()[0].decode() == "ドトﾞ"
 
 
 def test_a_text_gets_what_it_would_get_alone(tiny_hub, monkeypatch):
@@ -137,6 +171,10 @@ CATEGORY = Schema(
         ("bert", TEXT, {}, {"config.json": {"hidden_act": "relu"}}, "hidden_act is relu"),
         ("bert", TEXT, {}, {"config.json": {"num_hidden_layers": 3}}, "weights lack"),
         ("bert", TEXT, {}, {"tokenizer.json": {"pre_tokenizer": None}}, "not BERT's WordPiece"),
+        ("xlm-roberta", TEXT, {}, {"tokenizer.json": {"normalizer": None}}, "or XLM-RoBERTa's"),
+        ("xlm-roberta", TEXT, {}, {"tokenizer.json": None}, "has no tokenizer.json"),
+        ("unusual", TEXT, {}, {"model-00002-of-00002.safetensors": None}, "has no model-00002"),
+        ("unusual", TEXT, {}, {"1_Pooling/config.json": {"include_prompt": False}}, "its prompt"),
         ("bert", TEXT, {}, {"1_Pooling/config.json": {"pooling_mode": "lasttoken"}}, "lasttoken"),
         ("bert", TEXT, {}, {"model.safetensors": None}, "has no model.safetensors"),
         ("bert", TEXT, {}, {"config.json": None}, "has no config.json"),

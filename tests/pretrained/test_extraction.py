@@ -10,7 +10,7 @@ import pytest
 from tests.support import read, tfdpsc
 from tfdpsc.data.records import Records
 from tfdpsc.data.schema import Schema
-from tfdpsc.models import pretrained
+from tfdpsc.models import hub
 from tfdpsc.models.layers.text_encoder import TextEncoder
 from tfdpsc.models.network import Network
 from tfdpsc.serving.sessions import LocalSession
@@ -128,7 +128,7 @@ def test_an_interrupted_text_run_ends_in_an_export_that_needs_no_hub(
         assert tfdpsc("run", **flags) != 0
     assert len(list((out / "pipeline/features").iterdir())) == 3
 
-    monkeypatch.setattr(pretrained, "_download", None)
+    monkeypatch.setattr(hub, "_download", None)
     assert tfdpsc("run", **flags) == 0
     assert "trains again" not in caplog.text
     assert len(set(computed)) == len(computed) - 1 and not (out / "pipeline/features").exists()

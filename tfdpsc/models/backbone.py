@@ -10,12 +10,13 @@ from keras import layers
 
 from tfdpsc.data.schema import Schema
 from tfdpsc.errors import InputError
-from tfdpsc.models import graph, input_adapters, pretrained, probing, rewrites
+from tfdpsc.models import graph, input_adapters, pretrained, probing, rewrites, text_encoders
 from tfdpsc.models.builtin import logits_layer
+from tfdpsc.models.hub import Snapshot, missing_extra
 from tfdpsc.models.input_spec import symbolic_inputs
 from tfdpsc.models.keras_internals import layers_in
 from tfdpsc.models.layers.standardize import standardized
-from tfdpsc.models.pretrained import FAMILIES, Snapshot, missing_extra
+from tfdpsc.models.pretrained import FAMILIES
 from tfdpsc.models.settings import ModelChoice, image_shape
 
 SIDE = 128  # images are resized to this for a backbone that takes any size
@@ -61,7 +62,7 @@ def transformer_classifier(snapshot: Snapshot, schema: Schema, choice: ModelChoi
             flag = "--unfreeze" if choice.unfreeze else "--backbone_size"
             raise InputError(f"{flag} is for image encoders, and this one reads text. Drop it.")
         else:
-            x = pretrained.embedded_table(snapshot, schema, inputs)
+            x = text_encoders.embedded_table(snapshot, schema, inputs)
     return _with_logits(inputs, x, schema, choice.unfreeze)
 
 
@@ -107,12 +108,12 @@ def _with_logits(inputs: Any, features: Any, schema: Schema, unfreeze: int) -> k
 
 
 def mark_revision(model: keras.Model, snapshot: Snapshot) -> None:
-    """Names a model after its encoder's commit, so that every saved copy tells which it holds."""
-    model.name = f"{_NAME}_{snapshot.commit}"
+    """Names a model after its encoder's revision, so that every saved copy tells which it is."""
+    model.name = f"{_NAME}_{snapshot.revision}"
 
 
 def revision_of(model: keras.Model) -> str | None:
-    """Returns the commit that `mark_revision` noted, if any."""
+    """Returns the revision that `mark_revision` noted, if any."""
     match = re.fullmatch(f"{_NAME}_([0-9a-f]{{40}})", model.name)
     return match[1] if match else None
 

@@ -14,9 +14,9 @@ from tfdpsc.models import (
     backbone,
     custom_code,
     graph,
+    hub,
     input_adapters,
     model_files,
-    pretrained,
     probing,
     rewrites,
 )
@@ -47,8 +47,8 @@ def build_network(choice: ModelChoice, schema: Schema, *, teacher: bool = False)
         )
     if choice.pixel_range and source in ("built_in", "hub"):
         raise InputError(
-            "--pixel_range is for a model of your own. Built-in and hf:// models scale the pixels "
-            "themselves. Drop the flag."
+            "--pixel_range is for a model of your own. Built-in models and encoders scale the "
+            "pixels themselves. Drop the flag."
         )
     if source == "hub":
         return _from_hub(choice, schema, teacher)
@@ -73,7 +73,7 @@ def network_from_model(
 
 
 def _from_hub(choice: ModelChoice, schema: Schema, teacher: bool) -> Network:
-    snapshot = pretrained.snapshot_of(str(choice.model))
+    snapshot = hub.snapshot_of(str(choice.model))
     with seeded(choice.seed):
         if backbone.is_transformer(snapshot, schema):
             # It is made of our own row-wise layers, so the costly probes could find nothing.
@@ -228,7 +228,7 @@ def _declared_shape(
     choice: ModelChoice, model: Any
 ) -> tuple[int | None, int | None, int | None] | None:
     if model is None and choice.source() == "hub":
-        is_transformer = "model_type" in pretrained.snapshot_of(str(choice.model)).config
+        is_transformer = "model_type" in hub.snapshot_of(str(choice.model)).config
         side = choice.backbone_size or (_TRANSFORMER_SIDE if is_transformer else None)
         return side, side, None
     if model is None:

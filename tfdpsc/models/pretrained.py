@@ -1,117 +1,22 @@
-"""Models on the Hugging Face Hub: their files, and the transformers that those describe."""
+"""Pretrained transformers: their families, their weights, and the image encoders among them."""
 
-import contextlib
 import dataclasses
 import functools
-import json
-import logging
 import math
-from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import keras
 import numpy as np
 from keras import layers
 
-from tfdpsc.data.schema import Schema
-from tfdpsc.errors import InputError, refusing
+from tfdpsc.errors import InputError
+from tfdpsc.models.hub import Snapshot, missing_extra
 from tfdpsc.models.input_adapters import PIXEL_MAX
 from tfdpsc.models.layers.pillow_resizing import PillowResizing
-from tfdpsc.models.layers.table_encoder import TableEncoder
-from tfdpsc.models.layers.text_encoder import POOLINGS, TextEncoder
 from tfdpsc.models.layers.transformer import PositionEmbedding, TransformerBlock
-from tfdpsc.models.layers.wordpiece import CONTINUATION, WordPiece
-from tfdpsc.models.settings import HUB_PREFIX
 
-_LOG = logging.getLogger(__name__)
-_DESCRIPTIONS = ("*config.json", "modules.json", "tokenizer.json", "image_converter.json")
-_SUGGESTIONS = (
-    "For text, take a BERT or DistilBERT model such as "
-    "hf://sentence-transformers/all-MiniLM-L6-v2. For images, take a DINOv2, ViT or timm ResNet "
-    "model such as hf://facebook/dinov2-small."
-)
-_WEIGHTS = "model.safetensors"
+_WEIGHTS, _SHARDS = "model.safetensors", "model.safetensors.index.json"
 _PILLOW_FILTERS = {0: "nearest", 1: "lanczos3", 2: "bilinear", 3: "bicubic"}
-
-
-@dataclasses.dataclass(frozen=True)
-class Snapshot:
-    """A model's files at one commit, in the hub's local cache.
-
-    Attributes:
-        name: As the user gave it: `hf://owner/name`, perhaps with `@revision`.
-        folder: It holds the files that describe the model. Weights come with `fetch`.
-    """
-
-    name: str
-    folder: Path
-
-    @property
-    def commit(self) -> str:
-        """The hash of the revision, after which the cache names the folder."""
-        return self.folder.name
-
-    @functools.cached_property
-    def config(self) -> dict[str, Any]:
-        """The content of config.json."""
-        return self.read("config.json")
-
-    def read(self, file: str, default: Any = None) -> Any:
-        """Returns a JSON file's content. A file that has no default must be there."""
-        if default is not None and not (self.folder / file).exists():
-            return default
-        with self.reading():
-            return json.loads(self.path(file).read_bytes())
-
-    def reading(self) -> contextlib.AbstractContextManager[None]:
-        """Turns whatever damaged or unusual files make a block raise into a refusal."""
-        return refusing(f"Cannot use {self.name}: its files cannot be read.", _SUGGESTIONS)
-
-    def path(self, file: str) -> Path:
-        """Returns the path of a file that must be there."""
-        if not (self.folder / file).exists():
-            raise self.refusal(f"it has no {file}")
-        return self.folder / file
-
-    def fetch(self, *patterns: str) -> None:
-        """Downloads the files that match, unless the cache has some."""
-        if not any(any(self.folder.glob(pattern)) for pattern in patterns):
-            _LOG.info("Downloading the weights of %s.", self.name)
-            _download(self.name, patterns, self.commit)
-
-    def refusal(self, reason: str) -> InputError:
-        """Returns the error for a model that is there, but cannot be used."""
-        return InputError(f"Cannot use {self.name}: {reason}. {_SUGGESTIONS}")
-
-
-@functools.cache
-def snapshot_of(name: str) -> Snapshot:
-    """Looks a model up once in a process, so that all that is built from it is of one revision."""
-    return Snapshot(name, _download(name, _DESCRIPTIONS, name.partition("@")[2] or None))
-
-
-def _download(name: str, patterns: Sequence[str], revision: str | None) -> Path:
-    try:
-        import huggingface_hub.utils
-    except ImportError as error:
-        raise missing_extra(name) from error
-    repository = name.removeprefix(HUB_PREFIX).partition("@")[0]
-    cure = (
-        "Check the name, which is hf://owner/name or hf://owner/name@revision, and the connection. "
-        "A gated model needs `hf auth login`."
-    )
-    # The hub's progress bars would tear our own.
-    with refusing(f"Cannot download {name}.", cure), huggingface_hub.utils.disable_progress_bars():
-        folder = huggingface_hub.snapshot_download(
-            repository, revision=revision, allow_patterns=list(patterns)
-        )
-    return Path(folder)
-
-
-def missing_extra(name: str) -> InputError:
-    """Returns the error for an install that lacks the hub's libraries."""
-    return InputError(f"--model={name} needs the hub extra. Install it: pip install 'tfdpsc[hub]'.")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -173,6 +78,7 @@ FAMILIES = {
         perceptron_norm="layernorm_after",
     ),
 }
+FAMILIES["xlm-roberta"] = FAMILIES["bert"]
 FAMILIES["dinov2"] = dataclasses.replace(
     FAMILIES["vit"],
     attention_norm="norm1",
@@ -205,15 +111,21 @@ class HubWeights:
         for key, value in _FIXED.items():
             if config.get(key, value) != value:
                 raise snapshot.refusal(f"its {key} is {config[key]}, and only {value} is supported")
-        snapshot.fetch(_WEIGHTS)
-        self._file = safetensors.safe_open(snapshot.path(_WEIGHTS), "numpy")
-        # BERT's first checkpoints name a norm's weights as TensorFlow did.
-        self._keys = {
-            key.removeprefix(f"{config['model_type']}.")
-            .replace("LayerNorm.gamma", "LayerNorm.weight")
-            .replace("LayerNorm.beta", "LayerNorm.bias"): key
-            for key in self._file.keys()  # noqa: SIM118 (not a dict)
-        }
+        snapshot.fetch(_WEIGHTS, _SHARDS)
+        shards = {_WEIGHTS}
+        if not (snapshot.folder / _WEIGHTS).exists() and (snapshot.folder / _SHARDS).exists():
+            shards = set(snapshot.read(_SHARDS)["weight_map"].values())
+        self._keys: dict[str, tuple[Any, str]] = {}
+        for shard in sorted(shards):
+            snapshot.fetch(shard)
+            file = safetensors.safe_open(snapshot.path(shard), "numpy")
+            # BERT's first checkpoints name a norm's weights as TensorFlow did.
+            self._keys |= {
+                key.removeprefix(f"{config['model_type'].removeprefix('xlm-')}.")
+                .replace("LayerNorm.gamma", "LayerNorm.weight")
+                .replace("LayerNorm.beta", "LayerNorm.bias"): (file, key)
+                for key in file.keys()  # noqa: SIM118 (not a dict)
+            }
 
     def __contains__(self, name: str) -> bool:
         return name in self._keys
@@ -221,7 +133,8 @@ class HubWeights:
     def __getitem__(self, name: str) -> np.ndarray:
         if name not in self:
             raise self._snapshot.refusal(f"its weights lack {name}")
-        return np.asarray(self._file.get_tensor(self._keys[name]), np.float32)
+        file, key = self._keys[name]
+        return np.asarray(file.get_tensor(key), np.float32)
 
     def pair(self, name: str) -> list[np.ndarray]:
         """Returns a layer's kernel or scale, and its bias, as Keras holds them."""
@@ -252,87 +165,6 @@ class HubWeights:
             for variable, value in zip(variables, values, strict=True):
                 variable.assign(value * scale)
         return block
-
-
-def embedded_table(snapshot: Snapshot, schema: Schema, inputs: dict[str, Any]) -> Any:
-    """Returns each text's embedding beside the other features, for a table's symbolic columns.
-
-    An embedding has norm 1, so a text weighs about as much as any other column.
-    """
-    encoder = text_encoder(snapshot)
-    features = [encoder(inputs[c.tensor_name]) for c in schema.columns if c.type == "text"]
-    if others := tuple(column for column in schema.columns if column.type != "text"):
-        table = TableEncoder(dataclasses.replace(schema, columns=others))
-        features.append(table({c.tensor_name: inputs[c.tensor_name] for c in others}))
-    return layers.Concatenate()(features) if features[1:] else features[0]
-
-
-def text_encoder(snapshot: Snapshot) -> TextEncoder:
-    """Returns the frozen encoder."""
-    pooling, (tokenizer, ends) = _pooling(snapshot), _tokenizer(snapshot)
-    weights = HubWeights(snapshot)
-    tokens = weights["embeddings.word_embeddings.weight"]
-    positions = weights["embeddings.position_embeddings.weight"][: tokenizer.most_tokens + 2]
-    if (segments := "embeddings.token_type_embeddings.weight") in weights:
-        positions = positions + weights[segments][0]  # A lone text is all of the first segment.
-    encoder = TextEncoder(
-        tokenizer, weights.blocks(), len(tokens), tokens.shape[1], ends, pooling, name="encoder"
-    )
-    values = [tokens, positions, *weights.pair("embeddings.LayerNorm")]
-    for variable, value in zip(
-        [encoder.tokens, encoder.positions, *encoder.norm], values, strict=True
-    ):
-        variable.assign(value)
-    encoder.trainable = False
-    return encoder
-
-
-def _tokenizer(snapshot: Snapshot) -> tuple[WordPiece, list[int]]:
-    """Also returns the ids of the tokens that open and close a text."""
-    described = snapshot.read("tokenizer.json")
-    model, normalizer = described["model"], described["normalizer"] or {}
-    if not (
-        model.get("continuing_subword_prefix") == CONTINUATION
-        and described["pre_tokenizer"] == {"type": "BertPreTokenizer"}
-        and normalizer.get("clean_text")
-        and normalizer.get("handle_chinese_chars")
-    ):
-        raise snapshot.refusal("its tokenizer is not BERT's WordPiece")
-    # As in `transformers`, the settings overrule the tokenizer's own file.
-    settings = snapshot.read("tokenizer_config.json", {})
-    sentences = snapshot.read("sentence_bert_config.json", {})
-    lowercase = settings.get("do_lower_case", normalizer["lowercase"])
-    strip_accents = settings.get("strip_accents", normalizer["strip_accents"])
-    positions = snapshot.config["max_position_embeddings"]
-    wanted = sentences.get("max_seq_length") or settings.get("model_max_length") or positions
-    tokenizer = WordPiece.of(
-        model["vocab"],
-        lowercase=lowercase or sentences.get("do_lower_case", False),
-        strip_accents=lowercase if strip_accents is None else strip_accents,
-        longest_word=model["max_input_chars_per_word"],
-        unknown=model["vocab"][model["unk_token"]],
-        most_tokens=min(wanted, positions) - 2,
-    )
-    return tokenizer, [model["vocab"]["[CLS]"], model["vocab"]["[SEP]"]]
-
-
-def _pooling(snapshot: Snapshot) -> str:
-    """Follows sentence-transformers, which takes the mean where a model names no pooling."""
-    modes = ["mean"]
-    for module in snapshot.read("modules.json", []):
-        kind = module["type"].rpartition(".")[2]
-        if kind == "Pooling":
-            config = snapshot.read(f"{module['path']}/config.json")
-            chosen = [key for key, on in config.items() if key.startswith("pooling_mode_") and on]
-            # Newer files name the mode. Older ones have a switch such as pooling_mode_cls_token.
-            modes = keras.tree.flatten(
-                config.get("pooling_mode") or [key.split("_")[2] for key in chosen]
-            )
-        elif kind not in ("Transformer", "Normalize"):
-            raise snapshot.refusal(f"its {kind} module is not supported")
-    if len(modes) != 1 or modes[0] not in POOLINGS:
-        raise snapshot.refusal(f"it pools by {' and '.join(modes)}, which is not supported")
-    return modes[0]
 
 
 def embedded_images(snapshot: Snapshot, images: Any, side: int | None, is_8_bit: bool) -> Any:

@@ -12,9 +12,9 @@ from typing import Any
 from tfdpsc import fingerprints
 from tfdpsc.errors import InputError, require_choice, require_count, require_fraction
 from tfdpsc.files import hash_tree
+from tfdpsc.models import hub
 
 BUILT_IN = ("linear", "mlp", "cnn", "scatter", "resnet18", "signal")
-HUB_PREFIX = "hf://"
 LEAST_SIGNAL_ASPECT = 8  # No picture is this many times as high as it is wide.
 _SMALLEST_SIDE = 16  # of a picture or a signal that gets fixed features by default
 _MOST_COLOURS = 4
@@ -30,8 +30,8 @@ class ModelChoice:
     """A model and how to prepare it.
 
     Attributes:
-        model: A built-in name, a model file, `module:function`, `file.py:function` or `hf://…`.
-            None picks by the kind of data.
+        model: A built-in name, a model file, `module:function`, `file.py:function`, `hf://…`, or
+            a folder in the hub's layout. None picks by the kind of data.
         weights: For a model that is saved, fitted or adapted: `public` keeps what it holds and
             declares that no private data went into it, and `reset` draws new weights.
         batch_norm: `freeze` fixes BatchNormalization layers, and `group` replaces them.
@@ -76,11 +76,8 @@ class ModelChoice:
             self._check_pixel_range()
         if self.backbone_size is not None:
             require_count("--backbone_size", self.backbone_size, _LARGEST_BACKBONE_SIDE)
-        if (self.unfreeze or self.backbone_size) and not self.is_backbone:
-            raise InputError(
-                f"{'--unfreeze' if self.unfreeze else '--backbone_size'} applies to a backbone "
-                "only. Drop it, or give --model=hf://… or a model file with --backbone."
-            )
+        if self.model in (None, *BUILT_IN):  # A stored run's folder may be gone by now.
+            self._check_backbone_flags()
         if self.backbone and self.model in BUILT_IN:
             raise InputError(
                 f"--backbone needs a pretrained model, and {self.model} is built in. Drop "
@@ -90,6 +87,13 @@ class ModelChoice:
             raise InputError(
                 "A backbone keeps its pretrained weights, which --weights=reset and "
                 "--batch_norm=group would undo. Drop that flag."
+            )
+
+    def _check_backbone_flags(self) -> None:
+        if (self.unfreeze or self.backbone_size) and not self.is_backbone:
+            raise InputError(
+                f"{'--unfreeze' if self.unfreeze else '--backbone_size'} applies to a backbone "
+                "only. Drop it, or give --model=hf://… or a model file with --backbone."
             )
 
     def _check_pixel_range(self) -> None:
@@ -107,23 +111,32 @@ class ModelChoice:
     @property
     def is_backbone(self) -> bool:
         """Whether the model only supplies features."""
-        return self.backbone or (self.model or "").startswith(HUB_PREFIX)
+        if self.backbone or self.model is None or self.model in BUILT_IN:
+            return self.backbone
+        return self.model.startswith(hub.PREFIX) or hub.is_folder(self.model)
 
     def source(self) -> str:
-        """Says where the model comes from: `built_in`, `hub`, `file` or `function`."""
+        """Says where the model comes from: `built_in`, `hub`, `file` or `function`.
+
+        A folder in the hub's layout counts as `hub`.
+        """
         if self.model is None or self.model in BUILT_IN:
             return "built_in"
-        if self.model.startswith(HUB_PREFIX):
+        if self.model.startswith(hub.PREFIX):
             return "hub"
         if Path(self.model).expanduser().exists():
+            self._check_backbone_flags()
+            is_encoder = hub.is_folder(self.model)
             if self.weights is None:
+                other = "" if is_encoder else ", or --weights=reset to draw new ones"
                 raise InputError(
                     f"The weights in {self.model} may have been learned from private data. Pass "
-                    "--weights=public if they were not, or --weights=reset to draw new ones."
+                    f"--weights=public if they were not{other}."
                 )
-            return "file"
+            return "hub" if is_encoder else "file"
         module, _, function = self.model.rpartition(":")
         if module and function.isidentifier():
+            self._check_backbone_flags()
             return "function"
         raise InputError(
             f"--model={self.model} is neither a file that exists nor a known model. Give one of "
@@ -152,6 +165,8 @@ class ModelChoice:
         content: Any = self.model
         if self.source() == "file":
             content = hash_tree(Path(str(self.model)).expanduser())
+        elif self.source() == "hub" and not content.startswith(hub.PREFIX):
+            content = hub.digest_of(content)
         elif self.source() == "function":
             module, _, function = str(self.model).rpartition(":")
             content = [function, hash_tree(find_module_file(module))]
@@ -161,12 +176,13 @@ class ModelChoice:
         """Names what the privacy guarantee takes as public about the model.
 
         Args:
-            revision: The commit that a hub model was loaded at.
+            revision: That of a hub model's `Snapshot`.
         """
         source = self.source()
         if source == "hub":
             at = f" at revision {revision}" if revision else ""
-            return (f"the pretrained weights of {self.model}{at}",)
+            name = self.model if str(self.model).startswith(hub.PREFIX) else "a local encoder"
+            return (f"the pretrained weights of {name}{at}",)
         if source == "built_in":
             return ()
         if self.weights == "reset":

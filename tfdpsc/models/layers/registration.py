@@ -14,6 +14,7 @@ LAYER_MODULES = {
     "PositionEmbedding": "tfdpsc.models.layers.transformer",
     "SavedGraph": "tfdpsc.models.layers.saved_graph",
     "Scattering": "tfdpsc.models.layers.scattering",
+    "SentencePiece": "tfdpsc.models.layers.sentencepiece",
     "SignalFeatures": "tfdpsc.models.layers.signal_features",
     "Standardize": "tfdpsc.models.layers.standardize",
     "TableEncoder": "tfdpsc.models.layers.table_encoder",

@@ -6,8 +6,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tfdpsc.models.layers.tokenizer import Tokenizer
 from tfdpsc.models.layers.transformer import TransformerBlock, layer_norm
-from tfdpsc.models.layers.wordpiece import WordPiece
 
 # Each takes [rows, tokens, width].
 POOLINGS = {
@@ -32,20 +32,22 @@ class TextEncoder(keras.layers.Layer):
         width: That of an embedding.
         ends: The ids of the tokens that open and close every text.
         pooling: How a text's tokens become one vector: `mean`, `max` or `cls`.
+        prompt: What is put before every text.
     """
 
     def __init__(
         self,
-        tokenizer: WordPiece,
+        tokenizer: Tokenizer,
         blocks: Sequence[TransformerBlock],
         vocabulary: int,
         width: int,
         ends: Sequence[int],
         pooling: str,
+        prompt: str = "",
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.tokenizer, self.blocks = tokenizer, list(blocks)
+        self.tokenizer, self.blocks, self.prompt = tokenizer, list(blocks), prompt
         self.vocabulary, self.width, self.ends, self.pooling = vocabulary, width, ends, pooling
         self.tokens = self.add_weight((vocabulary, width), "zeros", name="tokens")
         self.positions = self.add_weight(
@@ -64,7 +66,7 @@ class TextEncoder(keras.layers.Layer):
 
     def call(self, texts: tf.Tensor) -> tf.Tensor:
         """Returns the embeddings."""
-        ids = self.tokenizer.tokenize(tf.ensure_shape(texts, [None]))
+        ids = self.tokenizer.tokenize(self.prompt + tf.ensure_shape(texts, [None]))
         counts = tf.cast(ids.row_lengths(), tf.int32)
         firsts = tf.cast(ids.row_starts(), tf.int32)
 
@@ -104,6 +106,7 @@ class TextEncoder(keras.layers.Layer):
             "width": self.width,
             "ends": list(self.ends),
             "pooling": self.pooling,
+            "prompt": self.prompt,
         }
 
     @classmethod

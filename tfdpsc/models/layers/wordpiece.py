@@ -1,4 +1,4 @@
-"""BERT's tokenizer in TensorFlow's core operations, so that an export needs no extra library."""
+"""BERT's tokenizer."""
 
 import functools
 import sys
@@ -10,83 +10,56 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfdpsc.data.cells import MOST_CHARACTERS
-from tfdpsc.models.layers import cell_parsing
+from tfdpsc.models.layers.tokenizer import Tokenizer, find
 
 CONTINUATION = "##"
 _DROPPED = r"[\p{Cc}\p{Cf}\p{Co}\x{FFFD}]"
 # Punctuation, ASCII symbols and Chinese characters are words of their own.
-_ALONE = (
-    r"[\p{P}!-/:-@\[-`{-~\x{3400}-\x{4DBF}\x{4E00}-\x{9FFF}\x{F900}-\x{FAFF}\x{20000}-\x{2A6DF}"
-    r"\x{2A700}-\x{2B81F}\x{2B920}-\x{2CEAF}\x{2F800}-\x{2FA1F}]"
+_SIGNS = r"\p{P}!-/:-@\[-`{-~"
+_CHINESE = (
+    r"\x{3400}-\x{4DBF}\x{4E00}-\x{9FFF}\x{F900}-\x{FAFF}\x{20000}-\x{2A6DF}"
+    r"\x{2A700}-\x{2B81F}\x{2B920}-\x{2CEAF}\x{2F800}-\x{2FA1F}"
 )
 _LONGEST_FOLDING = 3
 
 
 @keras.saving.register_keras_serializable(package="tfdpsc")
-class WordPiece(keras.layers.Layer):
-    """Turns strings [rows] into ragged token ids, each row from its own text alone.
-
-    No string makes it fail. Its tables are weights, so they are saved with the model. Make one
-    with `WordPiece.of`.
+class WordPiece(Tokenizer):
+    """Takes the longest piece that fits, again and again. Make one with `of`.
 
     Args:
-        pieces: The size of the vocabulary.
         foldings: How many characters are replaced, to lower their case or strip their accents.
-        longest_piece: In characters.
         longest_word: A word with more characters is unknown.
-        unknown: The id of a word that cannot be split into pieces.
-        most_tokens: Later ones are left out.
+        splits_chinese: Whether each Chinese character is a word.
+        **kwargs: Those of `Tokenizer`.
     """
 
     def __init__(
-        self,
-        pieces: int,
-        foldings: int,
-        longest_piece: int,
-        longest_word: int,
-        unknown: int,
-        most_tokens: int,
-        **kwargs: Any,
+        self, foldings: int, longest_word: int, splits_chinese: bool = True, **kwargs: Any
     ) -> None:
         super().__init__(**kwargs)
-        self.longest_piece, self.longest_word = longest_piece, longest_word
-        self.unknown, self.most_tokens = unknown, most_tokens
-        table = functools.partial(
-            self.add_weight, initializer="zeros", dtype="int64", trainable=False
-        )
-        self.hashes, self.ids = table((pieces,), name="hashes"), table((pieces,), name="ids")
-        self.characters = table((foldings,), name="characters")
-        self.folded = table((foldings, _LONGEST_FOLDING), name="folded")
-        self.built = True
+        self.longest_word, self.splits_chinese = longest_word, splits_chinese
+        self.characters = self._table("characters", foldings)
+        self.folded = self._table("folded", foldings, _LONGEST_FOLDING)
 
     @classmethod
     def of(
         cls, vocabulary: Mapping[str, int], lowercase: bool, strip_accents: bool, **settings: Any
     ) -> "WordPiece":
-        """Makes the tokenizer for a vocabulary. `settings` are the constructor's last three."""
+        """Makes the tokenizer for a vocabulary. `settings` go to the constructor."""
         characters, folded = _foldings(lowercase, strip_accents)
         longest = max(len(piece.removeprefix(CONTINUATION)) for piece in vocabulary)
-        layer = cls(len(vocabulary), len(characters), longest, name="tokenizer", **settings)
-        hashes = tf.strings.to_hash_bucket_fast(list(vocabulary), cell_parsing.HASHES).numpy()
-        order = np.argsort(hashes)
-        ids = np.array(list(vocabulary.values()))
-        layer.set_weights([hashes[order], ids[order], characters, folded])
+        settings |= {"pieces": len(vocabulary), "longest_piece": longest}
+        layer = cls(len(characters), name="tokenizer", **settings)
+        layer._store(vocabulary)
+        layer.characters.assign(characters)
+        layer.folded.assign(folded)
         return layer
 
-    def tokenize(self, texts: tf.Tensor) -> tf.RaggedTensor:
-        """Returns ids [rows, tokens], without the tokens that open and close a text."""
-        words = self._words(texts)[:, : self.most_tokens]  # Each gives a token at least.
-        owners, ids = self._split(words.values)
-        rows = tf.gather(words.value_rowids(), owners)
-        tokens = tf.RaggedTensor.from_value_rowids(ids, rows, words.nrows(), validate=False)
-        return tokens[:, : self.most_tokens]
-
     def _words(self, texts: tf.Tensor) -> tf.RaggedTensor:
-        texts = tf.strings.substr(cell_parsing.tidy(texts), 0, MOST_CHARACTERS, unit="UTF8_CHAR")
         points = tf.strings.unicode_decode(tf.strings.regex_replace(texts, _DROPPED, ""), "UTF-8")
         written = tf.cast(points.values, tf.int64)
-        places, is_folded = _find(self.characters, written)
+        places, is_folded = find(self.characters, written)
         unchanged = tf.pad(written[:, None], [[0, 0], [0, _LONGEST_FOLDING - 1]])
         folded = tf.where(is_folded[:, None], tf.gather(self.folded, places), unchanged)
         texts = tf.raw_ops.UnicodeEncode(
@@ -96,10 +69,10 @@ class WordPiece(keras.layers.Layer):
         )
         texts = tf.strings.regex_replace(texts, r"\x00+", "")  # what padded the foldings
         texts = tf.strings.regex_replace(texts, r"\p{Z}", " ")
-        return tf.strings.split(tf.strings.regex_replace(texts, _ALONE, r" \0 "))
+        alone = f"[{_SIGNS}{_CHINESE * self.splits_chinese}]"
+        return tf.strings.split(tf.strings.regex_replace(texts, alone, r" \0 "))
 
     def _split(self, words: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """Returns every token's word and id, in order. Each is the longest piece that fits."""
         lengths = tf.strings.length(words, unit="UTF8_CHAR")
 
         def take_pieces(unfinished: Any, starts: Any, owners: Any, ids: Any) -> tuple[Any, ...]:
@@ -136,21 +109,9 @@ class WordPiece(keras.layers.Layer):
         sizes = tf.minimum(tf.range(1, self.longest_piece + 1), (ends - starts)[:, None])
         words, starts = (tf.broadcast_to(x[:, None], tf.shape(sizes)) for x in (words, starts))
         pieces = tf.strings.substr(words, starts, sizes, unit="UTF8_CHAR")
-        pieces = tf.where(starts > 0, CONTINUATION, "") + pieces
-        places, is_known = _find(
-            self.hashes, tf.strings.to_hash_bucket_fast(pieces, cell_parsing.HASHES)
-        )
+        ids, is_known = self._look_up(tf.where(starts > 0, CONTINUATION, "") + pieces)
         sizes = tf.where(is_known & (ends <= self.longest_word)[:, None], sizes, 0)
-        best = tf.gather(places, tf.argmax(sizes, axis=1), batch_dims=1)
-        return tf.cast(tf.gather(self.ids, best), tf.int32), tf.reduce_max(sizes, axis=1)
-
-
-def _find(table: Any, keys: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """Returns a place in a sorted table for each key, and whether the key is there."""
-    table = tf.convert_to_tensor(table)
-    places = tf.reshape(tf.searchsorted(table, tf.reshape(keys, [-1])), tf.shape(keys))
-    places = tf.minimum(places, table.shape[0] - 1)
-    return places, tf.gather(table, places) == keys
+        return tf.gather(ids, tf.argmax(sizes, axis=1), batch_dims=1), tf.reduce_max(sizes, axis=1)
 
 
 @functools.cache
