@@ -29,6 +29,11 @@ def network_record(record: dict[str, Any]) -> dict[str, Any]:
     return {**record, "wiring": {"pixel_range": None, "packed": False, **record["wiring"]}}
 
 
+def table_encoder(config: dict[str, Any]) -> dict[str, Any]:
+    """Completes a TableEncoder's config. The first edition of hashed text had no number."""
+    return {"text_edition": 1, **config}
+
+
 def first_layer_module(module: str) -> str:
     """Gives the path that a layer's module had at first, which stored models and keys hold."""
     return module.replace("tfdpsc.models.layers.", "tfdpsc.models.")

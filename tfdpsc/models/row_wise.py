@@ -14,6 +14,7 @@ from tfdpsc.models import graph
 from tfdpsc.models.keras_internals import layers_in
 from tfdpsc.models.layers.pillow_resizing import PillowResizing
 from tfdpsc.models.layers.scattering import Scattering
+from tfdpsc.models.layers.sentencepiece import SentencePiece
 from tfdpsc.models.layers.signal_features import SignalFeatures
 from tfdpsc.models.layers.standardize import Standardize
 from tfdpsc.models.layers.table_encoder import TableEncoder
@@ -28,7 +29,7 @@ _SPATIAL = (
 )
 _WITHIN_ROWS = {
     *(Scattering, SignalFeatures, Standardize, TableEncoder),
-    *(PillowResizing, PositionEmbedding, TextEncoder, TransformerBlock, WordPiece),
+    *(PillowResizing, PositionEmbedding, SentencePiece, TextEncoder, TransformerBlock, WordPiece),
     *(getattr(layers, f"{name}{rank}D") for name in _SPATIAL for rank in (1, 2)),
     *(layers.Dense, layers.Embedding, layers.Flatten, layers.Reshape, layers.Identity),
     *(layers.Rescaling, layers.Resizing, layers.Normalization, layers.BatchNormalization),

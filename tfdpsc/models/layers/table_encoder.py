@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 from keras import ops
 
+from tfdpsc import upgrade
 from tfdpsc.data import cells
 from tfdpsc.data.columns import MISSING, OTHER, Column
 from tfdpsc.data.schema import Schema
@@ -35,11 +36,18 @@ class TableEncoder(keras.layers.Layer):
 
     Args:
         schema: A table's schema, or its JSON form.
+        text_edition: That of the hashed n-grams.
     """
 
-    def __init__(self, schema: Schema | Mapping[str, Any], **kwargs: Any) -> None:
+    def __init__(
+        self,
+        schema: Schema | Mapping[str, Any],
+        text_edition: int = hashed_ngrams.EDITION,
+        **kwargs: Any,
+    ) -> None:
         super().__init__(**{"dtype": "float32", **kwargs})
         self.schema = schema if isinstance(schema, Schema) else Schema.from_json(schema)
+        self.text_edition = text_edition
         self.width = sum(_width(column) for column in self.schema.columns)
         self.supports_jit = False  # XLA has no strings.
         # Keras cannot convert arrays of strings, so `call` does it.
@@ -50,7 +58,7 @@ class TableEncoder(keras.layers.Layer):
     def call(self, inputs: Mapping[str, Any]) -> tf.Tensor:
         """Returns the features."""
         texts = [inputs[c.tensor_name] for c in self.schema.columns if c.type == "text"]
-        parts = [hashed_ngrams.hashed_ngrams(_flat(column)) for column in texts]
+        parts = [hashed_ngrams.hashed_ngrams(_flat(column), self.text_edition) for column in texts]
         if len(texts) < len(self.schema.columns):
             parts.insert(0, self._all_but_text(inputs))
         return tf.ensure_shape(tf.concat(parts, axis=1), [None, self.width])
@@ -86,9 +94,15 @@ class TableEncoder(keras.layers.Layer):
         """Returns the symbolic output."""
         return keras.KerasTensor((None, self.width), dtype="float32")
 
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "TableEncoder":
+        """Reads what `get_config` returned, in this version or an earlier one."""
+        return cls(**upgrade.table_encoder(config))
+
     def get_config(self) -> dict[str, Any]:
         """Returns the arguments that rebuild the layer."""
-        return {**super().get_config(), "schema": self.schema.to_json()}
+        edition = {"text_edition": self.text_edition} if self.schema.has_text else {}
+        return {**super().get_config(), "schema": self.schema.to_json(), **edition}
 
 
 def has_unlisted(inputs: Mapping[str, Any], columns: Sequence[Column]) -> tf.Tensor:
