@@ -28,6 +28,7 @@ def run_page(monkeypatch, classes, rows=60, **changes):
         "privacy": vars(Privacy(False, None, None, 1e-5, "rdp", 0.0, 0.1, 10, None, 10.0, 1)),
         "unit": "person",
         "pushed_version": 3,
+        "options": [],
         "training": {"learning_rate": 0.1, "schedule": "constant", "optimizer": "adam"},
         "classes": list(classes),
         "unmet": [NAME],
@@ -39,6 +40,7 @@ def run_page(monkeypatch, classes, rows=60, **changes):
         "per_class": performance.per_class(outcomes),
         "subgroups": {NAME: performance.per_subgroup(outcomes, {NAME: everybody})},
     }
+    summary["test"] |= changes.pop("test", {})
     scores = {"sr": (np.linspace(0.1, 1, rows), outcomes.is_right)} if rows else {}
     effect = {"name": NAME, "type": "category", "values": [NAME], "effects": [range(len(classes))]}
     effect |= {"strength": 0.0, "freedom": 1}
@@ -57,6 +59,20 @@ def test_the_owners_report(monkeypatch):
     assert f"Rejected items 28 0 2 {ESCAPED} 2 26 2" in text
     assert "answered so 86.7% (69.3–96.2) 0.0%" in text and "right 93.3% (77.9–99.2) 50.0%" in text
     assert " AUC " not in text and "Area under the accuracy–coverage curve" in text
+
+
+def test_options_costs_and_candidates_are_shown(monkeypatch):
+    option = {"flags": "--target_risk=0.1", "coverage": 0.7, "referrals_per_1000": 300}
+    option |= {"risk": 0.08, "class_errors": {"a": 0.02, NAME: 0.3}}
+    stakes = {"costs": {"errors": [1, 10], "reject": 0.5}, "class_shares": {NAME: 0.03}}
+    selection = vars(Decision("sr", "sr", 0.25, None, None, 0.95, 0.8, 0.9, 0.01, [], **stakes))
+    costs = {"rule": 0.31, "answer_all": 0.62, "refer_all": 0.5, "one_answer": 0.9}
+    test = {"costs": costs, "set_size": 1.25}
+    html = run_page(monkeypatch, ("a", NAME), options=[option], selection=selection, test=test)
+    text = " ".join(re.sub("<[^>]+>", " ", html).split())
+    assert "<script>" not in html and "--target_risk=0.1 70.0% 300 8.0% 2.0% 30.0%" in text
+    assert f"“a” 1, “{ESCAPED}” 10." in text and "declared class shares" in text
+    assert "rule 0.31 Answer all 0.62" in text and "hold 1.25 classes" in text
 
 
 def test_a_card_with_no_warning_says_so(monkeypatch):
@@ -109,7 +125,7 @@ def test_the_card_that_may_be_shared(tmp_path):
         "Answers that are wrong 9.0% 7.0% to 11.0%",
         f"{ESCAPED} 20.0% 10.0% to 30.0%",
         f"From about 20 to 60 Ignored Used ward {ESCAPED} Used Rejected",
-        "This one An update 300 +2.0 (-1.0 to +5.0) on version 1",
+        "This one An update 300 +0.02 (-0.01 to +0.05) on version 1",
         "at most a factor of about 2.7",
     ):
         assert passage in text

@@ -79,13 +79,13 @@ def test_sampled_shares_are_near_the_shapley_values_and_have_no_curves():
 
 def test_a_text_has_words_for_reasons():
     def logits_of(x):
-        leads = [3 * ("refund" in text.lower()) - ("thanks" in text) for text in x["note"]]
+        leads = [3 * ("refund" in text.lower()) - ("शुक्रिया" in text) for text in x["note"]]
         return np.outer(leads, [0.0, 1.0])
 
     schema = dataclasses.replace(TABLE, columns=(NOTE,)).completed()
-    frame, _ = explained({"note": ["A Refund, thanks. refund!", "thanks", ""]}, logits_of, schema)
+    frame, _ = explained({"note": ["A Refund, शुक्रिया। refund!", "शुक्रिया", ""]}, logits_of, schema)
     assert frame.reasons.tolist() == [
-        *('"refund" (+3.0); "thanks" (-1.0)', '"thanks" (+1.0)', "the input is empty")
+        *('"refund" (+3.0); "शुक्रिया" (-1.0)', '"शुक्रिया" (+1.0)', "the input is empty")
     ]
 
 

@@ -4,7 +4,7 @@ It is made from the privacy report and the schema, which ship beside it. So it h
 and its bytes follow from theirs.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,7 @@ def write(report: Mapping[str, Any], schema: Schema, model_dir: Path) -> None:
         gate=report.get("gate"),
         words=report_text,
         certificates=certificates,
+        aims=aims(report["selection"], schema.classes),
         inputs=tables.TextTable(
             ["Column", "Usual values", "If empty", "If another"],
             [_described(column) for column in schema.columns],
@@ -35,6 +36,19 @@ def write(report: Mapping[str, Any], schema: Schema, model_dir: Path) -> None:
         history=tables.of_history(report),
     )
     (model_dir / PATH).write_bytes(html.encode(errors="replace"))
+
+
+def aims(selection: Mapping[str, Any], classes: Sequence[str]) -> Iterator[str]:
+    """Says what a rule was chosen for, beside its certificates."""
+    if coverage := selection["target_coverage"]:
+        yield f"The model aims to answer {tables.percent(coverage)} of inputs."
+    if costs := selection["costs"]:
+        prices = zip(classes, costs["errors"], strict=True)
+        yield (
+            f"The model aims at the least cost. A rejection costs {costs['reject']:g}, and a wrong "
+            f"answer, by the true class: {', '.join(f'“{name}” {c:g}' for name, c in prices)}."
+        )
+    yield from certificates.conditions({"class_shares": selection["class_shares"]})
 
 
 def _described(column: Column) -> list[str]:

@@ -64,6 +64,8 @@ def render(
         measured=measured,
         effects=_effects(effects, summary),
         history=tables.of_history(privacy_report),
+        aims=card.aims(summary["selection"], summary["classes"]) if summary["selection"] else (),
+        options=summary["options"] and tables.of_options(summary["options"]),
         card_path=card.PATH,
     )
 

@@ -129,12 +129,12 @@ def of_history(report: Figures) -> TextTable:
     for step in steps if len(steps) > 1 else ():
         gain = "–"
         if comparison := step["comparison"]:
-            points = "{:+.1f} ({:+.1f} to {:+.1f})".format(*(100 * x for x in comparison["gain"]))
-            gain = f"{points} on version {comparison['against']}"
+            gain = "{:+.2f} ({:+.2f} to {:+.2f})".format(*comparison["gain"])
+            gain += f" on version {comparison['against']}" if comparison["against"] else ""
         version = str(step["version"] or ("This one" if step is steps[-1] else "Not pushed"))
         rows.append([version, kinds[step["kind"]], f"{step['num_units']:,}", gain])
     units = "People" if report.get("unit") == "person" else "Records"
-    return TextTable(["Version", "Made by", units, "Gain in points (95% interval)"], rows)
+    return TextTable(["Version", "Made by", units, "Gain in skill (95% interval)"], rows)
 
 
 def cell_text(value: object) -> str:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import string
 from collections.abc import Callable
 from typing import Any
 
@@ -26,7 +27,9 @@ _LEAST_SHARE = 0.05
 _LEAST_MOVE = 0.01  # Of the log-odds. A slope over less would be mostly rounding.
 _TEXTS_AT_ONCE = 1024
 _UNSPACED = "\u3040-\u9fff\uac00-\ud7af"  # Each character of these scripts is a word.
-_WORD = re.compile(rf"[{_UNSPACED}]|(?:[^\W{_UNSPACED}]|(?<=\w)['’](?=\w))+")
+# Not \w, which leaves out the vowel marks of many scripts.
+_SIGNS = re.escape(string.punctuation.replace("'", "") + "“”«»–—…¿¡。、，！？।")
+_WORD = re.compile(rf"[{_UNSPACED}]|[^\s{_SIGNS}{_UNSPACED}]+")
 
 
 def of_version(model: PushedVersion, data: Dataset, answers: Predictions) -> np.ndarray:
