@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
+from tfdpsc import upgrade
 from tfdpsc.components import cache, feasibility, keys, public_data
 from tfdpsc.components.artifacts import HELD_OUT, Examples
 from tfdpsc.components.run import Run
@@ -64,36 +65,11 @@ def held_out_is_apart(run: Run) -> None:
 
 
 def frame_is_new(run: Run) -> None:
-    """Refuses to pay again for a stored model's DataFrame, if its dates now read otherwise.
-
-    A frame is known by its values as they are read. Its numbers have always been read alike.
-    """
+    """Refuses to pay again for a stored model's DataFrame, if it only reads otherwise now."""
     last = None if run.flags or run.is_paid_for else Run.find(run.folder)
-    if (
-        not last
-        or last.examples["edition"] > 1
-        or changed_training_flags(last.settings, run.settings)
-    ):
-        return
-
-    def cells(one: Run, name: str | None) -> list[str]:
-        parts = map(one.examples.split, one.examples.hashed_splits)
-        return sorted(
-            np.concatenate([p.column(name) if name else np.asarray(p.labels) for p in parts])
-        )
-
-    columns = last.schema.schema.columns
-    if columns and [c.name for c in columns] == [c.name for c in run.examples.declared().columns]:
-        same = {
-            name: cells(last, name) == cells(run, name)
-            for name in [None, *(c.name for c in columns)]
-        }
-        if all(same[c.name] for c in columns if c.type == "number") and not all(same.values()):
-            raise InputError(
-                f"{run.folder} holds a run on what may be this very table, from a version that "
-                "read some dates and labels differently. Open that run for free with "
-                "`tfdpsc.load`, or train again, which is a new spend, in another `output_dir`."
-            )
+    if last and not changed_training_flags(last.settings, run.settings):
+        columns = last.schema.schema.columns
+        upgrade.require_other_frame(last.examples, columns, run.examples, run.folder)
 
 
 def within_limit(run: Run) -> None:
@@ -110,7 +86,7 @@ def within_limit(run: Run) -> None:
 def unchecked_model_is_sound(run: Run) -> None:
     """Checks a stored model that was trained with no checks. Of what is paid for, it only warns."""
     examples, held_out = run.examples, run.held_out
-    if examples["edition"] > 1 or not run.is_trained:
+    if upgrade.was_checked(examples) or not run.is_trained:
         return
     try:
         if held_out and not held_out["repeats"] and _repeats(held_out, run, "train"):

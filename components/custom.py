@@ -76,29 +76,29 @@ def _plan(run: Run, component: Component) -> Artifact:
 
     def make(job: Job) -> Properties:
         if rule and rule.decision is None:
-            found = {key: {"problems": ["It had no rule to look at."]} for key in component.OUTPUTS}
+            outputs = {k: {"problems": ["It had no rule to look at."]} for k in component.OUTPUTS}
         else:
-            found = _as_json(name, component.run(dataclasses.replace(job, get=get)) or {})
+            outputs = _as_json(name, component.run(dataclasses.replace(job, get=get)) or {})
         for key, kind in component.OUTPUTS.items():
             if kind is ModelBlessing:
-                blessing = bless(job.folders[key], _problems(name, key, found))
-                found[key] = {**found[key], **blessing, **facts}
-        return found
+                blessing = bless(job.folders[key], _problems(name, key, outputs))
+                outputs[key] = {**outputs[key], **blessing, **facts}
+        return outputs
 
     # The prefix keeps its folder apart from those of our steps, whatever the script has named it.
-    outputs = {key: kind.KIND for key, kind in component.OUTPUTS.items()}
+    kinds = {key: kind.KIND for key, kind in component.OUTPUTS.items()}
     activity = getattr(component, "ACTIVITY", f"Running {name}")
     return run.cached(
-        keys.Step(f"Own{name}", activity, outputs, "upstream"),
+        keys.Step(f"Own{name}", activity, kinds, "upstream"),
         make,
         upstream=(*upstream, *filter(None, [rule])),
         subject=json.dumps([fingerprint(component), facts]),
     )
 
 
-def _problems(name: str, key: str, found: Properties) -> list[str]:
+def _problems(name: str, key: str, outputs: Properties) -> list[str]:
     """A component that forgets to answer has not blessed."""
-    problems = found.get(key, {}).get("problems")
+    problems = outputs.get(key, {}).get("problems")
     if not (isinstance(problems, list) and all(isinstance(each, str) for each in problems)):
         raise InputError(
             f'{name}.run must return {{"{key}": {{"problems": [...]}}}}, with a sentence for each '
@@ -109,24 +109,24 @@ def _problems(name: str, key: str, found: Properties) -> list[str]:
 
 def _as_json(name: str, properties: Any) -> Properties:
     try:
-        found = json.loads(json.dumps(properties, allow_nan=False, default=_plain))
+        outputs = json.loads(json.dumps(properties, allow_nan=False, default=_plain))
     except (TypeError, ValueError) as error:
         raise InputError(f"{name}.run returned what cannot be stored as JSON: {error}.") from error
-    if not (isinstance(found, dict) and all(isinstance(each, dict) for each in found.values())):
+    if not (isinstance(outputs, dict) and all(isinstance(v, dict) for v in outputs.values())):
         raise InputError(f"{name}.run must return a dict of properties for each output's key.")
-    return found
+    return outputs
 
 
 def fingerprint(component: Component) -> str:
     """Describes the settings and the code, so that an edited check does not keep an old verdict."""
     wired = inputs_of(component)
-    own = {k: [c.key for c in wired[k]] if k in wired else v for k, v in vars(component).items()}
+    fields = vars(component) | {k: [c.key for c in channels] for k, channels in wired.items()}
     classes = [kind for kind in type(component).__mro__ if kind not in Component.__mro__]
     members = {k: v for kind in reversed(classes) for k, v in vars(kind).items()}
     code = {k: _code(v.__code__) for k, v in members.items() if inspect.isfunction(v)}
     constants = {k: v for k, v in members.items() if isinstance(v, int | float | str)}
     kinds = {key: kind.KIND for key, kind in component.OUTPUTS.items()}
-    settings = {k: v for k, v in {**constants, **own}.items() if k in wired or k[0] != "_"}
+    settings = {k: v for k, v in {**constants, **fields}.items() if k in wired or k[0] != "_"}
     try:
         return json.dumps([settings, kinds, code], sort_keys=True, default=_plain)
     except TypeError as error:

@@ -16,7 +16,6 @@ from tfdpsc.data.schema import Schema
 from tfdpsc.errors import InputError
 from tfdpsc.models.settings import image_shape
 from tfdpsc.selection import candidates
-from tfdpsc.training.settings import TrainingSettings
 
 if TYPE_CHECKING:
     from tfdpsc.models.network import Network
@@ -26,31 +25,26 @@ _LOG = logging.getLogger(__name__)
 
 def describe_model(run: Run) -> ModelDescription:
     """Builds the model once, and refuses it if it cannot be trained privately on this data."""
-    examples, source, settings = run.examples, run.source, run.training
-    training, loss, class_weights = (
-        settings.method.training,
-        settings.loss,
-        settings.recipe.class_weights,
-    )
+    examples, source, declared = run.examples, run.source, run.examples.declared()
+    training, loss, recipe = run.training.method.training, run.training.loss, run.training.recipe
+    family = source.family(declared.kind, declared.input_shape)
 
     def make(job: Job) -> Properties:
         from tfdpsc.selection import losses, members
         from tfdpsc.training import adaptation, provenance
 
-        declared, schema = examples.declared(), examples.exact_schema()
+        schema = examples.exact_schema()
         network = source.build(schema)
         losses.make_objective(training, loss, 0, network.num_classes, 0)
-        weights = TrainingSettings(class_weights=class_weights).weight_by_class()
-        weighted = list(weights)
-        for name, index in zip(weighted, schema.label_indices(weighted), strict=True):
+        weights = recipe.weight_by_class()
+        for name, index in zip(weights, schema.label_indices(list(weights)), strict=True):
             if index < 0:
                 raise InputError(f"class_weights names {name!r}, which is not one of the classes.")
         if weights:
             provenance.require_typed_weights(weights, examples.split("train"), schema)
         check_provenance(network, source, examples, schema)
         provenance.require_known_ids(network, examples.split("train"), schema)
-        features = sum(np.size(found.layer.mean) for found in adaptation.blank_layers(network))
-        family = source.family(declared.kind, declared.input_shape)
+        features = sum(np.size(blank.layer.mean) for blank in adaptation.blank_layers(network))
         # An imported model's outputs are public, and they say which integer labels there are.
         gives_classes = family == "imported" and declared.indexed_labels and not declared.classes
         has_dropout = bool(members.dropout_layers(network.head))
@@ -63,24 +57,13 @@ def describe_model(run: Run) -> ModelDescription:
         }
         return {"description": properties}
 
-    description = run.cached(
-        keys.MODEL_CHECK,
-        make,
-        examples=examples,
-        model=source,
-        training=training,
-        loss=loss,
-        class_weights=class_weights,
-    )
-    is_default = source.keras_model is None and not source.choice.model
-    if "family" not in (stored := description.properties):
-        declared = examples.declared()
-        family = None if is_default else source.family(declared.kind, declared.input_shape)
-        scores = candidates.offered(training, loss, stored["has_dropout"])
-        image = image_shape(declared.input_shape)
-        stored |= upgrade.model_description(stored, family, image, training, scores)
-    if is_default:
-        run.source = dataclasses.replace(source, default=stored["family"])
+    key = {"training": training, "loss": loss, "class_weights": recipe.class_weights}
+    description = run.cached(keys.MODEL_CHECK, make, examples=examples, model=source, **key)
+    chosen = family if source.keras_model is not None or source.choice.model else None
+    image, scores = image_shape(declared.input_shape), candidates.offered(training, loss, False)
+    upgrade.complete_description(description.properties, chosen, image, scores)
+    if chosen is None:
+        run.source = dataclasses.replace(source, default=description["family"])
     return description
 
 
@@ -91,22 +74,19 @@ def check_provenance(
     from tfdpsc.models.network import adaptable_layers
     from tfdpsc.training import provenance
 
-    layers, own = adaptable_layers(network), model.undeclared()
+    layers = adaptable_layers(network)
     records = [examples.split(name) for name in examples.hashed_splits if layers]
     provenance.require_public(layers, records, schema, model.choice.weights == "public")
-    if own is not None:
-        found = [
-            *provenance.layers_that_learned(own),
-            *provenance.rare_values(layers, records, schema),
-        ]
-        if found:
+    if (undeclared := model.undeclared()) is not None:
+        learned = provenance.layers_that_learned(undeclared)
+        if traces := [*learned, *provenance.rare_values(layers, records, schema)]:
             raise InputError(
-                f"The model holds what it learned or was given before: {'; '.join(found[:4])}. "
+                f"The model holds what it learned or was given before: {'; '.join(traces[:4])}. "
                 "That would ship with no protection. Give a new model that was never fitted or "
                 "adapted, or --weights=reset to draw new weights. If no private data went into it, "
                 "declare that with --weights=public."
             )
-    if idle := [found.layer.name for found in layers if found.is_blank and found.feed is None]:
+    if idle := [each.layer.name for each in layers if each.is_blank and each.feed is None]:
         _LOG.warning(
             "%s: never adapted, and so does nothing. To have it adapted privately, put it before "
             "the first trained layer and outside any layer of your own.",

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tfdpsc import files
+from tfdpsc import files, upgrade
 from tfdpsc.components import budget_splitter, keys, model_check, public_data, rehearsal
 from tfdpsc.components.artifacts import Model
 from tfdpsc.components.budget_splitter import BudgetSplitter
@@ -58,12 +58,9 @@ class VoteSplitter(BudgetSplitter):
             raise InputError(f"PATE trains one student. Use a --method other than {method.method}.")
         family, classes, rows = "imported", None, None
         if self.public is not None:
-            run.description = student = model_check.describe_model(run)
-            family, classes, run.names = (
-                student["family"],
-                student.classes,
-                tuple(student["scores"]),
-            )
+            run.description = model_check.describe_model(run)
+            family, classes = run.description["family"], run.description.classes
+            run.names = tuple(run.description["scores"])
             candidates.eligible(method, run.names, run.training.target)
             rows = public_data.checked_rows(run, self.public, for_student=True)
 
@@ -117,10 +114,8 @@ class Voters(Trainer):
         return run.cached(keys.OPEN_VOTE, make, _labelling(run), **key, teacher=self.teacher)
 
     def rehearsed(self, schema: Schema) -> Trainer:
-        quick, voting = copy.copy(self), self.teacher.voting
-        voting = dataclasses.replace(
-            voting, teacher_steps=rehearsal.STEPS, teachers=rehearsal.TEACHERS
-        )
+        quick = copy.copy(self)
+        voting = dataclasses.replace(self.teacher.voting, teacher_steps=rehearsal.STEPS)
         quick.teacher = dataclasses.replace(self.teacher, voting=voting)
         return quick
 
@@ -129,27 +124,18 @@ class Voters(Trainer):
         exact = run.examples.exact_schema()
         prototype = self.teacher.prototype(exact)
         prototype.require_usable(exact, run.budget.vote.aggregation.teachers)
-        if run.examples["edition"] > 1:
+        if upgrade.was_checked(run.examples):
             model_check.check_provenance(prototype.network, self.teacher.model, run.examples, exact)
 
     def _teachers(self, run: Run, scratch: Path) -> "Teachers":
         """Trains one teacher on each shard of the training split, with no noise."""
-        from tfdpsc.pate import teachers
+        from tfdpsc.pate.teachers import Teachers
 
-        examples, schema, count = (
-            run.examples,
-            run.schema.schema,
-            run.budget.vote.aggregation.teachers,
-        )
-        return teachers.Teachers(
-            self.teacher.prototype(schema),
-            schema,
-            examples.split("train"),
-            sampling.shard_of(examples.train_positions, examples.part("train"), count),
-            count,
-            examples.nominal_size("train") / count,
-            scratch,
-        )
+        examples, schema = run.examples, run.schema.schema
+        prototype, count = self.teacher.prototype(schema), run.budget.vote.aggregation.teachers
+        shards = sampling.shard_of(examples.train_positions, examples.part("train"), count)
+        rows = examples.nominal_size("train") / count
+        return Teachers(prototype, schema, examples.split("train"), shards, count, rows, scratch)
 
 
 class Student(Voters):
@@ -162,18 +148,12 @@ class Student(Voters):
         self.public = public
 
     def plan(self, run: Run) -> Model:
-        paid = {"schema": run.schema, "budget": run.budget}
+        plan = {"schema": run.schema, "budget": run.budget}
         make = functools.partial(self._choose_queries, run)
-        queries = run.cached(keys.QUERIES, make, **paid, public=self.public, model=run.source)
+        queries = run.cached(keys.QUERIES, make, **plan, public=self.public, model=run.source)
         make = functools.partial(self._count_votes, run, queries)
-        votes = run.cached(
-            keys.TEACHERS,
-            make,
-            examples=run.examples,
-            **paid,
-            queries=queries,
-            teacher=self.teacher,
-        )
+        key = {"examples": run.examples, **plan, "queries": queries, "teacher": self.teacher}
+        votes = run.cached(keys.TEACHERS, make, **key)
         if not votes.is_done:
             self._try_teacher(run)
         make, key = functools.partial(_label, run, votes), {"budget": run.budget, "votes": votes}
@@ -254,23 +234,19 @@ def _label(run: Run, counted: Artifact, job: Job) -> Properties:
     """Releases one answer for each query, in order, until a cap is reached."""
     from tfdpsc.pate import data_dependent
 
-    budget = run.budget.vote
-    plan = budget.aggregation
-    votes, path = np.load(counted.path / "votes.npy"), job.folders["labels"]
-
+    plan, delta = run.budget.vote.aggregation, run.budget.vote.delta
+    votes, path = np.load(counted.path / "votes.npy"), job.folders["labels"] / "labels.json"
     charge = run.begin(job, plan, "votes")
 
     def ask_all() -> dict[str, Any]:
         aggregator = charge.aggregator()
         return {"answers": [aggregator.answer(v) for v in votes if not aggregator.is_exhausted]}
 
-    charge.release_once(path / "labels.json", ask_all)
-    answers = np.array(files.read_json(path / "labels.json")["answers"])
+    charge.release_once(path, ask_all)
+    answers = np.array(files.read_json(path)["answers"])
     for_owner = {
         "queries": len(answers),
         "answered": int(np.sum(answers != ABSTAINS)),
-        "data_dependent_epsilon": data_dependent.epsilon(
-            plan, votes[: len(answers)], answers, budget.delta
-        ),
+        "data_dependent_epsilon": data_dependent.epsilon(plan, votes, answers, delta),
     }
     return {"labels": {"for_owner": for_owner, **counted.properties}}

@@ -8,7 +8,6 @@ reaches the real ledger or a shareable file.
 import contextlib
 import copy
 import dataclasses
-import logging
 import tempfile
 import time
 from collections.abc import Iterator
@@ -17,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tfdpsc import runtime
 from tfdpsc.components import example_gen, feasibility, keys
 from tfdpsc.components.cache import Artifact, Properties
 from tfdpsc.components.inputs import MemoryData
@@ -39,7 +39,7 @@ from tfdpsc.privacy.settings import PrivacySettings
 if TYPE_CHECKING:
     from tfdpsc.components.pipeline import Pipeline
 
-STEPS, TEACHERS = 2, 2
+STEPS, _TEACHERS = 2, 2
 _ROWS, _PROBE_ROWS = 32, 256
 
 
@@ -65,12 +65,11 @@ def rehearse(pipeline: "Pipeline", run: Run) -> Iterator[str]:
 
     def make(job: Job) -> Properties:
         with (
+            runtime.logger_silenced("tfdpsc"),  # What is worth saying will be said by the real run.
             tempfile.TemporaryDirectory(dir=job.folders["passed"]) as folder,
-            _warnings_held_back(),
+            Run(Path(folder), settings, stage := _Stage()).locked() as scratch,
         ):
-            stage = _Stage()
-            with Run(Path(folder), settings, stage).locked() as scratch:
-                _perform(pipeline, run, scratch, stage)
+            _perform(pipeline, run, scratch, stage)
         return {}
 
     models = [model.execution.description() for model in run.models]
@@ -132,13 +131,13 @@ def _unpaid(artifact: Artifact, **changes: Any) -> Any:
 def _schema_like(exact: Schema, declared: Schema) -> Schema:
     """Returns a schema of the same shape that can be stored: all that is undeclared is made up."""
 
-    def column_like(found: Column, public: Column) -> Column:
+    def column_like(column: Column, public: Column) -> Column:
         if public.is_complete:
             return public
-        knots = found.knots and tuple(map(float, range(len(found.knots))))
-        names = found.categories and tuple(f"value {n}" for n in range(len(found.categories)))
+        knots = column.knots and tuple(map(float, range(len(column.knots))))
+        names = column.categories and tuple(f"value {n}" for n in range(len(column.categories)))
         return dataclasses.replace(
-            public, type=found.type, knots=knots, categories=names, buckets=found.buckets
+            public, type=column.type, knots=knots, categories=names, buckets=column.buckets
         )
 
     invented = {
@@ -184,7 +183,7 @@ def _budget_like(real: Budget) -> Budget:
     if isinstance(short, SearchBudget):
         return dataclasses.replace(short, search=BestOf((plan.event,), 1.01), candidates=(plan,))
     if isinstance(short, VoteBudget):  # Teachers of random labels would never be confident.
-        vote = Aggregation("gnmax", TEACHERS, _ROWS, _ROWS, noise=1.0)
+        vote = Aggregation("gnmax", _TEACHERS, _ROWS, _ROWS, noise=1.0)
         return dataclasses.replace(short, aggregation=vote)
     return short
 
@@ -202,25 +201,11 @@ class _Stage(Observer):
         try:
             yield
         except Exception as error:  # The user's layers can raise anything.
-            if isinstance(error, InputError | UnmetError):
-                cause = str(error)
-            else:
-                cause = f"{cause_of(error)} Change the model, or report this bug."
+            is_ours = isinstance(error, InputError | UnmetError)
+            cause = error if is_ours else f"{cause_of(error)} Change the model, or report this bug."
             raise kind(
                 f"A rehearsal on made-up rows failed at the step {self.activity!r}. {cause}"
             ) from error
-
-
-@contextlib.contextmanager
-def _warnings_held_back() -> Iterator[None]:
-    """What is worth saying will be said by the real run."""
-    logger = logging.getLogger("tfdpsc")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)
 
 
 def timings(run: Run) -> tuple[str, float, float]:

@@ -5,15 +5,15 @@ import functools
 import math
 import shutil
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from tfdpsc import files
+from tfdpsc import files, upgrade
 from tfdpsc.components import example_gen, keys
-from tfdpsc.components.artifacts import Model
+from tfdpsc.components.artifacts import Examples, Model
 from tfdpsc.components.budget_splitter import privacy_of
 from tfdpsc.components.cache import Properties
 from tfdpsc.components.inputs import MemoryData
@@ -29,6 +29,7 @@ from tfdpsc.privacy import planning, search
 from tfdpsc.privacy.budget import SearchBudget
 from tfdpsc.privacy.charge import Charge, Reason, exact_counts, free
 from tfdpsc.privacy.events import BestOf, Part
+from tfdpsc.privacy.plan import Plan
 from tfdpsc.privacy.randomness import Randomness
 from tfdpsc.privacy.settings import PrivacySettings, SearchSpace
 from tfdpsc.training.checkpoints import CheckpointManager
@@ -62,16 +63,14 @@ class Tuner(Trainer):
         folder, budget = job.folders["model"], run.budget.budget
         assert isinstance(budget, SearchBudget)
         charge = run.begin(job, budget.search, "search")
-        charge.release_once(folder / "best.json", lambda: self._search(run, job, charge, budget))
+        charge.release_once(folder / "best.json", lambda: self._search(run, job, charge))
         shutil.rmtree(folder / "trials", ignore_errors=True)
         if (best := files.read_json(folder / "best.json")["model"]) is None:
             raise UnmetError("The search found no model that trains. Lower --learning_rates.")
         released_means.warn_of_hidden(CheckpointManager(folder / "checkpoints").class_shares())
         return {"model": best}
 
-    def _search(
-        self, run: Run, job: Job, charge: Charge[BestOf], budget: SearchBudget
-    ) -> dict[str, Any]:
+    def _search(self, run: Run, job: Job, charge: Charge[BestOf]) -> dict[str, Any]:
         folder = job.folders["model"]
         trials = folder / "trials"
         if not (trials / "draws.json").exists():
@@ -85,7 +84,7 @@ class Tuner(Trainer):
             trial = trials / str(number)
             if not (trial / "result.json").exists():
                 trial.mkdir(exist_ok=True)
-                result = self._trial(run, job, charge, budget, trial, draws)
+                result = self._trial(run, job, charge, trial, draws)
                 charge.meter.advance(0, 0)  # From here on, stopping would select among the trials.
                 files.write_json(trial / "result.json", result)
             score = files.read_json(trial / "result.json")["score"]
@@ -101,17 +100,12 @@ class Tuner(Trainer):
         return {"model": files.read_json(best / "result.json")["model"]}
 
     def _trial(
-        self,
-        run: Run,
-        job: Job,
-        charge: Charge[BestOf],
-        budget: SearchBudget,
-        folder: Path,
-        draws: list[float],
+        self, run: Run, job: Job, charge: Charge[BestOf], folder: Path, draws: list[float]
     ) -> dict[str, Any]:
         from tfdpsc.training import loop, trials
 
-        network, data = self._initial_network(run, job), self._data(run)
+        network, data, budget = self._initial_network(run, job), self._data(run), run.budget.budget
+        assert isinstance(budget, SearchBudget)
         training, validation = search.parts(charge.part)
         plan, task = trials.draw_candidate(
             budget.candidates, self.space.learning_rates, self._task(run), network, draws
@@ -119,8 +113,8 @@ class Tuner(Trainer):
         checkpoints = CheckpointManager(folder / "checkpoints")
         key = f"{run.examples.secret}/epochs/{job.token}/{folder.name}"
         try:
-            own = charge.trial(plan, training)
-            outcome = loop.train(network, data, task, own, checkpoints, epoch_key=key)
+            trial = charge.trial(plan, training)
+            outcome = loop.train(network, data, task, trial, checkpoints, epoch_key=key)
         except UnmetError:  # It diverged, and loses.
             return {"score": None}
         units = data.units(network, task.settings, validation, checkpoints.class_shares())
@@ -151,93 +145,72 @@ def search_in_public(
     settings, shares, plainly = run.training, Fractions(0.2, 0.0), PrivacySettings()
     examples = example_gen.split(run, public, shares, 1, privacy=plainly)
     examples = example_gen.sized(run, examples, public, shares, 1, plainly)[-1]
-    sized, privacy = (
-        (run.examples, privacy_of(run)) if require_public else (examples, settings.privacy)
-    )
+    sized = run.examples if require_public else examples
+    privacy = privacy_of(run) if require_public else settings.privacy
     sizes = {"num_units": sized["num_units"], "train_fraction": sized["edges"]["train"][1]}
 
     def make(job: Job) -> Properties:
-        from tfdpsc.selection import losses
-        from tfdpsc.training import adaptation, loop, trials
-
-        randomness = Randomness()
-        train, size = examples.split("train"), examples.nominal_size("train")
-        exact = functools.partial(exact_counts, Reason.PUBLIC_DATA)
-        schema = discover_schema(train, examples.declared(), exact(), size, randomness)
-        network = run.source.build(schema)
-        adaptation.noisy_statistics(network, train, schema, exact(), size, randomness, run.root)
-        family, initial = (
-            run.source.family(schema.kind, schema.input_shape),
-            network.head.get_weights(),
-        )
-        objective = functools.partial(losses.make_objective, "plain", settings.loss, 0)
-        usual, data = (
-            loop.Task(settings.recipe, family, objective),
-            loop.TrainingData(train, schema, run.root),
-        )
-        held_out = loop.TrainingData(examples.split("calibration"), schema, run.root)
-        shares = np.bincount(held_out.labels[held_out.labels >= 0], minlength=network.num_classes)
-        even = np.maximum(shares, 1) if settings.recipe.is_balanced else None
-        validation, count = (
-            held_out.units(network, settings.recipe, Part(""), even),
-            splits.count_units(train),
-        )
-        if not len(validation) or not count:
-            raise InputError("There is too little public data to search on. Give more.")
-        most = float(validation.rows_of(np.arange(len(validation)), randomness)[2].sum())
-        plans = planning.candidate_plans(privacy, space, family=family, **sizes)
-        results: dict[object, dict[str, Any]] = {}
-        for draws in randomness.uniform(40 * space.trials).reshape(-1, 2):
-            plan, task = trials.draw_candidate(
-                plans, space.learning_rates, usual, network, draws.tolist()
-            )
-            recipe = task.settings
-            if (plan, recipe) in results or len(results) == space.trials:
-                continue
-            network.head.set_weights(initial)
-            # The same noise for each example of a batch, where the public data has fewer.
-            batch = min(plan.expected_batch_size, count)
-            noise = plan.noise_multiplier * batch / plan.expected_batch_size
-            imitation = dataclasses.replace(
-                plan,
-                sampling="poisson",
-                sampling_prob=batch / count,
-                expected_batch_size=batch,
-                noise_multiplier=noise,
-            )
-            with tempfile.TemporaryDirectory(dir=run.root) as folder:
-                quick = dataclasses.replace(
-                    task, settings=dataclasses.replace(recipe, num_checkpoints=1)
-                )
-                charge = free(imitation, Reason.PUBLIC_DATA)
-                try:
-                    loop.train(network, data, quick, charge, CheckpointManager(Path(folder)))
-                    right = trials.count_right(network.head, validation, randomness)
-                except UnmetError:  # It diverged.
-                    right = 0.0
-            results[plan, recipe] = {
-                "learning_rate": recipe.learning_rate,
-                "l2_norm_clip": plan.l2_norm_clip,
-                "batch_size": round(plan.expected_batch_size),
-                "steps": plan.steps,
-                "schedule": recipe.schedule,
-                "accuracy": right / most,
-            }
-            if factor := recipe.embedding_rate_factor:
-                results[plan, recipe]["embedding_rate_factor"] = factor
-        ranked = sorted(results.values(), key=lambda trial: -trial["accuracy"])
+        plans = functools.partial(planning.candidate_plans, privacy, space, **sizes)
+        results = _public_trials(run, examples, space, plans)
+        ranked = sorted(results, key=lambda trial: -trial["accuracy"])
         return {"trials": {"trials": ranked, "heeds_loss": True}}
 
     key = {"examples": examples, "model": run.source, "privacy": privacy, "recipe": settings.recipe}
     searched = functools.partial(run.cached, keys.PUBLIC_SEARCH, make, **key, space=space, **sizes)
-    # A stored search that ignored the loss stands, or another winner would be paid for.
     plain = searched(loss=None)
-    stands = plain.is_done and not plain["heeds_loss"]
-    has_loss = settings.loss.loss or (settings.loss.entropy_weight and not stands)
-    search = searched(loss=settings.loss) if has_loss else plain
-    if require_public and not search.is_done:
+    has_entropy = settings.loss.entropy_weight and not upgrade.ignored_loss(plain)
+    trials = searched(loss=settings.loss) if settings.loss.loss or has_entropy else plain
+    if require_public and not trials.is_done:
         require_public(run)
-    return search["trials"]
+    return trials["trials"]
+
+
+def _public_trials(
+    run: Run, examples: Examples, space: SearchSpace, plans_for: Callable[..., Sequence[Plan]]
+) -> Iterator[dict[str, Any]]:
+    """Trains different candidates from the same initial weights, and yields how each did."""
+    from tfdpsc.selection import losses
+    from tfdpsc.training import adaptation, loop, trials
+
+    train, size, randomness = examples.split("train"), examples.nominal_size("train"), Randomness()
+    exact = functools.partial(exact_counts, Reason.PUBLIC_DATA)
+    schema = discover_schema(train, examples.declared(), exact(), size, randomness)
+    network, family = run.source.build(schema), run.source.family(schema.kind, schema.input_shape)
+    adaptation.noisy_statistics(network, train, schema, exact(), size, randomness, run.root)
+    objective = functools.partial(losses.make_objective, "plain", run.training.loss, 0)
+    recipe = dataclasses.replace(run.training.recipe, num_checkpoints=1)
+    usual = loop.Task(recipe, family, objective)
+
+    data, count = loop.TrainingData(train, schema, run.root), splits.count_units(train)
+    held_out = loop.TrainingData(examples.split("calibration"), schema, run.root)
+    shares = np.bincount(held_out.labels[held_out.labels >= 0], minlength=network.num_classes)
+    even = np.maximum(shares, 1) if recipe.is_balanced else None
+    validation = held_out.units(network, recipe, Part(""), even)
+    if not len(validation) or not count:
+        raise InputError("There is too little public data to search on. Give more.")
+    most = float(validation.rows_of(np.arange(len(validation)), randomness)[2].sum())
+
+    plans, initial = plans_for(family=family), network.head.get_weights()
+    draws = randomness.uniform(40 * space.trials).reshape(-1, 2).tolist()
+    drawn = (trials.draw_candidate(plans, space.learning_rates, usual, network, d) for d in draws)
+    for plan, task in list(dict.fromkeys(drawn))[: space.trials]:
+        network.head.set_weights(initial)
+        with tempfile.TemporaryDirectory(dir=run.root) as folder:
+            charge = free(trials.imitation(plan, count), Reason.PUBLIC_DATA)
+            try:
+                loop.train(network, data, task, charge, CheckpointManager(Path(folder)))
+                right = trials.count_right(network.head, validation, randomness)
+            except UnmetError:  # It diverged.
+                right = 0.0
+        factor = task.settings.embedding_rate_factor
+        yield {
+            "learning_rate": task.settings.learning_rate,
+            "l2_norm_clip": plan.l2_norm_clip,
+            "batch_size": round(plan.expected_batch_size),
+            "steps": plan.steps,
+            "schedule": task.settings.schedule,
+            "accuracy": right / most,
+        } | ({"embedding_rate_factor": factor} if factor else {})
 
 
 def options_of(trial: Mapping[str, Any]) -> dict[str, Any]:

@@ -36,18 +36,18 @@ def inputs_of(component: Component) -> dict[str, tuple[Channel[Any], ...]]:
 
 def with_upstream(components: Iterable[Component]) -> list[Component]:
     """Returns these components and all that they are wired to, each once and after its inputs."""
-    found: dict[int, Component] = {}  # A script's dataclass may compare by value, or not hash.
+    visited: dict[int, Component] = {}  # A user's dataclass may compare by value, or not hash.
 
     def visit(component: Component) -> None:
-        if id(component) not in found:
+        if id(component) not in visited:
             for channels in inputs_of(component).values():
                 for channel in channels:
                     visit(channel.producer)
-            found[id(component)] = component
+            visited[id(component)] = component
 
     for component in components:
         visit(component)
-    return list(found.values())
+    return list(visited.values())
 
 
 class ComponentGraph:
@@ -58,14 +58,14 @@ class ComponentGraph:
     """
 
     def __init__(self, components: Iterable[Component]) -> None:
-        given = list(components)
-        for component in given:
+        components = list(components)
+        for component in components:
             if not isinstance(component, Component):
                 raise InputError(
                     f"Pipeline(components=...) takes components, but got a "
                     f"{type(component).__name__}. Give the component itself, not its outputs."
                 )
-        self.components = with_upstream(given)
+        self.components = with_upstream(components)
         self.custom = [each for each in self.components if type(each) not in standard_kinds()]
         for component in self.custom:
             _require_harmless(component)

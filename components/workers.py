@@ -17,9 +17,11 @@ from typing import Any
 import numpy as np
 
 import tfdpsc
+from tfdpsc import upgrade
 from tfdpsc.components.settings import Settings
 from tfdpsc.data import splits
 from tfdpsc.data.reading import read
+from tfdpsc.data.records import Records
 from tfdpsc.data.schema import Schema
 from tfdpsc.data.source import Source
 from tfdpsc.data.spelling import Spelling
@@ -49,13 +51,13 @@ def digest_of(positions: np.ndarray) -> str:
 def require_agreement(group: ReplicaGroup, data: Source, settings: Settings) -> None:
     """Raises the same error on every worker if any of them differs from the chief."""
     flags = {**dataclasses.asdict(data), **settings.options()}
-    own = {f"--{k}": repr(v) for k, v in flags.items() if k not in _LOCAL_FLAGS}
-    own["the version of tfdpsc"] = tfdpsc.__version__
+    view = {f"--{k}": repr(v) for k, v in flags.items() if k not in _LOCAL_FLAGS}
+    view["the version of tfdpsc"] = tfdpsc.__version__
     try:
-        own |= {"the data": data.fingerprint(), "the model": settings.model.fingerprint()}
+        view |= {"the data": data.fingerprint(), "the model": settings.model.fingerprint()}
     except InputError as error:
-        own["error"] = str(error)
-    views = [json.loads(message) for message in group.exchange(json.dumps(own).encode())]
+        view["error"] = str(error)
+    views = [json.loads(message) for message in group.exchange(json.dumps(view).encode())]
     if objection := _objection(views, settings):
         _wait_until_all_have_heard(group)
         raise InputError(objection)
@@ -124,7 +126,7 @@ class Chief:
             _wait_until_all_have_heard(self.group)
 
 
-def next_assignment(group: ReplicaGroup, folder: Path) -> dict[str, Any] | None:
+def _next_assignment(group: ReplicaGroup, folder: Path) -> dict[str, Any] | None:
     """Waits for the chief, and writes the initial network to `folder`. None is the dismissal."""
     parts = unpacked(group.exchange(b"")[0])
     content = json.loads(parts.pop("content").tobytes())
@@ -141,58 +143,48 @@ def assist(
     group: ReplicaGroup, data: Source, settings: Settings, announce: Callable[[str], None]
 ) -> int:
     """Trains what the chief assigns, until it is dismissed. Returns how many models that was."""
+    from tfdpsc.models.network import Network
+    from tfdpsc.selection.losses import make_objective
+    from tfdpsc.training import loop
+
     count, share = 0, None
     with tempfile.TemporaryDirectory(prefix="tfdpsc-") as name:
-        while assignment := next_assignment(group, Path(name)):
+        scratch = Path(name)
+        while assignment := _next_assignment(group, scratch):
             announce(f"Training as worker {group.index} of {group.size}")
-            share = share or _Share(group, data, assignment, Path(name))
-            share.train(assignment, settings)
+            if share is None:
+                schema = Schema.from_json(assignment["schema"])
+                version = (schema.spelling or Spelling()).version
+                records = read(data, scratch=scratch, version=version).records
+                records, positions = _share(group, records, assignment)
+                share = loop.TrainingData(records, schema, scratch, positions)
+            member, training = assignment["member"], settings.method.training
+            objective = functools.partial(make_objective, training, settings.loss, member)
+            seed = seed_for(settings.privacy.insecure_seed, f"worker {group.index}/{member}")
+            plan, part = Plan(**assignment["plan"]), Part(**assignment["part"])
+            loop.train(
+                Network.load(scratch),
+                share,
+                loop.Task(settings.recipe, assignment["family"], objective),
+                free(plan, Reason.CHIEF_PAYS, Randomness(seed), part, assignment["released"]),
+                SharedCheckpoints(scratch / "checkpoints", group),
+                group=group,
+                copy=lambda: Network.load(scratch).head,
+            )
             count += 1
     return count
 
 
-class _Share:
-    """This worker's rows of the training split."""
-
-    def __init__(
-        self, group: ReplicaGroup, data: Source, assignment: Mapping[str, Any], scratch: Path
-    ) -> None:
-        from tfdpsc.training import loop
-
-        self._group, self._scratch = group, scratch
-        schema = Schema.from_json(assignment["schema"])
-        records = read(
-            data, scratch=scratch, version=(schema.spelling or Spelling()).version
-        ).records
-        positions = splits.unit_positions(records, bytes.fromhex(assignment["key"]))
-        is_trained = positions < assignment["train_edge"]
-        # Only the splits of an older folder hold unlabelled rows.
-        if digest_of(positions[is_trained]) != assignment["positions"]:
-            is_trained &= records.has_label
-        if digest_of(positions[is_trained]) != assignment["positions"]:
-            raise InputError(
-                "This worker reads other records from the files than the chief does, so a record "
-                "could be counted twice. Install the same versions of all packages on every worker."
-            )
-        is_own = (sampling.worker_of(positions, group.size) == group.index) & is_trained
-        self._data = loop.TrainingData(records.take(is_own), schema, scratch, positions[is_own])
-
-    def train(self, assignment: Mapping[str, Any], settings: Settings) -> None:
-        from tfdpsc.models.network import Network
-        from tfdpsc.selection import losses
-        from tfdpsc.training import loop
-
-        member, group = assignment["member"], self._group
-        loss = (settings.method.training, settings.loss, member)
-        objective = functools.partial(losses.make_objective, *loss)
-        seed = seed_for(settings.privacy.insecure_seed, f"worker {group.index}/{member}")
-        plan, part = Plan(**assignment["plan"]), Part(**assignment["part"])
-        loop.train(
-            Network.load(self._scratch),
-            self._data,
-            loop.Task(settings.recipe, assignment["family"], objective),
-            free(plan, Reason.CHIEF_PAYS, Randomness(seed), part, assignment["released"]),
-            SharedCheckpoints(self._scratch / "checkpoints", group),
-            group=group,
-            copy=lambda: Network.load(self._scratch).head,
-        )
+def _share(
+    group: ReplicaGroup, records: Records, assignment: Mapping[str, Any]
+) -> tuple[Records, np.ndarray]:
+    """Returns this worker's rows of the training split, with their positions."""
+    positions = splits.unit_positions(records, bytes.fromhex(assignment["key"]))
+    for rows in upgrade.training_rows(positions < assignment["train_edge"], records.has_label):
+        if digest_of(positions[rows]) == assignment["positions"]:
+            is_dealt = rows & (sampling.worker_of(positions, group.size) == group.index)
+            return records.take(is_dealt), positions[is_dealt]
+    raise InputError(
+        "This worker reads other records from the files than the chief does, so a record could be "
+        "counted twice. Install the same versions of all packages on every worker."
+    )

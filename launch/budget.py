@@ -57,13 +57,9 @@ def _act(flags: BudgetFlags, _: Options) -> None:
     left = None if limit is None else max(0.0, limit - spent)
     next_run = None if limit is None else math.floor(largest_next_epsilon(state) * 100) / 100
     if flags.json:
-        totals = {
-            "spent": finite_or_none(spent),
-            "total": limit,
-            "left": left,
-            "next_run": next_run,
-        }
-        print(json_text({"format_version": 1, **totals, "delta": state.delta}))
+        totals = {"spent": finite_or_none(spent), "total": limit, "left": left}
+        totals |= {"next_run": next_run, "delta": state.delta}
+        print(json_text({"format_version": 1, **totals}))
         return
     at_delta = ""
     if state.delta:

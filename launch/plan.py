@@ -15,7 +15,7 @@ from tfdpsc.launch.command import Command, Options
 from tfdpsc.launch.groups import Group
 from tfdpsc.launch.terminal import say, show_table
 from tfdpsc.models.settings import BUILT_IN
-from tfdpsc.privacy.settings import ENSEMBLE_MODES, PrivacySettings
+from tfdpsc.privacy.settings import PrivacySettings
 
 if TYPE_CHECKING:
     from tfdpsc.privacy.budget import Budget
@@ -43,6 +43,12 @@ class PlanFlags:
     plot: str | None = None
     json: bool = False
 
+    def budget(self, settings: PrivacySettings, mode: str) -> "Budget":
+        from tfdpsc.privacy.budget import split_budget
+
+        rows, members = self.num_examples, self.ensemble_size
+        return split_budget(settings, rows, family=self.model, members=members, mode=mode)
+
 
 def _act(flags: PlanFlags, options: Options) -> None:
     from tfdpsc.api.display import plan_text
@@ -50,7 +56,7 @@ def _act(flags: PlanFlags, options: Options) -> None:
 
     settings = PrivacySettings(**options)
     require_choice("model", flags.model, BUILT_IN)
-    budget = _budget(flags, settings, flags.ensemble_mode)
+    budget = flags.budget(settings, flags.ensemble_mode)
     privacy = Privacy.of(budget, budget.epsilon, budget.epsilon)
     if (flags.compare or flags.plot) and not budget.private:
         raise InputError("Without privacy there is no ε to compare or plot. Lower --epsilon.")
@@ -69,14 +75,11 @@ def _act(flags: PlanFlags, options: Options) -> None:
 def _compare_schemes(budget: "Budget") -> None:
     from tfdpsc.privacy import comparison
 
-    rows = comparison.table(budget)
-    show_table(
-        ["Sampling", "Adjacency", *comparison.COLUMNS],
-        (
-            [name, "replace one" if name == "fixed" else "zero out one", *row]
-            for name, row in rows.items()
-        ),
+    rows = (
+        [name, "replace one" if name == "fixed" else "zero out one", *epsilons]
+        for name, epsilons in comparison.table(budget).items()
     )
+    show_table(["Sampling", "Adjacency", *comparison.COLUMNS], rows)
     print(
         "\nN is public, so a neighbouring data set has one record replaced, or its contribution "
         "zeroed out.\npld has no figure of its own for fixed batches, or above ε = 200."
@@ -92,35 +95,20 @@ def _plot(budget: "Budget", path: Path) -> None:
         figure.savefig(file, format="png", dpi=130)
 
 
-def _budget(flags: PlanFlags, settings: PrivacySettings, mode: str) -> "Budget":
-    from tfdpsc.privacy.budget import split_budget
-
-    return split_budget(
-        settings,
-        flags.num_examples,
-        family=flags.model,
-        members=flags.ensemble_size,
-        mode=mode,
-    )
-
-
 def _compare_splits(flags: PlanFlags, settings: PrivacySettings) -> None:
     from tfdpsc.privacy.comparison import rule_of_thumb
 
     shard = flags.num_examples // flags.ensemble_size
-    fits = dataclasses.replace(
-        settings, batch_size=settings.batch_size and max(1, min(settings.batch_size, shard))
-    )
-    composed = _budget(flags, settings, "composed")
-    partitioned = _budget(flags, fits, "partitioned")
-    rows = [
-        [mode, b.plan.noise_multiplier, b.plan.sampling_prob, b.plan.steps, b.epsilon]
-        for mode, b in zip(ENSEMBLE_MODES, (composed, partitioned), strict=True)
-    ]
+    batch = settings.batch_size and max(1, min(settings.batch_size, shard))
+    composed = flags.budget(settings, "composed")
+    partitioned = flags.budget(dataclasses.replace(settings, batch_size=batch), "partitioned")
     noise, spent = rule_of_thumb(composed)
-    rows.append(
-        ["(ε/√M, δ/M) rule", noise, composed.plan.sampling_prob, composed.plan.steps, spent]
-    )
+    ways = [
+        ("composed", composed.plan, composed.epsilon),
+        ("partitioned", partitioned.plan, partitioned.epsilon),
+        ("(ε/√M, δ/M) rule", dataclasses.replace(composed.plan, noise_multiplier=noise), spent),
+    ]
+    rows = ([name, p.noise_multiplier, p.sampling_prob, p.steps, cost] for name, p, cost in ways)
     show_table([f"{flags.ensemble_size} members", "σ", "q", "Steps each", "ε spent"], rows)
     print(
         "\nThe rule is shown for comparison, and is never used: it can overspend or waste budget."

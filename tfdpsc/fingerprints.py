@@ -36,6 +36,5 @@ def of_settings(settings: Any, always: Collection[str], **contents: Any) -> str:
         always: The fields that every key holds. Any other counts only where it is set.
         **contents: Stand-ins for fields, such as a file's hash for its path.
     """
-    given = non_defaults(settings, always)
-    values = {name: contents.get(name, value) for name, value in given.items()}
+    values = {name: contents.get(name, v) for name, v in non_defaults(settings, always).items()}
     return hashlib.sha256(json.dumps(values, sort_keys=True, default=str).encode()).hexdigest()

@@ -71,6 +71,18 @@ def require_tensorflow_backend() -> None:
 
 
 @contextlib.contextmanager
+def logger_silenced(name: str) -> Iterator[None]:
+    """Inside, a logger of Python's drops all but critical records."""
+    logger = logging.getLogger(name)
+    level = logger.level
+    logger.setLevel(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+
+
+@contextlib.contextmanager
 def tensorflow_silenced() -> Iterator[None]:
     """Holds back what native code writes to standard error, which no log level turns off.
 

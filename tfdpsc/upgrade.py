@@ -10,7 +10,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from tfdpsc import files
+from tfdpsc.errors import InputError
 
 # Data: records and schemas.
 
@@ -19,6 +22,41 @@ def table_cells(folder: Path) -> list[list[str]]:
     """Returns the columns of records of format 1, which kept each as a JSON list on one line."""
     with (folder / "cells.jsonl").open("rb") as file:
         return [json.loads(line) for line in file]
+
+
+def was_checked(examples: Any) -> bool:
+    """Whether a model on these stored examples was checked first. The first edition's were not."""
+    return examples["edition"] > 1
+
+
+def training_rows(in_split: np.ndarray, has_label: np.ndarray) -> list[np.ndarray]:
+    """Lists the ways to fill a training split. The first edition kept the unlabelled rows."""
+    return [in_split & has_label, in_split]
+
+
+def require_other_frame(stored: Any, columns: Sequence[Any], examples: Any, folder: Path) -> None:
+    """Refuses examples that may be the first edition's `stored` DataFrame, with its `columns`.
+
+    A frame is known by its values as they are read. Its numbers have always been read alike, but
+    its dates and labels have not.
+    """
+
+    def cells(holder: Any, name: str | None) -> list[str]:
+        parts = map(holder.split, holder.hashed_splits)
+        return sorted(
+            np.concatenate([p.column(name) if name else np.asarray(p.labels) for p in parts])
+        )
+
+    names = [column.name for column in columns]
+    if was_checked(stored) or not names or names != [c.name for c in examples.declared().columns]:
+        return
+    changed = {name for name in [None, *names] if cells(stored, name) != cells(examples, name)}
+    if changed and changed.isdisjoint(c.name for c in columns if c.type == "number"):
+        raise InputError(
+            f"{folder} holds a run on what may be this very table, from a version that read some "
+            "dates and labels differently. Open that run for free with `tfdpsc.load`, or train "
+            "again, which is a new spend, in another `output_dir`."
+        )
 
 
 # Models: networks and layers.
@@ -178,26 +216,29 @@ def execution(step: str, stored: dict[str, Any]) -> dict[str, Any]:
     return stored
 
 
-def model_description(
-    stored: dict[str, Any],
-    family: str | None,
-    image: tuple[int, ...] | None,
-    training: str,
-    scores: tuple[str, ...],
-) -> dict[str, Any]:
-    """Returns the family and the scores that the first version used without storing them.
+def complete_description(
+    stored: dict[str, Any], family: str | None, image: Sequence[int] | None, scores: Sequence[str]
+) -> None:
+    """Adds the family and the scores that the first version used without storing them.
 
     Args:
-        stored: What it did store.
+        stored: A model's description.
         family: The model's, unless that is the default one.
         image: The inputs' shape, if it can be a picture's.
-        training: `plain`, `ensemble`, or the method whose loss is used.
-        scores: Those that are offered today.
+        scores: Those that are offered today. Only a plain model's have changed.
     """
-    if training == "plain":
-        scores = ("sr", "sctd", "sctd_soft", "mcdo")[: 3 + stored["has_dropout"]]
-    default = "scatter" if image and min(image[:2]) >= 16 else "linear"
-    return {"family": family or default, "scores": scores}
+    if "family" not in stored:
+        first = ("sr", "sctd", "sctd_soft", "mcdo")[: 3 + stored["has_dropout"]]
+        default = "scatter" if image and min(image[:2]) >= 16 else "linear"
+        stored |= {"family": family or default, "scores": first if "sr" in scores else scores}
+
+
+def ignored_loss(search: Any) -> bool:
+    """Whether a public search is stored from when trials had no entropy term.
+
+    It then stands for a search that has one, or another winner would be paid for.
+    """
+    return search.is_done and not search["heeds_loss"]
 
 
 def manifest(stored: dict[str, Any], root: Path) -> dict[str, Any]:

@@ -63,11 +63,8 @@ def copy_model(model: keras.Model, inputs: Any, reset: bool) -> keras.Model:
 def with_fresh_layers(model: keras.Model) -> list[tuple[keras.Layer, keras.Layer]]:
     """Pairs each layer with one that is newly built from its config. `copy_model` comes first."""
     model = graph.as_stock_graph(model)
-    return list(
-        zip(
-            _layers(model), _layers(custom_code.revived(custom_code.config_of(model))), strict=False
-        )
-    )
+    fresh = custom_code.revived(custom_code.config_of(model))
+    return list(zip(_layers(model), _layers(fresh), strict=False))
 
 
 def trainable_flags(model: keras.Model) -> list[list[bool]]:
@@ -88,8 +85,7 @@ def _layers(model: keras.Layer) -> list[keras.Layer]:
 
 
 def _copy_state(model: keras.Model, copy: keras.Model) -> None:
-    pairs = list(zip(_layers(model), _layers(copy), strict=False))
-    for old, new in pairs:
+    for old, new in zip(_layers(model), _layers(copy), strict=False):
         if new.trainable != old.trainable:
             new.trainable = old.trainable
         old_weights, new_weights = direct_variables(old), direct_variables(new)

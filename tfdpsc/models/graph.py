@@ -16,7 +16,6 @@ from keras.src import backend, ops
 from keras.src.models.functional import Functional, operation_fn
 
 from tfdpsc.errors import tolerating_errors
-from tfdpsc.models.keras_internals import has_added_losses
 
 # Stands in for `operation(*args, **kwargs)`, with the operation as its first argument.
 Call = Callable[..., Any]
@@ -226,7 +225,7 @@ def _traced(model: keras.Model, like: Any) -> keras.Model | None:
     constants = [x for s in steps_of(graphs[1]) for x in _arguments(s) if tf.is_tensor(x)]
     same_weights = set(map(id, graphs[1].weights)) == set(map(id, model.weights))
     faithful = in_training == in_inference and same_weights and not constants
-    return graphs[1] if faithful and not has_added_losses(model) else None
+    return graphs[1] if faithful and not model._losses else None  # A graph would lose `add_loss`.
 
 
 def _node_of(tensor: Any) -> Any:

@@ -53,11 +53,6 @@ def takes_training_argument(layer: keras.Layer) -> bool:
     return bool(layer._call_has_training_arg)
 
 
-def has_added_losses(layer: keras.Layer) -> bool:
-    """Whether the layer itself called `add_loss` in its last pass."""
-    return bool(layer._losses)
-
-
 def has_vocabulary_in_config(lookup: keras.Layer) -> bool:
     """Whether a lookup layer's vocabulary came from its constructor, and so is in its config."""
     return bool(lookup._has_input_vocabulary)

@@ -65,10 +65,8 @@ def require_keras_model(model: Any, what: str) -> None:
 
 def _load_archive(path: Path, trusted: bool) -> keras.Model:
     with zipfile.ZipFile(path) as archive:
-        version = json.loads(archive.read("metadata.json"))["keras_version"]
-        config = json.loads(archive.read("config.json"))
-    if version.startswith("2"):
-        return _load_keras2(path, config, trusted)
+        if json.loads(archive.read("metadata.json"))["keras_version"].startswith("2"):
+            return _load_keras2(path, json.loads(archive.read("config.json")), trusted)
     return custom_code.load_keras_file(path, trusted)
 
 

@@ -3,9 +3,7 @@
 Each private name is reached from here alone, so a new version of TensorFlow is met in one place.
 """
 
-import contextlib
 import functools
-import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -16,6 +14,7 @@ from tensorflow.python.eager import context
 from tensorflow.python.framework import convert_to_constants, op_def_registry
 from tensorflow.python.ops.parallel_for import pfor
 
+from tfdpsc import runtime
 from tfdpsc.data.readers.streams import ENDLESS_CURE, Stream
 from tfdpsc.errors import InputError, cause_of
 
@@ -24,9 +23,9 @@ _GENERATORS = ("Rng", "StatefulRandom", "StatefulStandard", "StatefulTruncated",
 _CONVERTERS = pfor._pfor_converter_registry
 _STOCK_BATCH_PRODUCT = _CONVERTERS["BatchMatMulV2"]
 _BATCH_ROWS = 1024
-# Transformations that end only when their inputs end.
-_ENDLESS_WITH_INPUT = ("Filter", "Map", "Interleave", "Unbatch", "IgnoreErrors", "Concatenate")
 _KEEP_RECORDS = ("Batch", "Unbatch", "Cache", "Prefetch", "Shuffle", "Skip", "Options", "Shard")
+# Transformations that end only when their inputs end.
+_ENDLESS_WITH_INPUT = (*_KEEP_RECORDS, "Filter", "Map", "Interleave", "IgnoreErrors", "Concatenate")
 
 
 def nodes_of(definition: tf.compat.v1.GraphDef) -> list[Any]:
@@ -74,24 +73,16 @@ def _draws(node: Any) -> bool:
 
 
 def vectorized_map(function: Callable[[Any], Any], stacked: Any) -> Any:
-    """`tf.vectorized_map`, with one of its converters mended. TensorFlow calls these pfor."""
+    """`tf.vectorized_map`, with one of its converters mended. TensorFlow calls these pfor.
+
+    It would log pages for a failure, which the caller's next attempt makes good.
+    """
     _CONVERTERS["BatchMatMulV2"] = _batch_product
     try:
-        return tf.vectorized_map(function, stacked, warn=False)
+        with runtime.logger_silenced("tensorflow"):
+            return tf.vectorized_map(function, stacked, warn=False)
     finally:
         _CONVERTERS["BatchMatMulV2"] = _STOCK_BATCH_PRODUCT
-
-
-@contextlib.contextmanager
-def quiet_vectorizer() -> Iterator[None]:
-    """Silences the pages that the vectorizer logs for a failure that a next attempt makes good."""
-    logger = tf.get_logger()
-    level = logger.level
-    logger.setLevel(logging.CRITICAL)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)
 
 
 def _batch_product(node: Any) -> Any:
@@ -172,10 +163,8 @@ def _arrays_of(dataset: tf.data.Dataset) -> Iterator[Any]:
 
 
 def _is_endless(dataset: tf.data.Dataset) -> bool:
-    length = int(dataset.cardinality())
-    if length != tf.data.UNKNOWN_CARDINALITY or not _is_a(
-        dataset, *_ENDLESS_WITH_INPUT, *_KEEP_RECORDS
-    ):
+    length, ends_with_input = int(dataset.cardinality()), _is_a(dataset, *_ENDLESS_WITH_INPUT)
+    if length != tf.data.UNKNOWN_CARDINALITY or not ends_with_input:
         return length == tf.data.INFINITE_CARDINALITY
     # Random sampling from several datasets has an endless chooser, but ends with them.
     return not _is_a(dataset, "DirectedInterleave") and any(map(_is_endless, dataset._inputs()))

@@ -21,7 +21,7 @@ def epsilon(
     if plan.noise == 0 or plan.mechanism == "sparse_vector":
         return None
     curve = np.zeros(len(_ORDERS))
-    for counts, answer in zip(votes, answers, strict=True):
+    for counts, answer in zip(votes[: len(answers)], answers, strict=True):
         if plan.mechanism == "confident":
             log_q = special.log_ndtr(-abs(counts.max() - plan.threshold) / plan.check_noise)
             curve += _gaussian_rdp(float(log_q), math.sqrt(2) * plan.check_noise, _ORDERS)

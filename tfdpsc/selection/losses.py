@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -158,6 +158,7 @@ ACTIVATIONS: dict[str, Callable[[tf.Tensor], tf.Tensor]] = {
     "log_softmax": tf.nn.log_softmax,
 }
 _CONTRACT = "It gets (y_true, y_pred), and must give one value for each example."
+_LAST_AXIS = "Reduce over axis=-1 only."
 _PYTHON_CALLS = ("PyFunc", "PyFuncStateless", "EagerPyFunc")
 _READS = ("ReadVariableOp", "ResourceGather", "Assert")
 _CALLS = ("If", "Case", "While", "StatefulPartitionedCall")  # What they call is checked too.
@@ -246,8 +247,12 @@ def make_loss(setting: str, num_classes: int, entropy_weight: float) -> CustomLo
     faults = []
     for labels in label_forms:
         objective = CustomLoss(num_classes, entropy_weight, function, form, labels)
-        if (fault := _fault_of(objective)) is None:
-            return objective
+        try:
+            if (fault := _fault_of(objective)) is None:
+                return objective
+        except Exception as error:  # The user's code can raise anything.
+            reraise_shortage(error)
+            fault = 0, f"fails on made-up outputs: {cause_of(error)} {_CONTRACT}"
         faults.append(fault)
     # The form that got furthest is likely the one that was meant.
     raise InputError(f"The loss {max(faults, key=lambda fault: fault[0])[1]}")
@@ -281,20 +286,7 @@ def _forms(user: UserLoss) -> tuple[Form, tuple[str, ...]]:
 
 
 def _fault_of(objective: CustomLoss) -> tuple[int, str] | None:
-    """Tries a loss on made-up logits. Returns how many checks it passed, and what is wrong."""
-    passed = 0
-    try:
-        for passed, fault in enumerate(_checks(objective)):
-            if isinstance(fault, str):
-                return passed + 1, fault
-    except Exception as error:  # The user's code can raise anything.
-        reraise_shortage(error)
-        return passed, f"fails on made-up outputs: {cause_of(error)} {_CONTRACT}"
-    return None
-
-
-def _checks(objective: CustomLoss) -> Iterator[str | bool]:
-    """Yields False for each check that passes, and otherwise the end of a sentence."""
+    """Tries a loss on made-up logits. Returns the number of the check that it fails, and why."""
     classes = objective.num_classes
     rows = 7 if classes != 7 else 5  # So that nothing broadcasts by accident.
     labels = np.arange(rows) % classes
@@ -302,34 +294,32 @@ def _checks(objective: CustomLoss) -> Iterator[str | bool]:
     logits = tf.constant(np.random.default_rng(0).normal(size=(rows, classes)), tf.float32)
 
     traced = tf.function(objective.values, autograph=False).get_concrete_function(logits, targets)
-    foreign = sorted(_state_in(traced.graph))
-    yield bool(foreign) and (
-        f"keeps state, draws random numbers or calls out to Python, with {', '.join(foreign)}. "
-        "That could carry one record's data past the clipping. Use only pure keras.ops or tf ones."
-    )
+    if foreign := ", ".join(sorted(_state_in(traced.graph))):
+        return 1, (
+            f"keeps state, draws random numbers or calls out to Python, with {foreign}. That could "
+            "carry one record's data past the clipping. Use only pure keras.ops or tf ones."
+        )
     values = traced(logits, targets).numpy()
-    yield values.shape not in ((rows,), (rows, 1)) and (
-        f"gives shape {values.shape} for {rows} examples. {_CONTRACT} Reduce over axis=-1 only."
-    )
+    if values.shape not in ((rows,), (rows, 1)):
+        return 2, f"gives shape {values.shape} for {rows} examples. {_CONTRACT} {_LAST_AXIS}"
     with tf.GradientTape() as tape:
         tape.watch(logits)
         total = objective.values(logits, targets)
     slopes = tape.gradient(total, logits, unconnected_gradients="zero").numpy()
-    yield not (np.isfinite(values).all() and np.isfinite(slopes).all()) and (
-        "or its gradient is not finite on made-up outputs, so no record would count. Its y_pred "
-        "is what the model gives: logits, unless the model ends in a softmax or a sigmoid."
-    )
-    singles = [slice(row, row + 1) for row in range(rows)]
-    yield mixes_rows(
-        lambda batch: tf.reshape(objective.values(*batch), [-1]), (logits, targets), singles
-    ) and (
-        "mixes the examples of a batch, but it will see one at a time. Reduce over axis=-1 only."
-    )
-    label_slopes = slopes[np.arange(rows), labels] - slopes.mean(axis=1)
-    yield not label_slopes.sum() < 0 and (
-        "does not fall as the right class gets likelier, so training would learn nothing. Check "
-        "its sign, and that it has a gradient."
-    )
+    if not (np.isfinite(values).all() and np.isfinite(slopes).all()):
+        return 3, (
+            "or its gradient is not finite on made-up outputs, so no record would count. Its "
+            "y_pred is what the model gives: logits, unless it ends in a softmax or a sigmoid."
+        )
+    batch, singles = (logits, targets), [slice(row, row + 1) for row in range(rows)]
+    if mixes_rows(lambda part: tf.reshape(objective.values(*part), [-1]), batch, singles):
+        return 4, f"mixes the examples of a batch, but it will see one at a time. {_LAST_AXIS}"
+    if not (slopes[np.arange(rows), labels] - slopes.mean(axis=1)).sum() < 0:
+        return 5, (
+            "does not fall as the right class gets likelier, so training would learn nothing. "
+            "Check its sign, and that it has a gradient."
+        )
+    return None
 
 
 def _state_in(graph: tf.Graph) -> set[str]:

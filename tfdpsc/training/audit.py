@@ -62,6 +62,23 @@ class Subject:
     settings: TrainingSettings
     rows_per_unit: int = 1
 
+    def train(
+        self,
+        units: Units,
+        plan: Plan,
+        rate: float,
+        randomness: Randomness,
+        on_step: Callable[[int], None] = lambda step: None,
+    ) -> None:
+        """Runs the real loop, with plain SGD at a constant rate."""
+        sgd = dataclasses.replace(self.settings, optimizer="sgd", momentum=0.0, num_checkpoints=1)
+        settings = dataclasses.replace(sgd, learning_rate=rate, schedule="constant")
+        objective = self.objective(len(units.labels))
+        charge = free(plan, Reason.SYNTHETIC_ROWS, randomness)
+        with tempfile.TemporaryDirectory() as folder:
+            checkpoints = CheckpointManager(Path(folder))
+            loop.take_steps(self.model, units, objective, settings, charge, checkpoints, on_step)
+
 
 @dataclasses.dataclass(frozen=True)
 class SizeRatio:
@@ -88,13 +105,9 @@ def measure_noise(subject: Subject, plan: Plan, randomness: Randomness) -> SizeR
     count = _PROBE_UNITS
     if plan.sampling == "fixed":  # It refuses fewer units than its q was computed for.
         count = math.ceil(plan.expected_batch_size / plan.sampling_prob)
-    shape = (count, *subject.model.input_shape[1:])
-    blank = Units(
-        np.broadcast_to(np.float32(0), shape),
-        np.full(count, -1),
-        np.ones(subject.num_classes),
-        rows_per_unit=subject.rows_per_unit,
-    )
+    zeros = np.broadcast_to(np.float32(0), (count, *subject.model.input_shape[1:]))
+    no_class, weights = np.full(count, -1), np.ones(subject.num_classes)
+    blank = Units(zeros, no_class, weights, rows_per_unit=subject.rows_per_unit)
     squares = _paired_squares(subject, blank, plan, pairs, randomness).sum(0) / (2 * claimed**2)
 
     names = ["the weights", *(variable.path for variable in subject.model.trainable_variables)]
@@ -116,14 +129,7 @@ def measure_clipping(subject: Subject, plan: Plan, randomness: Randomness) -> Si
     stand in for an adaptive clip, which also scales the loss before the engine clips.
     """
     assert plan.l2_norm_clip is not None
-    exact = dataclasses.replace(
-        plan,
-        sampling="poisson",
-        sampling_prob=1.0,
-        noise_multiplier=0.0,
-        clip_quantile=None,
-        clip_share=0.0,
-    )
+    exact = Plan(1.0, 1, plan.l2_norm_clip, 0.0, plan.expected_batch_size, plan.statistic_share)
     units = _Neighbours(subject, plan.l2_norm_clip)
     squares = _paired_squares(subject, units, exact, len(_GAINS), randomness)
     ratio, problem = math.sqrt(squares.sum(axis=1).max()) / plan.l2_norm_clip, None
@@ -142,7 +148,6 @@ class _Neighbours(Units):
         self._values = np.zeros((count, *subject.model.input_shape[1:]), np.float32)
         labels, classes = np.zeros(count, np.int64), np.ones(subject.num_classes)
         super().__init__(self._values, labels, classes, np.arange(count) // rows, rows)
-        self._num_classes = subject.num_classes
         self._gains = (gain * clip_norm for gain in _GAINS)
         self._twin: Batch | None = None
 
@@ -154,28 +159,13 @@ class _Neighbours(Units):
             return twin
         # Below 2, so that they are also valid token ids.
         self._values[:] = 1.99 * randomness.uniform(self._values.size).reshape(self._values.shape)
-        self.labels[:] = self._num_classes * randomness.uniform(len(self.labels))
+        self.labels[:] = self.num_classes * randomness.uniform(len(self.labels))
         batch = super().batch(units, objective, progress, randomness)
         batch = dataclasses.replace(batch, row_weights=batch.row_weights * next(self._gains))
         weights = batch.unit_weights.copy()
         weights[-1] = 0
         self._twin = dataclasses.replace(batch, unit_weights=weights)
         return batch
-
-
-def _train(
-    model: keras.Model,
-    units: Units,
-    objective: Objective,
-    settings: TrainingSettings,
-    plan: Plan,
-    randomness: Randomness,
-    on_step: Callable[[int], None] = lambda step: None,
-) -> None:
-    charge = free(plan, Reason.SYNTHETIC_ROWS, randomness)
-    with tempfile.TemporaryDirectory() as folder:
-        checkpoints = CheckpointManager(Path(folder))
-        loop.take_steps(model, units, objective, settings, charge, checkpoints, on_step)
 
 
 def _paired_squares(
@@ -199,19 +189,8 @@ def _paired_squares(
         for variable, value in zip(variables, start, strict=True):
             variable.assign(value)
 
-    settings = dataclasses.replace(
-        subject.settings,
-        optimizer="sgd",
-        learning_rate=factor * plan.expected_batch_size,
-        momentum=0.0,
-        schedule="constant",
-        num_checkpoints=1,
-    )
-    objective, paired = (
-        subject.objective(len(units.labels)),
-        dataclasses.replace(plan, steps=2 * pairs),
-    )
-    _train(subject.model, units, objective, settings, paired, randomness, read)
+    paired = dataclasses.replace(plan, steps=2 * pairs)
+    subject.train(units, paired, factor * plan.expected_batch_size, randomness, read)
     return np.array(squares)
 
 
@@ -242,20 +221,13 @@ def stand_in(settings: TrainingSettings) -> Subject:
     return Subject(keras.Sequential(layers), 10, lambda rows: _CanaryLoss(), settings)
 
 
-def trained_kernel(
-    features: np.ndarray,
-    labels: np.ndarray,
-    classes: int,
-    plan: Plan,
-    engine: str,
-    randomness: Randomness,
-) -> np.ndarray:
+def _trained_kernel(units: Units, plan: Plan, engine: str, randomness: Randomness) -> np.ndarray:
     """Returns a linear model's weights after plain SGD from zero, at a rate of 1."""
-    layer = keras.layers.Dense(classes, use_bias=False, kernel_initializer="zeros")
-    model = keras.Sequential([keras.Input(features.shape[1:]), layer])
-    settings = TrainingSettings("sgd", 1.0, momentum=0.0, engine=engine, num_checkpoints=1)
-    units = Units(features, labels, np.ones(classes))
-    _train(model, units, _CanaryLoss(), settings.completed(plan, "linear"), plan, randomness)
+    layer = keras.layers.Dense(units.num_classes, use_bias=False, kernel_initializer="zeros")
+    model = keras.Sequential([keras.Input(units.features.shape[1:]), layer])
+    settings = TrainingSettings(engine=engine)
+    subject = Subject(model, units.num_classes, lambda rows: _CanaryLoss(), settings)
+    subject.train(units, plan, 1.0, randomness)
     return layer.kernel.numpy()
 
 
@@ -284,7 +256,7 @@ def audit_canaries(
         feature, label = np.pad(feature, blanks), np.pad(label, blanks, constant_values=-1)
         plan = dataclasses.replace(plan, expected_batch_size=math.floor(count * plan.sampling_prob))
     features = np.eye(side, dtype=np.float32)[feature] * _OVERSHOOT * (plan.l2_norm_clip or 1.0)
-    kernel = trained_kernel(features, label, side, plan, engine, randomness)
+    kernel = _trained_kernel(Units(features, label, np.ones(side)), plan, engine, randomness)
 
     by_movement = is_member[np.argsort(kernel.ravel(), kind="stable")]
     beta, findings = (1 - confidence) / len(_GUESSED_SHARES), []
@@ -352,14 +324,12 @@ def read_low_bits(plan: Plan, engine: str, randomness: Randomness) -> LowBits:
     step = dataclasses.replace(
         plan, sampling="poisson", sampling_prob=1.0, steps=1, expected_batch_size=1.0
     )
-    features = np.zeros(
-        (2, 2, _LOW_BIT_PAIRS), np.float32
-    )  # [place in a pair, with the unit, pair]
-    features[:, 1] = (
-        _NUDGE * plan.gradient_stddev * randomness.uniform(2 * _LOW_BIT_PAIRS).reshape(2, -1)
-    )
-    kernel = trained_kernel(features.reshape(1, -1), np.zeros(1, int), 1, step, engine, randomness)
-    sums = -kernel.reshape(features.shape)
+    # The axes are the place in a pair, whether the unit adds to it, and the pair.
+    features = np.zeros((2, 2, _LOW_BIT_PAIRS), np.float32)
+    draws = randomness.uniform(2 * _LOW_BIT_PAIRS).reshape(2, -1)
+    features[:, 1] = _NUDGE * plan.gradient_stddev * draws
+    unit = Units(features.reshape(1, -1), np.zeros(1, int), np.ones(1))
+    sums = -_trained_kernel(unit, step, engine, randomness).reshape(features.shape)
     off_grid = (sums % grid_step(plan.gradient_stddev) != 0).sum(axis=(0, 2))
     return LowBits(tuple(off_grid.tolist()), tuple(_is_off_rays(sums).sum(axis=1).tolist()))
 

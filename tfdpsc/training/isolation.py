@@ -140,8 +140,7 @@ def _map_rows(traced: Any, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
         return looped()
     mapped = tf.function(lambda: tf_internals.vectorized_map(traced, tensors), autograph=False)
     try:
-        with tf_internals.quiet_vectorizer():
-            together = mapped.get_concrete_function()
+        together = mapped.get_concrete_function()
     except Exception:  # The vectorizer fails in many ways.
         return looped()
     return tf.nest.flatten(tf.cond(tf.shape(tensors[0])[0] > 1, together, looped))

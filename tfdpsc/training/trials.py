@@ -35,6 +35,14 @@ def draw_candidate(
     return plan, dataclasses.replace(task, settings=settings)
 
 
+def imitation(plan: Plan, units: int) -> Plan:
+    """Returns a plan for fewer units, with the same noise for each example of a batch."""
+    batch = min(plan.expected_batch_size, units)
+    noise = plan.noise_multiplier * batch / plan.expected_batch_size
+    smaller = dataclasses.replace(plan, expected_batch_size=batch, noise_multiplier=noise)
+    return dataclasses.replace(smaller, sampling="poisson", sampling_prob=batch / units)
+
+
 def count_right(head: keras.Model, units: Units, randomness: Randomness) -> float:
     """Counts right answers. Each unit adds its class's weight at most, which is at most 1."""
 

@@ -18,6 +18,7 @@ from tests.training.clipping.reference import (
 )
 from tfdpsc.errors import InputError
 from tfdpsc.training.clipping import engines, gradients, vectorized
+from tfdpsc.training.settings import TrainingSettings
 
 pytestmark = pytest.mark.unchecked
 
@@ -112,7 +113,7 @@ def test_a_model_that_cannot_be_traced_is_refused_with_a_cure():
 def test_bad_settings_are_refused():
     model = classifier((3,))
     with pytest.raises(InputError, match="engine must be one of"):
-        engine_for("fast", model, 1.0)
+        TrainingSettings(engine="fast")
     with pytest.raises(InputError, match="l2_norm_clip"):
         engine_for("auto", model, float("nan"))
     with pytest.raises(InputError, match="fixed shape"):

@@ -89,7 +89,7 @@ class Engine(Protocol):
     """
 
     name: str
-    chunk_size: int
+    chunk_size: int  # Units that are clipped together.
     uses_xla: bool
 
     def clipped_sum(self, features: RowSource, batch: Batch) -> ClippedSum: ...
@@ -120,13 +120,7 @@ class _Slots(NamedTuple):
 
 
 class ChunkedEngine:
-    """An `Engine` that runs a step over the chunks of a batch. One thread at a time may call it.
-
-    Attributes:
-        name: The engine's name.
-        chunk_size: Units that are clipped together.
-        uses_xla: Whether the step is compiled.
-    """
+    """An `Engine` that runs a step over the chunks of a batch. One thread at a time may call it."""
 
     def __init__(
         self, name: str, unit: UnitLoss, chunking: Chunking, step: ChunkStep, *, uses_xla: bool
@@ -135,8 +129,7 @@ class ChunkedEngine:
         # With ten bits of precision in a GPU's products, a clipped gradient could exceed the bound.
         runtime.use_full_precision()
         self.chunk_size, chunks_per_call, self._lanes = chunking
-        self.name = name
-        self.uses_xla = uses_xla
+        self.name, self.uses_xla = name, uses_xla
         self._step, self._device = step, unit.variables[0].device
         self._zeros = [tf.zeros(spec.shape) for spec in unit.sums_spec()]
         self._capacity = self.chunk_size * chunks_per_call
@@ -191,10 +184,8 @@ class ChunkedEngine:
 
     def _tensors(self, features: RowSource, slots: _Slots, part: slice) -> list[tf.Tensor]:
         """One call's inputs. The step reads only as many chunks as are filled in."""
-        arrays, units = (
-            [devices.aligned_array(spec) for spec in self._specs],
-            part.stop - part.start,
-        )
+        arrays = [devices.aligned_array(spec) for spec in self._specs]
+        units = part.stop - part.start
         _gather(features, slots.rows[part].ravel(), arrays[0][:units])
         for array, values in zip(arrays[1:], slots[1:], strict=True):
             array[:units] = values[part]
@@ -214,9 +205,8 @@ def _pad(batch: Batch, chunk_size: int) -> _Slots:
     rows = np.where(used[units, None], batch.rows[units[:, None], places], 0)
     weights = np.zeros(len(units), np.float32)
     weights[:count] = np.where(used, np.clip(batch.unit_weights, 0, 1), 0)
-    seeds = unit_loss.unit_seeds(
-        secrets.randbits(64) if batch.seed is None else batch.seed, rows[:, 0]
-    )
+    step_seed = secrets.randbits(64) if batch.seed is None else batch.seed
+    seeds = unit_loss.unit_seeds(step_seed, rows[:, 0])
     targets = batch.targets[units[:, None], places]
     return _Slots(rows, targets, batch.row_weights[units], seeds, weights)
 

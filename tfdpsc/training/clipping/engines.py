@@ -17,7 +17,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfdpsc.errors import InputError, cause_of, require_choice, require_positive
+from tfdpsc import runtime
+from tfdpsc.errors import InputError, cause_of, require_positive
 from tfdpsc.models import tf_internals
 from tfdpsc.models.keras_internals import layers_in
 from tfdpsc.privacy import tf_privacy
@@ -25,7 +26,6 @@ from tfdpsc.training.clipping import layer_rules, tfp, unit_loss, vectorized
 from tfdpsc.training.clipping.chunks import Batch, Chunking, Engine
 from tfdpsc.training.clipping.unit_loss import Loss, Unit, UnitLoss
 from tfdpsc.training.clipping.vectorized import BackwardPass
-from tfdpsc.training.settings import ENGINE_NAMES
 
 _LOG = logging.getLogger(__name__)
 # The last resort: `vectorized`, but unit by unit and with no compiler.
@@ -62,7 +62,7 @@ def make_engine(
     asked for by name.
 
     Args:
-        name: One of `ENGINE_NAMES`.
+        name: `auto`, or one of the three above.
         model: Built, with one input [rows, ...] and one output [rows, width]. Its variables are
             read at every call and never written.
         loss: Gives each row's loss.
@@ -73,9 +73,8 @@ def make_engine(
         expected_batch_size: The public mean number of units. It only tunes the chunk size.
 
     Raises:
-        InputError: A setting is wrong, or the engine cannot run this model.
+        InputError: The engine cannot run this model.
     """
-    require_choice("engine", name, ENGINE_NAMES)
     if name == "tfp" and not tf_privacy.is_installed():
         raise InputError(
             "--engine=tfp needs tensorflow-privacy, which installs only on Python 3.11 or older, "
@@ -91,7 +90,7 @@ def make_engine(
     while candidates:
         candidate = candidates.pop(0)
         try:
-            with tf_internals.quiet_vectorizer():
+            with runtime.logger_silenced("tensorflow"):  # A next attempt makes a failure good.
                 engine = _build(candidate, unit, clip_norm, chunk_size, expected_batch_size)
                 fault = fault_of(engine, unit, clip_norm)
         except InputError as error:
@@ -124,27 +123,16 @@ def make_engine(
 
 
 def _build(
-    name: str,
-    unit: UnitLoss,
-    clip_norm: float | None,
-    chunk_size: int | None,
-    expected_batch_size: float | None,
+    name: str, unit: UnitLoss, clip_norm: float | None, size: int | None, expected: float | None
 ) -> Engine:
+    """Builds one engine. Without a `size`, its chunks suit the model and the `expected` batch."""
     if name == "tfp":
-        return tfp.build(unit, clip_norm, chunk_size)
-    backward = vectorized.BackwardPass(unit, layer_rules.recording if name == "layerwise" else None)
-    chunking = choose_chunking(backward, chunk_size, expected_batch_size)
-    return vectorized.build(name, backward, clip_norm, chunking, as_loop=name == _LOOP)
-
-
-def choose_chunking(
-    backward: BackwardPass, size: int | None, expected_units: float | None
-) -> Chunking:
-    """Chooses how to divide batches for this pass. A given `size` is kept."""
-    unit = backward.unit
+        return tfp.build(unit, clip_norm, size)
+    backward = BackwardPass(unit, layer_rules.recording if name == "layerwise" else None)
     numbers_in_sums = sum(map(_size, unit.variables))
-    size = size or units_per_chunk(_numbers_per_unit(backward), numbers_in_sums, expected_units)
-    return Chunking(size, chunks_per_call(size, _size(unit.spec.features), expected_units), lanes())
+    size = size or units_per_chunk(_numbers_per_unit(backward), numbers_in_sums, expected)
+    chunking = Chunking(size, chunks_per_call(size, _size(unit.spec.features), expected), lanes())
+    return vectorized.build(name, backward, clip_norm, chunking, as_loop=name == _LOOP)
 
 
 def lanes() -> int:

@@ -159,11 +159,9 @@ class _Recorder:
         first = tf.concat(initial_state, axis=1)
         by_step = [tf.reshape(each, [steps, rows, -1]) for each in (fed, offsets)]
         states = run_cell(cell, by_step[0], by_step[1], kernel, mask, first)
-        before = preceding(states, first)[..., : cell.units]
+        before = tf.reshape(preceding(states, first)[..., : cell.units], [-1, cell.units])
         layout = Layout(tuple(kernel.shape[::-1]), (1, 0))
-        self._report(
-            KernelUse(cell.recurrent_kernel, tf.reshape(before, [-1, cell.units]), offsets, layout)
-        )
+        self._report(KernelUse(cell.recurrent_kernel, before, offsets, layout))
 
         # A masked step repeats the last output, which is zero until a step has run.
         shown = mask if layer.zero_output_for_mask else tf.cumsum(tf.cast(mask, tf.int32)) > 0
@@ -318,25 +316,12 @@ def _gathered(values: tf.Tensor, places: np.ndarray) -> tf.Tensor:
 
     def gradient(output_gradients: tf.Tensor) -> tf.Tensor:
         zero = tf.zeros((), output_gradients.dtype)
-        return tf.add_n(
-            [
-                tf.where(
-                    copy[:, None] >= 0,
-                    tf.gather(output_gradients, np.maximum(copy, 0), axis=1),
-                    zero,
-                )
-                for copy in copies
-            ]
-        )
+        parts = [tf.gather(output_gradients, np.maximum(copy, 0), axis=1) for copy in copies]
+        pairs = zip(copies, parts, strict=True)
+        return tf.add_n([tf.where(copy[:, None] >= 0, part, zero) for copy, part in pairs])
 
-    return tf.custom_gradient(lambda x: (tf.gather(x, places.astype(np.int32), axis=1), gradient))(
-        values
-    )
-
-
-# (cell, inputs' products, previous output's products, state) -> state. A state is the cell's
-# states side by side, its output first.
-_Cell = Callable[[keras.Layer, tf.Tensor, tf.Tensor, tf.Tensor], tf.Tensor]
+    gather = tf.custom_gradient(lambda x: (tf.gather(x, places.astype(np.int32), axis=1), gradient))
+    return gather(values)
 
 
 def is_supported_rnn(layer: layers.RNN) -> bool:
@@ -370,7 +355,6 @@ def run_cell(
         mask: Boolean, [steps, rows, 1]. Where false, the state stays.
         first: The state before the first step, [rows, width].
     """
-
     steps = fed.shape[0]
 
     def advance(state: tf.Tensor, fed: tf.Tensor, offset: tf.Tensor, time: tf.Tensor) -> tf.Tensor:
@@ -386,10 +370,8 @@ def run_cell(
         _, (states,) = _loop(forward, first, [first], steps)
 
         def gradient(output_gradients: tf.Tensor) -> tuple[tf.Tensor, ...]:
-            before, output_gradients = (
-                preceding(states, first),
-                tf.convert_to_tensor(output_gradients),
-            )
+            before = preceding(states, first)
+            output_gradients = tf.convert_to_tensor(output_gradients)
 
             def backward(done: tf.Tensor, later: tf.Tensor) -> tuple[tf.Tensor, list[tf.Tensor]]:
                 time = steps - 1 - done
@@ -456,8 +438,6 @@ def _gru(cell: keras.Layer, fed: tf.Tensor, returned: tf.Tensor, state: tf.Tenso
     return keep * state + (1 - keep) * cell.activation(new[2] + reset * old[2])
 
 
-_CELLS: dict[type, _Cell] = {
-    layers.SimpleRNNCell: _simple,
-    layers.LSTMCell: _lstm,
-    layers.GRUCell: _gru,
-}
+# Each takes the cell, the inputs' products, the previous output's products and the state, and gives
+# the next state. A state is the cell's states side by side, its output first.
+_CELLS = {layers.SimpleRNNCell: _simple, layers.LSTMCell: _lstm, layers.GRUCell: _gru}

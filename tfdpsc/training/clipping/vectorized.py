@@ -60,18 +60,14 @@ class BackwardPass:
     """
 
     def __init__(self, unit: UnitLoss, rules: LayerRules | None) -> None:
-        self.unit, self._rules = unit, rules
+        self.unit = unit
+        self._rules: LayerRules = rules or (lambda model, tape: contextlib.nullcontext([]))
         self.uses: list[KernelUse] = []
         self.function = tf.function(self._trace, autograph=False).get_concrete_function(unit.spec)
         require_seeded_draws(self.function.graph)
 
     def _trace(self, unit: Unit) -> dict[str, Any]:
-        with (
-            tf.GradientTape() as tape,
-            self._rules(self.unit.model, tape)
-            if self._rules
-            else contextlib.nullcontext([]) as uses,
-        ):
+        with tf.GradientTape() as tape, self._rules(self.unit.model, tape) as uses:
             loss, outputs = self.unit(unit)
         full, at_uses = tape.gradient(loss, (self.unit.variables, [use.products for use in uses]))
         reached = [pair for pair in zip(uses, at_uses, strict=True) if pair[1] is not None]
@@ -171,11 +167,8 @@ def _looped(add_chunk: _OneChunk, most: int, output_shape: tf.TensorShape) -> Ch
         def body(index: tf.Tensor, sums: list[tf.Tensor], *kept: tf.Tensor) -> Any:
             sums, *new = add_chunk(Unit(*(x[index] for x in chunks)), weights[index], sums)
             pairs = zip(kept, new, strict=True)
-            return (
-                index + 1,
-                sums,
-                *(tf.tensor_scatter_nd_update(k, [index[None]], n[None]) for k, n in pairs),
-            )
+            filled = (tf.tensor_scatter_nd_update(k, [index[None]], n[None]) for k, n in pairs)
+            return index + 1, sums, *filled
 
         start = (0, sums, tf.zeros([most, size, *output_shape]), tf.zeros([most, size]))
         _, sums, outputs, norms = tf.while_loop(
@@ -190,9 +183,8 @@ def _unchecked(function: Any) -> ChunkStep:
     """Calls a traced step without matching its signature, which takes longer than a small step."""
 
     def step(units: Unit, weights: tf.Tensor, count: tf.Tensor, sums: list[tf.Tensor]) -> Any:
-        *sums, outputs, norms = tf_internals.call_unchecked(
-            function, [*units, weights, count, *sums]
-        )
+        arguments = [*units, weights, count, *sums]
+        *sums, outputs, norms = tf_internals.call_unchecked(function, arguments)
         return sums, outputs, norms
 
     return step
