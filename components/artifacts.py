@@ -28,8 +28,9 @@ if TYPE_CHECKING:
     from tfdpsc.selection.selector import Selector
 
 
-# Hashed splits lie in [0, 1). Every held-out set takes [1, 2), so any two compose in sequence.
-HELD_OUT = (1.0, 2.0)
+# Hashed splits lie in [0, 1). All calibration files take one stretch, and all test files another,
+# so any two of a kind compose in sequence.
+HELD_OUT, TEST_FILE = (1.0, 2.0), (2.0, 3.0)
 
 
 class Examples(Artifact):
@@ -41,7 +42,7 @@ class Examples(Artifact):
 
     def part(self, name: str) -> Part:
         """Returns what a mechanism that reads this split is charged on."""
-        low, high = self["edges"][name]
+        low, high = TEST_FILE if name == "test" and self.has_own_test else self["edges"][name]
         return Part(self["partition"], low, high, self["unit"])
 
     def nominal_size(self, name: str) -> float:
@@ -57,7 +58,20 @@ class Examples(Artifact):
     @property
     def has_own_test(self) -> bool:
         """Whether the test split came from a file of its own."""
-        return self.nominal_size("test") == 0 and len(self.split("test")) > 0
+        return (
+            "test" in self["edges"]
+            and not self.nominal_size("test")
+            and len(self.split("test")) > 0
+        )
+
+    @property
+    def charges(self) -> set[str]:
+        """The tokens of the spends that have begun to read these records."""
+        return {path.suffix[1:] for path in self.path.glob("charged.*")}
+
+    def note_charge(self, token: str) -> None:
+        (self.path / f"charged.{token}").touch()
+        files.sync(self.path)
 
     @property
     def secret(self) -> str:
@@ -247,7 +261,7 @@ class Answers:
 
 
 class CalibrationRelease(Artifact):
-    """The noisy counts that every threshold is chosen from."""
+    """The noisy counts of a held-out split. Every threshold is chosen from calibration's."""
 
     def read(self) -> Release:
         return Release.from_json(files.read_json(self.path / "release.json"), self["nominal_rows"])

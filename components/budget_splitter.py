@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import logging
 from typing import Any
 
 from tfdpsc import files
@@ -18,7 +19,7 @@ from tfdpsc.data.discovery.noisy_schema import (
     is_likely_text,
     wanted_noise_multiplier,
 )
-from tfdpsc.data.schema import FORMAT_VERSION
+from tfdpsc.data.schema import FORMAT_VERSION, Schema
 from tfdpsc.errors import InputError, require_choice, require_count
 from tfdpsc.privacy import moments
 from tfdpsc.privacy.budget import Budget, split_budget
@@ -28,6 +29,8 @@ from tfdpsc.privacy.families import family_of
 from tfdpsc.privacy.planning import plan_search, within_grant
 from tfdpsc.privacy.settings import ENSEMBLE_MODES, PrivacySettings, SearchSpace
 from tfdpsc.selection import candidates
+
+_LOG = logging.getLogger(__name__)
 
 
 class BudgetSplitter(StandardComponent):
@@ -153,16 +156,31 @@ def discovery(
     examples, budget = run.examples, run.budget.budget
     event = budget.discovery
 
+    def numbered(schema: Schema) -> Schema:
+        """Keeps each class's number in the served version, on which its clients rely."""
+        served = run.served.schema.schema if run.served else schema
+        is_shared = served.label_indices(schema.classes) >= 0
+        if classes or not is_shared.any():
+            return schema
+        is_lost = is_shared.sum() < len(served.classes)
+        if is_lost and run.description["family"] == "imported":  # It has no output to spare.
+            _LOG.warning("A class of the served version is gone, so clients get other numbers.")
+            return schema
+        new = (name for name, is_old in zip(schema.classes, is_shared, strict=True) if not is_old)
+        return dataclasses.replace(schema, classes=(*served.classes, *new))
+
     def make(job: Job) -> Properties:
         path = job.folders["schema"] / "schema.json"
+        facts = ["the version that was served before, with its classes"] if run.served else []
+        properties = {"schema": {"public_facts": facts}}
         if event is None:
-            files.write_json(path, examples.declared(classes).completed().to_json())
-            return {}
+            files.write_json(path, numbered(examples.declared(classes).completed()).to_json())
+            return properties
         charge = run.begin(job, event, "schema")
         charge.release_once(path, lambda: discover(charge))
         if failure := files.read_json(path, FORMAT_VERSION).get("failure"):
             raise InputError(failure)
-        return {}
+        return properties
 
     def discover(charge: Charge[Gaussian]) -> dict[str, Any]:
         whole = charge.histograms()
@@ -171,7 +189,7 @@ def discovery(
         own = whole.part(1 - share) if 0 < share < 1 else whole
         try:
             declared = examples.declared(classes)
-            schema = discover_schema(train, declared, own, units, charge.randomness)
+            schema = numbered(discover_schema(train, declared, own, units, charge.randomness))
             network = model.build(schema) if model else None
         except InputError as error:  # A result too: trying until it passes would not be free.
             return {"failure": str(error)}

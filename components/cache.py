@@ -158,6 +158,12 @@ class Artifact:
             return set(self.spends)
         return {token for artifact in self.execution.inputs for token in artifact.paid()}
 
+    def unpaid(self, **changes: Any) -> Any:
+        """Returns it, for a rehearsal, with no spends behind it and perhaps other properties."""
+        outputs = {self.key: {"properties": self.properties | changes}}
+        execution = dataclasses.replace(self.execution, outputs=outputs, spends={})
+        return dataclasses.replace(self, execution=execution)
+
     def sibling(self, key: str) -> Any:
         """Returns another output of the same execution."""
         return _KINDS[self.execution.finish()[key]["kind"]](self.execution, key)

@@ -5,7 +5,7 @@ import functools
 import logging
 from typing import Any
 
-from tfdpsc.components import keys, public_data
+from tfdpsc.components import gate, keys, public_data
 from tfdpsc.components.artifacts import (
     CalibrationRelease,
     ChosenRule,
@@ -16,12 +16,14 @@ from tfdpsc.components.artifacts import (
 from tfdpsc.components.cache import Properties
 from tfdpsc.components.component import Channel, StandardComponent
 from tfdpsc.components.run import Job, Run
-from tfdpsc.components.scorer import scorer_behind
+from tfdpsc.components.scorer import Scorer, scorer_behind
 from tfdpsc.components.settings import Settings
+from tfdpsc.data import splits
 from tfdpsc.errors import InputError, UnmetError, require_choice
 from tfdpsc.privacy.charge import Reason, free
 from tfdpsc.privacy.events import Gaussian
-from tfdpsc.selection import candidates, people
+from tfdpsc.privacy.report import TEST_FILE_FACT
+from tfdpsc.selection import candidates, people, skill
 from tfdpsc.selection.options import choose, offered
 from tfdpsc.selection.release import LabelledLogits, Release, make_release
 from tfdpsc.selection.settings import LOSS_METHODS, METHODS, Target
@@ -102,6 +104,28 @@ class Calibrator(StandardComponent):
         key = {"release": run.release, "method": settings.method, "target": settings.target}
         run.decision = run.cached(keys.THRESHOLD, make, **key)
 
+    def plan_test(self, run: Run, scorer: Scorer) -> None:
+        """Plans the test split's noisy release. A model gets one, with its first calibration."""
+        assert run.release is not None
+        examples, budget, scores = run.holder("test"), run.budget.budget, scorer.plan(run)
+        # All test files share a stretch of the ledger, so an update could not afford another.
+        is_file = examples.has_own_test and examples["partition"] and not run.cohort
+        if run.test_is_public or not (is_file or examples.nominal_size("test")):
+            spend = None
+        else:
+            spend = budget.spend("testing", budget.calibration, examples.part("test"))
+        release = run.cached(
+            keys.TEST_RELEASE,
+            functools.partial(_release_of, run, "test", scores, run.test_is_public),
+            spend,
+            models=run.models,
+            budget=run.budget,
+            cohort=run.cohort,
+            public_scores=scores.token if run.test_is_public else None,
+        )
+        is_due = run.test_is_public or (spend and not run.release.is_done)
+        run.test_release = release if release.is_done or is_due else None
+
     def _covering(self, run: Run, is_public: bool) -> CalibrationRelease:
         """Returns the earliest release that covers the target or, if none does, the next one."""
         releases = [self._release(run, 0, is_public)]
@@ -124,37 +148,60 @@ class Calibrator(StandardComponent):
         examples, budget = run.holder("calibration"), run.budget.budget
         scores = self.scorer.plan(run, with_logits=number > 0)
 
-        def make(job: Job) -> Properties:
-            facts, target = list(examples["public_facts"]), run.settings.target
-            units = _units(target, examples, scores)  # It may refuse, so it comes first.
-            nominal = examples.nominal_size("calibration")
-            if is_public:
-                charge = free(Gaussian(0.0), Reason.PUBLIC_DATA)
-                facts.append(
-                    "the calibration split, from a file of its own: its records have NO protection"
-                )
-            else:
-                charge = run.begin(job, budget.calibration, "calibration")
-
-            def count_all() -> dict[str, Any]:
-                results, noise = scores.read()[1], (charge.histograms(), charge.randomness)
-                return make_release(
-                    results, scores["bounds"], _favoured(run), units, target, nominal, *noise
-                )
-
-            charge.release_once(job.folders["release"] / "release.json", count_all)
-            properties = {
-                "names": list(scores["bounds"]),
-                "nominal_rows": nominal,
-                "public_facts": facts,
-            }
-            return {"release": properties}
-
+        make = functools.partial(_release_of, run, "calibration", scores, is_public)
         spend = budget.spend("calibration", budget.calibration, examples.part("calibration"))
         key = {"examples": examples, "scores": scores, "budget": run.budget, "number": number}
         return run.cached(
             keys.CALIBRATION, make, None if is_public else spend, **key, public=is_public
         )
+
+
+def _release_of(run: Run, split: str, scores: Scores, is_public: bool, job: Job) -> Properties:
+    """Makes the one Gaussian release of a held-out split: the model's skill, and the counts."""
+    examples, target, event = run.holder(split), run.settings.target, run.budget.budget.calibration
+    facts = [*examples["public_facts"]] if split == "calibration" else []
+    if is_file := split == "test" and examples.has_own_test:
+        target = dataclasses.replace(target, certify_by=None)  # It need not have that column.
+        facts += [TEST_FILE_FACT] * (not is_public)
+    elif is_public:
+        facts.append(
+            "the calibration split, from a file of its own: its records have NO protection"
+        )
+    # The size of a test file is not public, and its release needs only a rough one.
+    nominal = (run.holder("calibration") if is_file else examples).nominal_size(
+        "calibration" if is_file else split
+    )
+    units, incumbent = _units(target, examples, split, scores), gate.incumbent_of(run)
+    charge = (
+        free(Gaussian(0.0), Reason.PUBLIC_DATA)
+        if is_public
+        else run.begin(job, event, "calibration" if split == "calibration" else "testing", split)
+    )
+
+    def count_all() -> dict[str, Any]:
+        (_, results), budget, counted, stored = scores.read(), charge.histograms(), units, {}
+        if counted:
+            records = examples.split(split)
+            if split == "test" and records.groups is not None:  # All its rows were scored.
+                rows = splits.one_row_per_unit(records.take(scores.rows), charge.randomness)
+                results = {name: (one[rows], right[rows]) for name, (one, right) in results.items()}
+                counted = counted.take(rows)
+            others = gate.logits_of(incumbent, run, records)
+            logits = [counted.logits, *(one[counted.rows] for one in others)]
+            share = skill.share_for(split, budget.stddev(1.0), nominal)
+            stored["skill"] = skill.release_skill(
+                counted.labels, logits, budget.part(share), nominal
+            )
+        noise = budget.part(budget.share_left), charge.randomness
+        return stored | make_release(
+            results, scores["bounds"], _favoured(run), counted, target, nominal, *noise
+        )
+
+    charge.release_once(job.folders["release"] / "release.json", count_all)
+    assert run.methods is not None
+    properties = {"names": list(scores["bounds"]), "nominal_rows": nominal, "public_facts": facts}
+    properties |= {"methods": run.methods.token, "incumbent": gate.described(incumbent)}
+    return {"release": properties}
 
 
 def _favoured(run: Run) -> str:
@@ -166,20 +213,22 @@ def _covers(release: CalibrationRelease, run: Run) -> bool:
     return release.is_done and release.read().covers(run.settings.target, run.examples["unit"])
 
 
-def _units(target: Target, examples: Examples, scores: Scores) -> LabelledLogits | None:
+def _units(target: Target, examples: Examples, split: str, scores: Scores) -> LabelledLogits | None:
     """Returns what the release counts about each scored row. The oldest scores hold no logits."""
     if not scores["schema"]:
         return None
     schema, subgroups, row_counts = scores.schema, None, None
     if target.certify_by or examples["unit"] == "person":
-        records = examples.split("calibration")
+        records = examples.split(split)
         if target.certify_by:
             division = Subgroups.parse(target.certify_by, schema)
             subgroups = division, division.indices(records, schema)[scores.rows]
         if people.counts_rows(target, records):
             row_counts = people.row_counts(records)[scores.rows]
     logits = scores.logits(next(iter(scores["bounds"])))
-    return LabelledLogits(schema.classes, logits, scores.read()[0], subgroups, row_counts)
+    return LabelledLogits(
+        schema.classes, logits, scores.read()[0], subgroups, row_counts, scores.rows
+    )
 
 
 def _choose(

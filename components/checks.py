@@ -10,10 +10,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import numpy as np
 
 from tfdpsc import upgrade
-from tfdpsc.components import cache, feasibility, keys, public_data
-from tfdpsc.components.artifacts import HELD_OUT, Examples
+from tfdpsc.components import cache, feasibility, gate, keys, payers, public_data
+from tfdpsc.components.artifacts import HELD_OUT, TEST_FILE, Examples
 from tfdpsc.components.run import Run
 from tfdpsc.components.settings import changed_training_flags
+from tfdpsc.data import findings
 from tfdpsc.data.overlap import Rows
 from tfdpsc.errors import InputError, UnmetError
 from tfdpsc.evaluation import measurement
@@ -44,7 +45,8 @@ def ledger_is_whole(run: Run) -> None:
     if not (new := _new_entries(run)):
         return
     known = {*run.account.of_folder().entries, *(entry.id for entry in new)}
-    for training in cache.history(run.root / keys.TRAINING.name):
+    steps = (keys.TRAINING, keys.UPDATE)
+    for training in (one for step in steps for one in cache.history(run.root / step.name)):
         checkpoints = training.folder("model").glob("checkpoints/weights-*")
         if training.token not in known and any(checkpoints):
             raise InputError(
@@ -53,20 +55,33 @@ def ledger_is_whole(run: Run) -> None:
             )
 
 
-def held_out_is_apart(run: Run) -> None:
-    """Refuses a new spend on held-out records that repeat a split which is charged already."""
-    if run.held_out and _new_entries(run) and _repeats(run.held_out, run, "train", "calibration"):
-        raise InputError(
-            "The held-out data repeats the training data: it shares a person, or more rows or "
-            "longer stretches of rows than chance explains. That voids the certificate and charges "
-            "those records twice. Calibrate on records that training has not seen, or have "
-            "--calibration_fraction hold some out."
-        )
+def files_are_apart(run: Run) -> None:
+    """Refuses a new spend on a held-out file whose records are charged somewhere else too."""
+    starts = {entry.spend.part.low for entry in _new_entries(run)}
+    for split, stretch in (("calibration", HELD_OUT), ("test", TEST_FILE)):
+        if stretch[0] not in starts:
+            continue
+        others = payers.payers(run, run.examples["partition"])
+        others += [(run.examples, name) for name in run.examples.hashed_splits]
+        others += [(run.held_out, "calibration")] if run.held_out and HELD_OUT[0] in starts else []
+        distinct = {(one.token, name): (one, name) for one, name in others}.values()
+        pools = (one.split(name) for one, name in distinct if one.part(name).low != stretch[0])
+        records = run.holder(split).split(split)
+        if Rows.of(records).overlap_with(*map(Rows.of, pools)):
+            raise InputError(
+                f"The held-out {split} data repeats the training data, or another split: it shares "
+                "a person, or more rows or longer stretches of rows than chance explains. That "
+                f"voids what is measured on it, and charges those records twice. Give records "
+                f"that the run has not seen, or have --{split}_fraction hold some out."
+            )
+        if split == "test":
+            declared = run.examples.declared(), run.examples["declarations"]
+            findings.require_none(findings.of_records(records, *declared))
 
 
 def frame_is_new(run: Run) -> None:
     """Refuses to pay again for a stored model's DataFrame, if it only reads otherwise now."""
-    last = None if run.flags or run.is_paid_for else Run.find(run.folder)
+    last = None if run.flags or run.is_paid_for or run.parent else Run.find(run.folder)
     if last and not changed_training_flags(last.settings, run.settings):
         columns = last.schema.schema.columns
         upgrade.require_other_frame(last.examples, columns, run.examples, run.folder)
@@ -158,12 +173,17 @@ def outcome_is_useful(run: Run) -> Iterator[str]:
 OF_SPENDING: tuple[Check, ...] = (
     privacy_is_kept,
     ledger_is_whole,
-    held_out_is_apart,
+    files_are_apart,
     frame_is_new,
     within_limit,
     unchecked_model_is_sound,
 )
-OF_OUTCOME: tuple[Check, ...] = (shares_are_real, target_is_certifiable, outcome_is_useful)
+OF_OUTCOME: tuple[Check, ...] = (
+    gate.sample_is_fair,
+    shares_are_real,
+    target_is_certifiable,
+    outcome_is_useful,
+)
 
 
 def perform(check: Check, run: Run) -> None:
@@ -223,7 +243,8 @@ def _terms(run: Run) -> Terms:
 
 def _have_begun(run: Run) -> set[bool]:
     """Says whether each spend of the next stage has begun."""
-    stage, behind = (run.ends, run.models) if run.is_trained else (run.models, [run.schema])
+    before = [run.schema, *(run.parent.models if run.parent else ())]
+    stage, behind = (run.ends, run.models) if run.is_trained else (run.models, before)
     earlier = {token for one in behind if one.is_done for token in one.spends}
     charged, entries = run.account.of_folder().entries, run.entries(*stage)
     return {entry.started or entry.id in charged for entry in entries if entry.id not in earlier}
@@ -240,7 +261,7 @@ def _repeats(held_out: Examples, run: Run, *splits: str) -> bool:
 
 
 def _cause(run: Run, new: Sequence[Entry]) -> str:
-    if all(entry.spend.purpose == "calibration" for entry in new):
+    if all(entry.spend.purpose in ("calibration", "testing") for entry in new):
         return "it reads calibration data again, for other records, scores or targets"
     last = Run.find(run.folder)
     if changed := last and changed_training_flags(last.settings, run.settings):

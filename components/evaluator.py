@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tfdpsc.components import keys
+from tfdpsc.components import gate, keys
 from tfdpsc.components.artifacts import ChosenRule, Evaluation, ModelBlessing, Scores, bless
 from tfdpsc.components.cache import Properties
 from tfdpsc.components.component import Channel, StandardComponent
@@ -24,14 +24,14 @@ class Evaluator(StandardComponent):
         evaluator = Evaluator(scores=test_scores, decision=decision, min_accuracy=0.9)
 
     Its `evaluation` is exact, and so private. Whether a model ships is public, so its `blessing`
-    reads the noisy release alone, unless the test split is public.
+    reads the noisy releases alone, unless the test split is public.
 
     Args:
         scores: Those of the test split.
         decision: The Calibrator's.
         min_accuracy: The least accuracy on accepted inputs.
         min_coverage: The least share of inputs that are answered.
-        **options: `strict` and `report_by`.
+        **options: `strict`, `push_anyway` and `report_by`.
     """
 
     OUTPUTS = {"evaluation": Evaluation, "blessing": ModelBlessing}
@@ -67,6 +67,7 @@ class Evaluator(StandardComponent):
             limits=run.settings.limits,
             test_is_public=run.test_is_public,
             report_by=run.settings.reporting.report_by,
+            test_release=run.test_release and run.test_release.token,
         )
 
     def artifact(self, run: Run, key: str) -> Any:
@@ -95,6 +96,8 @@ class Evaluator(StandardComponent):
             problems += noisy if limits.strict else []
             if not test["count"] or (limits.strict and not found["warnings"]):
                 found["warnings"] = noisy
+        if decision and not limits.push_anyway and (verdict := gate.verdict(run)):
+            problems = verdict.problems + problems
         return {"evaluation": found, "blessing": bless(job.folders["blessing"], problems)}
 
     def _measure(self, run: Run, chosen: ChosenRule, scores: Scores) -> dict[str, Any]:

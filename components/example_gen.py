@@ -193,22 +193,16 @@ def split(
             num_units, dataset.test is not None, dataset.declared.kind == "table"
         )
         key = Randomness(seed_for(seed, "split")).key()
-        np.save(folder / "identifiers.npy", repeats.identifiers(records))
-        files.write_json(folder / "key.json", {"key": key.hex()}, files.OWNER_ONLY)
         if by_rank:
             records = splits.with_blank_units(records, dataset.left_out)
             positions = sampling.ranked_positions(num_units, key)[splits.unit_index(records)]
         else:
             positions = splits.unit_positions(records, key)
-        for name, (low, high) in edges.items():
-            rows = (low <= positions) & (positions < high) & (records.has_label | by_rank)
-            if name == "test" and dataset.test is not None:
-                save_all(dataset.test, folder / "Split-test")
-            else:
-                save_records(records, rows, folder / f"Split-{name}")
-            if name == "train":
-                np.save(folder / "train_positions.npy", positions[rows])
+        save_splits(records, records.has_label | by_rank, positions, edges, key, folder)
+        if dataset.test is not None:
+            save_all(dataset.test, folder / "Split-test")
         properties = {
+            "notes_charges": True,
             "edition": edition,
             "num_units": num_units,
             "unit": "record" if records.groups is None else "person",
@@ -313,6 +307,7 @@ def _held_out(run: Run, source: MemoryRecords | RecordFile, is_separate: bool = 
             "unit": training["unit"],
             "partition": training["partition"],
             "edges": {"calibration": HELD_OUT},
+            "notes_charges": True,
             "public_facts": [*facts, *map(findings.DECLARATIONS.get, sorted(declarations))],
         }
         return {"examples": properties}
@@ -328,13 +323,32 @@ def _test_file(run: Run, file: RecordFile) -> Examples:
 
     def make(job: Job) -> Properties:
         source = dataclasses.replace(file.flags, data=file.path)
-        dataset = read(source, training.declared(), labelled=True, scratch=run.root)
+        dataset = read(source, training.declared(), labelled=True, private=True, scratch=run.root)
         records, left_out = dataset.records, dataset.left_out
         save_all(records, job.folders["examples"] / "Split-test")
         size, edges = splits.count_units(records) + left_out, {"test": (1.0, 1.0)}
-        return {"examples": {"num_units": size, "unit": training["unit"], "edges": edges}}
+        inherited = {name: training[name] for name in ("unit", "partition")}
+        return {"examples": {"num_units": size, "edges": edges, **inherited}}
 
     return run.cached(keys.TEST_FILE, make, training_examples=training, test=file)
+
+
+def save_splits(
+    records: Records,
+    is_kept: np.ndarray,
+    positions: np.ndarray,
+    edges: Mapping[str, tuple[float, float]],
+    key: bytes,
+    folder: Path,
+) -> None:
+    """Writes what `Examples` reads: the kept rows by split, their people's hashes and the key."""
+    np.save(folder / "identifiers.npy", repeats.identifiers(records))
+    files.write_json(folder / "key.json", {"key": key.hex()}, files.OWNER_ONLY)
+    for name, (low, high) in edges.items():
+        rows = is_kept & (low <= positions) & (positions < high)
+        save_records(records, rows, folder / f"Split-{name}")
+        if name == "train":
+            np.save(folder / "train_positions.npy", positions[rows])
 
 
 def save_all(records: Records, folder: Path) -> None:

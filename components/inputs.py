@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from tfdpsc.data.schema import Schema
 from tfdpsc.data.source import Source
 from tfdpsc.fingerprints import text_of
 from tfdpsc.models.settings import ModelChoice
+from tfdpsc.models.stored import PRIVATE_MARK
 from tfdpsc.pate.settings import Voting
 
 if TYPE_CHECKING:
@@ -133,6 +135,19 @@ class ModelSource:
             return None
         is_function = self.keras_model is None and self.choice.source() == "function"
         return model_files.load(self.choice) if is_function else self.keras_model
+
+    def has_paid_weights(self) -> bool:
+        """Says whether the weights to start from are those of a private model of tfdpsc's."""
+        from tfdpsc.models import model_files
+        from tfdpsc.models.keras_internals import layers_in
+
+        choice, model = self.choice, self.keras_model
+        if choice.weights == "reset" or not (model or choice.source() in ("file", "function")):
+            return False
+        if model is None and upgrade.is_private_model(Path(str(choice.model)).expanduser()):
+            return True
+        model = model or model_files.load(choice)
+        return any(layer.name.endswith(PRIVATE_MARK) for layer in (model, *layers_in(model)))
 
     def build(self, schema: Schema, member: int = 0, teacher: bool = False) -> "Network":
         from tfdpsc.models import build

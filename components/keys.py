@@ -181,6 +181,18 @@ CALIBRATION = Step(
     "examples scores budget",
     {"public": False, "number": 0},
 )
+TEST_RELEASE = Step(
+    "TestRelease",
+    "Testing",
+    {"release": "CalibrationRelease"},
+    "models budget",
+    {"public_scores": None},
+)
+COHORT = Step("CohortGen", "Reading the new data", _EXAMPLES)
+UNITS = Step("UnitGen", "Listing who has paid", {"units": "Artifact"}, "examples")
+COHORT_BUDGET = Step("CohortBudget", "Calibrating the noise", _BUDGET, "examples")
+HEAD_COUNT = Step("HeadCount", "Counting the new units", {"count": "Artifact"}, "examples budget")
+UPDATE = Step("Updater", "Preparing to train", _MODEL, "examples schema budget count start")
 
 # No spend comes after these, so their versions may rise.
 THRESHOLD = Step(
@@ -191,7 +203,7 @@ EVALUATION = Step(
     "Evaluating",
     {"evaluation": "Evaluation", "blessing": "ModelBlessing"},
     "examples schema models scores release decision",
-    {"test_is_public": False, "report_by": ()},
+    {"test_is_public": False, "report_by": (), "test_release": None},
     version=3,
 )
 EXPORT = Step(

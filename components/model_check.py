@@ -34,6 +34,13 @@ def describe_model(run: Run) -> ModelDescription:
         from tfdpsc.training import adaptation, provenance
 
         schema = examples.exact_schema()
+        if source.has_paid_weights():
+            raise InputError(
+                "These weights are a private model's, so they are not public: whoever is in both "
+                "data sets would pay twice, and the new report would not show it. To learn from "
+                "more records, use `tfdpsc update` in that model's folder, or its classifier's "
+                "`update`. For its architecture alone, give --weights=reset."
+            )
         network = source.build(schema)
         losses.make_objective(training, loss, 0, network.num_classes, 0)
         weights = recipe.weight_by_class()

@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from tfdpsc import runtime
-from tfdpsc.components import checks, custom, public_data, publishing, rehearsal
+from tfdpsc import files, runtime
+from tfdpsc.components import checks, custom, gate, public_data, publishing, rehearsal
 from tfdpsc.components.artifacts import ModelBlessing, Scores
 from tfdpsc.components.budget_splitter import BudgetSplitter
 from tfdpsc.components.calibrator import Calibrator
@@ -28,6 +28,7 @@ from tfdpsc.components.scorer import Scorer
 from tfdpsc.components.settings import Settings, fill
 from tfdpsc.components.trainer import Trainer
 from tfdpsc.components.tuner import Tuner
+from tfdpsc.components.update import Update, Updater, changes_in_the_world
 from tfdpsc.components.wiring import MAY_DIFFER, ComponentGraph
 from tfdpsc.components.workers import Chief
 from tfdpsc.data.source import Source
@@ -38,6 +39,7 @@ from tfdpsc.privacy.settings import SearchSpace
 from tfdpsc.training.settings import TrainingSettings
 
 _LOG = logging.getLogger(__name__)
+_NOTHING_NEW = "The served model has had all these records already, so nothing changes."
 _C = TypeVar("_C", bound=Component)
 
 
@@ -90,7 +92,9 @@ class Pipeline:
     calibrates = True  # Otherwise the stored rule is used.
     keeps_rule = False  # Whether the stored rule stays if no new one meets the target.
     pushed: Path | None = None
+    is_idle = False  # Whether it has found that there is nothing to do.
     _trained: Run | None = None
+    _update: Update | None = None
     _custom: Sequence[Component] = ()
     _gates: Sequence[Channel[ModelBlessing]] | None = None
 
@@ -176,6 +180,22 @@ class Pipeline:
         pipeline._trained = trained
         return pipeline
 
+    @classmethod
+    def updating(
+        cls, update: Update, settings: Settings, stage: str, data: Source | None = None
+    ) -> "Pipeline":
+        """Returns the pipeline that learns from a new cohort. Not a public interface."""
+        pipeline = cls.continuing(update.parent, settings, stage, data)
+        pipeline.trainers = [
+            Updater(
+                examples=pipeline.splitter.examples, budget=pipeline.calibrator.budget, member=n
+            )
+            for n in range(len(update.parent.models))
+        ]
+        pipeline._trained, pipeline._update = None, update
+        pipeline.extra_checks.append(changes_in_the_world)
+        return pipeline
+
     def _assemble(
         self,
         folder: Path,
@@ -234,6 +254,9 @@ class Pipeline:
         """Plans, checks, reserves and executes. What was not met is listed under `unmet`."""
         with Run(self.folder, self.settings, observer, chief).locked() as run:
             self._plan(run)
+            if self.is_idle:
+                _LOG.warning(_NOTHING_NEW)
+                return files.read_json(self.folder / "summary.json") | {"unmet": [], "warnings": []}
             for check in self._checks():
                 checks.perform(check, run)
             checks.reserve(run)
@@ -250,6 +273,8 @@ class Pipeline:
             Run(Path(scratch) if is_new else self.folder, self.settings, observer).locked() as run,
         ):
             self._plan(run)
+            if self.is_idle:
+                raise UnmetError(_NOTHING_NEW)
             problems, budget = [], run.budget.budget
             for check in self._checks():
                 try:
@@ -273,19 +298,22 @@ class Pipeline:
         """Runs the steps that cost nothing and that the plan depends on, and plans the others."""
         if self._trained:
             self._take_up(run, self._trained)
-        else:
-            self._plan_training(run)
+        elif not (self._plan_update if self._update else self._plan_training)(run):
+            self.is_idle = True
+            return
         self.reader.plan_files(run)
         if self.stage != "train":
             if self.calibrates:
                 self.calibrator.plan(run)
+                self.calibrator.plan_test(run, self.evaluator.scorer)
             self.evaluator.plan(run)
         if path := run.settings.public.public_data:
             run.has_public_data = True
             if not all(end.is_done for end in run.ends):
                 public_data.checked_rows(run, public_data.source_like(self.reader.data, path))
 
-    def _plan_training(self, run: Run) -> None:
+    def _plan_training(self, run: Run) -> bool:
+        """Returns whether the model is anything but an earlier stage of the one that is served."""
         run.source = self.source
         run.source.fingerprint()  # A missing model is refused before the data is read.
         for examples in self.reader.readings(run):
@@ -295,7 +323,19 @@ class Pipeline:
             self.splitter.plan(run)
             run.models = tuple(trainer.plan(run) for trainer in self.trainers)
             if run.is_paid_for:
-                return
+                break
+        return not gate.is_superseded(run)
+
+    def _plan_update(self, run: Run) -> bool:
+        """Returns whether the cohort holds anybody whom the served model has not learned from."""
+        assert self._update is not None
+        if not self._update.plan(run):
+            return False
+        if self._update.trains:
+            for prepare in self.preparations:
+                prepare(run)
+            self._update.plan_training(run, self.trainers)
+        return not gate.is_superseded(run)
 
     def _take_up(self, run: Run, trained: Run) -> None:
         graph, last = trained.graph(), run.manifest()
@@ -341,7 +381,7 @@ class Pipeline:
                 self.pushed = self.pusher.push(run)
             except UnmetError as error:
                 unmet.append(str(error))
-        summary = publishing.publish(run, unmet, None if self.pusher.destination else self.pushed)
+        summary = publishing.publish(run, unmet, self.pushed)
         # Those that lead to no blessing run last, where nothing can sway what ships.
         for component in self._custom:
             custom.artifact_of(run, next(iter(component.outputs.values())))
@@ -350,6 +390,8 @@ class Pipeline:
     def _judge(self, run: Run) -> list[str]:
         """Calibrates and evaluates. Returns all that forbids a push."""
         assert run.decision is not None
+        if run.test_release:  # First, as a model whose calibration is done gets no other.
+            run.test_release.execution.finish()
         if (problems := run.decision["problems"]) and self.keeps_rule and self._trained:
             run.settings, self.keeps_rule = self._trained.settings, False
             self._take_up(run, self._trained)

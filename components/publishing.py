@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from tfdpsc import files
+from tfdpsc.components import gate
+from tfdpsc.components.artifacts import Examples
 from tfdpsc.components.run import Run
 from tfdpsc.models import stored as stored_network
-from tfdpsc.privacy import report
+from tfdpsc.privacy import report, verification
 from tfdpsc.privacy.plan import Plan
 from tfdpsc.selection import candidates
 
@@ -23,10 +25,14 @@ _NOT_EVALUATED = (
 def privacy_report(run: Run) -> dict[str, Any]:
     """Reports the spends that the run's artifacts record, beside the rest of the ledger."""
     examples, models = run.examples, run.models
-    spends = {t: s for end in run.ends for t, s in end.spends.items()}
+    spends = run.spends
     entries = {**run.account.of_folder().entries, **run.account.widest().entries}
-    later = filter(None, (run.methods, run.release))
-    public = [fact for source in (examples, models[0], *later) for fact in source["public_facts"]]
+    later = filter(None, (run.methods, run.release, run.test_release))
+    public = [
+        fact
+        for source in (examples, run.schema, models[0], *later)
+        for fact in source["public_facts"]
+    ]
     if run.has_public_data:
         public.append("the records of --public_data, and any settings that were chosen on them")
     if run.test_is_public:
@@ -44,22 +50,58 @@ def privacy_report(run: Run) -> dict[str, Any]:
         public=list(dict.fromkeys(public)),
         selection=dataclasses.asdict(decision) if decision else None,
     )
+    if verdict := gate.stated(run):
+        built["gate"] = verdict
+    if earlier := _newest_cohort(run).properties.get("history"):
+        built["history"] = [*earlier, _as_history(run)]
     built["not_covered"] += not_covered(run)
     return {**built, "model_keras_sha256": hashlib.sha256(_model_keras(run)).hexdigest()}
+
+
+def history_after(run: Run) -> list[dict[str, Any]]:
+    """Returns a report's `history` up to this model, with all that `verify` needs of it."""
+    stated = privacy_report(run)
+    training = {name: stated[name] for name in verification.OF_A_TRAINING}
+    last = {"version": run.version, "cohort": run.examples.part("train").cohort, **training}
+    return [*stated.get("history", [])[:-1], _as_history(run) | last]
+
+
+def _newest_cohort(run: Run) -> Examples:
+    examples = run.holder("calibration")
+    return examples if "history" in examples.properties else run.examples
+
+
+def _as_history(run: Run) -> dict[str, Any]:
+    cohort = _newest_cohort(run)
+    is_update = "history" in cohort.properties
+    kind = ("update" if cohort.nominal_size("train") else "thresholds") if is_update else "run"
+    comparison = verdict.comparison if is_update and (verdict := gate.verdict(run)) else None
+    return {
+        "version": None,
+        "kind": kind,
+        "num_units": cohort["num_units"],
+        "comparison": comparison,
+    }
 
 
 def _model_keras(run: Run) -> bytes:
     return stored_network.shareable_model(run.models[0].path / "network")
 
 
-def publish(
-    run: Run,
-    unmet: Sequence[str] = (),
-    pushed: Path | None = None,
-) -> Summary:
-    """Writes model.keras, privacy.json, summary.json and report.html, unless they are current."""
-    manifest = {"graph": run.graph(), "unmet": list(unmet), "pushed": pushed and pushed.name}
-    manifest["ledger"], last = sorted(run.account.of_folder().entries), run.manifest()
+def publish(run: Run, unmet: Sequence[str] = (), pushed: Path | None = None) -> Summary:
+    """Writes model.keras, privacy.json, summary.json and report.html, unless they are current.
+
+    `pushed` is the version that the model has become, in this folder or elsewhere.
+    """
+    last, graph = run.manifest(), run.graph()
+    pushes = (run.manifest("latest.json", "previous.json") or {}).get("pushes", [])
+    if pushed:
+        is_inside = pushed.parent == run.folder / "serving"
+        path = str(pushed.relative_to(run.folder) if is_inside else pushed.absolute())
+        pushes = [*(one for one in pushes if one["path"] != path), {**run.record(), "path": path}]
+        pushed = pushed if is_inside else None
+    manifest = {"graph": graph, "unmet": list(unmet), "pushed": pushed and pushed.name}
+    manifest |= {"ledger": sorted(run.account.of_folder().entries), "pushes": pushes}
     if last and _is_current(run, last, manifest):
         run.remember_flags(last)
         return files.read_json(run.folder / "summary.json")
@@ -126,6 +168,7 @@ def _is_current(run: Run, last: Mapping[str, Any], manifest: Mapping[str, Any]) 
     if manifest["graph"]["decision"] is None:
         return True
     same_push = manifest["pushed"] in (None, last["pushed"])
+    same_push &= len(manifest["pushes"]) == len(last["pushes"])
     return last["graph"] == manifest["graph"] and last["unmet"] == manifest["unmet"] and same_push
 
 
@@ -159,6 +202,9 @@ def _summary(
         "pate": sealed["pate"] and {**sealed["pate"], **models[0]["pate"]},
         "selection": sealed["selection"],
         "options": run.decision["options"] if run.decision else [],
+        "gate": sealed.get("gate"),
+        "comparison": (verdict := gate.verdict(run)) and verdict.comparison,
+        "versions": sealed.get("history", []),
         "test": evaluation.get("test"),
         "methods": evaluation.get("methods", {}),
         "per_class": evaluation.get("per_class", {}),
@@ -167,6 +213,12 @@ def _summary(
         "pushed_version": manifest["pushed"] and int(manifest["pushed"]),
         "unmet": manifest["unmet"],
     }
+
+
+def override(summary: Summary) -> list[str]:
+    """Returns the way past the gate, if nothing else is unmet."""
+    is_gate = summary["unmet"] == (summary.get("gate") or {}).get("problems")
+    return ["If you know better, --push_anyway overrides this for free."] * is_gate
 
 
 def _device(model: Mapping[str, Any]) -> dict[str, Any] | None:

@@ -74,6 +74,7 @@ class Pusher(StandardComponent):
             str(own.shared),
             *report["public"],
             *publishing.not_covered(run),
+            *([str(report["gate"])] if "gate" in report else []),
         )
         export = run.cached(keys.EXPORT, write, **model, report_key=facts)
         if problems := run.cached(keys.VALIDATION, validate, export=export, **model)["problems"]:

@@ -18,7 +18,7 @@ import numpy as np
 
 from tfdpsc import runtime
 from tfdpsc.components import example_gen, feasibility, keys
-from tfdpsc.components.cache import Artifact, Properties
+from tfdpsc.components.cache import Properties
 from tfdpsc.components.inputs import MemoryData
 from tfdpsc.components.run import Job, Observer, Run
 from tfdpsc.components.settings import PublicData, Settings
@@ -107,25 +107,18 @@ def _plan_training(pipeline: "Pipeline", real: Run, run: Run) -> None:
     data = MemoryData(_dataset(schema, real.examples["unit"] == "person"))
     seeded = PrivacySettings(insecure_seed=0)
     run.examples = example_gen.split(run, data, Fractions(0.25, 0.0), 1, privacy=seeded)
-    run.budget = _unpaid(real.budget, budget=_budget_like(real.budget.budget).to_json())
+    run.budget = real.budget.unpaid(budget=_budget_like(real.budget.budget).to_json())
     for name in {"source", "training", "description", "names"} & vars(real).keys():
         setattr(run, name, getattr(real, name))
     if real.schema.is_done:
-        run.schema = _unpaid(real.schema)
+        run.schema = real.schema.unpaid()
     else:
         pipeline.splitter.plan_schema(run)
     first = real.models[0]
-    model = _unpaid(first) if first.is_done else pipeline.trainers[0].rehearsed(schema).plan(run)
+    model = first.unpaid() if first.is_done else pipeline.trainers[0].rehearsed(schema).plan(run)
     # Members differ only in their seeds, or in SelectiveNet's coverage, so one stands for all.
     is_selective_net = run.settings.method.training == "sn"
     run.models = (model,) * (len(real.models) if is_selective_net else min(len(real.models), 2))
-
-
-def _unpaid(artifact: Artifact, **changes: Any) -> Any:
-    """Returns a finished artifact with no spends behind it, and perhaps other properties."""
-    outputs = {artifact.key: {"properties": artifact.properties | changes}}
-    execution = dataclasses.replace(artifact.execution, outputs=outputs, spends={})
-    return dataclasses.replace(artifact, execution=execution)
 
 
 def _schema_like(exact: Schema, declared: Schema) -> Schema:

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import datetime
 import errno
+import functools
 import json
 import logging
 import math
@@ -41,7 +42,7 @@ _T = TypeVar("_T")
 _MANIFEST, _PREVIOUS, _MANIFEST_VERSION = "latest.json", "previous.json", 2
 _ARTIFACTS = (
     *("examples", "budget", "schema", "methods", "release", "decision"),
-    *("test_scores", "evaluation", "held_out", "own_test"),
+    *("test_scores", "test_release", "evaluation", "held_out", "own_test"),
 )
 
 
@@ -95,6 +96,8 @@ class Run:
         own_test: Test records in place of those of `examples`.
         has_public_data: Whether --public_data was given, which the report then names.
         gates: The blessings of a launch script's own components.
+        parent: In an update, the model that it starts from.
+        version: The number that it is served under, if it was opened as `served`.
     """
 
     source: ModelSource
@@ -108,10 +111,13 @@ class Run:
     release: artifacts.CalibrationRelease | None = None
     decision: artifacts.ChosenRule | None = None
     test_scores: artifacts.Scores | None = None
+    test_release: artifacts.CalibrationRelease | None = None
     evaluation: artifacts.Evaluation | None = None
     held_out: artifacts.Examples | None = None
     own_test: artifacts.Examples | None = None
     gates: tuple[artifacts.ModelBlessing, ...] = ()
+    parent: "Run | None" = None
+    version: int | None = None
     test_is_public = False
     has_public_data = False
 
@@ -133,19 +139,27 @@ class Run:
     @classmethod
     def find(cls, folder: Path) -> "Run | None":
         """Opens the model that the folder's top-level files describe. It takes no lock."""
-        run = cls(folder, Settings())
-        if (manifest := run.manifest(_MANIFEST, _PREVIOUS)) is None:
-            return None
-        options = {
-            k: math.inf if (k, v) == ("epsilon", "inf") else v
-            for k, v in manifest["options"].items()
-        }
-        run.settings = run.training = Settings.of(options)
-        run.flags = {
-            k: tuple(v) if isinstance(v, list) else v for k, v in manifest["flags"].items()
-        }
-        run.restore(manifest["graph"])
+        manifest = cls(folder, Settings()).manifest(_MANIFEST, _PREVIOUS)
+        return cls.described(folder, manifest) if manifest else None
+
+    @classmethod
+    def described(cls, folder: Path, record: Mapping[str, Any]) -> "Run":
+        """Opens the model of a `record`."""
+        options = record["options"]
+        options = {**options, "epsilon": math.inf} if options.get("epsilon") == "inf" else options
+        run = cls(folder, Settings.of(options))
+        run.flags = {k: tuple(v) if isinstance(v, list) else v for k, v in record["flags"].items()}
+        run.restore(record["graph"])
+        run.version = record.get("version")
         return run
+
+    @functools.cached_property
+    def served(self) -> "Run | None":
+        """The newest version that this folder has pushed, of those that are still there."""
+        for push in reversed((self.manifest(_MANIFEST, _PREVIOUS) or {}).get("pushes", [])):
+            if (path := self.folder / push["path"]).is_dir():
+                return Run.described(self.folder, {**push, "version": int(path.name)})
+        return None
 
     @classmethod
     def load(cls, folder: Path) -> "Run":
@@ -240,7 +254,7 @@ class Run:
     @property
     def ends(self) -> tuple[Artifact, ...]:
         """The outputs that all of the model's spends lie behind."""
-        return (*self.models, *filter(None, [self.release]))
+        return (*self.models, *filter(None, [self.test_release, self.release]))
 
     def entries(self, *outputs: Artifact) -> list[Entry]:
         """Lists every spend behind these outputs, whether made already or still to come."""
@@ -266,8 +280,11 @@ class Run:
                 raise UnmetError(f"The plan costs ε = {cost:g}, above its target. Report this bug.")
         self.account.reserve(entries, terms)
 
-    def begin(self, job: Job, mechanism: Mechanism, purpose: str) -> Charge[Mechanism]:
-        """Returns the charge for the spend that a step was planned with."""
+    def begin(
+        self, job: Job, mechanism: Mechanism, purpose: str, split: str = "train"
+    ) -> Charge[Mechanism]:
+        """Returns the charge for the spend that a step was planned with, on this split."""
+        self.holder(split).note_charge(job.token)
         seed = seed_for(self.budget.budget.insecure_seed, purpose)
         return self.account.begin(job.token, mechanism, seed)
 
@@ -277,11 +294,24 @@ class Run:
 
         A run that stopped right after its schema discovery counts too.
         """
-        held, partition = self.account.of_folder().entries, self.examples["partition"]
-        on_these = {key for key, entry in held.items() if entry.spend.part.partition == partition}
+        held, train = self.account.of_folder().entries, self.examples.part("train")
+        parts = {key: entry.spend.part for key, entry in held.items()}
+        mine = (train.partition, train.cohort)
+        on_these = {key for key, part in parts.items() if (part.partition, part.cohort) == mine}
         discovery = set(self.schema.spends)
         learning = {token for model in self.models for token in model.spends} - discovery
         return bool(learning & on_these or (discovery and discovery == on_these))
+
+    @property
+    def spends(self) -> dict[str, Spend]:
+        """Every spend behind the model, its rule and its gate, by token."""
+        return {token: spend for end in self.ends for token, spend in end.spends.items()}
+
+    @property
+    def cohort(self) -> int:
+        """The last update that the model or its rule has had, or 0."""
+        holders = (self.examples, self.holder("calibration"))
+        return max(one.part(one.hashed_splits[0]).cohort for one in holders)
 
     @property
     def is_trained(self) -> bool:
@@ -301,6 +331,13 @@ class Run:
             "test_is_public": self.test_is_public,
             "has_public_data": self.has_public_data,
         }
+
+    def record(self) -> dict[str, Any]:
+        """Returns what `described` opens again."""
+        options = {k: "inf" if v == math.inf else v for k, v in self.settings.options().items()}
+        options.pop("push_anyway", None)  # It holds for one command.
+        version = {"version": self.version} if self.version else {}
+        return {"graph": self.graph(), "options": options, "flags": self.flags, **version}
 
     def restore(self, graph: Mapping[str, Any]) -> None:
         """Takes up the stored model that `graph` describes."""
@@ -331,8 +368,7 @@ class Run:
         with contextlib.suppress(FileNotFoundError):
             (self.root / _MANIFEST).replace(self.root / _PREVIOUS)
         yield
-        options = {k: "inf" if v == math.inf else v for k, v in self.settings.options().items()}
-        content = {**manifest, "options": options, "flags": self.flags}
+        content = {**manifest, **self.record()}
         files.write_json(self.root / _MANIFEST, content, files.OWNER_ONLY, _MANIFEST_VERSION)
 
 

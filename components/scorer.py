@@ -59,7 +59,7 @@ class Scorer(StandardComponent):
         names = candidates.with_chosen(run.settings.method, run.names)
         if run.methods is None or names != run.names:
             run.names = names
-            run.methods = _methods(run)
+            run.methods = methods_of(run)
         seed = run.settings.privacy.insecure_seed if self.split == "calibration" else None
         return run.cached(
             keys.SCORING,
@@ -117,7 +117,7 @@ def scorer_behind(user: Component, scores: Channel[Scores], split: str, reason: 
     return scorer
 
 
-def _methods(run: Run) -> Methods:
+def methods_of(run: Run) -> Methods:
     """Plans the scores' settings, and SCTD's empirical statistics where public data is given."""
     loss, scoring, public_data = run.settings.loss, run.settings.scoring, None
     if scoring.sctd_weighting == "empirical":

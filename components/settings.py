@@ -5,14 +5,27 @@ import difflib
 from collections.abc import Mapping
 from typing import Any
 
-from tfdpsc.data.source import Fractions
+from tfdpsc.data.source import Fractions, Source
 from tfdpsc.errors import InputError, require_choice, require_positive
 from tfdpsc.fingerprints import non_defaults
 from tfdpsc.models.settings import ModelChoice
 from tfdpsc.privacy.settings import PrivacySettings
-from tfdpsc.selection.settings import Limits, LossSettings, MethodChoice, ScoreSettings, Target
+from tfdpsc.selection.settings import (
+    COST_FLAGS,
+    RULE_FLAGS,
+    Limits,
+    LossSettings,
+    MethodChoice,
+    ScoreSettings,
+    Target,
+)
 from tfdpsc.training.replicas import Distribution
 from tfdpsc.training.settings import TrainingSettings
+
+_RIVALS = (("epsilon", "noise_multiplier"), ("epochs", "steps"), RULE_FLAGS)
+_FOR_ONE_COMMAND = (
+    *("ledger", "total_epsilon", "distribute", "device", "calibration_data", "push_anyway"),
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,6 +129,16 @@ class Settings:
             hint = "".join(f" Did you mean {n}?" for n in difflib.get_close_matches(name, known, 1))
             raise InputError(f"There is no setting named {name}.{hint}")
         return cls(**{name: fill(group, options) for name, group in cls.groups().items()})
+
+    def amended(self, changes: Mapping[str, Any]) -> "Settings":
+        """Returns the settings of a later command, which keeps those that it does not replace."""
+        dropped = {name for names in _RIVALS if changes.keys() & names for name in names}
+        if changes.keys() & COST_FLAGS:  # One cost is changed, and the other stays.
+            dropped -= {*COST_FLAGS}
+        kept = {k: v for k, v in self.options().items() if k not in {*dropped, *_FOR_ONE_COMMAND}}
+        # That an earlier file was public says nothing of a new one.
+        kept["public"] = [name for name in self.public.public if f"{name}_data" not in changes]
+        return Settings.of(kept | peel(Source, {"data": "", **changes})[1])
 
     def options(self) -> dict[str, Any]:
         """Returns what differs from the defaults, in the form that `of` takes."""

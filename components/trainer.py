@@ -13,6 +13,7 @@ from tfdpsc.components.run import Job, Run
 from tfdpsc.components.workers import digest_of
 from tfdpsc.data.schema import Schema
 from tfdpsc.errors import InputError, require_choice
+from tfdpsc.models import stored
 from tfdpsc.models.settings import ModelChoice
 from tfdpsc.privacy import sampling, tf_privacy
 from tfdpsc.privacy.charge import Charge
@@ -46,6 +47,7 @@ class Trainer(StandardComponent):
     """
 
     OUTPUTS = {"model": Model}
+    STEP = keys.TRAINING
     SETTINGS = (ModelChoice, TrainingSettings, LossSettings)
 
     def __init__(
@@ -79,9 +81,7 @@ class Trainer(StandardComponent):
         if budget.partitioned:
             part = part.shard(self.member, budget.members)
         spend = budget.spend("training", budget.plan, part)
-        return run.cached(
-            keys.TRAINING, functools.partial(self._train, run), spend, **self._key(run)
-        )
+        return run.cached(self.STEP, functools.partial(self._train, run), spend, **self._key(run))
 
     def rehearsed(self, schema: Schema) -> "Trainer":
         """Returns a trainer like this one that is quick, and sure to give a model."""
@@ -184,7 +184,10 @@ class Trainer(StandardComponent):
         """Saves the network beside its checkpoints, and returns the model's properties."""
         from tfdpsc.training import devices
 
-        network.save(checkpoints.folder.with_name("network"))
+        network.save(folder := checkpoints.folder.with_name("network"))
+        if run.budget.budget.private:
+            spends = [spend.to_json() for spend in run.models[self.member].spends.values()]
+            stored.write_record(folder, stored.read_record(folder) | {"spends": spends})
         return {
             **outcome,
             "device": devices.holding(network.head),

@@ -8,7 +8,9 @@ Example:
 
 import dataclasses
 import os
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from tfdpsc.components.settings import Reporting, fill
 from tfdpsc.data.source import READING_OPTIONS, Source
@@ -28,12 +30,14 @@ class AssessFlags:
         data: New inputs, with or without labels. Where they have splits, the test split.
             Those with a label that the model does not know are measured as inputs to reject.
         version: The pushed version to measure. By default the newest.
+        against: Another pushed version, to compare it with on the same rows.
         json: Print the figures as JSON, with the keys of summary.json.
     """
 
     output_dir: str
     data: str
     version: int | None = None
+    against: int | None = None
     json: bool = False
 
 
@@ -52,6 +56,10 @@ def _act(flags: AssessFlags, options: Options) -> None:
     if run and run.release and assessment.was_calibrated_by(model, run.release.spends.values()):
         calibration = run.holder("calibration").split("calibration")
     report = assessment.assess(model, data, options.get("report_by", ()), calibration)
+    if flags.against is not None:
+        other = PushedVersion(folder / "serving", flags.against)
+        paired = assessment.compare(model, other, data, options.get("report_by", ()))
+        report.figures["comparison"] = paired
     if flags.json:
         print(json_text(report.figures))
     else:
@@ -65,8 +73,28 @@ def _act(flags: AssessFlags, options: Options) -> None:
         ]
         show_table(["Share of", "In calibration", "Now"], rows)
         say("\n".join(["", *report.notes]))
+        if flags.against is not None:
+            _show_comparison(report.version, paired)
     if report.alarms:
         raise UnmetError(" ".join(report.alarms))
+
+
+def _show_comparison(version: int, paired: Mapping[str, Any]) -> None:
+    from tfdpsc.evaluation.comparison import FIGURES
+
+    def points(difference: list[float] | None) -> str:
+        return "{:+.1%} ({:+.1%} to {:+.1%})".format(*difference) if difference else ""
+
+    parts = {"All rows": paired["overall"]}
+    parts |= {f"Class {name}": figures for name, figures in paired["per_class"].items()}
+    for column, subgroups in paired["subgroups"].items():
+        parts |= {f"{column}: {name}": figures for name, figures in subgroups.items()}
+    rows = [
+        [name, one["count"], f"{one['changed']:.1%}", *(points(one[key]) for key in FIGURES)]
+        for name, one in parts.items()
+    ]
+    say(f"\nVersion {version} less version {paired['against']}, with 95% intervals:")
+    show_table(["", "Rows", "Decisions changed", *FIGURES.values()], rows)
 
 
 _READING = Group(Source, only=("label", "group_column", *READING_OPTIONS))

@@ -11,6 +11,7 @@ COMMANDS = {
     "train": "The same, stopped after training",
     "evaluate": "The same, stopped after evaluation",
     "export": "The same, through to the pushed model",
+    "update": "Let the served model learn from new people, at no further cost",
     "plan": "The noise for an epsilon, or the epsilon for a noise",
     "predict": "Write a finished run's decisions to a CSV file",
     "assess": "Measure a pushed model on new data, and detect drift",

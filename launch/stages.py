@@ -7,13 +7,14 @@ from tfdpsc.api.display import forecast_text
 from tfdpsc.components import workers
 from tfdpsc.components.checks import WHAT_IS_FREE
 from tfdpsc.components.example_gen import absolute
-from tfdpsc.components.inputs import ModelSource, TeacherSource
+from tfdpsc.components.inputs import ModelSource, RecordFile, TeacherSource
 from tfdpsc.components.pipeline import Pipeline
 from tfdpsc.components.progress import Progress
 from tfdpsc.components.public_data import source_like
-from tfdpsc.components.publishing import Summary
+from tfdpsc.components.publishing import Summary, override
 from tfdpsc.components.run import Run
-from tfdpsc.components.settings import Settings, changed_training_flags, peel
+from tfdpsc.components.settings import Settings, changed_training_flags, fill, peel
+from tfdpsc.components.update import Update
 from tfdpsc.data.source import Source
 from tfdpsc.errors import InputError, UnmetError
 from tfdpsc.launch.command import Options
@@ -23,11 +24,9 @@ from tfdpsc.launch.terminal import say, suggest
 from tfdpsc.pate.settings import Voting
 from tfdpsc.privacy.ledger import FolderLedger
 from tfdpsc.privacy.settings import SearchSpace
-from tfdpsc.selection.settings import COST_FLAGS, RULE_FLAGS
 
 _DEMO = "digits"
 _READING = {field.name for field in dataclasses.fields(Source)} - {"test_data"}
-_RIVALS = (("epsilon", "noise_multiplier"), ("epochs", "steps"), RULE_FLAGS)
 
 
 def perform(
@@ -37,10 +36,12 @@ def perform(
     space: SearchSpace | None = None,
     voting: Voting | None = None,
 ) -> None:
-    """Runs `run`, `train`, `evaluate` or `export`: with a `space` a search, with `voting` PATE."""
+    """Runs the pipeline as far as a command asks: with a `space` a search, with `voting` PATE."""
     folder = Path(output.output_dir).expanduser()
-    stage = "export" if command == "run" else command
-    if command in ("evaluate", "export"):
+    stage = "export" if command in ("run", "update") else command
+    if command == "update":
+        pipeline = _updating(folder, flags)
+    elif command in ("evaluate", "export"):
         pipeline = _continuing(folder, stage, flags)
     else:
         pipeline = _training(folder, stage, flags, space, voting)
@@ -60,6 +61,8 @@ def perform(
     chief = workers.Chief(group)
     with chief.leading(), Progress() as progress:
         summary = pipeline.perform(progress, chief)
+    if pipeline.is_idle:
+        return
     show_summary(summary, folder, settings)
     if stage != "train":
         _require_met(summary, settings.limits.strict)
@@ -82,12 +85,12 @@ def _dry_run(pipeline: Pipeline) -> None:
 def _require_met(summary: Summary, strict: bool) -> None:
     if summary["unmet"]:
         kept = "Nothing was pushed. The model is kept, so a looser target or limit is free."
-        raise UnmetError(" ".join([*summary["unmet"], kept]))
+        raise UnmetError(" ".join([*summary["unmet"], kept, *override(summary)]))
     if strict and summary["warnings"]:
         version = summary["pushed_version"]
         raise UnmetError(
-            "--strict: the test split gave the warnings above. Its figures are private and may not "
-            "decide a push, and the noisy calibration counts showed no fault"
+            "--strict: the test split gave the warnings above. Its exact figures are private and "
+            "may not decide a push, and the noisy counts showed no fault"
             + (f", so version {version} IS pushed." if version else ".")
             + " To gate on test figures, give public ones: --test_data and --public=test."
         )
@@ -111,23 +114,15 @@ def _training(
 def _continuing(folder: Path, stage: str, flags: Options) -> Pipeline:
     """Returns the pipeline of `evaluate` or `export`, which keep the flags that are left out."""
     last, flags = Run.load(folder), absolute(flags)
-    earlier = last.settings.options() | {k: v for k, v in last.flags.items() if k in _READING}
-    for name in ("ledger", "total_epsilon", "distribute", "device", "calibration_data"):
-        earlier.pop(name, None)
-    # That an earlier file was public says nothing of a new one.
-    earlier["public"] = tuple(
-        name for name in earlier.get("public", ()) if f"{name}_data" not in flags
-    )
+    earlier = _inherited_reading(last)
     # A path that is given again names the same thing, whatever has become of its file.
     same = {k: last.flags.get(k) for k in ("model", "public_data")} | {
         "delta": last.budget.budget.delta
     }
     new = {name: value for name, value in flags.items() if name not in same or value != same[name]}
-    rivals = {name for names in _RIVALS if new.keys() & names for name in names}
-    if new.keys() & COST_FLAGS:  # One cost is changed, and the other stays.
-        rivals -= {*COST_FLAGS}
-    data, settings = parsed({k: v for k, v in earlier.items() if k not in rivals} | new)
-    changed = [f"--{k}" for k in sorted(flags.keys() & _READING) if flags[k] != earlier.get(k)]
+    data, settings = fill(Source, {"data": _DEMO, **earlier, **new}), last.settings.amended(new)
+    fixed = flags.keys() & _READING - ({"group_column"} if data.is_separate else set())
+    changed = [f"--{k}" for k in sorted(fixed) if flags[k] != earlier.get(k)]
     if changed := changed + changed_training_flags(last.settings, settings):
         ledger = last.account.widest()
         raise UnmetError(
@@ -137,6 +132,25 @@ def _continuing(folder: Path, stage: str, flags: Options) -> Pipeline:
             f"--total_epsilon that it needs. {WHAT_IS_FREE}"
         )
     return Pipeline.continuing(last, settings, stage, data)
+
+
+def _updating(folder: Path, flags: Options) -> Pipeline:
+    """Returns the pipeline of `update`, which keeps the served model's flags."""
+    last = Run.load(folder)
+    parent, flags, trains = last.served or last, absolute(flags), "data" in flags
+    paths = [flags.pop(name) for name in ("data", "calibration_data") if flags.get(name)]
+    if len(paths) != 1:
+        raise InputError(
+            "Give --data to learn from new records, or --calibration_data to choose only the "
+            "thresholds anew from them, but not both."
+        )
+    reading, options = peel(Source, {**_inherited_reading(parent), **flags, "data": paths[0]})
+    update = Update(parent, RecordFile(paths[0], reading), trains, reading.is_separate)
+    return Pipeline.updating(update, update.settings(options), "export", reading)
+
+
+def _inherited_reading(run: Run) -> Options:
+    return {name: value for name, value in run.flags.items() if name in _READING}
 
 
 def _require_demo(folder: Path, settings: Settings) -> None:

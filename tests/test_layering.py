@@ -74,7 +74,7 @@ CALLERS = named(
     components="example_gen budget_splitter trainer scorer calibrator artifacts cache run",
     data__discovery="noisy_schema noisy_columns quantiles bisection",
     models="row_wise",
-    selection="release",
+    selection="release skill",
 )
 # Trusted only by a run that uses the feature.
 OPTIONAL = named(
@@ -82,14 +82,15 @@ OPTIONAL = named(
     training="adaptation adaptive_clip trials strategy shared_checkpoints",
     training__clipping="tfp",
     pate="teachers",
-    components="tuner pate public_data workers",
+    components="tuner pate public_data workers update payers",
+    data="cohorts",
     selection="subgroups people",
 )
 TRUSTED = {*CORE, *CALLERS, *OPTIONAL}
 # What trusted code may import besides, by prefix, and why no ε rests on it.
 SUPPORT = {
     "plumbing": "errors files fingerprints upgrade privacy/tf_privacy models/keras_internals "
-    "training/checkpoints training/replicas "
+    "training/checkpoints training/replicas models/stored "
     "training/devices runtime "
     "components/keys components/component components/inputs",
     "public values only": "privacy/settings privacy/budget privacy/planning "
@@ -104,7 +105,7 @@ SUPPORT = {
     "models/graph models/tf_internals "
     "training/clipping/engines training/class_names selection/losses",
     "made from noisy releases alone": "data/discovery/sketch pate/student selection/rules "
-    "selection/options",
+    "selection/options components/gate components/publishing privacy/report",
     "sees released values alone": "training/released_means training/user_objects",
     "speaks to the owner only": "data/repeats "
     "data/overlap data/findings components/model_check "

@@ -77,6 +77,15 @@ def first_layer_module(module: str) -> str:
     return module.replace("tfdpsc.models.layers.", "tfdpsc.models.")
 
 
+def is_private_model(path: Path) -> bool:
+    """Says so of a model.keras that carries no spends, by the report that lies beside it."""
+    if not (path.is_file() and (beside := path.with_name("privacy.json")).is_file()):
+        return False
+    report = files.read_json(beside, sys.maxsize)
+    is_same = report.get("model_keras_sha256") in (None, files.sha256_of(path))
+    return path.name == "model.keras" and is_same and report["privacy"]["private"]
+
+
 # Privacy and training: ledgers, reports and checkpoints.
 
 
@@ -199,13 +208,16 @@ _TRAINED: dict[str, Any] = {
     "replicas": 1,
 }
 _PROPERTIES: dict[str, dict[str, Any]] = {
-    "ExampleGen": {"edition": 1, "declarations": []},
-    "HeldOutGen": {"repeats": None},  # The split that it was charged in sequence with.
+    "ExampleGen": {"edition": 1, "declarations": [], "notes_charges": False},
+    # `repeats` is the split that it was charged in sequence with.
+    "HeldOutGen": {"repeats": None, "notes_charges": False},
+    "TestGen": {"partition": None, "notes_charges": True},  # None was ever charged.
+    "SchemaGen": {"public_facts": []},
     "ModelCheck": {"features_to_adapt": 0},
     "PublicTuner": {"heeds_loss": False},
     "Thresholder": {"options": []},
     "Scorer": {"schema": None},  # Such scores hold no logits or rows either.
-    **dict.fromkeys(("Trainer", "Tuner", "StudentTrainer"), _TRAINED),
+    **dict.fromkeys(("Trainer", "Updater", "Tuner", "StudentTrainer"), _TRAINED),
 }
 
 
@@ -246,6 +258,7 @@ def manifest(stored: dict[str, Any], root: Path) -> dict[str, Any]:
     graph: dict[str, Any] = {
         "held_out": None,
         "own_test": None,
+        "test_release": None,
         "has_public_data": False,
         "gates": [],
     }
@@ -255,4 +268,6 @@ def manifest(stored: dict[str, Any], root: Path) -> dict[str, Any]:
         last = files.read_json(root / "flags.json")
         if last.get("examples") in (None, graph["examples"]):
             flags = last["flags"] or last.get("other_flags", {})
-    return {"flags": flags, **stored, "graph": graph}
+    record = {"flags": flags, **stored, "graph": graph}
+    pushes = [{**record, "path": f"serving/{stored['pushed']}"}] if stored["pushed"] else []
+    return {"pushes": pushes, **record}

@@ -23,12 +23,19 @@ from tfdpsc.pate.settings import Voting
 from tfdpsc.privacy.families import defaults_of
 from tfdpsc.privacy.settings import SearchSpace
 from tfdpsc.selection import losses
-from tfdpsc.selection.settings import Target
+from tfdpsc.selection.settings import Target, class_entries
 from tfdpsc.training import user_objects
 from tfdpsc.training.settings import OPTIMIZERS, ObjectSetting, TrainingSettings
 
 _LOG = logging.getLogger(__name__)
 _LOW_RATE_FACTOR = 10
+_BY_CLASS = (
+    "class_weights",
+    "target_class_risk",
+    "target_precision",
+    "error_costs",
+    "class_shares",
+)
 _INSTEAD = {
     "validation_split": "A part of x is private, and to watch it would spend privacy. Give "
     'validation_data that needs no protection, with public="validation".',
@@ -70,25 +77,18 @@ def pipeline_of(
         teacher=teacher and TeacherSource.of(teacher[0], source, teacher[1]),
         queries=None if public_x is None else public_inputs(public_x, data),
     )
-    pipeline.preparations.append(_fit_loss)
+    pipeline.preparations.append(fit_loss)
     return pipeline
 
 
 def prepared(model: Any, options: Mapping[str, Any]) -> tuple[ModelSource, Settings]:
     """Checks `fit`'s arguments."""
     is_named = model is None or isinstance(model, str | os.PathLike)
-    given = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in options.items()}
-    for name in sorted(given.keys() & _INSTEAD):
-        raise InputError(f"There is no setting named {name}. {_INSTEAD[name]}")
-    if isinstance(weights := given.get("class_weights"), dict):
-        given["class_weights"] = [f"{name}:{weight}" for name, weight in weights.items()]
-    given |= {k: [given[k]] for k in ("class_weights", "public") if isinstance(given.get(k), str)}
+    given = as_options(options)
     if is_named and model is not None:
         given["model"] = os.fspath(model)
     _warn_of_compile(model, given)
-    settings = Settings.of(
-        {"calibration_fraction": 0.0, "test_fraction": 0.0, **given, **_own_choices(given)}
-    )
+    settings = Settings.of({"calibration_fraction": 0.0, "test_fraction": 0.0, **given})
     limits = dataclasses.replace(settings.limits, strict=False)
     if settings.target != Target() or any(vars(limits).values()):
         raise InputError("`fit` only trains. Give the target to the classifier's `calibrate`.")
@@ -97,6 +97,20 @@ def prepared(model: Any, options: Mapping[str, Any]) -> tuple[ModelSource, Setti
     if settings.distribution.distribute == "multi_worker":
         raise InputError("Several workers need the command line. Use `tfdpsc train` on each.")
     return ModelSource(settings.model, None if is_named else model), settings
+
+
+def as_options(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns keyword arguments in the form that `Settings.of` takes."""
+    given = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in arguments.items()}
+    for name in sorted(given.keys() & _INSTEAD):
+        raise InputError(f"There is no setting named {name}. {_INSTEAD[name]}")
+    given |= {k: class_entries(v) for k, v in given.items() if k in _BY_CLASS and _is_by_class(v)}
+    given |= {k: [given[k]] for k in (*_BY_CLASS, "public") if isinstance(given.get(k), str)}
+    return given | _own_choices(given)
+
+
+def _is_by_class(value: Any) -> bool:
+    return isinstance(value, Mapping | float)
 
 
 def _own_choices(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -160,7 +174,7 @@ def warn_of_low_rate(run: Run) -> None:
         )
 
 
-def _fit_loss(run: Run) -> None:
+def fit_loss(run: Run) -> None:
     """Tells the user's loss what the model outputs, which is what Keras would hand it."""
     settings = run.training
     setting = settings.loss.loss

@@ -13,12 +13,16 @@ from typing import TYPE_CHECKING, Any
 import tensorflow as tf
 from scipy import special
 
-from tfdpsc.api import data, display, validation
+from tfdpsc.api import arguments, data, display, validation
+from tfdpsc.api.callbacks import Session
 from tfdpsc.components import public_data, publishing
 from tfdpsc.components.for_python import for_python
-from tfdpsc.components.pipeline import Pipeline
-from tfdpsc.components.run import Run
+from tfdpsc.components.inputs import MemoryRecords
+from tfdpsc.components.pipeline import Forecast, Pipeline
+from tfdpsc.components.publishing import Summary
+from tfdpsc.components.run import Observer, Run
 from tfdpsc.components.settings import Allowance, HeldOut
+from tfdpsc.components.update import Update
 from tfdpsc.data.records import Records
 from tfdpsc.errors import InputError, UnmetError
 from tfdpsc.evaluation import measurement
@@ -72,12 +76,12 @@ class Classifier:
         It takes what the model that was given takes. So it leaves out the division of uint8
         pixels by 255, or their scaling to `pixel_range`. `raw_model` includes that.
         """
-        return self._run.models[0].network().model
+        return self._run.models[0].network(shipped=True).model
 
     @property
     def raw_model(self) -> Any:
         """The same Keras model for raw inputs, as `predict` takes them: pixels from 0 to 255."""
-        return self._run.models[0].network().raw_model()
+        return self._run.models[0].network(shipped=True).raw_model()
 
     @property
     def privacy(self) -> Privacy:
@@ -191,6 +195,53 @@ class Classifier:
         return self
 
     @for_python
+    def update(
+        self,
+        x: Any,
+        y: Any = None,
+        *,
+        groups: Any = None,
+        thresholds_only: bool = False,
+        dry_run: bool = False,
+        verbose: int = 1,
+        **options: Any,
+    ) -> "Classifier | Forecast":
+        """Learns from new records at no further cost in ε, and returns this classifier.
+
+        Whoever has paid already is left out. Some of the others are held out, to choose the rule
+        for the same target and to compare the result with the model as it was. If the folder's own
+        `serving/` holds this model, the result is pushed there. Otherwise `export` it.
+
+        Args:
+            x: The new records, in any form that `calibrate` takes.
+            y: Their labels or, for a DataFrame, the label column's name.
+            groups: Each row's person, if training had them.
+            thresholds_only: Keep the weights, and only choose the rule anew.
+            dry_run: Spend nothing, and return the `Forecast`.
+            verbose: 0 shows no progress.
+            **options: Any other flag of `tfdpsc update` by its name. A Keras loss or optimizer
+                that `fit` was given must be given again.
+
+        Raises:
+            UnmetError: The result is of no use, or clearly worse. The classifier stays as it was,
+                and the same call with `push_anyway=True` takes the result for free.
+        """
+        records, is_separate = data.held_out(x, y, self._schema, groups)
+        source = MemoryRecords(records) if isinstance(records, Records) else records
+        update = Update(self._run, source, not thresholds_only, is_separate)
+        is_served = (self._run.folder / "serving").is_dir()
+        settings = update.settings(arguments.as_options(options))
+        pipeline = Pipeline.updating(update, settings, "export" if is_served else "evaluate")
+        pipeline.preparations.append(arguments.fit_loss)
+        with Session(verbose) as session:
+            if dry_run:
+                return pipeline.forecast(session)
+            _require_met(_perform(pipeline, session), "The classifier stays as it was.")
+        if not pipeline.is_idle:
+            self._run, self._decide = Run.load(self._run.folder), None
+        return self
+
+    @for_python
     def predict(self, x: Any) -> Predictions:
         """Decides on raw inputs, exactly as the exported model does."""
         rows = data.prediction_rows(x, self._schema)
@@ -267,13 +318,17 @@ class Classifier:
         return answer_all(self._decide, records, self._schema)
 
     @for_python
-    def export(self, directory: Location) -> Path:
-        """Pushes a validated SavedModel as `directory/<next version>`, and returns that path."""
+    def export(self, directory: Location, *, push_anyway: bool = False) -> Path:
+        """Pushes a validated SavedModel as `directory/<next version>`, and returns that path.
+
+        Raises:
+            UnmetError: A limit is not met or, without `push_anyway`, the gate stopped the model.
+        """
         self._decision()
-        pipeline = self._pipeline("export")
+        limits = dataclasses.replace(self._run.settings.limits, push_anyway=push_anyway)
+        pipeline = self._pipeline("export", limits=limits)
         pipeline.calibrates, pipeline.pusher.destination = False, Path(directory).expanduser()
-        if unmet := _perform(pipeline):
-            raise UnmetError(" ".join([*unmet, "Nothing was pushed."]))
+        _require_met(_perform(pipeline), "Nothing was pushed.")
         assert pipeline.pushed is not None
         return pipeline.pushed
 
@@ -297,12 +352,17 @@ class Classifier:
         return decision
 
 
-def _perform(pipeline: Pipeline) -> list[str]:
-    """Logs the warnings, and returns what forbids a push."""
-    summary = pipeline.perform()
+def _perform(pipeline: Pipeline, observer: Observer | None = None) -> Summary:
+    """Runs the pipeline, and logs its warnings."""
+    summary = pipeline.perform(observer)
     for warning in summary["warnings"]:
         _LOG.warning("%s", warning)
-    return summary["unmet"]
+    return summary
+
+
+def _require_met(summary: Summary, outcome: str) -> None:
+    if summary["unmet"]:
+        raise UnmetError(" ".join([*summary["unmet"], outcome, *publishing.override(summary)]))
 
 
 @for_python

@@ -10,13 +10,11 @@ All of this reads exact data.
 
 import dataclasses
 import math
-from collections.abc import Iterator
 
 import numpy as np
 from scipy import ndimage
 
-from tfdpsc.data import cells, storage
-from tfdpsc.data.cells import CellArray
+from tfdpsc.data.cohorts import joined, row_hashes
 from tfdpsc.data.records import Records
 from tfdpsc.data.tables import notation
 
@@ -26,8 +24,6 @@ _LEAST_COPIED_SHARE = 0.1
 _MOST_OCCURRENCES = 10
 _SPARE_BITS = 12  # About one honest file in 2^12 shares a stretch that is so unlikely.
 _LONGEST_STRETCH, _NEIGHBOURHOOD = 64, 200
-_MIXER = np.uint64(0x9E3779B97F4A7C15)
-_TRUTH_VALUES = {"false": 0.0, "true": 1.0}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -39,12 +35,10 @@ class Rows:
 
     @classmethod
     def of(cls, records: Records) -> "Rows":
-        """The hashes hold within this process only."""
         x = records.x
-        people = frozenset(() if records.groups is None else records.groups)
         if isinstance(x, dict):
-            return cls(_table_hashes(x), people)
-        return cls(np.fromiter(map(hash, _array_rows(x)), np.int64), people)
+            x = {name: notation.plain_where_clear(column) for name, column in x.items()}
+        return cls(row_hashes(x), frozenset(() if records.groups is None else records.groups))
 
     def overlap_with(self, *others: "Rows") -> bool:
         """Says whether these share a person with `others`, or copy rows of one or all of them."""
@@ -96,8 +90,8 @@ def _shares_a_stretch(new: np.ndarray, old: np.ndarray) -> bool:
     ours, theirs = new_rows, old_rows = new.view(np.uint64), old.view(np.uint64)
     for length in range(2, _LONGEST_STRETCH + 1):
         # The hash of the stretch of this length that starts at each row.
-        ours = _joined(ours[:-1], new_rows[length - 1 :])
-        theirs = _joined(theirs[:-1], old_rows[length - 1 :])
+        ours = joined(ours[:-1], new_rows[length - 1 :])
+        theirs = joined(theirs[:-1], old_rows[length - 1 :])
         if length % 4:
             continue
         if not np.isin(theirs, ours).any():
@@ -114,7 +108,7 @@ def _surprise(rows: np.ndarray) -> np.ndarray:
     """Returns −log₂ of each row's chance to follow the one before, by the likeliest explanation."""
     counts, hashes = _occurrences(rows), rows.view(np.uint64)
     share = counts[1:] / len(rows)
-    elsewhere = _occurrences(_joined(hashes[:-1], hashes[1:])) - 1
+    elsewhere = _occurrences(joined(hashes[:-1], hashes[1:])) - 1
     # A pair may be commoner than its count shows, above all in a table where most pairs recur.
     by_pairs = (elsewhere + np.sqrt(elsewhere) + np.sum(elsewhere > 0) / len(rows)) / counts[:-1]
     # In a sorted table, the next row is about twice as easy to guess as it is often the same row.
@@ -127,45 +121,3 @@ def _surprise(rows: np.ndarray) -> np.ndarray:
 def _occurrences(values: np.ndarray) -> np.ndarray:
     _, inverse, counts = np.unique(values, return_inverse=True, return_counts=True)
     return counts[inverse]
-
-
-def _joined(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """Hashes pairs of hashes, in their order."""
-    mixed = first * _MIXER
-    return (mixed ^ (mixed >> np.uint64(32))) * _MIXER + second
-
-
-def _array_rows(x: np.ndarray) -> Iterator[bytes]:
-    for block in storage.blocks_of(x) if len(x) else ():
-        rows = np.nan_to_num(block.reshape(len(block), -1).astype(np.float32), copy=False)
-        # Undoes a division by 255. Twice, since a row of 0 and 1 may be either side of one.
-        for _ in range(2):
-            small = np.flatnonzero((rows.min(axis=1) >= 0) & (rows.max(axis=1) <= 1))
-            scaled = rows[small] * 255
-            is_whole = np.abs(scaled - scaled.round()).max(axis=1) < 1e-3
-            rows[small[is_whole]] = scaled[is_whole].round()
-        yield from (row.tobytes() for row in rows + np.float32(0))  # −0 becomes 0.
-
-
-def _table_hashes(x: dict[str, CellArray]) -> np.ndarray:
-    hashes = np.zeros(len(next(iter(x.values()))), np.uint64)
-    for name in sorted(x):
-        hashes = _joined(hashes, _value_hashes(x[name]))
-    return hashes.view(np.int64)
-
-
-def _value_hashes(column: CellArray) -> np.ndarray:
-    """Hashes each cell as a number at the model's precision, as a day, or else as a category."""
-    column = notation.plain_where_clear(column)
-    numbers = column.numbers()
-    is_text = np.isnan(numbers)
-    numbers[is_text] = column[is_text].each(lambda c: _TRUTH_VALUES.get(c.lower(), np.nan), float)
-    with np.errstate(over="ignore"):
-        hashes = (numbers.astype(np.float32) + np.float32(0)).view(np.uint32).astype(np.int64)
-    is_text = np.isnan(numbers)
-    hashes[is_text] = column[is_text].each(_text_hash, np.int64)
-    return hashes.view(np.uint64)
-
-
-def _text_hash(cell: str) -> int:
-    return hash(cells.key_of(cell) if math.isnan(day := cells.day_of(cell)) else f"day {day}")

@@ -32,6 +32,7 @@ def read(
     *,
     labelled: bool = False,
     private: bool = False,
+    split: str = "test",
     picture_shape: tuple[int, ...] | None = None,
     scratch: Path | None = None,
     version: int = VERSION,
@@ -40,12 +41,12 @@ def read(
 
     Args:
         source: The data, and how to read it.
-        schema: None for labelled data to train on. Otherwise the data must fit this schema, and of
-            data that has splits the test split is read. Every row is then kept, in order, and
-            labels are optional.
+        schema: None for labelled data to train on. Otherwise the data must fit this schema. Every
+            row is then kept, in order, and labels are optional.
         labelled: With a schema, whether the labels are needed, and checked as in training.
         private: With a schema, whether the records are protected, so that none of them may change
             how the others are read. Labelled records in memory always are.
+        split: With a schema, which split to read of data that has several.
         picture_shape: For training, the (height, width, colours) to give all pictures.
         scratch: The folder in which large data is memory-mapped. By default, the system's.
         version: For training, the `spelling.VERSION` by which to read a table.
@@ -62,11 +63,11 @@ def read(
         return _training_from_files(request)
     dropped = request.drop_columns if labelled else ()
     request = dataclasses.replace(
-        request, is_labelled=labelled, is_private=private, drop_columns=dropped
+        request, is_labelled=labelled, is_private=private, drop_columns=dropped, split=split
     ).like(schema)
     if isinstance(source, InMemory):
         return _dataset_like(memory.read_split(source, schema, request.scratch), schema, request)
-    return _dataset_like(_test_split(source.data, request), schema, request)
+    return _dataset_like(_one_split(source.data, request), schema, request)
 
 
 def _with_declarations(request: ReadRequest, source: Source | InMemory) -> ReadRequest:
@@ -122,7 +123,7 @@ def _training_from_files(request: ReadRequest) -> Dataset:
         dataset.stated or dataset.declared, spelling=dataset.declared.spelling
     )
     if request.test_data is not None:
-        test = _test_split(request.test_data, request.like(known))
+        test = _one_split(request.test_data, request.like(known))
     elif isinstance(test, ArraySplit) and test.y is None:
         _LOG.warning("%s has no labels and is not used.", test.where)
         test = None
@@ -193,9 +194,9 @@ def _text_dataset(table: Table, request: ReadRequest) -> Dataset:
     return dataclasses.replace(dataset, declared=declared, stated=None, public_facts=facts)
 
 
-def _test_split(name: str, request: ReadRequest) -> ArraySplit | Table:
+def _one_split(name: str, request: ReadRequest) -> ArraySplit | Table:
     splits = formats.read_splits(name, request)
-    split = splits.get("test", next(iter(splits.values())))
+    split = splits.get(request.split, next(iter(splits.values())))
     if isinstance(split, Table) and request.shape:
         return _pictures_or_table(split, name, request)
     return split

@@ -150,7 +150,7 @@ class ReadRequest(Source):
     Attributes:
         scratch: A folder for memory-mapped files.
         schema_file: What the user declares.
-        test_only: Read just the test split, or all data that has no splits.
+        test_only: Read just one `split`, or all data that has no splits.
         is_labelled: Whether the labels are needed. Otherwise every row is kept, for prediction.
         is_private: With `test_only`, whether those records are protected, as in calibration.
         shape: The shape that images must be given, once it is fixed.
@@ -162,6 +162,7 @@ class ReadRequest(Source):
     scratch: Path = dataclasses.field(default_factory=lambda: Path(tempfile.gettempdir()))
     schema_file: SchemaFile = dataclasses.field(default_factory=SchemaFile)
     test_only: bool = False
+    split: str = "test"
     is_labelled: bool = True
     is_private: bool = False
     shape: tuple[int, ...] | None = None
@@ -173,6 +174,10 @@ class ReadRequest(Source):
     def is_protected(self) -> bool:
         """Whether no unit may change how the others are read."""
         return self.is_private or not self.test_only
+
+    def wanted(self, splits: Collection[str]) -> list[str]:
+        """Returns which of the data's splits to read."""
+        return [self.split] if self.test_only and self.split in splits else [*splits]
 
     def like(self, schema: Schema) -> "ReadRequest":
         """Returns the request for more data of a known schema."""

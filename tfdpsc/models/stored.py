@@ -17,6 +17,7 @@ from tfdpsc.errors import InputError
 MODEL = "model.keras"
 STOCK_MODEL = "stock.keras"  # The same without our own layers, where that can be had.
 _RECORD, _VERSION = "network.json", 3
+PRIVATE_MARK = "_tfdpsc_private"  # Ends a private model's name, which outlives loading and saving.
 _NO_DATE = "1980-01-01@00:00:00"
 # What Keras and our rewrites add to a class's name to make up a layer's.
 _SUFFIXES = r"(?:_\d+|CLONE|_again|_group_\d+)*"
@@ -46,9 +47,10 @@ def shareable_model(folder: Path, name: str | None = None) -> bytes:
         name: The file to take it from. By default, the one without our own layers if there is one.
     """
     path = folder / (name or (STOCK_MODEL if (folder / STOCK_MODEL).exists() else MODEL))
-    renumber = not read_record(folder)["wiring"].get("public_names")
+    record = read_record(folder)
+    renumber = not record["wiring"].get("public_names")
     try:
-        return _canonical_bytes(path, renumber)
+        return _canonical_bytes(path, renumber, record.get("spends"))
     except (FileNotFoundError, zipfile.BadZipFile) as error:
         raise InputError(f"{path} is missing or damaged. Restore it from a backup.") from error
 
@@ -64,7 +66,7 @@ def objects_in(config: Any) -> Iterator[dict[str, Any]]:
             yield from objects_in(value)
 
 
-def _canonical_bytes(path: Path, renumber: bool) -> bytes:
+def _canonical_bytes(path: Path, renumber: bool, spends: list[Any] | None) -> bytes:
     """Rewrites a .keras file so that its bytes say nothing of the process that saved it.
 
     Keras stores the time, memory addresses, and names such as `dense_7` that count all the layers
@@ -73,11 +75,16 @@ def _canonical_bytes(path: Path, renumber: bool) -> bytes:
     Args:
         path: A .keras file.
         renumber: Whether to number automatic names afresh. Names that a person chose stay.
+        spends: What a private model's weights have cost, which the file then carries.
     """
     with zipfile.ZipFile(path) as archive:
         parts = {name: archive.read(name) for name in sorted(archive.namelist())}
     config = json.loads(parts["config.json"])
     names = _renumbered(config) if renumber else {}
+    if spends:
+        name = config["config"]["name"]
+        names[name] = names.get(name, name).removesuffix(PRIVATE_MARK) + PRIVATE_MARK
+        parts["spends.json"] = json.dumps(spends).encode()
     parts["config.json"] = json.dumps(_rewritten(config, "", names, {})).encode()
     metadata = {**json.loads(parts["metadata.json"]), "date_saved": _NO_DATE}
     parts["metadata.json"] = json.dumps(metadata).encode()

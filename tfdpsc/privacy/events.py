@@ -7,6 +7,8 @@ from typing import Any, ClassVar
 
 from tfdpsc.errors import InputError, require_count, require_fraction, require_positive
 
+COHORT_STRIDE = 4  # The units of an update's j-th file lie in [4j, 4j + 1).
+
 
 @dataclasses.dataclass(frozen=True)
 class Gaussian:
@@ -144,6 +146,11 @@ class Part:
     def __post_init__(self) -> None:
         if not self.low < self.high:
             raise InputError(f"A part must have low < high, but has {self.low} and {self.high}.")
+
+    @property
+    def cohort(self) -> int:
+        """Which update brought these units, or 0 for those of the first run."""
+        return int(self.low // COHORT_STRIDE)
 
     def holds(self, positions: Any) -> Any:
         """Says whether a position lies in this part, or which of an array of them do."""

@@ -22,6 +22,7 @@ FORMAT_VERSION = 3
 REPORT_PATH = "assets.extra/privacy.json"
 TEXT_PATH = "assets.extra/privacy.txt"
 _PACKAGES = ("tensorflow", "keras", tf_privacy.NAME, "dp-accounting", "numpy", "cryptography")
+TEST_FILE_FACT = "the form of the test file, and that it shares no unit with the other splits"
 # Verification requires these of the present format, so a change needs a new format version.
 NOT_COVERED = (
     "summary.json, report.html, ledger.json, pipeline/ and the terminal's output, which hold "

@@ -53,6 +53,8 @@ def render_text(report: Mapping[str, Any]) -> str:
         "Spends in this model": _spends(report["spends"]),
         "Other spends in the ledger": _spends(report["other_spends"]),
         "Rejection": wording["rejection"],
+        "Gate": _gate(report),
+        "Updates": _updates(report),
         "Taken as public": report["public"],
         "Not covered": report["not_covered"],
         "Versions": _versions(report),
@@ -111,6 +113,8 @@ def in_plain_words(report: Mapping[str, Any]) -> str:
         )
         if privacy["ledger_epsilon"] != privacy["epsilon"]:
             parts.append("The same data had other uses, which add to what can be revealed.")
+    if report.get("gate", {}).get("pushed_anyway"):
+        parts.append("It FAILED the check that it is of use, and its owner pushed it anyway.")
     if selection is not None:
         parts.append("The model declines to answer where it is unsure, and a person should decide.")
         parts.append(
@@ -198,6 +202,29 @@ def _training(report: Mapping[str, Any]) -> list[str]:
             f"{training['clip_share']:.0%} of 1/σ² pays for that count."
         )
     return lines
+
+
+def _gate(report: Mapping[str, Any]) -> list[str]:
+    if (gate := report.get("gate")) is None:
+        return []
+    if not gate["problems"]:
+        return ["Passed, on noisy or public figures alone."]
+    return ["FAILED" + ", and pushed anyway" * gate["pushed_anyway"] + ".", *gate["problems"]]
+
+
+def _updates(report: Mapping[str, Any]) -> list[str]:
+    if "history" not in report:
+        return []
+    kinds = {"run": "Trained on", "update": "Updated from", "thresholds": "Calibrated anew on"}
+    units = "people" if report["unit"] == "person" else "records"
+    return [
+        *(
+            f"{kinds[one['kind']]} a file of {one['num_units']:,} {units}."
+            for one in report["history"]
+        ),
+        f"A {report['unit']} that an earlier file held counts in N and is otherwise left out, so "
+        "each pays once. The training above is the last, and ε covers them all.",
+    ]
 
 
 def _spends(stored: Iterable[Mapping[str, Any]]) -> list[str]:

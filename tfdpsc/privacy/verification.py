@@ -4,6 +4,7 @@ Anybody can redo a report's checksums. What cannot be redone is agreement betwee
 spends and what it says was done, so every claim that follows from others is derived here again.
 """
 
+import collections
 import contextlib
 import dataclasses
 import math
@@ -12,10 +13,12 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from tfdpsc import files, upgrade
 from tfdpsc.errors import InputError, UnmetError
 from tfdpsc.privacy import accounting, certificates, report, report_text, tf_privacy
-from tfdpsc.privacy.events import BestOf, Gaussian, Part, Spend, is_same
+from tfdpsc.privacy.events import COHORT_STRIDE, BestOf, Gaussian, Part, Spend, is_same
 from tfdpsc.privacy.pate import Aggregation
 from tfdpsc.privacy.plan import MEANS, Plan
 from tfdpsc.privacy.settings import ACCOUNTANTS
@@ -26,7 +29,9 @@ _TOLERANCE = 1e-4  # The last digits differ between builds of SciPy.
 _STATEMENT_ROUNDING = 0.005  # It has three decimals, and calls a tiny ε zero.
 # What a model's spends can be for: learning its weights, or one release from a whole split.
 _LEARNING = ("training", "tuning", "labelling")
-_RELEASES = ("schema discovery", "calibration")
+_RELEASES = ("schema discovery", "head count", "calibration", "testing")
+# What a report says of its last training, and its `history` of each earlier one.
+OF_A_TRAINING = ("privacy", "training", "pate", "sampler", "num_examples")
 _SINCE_FORMAT_2 = {"replace_one_epsilon", "pld_falls_back"}
 _BEYOND_REACH = (
     "who wrote the report: nothing is signed, so compare the checksum with the owner's",
@@ -157,6 +162,18 @@ def _is_same(first: Path, second: Path) -> bool:
     return False
 
 
+def file_problems(model_dir: Path) -> Iterator[str]:
+    """Yields where a version's files are not those that its report was sealed with."""
+    try:
+        stored = report.read_report(model_dir / report.REPORT_PATH)
+    except InputError:
+        stored = {}
+    if stored.get("checksum") != report.checksum(stored):
+        yield f"{report.REPORT_PATH} was altered"
+    else:
+        yield from _saved_model_problems(stored, model_dir)
+
+
 def _saved_model_problems(stored: Mapping[str, Any], model_dir: Path) -> Iterator[str]:
     claimed, actual = stored["files"], report.shipped_hashes(model_dir)
     for path in sorted({*claimed, *actual, _GRAPH, report.TEXT_PATH}):
@@ -178,19 +195,37 @@ def contradictions(stored: Mapping[str, Any]) -> Iterator[str]:
     privacy = report.Privacy(**stored["privacy"])
     spends = [Spend.from_json(spend) for spend in stored["spends"]]
     others = [Spend.from_json(spend) for spend in stored["other_spends"]]
-    learning = [spend for spend in spends if spend.purpose in _LEARNING]
     yield from _epsilon_problems(stored, privacy, spends, others)
     yield from _claim_problems(stored, privacy, spends)
     yield from _statement_problems(stored, privacy, spends)
-    if not learning:
-        yield "no spend pays for the weights"
-        return
-    if stored["pate"] is None:
-        yield from _training_problems(stored, privacy, learning)
-    else:
-        yield from _pate_problems(stored, privacy, learning)
-    yield from _release_problems(stored, spends, _training_split(learning))
+    yield from _chain_problems(stored, spends)
     yield from _unpaid_problems(stored, {spend.purpose for spend in spends})
+
+
+def _chain_problems(stored: Mapping[str, Any], spends: list[Spend]) -> Iterator[str]:
+    """Checks the first run and each update against its own spends, as if it stood alone."""
+    cohorts = collections.defaultdict(list)
+    for spend in spends:
+        part, start = spend.part, spend.part.cohort * COHORT_STRIDE
+        part = dataclasses.replace(part, low=part.low - start, high=part.high - start)
+        cohorts[spend.part.cohort].append(dataclasses.replace(spend, part=part))
+    trained = {spend.part.cohort for spend in spends if spend.purpose in _LEARNING}
+    trainings = {earlier["cohort"]: earlier for earlier in stored.get("history", [])[:-1]}
+    trainings[max(trained, default=0)] = stored
+    if trainings.keys() != trained or 0 not in trained:
+        yield "no spend pays for the weights, or for those of a version that they started from"
+        return
+    if len({spend.part.partition for spend in spends}) > 1:
+        yield "the spends are not under one split key"
+    for cohort, paid in cohorts.items():
+        learning = [spend for spend in paid if spend.purpose in _LEARNING]
+        if learning:
+            stated = trainings[cohort]
+            check = _training_problems if stated["pate"] is None else _pate_problems
+            yield from check(stated, report.Privacy(**stated["privacy"]), learning)
+        yield from _release_problems(
+            stored, paid, _training_split(learning).high if learning else 0
+        )
 
 
 def _epsilon_problems(
@@ -296,7 +331,8 @@ def _training_problems(
         yield "the training spends do not match the stated σ, q and steps"
     split, count = _training_split(runs), len(runs) if training["partitioned"] else 1
     shards = [split.shard(index % count, count) for index in range(len(runs))]
-    if [run.part for run in sorted(runs, key=lambda run: run.part.low)] != shards:
+    edges = [(run.part.low, run.part.high) for run in runs]
+    if not np.allclose(sorted(edges), sorted((one.low, one.high) for one in shards), 0, 1e-12):
         yield "the training spends are not on one training split, or on its equal shards"
     if privacy.runs != len(runs) // count:
         yield "the number of runs does not match the training spends"
@@ -330,8 +366,11 @@ def _training_split(learning: list[Spend]) -> Part:
     return Part(part.partition, 0.0, min(max(s.part.high for s in learning), 1.0), part.unit)
 
 
-def _release_problems(stored: Mapping[str, Any], spends: list[Spend], split: Part) -> Iterator[str]:
-    """A release on the wrong part, or with a sampling rate, would count for less than it costs."""
+def _release_problems(stored: Mapping[str, Any], spends: list[Spend], edge: float) -> Iterator[str]:
+    """A release on the wrong part, or with a sampling rate, would count for less than it costs.
+
+    The training split ends at `edge`.
+    """
     for spend in (spend for spend in spends if spend.purpose not in _LEARNING):
         event, part = spend.event, spend.part
         if spend.purpose not in _RELEASES:
@@ -342,26 +381,27 @@ def _release_problems(stored: Mapping[str, Any], spends: list[Spend], split: Par
         if spend.purpose == "schema discovery" and stored["privacy"]["private"] and not event.delta:
             yield "the schema discovery spend leaves out the δ of its threshold"
         if spend.purpose == "calibration":
-            is_in_place = _may_calibrate(part, split, stored["public"])
+            is_in_place = _may_calibrate(part, edge, stored["public"])
+        elif spend.purpose == "testing":
+            is_file = (part.low, part.high) == (2, 3) and report.TEST_FILE_FACT in stored["public"]
+            is_in_place = is_file or (part.low >= edge and part.high == 1)
         else:
-            is_in_place = part == split
+            is_in_place = (part.low, part.high) == (0, edge)
         if not is_in_place:
             yield f"the {spend.purpose} spend is on the wrong part of the data"
 
 
-def _may_calibrate(part: Part, split: Part, public: list[str]) -> bool:
+def _may_calibrate(part: Part, edge: float, public: list[str]) -> bool:
     """Says whether `part` is the split after training, or held-out data that is declared so.
 
     Held-out data lies beyond 1, and reaches back over the splits that it may repeat.
     """
-    if part.partition != split.partition:
-        return False
     if part.high <= 1:
-        return part.low == split.high
+        return part.low == edge
     declared = [fact for fact in public if "held-out calibration" in fact]
     if part.low >= 1:
         return any("shares no" in fact for fact in declared)
-    return bool(declared) and not 0 < part.low < split.high
+    return bool(declared) and not 0 < part.low < edge
 
 
 def _unpaid_problems(stored: Mapping[str, Any], purposes: set[str]) -> Iterator[str]:

@@ -229,12 +229,17 @@ def set_claims(target: Target, classes: Sequence[str]) -> list[Claim]:
     """
     if (bound := target.target_set_coverage) is None:
         return []
-    steps = np.arange(HALF)
-    if len(classes) > 2:
-        return [Claim("set_coverage", None, bound, "set", share_below(0, steps))]
+    shares = _shares(target, classes) if len(classes) == 2 else None
+    counted = set_rate(len(classes), np.arange(HALF))
+    return [Claim("set_coverage", None, bound, *counted, shares=shares)]
+
+
+def set_rate(num_classes: int, steps: Any) -> tuple[str, Rate]:
+    """Returns the layout and the rate of the true classes that are no candidates."""
+    if num_classes > 2:
+        return "set", share_below(0, steps)
     missed = [(1, 0, steps), (1, 1, steps), (1, 2, TOTAL)]
-    rate = Rate(missed, [*above(0, steps), *above(1, steps)])
-    return [Claim("set_coverage", None, bound, "true", rate, shares=_shares(target, classes))]
+    return "true", Rate(missed, [*above(0, steps), *above(1, steps)])
 
 
 def allowed_steps(certified: Certified, likeliest: np.ndarray, steps: int) -> np.ndarray:

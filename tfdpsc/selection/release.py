@@ -33,6 +33,7 @@ class LabelledLogits:
     Attributes:
         subgroups: What the target's `certify_by` stands for, and each unit's index in it.
         row_counts: How many rows each unit has, if the release is to stand for rows.
+        rows: Where in its split each unit's row lies.
     """
 
     classes: Sequence[str]
@@ -40,6 +41,13 @@ class LabelledLogits:
     labels: np.ndarray
     subgroups: tuple[Subgroups, np.ndarray] | None = None
     row_counts: np.ndarray | None = None
+    rows: np.ndarray | None = None
+
+    def take(self, units: np.ndarray) -> "LabelledLogits":
+        """Returns some of the units."""
+        arrays = {name: v[units] for name, v in vars(self).items() if isinstance(v, np.ndarray)}
+        subgroups = self.subgroups and (self.subgroups[0], self.subgroups[1][units])
+        return dataclasses.replace(self, **arrays, subgroups=subgroups)
 
 
 def make_release(
@@ -119,6 +127,7 @@ class Release:
         rows_per_person: The cap of `people`, if it stands for rows and not for people.
         gaps: For more than two classes, how overconfident the model is at each temperature.
         class_sizes: For more than two classes, each one's noisy number of units.
+        skill: What `release_skill` returned.
     """
 
     counts: Mapping[str, NoisyCounts]
@@ -128,6 +137,7 @@ class Release:
     rows_per_person: int | None = None
     gaps: Mapping[str, Any] | None = None
     class_sizes: Sequence[float] | None = None
+    skill: Mapping[str, Sequence[float]] | None = None
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any], nominal_rows: float) -> "Release":
@@ -135,7 +145,7 @@ class Release:
         stored = upgrade.calibration_release(stored)
         counts = {name: NoisyCounts.from_json(one) for name, one in stored["tallies"].items()}
         leads = stored["leads"] and LeadRelease.from_json(stored["leads"])
-        others = map(stored.get, ("made_for", "rows_per_person", "gaps", "class_sizes"))
+        others = map(stored.get, ("made_for", "rows_per_person", "gaps", "class_sizes", "skill"))
         return cls(counts, leads, nominal_rows * stored.get("kept_share", 1.0), *others)
 
     @property

@@ -274,11 +274,14 @@ class Limits:
         min_accuracy: The least accuracy on accepted inputs.
         min_coverage: The least share of inputs that are answered.
         strict: End with status 3, and push nothing, on any warning about the model's use.
+        push_anyway: Push a version that the gate stopped, as of no use or as worse than the one
+            that is served. Its report says so.
     """
 
     min_accuracy: float | None = None
     min_coverage: float | None = None
     strict: bool = False
+    push_anyway: bool = False
 
     def __post_init__(self) -> None:
         for name in ("min_accuracy", "min_coverage"):

@@ -14,7 +14,7 @@ from tfdpsc.data.records import Records
 from tfdpsc.data.schema import Schema
 from tfdpsc.data.source import Source
 from tfdpsc.errors import InputError
-from tfdpsc.evaluation import drift, measurement, unknown_labels
+from tfdpsc.evaluation import comparison, drift, measurement, unknown_labels
 from tfdpsc.evaluation.outcomes import Outcomes, Share
 from tfdpsc.privacy.events import Spend
 from tfdpsc.selection.rules import Decision, rule_of
@@ -114,6 +114,22 @@ def assess(
         "false alarm."
     )
     return Assessment(int(model.folder.name), unit, figures, drifted + alarms, notes)
+
+
+def compare(
+    model: PushedVersion, other: PushedVersion, data: Source, report_by: Sequence[str]
+) -> dict[str, Any]:
+    """Returns `comparison.compare` for two versions, each of which reads `data` in its own way."""
+    outcomes = []
+    with tempfile.TemporaryDirectory() as scratch:
+        for one in (other, model):
+            records = _read(data, one.schema, one.report["unit"], Path(scratch))
+            answers = one.predict(records)
+            decided = answers.probabilities, answers.prediction
+            outcomes.append(measurement.outcomes_of(records, one.schema, *decided))
+    subgroups = measurement.divided(records, model.schema, report_by)
+    figures = comparison.compare(outcomes[1], outcomes[0], records.has_label, subgroups)
+    return {"against": int(other.folder.name), **figures}
 
 
 def _read(data: Source, schema: Schema, unit: str, scratch: Path) -> Records:

@@ -9,7 +9,7 @@ import filelock
 
 from tfdpsc import files
 from tfdpsc.errors import InputError, UnmetError
-from tfdpsc.privacy import report
+from tfdpsc.privacy import report, verification
 from tfdpsc.serving import model_server
 
 _STAGING = ".staging-"
@@ -43,7 +43,7 @@ def push(export: Path, base: Path) -> Path:
     An export that already is the newest version is not pushed again.
 
     Raises:
-        UnmetError: The export has no privacy, and the version that it would follow has.
+        UnmetError: The export is damaged, or has no privacy and would follow a version that has.
     """
     base.mkdir(parents=True, exist_ok=True)
     # The system frees the lock when its holder dies. So whatever is staged once we hold it was
@@ -64,6 +64,11 @@ def push(export: Path, base: Path) -> Path:
         staged = base / f"{_STAGING}{secrets.token_hex(4)}"
         try:
             _copy(export, staged)
+            if damage := next(verification.file_problems(staged), None):
+                raise UnmetError(
+                    f"The export in {export} is damaged: {damage}. Delete that folder, and "
+                    "`tfdpsc export` makes it again for free."
+                )
             pushed = _rename_to_free_number(staged, int(existing[-1].name) + 1 if existing else 1)
         finally:
             shutil.rmtree(staged, ignore_errors=True)

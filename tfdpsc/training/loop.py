@@ -88,8 +88,10 @@ def train(
     settings = task.completed(charge.mechanism, network)
     units = data.units(network, settings, charge.part)
     objective = task.objective(network.num_classes, len(data.records))
-    options |= {"balances": settings.is_balanced, "feature_norm": task.norm_to_centre(network)}
-    options["names"] = task.name_weights(charge.mechanism, network, data.schema)
+    options |= {"balances": settings.is_balanced, "inherited": task.inherited}
+    if task.inherited is None:
+        options["feature_norm"] = task.norm_to_centre(network)
+        options["names"] = task.name_weights(charge.mechanism, network, data.schema)
     return take_steps(network.head, units, objective, settings, charge, checkpoints, **options)
 
 
@@ -108,6 +110,7 @@ def take_steps(
     balances: bool = False,
     feature_norm: float | None = None,
     names: NameWeights | None = None,
+    inherited: Mapping[str, np.ndarray] | None = None,
 ) -> Outcome:
     """Trains `model` in place, or carries on from its checkpoints.
 
@@ -129,6 +132,7 @@ def take_steps(
         balances: Whether to release the classes' shares first, and even them out.
         feature_norm: For a linear model that trains on centred features, about that of a row.
         names: For a linear model on text, the weights to check and to start from.
+        inherited: For a model that is trained already, the means that its weights rest on.
     """
     plan, meter, randomness = charge.mechanism, charge.meter, charge.randomness
     group, epoch_key = group or ReplicaGroup(), epoch_key or randomness.key().hex()
@@ -136,7 +140,8 @@ def take_steps(
     latest, state = checkpoints.latest() or (None, None)
 
     source = NoisyMeans(units, charge, released, epoch_key, group)
-    means = source.completed(latest.means if latest else {}, balances, feature_norm, names)
+    inherited = inherited or {}
+    means = source.completed(latest.means if latest else inherited, balances, feature_norm, names)
     if CLASS_SHARES in means:
         units.weigh(released_means.class_weights(means[CLASS_SHARES]))
     centre = released_means.Centre(means.get(FEATURE_MEAN))
@@ -152,7 +157,8 @@ def take_steps(
         meter.advance(released, released)
     if latest:
         checkpoints.discard_after(latest.step)
-        _assign(model, centre.out_of_bias(latest.weights))
+    if latest or inherited:
+        _assign(model, centre.out_of_bias(latest.weights if latest else _finite_weights(model)))
     if state is not None:
         optimizer.set_state(unnumbered("optimizer", state))
         for part in (objective.state, clip.state):
@@ -202,7 +208,7 @@ def take_steps(
     speed = timed / (time.perf_counter() - started) if timed > 0 else None
     if FEATURE_MEAN in means:
         _assign(model, centre.into_bias(_finite_weights(model)))
-    steps_by_mean = {name: source.steps_for(name) for name in sorted(means)}
+    steps_by_mean = {name: source.steps_for(name) for name in sorted(means.keys() - {*inherited})}
     return Outcome(updates, engine.name, speed, engine.uses_xla, steps_by_mean)
 
 

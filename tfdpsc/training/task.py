@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import keras
 import numpy as np
@@ -70,11 +70,15 @@ class Task:
         settings: What is left as None follows the family and the plan.
         family: A built-in model's name, `backbone` or `imported`.
         objective: Makes the loss, from the number of classes and the number of rows.
+        inherited: In an update, the released means that the weights so far rest on.
+        rate_factor: Multiplies the learning rate.
     """
 
     settings: TrainingSettings
     family: str
     objective: Callable[[int, int], Objective]
+    inherited: Mapping[str, np.ndarray] | None = None
+    rate_factor: float = 1.0
 
     def completed(self, plan: Plan, network: Network) -> TrainingSettings:
         """Returns the settings with their defaults filled in."""
@@ -83,7 +87,9 @@ class Task:
             factor = settings.embedding_rate_factor or embedding_rate_factor(network.head)
             settings = dataclasses.replace(settings, embedding_rate_factor=factor)
         family = family_of(network, self.family, plan.noise_multiplier > 0)
-        return settings.completed(plan, family, squared_norm(network, family), network.num_classes)
+        done = settings.completed(plan, family, squared_norm(network, family), network.num_classes)
+        rate = done.learning_rate and done.learning_rate * self.rate_factor
+        return dataclasses.replace(done, learning_rate=rate)
 
     def norm_to_centre(self, network: Network) -> float | None:
         """Returns about the norm of a row's features, if the head is to train on centred ones."""

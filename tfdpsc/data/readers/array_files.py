@@ -57,7 +57,7 @@ def read_idx_folder(folder: Path, request: ReadRequest) -> Splits:
             raise InputError(f"{folder} has both {first.name} and {path.name}. Keep one data set.")
     present = {split for split, _ in paths}
     splits = {}
-    for split in {"test"} if test_only and "test" in present else present:
+    for split in request.wanted(present):
         if (split, "x") not in paths or ((split, "y") not in paths and not test_only):
             has, lacks = ("x", "labels") if (split, "x") in paths else ("y", "images")
             raise InputError(f"{paths[split, has]} has no {lacks} file beside it. Add that file.")
@@ -69,7 +69,7 @@ def read_idx_folder(folder: Path, request: ReadRequest) -> Splits:
 
 def read_npz(path: Path, request: ReadRequest) -> Splits:
     """Reads x_train, y_train, x_test and y_test, or x and y; and class_names if it is there."""
-    scratch, test_only, group = request.scratch, request.test_only, request.person
+    scratch, group = request.scratch, request.person
     y_names = _Y_NAMES if request.label is None else (request.label,)
     with refusing_damage(path, *_FAULTS), zipfile.ZipFile(path) as archive:
         members = {name.removesuffix(".npy").lower(): name for name in archive.namelist()}
@@ -94,7 +94,7 @@ def read_npz(path: Path, request: ReadRequest) -> Splits:
         names = load(find(("class_names", "classes", "target_names"), "all"))
         class_names = None if names is None else tuple(cells.texts_of(names.ravel()))
         splits = {}
-        for split in ["test"] if test_only and "test" in present else present:
+        for split in request.wanted(present):
             where = f"{present[split][:-4]} in {path}"
             with archive.open(present[split]) as file:
                 x = _with_channels(_read_npy(file, where, scratch))

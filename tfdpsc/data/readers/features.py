@@ -262,16 +262,15 @@ def _is_tfrecord(path: Path) -> bool:
 
 def _shards_by_split(path: Path, request: ReadRequest) -> dict[str, list[Path]]:
     """Returns TFRecord files by split; nothing if `path` has none."""
-    test_only = request.test_only
     if request.is_protected and (pooled := _example_gen_shards(path)):
         return {"all": pooled}
     if path.is_file():
         return {"all": [path]} if _is_tfrecord(path) else {}
-    inside = chosen_splits((e.name for e in entries(path) if e.is_dir()), test_only)
+    inside = chosen_splits((e.name for e in entries(path) if e.is_dir()), request)
     nested = {split: _shards_in(path / name) for split, name in inside.items()}
     if nested and all(nested.values()):
         return nested
-    return parts_by_split({shard: shard.name for shard in _shards_in(path)}, test_only)
+    return parts_by_split({shard: shard.name for shard in _shards_in(path)}, request)
 
 
 def read_tfrecords(path: Path, request: ReadRequest) -> Splits:
@@ -386,7 +385,7 @@ def read_tfds(name: str, request: ReadRequest) -> Splits:
             f"tfds:{name} ({alias})",
             functools.partial(_tfds_examples, builder, alias, wanted, decoders),
         )
-        for split, alias in chosen_splits(map(str, builder.info.splits), request.test_only).items()
+        for split, alias in chosen_splits(map(str, builder.info.splits), request).items()
     }
     if not streams:
         raise InputError(f"tfds:{name} has no train or test split. Choose another data set.")

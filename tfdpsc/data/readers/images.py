@@ -173,7 +173,7 @@ def read_images(path: Path, request: ReadRequest) -> Splits:
     if not chosen:
         return {"all": _read_folder(path, request)}
     if request.test_only:
-        chosen = {"test": chosen["test"]} if "test" in chosen else chosen
+        chosen = {split: chosen[split] for split in request.wanted(chosen)}
     elif unused := sorted(set(_subfolders(path)) - set(chosen.values())):
         _LOG.warning("%s: only %s are read, not %s.", path, list(chosen.values()), unused)
     splits = {}

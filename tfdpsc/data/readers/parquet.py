@@ -53,12 +53,13 @@ def read_parquet_folder(folder: Path, request: ReadRequest) -> Splits:
     inside = [path for path in inside if not any(part[0] == "_" for part in path.parts)] or inside
     names = {folder / path: re.sub("=[^/]*", "", str(path)) for path in inside}
     # The labels of a published test split are often withheld. Its validation split then serves.
-    while test := request.is_labelled and parts_by_split(names, True).get("test"):
+    testing = dataclasses.replace(request, test_only=True, split="test")
+    while test := request.is_labelled and parts_by_split(names, testing).get("test"):
         if not _is_withheld(folder, test, request):
             break
         _LOG.warning("%s has no labels and is not used.", test[0])
         names = {path: name for path, name in names.items() if path not in test}
-    splits = parts_by_split(names, request.test_only)
+    splits = parts_by_split(names, request)
     return {split: _read_parts(folder, parts, request) for split, parts in splits.items()}
 
 

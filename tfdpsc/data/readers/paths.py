@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from tfdpsc.data.source import ReadRequest
 from tfdpsc.errors import InputError
 
 _LOG = logging.getLogger(__name__)
@@ -50,7 +51,7 @@ def refusing_damage(path: Path, *faults: type[Exception], kind: str = "") -> Ite
         ) from error
 
 
-def chosen_splits(names: Iterable[str], test_only: bool) -> dict[str, str]:
+def chosen_splits(names: Iterable[str], request: ReadRequest) -> dict[str, str]:
     """Maps "train" and "test" to the names that play those parts, the training split first."""
     spelled = {name.lower().removeprefix("split-"): name for name in names}
     chosen = {
@@ -58,17 +59,17 @@ def chosen_splits(names: Iterable[str], test_only: bool) -> dict[str, str]:
         for split, aliases in SPLIT_NAMES.items()
         if not spelled.keys().isdisjoint(aliases)
     }
-    return {"test": chosen["test"]} if test_only and "test" in chosen else chosen
+    return {split: chosen[split] for split in request.wanted(chosen)}
 
 
-def parts_by_split(names: Mapping[Path, str], test_only: bool) -> dict[str, list[Path]]:
+def parts_by_split(names: Mapping[Path, str], request: ReadRequest) -> dict[str, list[Path]]:
     """Groups a data set's files by split, if their `names` have words like "train" and "test"."""
     words = {path: re.findall("[a-z]+", name.lower()) for path, name in names.items()}
-    chosen = chosen_splits(set().union(*words.values()), test_only)
+    chosen = chosen_splits(set().union(*words.values()), request)
     if not chosen:
         return {"all": list(names)} if names else {}
     parts = {split: [p for p in names if word in words[p]] for split, word in chosen.items()}
-    if (unused := sorted(set(names).difference(*parts.values()))) and not test_only:
+    if (unused := sorted(set(names).difference(*parts.values()))) and not request.test_only:
         _LOG.warning("Files like %s belong to neither split and are not read.", unused[0])
     return parts
 

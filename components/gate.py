@@ -1,0 +1,132 @@
+"""A run before the gate: its verdict, and the served version that it is held against."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from tfdpsc.components.run import Run
+from tfdpsc.components.scorer import methods_of
+from tfdpsc.data.records import Records
+from tfdpsc.data.schema import Schema
+from tfdpsc.errors import InputError
+from tfdpsc.evaluation import gate
+from tfdpsc.selection.release import Release
+from tfdpsc.selection.rules import rule_of
+
+_ALMOST_NONE = 0.2  # Of the answers, or of the rejections, that a fair sample would get.
+_FEWEST_EXPECTED = 20
+
+
+def verdict(run: Run) -> gate.Verdict | None:
+    """Returns the gate's verdict, if the run has a release that holds the model's skill."""
+    if not (releases := _releases(run)) or not releases[0].skill:
+        return None
+    assert run.release is not None
+    decision = run.decision.decision if run.decision else None
+    return gate.judge(releases, decision, run.examples["unit"], run.release["incumbent"])
+
+
+def stated(run: Run) -> dict[str, Any] | None:
+    """Returns the privacy report's `gate`."""
+    if not (result := verdict(run)) or not (run.decision and run.decision.decision):
+        return None
+    figures = gate.figures(_releases(run), run.decision.decision)
+    is_public = run.test_is_public and figures["source"] == "test"
+    return {
+        **figures,
+        **({"source": "public test"} if is_public else {}),
+        "skill": result.skill.interval(least=-1),
+        "problems": result.problems,
+        "pushed_anyway": bool(result.problems) and run.settings.limits.push_anyway,
+    }
+
+
+def _releases(run: Run) -> list[Release]:
+    if run.release is None:
+        return []
+    releases = [run.release.read()]
+    if run.test_release:
+        test = run.test_release.read()
+        is_same = run.methods and run.test_release["methods"] == run.methods.token
+        # With other settings the scores mean something else, but the logits do not.
+        releases.append(test if is_same else dataclasses.replace(test, counts={}))
+    return releases
+
+
+def incumbent_of(run: Run) -> Run | None:
+    """Returns the model that this one would replace, if it does the same job on the same inputs."""
+    if (other := run.served or run.parent) is None:
+        return None
+    mine, theirs = run.schema.schema, other.schema.schema
+    is_same_job = mine.label == theirs.label and {*theirs.classes} & {*mine.classes}
+    return other if is_same_job and _takes_inputs_of(theirs, mine) else None
+
+
+def _takes_inputs_of(schema: Schema, other: Schema) -> bool:
+    names = [{column.name for column in one.columns} for one in (schema, other)]
+    if names[0]:
+        return names[0] <= names[1]
+    return all(getattr(schema, n) == getattr(other, n) for n in ("input_shape", "dtype", "arrays"))
+
+
+def described(incumbent: Run | None) -> dict[str, Any]:
+    """Returns what `gate.judge` takes of it."""
+    result = incumbent and verdict(incumbent)
+    return {"version": incumbent and incumbent.version, "skill": result and result.skill.low}
+
+
+def logits_of(incumbent: Run | None, run: Run, records: Records) -> list[np.ndarray]:
+    """Lists the incumbent's logits for the run's classes, if it has other weights than the run."""
+    if incumbent is None or incumbent.models[0].token == run.models[0].token:
+        return []
+    logits = _scored(incumbent, records, incumbent.names[0]).logits
+    indices = incumbent.schema.schema.label_indices(run.schema.schema.classes)
+    return [np.where(indices >= 0, logits[:, indices], -np.inf)]
+
+
+def _scored(run: Run, records: Records, score: str) -> Any:
+    selector = run.selector()
+    method = (run.methods or methods_of(run)).build(selector)[score]
+    return selector.score_records(records, {score: method})[1][score]
+
+
+def is_superseded(run: Run) -> bool:
+    """Says whether the served version has been updated from this very model since."""
+    served = None if run.settings.limits.push_anyway else run.served
+    if served is None or served.cohort <= run.cohort:
+        return False
+    return all(model.token in served.spends for model in run.models)
+
+
+def sample_is_fair(run: Run) -> None:
+    """Refuses to pay for a later file of only the inputs that were rejected, or only the others."""
+    if run.release is None or run.release.is_done or run.settings.limits.push_anyway:
+        return
+    examples = run.holder("calibration")
+    if (
+        not (run.held_out or run.parent)
+        or examples.charges & run.account.of_folder().entries.keys()
+    ):
+        return
+    served = run.served or run.parent or Run.find(run.folder)
+    decision = served and served.decision and served.decision.decision
+    if not (
+        served and decision and _takes_inputs_of(served.schema.schema, run.examples.declared())
+    ):
+        return
+    scores = _scored(served, examples.split("calibration"), decision.score)
+    is_answered = rule_of(decision).apply(scores.logits, scores.score)["accepted"]
+    coverage = decision.estimated_coverage
+    for rows, usual, what in (
+        (is_answered, coverage, "answers"),
+        (~is_answered, 1 - coverage, "rejects"),
+    ):
+        if usual * len(rows) >= _FEWEST_EXPECTED and rows.mean() < _ALMOST_NONE * usual:
+            raise InputError(
+                f"The served model {what} only {rows.mean():.0%} of these records, and "
+                f"{usual:.0%} of those that it was calibrated on. So they seem to have been picked "
+                "by its own decisions, and a rule that is chosen on them would be wrong for all "
+                "other inputs. Draw a random sample of all inputs, whatever the model did with "
+                "them, and have each labelled. If this is such a sample, give --push_anyway."
+            )

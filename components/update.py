@@ -1,0 +1,349 @@
+"""An update: the served model learns from a cohort of new units, who each pay once.
+
+A cohort has a stretch of positions of its own under the model's split key, so the ledger counts it
+in parallel with all before it. That is true because `cohorts.is_new` leaves the others out.
+"""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tfdpsc import files
+from tfdpsc.components import example_gen, keys, payers, publishing
+from tfdpsc.components.artifacts import Examples, Model
+from tfdpsc.components.cache import Artifact, Properties
+from tfdpsc.components.inputs import MemoryRecords, ModelSource, RecordFile
+from tfdpsc.components.run import Job, Run
+from tfdpsc.components.settings import PublicData, Settings, changed_training_flags
+from tfdpsc.components.trainer import Trainer
+from tfdpsc.data import cells, cohorts, findings, repeats, splits
+from tfdpsc.data.reading import read
+from tfdpsc.data.records import Records
+from tfdpsc.data.schema import Schema
+from tfdpsc.data.source import Fractions
+from tfdpsc.errors import InputError
+from tfdpsc.models.settings import ModelChoice
+from tfdpsc.privacy import accounting
+from tfdpsc.privacy.budget import split_budget
+from tfdpsc.privacy.events import COHORT_STRIDE
+from tfdpsc.privacy.plan import FEATURE_MEAN
+from tfdpsc.training.checkpoints import CheckpointManager
+
+if TYPE_CHECKING:
+    from tfdpsc.models.network import Network
+    from tfdpsc.training.task import Task
+
+_FIXED = (
+    *(field.name for field in dataclasses.fields(ModelChoice)),
+    *(
+        "method",
+        "ensemble_size",
+        "ensemble_mode",
+        "delta",
+        "accountant",
+        "sampling",
+        "insecure_seed",
+    ),
+)
+_TEST_FRACTION = 0.1
+_COUNT_NOISE, _LEAST_COUNT_NOISE = 0.02, 20.0  # As a share of N, and in units.
+_REMEMBERED_COHORTS = 3  # More would leave a model too slow to follow a drift.
+_COMMON_SHARE, _MOST_NAMED = 0.03, 5
+_NEW_FOLDER = "train a new model with `tfdpsc run`, in a folder of its own if its people are new"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Update:
+    """What to update, and from which records.
+
+    Attributes:
+        parent: The model to start from.
+        trains: Otherwise the weights stay, and only the rule is chosen anew.
+        is_separate: Whether each row is declared a different person's.
+    """
+
+    parent: Run
+    data: RecordFile | MemoryRecords
+    trains: bool = True
+    is_separate: bool = False
+
+    def settings(self, changes: Mapping[str, Any]) -> Settings:
+        """Returns the parent's settings with these changes, less what spoke of its own files."""
+        before = self.parent.settings
+        public = PublicData(tuple({"scaling"} & {*before.public.public}), before.public.public_data)
+        shares = Fractions(*(share or None for share in dataclasses.astuple(before.fractions)))
+        settings = dataclasses.replace(before, public=public, fractions=shares).amended(changes)
+        fixed = [flag for flag in changed_training_flags(before, settings) if flag[2:] in _FIXED]
+        if fixed or settings.distribution.distribute == "multi_worker":
+            raise InputError(
+                f"An update runs on one machine and keeps the model and how ε is counted. Leave "
+                f"{', '.join(fixed) or '--distribute'} out, or {_NEW_FOLDER}."
+            )
+        return settings
+
+    def plan(self, run: Run) -> bool:
+        """Takes up the parent, and plans the cohort. Returns whether anybody in it is new."""
+        if self.parent.budget.budget.calibration.replace_one:
+            raise InputError(
+                "Under --sampling=fixed one record can take another's place, so an update cannot "
+                f"tell who has paid. Instead, {_NEW_FOLDER}."
+            )
+        cohort = self._cohort(run)
+        if cohort["is_empty"]:
+            return False
+        parent = Run.described(run.folder, cohort["parent"])
+        run.restore(parent.graph())
+        run.flags, run.parent = parent.flags, parent
+        run.release = run.test_release = run.decision = run.evaluation = run.test_scores = None
+        run.held_out, run.own_test, run.test_is_public = None, None, False
+        if self.trains:
+            run.examples, run.source = cohort, _ServedModel(ModelChoice(), parent)
+        else:
+            run.held_out = run.own_test = cohort
+        return True
+
+    def plan_training(self, run: Run, trainers: Sequence[Any]) -> None:
+        """Plans the cohort's noise, and what each of the `Updater`s does with it."""
+        assert run.parent is not None
+        run.budget, run.methods = _budget(run, run.parent), None
+        count = _head_count(run)
+        for trainer, start in zip(trainers, run.parent.models, strict=True):
+            trainer.start, trainer.count = start, count
+        run.models = tuple(trainer.plan(run) for trainer in trainers)
+
+    def _cohort(self, run: Run) -> Examples:
+        """Plans the reading of the new records, or finds the one that has been paid on."""
+        parent, identity = self.parent, [self.data.fingerprint(), self.trains]
+        partition = parent.examples["partition"]
+        paid = payers.payers(run, partition)
+        for examples, _ in paid:
+            if examples.properties.get("identity") == identity:
+                return examples
+        payers.require_complete(run, partition, paid)
+        start = COHORT_STRIDE * (1 + max(examples.part(name).cohort for examples, name in paid))
+
+        def make(job: Job) -> Properties:
+            lineage = {"parent": parent.record(), "history": publishing.history_after(parent)}
+            properties = {"partition": partition, "identity": identity, "notes_charges": True}
+            return {"examples": self._split(run, paid, start, job) | properties | lineage}
+
+        return run.cached(
+            keys.COHORT,
+            make,
+            identity=identity,
+            parent=parent.record(),
+            paid=[[examples.token, name] for examples, name in paid],
+            fractions=run.settings.fractions,
+            declarations=[self.is_separate, run.settings.public.public],
+        )
+
+    def _split(
+        self, run: Run, paid: Sequence[payers.Payer], start: float, job: Job
+    ) -> dict[str, Any]:
+        """Stores the new units by split. N counts the others too, so it tells nothing of them."""
+        first, schema, folder = self.parent.examples, self.parent.schema.schema, job.folders
+        records, left_out = self._read(run, schema)
+        key, num_units = bytes.fromhex(first.secret), splits.count_units(records) + left_out
+        is_new = records.has_label & cohorts.is_new(records, key, payers.hashes_of(run, paid, key))
+        if not is_new.any():
+            return {"is_empty": True}
+        declared = {
+            "separate": self.is_separate,
+            "scaling": "scaling" in run.settings.public.public,
+        }
+        declarations = sorted({*first["declarations"], *filter(declared.get, declared)})
+        new = records.take(is_new)
+        findings.require_none(findings.of_records(new, schema, declarations))
+        findings.require_none(_repeats(new, paid, "separate" in declarations))
+        edges = {
+            name: (start + low, start + high)
+            for name, (low, high) in self._edges(run, num_units).items()
+        }
+        positions = start + splits.unit_positions(records, key)
+        example_gen.save_splits(records, is_new, positions, edges, key, folder["examples"])
+        return {
+            "is_empty": False,
+            "unit": first["unit"],
+            "edition": example_gen.EDITION,
+            "num_units": num_units,
+            "edges": edges,
+            "declared": first["declared"],
+            "declarations": declarations,
+            "public_facts": [
+                *first["public_facts"],
+                "the size and the form of each later file, such as its encoding and separator",
+                *map(findings.DECLARATIONS.get, declarations),
+            ],
+        }
+
+    def _read(self, run: Run, schema: Schema) -> tuple[Records, int]:
+        """Returns the records, and the number of units that have neither a label nor a row."""
+        if isinstance(self.data, RecordFile):
+            file = dataclasses.replace(self.data.flags, data=self.data.path, test_data=None)
+            options: dict[str, Any] = {"labelled": True, "private": True, "split": "train"}
+            dataset = read(file, schema, **options, scratch=run.root)
+            records, left_out = dataset.records, dataset.left_out
+        else:
+            records, left_out = self.data.records, 0
+        if (records.groups is not None) != (self.parent.examples["unit"] == "person"):
+            raise InputError(
+                f"The model protects one {self.parent.examples['unit']} at a time, and so must its "
+                "update. Give --group_column for both, or for neither."
+            )
+        return records, left_out
+
+    def _edges(self, run: Run, num_units: int) -> dict[str, tuple[float, float]]:
+        has_test = isinstance(self.data, RecordFile) and self.data.flags.test_data
+        fractions, test = run.settings.fractions, 0.0 if has_test else _TEST_FRACTION
+        test = test if fractions.test_fraction is None else fractions.test_fraction
+        if self.trains:
+            return dataclasses.replace(fractions, test_fraction=test).edges(num_units, False)
+        return {"train": (0.0, 0.0), "calibration": (0.0, 1 - test), "test": (1 - test, 1.0)}
+
+
+def _repeats(new: Records, paid: Sequence[payers.Payer], is_separate: bool) -> Iterator[str]:
+    """Finds records that the filter takes for new, though they are those of earlier people."""
+    if new.groups is not None:
+        return
+    named = np.concatenate([examples.identifiers for examples, _ in paid])
+    if not is_separate and (count := np.isin(repeats.identifiers(new), named).sum()):
+        yield (
+            f"{count:,} of the new records name a person who has paid for another record. The "
+            "model protects one record at a time, so such people would pay twice. Remove their "
+            "rows or, if the identifiers start anew in each file, give --group_column=none."
+        )
+
+
+def _budget(run: Run, parent: Run) -> Any:
+    """Plans the cohort's noise, at no more than the ε that the model has cost so far."""
+    before, examples, asked = parent.budget.budget, run.examples, run.settings.privacy
+    spent = accounting.total_epsilon(parent.spends.values(), before.delta, before.accountant)
+    if before.private and asked.epsilon == parent.settings.privacy.epsilon:
+        asked = dataclasses.replace(asked, epsilon=spent, noise_multiplier=None)
+    privacy = dataclasses.replace(asked, delta=before.delta)
+
+    def make(job: Job) -> Properties:
+        size = examples["num_units"]
+        budget = split_budget(
+            privacy,
+            size,
+            train_fraction=examples.nominal_size("train") / size,
+            family=parent.budget["family"],
+            members=len(parent.models),
+            mode="partitioned" if before.partitioned else "composed",
+            discovery_noise=max(_COUNT_NOISE * size, _LEAST_COUNT_NOISE),
+            statistic_share=run.settings.method.statistic_share,
+            columns=len(parent.schema.schema.columns),
+        )
+        return {"budget": {"budget": budget.to_json(), "family": parent.budget["family"]}}
+
+    return run.cached(keys.COHORT_BUDGET, make, examples=examples, privacy=privacy)
+
+
+def _head_count(run: Run) -> Artifact:
+    """Plans a noisy count of the training split's new units, in place of schema discovery."""
+    examples, budget = run.examples, run.budget.budget
+    event = budget.discovery
+    assert event is not None
+
+    def make(job: Job) -> Properties:
+        charge, path = run.begin(job, event, "head count"), job.folders["count"] / "count.json"
+        exact = np.array([splits.count_units(examples.split("train"))])
+        charge.release_once(path, lambda: {"units": charge.histograms().noisy(exact, 1.0).item()})
+        return {"count": {"units": max(files.read_json(path)["units"], 1.0)}}
+
+    spend = budget.spend("head count", event, examples.part("train"))
+    return run.cached(keys.HEAD_COUNT, make, spend, examples=examples, budget=run.budget)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _ServedModel(ModelSource):
+    """The trained members of the run that is its `keras_model`, as the model to train."""
+
+    def public_facts(self, network: "Network | None" = None) -> tuple[str, ...]:
+        return tuple(self.keras_model.models[0]["public_facts"])
+
+    def build(self, schema: Schema, member: int = 0, teacher: bool = False) -> "Network":
+        return self.keras_model.models[member].network()
+
+    def to_train(
+        self, schema: Schema, training: str, member: int = 0, statistics: list[Any] | None = None
+    ) -> "Network":
+        return self.build(schema, member)
+
+
+class Updater(Trainer):
+    """The trainer of one member in an update.
+
+    Attributes:
+        start: The member as it is served.
+        count: The noisy number of new units. A rehearsal has none.
+    """
+
+    STEP = keys.UPDATE
+    start: Model
+    count: Artifact | None
+
+    def rehearsed(self, schema: Schema) -> "Updater":
+        trainer = Updater(examples=self.examples, budget=self.budget)
+        trainer.start, trainer.count = self.start.unpaid(), None
+        return trainer
+
+    def _key(self, run: Run) -> dict[str, Any]:
+        key = {name: value for name, value in super()._key(run).items() if name != "model"}
+        return {**key, "start": self.start, "count": tuple(filter(None, [self.count]))}
+
+    def _sizes(self) -> list[float]:
+        """Returns the number of units in each training so far, and last in this one."""
+        plan = self.start["plan"]
+        first = [plan["expected_batch_size"] / plan["sampling_prob"]]
+        sizes = self.start.properties.get("cohort_sizes", first)
+        return [*sizes, self.count["units"] if self.count else sizes[-1]]
+
+    def _task(self, run: Run) -> "Task":
+        """Under noise a training is worth the square of its units, and that sets its rate."""
+        *earlier, size = self._sizes()
+        past = min(math.hypot(*earlier), max(earlier) * _REMEMBERED_COHORTS**0.5)
+        latest = CheckpointManager(self.start.path / "checkpoints").latest()
+        means = {k: v for k, v in latest[0].means.items() if k == FEATURE_MEAN} if latest else {}
+        return dataclasses.replace(
+            super()._task(run), inherited=means, rate_factor=size / math.hypot(size, past)
+        )
+
+    def _finished(self, *arguments: Any) -> dict[str, Any]:
+        return {**super()._finished(*arguments), "cohort_sizes": self._sizes()}
+
+
+def changes_in_the_world(run: Run) -> Iterator[str]:
+    """Names the new classes and common new categories, which an update cannot take up."""
+    examples, schema = run.holder("calibration"), run.schema.schema
+    if all(end.is_done for end in run.ends):
+        return
+    parts = [examples.split(name) for name in examples.hashed_splits]
+    labels = np.concatenate([np.asarray(part.labels) for part in parts])
+    if unknown := collections.Counter(labels[schema.label_indices(labels) < 0]):
+        yield (
+            f"The new data has classes that the model does not know: {_named(unknown)}. An update "
+            "keeps the classes, so it learns nothing from these rows, and an answer to one counts "
+            f"as wrong. Relabel them if they are a known class, or else {_NEW_FOLDER}."
+        )
+    for column in (column for column in schema.columns if column.type == "category"):
+        values = collections.Counter(
+            cells.key_of(cell) for part in parts for cell in part.column(column.name)
+        )
+        known = {"", *map(cells.key_of, column.categories or ())}
+        least = max(_COMMON_SHARE * len(labels), 10)
+        if new := {value: n for value, n in values.items() if n >= least and value not in known}:
+            yield (
+                f"The column {column.name!r} has common values that the model does not know: "
+                f"{_named(collections.Counter(new))}. An update keeps the encoding, so it cannot "
+                f"learn them. Send the old names if they were renamed, or else {_NEW_FOLDER}."
+            )
+
+
+def _named(counts: collections.Counter[str]) -> str:
+    return ", ".join(f"{name!r} ({n:,} rows)" for name, n in counts.most_common(_MOST_NAMED))

@@ -1,0 +1,66 @@
+"""The filter by which each unit pays once."""
+
+import numpy as np
+import pytest
+
+from tfdpsc.data import cohorts
+from tfdpsc.data.records import Records
+
+KEY = bytes(range(32))
+GOLDEN = [11865093498041495831, 6822331154993781982, 15219421130861594127]
+
+
+def table(values, labels=None, people=None):
+    def texts(items):
+        return np.array(items, object)
+
+    labels = texts(labels or ["a"] * len(values))
+    return Records({"x": texts(values)}, labels, people and texts(people))
+
+
+def new_rows(earlier, later):
+    return np.flatnonzero(cohorts.is_new(later, KEY, cohorts.unit_hashes(earlier, KEY))).tolist()
+
+
+def test_a_record_is_known_however_it_is_written():
+    earlier = table(["1", "2.50", "North", "2024-01-02"])
+    assert new_rows(earlier, table(["north", "3", "1.0", "2.5", "2024-01-02"])) == [1]
+
+
+def test_a_corrected_label_makes_no_new_record():
+    assert new_rows(table(["1", "2"]), table(["1", "2", "3"], ["a", "b", "b"])) == [2]
+
+
+def test_equal_records_are_counted_and_matched_by_label_first():
+    later = table(["1"] * 4, ["a", "b", "b", "b"])
+    left = later.take(new_rows(table(["1", "1"], ["b", "b"]), later))
+    assert sorted(left.labels) == ["a", "b"]
+
+
+def test_a_person_is_left_out_with_all_their_rows():
+    earlier = table(["1", "2"], people=["007", "Ann"])
+    later = table(["5", "6", "7", "1"], people=["7", "ann", "ann", "Bob"])
+    assert new_rows(earlier, later) == [3]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_unit_changes_nothing_outside_the_first_file_that_holds_it(seed):
+    generator = np.random.default_rng(seed)
+
+    def draw(count):
+        return [(str(x), "ab"[y]) for x, y in generator.integers(0, [4, 2], (count, 2))]
+
+    def learned(earlier, later):
+        later = [later[row] for row in generator.permutation(len(later))]
+        rows = new_rows(*(table(*map(list, zip(*one, strict=True))) for one in (earlier, later)))
+        return sorted(later[row] for row in rows)
+
+    old, new = draw(10), draw(10)
+    assert learned(old, old + new) == sorted(new) == learned(old[1:], old[1:] + new)
+
+
+def test_the_hashes_are_keyed_and_a_stored_format():
+    hashes = cohorts.unit_hashes(table(["1", "x"]), KEY)
+    assert not np.isin(hashes, cohorts.unit_hashes(table(["1", "x"]), bytes(32))).any()
+    pictures = Records(np.arange(8, dtype=np.uint8).reshape(2, 4), np.array(["a", "b"], object))
+    assert [*hashes[:, 1], cohorts.unit_hashes(pictures, KEY)[0, 1]] == GOLDEN

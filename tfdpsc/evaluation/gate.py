@@ -1,0 +1,206 @@
+"""The gate, which keeps from being served a model that does not work. It reads noisy counts alone.
+
+It stops a model with no clear skill, one whose certificate the test split contradicts, and one that
+is clearly worse than the version that it would replace.
+"""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from scipy import special
+
+from tfdpsc.evaluation.measurement import FALSE_ALARM
+from tfdpsc.privacy.certificates import FLOORS, sentence
+from tfdpsc.selection import claims
+from tfdpsc.selection.lead_counts import EDGES, LeadCounts
+from tfdpsc.selection.rate_tests import Rate, share_below
+from tfdpsc.selection.release import Release
+from tfdpsc.selection.rules import Decision, RuleIn, RuleOut, rule_of
+from tfdpsc.selection.skill import Estimate
+
+_LEAST_SKILL = 0.05
+_LEAST_LOSS = 0.02  # Of skill. Two trainings of one model differ by as much.
+_SHARES = np.linspace(0, 1, 1001)
+
+
+@dataclasses.dataclass(frozen=True)
+class Verdict:
+    """What the gate makes of a model.
+
+    Attributes:
+        problems: Why it should not be served, each with what would help.
+        skill: From all the held-out units.
+        comparison: With the version that it would replace: `against`, and the `served` and the
+            `candidate` skill and the `gain`, each as a figure and its 95% interval.
+    """
+
+    problems: list[str]
+    skill: Estimate
+    comparison: dict[str, Any] | None
+
+
+def judge(
+    releases: Sequence[Release], decision: Decision | None, unit: str, incumbent: Mapping[str, Any]
+) -> Verdict:
+    """Returns the verdict on a model and its rule.
+
+    Args:
+        releases: Of the calibration split, and of the test split if there is one.
+        unit: `record` or `person`.
+        incumbent: The `version` that the model would replace, and the `skill` that it once had.
+    """
+    skills = [release.skill for release in releases if release.skill]
+
+    def pooled(name: str, parts: Sequence[Mapping[str, Any]] = skills) -> Estimate:
+        return Estimate.pooled(Estimate(*one[name]) for one in parts)
+
+    # A file of its own may differ from the other split, which must then not hide its fault.
+    useless = [one for one in skills if pooled("candidate", [one]).high < _LEAST_SKILL]
+    skill, comparison, problems = pooled("candidate", useless or skills), None, []
+    if skill.low <= 0 or skill.value < _LEAST_SKILL:
+        is_unclear = skill.high > 0.5
+        cure = "Hold out more records" if is_unclear else "Check the label and the inputs"
+        problems.append(
+            f"The model is not clearly better than a constant answer: by the noisy counts, its "
+            f"skill is {_worded(skill)}, where a constant has 0 and a perfect model 1. {cure}, or "
+            "train with more records or a larger --epsilon."
+        )
+    name = f"version {incumbent['version']}" if incumbent.get("version") else "the model before"
+    if compared := [one for one in skills if "gain" in one]:
+        compared = min(compared, compared[-1:], key=lambda parts: pooled("gain", parts).high)
+        figures = {key: pooled(key, compared) for key in ("served", "candidate", "gain")}
+        served, candidate, gain = figures.values()
+        comparison = {k: figure.interval(least=-1) for k, figure in figures.items()}
+        comparison = {"against": incumbent["version"], **comparison}
+        if gain.high < 0 and gain.value < -_LEAST_LOSS:
+            problems.append(
+                f"The model is clearly worse than {name}: on the same held-out records, its skill "
+                f"is {candidate.value:.2f} against {served.value:.2f}. Check the data and the "
+                "settings."
+            )
+    if not problems and (before := incumbent.get("skill")) and skill.high < before / 2:
+        # A damaged file makes both versions look bad, so the comparison shows nothing.
+        problems.append(
+            f"The model is clearly worse than {name} was: its skill is {_worded(skill)}, where "
+            f"that one had {before:.2f} on its own held-out records. Look for a damaged column or "
+            "label with `tfdpsc assess`."
+        )
+    if decision and len(releases) > 1:
+        problems += _contradictions(releases[1], decision, unit)
+    return Verdict(problems, skill, comparison)
+
+
+def figures(releases: Sequence[Release], decision: Decision) -> dict[str, Any]:
+    """Returns the rule's `figures` and its errors `by_class`, from the last release with them.
+
+    Each is a share and its 95% interval.
+    """
+    for source, release in reversed(list(zip(("calibration", "test"), releases, strict=False))):
+        shares = {name: _share(release, decision, name) for name in ("coverage", "risk")}
+        if all(shares.values()):
+            by_class = {k: _share(release, decision, "class_risk", k) for k in release.classes}
+            return {
+                "source": source,
+                "figures": {name: share.interval() for name, share in shares.items() if share},
+                "by_class": {name: share.interval() for name, share in by_class.items() if share},
+            }
+    return {"source": "calibration", "figures": {}, "by_class": {}}
+
+
+def _worded(skill: Estimate) -> str:
+    return "{:.2f} ({:.2f} to {:.2f})".format(*skill.interval(least=-1))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Share:
+    """A noisy count of events among a noisy count of units.
+
+    Attributes:
+        noise: For each of some shares, the standard deviation of events − share · units.
+    """
+
+    events: float
+    units: float
+    noise: Callable[[Any], np.ndarray]
+
+    def interval(self, miss: float = 0.05) -> list[float]:
+        """Returns the share, and Wilson's interval widened by the noise."""
+        units = max(self.units, 1.0)
+        events = min(max(self.events, 0.0), units)
+        stddev = np.sqrt(units * _SHARES * (1 - _SHARES) + self.noise(_SHARES) ** 2)
+        reach = -special.ndtri(miss / 2) * stddev + max(0.5, units * _SHARES[1])
+        fits = _SHARES[np.abs(events - _SHARES * units) <= reach]
+        return [round(float(x), 3) for x in (events / units, fits[0], fits[-1])]
+
+
+def _contradictions(test: Release, decision: Decision, unit: str) -> Iterator[str]:
+    promises = [one for one in decision.certificates if one.get("shares") != "declared"]
+    for promise in promises:
+        share = _share(test, decision, promise["kind"], promise["class"], promise["subgroup"])
+        if share is None:
+            continue
+        errors, least, _ = share.interval(2 * FALSE_ALARM / len(promises))  # One end is tested.
+        is_floor = promise["kind"] in FLOORS
+        if least > (1 - promise["bound"] if is_floor else promise["bound"]):
+            yield (
+                f"The test split contradicts a certificate. It says: {sentence(promise, unit)} The "
+                f"noisy counts show {1 - errors if is_floor else errors:.1%}. Calibrate on records "
+                "like those of the test split, with --calibration_data."
+            )
+
+
+def _share(
+    release: Release,
+    decision: Decision,
+    kind: str,
+    name: str | None = None,
+    subgroup: Mapping[str, str] | None = None,
+) -> _Share | None:
+    """Returns the `coverage`, or the errors that a certificate bounds, if they were counted."""
+    if kind != "set_coverage" and rule_of(decision).READS_SCORE:
+        if name is not None or (tally := release.counts.get(decision.score)) is None:
+            return None
+        at = np.searchsorted(tally.thresholds, decision.threshold, "right") - 1
+        accepted, noise = tally.wrong[at] + tally.right[at], tally.stddev[at]
+        if kind == "risk":
+            return _Share(tally.wrong[at], accepted, lambda b: noise * np.hypot(b, 1 - b))
+        everybody = tally.wrong[-1] + tally.right[-1]
+        return _Share(accepted, everybody, lambda b: 2**0.5 * noise * np.hypot(b, 1))
+    leads, index = release.leads, release.classes.index(name) if name and release.leads else 0
+    layout, rate = _rate(decision, kind, index, len(release.classes))
+    if leads is None or rate is None or layout not in leads.layouts:
+        return None
+    counts: LeadCounts = leads.pooled[layout]
+    if subgroup:
+        if leads.subgroups is None or dataclasses.asdict(leads.subgroups) != decision.subgroups:
+            return None
+        counts = leads.layouts[layout][leads.subgroups.names.index(subgroup["value"])]
+    if kind == "coverage":
+        rejected = [*claims.everybody(counts), *((-w, row, at) for w, row, at in rate.units)]
+        rate = Rate(rate.units, rejected)
+    sizes = counts.value(rate.wrong), counts.value(rate.units)
+    return _Share(*sizes, lambda shares: counts.stddev(rate.excess(shares)))
+
+
+def _rate(decision: Decision, kind: str, index: int, count: int) -> tuple[str, Rate | None]:
+    """Returns the layout and the sum of its counts that such a certificate was tested on."""
+    if kind == "set_coverage":
+        step = np.searchsorted(EDGES, decision.set_threshold or 0.0)
+        return claims.set_rate(count, step)
+    thresholds = np.array(decision.class_thresholds or ())
+    if decision.rule == RuleOut.NAME and kind == "class_risk":
+        return "true", share_below(index, np.searchsorted(EDGES, thresholds[index]))
+    if decision.rule != RuleIn.NAME:
+        return "", None
+    steps = np.searchsorted(EDGES, -thresholds)
+    if kind == "class_risk":
+        return "true", share_below(index, steps[1 - index]) if count == 2 else None
+    if kind == "precision" and count == 2:
+        return "true", claims.binary_answers(index, steps[index])
+    if kind == "precision":
+        return "answer", claims.top_answers(index, steps[index])
+    if count == 2:
+        return "true", claims.binary_rule(*steps)
+    return "pooled", claims.top_answers(0, steps[0]) if len(set(steps)) == 1 else None
