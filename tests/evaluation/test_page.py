@@ -44,8 +44,9 @@ def run_page(monkeypatch, classes, rows=60, **changes):
     scores = {"sr": (np.linspace(0.1, 1, rows), outcomes.is_right)} if rows else {}
     effect = {"name": NAME, "type": "category", "values": [NAME], "effects": [range(len(classes))]}
     effect |= {"strength": 0.0, "freedom": 1}
+    sealed = {"files": {card.PATH: ""}}
     points = performance.reliability(outcomes) if rows else []
-    return run_report.render(summary | changes, scores, {}, points, [effect] if rows else [])
+    return run_report.render(summary | changes, scores, sealed, points, [effect] if rows else [])
 
 
 def test_the_owners_report(monkeypatch):

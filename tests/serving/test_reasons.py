@@ -128,5 +128,6 @@ def test_a_run_explains_its_answers_marks_noise_and_ships_a_card(tmp_path, monke
     assert ["from noise" in section for section in sections] == [False, True, True]
     assert support.tfdpsc("verify", model_dir="out/serving/1") == 0
     card = Path("out/serving/1/assets.extra/card.html")
+    assert "Answers that are wrong" in card.read_text()
     card.write_text(card.read_text().replace("What it promises", "What it swears"))
     assert support.tfdpsc("verify", model_dir="out/serving/1") == 3

@@ -142,8 +142,8 @@ def _check_scale(split: ArraySplit, schema: Schema, is_labelled: bool) -> None:
     if is_rescaled(block.reshape(1, -1))[0]:
         raise InputError(
             f"The model takes raw values from 0 to 255, but {split.where} holds fractions from "
-            f"{np.floor(block.min()):g} to {np.ceil(block.max()):g}. Do not divide by 255, or "
-            "scale them in any other way."
+            f"{np.floor(block.min()):g} to {np.ceil(block.max()):g}. Do not divide by 255 or "
+            "otherwise scale them."
         )
 
 

@@ -42,22 +42,24 @@ def aims(selection: Mapping[str, Any], classes: Sequence[str]) -> Iterator[str]:
     """Says what a rule was chosen for, beside its certificates."""
     if coverage := selection["target_coverage"]:
         yield f"The model aims to answer {tables.percent(coverage)} of inputs."
-    if costs := selection["costs"]:
+    if costs := selection.get("costs"):
         prices = zip(classes, costs["errors"], strict=True)
         yield (
             f"The model aims at the least cost. A rejection costs {costs['reject']:g}, and a wrong "
             f"answer, by the true class: {', '.join(f'“{name}” {c:g}' for name, c in prices)}."
         )
-    yield from certificates.conditions({"class_shares": selection["class_shares"]})
+    yield from certificates.conditions({"class_shares": selection.get("class_shares")})
 
 
 def _described(column: Column) -> list[str]:
     if column.type == "text":
         return [column.name, "Free text", "–", "–"]
     values = ", ".join(column.categories or ["None by name"])
-    if knots := column.knots:
+    if column.knots and column.ignores(OTHER):
+        values = "Nearly always the same"
+    elif knots := column.knots:
         if column.means:  # The last pieces lie beyond nearly all values.
-            knots = knots[: max(2, 1 + sum(mean > 0.01 for mean in column.means[:-1]))]
+            knots = knots[: max(2, 1 + sum(mean > 0.025 for mean in column.means[:-1]))]
         spell = cells.date_of if column.type == "date" else "{:,.6g}".format
         values = f"From about {spell(knots[0])} to {spell(knots[-1])}"
     fates = (

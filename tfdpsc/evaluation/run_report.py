@@ -67,6 +67,7 @@ def render(
         aims=card.aims(summary["selection"], summary["classes"]) if summary["selection"] else (),
         options=summary["options"] and tables.of_options(summary["options"]),
         card_path=card.PATH,
+        has_card=card.PATH in privacy_report.get("files", ()),
     )
 
 
