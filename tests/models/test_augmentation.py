@@ -14,6 +14,7 @@ from tfdpsc.data.schema import Schema
 from tfdpsc.errors import InputError
 from tfdpsc.models import tf_internals
 from tfdpsc.models.build import network_from_model
+from tfdpsc.models.keras_internals import global_seed_state, seed_states
 from tfdpsc.models.layers import augmentation
 from tfdpsc.models.network import Network
 from tfdpsc.models.settings import ModelChoice
@@ -87,7 +88,7 @@ def test_the_filters_are_keras_own(make):
 def test_the_draws_have_their_distributions():
     model, size = on_pictures(), (20_000,)
     stock = tf.random.stateless_uniform
-    with unit_loss.seeded(model, unit_loss.seed_states(model), tf.constant([3, -4])):
+    with unit_loss.seeded(model, [*seed_states(model), global_seed_state()], tf.constant([3, -4])):
         uniform, again = (keras.random.uniform(size, -1, 3).numpy() for _ in range(2))
         normal = keras.random.normal(size, 1, 2).numpy()
         whole = keras.random.randint(size, 2, 6).numpy()

@@ -56,12 +56,7 @@ def draw_batch(
     - `shuffle`: in each epoch every unit joins one batch, chosen uniformly and independently.
       Cutting a permutation into equal batches would let one unit move all the others.
 
-    Args:
-        plan: Gives the scheme and q.
-        num_units: How many there are.
-        step: Counts from 1.
-        randomness: The source of the draw.
-        epoch_key: A secret that outlives a resume, so that no epoch is dealt twice.
+    Steps count from 1. `epoch_key` is a secret that outlives a resume, so no epoch is dealt twice.
     """
     if plan.sampling == "poisson":
         return np.flatnonzero(randomness.coins(num_units, plan.sampling_prob))

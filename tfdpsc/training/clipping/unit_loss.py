@@ -19,7 +19,7 @@ import tensorflow as tf
 
 from tfdpsc.errors import InputError
 from tfdpsc.models import tf_internals
-from tfdpsc.models.keras_internals import global_seed_state, layers_in, replaced
+from tfdpsc.models.keras_internals import global_seed_state, layers_in, replaced, seed_states
 from tfdpsc.models.layers import augmentation
 from tfdpsc.training.clipping.gradients import sum_of_squares
 
@@ -79,7 +79,7 @@ class UnitLoss:
         self._takes_ids = tf.as_dtype(self._input_dtype).is_integer or any(
             isinstance(layer, keras.layers.Embedding) for layer in layers_in(model)
         )
-        self._seed_states = seed_states(model)
+        self._seed_states = [*seed_states(model), global_seed_state()]
 
     def __call__(self, unit: Unit) -> tuple[tf.Tensor, tf.Tensor]:
         """Gives Σ row_weight·loss, and the model's outputs in float32."""
@@ -118,12 +118,6 @@ def unit_seeds(step_seed: int, rows: np.ndarray) -> np.ndarray:
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         state = (state ^ (state >> np.uint64(shift))) * np.uint64(factor)
     return (state ^ (state >> np.uint64(31))).view(np.int32).reshape(-1, 2)
-
-
-def seed_states(model: keras.Model) -> list[keras.Variable]:
-    """The variables that Keras's random operations draw their seeds from."""
-    in_layers = [v for v in model.non_trainable_variables if v.name == "seed_generator_state"]
-    return [*in_layers, global_seed_state()]
 
 
 @contextlib.contextmanager
