@@ -129,16 +129,16 @@ class ModelSource:
 
     def undeclared(self) -> Any:
         """Returns the user's own Keras model, unless --weights says what its weights are."""
-        from tfdpsc.models import model_files
+        from tfdpsc.models import loading
 
         if self.choice.weights is not None:
             return None
         is_function = self.keras_model is None and self.choice.source() == "function"
-        return model_files.load(self.choice) if is_function else self.keras_model
+        return loading.load(self.choice) if is_function else self.keras_model
 
     def has_paid_weights(self) -> bool:
         """Says whether the weights to start from are those of a private model of tfdpsc's."""
-        from tfdpsc.models import model_files
+        from tfdpsc.models import loading
         from tfdpsc.models.keras_internals import layers_in
 
         choice, model = self.choice, self.keras_model
@@ -146,7 +146,7 @@ class ModelSource:
             return False
         if model is None and upgrade.is_private_model(Path(str(choice.model)).expanduser()):
             return True
-        model = model or model_files.load(choice)
+        model = model or loading.load(choice)
         return any(layer.name.endswith(PRIVATE_MARK) for layer in (model, *layers_in(model)))
 
     def build(self, schema: Schema, member: int = 0, teacher: bool = False) -> "Network":
@@ -188,7 +188,7 @@ class TeacherSource:
         """Takes what `fit_pate` takes as its teacher."""
         import keras
 
-        from tfdpsc.models import model_files
+        from tfdpsc.models import loading
 
         if teacher is None:
             return cls(student, voting)
@@ -200,7 +200,7 @@ class TeacherSource:
             choice = dataclasses.replace(choice, model=os.fspath(teacher))
             if choice.source() != "function":
                 return cls(ModelSource(choice), voting)
-            origin, teacher = choice.fingerprint(), model_files.call(os.fspath(teacher))
+            origin, teacher = choice.fingerprint(), loading.call(os.fspath(teacher))
         if isinstance(teacher, keras.Model):
             return cls(ModelSource(choice, teacher), voting, None, origin)
         settings = f"{type(teacher).__qualname__} {getattr(teacher, '__dict__', '')}"

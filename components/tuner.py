@@ -25,7 +25,7 @@ from tfdpsc.data.discovery.noisy_schema import discover_schema
 from tfdpsc.data.schema import Schema
 from tfdpsc.data.source import Fractions, Source
 from tfdpsc.errors import InputError, UnmetError
-from tfdpsc.privacy import planning, search
+from tfdpsc.privacy import planning
 from tfdpsc.privacy.budget import SearchBudget
 from tfdpsc.privacy.charge import Charge, Reason, exact_counts, free
 from tfdpsc.privacy.events import BestOf, Part
@@ -71,10 +71,12 @@ class Tuner(Trainer):
         return {"model": best}
 
     def _search(self, run: Run, job: Job, charge: Charge[BestOf]) -> dict[str, Any]:
+        from tfdpsc.training.trials import draw_trial_count
+
         folder = job.folders["model"]
         trials = folder / "trials"
         if not (trials / "draws.json").exists():
-            count = search.draw_trial_count(charge)
+            count = draw_trial_count(charge)
             trials.mkdir(exist_ok=True)
             draws = charge.randomness.uniform(2 * count).reshape(count, 2).tolist()
             files.write_json(trials / "draws.json", {"draws": draws}, files.OWNER_ONLY)
@@ -106,7 +108,7 @@ class Tuner(Trainer):
 
         network, data, budget = self._initial_network(run, job), self._data(run), run.budget.budget
         assert isinstance(budget, SearchBudget)
-        training, validation = search.parts(charge.part)
+        training, validation = trials.parts(charge.part)
         plan, task = trials.draw_candidate(
             budget.candidates, self.space.learning_rates, self._task(run), network, draws
         )
@@ -120,7 +122,7 @@ class Tuner(Trainer):
         units = data.units(network, task.settings, validation, checkpoints.class_shares())
         right = trials.count_right(network.head, units, charge.randomness)
         return {
-            "score": search.noisy_score(charge, right),
+            "score": trials.noisy_score(charge, right),
             "model": self._finished(run, network, task, plan, checkpoints, vars(outcome)),
         }
 

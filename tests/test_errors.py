@@ -15,7 +15,7 @@ from tests.support import dense, save_blobs, tfdpsc
 from tfdpsc import files
 from tfdpsc.data.records import Records, load_records, save_records
 from tfdpsc.errors import InputError, cause_of
-from tfdpsc.models import model_files
+from tfdpsc.models import loading
 from tfdpsc.serving import saved_model
 from tfdpsc.serving.sessions import IsolatedSession, read_meta_graph
 from tfdpsc.training.checkpoints import Checkpoint, CheckpointManager
@@ -71,7 +71,7 @@ def test_in_python_a_sound_file_is_not_called_damaged(tmp_path, monkeypatch):
     with pytest.raises(InputError, match=r"^Memory ran out"):
         load_records(tmp_path)
     with pytest.raises(InputError, match=r"^Memory ran out"):
-        model_files.load_file(tmp_path / "model.keras", False)
+        loading.load_file(tmp_path / "model.keras", False)
 
 
 def test_a_retry_after_a_shortage_gets_its_own_error():

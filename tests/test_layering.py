@@ -78,7 +78,7 @@ CALLERS = named(
 )
 # Trusted only by a run that uses the feature.
 OPTIONAL = named(
-    privacy="moments pate search",
+    privacy="moments pate",
     training="adaptation adaptive_clip trials strategy shared_checkpoints",
     training__clipping="tfp",
     pate="teachers",

@@ -12,7 +12,7 @@ import tf_keras
 from tests.models.checks import assert_usable, names, outputs, probabilities, raw_rows
 from tfdpsc.data.schema import Schema
 from tfdpsc.errors import InputError
-from tfdpsc.models import custom_code
+from tfdpsc.models import loading
 from tfdpsc.models.build import build_network
 from tfdpsc.models.network import Network
 from tfdpsc.models.settings import ModelChoice
@@ -172,7 +172,7 @@ def test_a_function_with_its_own_layer_loads_again_elsewhere(vectors, tmp_path, 
     monkeypatch.chdir(tmp_path / "saved")
     sys.path.remove(str(tmp_path.resolve()))
     del sys.modules["own_nets"]
-    monkeypatch.setattr(custom_code, "_seen", {})
+    monkeypatch.setattr(loading, "_seen", {})
     loaded, x = Network.load(tmp_path / "saved"), raw_rows(vectors)
     np.testing.assert_array_equal(loaded.head(x, training=True), outputs(network, x))
 

@@ -5,12 +5,12 @@ import pytest
 from scipy import special, stats
 
 from tests.support import made_up, units_of
-from tfdpsc.privacy import search
 from tfdpsc.privacy.charge import StepNoise
 from tfdpsc.privacy.events import BestOf, Gaussian
 from tfdpsc.privacy.histograms import frequent_threshold
 from tfdpsc.privacy.plan import FEATURE_MEAN, Plan
 from tfdpsc.privacy.randomness import Randomness, grid_step, snapped
+from tfdpsc.training import trials
 from tfdpsc.training.loop import NoisyMeans
 from tfdpsc.training.replicas import ReplicaGroup
 
@@ -35,7 +35,7 @@ RELEASES = {
     "statistic": (lambda: list(map(StepNoise(charge(PLAN)).noisy_statistic, EXACT)), 2**-7),
     "counts": (lambda: charge(Gaussian(300.0)).histograms().noisy(EXACT, 0.25), 2),
     "score": (
-        lambda: [search.noisy_score(charge(BestOf((Gaussian(0.1),), 3)), x) for x in EXACT],
+        lambda: [trials.noisy_score(charge(BestOf((Gaussian(0.1),), 3)), x) for x in EXACT],
         2**-12,
     ),
 }

@@ -9,9 +9,9 @@ import pytest
 import tfdpsc
 from tests.support import dense, made_up, read, save_blobs, units_of
 from tests.support import tfdpsc as command
-from tfdpsc.privacy import sampling, search
+from tfdpsc.privacy import sampling
 from tfdpsc.privacy.plan import FEATURE_MEAN, Plan
-from tfdpsc.training import released_means
+from tfdpsc.training import released_means, trials
 from tfdpsc.training.checkpoints import CheckpointManager
 from tfdpsc.training.loop import NoisyMeans
 from tfdpsc.training.optimizer import PrivateOptimizer
@@ -148,7 +148,7 @@ def test_shares_that_were_never_released_are_never_spoken_of(tmp_path, monkeypat
 
 @pytest.mark.slow
 def test_a_search_speaks_of_its_winners_shares_alone(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(search, "draw_trial_count", lambda charge: 3)
+    monkeypatch.setattr(trials, "draw_trial_count", lambda charge: 3)
     data = save_blobs(tmp_path / "blobs.npz", 3000, class_names=["a", "b", "c", "d"])
     flags = {"model": "linear", "steps": 25, "class_weights": "balanced", "epsilon": 8}
     assert command("tune", data=data, output_dir=tmp_path / "out", **flags, **SEEDED) == 0

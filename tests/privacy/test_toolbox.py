@@ -9,7 +9,7 @@ import pytest
 from tests.support import blobs, dense, made_up, read, spends, tfdpsc, trajectory, units_of
 from tfdpsc.components.tuner import Tuner
 from tfdpsc.data.records import load_records
-from tfdpsc.privacy import comparison, planning, sampling, search, tf_privacy
+from tfdpsc.privacy import comparison, planning, sampling, tf_privacy
 from tfdpsc.privacy.accounting import epsilon_of
 from tfdpsc.privacy.budget import split_budget
 from tfdpsc.privacy.charge import StepNoise
@@ -17,7 +17,7 @@ from tfdpsc.privacy.events import BestOf, Gaussian
 from tfdpsc.privacy.plan import Plan
 from tfdpsc.privacy.randomness import Randomness
 from tfdpsc.privacy.settings import PrivacySettings, SearchSpace
-from tfdpsc.training import loop
+from tfdpsc.training import loop, trials
 from tfdpsc.training.adaptive_clip import AdaptiveClip
 from tfdpsc.training.clipping.chunks import ClippedSum
 
@@ -154,7 +154,7 @@ def test_best_of_matches_the_reference():
 
 def test_the_number_of_trials_is_logarithmic():
     charge = made_up(BestOf((Gaussian(1.0),), 10), Randomness("0"))
-    counts = np.array([search.draw_trial_count(charge) for _ in range(600)])
+    counts = np.array([trials.draw_trial_count(charge) for _ in range(600)])
     assert counts.mean() == pytest.approx(10, abs=2)
     assert np.mean(counts == 1) == pytest.approx(0.269, abs=0.06)
 
@@ -180,7 +180,7 @@ def test_a_private_search_resumes_and_shows_only_its_best(quick, monkeypatch, ca
         finished.append(trial(*arguments))
         return finished[-1]
 
-    monkeypatch.setattr(search, "draw_trial_count", lambda *_: next(counts))
+    monkeypatch.setattr(trials, "draw_trial_count", lambda *_: next(counts))
     monkeypatch.setattr(Tuner, "_trial", interrupting)
     flags = {**quick, "learning_rates": "1e-6,0.1", "batch_size": 200, "l2_norm_clip": 1}
     assert [tfdpsc("tune", **flags) for _ in range(2)] == [130, 0]

@@ -10,16 +10,7 @@ import tensorflow as tf
 from tfdpsc.data.readers.images import DEFAULT_SIDE
 from tfdpsc.data.schema import Schema
 from tfdpsc.errors import InputError
-from tfdpsc.models import (
-    backbone,
-    custom_code,
-    graph,
-    hub,
-    input_adapters,
-    model_files,
-    probing,
-    rewrites,
-)
+from tfdpsc.models import backbone, graph, hub, input_adapters, loading, probing, rewrites
 from tfdpsc.models.builtin import built_in_model
 from tfdpsc.models.cloning import copy_model
 from tfdpsc.models.keras_internals import fresh_names, layers_in, seeded
@@ -57,7 +48,7 @@ def build_network(choice: ModelChoice, schema: Schema, *, teacher: bool = False)
             model = built_in_model(choice.family(schema.kind, schema.input_shape), schema)
             require_safe(model)
             return Network(model, _wiring(schema, choice))
-        model = model_files.load(choice)
+        model = loading.load(choice)
     network = _imported(model, schema, choice, choice.trust_code or source != "file", teacher)
     network.wiring = dataclasses.replace(network.wiring, public_names=source == "file")
     return network
@@ -68,7 +59,7 @@ def network_from_model(
     model: keras.Model, schema: Schema, choice: ModelChoice, *, teacher: bool = False
 ) -> Network:
     """Does the same for a copy of a Keras model. `choice.model` is not read."""
-    model_files.require_keras_model(model, "The model")
+    loading.require_keras_model(model, "The model")
     return _imported(model, schema, choice, trusted=True, teacher=teacher)
 
 
@@ -108,7 +99,7 @@ def _imported(
             rewrites.freeze_batch_norm(model)
         elif choice.batch_norm == "group":
             model = rewrites.group_batch_norm(model)
-        has_code = bool(custom_code.code_in(custom_code.config_of(model)))
+        has_code = bool(loading.code_in(loading.config_of(model)))
         if not is_one_array:
             model = input_adapters.taking_named_inputs(model, schema, choice)
     problems = _class_problems(model, schema)
@@ -233,8 +224,8 @@ def _declared_shape(
         return side, side, None
     if model is None:
         with fresh_names(), seeded(choice.seed):
-            model = model_files.load(choice)
-    model_files.require_keras_model(model, "The model")
+            model = loading.load(choice)
+    loading.require_keras_model(model, "The model")
     inputs = graph.inputs_of(model)
     rows = getattr(inputs, "shape", (None,))[1:]
     is_picture = len(rows) in (2, 3) and None not in rows[2:]

@@ -6,7 +6,7 @@ import keras
 import numpy as np
 
 from tfdpsc.errors import InputError, refusing, tolerating_errors
-from tfdpsc.models import custom_code, graph, probing
+from tfdpsc.models import graph, loading, probing
 from tfdpsc.models.keras_internals import (
     direct_variables,
     has_vocabulary_in_config,
@@ -34,17 +34,17 @@ def copy_model(model: keras.Model, inputs: Any, reset: bool) -> keras.Model:
     if reset:
         _require_resettable(model)
     _require_vocabularies(model)
-    custom_code.remember(model)
+    loading.remember(model)
     with refusing(
         f"Cannot rebuild the model {model.name} from its config for rows of this shape.",
         "Check its input shape, and give each class of your own a get_config() that returns its "
         "constructor's arguments.",
     ):
-        config = custom_code.config_of(model)
+        config = loading.config_of(model)
         rounded = _to_float32(config)
         if reset:
             _forget_statistics(config)
-        copy = custom_code.revived(config)
+        copy = loading.revived(config)
         _copy_vocabularies(model, copy)
         if graph.inputs_of(copy) is None:
             copy(probing.probe_rows(inputs, 2))
@@ -63,7 +63,7 @@ def copy_model(model: keras.Model, inputs: Any, reset: bool) -> keras.Model:
 def with_fresh_layers(model: keras.Model) -> list[tuple[keras.Layer, keras.Layer]]:
     """Pairs each layer with one that is newly built from its config. `copy_model` comes first."""
     model = graph.as_stock_graph(model)
-    fresh = custom_code.revived(custom_code.config_of(model))
+    fresh = loading.revived(loading.config_of(model))
     return list(zip(_layers(model), _layers(fresh), strict=False))
 
 

@@ -10,7 +10,7 @@ import tf_keras
 from keras import ops
 
 from tfdpsc.errors import InputError
-from tfdpsc.models import custom_code, graph, probing
+from tfdpsc.models import graph, loading, probing
 from tfdpsc.models.stored import objects_in
 
 _MODELS = ("Sequential", "Functional", "Model")
@@ -62,7 +62,7 @@ def load_keras2(path: Path, config: Any, trusted: bool) -> keras.Model:
             "it as a SavedModel and pass that folder, or build it in Keras 3 and pass "
             "--model=module:function."
         )
-    with custom_code.loading(config, path, trusted):
+    with loading.guarded(config, path, trusted):
         with tf_keras.utils.custom_object_scope({"tf": tf}):  # for lambdas
             old = tf_keras.models.load_model(str(path), compile=False, safe_mode=not trusted)
         new = _convert(old, {})

@@ -14,7 +14,7 @@ import numpy as np
 from tfdpsc import runtime
 from tfdpsc.errors import InputError, require_count
 from tfdpsc.files import atomic_write
-from tfdpsc.models import cloning, custom_code, graph, input_adapters, rewrites, stored
+from tfdpsc.models import cloning, graph, input_adapters, loading, rewrites, stored
 from tfdpsc.models.frozen_prefix import PACKED, split
 from tfdpsc.models.keras_internals import fresh_names, layers_of_type, refresh_masks, seeded
 
@@ -119,7 +119,7 @@ class Network:
             "extra_outputs": self.extra_outputs,
             "trainable": cloning.trainable_flags(self.model),
             "head_shapes": self._head_shapes(),
-            "code": custom_code.source_files(self.model) if self.wiring.trusted else {},
+            "code": loading.source_files(self.model) if self.wiring.trusted else {},
         }
         stored.write_record(folder, record)
 
@@ -141,7 +141,7 @@ class Network:
             if shipped:
                 path = Path(scratch, path.name)
                 path.write_bytes(stored.shareable_model(folder, stored.MODEL))
-            model = custom_code.load_keras_file(path, wiring.trusted, record["code"])
+            model = loading.load_keras_file(path, wiring.trusted, record["code"])
         cloning.set_trainable_flags(model, record["trainable"])
         network = cls(model, wiring, record["extra_outputs"])
         if network._head_shapes() != record["head_shapes"]:

@@ -15,7 +15,6 @@ import tensorflow as tf
 
 from tfdpsc.errors import InputError, cause_of, tolerating_errors
 from tfdpsc.models import graph, probing, tf_internals
-from tfdpsc.models.custom_code import is_library_code
 from tfdpsc.models.keras_internals import (
     direct_variables,
     layers_in,
@@ -23,6 +22,7 @@ from tfdpsc.models.keras_internals import (
     patched,
     seed_states,
 )
+from tfdpsc.models.loading import is_library_code
 from tfdpsc.models.row_wise import is_row_wise
 
 _MIXES = (

@@ -27,9 +27,9 @@ from tfdpsc.privacy.events import BestOf, Gaussian, Part, Spend
 from tfdpsc.privacy.ledger import LedgerState
 from tfdpsc.privacy.pate import Aggregation
 from tfdpsc.privacy.plan import Plan
-from tfdpsc.privacy.search import VALIDATION_SHARE
 from tfdpsc.privacy.settings import PrivacySettings, SearchSpace
 
+VALIDATION_SHARE = 0.1  # Of the training split, on which a private search scores its trials.
 _SCORE_NOISE_FACTOR = 2.0  # More than a trial's budget allows, so that it is never the worst.
 # The default noise, as a share of the teachers. It seldom overturns a near-unanimous vote.
 _NOISE_PER_TEACHER = {"confident": 1 / 6, "gnmax": 1 / 6, "lnmax": 1 / 8, "sparse_vector": 1 / 320}

@@ -1,4 +1,9 @@
-"""One trial of a hyperparameter search: its settings, and its score."""
+"""A search's trials. A private search runs a secret number of them, and releases only the best.
+
+See Papernot and Steinke, "Hyperparameter Tuning with Renyi Differential Privacy" (2022). A trial
+trains on most of the charged part and releases a noisy count of right answers on the rest. A unit
+meets one or the other, so the worst of the charged candidates bounds every trial.
+"""
 
 import dataclasses
 from collections.abc import Sequence
@@ -6,9 +11,14 @@ from collections.abc import Sequence
 import keras
 import numpy as np
 import tensorflow as tf
+from scipy import stats
 
 from tfdpsc.models.network import Network
+from tfdpsc.privacy import accounting
+from tfdpsc.privacy.charge import Charge
+from tfdpsc.privacy.events import BestOf, Part
 from tfdpsc.privacy.plan import Plan
+from tfdpsc.privacy.planning import VALIDATION_SHARE
 from tfdpsc.privacy.randomness import Randomness
 from tfdpsc.training.batches import Units
 from tfdpsc.training.isolation import isolated_call
@@ -16,6 +26,24 @@ from tfdpsc.training.task import Task
 
 _RATE_FACTORS = (0.25, 0.5, 1.0, 2.0, 4.0)
 _BLOCK = 512
+
+
+def parts(train: Part) -> tuple[Part, Part]:
+    """Returns the parts that a trial trains on and is scored on."""
+    edge = train.high - VALIDATION_SHARE * (train.high - train.low)
+    return dataclasses.replace(train, high=edge), dataclasses.replace(train, low=edge)
+
+
+def draw_trial_count(charge: Charge[BestOf]) -> int:
+    """Draws from the logarithmic distribution that the accountant assumes. It must stay secret."""
+    parameter = accounting.logarithmic_parameter(charge.mechanism.mean_trials)
+    return max(1, int(stats.logser.ppf(charge.randomness.uniform(1)[0], parameter)))
+
+
+def noisy_score(charge: Charge[BestOf], count: float) -> float:
+    """Adds the last candidate's noise to a count that one unit moves by at most 1."""
+    noise = charge.mechanism.candidates[-1].noise_multiplier
+    return float(charge.randomness.noised(count, noise))
 
 
 def draw_candidate(

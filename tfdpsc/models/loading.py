@@ -1,4 +1,7 @@
-"""A model's own Python code: when it may run, how it is found again, and how it is rebuilt."""
+"""The loading of a user's model from a file, a function or a config, and of its Python code.
+
+That code runs only if it is trusted. It is remembered, so that the model can be rebuilt.
+"""
 
 import contextlib
 import functools
@@ -15,16 +18,17 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import h5py
 import keras
 import numpy as np
 import tensorflow as tf
 
 from tfdpsc import upgrade
 from tfdpsc.errors import InputError, refusing
-from tfdpsc.models import keras_internals
+from tfdpsc.models import graph, keras_internals
 from tfdpsc.models.keras_internals import layers_in
-from tfdpsc.models.layers import registration
-from tfdpsc.models.settings import find_module_file
+from tfdpsc.models.layers import registration, saved_graph
+from tfdpsc.models.settings import ModelChoice, find_module_file
 from tfdpsc.models.stored import objects_in
 
 _RUNS_CODE = ("Lambda", "__lambda__", "TFSMLayer", "TorchModuleWrapper", "FlaxLayer", "JaxLayer")
@@ -42,6 +46,106 @@ _lambda_names: dict[str, Any] = {
     "np": np,
     "math": math,
 }
+
+
+def load(choice: ModelChoice) -> keras.Model:
+    """Loads the chosen file, or calls the chosen function."""
+    if choice.source() == "file":
+        return load_file(Path(str(choice.model)).expanduser(), choice.trust_code)
+    model = call(str(choice.model))
+    require_keras_model(model, f"What {choice.model} returns")
+    return model
+
+
+def load_file(path: Path, trusted: bool) -> keras.Model:
+    """Loads a .keras file, a .h5 file or a SavedModel, told apart by content."""
+    if path.name == "saved_model.pb":
+        path = path.parent
+    with refusing(
+        f"Cannot read the model in {path}.", "If it is cut off or damaged, save it again."
+    ):
+        if (path / "saved_model.pb").is_file():
+            return _load_saved_model(path, trusted)
+        if path.is_file() and h5py.is_hdf5(path):
+            return _load_h5(path, trusted)
+        if path.is_file() and zipfile.is_zipfile(path):
+            return _load_archive(path, trusted)
+    raise InputError(
+        f"{path} is not a whole .keras file, a .h5 file or a folder with saved_model.pb. Save "
+        "the model again with model.save(), or pass --model=module:function."
+    )
+
+
+def call(reference: str) -> Any:
+    """Runs `module:function` or `file.py:function`, which takes no arguments."""
+    module, _, name = reference.rpartition(":")
+    file = find_module_file(module)
+    cure = "It must name a function that takes no arguments and returns a Keras model."
+    with refusing(f"--model={reference} failed.", cure):
+        loaded = _import_file(file.stem if module.endswith(".py") else module, file)
+        return getattr(loaded, name)()
+
+
+def require_keras_model(model: Any, what: str) -> None:
+    """Refuses anything but a Keras 3 model."""
+    if not isinstance(model, keras.Model):
+        kind = f"{type(model).__module__}.{type(model).__name__}"
+        raise InputError(
+            f"{what} must be a Keras 3 model, but is a {kind}. Build it with `import keras`, or "
+            "save a Keras 2 model to a file and pass that."
+        )
+
+
+def _load_archive(path: Path, trusted: bool) -> keras.Model:
+    with zipfile.ZipFile(path) as archive:
+        if json.loads(archive.read("metadata.json"))["keras_version"].startswith("2"):
+            return _load_keras2(path, json.loads(archive.read("config.json")), trusted)
+    return load_keras_file(path, trusted)
+
+
+def _load_h5(path: Path, trusted: bool) -> keras.Model:
+    with h5py.File(path, "r") as file:
+        text, version = file.attrs.get("model_config"), file.attrs.get("keras_version", "2")
+    if text is None:
+        raise InputError(
+            f"{path} holds weights but no model. Save it with model.save(), or load the weights "
+            "in a function and pass --model=module:function."
+        )
+    config = json.loads(text)
+    if not (version.decode() if isinstance(version, bytes) else version).startswith("3"):
+        return _load_keras2(path, config, trusted)
+    # The format names a bare operation, such as one of `preprocess_input`, as if it were a layer.
+    # Only a layer's settings say whether it trains.
+    for entry in objects_in(config):
+        is_step = "inbound_nodes" in entry and "trainable" not in entry["config"]
+        if is_step and (module := graph.module_of_operation(entry["class_name"])):
+            entry["module"] = module
+    with guarded(config, path, trusted):
+        return keras_internals.load_h5(path, config, trusted)
+
+
+def _load_keras2(path: Path, config: Any, trusted: bool) -> keras.Model:
+    from tfdpsc.models.keras2 import load_keras2  # tf_keras takes a second to import
+
+    return load_keras2(path, config, trusted)
+
+
+def _load_saved_model(folder: Path, trusted: bool) -> keras.Model:
+    if not trusted:
+        saved_graph.require_harmless(folder)
+    metadata = folder / "keras_metadata.pb"
+    if metadata.is_file():
+        from tf_keras.protobuf.saved_metadata_pb2 import SavedMetadata
+
+        from tfdpsc.models.keras2 import unconvertible
+
+        nodes = SavedMetadata.FromString(metadata.read_bytes()).nodes
+        parts = [json.loads(n.metadata) for n in nodes if n.identifier != "_tf_keras_metric"]
+        config = [{key: part.get(key) for key in ("class_name", "config")} for part in parts]
+        # The graph holds what custom layers and lambdas do, without their Python code.
+        if not unconvertible(config) and not code_in(config):
+            return _load_keras2(folder, config, trusted)
+    return saved_graph.load_saved_graph(folder)
 
 
 def code_in(config: Any) -> list[str]:
@@ -72,12 +176,12 @@ def load_keras_file(
         raise InputError(
             f"{path} is missing, cut off or not a .keras file. Save it again with model.save()."
         ) from error
-    with loading(config, path, trusted, files):
+    with guarded(config, path, trusted, files):
         return keras.saving.load_model(path, compile=False, safe_mode=not trusted)
 
 
 @contextlib.contextmanager
-def loading(
+def guarded(
     config: Any, path: Path, trusted: bool, files: Mapping[str, str] | None = None
 ) -> Iterator[None]:
     """Guards a block that loads the model of `config`, and turns its failures into InputErrors."""
@@ -163,7 +267,7 @@ def config_of(model: keras.Model) -> dict[str, Any]:
     return config
 
 
-def import_file(name: str, file: Path) -> types.ModuleType:
+def _import_file(name: str, file: Path) -> types.ModuleType:
     """Imports a module from a file, with its neighbours importable as they are for a script."""
     loaded = sys.modules.get(name)
     if loaded is not None and Path(getattr(loaded, "__file__", None) or "").resolve() == file:
@@ -222,7 +326,7 @@ def _find(module: str, name: str, files: Mapping[str, str]) -> Any:
         file = Path(files[module]) if known else find_module_file(module)
     except InputError:
         return None  # it may be registered all the same; if not, Keras names what is missing
-    return getattr(import_file(module, file), name, None)
+    return getattr(_import_file(module, file), name, None)
 
 
 def _revivable(kind: Any) -> Any:
