@@ -16,6 +16,7 @@ from tfdpsc.components.artifacts import ModelBlessing, Scores
 from tfdpsc.components.budget_splitter import BudgetSplitter
 from tfdpsc.components.calibrator import Calibrator
 from tfdpsc.components.component import Channel, Component
+from tfdpsc.components.custom import MAY_DIFFER, ComponentGraph
 from tfdpsc.components.evaluator import Evaluator
 from tfdpsc.components.example_gen import ExampleGen
 from tfdpsc.components.for_python import SAME_NAMES, for_python
@@ -29,7 +30,6 @@ from tfdpsc.components.settings import Settings, fill
 from tfdpsc.components.trainer import Trainer
 from tfdpsc.components.tuner import Tuner
 from tfdpsc.components.update import Update, Updater, changes_in_the_world
-from tfdpsc.components.wiring import MAY_DIFFER, ComponentGraph
 from tfdpsc.components.workers import Chief
 from tfdpsc.data.source import Source
 from tfdpsc.errors import InputError, UnmetError

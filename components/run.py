@@ -32,7 +32,7 @@ from tfdpsc.privacy.randomness import seed_for
 from tfdpsc.privacy.settings import MOST_STEPS
 from tfdpsc.training import extraction
 from tfdpsc.training.checkpoints import Watch
-from tfdpsc.training.replicas import ReplicaGroup
+from tfdpsc.training.devices import ReplicaGroup
 
 if TYPE_CHECKING:
     from tfdpsc.selection.selector import Selector

@@ -19,7 +19,7 @@ from tfdpsc.selection.settings import (
     ScoreSettings,
     Target,
 )
-from tfdpsc.training.replicas import Distribution
+from tfdpsc.training.devices import Distribution
 from tfdpsc.training.settings import TrainingSettings
 
 _RIVALS = (("epsilon", "noise_multiplier"), ("epochs", "steps"), RULE_FLAGS)

@@ -10,7 +10,7 @@ from tfdpsc.components.artifacts import Examples, Model, PlannedBudget
 from tfdpsc.components.cache import Properties
 from tfdpsc.components.component import Channel, StandardComponent
 from tfdpsc.components.run import Job, Run
-from tfdpsc.components.workers import digest_of
+from tfdpsc.components.workers import SharedCheckpoints, digest_of
 from tfdpsc.data.schema import Schema
 from tfdpsc.errors import InputError, require_choice
 from tfdpsc.models import stored
@@ -21,7 +21,6 @@ from tfdpsc.privacy.plan import Plan
 from tfdpsc.selection.settings import LOSS_METHODS, LossSettings
 from tfdpsc.training.checkpoints import Checkpoint, CheckpointManager
 from tfdpsc.training.settings import TrainingSettings
-from tfdpsc.training.shared_checkpoints import SharedCheckpoints
 
 if TYPE_CHECKING:
     from tfdpsc.models.network import Network

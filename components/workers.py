@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
+import io
 import json
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
@@ -31,8 +32,14 @@ from tfdpsc.privacy.charge import Reason, free
 from tfdpsc.privacy.events import Part
 from tfdpsc.privacy.plan import Plan
 from tfdpsc.privacy.randomness import Randomness, seed_for
-from tfdpsc.training.replicas import ReplicaGroup
-from tfdpsc.training.shared_checkpoints import SharedCheckpoints, packed, unpacked
+from tfdpsc.training.checkpoints import (
+    Checkpoint,
+    CheckpointManager,
+    means_in,
+    numbered,
+    unnumbered,
+)
+from tfdpsc.training.devices import ReplicaGroup
 
 # These may differ between machines. The content behind the paths is compared instead.
 _LOCAL_FLAGS = (
@@ -121,14 +128,14 @@ class Chief:
 
     def _send(self, content: Mapping[str, Any], attached: Mapping[str, bytes]) -> None:
         parts = {"content": json.dumps(content).encode(), **attached}
-        self.group.exchange(packed({k: np.frombuffer(v, np.uint8) for k, v in parts.items()}))
+        self.group.exchange(_packed({k: np.frombuffer(v, np.uint8) for k, v in parts.items()}))
         if "train" not in content:
             _wait_until_all_have_heard(self.group)
 
 
 def _next_assignment(group: ReplicaGroup, folder: Path) -> dict[str, Any] | None:
     """Waits for the chief, and writes the initial network to `folder`. None is the dismissal."""
-    parts = unpacked(group.exchange(b"")[0])
+    parts = _unpacked(group.exchange(b"")[0])
     content = json.loads(parts.pop("content").tobytes())
     for name, values in parts.items():
         (folder / Path(name).name).write_bytes(values.tobytes())
@@ -188,3 +195,62 @@ def _share(
         "This worker reads other records from the files than the chief does, so a record could be "
         "counted twice. Install the same versions of all packages on every worker."
     )
+
+
+class SharedCheckpoints(CheckpointManager):
+    """A group's checkpoints, which only the chief has on disk.
+
+    It keeps each worker's per-row state under that worker's place in the group. A resume with
+    another number of workers deals the rows anew, and so starts that state afresh.
+    """
+
+    def __init__(self, folder: Path, group: ReplicaGroup) -> None:
+        super().__init__(folder)
+        self._group = group
+
+    def save(self, checkpoint: Checkpoint, state: Mapping[str, np.ndarray]) -> None:
+        local = {name + self._suffix: values for name, values in state.items() if _by_row(name)}
+        merged = {name: values for name, values in state.items() if not _by_row(name)}
+        for message in self._group.exchange(_packed(local)) if local else ():
+            merged |= _unpacked(message)
+        if self._group.index == 0:
+            super().save(checkpoint, merged)
+
+    def latest(self) -> tuple[Checkpoint, dict[str, np.ndarray] | None] | None:
+        message = b""
+        if self._group.index == 0 and (latest := super().latest()):
+            saved, state = latest
+            counts = np.array([saved.step, saved.updates, state is not None])
+            weights = numbered("weight", saved.weights)
+            message = _packed({**(state or {}), **saved.means, **weights, "at": counts})
+        if not (message := self._group.exchange(message)[0]):
+            return None
+        arrays = _unpacked(message)
+        step, updates, has_state = arrays["at"].tolist()
+        state = {n: v for n, v in arrays.items() if not _by_row(n)}
+        state |= {
+            name.removesuffix(self._suffix): values
+            for name, values in arrays.items()
+            if name.endswith(self._suffix)
+        }
+        checkpoint = Checkpoint(step, updates, unnumbered("weight", arrays), means_in(arrays))
+        return checkpoint, state if has_state else None
+
+    @property
+    def _suffix(self) -> str:
+        return f"@{self._group.index} of {self._group.size}"
+
+
+def _by_row(name: str) -> bool:
+    return name.startswith("by_row_")
+
+
+def _packed(arrays: Mapping[str, np.ndarray]) -> bytes:
+    buffer = io.BytesIO()
+    np.savez(buffer, **arrays)
+    return buffer.getvalue()
+
+
+def _unpacked(message: bytes) -> dict[str, np.ndarray]:
+    with np.load(io.BytesIO(message)) as arrays:
+        return dict(arrays)

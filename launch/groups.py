@@ -16,7 +16,7 @@ from tfdpsc.pate.settings import Voting
 from tfdpsc.privacy.settings import PrivacySettings, SearchSpace
 from tfdpsc.selection.settings import Limits, LossSettings, MethodChoice, ScoreSettings, Target
 from tfdpsc.study.settings import Study
-from tfdpsc.training.replicas import Distribution
+from tfdpsc.training.devices import Distribution
 from tfdpsc.training.settings import TrainingSettings
 
 # What `--help=TOPIC` shows: a line about it, and its settings classes.

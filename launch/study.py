@@ -25,7 +25,7 @@ from tfdpsc.models.settings import ModelChoice
 from tfdpsc.privacy.settings import PrivacySettings
 from tfdpsc.selection.settings import LossSettings, ScoreSettings
 from tfdpsc.study.settings import NOTICE, Study, Training
-from tfdpsc.training.replicas import Distribution
+from tfdpsc.training.devices import Distribution
 from tfdpsc.training.settings import TrainingSettings
 
 if TYPE_CHECKING:

@@ -79,7 +79,7 @@ CALLERS = named(
 # Trusted only by a run that uses the feature.
 OPTIONAL = named(
     privacy="moments pate",
-    training="adaptation adaptive_clip trials strategy shared_checkpoints",
+    training="adaptation adaptive_clip trials strategy",
     training__clipping="tfp",
     pate="teachers",
     components="tuner pate public_data workers update payers",
@@ -90,7 +90,7 @@ TRUSTED = {*CORE, *CALLERS, *OPTIONAL}
 # What trusted code may import besides, by prefix, and why no ε rests on it.
 SUPPORT = {
     "plumbing": "errors files fingerprints upgrade privacy/tf_privacy models/keras_internals "
-    "training/checkpoints training/replicas models/stored "
+    "training/checkpoints models/stored "
     "training/devices runtime "
     "components/keys components/component components/inputs",
     "public values only": "privacy/settings privacy/budget privacy/planning "

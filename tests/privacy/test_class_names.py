@@ -25,8 +25,8 @@ from tfdpsc.privacy.planning import candidate_plans
 from tfdpsc.privacy.settings import PrivacySettings, SearchSpace
 from tfdpsc.training.batches import TrainingData
 from tfdpsc.training.checkpoints import CheckpointManager
+from tfdpsc.training.devices import ReplicaGroup
 from tfdpsc.training.loop import NoisyMeans
-from tfdpsc.training.replicas import ReplicaGroup
 from tfdpsc.training.settings import TrainingSettings
 from tfdpsc.training.task import Task
 

@@ -11,8 +11,8 @@ from tfdpsc.privacy.histograms import frequent_threshold
 from tfdpsc.privacy.plan import FEATURE_MEAN, Plan
 from tfdpsc.privacy.randomness import Randomness, grid_step, snapped
 from tfdpsc.training import trials
+from tfdpsc.training.devices import ReplicaGroup
 from tfdpsc.training.loop import NoisyMeans
-from tfdpsc.training.replicas import ReplicaGroup
 
 EXACT = np.random.default_rng(0).random(200) / 20
 PLAN = Plan(1.0, 25, 1.0, 1.5, 1.0, 0.25, "poisson", 0.5, 0.0625 * 4)

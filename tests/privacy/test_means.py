@@ -13,9 +13,9 @@ from tfdpsc.privacy import sampling
 from tfdpsc.privacy.plan import FEATURE_MEAN, Plan
 from tfdpsc.training import released_means, trials
 from tfdpsc.training.checkpoints import CheckpointManager
+from tfdpsc.training.devices import ReplicaGroup
 from tfdpsc.training.loop import NoisyMeans
 from tfdpsc.training.optimizer import PrivateOptimizer
-from tfdpsc.training.replicas import ReplicaGroup
 
 pytestmark = pytest.mark.unchecked
 

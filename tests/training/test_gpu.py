@@ -21,7 +21,7 @@ from tfdpsc.models.network import Network
 from tfdpsc.models.tf_internals import nodes_of
 from tfdpsc.serving import canonical, saved_model, validation
 from tfdpsc.serving.sessions import LocalSession, read_meta_graph
-from tfdpsc.training.replicas import Distribution
+from tfdpsc.training.devices import Distribution
 
 pytestmark = [
     pytest.mark.unchecked,
@@ -107,7 +107,7 @@ class TestTheChoice:
     def test_it_is_recorded_and_neither_trains_again_nor_is_remembered(self, quick, capsys):
         out = quick["output_dir"]
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr("tfdpsc.training.devices.select", lambda device: None)
+            patch.setattr(Distribution, "select_device", lambda self: None)
             assert tfdpsc("train", **quick, device="gpu") == 0
         device = read(out / "summary.json")["device"]
         assert device == {

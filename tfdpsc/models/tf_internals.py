@@ -1,13 +1,15 @@
-"""The private parts of TensorFlow that we use: graphs, the vectorizer, GPUs and datasets.
+"""The private parts of TensorFlow that we use: graphs, the vectorizer, memory and datasets.
 
 Each private name is reached from here alone, so a new version of TensorFlow is met in one place.
 """
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 from tensorflow.python.client import device_lib
 from tensorflow.python.eager import context
@@ -22,6 +24,7 @@ USE_KERAS_DRAWS = "Use keras.layers.Dropout, or keras.random with a SeedGenerato
 _GENERATORS = ("Rng", "StatefulRandom", "StatefulStandard", "StatefulTruncated", "StatefulUniform")
 _CONVERTERS = pfor._pfor_converter_registry
 _STOCK_BATCH_PRODUCT = _CONVERTERS["BatchMatMulV2"]
+_ALIGNMENT = 64  # TensorFlow borrows a buffer only at a multiple of this many bytes.
 _BATCH_ROWS = 1024
 _KEEP_RECORDS = ("Batch", "Unbatch", "Cache", "Prefetch", "Shuffle", "Skip", "Options", "Shard")
 # Transformations that end only when their inputs end.
@@ -111,6 +114,19 @@ def _smallest_limit(kind: str) -> int:
     # Under any other configuration, listing the devices would try to set them up a second time.
     devices = device_lib.list_local_devices(context.context().config)
     return min(device.memory_limit for device in devices if device.device_type == kind)
+
+
+def aligned_array(spec: tf.TensorSpec) -> np.ndarray:
+    """Returns a new array to fill, and then to give to `to_tensor`."""
+    size = math.prod(spec.shape) * spec.dtype.size
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
+    return memory[start : start + size].view(spec.dtype.as_numpy_dtype).reshape(spec.shape)
+
+
+def to_tensor(array: np.ndarray) -> tf.Tensor:
+    """Takes over an `aligned_array` with no copy. A device may read it later: never write again."""
+    return tf.experimental.dlpack.from_dlpack(array.__dlpack__())
 
 
 def stream_of(x: Any) -> Stream | None:

@@ -26,10 +26,9 @@ from tfdpsc.training.batches import TrainingData, Units
 from tfdpsc.training.checkpoints import Checkpoint, CheckpointManager, numbered, unnumbered
 from tfdpsc.training.class_names import NameWeights
 from tfdpsc.training.clipping.chunks import Engine
-from tfdpsc.training.clipping.engines import make_engine
-from tfdpsc.training.devices import computing_in
+from tfdpsc.training.clipping.engines import computing_in, make_engine
+from tfdpsc.training.devices import ReplicaGroup
 from tfdpsc.training.optimizer import PrivateOptimizer
-from tfdpsc.training.replicas import ReplicaGroup
 from tfdpsc.training.settings import TrainingSettings
 from tfdpsc.training.task import Objective, Task
 

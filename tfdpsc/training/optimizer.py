@@ -18,7 +18,7 @@ from tfdpsc.models import tf_internals
 from tfdpsc.privacy import tf_privacy
 from tfdpsc.privacy.charge import StepNoise
 from tfdpsc.privacy.randomness import snapped
-from tfdpsc.training import devices, task, user_objects
+from tfdpsc.training import task, user_objects
 from tfdpsc.training.settings import TrainingSettings, is_object
 
 _AddNoise = Callable[[list[tf.Tensor], tf.Tensor], list[tf.Tensor]]
@@ -167,7 +167,7 @@ class GradientNoise:
         return noised
 
     def _draw(self) -> concurrent.futures.Future[tf.Tensor]:
-        bits = devices.aligned_array(self.spec)
+        bits = tf_internals.aligned_array(self.spec)
         jobs = self._noise.bits_for_gradients(bits.reshape(-1).view(np.uint8))
         others = [self._pool.submit(job) for job in jobs[1:]]
 
@@ -175,7 +175,7 @@ class GradientNoise:
             for job in (*jobs[:1], *(other.result for other in others)):
                 job()
             with tf.device(self._device):
-                return tf.identity(devices.to_tensor(bits))
+                return tf.identity(tf_internals.to_tensor(bits))
 
         return self._pool.submit(finish)
 

@@ -16,7 +16,7 @@ import tensorflow as tf
 from tfdpsc.models import tf_internals
 from tfdpsc.privacy.randomness import Randomness
 from tfdpsc.training.clipping.chunks import Batch, ClippedSum, Engine, RowSource
-from tfdpsc.training.replicas import ReplicaGroup
+from tfdpsc.training.devices import ReplicaGroup
 
 
 class StrategyGroup(ReplicaGroup):

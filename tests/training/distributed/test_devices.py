@@ -16,7 +16,7 @@ from tests.support import (
 )
 from tfdpsc.privacy.plan import Plan
 from tfdpsc.privacy.randomness import Randomness
-from tfdpsc.training.replicas import Distribution
+from tfdpsc.training.devices import Distribution
 
 pytestmark = pytest.mark.unchecked
 

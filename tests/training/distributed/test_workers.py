@@ -14,7 +14,7 @@ from tfdpsc.components.settings import Settings
 from tfdpsc.components.workers import require_agreement
 from tfdpsc.data.source import Source
 from tfdpsc.errors import InputError
-from tfdpsc.training.replicas import ReplicaGroup
+from tfdpsc.training.devices import ReplicaGroup
 
 pytestmark = [pytest.mark.unchecked, pytest.mark.xdist_group("workers")]
 

@@ -16,7 +16,6 @@ import tensorflow as tf
 
 from tfdpsc import runtime
 from tfdpsc.models import tf_internals
-from tfdpsc.training import devices
 from tfdpsc.training.clipping import unit_loss
 from tfdpsc.training.clipping.unit_loss import Unit, UnitLoss
 
@@ -184,12 +183,12 @@ class ChunkedEngine:
 
     def _tensors(self, features: RowSource, slots: _Slots, part: slice) -> list[tf.Tensor]:
         """One call's inputs. The step reads only as many chunks as are filled in."""
-        arrays = [devices.aligned_array(spec) for spec in self._specs]
+        arrays = [tf_internals.aligned_array(spec) for spec in self._specs]
         units = part.stop - part.start
         _gather(features, slots.rows[part].ravel(), arrays[0][:units])
         for array, values in zip(arrays[1:], slots[1:], strict=True):
             array[:units] = values[part]
-        return [devices.to_tensor(array) for array in arrays]
+        return [tf_internals.to_tensor(array) for array in arrays]
 
 
 def _pad(batch: Batch, chunk_size: int) -> _Slots:
