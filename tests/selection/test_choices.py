@@ -229,9 +229,11 @@ def test_probabilities_coverage_and_costs_are_for_the_declared_shares():
 
     world = many(5, 1.0)
     clinic = weighted(world, by_class=[0.02, *[0.245] * 4, 0])
-    served = world.served(decided(world, Target(class_shares=("c0:0.02",), reject_cost=0.3)))
+    target = Target(class_shares=("c0:0.02",), reject_cost=0.3)
+    served = world.served(decided(world, target))
     stated = np.average(served["probabilities"][:, 0], weights=clinic.chances.sum(axis=1))
     assert stated == pytest.approx(0.02, abs=0.005)
+    assert options.offered(world.whole_release(target, 500, NOISE, 0), target, SR) == []
 
 
 SET_WORLDS = {

@@ -11,7 +11,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from tfdpsc.errors import UnmetError
+from tfdpsc.errors import InputError, UnmetError
 from tfdpsc.selection import rules
 from tfdpsc.selection.release import Release
 from tfdpsc.selection.rules import Decision
@@ -45,9 +45,10 @@ def offered(release: Release, target: Target, names: Sequence[str]) -> list[dict
     rows: list[dict[str, Any]] = []
     for bound in LADDER:
         value: Any = bound if flag == "target_risk" else (str(bound),)
-        rung = dataclasses.replace(target, **{**cleared, flag: value})
-        if _is_on_ladder(release, rung) and not (rows and rows[-1]["coverage"] == 1):
-            with contextlib.suppress(UnmetError):
+        # With more than two classes, declared shares rule a risk out.
+        with contextlib.suppress(UnmetError, InputError):
+            rung = dataclasses.replace(target, **{**cleared, flag: value})
+            if _is_on_ladder(release, rung) and not (rows and rows[-1]["coverage"] == 1):
                 rows.append(_row(_rung(release, rung, names), flag, bound))
     rows = [row for row in rows if row["coverage"] >= _LEAST_COVERAGE]
     if len(rows) < _FEWEST_ROWS and not (target.certify_by or target.class_shares):

@@ -71,12 +71,6 @@ def chances(records: Records, target: Target, noise: float) -> np.ndarray:
     return (1 - _PILOT_FRACTION) * records.has_label / np.maximum(counts, cap)
 
 
-def drawn_rows(records: Records, cap: int | None, randomness: Randomness) -> np.ndarray:
-    """Returns the indices of such a sample of labelled records. With no cap, all people count."""
-    rows = splits.one_row_per_unit(records, randomness)
-    return rows[randomness.uniform(len(rows)) * (cap or 1) < row_counts(records)[rows]]
-
-
 def _histogram(counts: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
     """Counts people by the largest cap that they exceed, from the top. The last cap has no bin."""
     exceeded = np.searchsorted(_CAPS[:-1], counts)

@@ -511,10 +511,8 @@ def set_layout(num_classes: int) -> str:
 
 def layout_shares(target: Target, num_classes: int) -> dict[str, float]:
     """Returns each layout's share of a new release, for the rule and for the candidates."""
-    shares, layout = (
-        rule_for(target, num_classes).shares(target, num_classes),
-        set_layout(num_classes),
-    )
+    layout = set_layout(num_classes)
+    shares = rule_for(target, num_classes).shares(target, num_classes)
     least = _SHARE_OF_SETS if target.target_set_coverage else _SHARE_OF_LATER_SETS
     shares[layout] = max(shares.get(layout, 0), least)
     scale = min(1.0, (_SHARE_OF_LEADS + _SHARE_OF_LATER_SETS) / sum(shares.values()))
