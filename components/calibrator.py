@@ -90,7 +90,8 @@ class Calibrator(StandardComponent):
                 "data, whose records have NO protection. Leave --public out to calibrate it "
                 "privately."
             )
-        has_own_score = settings.target.is_by_class or settings.target.has_stakes
+        target = settings.target
+        has_own_score = target.is_by_class or (target.has_stakes and not target.target_risk)
         if has_own_score and (favoured := _favoured(run)) != run.names[0]:
             _LOG.warning(
                 "A target by class, subgroup or cost has a score of its own, from the logits of "

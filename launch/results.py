@@ -84,15 +84,8 @@ def show_answers(test: Figures, unit: str, subject: str) -> None:
             f"Always answering {test['majority_class']!r} is right for "
             f"{test['majority_accuracy']:.1%}"
         )
-    if size := test.get("set_size"):
-        say(f"The candidates of an input hold {size:.2f} classes on average")
-    if costs := test.get("costs"):
-        say(
-            "An input costs {rule:.4g} on average, against {answer_all:.4g} to answer all, "
-            "{refer_all:.4g} to refer all and {one_answer:.4g} to always give one answer".format(
-                **costs
-            )
-        )
+    for line in tables.of_use(test):
+        say(line)
     if checks := test["certificates"]:
         say(f"Certified with confidence {checks[0]['confidence']:g}:")
     for check in checks[:_MOST_CERTIFICATES]:

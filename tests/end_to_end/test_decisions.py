@@ -189,7 +189,9 @@ def test_options_costs_and_candidates_are_free_and_served(out, table, tmp_path, 
     summary = read(out / "summary.json")
     assert summary["selection"]["costs"] == {"errors": [5, 1], "reject": 0.3}
     costs = summary["test"]["costs"]
-    assert costs.pop("rule") < min(costs.values())
+    assert costs.pop("rule") < min(costs.values()) and summary["warnings"] == []
+    page = (out / "report.html").read_text()
+    assert row["flags"] in page and "to refer all" in page
     (check,) = summary["test"]["certificates"]
     assert check["kind"] == "set_coverage" and 0.93 < check["measured"] < 1
     served_as_reported(out)
@@ -212,6 +214,21 @@ def test_an_evened_out_file_needs_its_shares_declared(table, tmp_path, capsys):
     assert tfdpsc("run", **flags, class_shares="sick:0.1") == 2
     assert "none of the model's classes" in capsys.readouterr().err
     assert spends(tmp_path / "out") == []
+
+
+@pytest.mark.slow
+def test_figures_are_for_the_declared_shares_and_a_finished_run_needs_them_too(table, tmp_path):
+    patients(20_000).groupby("outcome").head(2000).to_csv(
+        path := tmp_path / "even.csv", index=False
+    )
+    out = tmp_path / "out"
+    assert train_and_evaluate(**{**table, "data": path}, output_dir=out) == 0
+    assert tfdpsc("evaluate", output_dir=out, target_precision="ill:yes:0.15") == 2
+    flags = {"target_precision": "ill:yes:0.15", "class_shares": "ill:yes:0.05"}
+    assert tfdpsc("evaluate", output_dir=out, **flags) == 0
+    test = read(out / "summary.json")["test"]
+    assert test["majority_accuracy"] == pytest.approx(0.95) and test["brier"] < 0.05 * 0.95
+    assert 0.15 < test["certificates"][0]["measured"] < 0.7
 
 
 @pytest.mark.slow

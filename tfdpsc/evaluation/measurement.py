@@ -80,23 +80,29 @@ def measure(
         except InputError as error:
             untested = [f"{where}, no certificate could be tested. {error}"]
     checks = check_certificates(promises, masks, outcomes, FALSE_ALARM)
-    prices = decision and decision.costs
-    costs = performance.costs(outcomes, **prices) if prices and len(outcomes) else None
+    test = {**performance.overall(outcomes), "certificates": checks, "costs": None}
+    if decision and decision.costs and len(outcomes):  # Such a rule may rightly give up accuracy.
+        test["costs"] = performance.costs(outcomes, **decision.costs)
+        doubts = _of_costs(test["costs"], where)
+    else:
+        doubts = usefulness.of_outcomes(outcomes, decision and decision.target_coverage, where)
     return {
-        "test": {**performance.overall(outcomes), "certificates": checks, "costs": costs},
+        "test": test,
         "per_class": performance.per_class(outcomes),
         "subgroups": {
             column: performance.per_subgroup(outcomes, rows)
             for column, rows in divided(records, schema, report_by).items()
         },
-        "warnings": [
-            *contradictions(checks, unit, where),
-            *usefulness.of_outcomes(
-                outcomes, decision.target_coverage if decision else None, where
-            ),
-            *untested,
-        ],
+        "warnings": [*contradictions(checks, unit, where), *doubts, *untested],
     }
+
+
+def _of_costs(costs: Mapping[str, float], where: str) -> list[str]:
+    plain = min(costs["refer_all"], costs["one_answer"])
+    return [
+        f"{where}, the model saves nothing: an input costs {costs['rule']:.4g}, and {plain:.4g} "
+        "with no model at all. Check the costs and any certified targets, or train a better model."
+    ] * (costs["rule"] >= plain)
 
 
 def _without_labels(

@@ -25,7 +25,7 @@ def overall(outcomes: Outcomes) -> Figures:
     `accuracy`, `balanced_accuracy`, `auroc` and `brier` take in the rejected rows too. With more
     than two classes, `auroc` is the mean over classes of one against the rest.
     """
-    outcomes = outcomes.in_use()
+    shares, outcomes = outcomes.class_shares, outcomes.in_use()
     right, accepted, labels = outcomes.is_right, outcomes.accepted, outcomes.labels
     figures = with_intervals(
         accuracy=outcomes.share(right),
@@ -35,7 +35,7 @@ def overall(outcomes: Outcomes) -> Figures:
     )
     figures |= {"count": len(outcomes), "balanced_accuracy": None, "auroc": None, "brier": None}
     figures |= {"constant_brier": None, "majority_class": None, "positive_class": None}
-    figures["set_size"] = None
+    figures |= {"set_size": None, "class_shares": shares}
     present = np.unique(labels[labels >= 0])
     if not len(present):
         return figures

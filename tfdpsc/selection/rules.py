@@ -49,10 +49,8 @@ else:
 # With a threshold for each class, the score is a logistic function of how far an input misses it.
 _LEAD_THRESHOLD = 0.5
 _SHARE_OF_LEADS = 0.85  # Of a release, for a rule that is chosen from them.
-_SHARE_OF_SETS, _SHARE_OF_LATER_SETS = (
-    0.6,
-    0.04,
-)  # Where candidates are asked for, and where not yet.
+_SHARE_OF_SETS = 0.8  # Where candidates are asked for. Beside another certificate they get half.
+_SHARE_OF_LATER_SETS = 0.04
 
 
 @dataclasses.dataclass(frozen=True)
@@ -513,7 +511,9 @@ def layout_shares(target: Target, num_classes: int) -> dict[str, float]:
     """Returns each layout's share of a new release, for the rule and for the candidates."""
     layout = set_layout(num_classes)
     shares = rule_for(target, num_classes).shares(target, num_classes)
-    least = _SHARE_OF_SETS if target.target_set_coverage else _SHARE_OF_LATER_SETS
+    least = _SHARE_OF_LATER_SETS
+    if target.target_set_coverage:
+        least = _SHARE_OF_SETS / 2 if target.bounds else _SHARE_OF_SETS
     shares[layout] = max(shares.get(layout, 0), least)
     scale = min(1.0, (_SHARE_OF_LEADS + _SHARE_OF_LATER_SETS) / sum(shares.values()))
     return {name: scale * share for name, share in shares.items()}
