@@ -13,6 +13,10 @@ from tfdpsc.privacy.report import Privacy
 Figures = Mapping[str, Any]
 _MOST_CLASSES = 10  # With more, each class's figures are left to the report.
 _MOST_CERTIFICATES = 8
+_COSTS = (
+    "An input costs {rule:.4g} on average, against {answer_all:.4g} to answer all, "
+    "{refer_all:.4g} to refer all and {one_answer:.4g} to always give one answer"
+)
 
 
 def show_summary(summary: Figures, folder: Path, settings: Settings) -> None:
@@ -84,8 +88,12 @@ def show_answers(test: Figures, unit: str, subject: str) -> None:
             f"Always answering {test['majority_class']!r} is right for "
             f"{test['majority_accuracy']:.1%}"
         )
-    for line in tables.of_use(test):
-        say(line)
+    if test.get("class_shares"):
+        say("Figures that mix the classes are weighted to the declared class shares")
+    if size := test.get("set_size"):
+        say(f"An input has {size:.2f} candidates on average")
+    if costs := test.get("costs"):
+        say(_COSTS.format(**costs))
     if checks := test["certificates"]:
         say(f"Certified with confidence {checks[0]['confidence']:g}:")
     for check in checks[:_MOST_CERTIFICATES]:

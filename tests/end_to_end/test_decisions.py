@@ -191,7 +191,7 @@ def test_options_costs_and_candidates_are_free_and_served(out, table, tmp_path, 
     costs = summary["test"]["costs"]
     assert costs.pop("rule") < min(costs.values()) and summary["warnings"] == []
     page = (out / "report.html").read_text()
-    assert row["flags"] in page and "to refer all" in page
+    assert row["flags"] in page and "Refer all" in page
     (check,) = summary["test"]["certificates"]
     assert check["kind"] == "set_coverage" and 0.93 < check["measured"] < 1
     served_as_reported(out)

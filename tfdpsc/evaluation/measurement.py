@@ -80,12 +80,13 @@ def measure(
         except InputError as error:
             untested = [f"{where}, no certificate could be tested. {error}"]
     checks = check_certificates(promises, masks, outcomes, FALSE_ALARM)
-    test = {**performance.overall(outcomes), "certificates": checks, "costs": None}
+    test: dict[str, Any] = {**performance.overall(outcomes), "certificates": checks, "costs": None}
     if decision and decision.costs and len(outcomes):  # Such a rule may rightly give up accuracy.
-        test["costs"] = performance.costs(outcomes, **decision.costs)
-        doubts = _of_costs(test["costs"], where)
+        test["costs"] = costs = performance.costs(outcomes, **decision.costs)
+        doubts = _of_costs(costs, where)
     else:
-        doubts = usefulness.of_outcomes(outcomes, decision and decision.target_coverage, where)
+        coverage = decision.target_coverage if decision else None
+        doubts = usefulness.of_outcomes(outcomes, coverage, where)
     return {
         "test": test,
         "per_class": performance.per_class(outcomes),

@@ -38,6 +38,7 @@ _OTHER_BETA_SHARE = 0.2
 _OTHER_FLOOR = 4  # Standard deviations.
 _PAIR_STRIDE = 5
 _MOST_NAMED = 5
+_SET_STARTS = (-np.inf, -9.0)  # Log-odds. Few true classes are below the second.
 # A calibrated model passes most clearly near the lead whose own chance of error is the bound. So
 # most of β goes to these distances from it, and the rest evenly to all steps.
 _STARTS = {1.2: 0.15, 0.3: 0.45, -0.5: 0.1}
@@ -84,8 +85,10 @@ class Claim:
 
     def _weights(self, count: int) -> np.ndarray:
         """Divides 1 among the rules. It reads the bound alone, and nothing of the release."""
-        if self.kind in ("class_risk", "set_coverage"):  # The first failure ends the search.
+        if self.kind == "class_risk":  # It can only rise, so the first failure ends the search.
             return np.eye(1, count)[0]
+        if self.kind == "set_coverage":  # Noise in the far, empty bins must not end the search.
+            return np.bincount(np.searchsorted(EDGES, _SET_STARTS), [0.2, 0.8], count)
         if count > STEPS:  # Pairs of steps, on a grid.
             return np.full(count, 1 / count)
         weights = np.full(count, (1 - sum(_STARTS.values())) / count)

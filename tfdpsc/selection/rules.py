@@ -311,8 +311,8 @@ class ClassThresholds(Rule):
 
     @classmethod
     def shares(cls, target: Target, num_classes: int) -> dict[str, float]:
-        weights = cls._weights(target, num_classes)
-        return {name: _SHARE_OF_LEADS * w / sum(weights.values()) for name, w in weights.items()}
+        layouts = cls.layouts(target, num_classes)
+        return dict.fromkeys(layouts, _SHARE_OF_LEADS / len(layouts))
 
     @classmethod
     def choose(
@@ -347,11 +347,6 @@ class ClassThresholds(Rule):
             class_thresholds=values.tolist(),
             estimated_class_errors=class_errors,
         )
-
-    @classmethod
-    @abc.abstractmethod
-    def _weights(cls, target: Target, num_classes: int) -> dict[str, float]:
-        """Weighs the layouts of a new release against each other."""
 
     @classmethod
     @abc.abstractmethod
@@ -391,8 +386,8 @@ class RuleOut(ClassThresholds):
         return ["true", "rival"]
 
     @classmethod
-    def _weights(cls, target: Target, num_classes: int) -> dict[str, float]:
-        return {"true": 1, "rival": 0.1}
+    def shares(cls, target: Target, num_classes: int) -> dict[str, float]:
+        return {"true": _SHARE_OF_LEADS / 1.1, "rival": _SHARE_OF_LEADS / 11}
 
     @classmethod
     def _best(cls, certified: Certified, release: Release, target: Target) -> _Thresholds:
@@ -443,10 +438,10 @@ class RuleIn(ClassThresholds):
         return ["true"] if num_classes == 2 else [name for name in asked if asked[name]]
 
     @classmethod
-    def _weights(cls, target: Target, num_classes: int) -> dict[str, float]:
+    def shares(cls, target: Target, num_classes: int) -> dict[str, float]:
         if num_classes == 2 and [*target.bounds] == ["target_risk"] and not target.has_stakes:
-            return {"pooled": 1, "true": 0.4}  # A risk from `true` would add up three rows' noise.
-        return dict.fromkeys(cls.layouts(target, num_classes), 1)
+            return {"pooled": 0.6, "true": 0.25}  # A risk from `true` adds up three rows' noise.
+        return super().shares(target, num_classes)
 
     @classmethod
     def _best(cls, certified: Certified, release: Release, target: Target) -> _Thresholds:
