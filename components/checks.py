@@ -139,9 +139,11 @@ def target_is_certifiable(run: Run) -> None:
 def shares_are_real(run: Run) -> None:
     """Refuses a precision or costs on a file whose two classes were evened out."""
     target = run.settings.target
-    if run.decision is None or run.decision.is_done or any(_have_begun(run)):
-        return
     if target.class_shares or not (target.target_precision or target.has_costs):
+        return
+    if run.release is None or run.decision is None or run.decision.is_done:
+        return
+    if not run.release.is_done and any(_have_begun(run)):  # It resumes.
         return
     examples = run.holder("calibration")
     parts = [examples.split(name) for name in examples.hashed_splits]
