@@ -42,6 +42,15 @@ def test_rhythm_level_shape_and_correlation_are_told_apart_in_any_units(scale, o
     assert head.score(described[300:], y[300:]) > 0.97
 
 
+def test_the_features_tell_which_channel_leads():
+    turns = 0.1 * np.arange(48) + np.random.default_rng(0).random((200, 1))
+    y = np.arange(200) % 2
+    x = np.sin(2 * np.pi * np.stack([turns, turns + np.where(y, 0.2, -0.2)[:, None]], axis=2))
+    assert (
+        RidgeClassifier(1e3).fit(features(x[:100]), y[:100]).score(features(x[100:]), y[100:]) == 1
+    )
+
+
 @pytest.mark.parametrize("shape", [(2, 1), (17, 40), (1009, 1)])
 def test_any_finite_record_gets_the_finite_features_that_it_would_get_alone(shape):
     noise = np.random.default_rng(0).uniform(-1, 1, shape)
@@ -53,9 +62,9 @@ def test_any_finite_record_gets_the_finite_features_that_it_would_get_alone(shap
 
 def test_the_features_are_those_that_stored_weights_belong_to():
     described = features(recordings(1)[0] + 5)[0]
-    assert len(described) == 109
-    expected = [-0.717, 0.006, -0.174, 0.636, 1.486, -0.932, -0.093, -0.995, 0.175, -1.13]
-    np.testing.assert_allclose(described[::11], expected, atol=2e-3)
+    assert len(described) == 115
+    expected = [-0.701, -0.031, 2.038, -0.14, 0.063, -1.705, -0.022, 0.185, 0.201, 1.9]
+    np.testing.assert_allclose(described[::12], expected, atol=2e-3)
 
 
 def test_a_vector_is_one_channel(tmp_path):

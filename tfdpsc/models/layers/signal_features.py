@@ -15,7 +15,7 @@ from keras import ops
 _BANDS_PER_OCTAVE = 3
 _OUTLINE_WAVES = 9
 _LEVEL_WAVES = 6
-_NEIGHBOURS = 32  # Channels further apart are not correlated, as all pairs would drown the rest.
+_NEIGHBOURS = 8  # Channels further apart are not correlated, as all pairs would drown the rest.
 _LEAST_EXPONENT = -120
 _POWERS_OF_TWO = np.ldexp(np.float32(1), np.arange(_LEAST_EXPONENT, 1 - _LEAST_EXPONENT))
 
@@ -25,8 +25,8 @@ class SignalFeatures(keras.layers.Layer):
     """Describes signals [rows, steps, channels] by features [rows, width] of mean square 1.
 
     Each channel gives its spectrum, its outline, the shape of its waves and its level, and each
-    pair of channels a correlation. Nothing is learned from data, and the units of a channel do not
-    matter: only the level depends on them, and it is told apart equally well in any.
+    pair of channels its correlations. Nothing is learned from data, and the units of a channel do
+    not matter: only the level depends on them, and it is told apart equally well in any.
     """
 
     def call(self, signals: Any) -> Any:
@@ -39,15 +39,16 @@ class SignalFeatures(keras.layers.Layer):
         standard = ops.divide_no_nan(moves - mean, spread)
         # A flat channel has only its value to take a scale from.
         scale = ops.where(reach > 0, spread * reach, ops.abs(first) / 8)
+        octaves = list(_slopes_and_bends(standard))
         parts = [
             *_spectrum_and_outline(standard),
-            *_wave_shapes(standard),
+            *_wave_shapes([standard, *itertools.chain(*octaves)]),
             _level(first, mean * reach, scale),
         ]
         by_channel = ops.concatenate(parts, axis=-1)
         features = ops.reshape(by_channel, [-1, math.prod(by_channel.shape[1:])])
         if signals.shape[2] > 1:
-            features = ops.concatenate([features, _correlations(standard)], axis=-1)
+            features = ops.concatenate([features, _correlations(standard, octaves)], axis=-1)
         return _normalized(features)
 
     stock_call = call  # It is made of stock operations already.
@@ -78,13 +79,16 @@ def _spectrum_and_outline(standard: Any) -> tuple[Any, Any]:
     return 0.75 * spectrum, 5 * outline
 
 
-def _wave_shapes(standard: Any) -> Iterator[Any]:
-    """Yields how lopsided and how spiky the values are, and their slopes and bends by octave."""
-    series = [standard]
+def _slopes_and_bends(standard: Any) -> Iterator[tuple[Any, Any]]:
+    """Yields the first and second differences of the signal, as it is halved again and again."""
     while standard.shape[-1] >= 6:
         before, middle, after = standard[..., :-2], standard[..., 1:-1], standard[..., 2:]
-        series += [_normalized(after - before), _normalized(2 * middle - before - after)]
+        yield _normalized(after - before), _normalized(2 * middle - before - after)
         standard = ((before + 2 * middle + after) / 4)[..., ::2]
+
+
+def _wave_shapes(series: list[Any]) -> Iterator[Any]:
+    """Yields how lopsided and how spiky each series is."""
     for values in series:
         sizes = ops.abs(values)
         yield 2 * ops.mean(values * sizes, -1, keepdims=True)
@@ -111,9 +115,17 @@ def _level(first: Any, rise: Any, scale: Any) -> Any:
     return ops.concatenate([fades * ops.cos(phases), fades * ops.sin(phases)], axis=-1)
 
 
-def _correlations(standard: Any) -> Any:
-    _, channels, steps = standard.shape
-    products = ops.matmul(standard, ops.transpose(standard, [0, 2, 1]))
-    one, other = np.triu_indices(channels, 1)
-    pairs = (one * channels + other)[other - one <= _NEIGHBOURS]
-    return ops.take(ops.reshape(products, [-1, channels**2]), pairs, axis=1) * (2 / steps)
+def _correlations(standard: Any, octaves: list[tuple[Any, Any]]) -> Any:
+    """Returns how far pairs of channels move together, in all and by octave, and which leads."""
+
+    def products(one: Any, other: Any) -> Any:
+        return ops.matmul(one, ops.transpose(other, [0, 2, 1])) / one.shape[-1]
+
+    matrices, channels = [2 * products(standard, standard)], standard.shape[1]
+    for slopes, bends in octaves:  # A wave's slopes are a quarter of a turn ahead of its bends.
+        leads = products(slopes, bends) - products(bends, slopes)
+        matrices += [2 * products(slopes, slopes), 1.5 * leads]
+    rows, columns = np.triu_indices(channels, 1)
+    pairs = (rows * channels + columns)[columns - rows <= _NEIGHBOURS]
+    flat = ops.reshape(ops.stack(matrices, axis=1), [-1, len(matrices), channels**2])
+    return ops.reshape(ops.take(flat, pairs, axis=2), [-1, len(matrices) * len(pairs)])
