@@ -17,6 +17,7 @@ from tfdpsc.components.keys import Step
 from tfdpsc.privacy.events import Spend
 
 Properties = dict[str, dict[str, Any]]  # By output key.
+_START_AGAIN = "start again in a new output folder"
 
 
 @dataclasses.dataclass(eq=False)
@@ -30,7 +31,7 @@ class Execution:
         home: The step's folder.
         key: What it is found again by.
         token: Unique to it, as equal inputs do not give equal noise. A spend's id in the ledger.
-        outputs: Each output's kind and properties, once it is finished.
+        outputs: Each output's kind, properties and files' hashes, once it is finished.
         spends: Its own spend and all those behind it, by token, so that a report misses none.
         inputs: Those of one that is still to run.
         make: Fills the output folders. One that spends finds there what its last attempt left.
@@ -68,8 +69,9 @@ class Execution:
         properties = self.make(self)
         for path in (path for folder in folders for path in [*folder.rglob("*"), folder]):
             files.sync(path)
+        hashes = {key: files.hash_tree(self.folder(key)) for key in self.step.outputs}
         outputs = {
-            key: {"kind": kind, "properties": properties.get(key, {})}
+            key: {"kind": kind, "properties": properties.get(key, {}), "files": hashes[key]}
             for key, kind in self.step.outputs.items()
         }
         self.outputs = Execution.read(self._write(outputs)).outputs
@@ -101,7 +103,8 @@ class Execution:
         # The key is only a hash. With these, a later version can work it out anew.
         parameters = json.dumps(self.parameters, sort_keys=True, default=float)
         content = {"key": self.key, "token": self.token, "id": self.id, "parameters": parameters}
-        files.write_json(path, {**content, "outputs": outputs, "spends": spends}, files.OWNER_ONLY)
+        record = {**content, "outputs": outputs, "spends": spends}
+        files.write_json(path, record, files.OWNER_ONLY, crc=True)
         return path
 
 
@@ -131,13 +134,19 @@ class Artifact:
 
     @property
     def path(self) -> Path:
-        self.execution.finish()
-        return self.execution.folder(self.key)
+        """Its folder, whose files are checked the first time."""
+        output, folder = self.execution.finish()[self.key], self.execution.folder(self.key)
+        # A step that is made again gets a new token, and so do all the spends after it.
+        cure = f"delete {folder} and export, for free" if self.KIND == "Export" else _START_AGAIN
+        files.require_intact(folder, output.get("files", {}), cure)
+        output.pop("files", None)
+        return folder
 
     @property
     def address(self) -> str:
         """Its place under `pipeline/`, as `<step>/<output key>/<execution id>`."""
-        return "/".join(self.path.parts[-3:])
+        self.execution.finish()
+        return "/".join(self.execution.folder(self.key).parts[-3:])
 
     @property
     def token(self) -> str:

@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import secrets
+import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
@@ -48,11 +49,17 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def write_json(path: Path, content: Mapping[str, Any], mode: int = 0o666, version: int = 1) -> None:
-    """Atomically writes a JSON object that opens with its `format_version`."""
-    text = json.dumps(
-        {"format_version": version, **content}, indent=2, allow_nan=False, ensure_ascii=False
-    )
+def write_json(
+    path: Path, content: Mapping[str, Any], mode: int = 0o666, version: int = 1, crc: bool = False
+) -> None:
+    """Atomically writes a JSON object that opens with its `format_version`.
+
+    With `crc`, it ends in a checksum, by which `read_json` notices damage that leaves it JSON.
+    """
+    content = {"format_version": version, **{k: v for k, v in content.items() if k != "crc"}}
+    text = json.dumps(content, indent=2, allow_nan=False, ensure_ascii=False)
+    if crc:
+        text = f'{text[:-2]},\n  "crc": {zlib.crc32(text[:-2].encode())}\n}}'
     with atomic_write(path, mode) as file:
         file.write(text.encode() + b"\n")
 
@@ -65,8 +72,11 @@ def json_text(content: Any) -> str:
 def read_json(path: Path, newest_version: int = 1) -> dict[str, Any]:
     """Reads what `write_json` wrote, `format_version` included."""
     try:
-        content = json.loads(path.read_bytes())
+        content = json.loads(text := path.read_bytes())
         version = int(content["format_version"])
+        checked, mark, _ = text.rpartition(b',\n  "crc": ')
+        if (crc := content.pop("crc", None)) is not None and mark and crc != zlib.crc32(checked):
+            raise ValueError("its checksum differs")
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
     except (ValueError, KeyError, TypeError, OverflowError) as error:
@@ -95,3 +105,10 @@ def hash_tree(root: Path) -> dict[str, str]:
     """Hashes every file under a folder, by relative path. A single file goes by the name `.`."""
     files = [root] if root.is_file() else sorted(p for p in root.rglob("*") if p.is_file())
     return {path.relative_to(root).as_posix(): sha256_of(path) for path in files}
+
+
+def require_intact(root: Path, hashes: Mapping[str, str], cure: str) -> None:
+    """Refuses a file that has changed since `hash_tree`. Whoever needs a missing one says so."""
+    for name, digest in hashes.items():
+        if (root / name).exists() and sha256_of(root / name) != digest:
+            raise InputError(f"{root / name} is damaged. Restore it from a backup, or {cure}.")

@@ -63,13 +63,16 @@ def decoded(
     dim: list[str] = []
     pixels = (_decode(one, shape[1:], request.pixel_window, dim)[None] for one in pictures())
     x = storage.collect(pixels, shape, "uint8", request.scratch)
-    if len(dim) > count / 4 and not request.test_only:
-        raise InputError(
+    if len(dim) > count / 4:
+        problem = (
             f"{len(dim):,} pictures, such as {dim[0]}, have 16 bits a pixel but use little of that "
-            "range, and would lose their detail. For grey ones, give the values that are to be "
-            "black and white, as you know them without the data: --pixel_window=0,4095 for a "
+            "range, and would lose their detail. For grey ones, train with the values that are to "
+            "be black and white, as you know them without the data: --pixel_window=0,4095 for a "
             "12-bit camera, or 864,1264 for soft tissue in CT. Save colour ones with 8 bits."
         )
+        if request.is_labelled:
+            raise InputError(problem)
+        _LOG.warning("%s", problem)
     return x
 
 

@@ -120,10 +120,7 @@ def _blocks(stream: Stream, schema: Schema | None, with_labels: bool) -> Iterato
         pending.append(parts)
         count = lengths.pop()[0]
         rows += count
-        if rows > limits.MOST_RECORDS:
-            raise InputError(
-                f"The dataset has more than {limits.MOST_RECORDS:,} records. Use a sample."
-            )
+        limits.check_array_size((max(rows, 1),), "The dataset")
         size = len(pending) * sum(values.nbytes for values in parts.values())
         if len(pending) * max(count, 1) >= _BLOCK_ROWS or size >= storage.BLOCK_BYTES:
             yield _joined(pending)

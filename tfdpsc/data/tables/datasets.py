@@ -192,7 +192,7 @@ def _labels(table: Table, classes: Sequence[str], request: ReadRequest) -> np.nd
         texts = labels.label_texts(y, labels.names_for_indices(classes), table.where)
     else:
         return None
-    return labels.unlisted(texts, classes) if classes or request.version > 1 else texts
+    return labels.unlisted(texts, classes) if request.test_only or request.version > 1 else texts
 
 
 def _records(
