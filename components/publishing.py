@@ -139,7 +139,13 @@ def _write(run: Run, manifest: dict[str, Any], pushed: Path | None) -> Summary:
         )
         with files.atomic_write(folder / "report.html", files.OWNER_ONLY) as file:
             file.write(card.encode())
+    manifest["files"] = _hashes(folder)
     return summary
+
+
+def _hashes(folder: Path) -> dict[str, str]:
+    names = ("model.keras", "privacy.json", "summary.json", "report.html")
+    return {name: files.sha256_of(folder / name) for name in names if (folder / name).exists()}
 
 
 def _pushed_already(run: Run, last: Mapping[str, Any], manifest: Mapping[str, Any]) -> Path | None:
@@ -154,9 +160,8 @@ def _pushed_already(run: Run, last: Mapping[str, Any], manifest: Mapping[str, An
 
 def _is_current(run: Run, last: Mapping[str, Any], manifest: Mapping[str, Any]) -> bool:
     """An earlier stage of the run that was published last leaves the files as they are, too."""
-    names = ["model.keras", "privacy.json", "summary.json"]
-    names += ["report.html"] if last["graph"]["test_scores"] else []
-    if not all((run.folder / name).exists() for name in names):
+    hashes = _hashes(run.folder)
+    if len(hashes) < 3 + bool(last["graph"]["test_scores"]) or hashes != last.get("files", hashes):
         return False
     if "model_keras_sha256" not in report.read_report(run.folder / "privacy.json"):
         return False  # Its model.keras holds a date.

@@ -360,7 +360,9 @@ class Run:
         content = {**manifest, "flags": self.flags or manifest["flags"]}
         if json.dumps(content["flags"]) != json.dumps(manifest["flags"]):
             del content["format_version"]
-            files.write_json(self.root / _MANIFEST, content, files.OWNER_ONLY, _MANIFEST_VERSION)
+            files.write_json(
+                self.root / _MANIFEST, content, files.OWNER_ONLY, _MANIFEST_VERSION, crc=True
+            )
 
     @contextlib.contextmanager
     def publishing(self, manifest: Mapping[str, Any]) -> Iterator[None]:
@@ -369,7 +371,9 @@ class Run:
             (self.root / _MANIFEST).replace(self.root / _PREVIOUS)
         yield
         content = {**manifest, **self.record()}
-        files.write_json(self.root / _MANIFEST, content, files.OWNER_ONLY, _MANIFEST_VERSION)
+        files.write_json(
+            self.root / _MANIFEST, content, files.OWNER_ONLY, _MANIFEST_VERSION, crc=True
+        )
 
 
 def _announce_ledger(path: Path, folder: Path, total_epsilon: float | None) -> None:

@@ -145,12 +145,10 @@ class Ledger:
             before = dataclasses.replace(state, entries=dict(state.entries))
             yield state
             if state != before or (state.entries and not all(map(Path.exists, self._files()))):
-                entries = [
-                    {**vars(entry), "spend": entry.spend.to_json()}
-                    for entry in state.entries.values()
-                ]
+                entries = [{**vars(e), "spend": e.spend.to_json()} for e in state.entries.values()]
                 for path in self._files():
-                    files.write_json(path, {**vars(state), "entries": entries}, version=_VERSION)
+                    content = {**vars(state), "entries": entries}
+                    files.write_json(path, content, version=_VERSION, crc=True)
 
     def admit(
         self, state: LedgerState, entries: Sequence[Entry], terms: Terms, limit: float

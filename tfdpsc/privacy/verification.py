@@ -73,7 +73,7 @@ def verify(model_dir: Path, keras_file: Path | None = None) -> dict[str, Any]:
     try:
         stored = report.read_report(shipment.report_file)
         if stored["checksum"] != report.checksum(stored):
-            problems.append("the report was changed after it was written")
+            problems.append(f"{shipment.report_file} was changed after it was written")
         if shipment.saved_model:
             problems.extend(_saved_model_problems(stored, shipment.saved_model))
         weights = shipment.keras_file

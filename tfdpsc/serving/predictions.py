@@ -107,10 +107,10 @@ class PushedVersion:
 
     def __init__(self, base: Path, version: int | None = None) -> None:
         self.folder = versions.require_versions(base, version)[-1]
+        self.report = versions.intact_report(self.folder)
         self.schema = Schema.from_json(
             files.read_json(self.folder / signatures.SCHEMA_PATH, FORMAT_VERSION)
         )
-        self.report = report.read_report(self.folder / report.REPORT_PATH)
         self.privacy = report.Privacy(**self.report["privacy"])
         self.session = LocalSession(self.folder)
 

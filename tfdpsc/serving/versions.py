@@ -4,6 +4,7 @@ import errno
 import secrets
 import shutil
 from pathlib import Path
+from typing import Any
 
 import filelock
 
@@ -32,9 +33,18 @@ def require_versions(base: Path, version: int | None = None) -> list[Path]:
     return folders
 
 
+def intact_report(folder: Path) -> dict[str, Any]:
+    """Returns a version's report, once it and the files that it lists prove undamaged."""
+    stored, cure = report.read_report(folder / report.REPORT_PATH), f"delete {folder} and export"
+    if stored.get("checksum") != report.checksum(stored):
+        raise InputError(f"{folder / report.REPORT_PATH} is damaged. Restore it, or {cure}.")
+    files.require_intact(folder, stored["files"], cure)
+    return stored
+
+
 def privacy_of(folder: Path) -> report.Privacy:
     """Returns the guarantee that a version's own report states."""
-    return report.Privacy(**report.read_report(folder / report.REPORT_PATH)["privacy"])
+    return report.Privacy(**intact_report(folder)["privacy"])
 
 
 def push(export: Path, base: Path) -> Path:
