@@ -1,0 +1,76 @@
+"""Measures what updates gain, on Banking77 in four random quarters and on Bank in order of time.
+
+    python -m benchmarks.updates --banking77=banking77/ --bank=bank-additional-full.csv
+
+Banking77 is measured on its test file. Bank's first model has the first 70% of its rows, as the
+first half holds no signal. Each quarter of the rest is predicted before it is learned from.
+"""
+
+import argparse
+import itertools
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+import tfdpsc
+
+_ENCODER = "hf://sentence-transformers/all-MiniLM-L6-v2"
+
+
+def versions(
+    parts: list[pd.DataFrame], label: str, **options: Any
+) -> Iterator[tuple[tfdpsc.Classifier, bool]]:
+    """Yields the model after each part, and whether the gate let it through."""
+    with tempfile.TemporaryDirectory() as folder:
+        options |= {"calibration_fraction": 0.2, "groups": "none", "output_dir": folder}
+        classifier = tfdpsc.fit(x=parts[0], y=label, verbose=0, **options).calibrate()
+        yield classifier, True
+        for part in parts[1:]:
+            try:
+                yield classifier.update(part, label, verbose=0), True  # type: ignore[misc]
+            except tfdpsc.UnmetError:
+                yield classifier, False
+
+
+def banking77(folder: Path, seed: int) -> None:
+    train, test = (pd.read_csv(folder / f"{name}.csv") for name in ("train", "test"))
+    train = train.sample(frac=1, random_state=seed)
+    options = {"classes": sorted(set(train["category"])), "text_columns": ["text"], "epsilon": 3}
+    quarters = [train[start::4] for start in range(4)]
+    for classifier, has_passed in versions(quarters, "category", model=_ENCODER, **options):
+        accuracy = classifier.evaluate(test, "category")["accuracy"]
+        print(f"Banking77: accuracy {accuracy:.3f}, passed {has_passed}, {classifier.privacy}")
+
+
+def bank(path: Path) -> None:
+    table = pd.read_csv(path, sep=";").drop(columns="duration")
+    cuts = (len(table) * np.linspace(0.7, 1, 5)).astype(int)
+    periods = [table[start:end] for start, end in itertools.pairwise([0, *cuts])]
+    models, alone = versions(periods[:-1], "y", model=None, epsilon=1), []
+    for number, (classifier, has_passed) in enumerate(models):
+        alone = alone or [classifier.evaluate(part, "y") for part in periods[1:]]
+        now = classifier.evaluate(periods[number + 1], "y")
+        pairs = [f"{k} {now[k]:.3f} against {alone[number][k]:.3f}" for k in ("auroc", "brier")]
+        print(f"Bank, period {number + 1}: {', '.join(pairs)}, passed {has_passed}")
+
+
+def main() -> None:
+    """Prints a line for each version."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--banking77", type=Path)
+    parser.add_argument("--bank", type=Path)
+    parser.add_argument("--runs", type=int, default=3)
+    arguments = parser.parse_args()
+    for seed in range(arguments.runs):
+        if arguments.banking77:
+            banking77(arguments.banking77, seed)
+        if arguments.bank:
+            bank(arguments.bank)
+
+
+if __name__ == "__main__":
+    main()
