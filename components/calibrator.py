@@ -5,6 +5,8 @@ import functools
 import logging
 from typing import Any
 
+import numpy as np
+
 from tfdpsc.components import gate, keys, public_data
 from tfdpsc.components.artifacts import (
     CalibrationRelease,
@@ -19,9 +21,11 @@ from tfdpsc.components.run import Job, Run
 from tfdpsc.components.scorer import Scorer, scorer_behind
 from tfdpsc.components.settings import Settings
 from tfdpsc.data import splits
+from tfdpsc.data.records import Records
 from tfdpsc.errors import InputError, UnmetError, require_choice
 from tfdpsc.privacy.charge import Reason, free
 from tfdpsc.privacy.events import Gaussian
+from tfdpsc.privacy.randomness import Randomness
 from tfdpsc.privacy.report import TEST_FILE_FACT
 from tfdpsc.selection import candidates, people, skill
 from tfdpsc.selection.options import choose, offered
@@ -124,7 +128,8 @@ class Calibrator(StandardComponent):
             cohort=run.cohort,
             public_scores=scores.token if run.test_is_public else None,
         )
-        is_due = run.test_is_public or (spend and not run.release.is_done)
+        is_first = not run.release.is_done or run.release["precedes_test"]
+        is_due = run.test_is_public or (spend and is_first)
         run.test_release = release if release.is_done or is_due else None
 
     def _covering(self, run: Run, is_public: bool) -> CalibrationRelease:
@@ -184,9 +189,9 @@ def _release_of(run: Run, split: str, scores: Scores, is_public: bool, job: Job)
         if counted:
             records = examples.split(split)
             if split == "test" and records.groups is not None:  # All its rows were scored.
-                rows = splits.one_row_per_unit(records.take(scores.rows), charge.randomness)
+                rows = _like_calibration(run, records.take(scores.rows), charge.randomness)
                 results = {name: (one[rows], right[rows]) for name, (one, right) in results.items()}
-                counted = counted.take(rows)
+                counted = dataclasses.replace(counted.take(rows), row_counts=None)
             others = gate.logits_of(incumbent, run, records)
             logits = [counted.logits, *(one[counted.rows] for one in others)]
             share = skill.share_for(split, budget.stddev(1.0), nominal)
@@ -202,7 +207,14 @@ def _release_of(run: Run, split: str, scores: Scores, is_public: bool, job: Job)
     assert run.methods is not None
     properties = {"names": list(scores["bounds"]), "nominal_rows": nominal, "public_facts": facts}
     properties |= {"methods": run.methods.token, "incumbent": gate.described(incumbent)}
-    return {"release": properties}
+    return {"release": properties | {"precedes_test": run.test_release is not None}}
+
+
+def _like_calibration(run: Run, records: Records, randomness: Randomness) -> np.ndarray:
+    """Draws at most one row of each person, so that the rows count as in the certificates."""
+    assert run.release is not None
+    rows, cap = splits.one_row_per_unit(records, randomness), run.release.read().rows_per_person
+    return rows[randomness.uniform(len(rows)) * (cap or 1) < people.row_counts(records)[rows]]
 
 
 def _favoured(run: Run) -> str:

@@ -390,8 +390,6 @@ class Pipeline:
     def _judge(self, run: Run) -> list[str]:
         """Calibrates and evaluates. Returns all that forbids a push."""
         assert run.decision is not None
-        if run.test_release:  # First, as a model whose calibration is done gets no other.
-            run.test_release.execution.finish()
         if (problems := run.decision["problems"]) and self.keeps_rule and self._trained:
             run.settings, self.keeps_rule = self._trained.settings, False
             self._take_up(run, self._trained)

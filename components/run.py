@@ -254,7 +254,7 @@ class Run:
     @property
     def ends(self) -> tuple[Artifact, ...]:
         """The outputs that all of the model's spends lie behind."""
-        return (*self.models, *filter(None, [self.test_release, self.release]))
+        return (*self.models, *filter(None, [self.release, self.test_release]))
 
     def entries(self, *outputs: Artifact) -> list[Entry]:
         """Lists every spend behind these outputs, whether made already or still to come."""

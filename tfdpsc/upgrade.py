@@ -213,6 +213,7 @@ _PROPERTIES: dict[str, dict[str, Any]] = {
     "HeldOutGen": {"repeats": None, "notes_charges": False},
     "TestGen": {"partition": None, "notes_charges": True},  # None was ever charged.
     "SchemaGen": {"public_facts": []},
+    "Calibrator": {"precedes_test": False},
     "ModelCheck": {"features_to_adapt": 0},
     "PublicTuner": {"heeds_loss": False},
     "Thresholder": {"options": []},

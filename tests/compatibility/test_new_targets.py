@@ -14,6 +14,6 @@ def test_a_target_by_class_is_one_more_release_and_the_first_stays_free(first_re
     assert main([*same, "--target_class_risk=0.9"]) == 3
     assert main([*same, "--target_class_risk=0.9", "--total_epsilon=5"]) == 0
     assert main(runs.arguments("arrays")) == 0
-    *kept, (_, added) = charges("arrays")[0]
-    assert (kept, added["purpose"]) == (before, "calibration")
+    *kept, (_, added), (_, tested) = charges("arrays")[0]
+    assert (kept, added["purpose"], tested["purpose"]) == (before, "calibration", "testing")
     assert_predicts_as_released("arrays")
