@@ -151,12 +151,6 @@ class TestAnUpdate:
         assert tfdpsc("update", output_dir=out, data=tmp_path / "new.csv", model="mlp") == 2
         assert "Leave --model out" in capsys.readouterr().err and spends(out) == before
 
-    def test_a_damaged_export_is_not_pushed_until_it_is_made_again(self, out, capsys):
-        (export,) = out.glob("pipeline/Exporter/export/*/Format-Serving")
-        (export / "saved_model.pb").write_bytes(b"")
-        assert tfdpsc("export", output_dir=out) == 3
-        assert "saved_model.pb was altered" in capsys.readouterr().err and served(out) == ["1"]
-
     def test_its_weights_are_not_public(self, first, tmp_path, capsys):
         with zipfile.ZipFile(path := first[0] / "model.keras") as archive:
             carried = json.loads(archive.read("spends.json"))

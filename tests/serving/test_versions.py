@@ -7,7 +7,12 @@ import pytest
 from google.protobuf import text_format
 from tensorflow_serving.config import model_server_config_pb2
 
+from tfdpsc import files
+from tfdpsc.errors import InputError
+from tfdpsc.privacy import report
 from tfdpsc.serving import versions
+
+PRIVACY = dict.fromkeys(report.Privacy.__dataclass_fields__, 1)
 
 
 @pytest.fixture
@@ -16,6 +21,11 @@ def model(tmp_path):
         folder = tmp_path / f"export-{content}"
         (folder / "variables").mkdir(parents=True, exist_ok=True)
         (folder / "variables/data").write_text(content)
+        (folder / "assets.extra").mkdir(exist_ok=True)
+        sealed = {"format_version": 3, "privacy": PRIVACY, "files": report.shipped_hashes(folder)}
+        files.write_json(
+            folder / report.REPORT_PATH, sealed | {"checksum": report.checksum(sealed)}
+        )
         return folder
 
     return make
@@ -31,6 +41,13 @@ def test_versions_count_up_and_the_newest_is_not_pushed_twice(model, tmp_path):
     (base / "4").write_text("a file in the way")
     assert versions.push(model("c"), base).name == "5"
     assert contents(base) == {"1": "a", "2": "b", "3": "a", "5": "c"}
+
+
+def test_a_damaged_export_is_never_pushed(model, tmp_path):
+    (model("a") / "variables/data").write_text("b")
+    with pytest.raises(InputError, match="variables/data"):
+        versions.push(tmp_path / "export-a", tmp_path / "serving")
+    assert not (tmp_path / "serving").exists()
 
 
 def test_the_config_parses_and_a_rollback_in_it_survives_a_push(model, tmp_path):

@@ -162,18 +162,6 @@ def _is_same(first: Path, second: Path) -> bool:
     return False
 
 
-def file_problems(model_dir: Path) -> Iterator[str]:
-    """Yields where a version's files are not those that its report was sealed with."""
-    try:
-        stored = report.read_report(model_dir / report.REPORT_PATH)
-    except InputError:
-        stored = {}
-    if stored.get("checksum") != report.checksum(stored):
-        yield f"{report.REPORT_PATH} was altered"
-    else:
-        yield from _saved_model_problems(stored, model_dir)
-
-
 def _saved_model_problems(stored: Mapping[str, Any], model_dir: Path) -> Iterator[str]:
     claimed, actual = stored["files"], report.shipped_hashes(model_dir)
     for path in sorted({*claimed, *actual, _GRAPH, report.TEXT_PATH}):

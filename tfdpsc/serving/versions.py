@@ -10,7 +10,7 @@ import filelock
 
 from tfdpsc import files
 from tfdpsc.errors import InputError, UnmetError
-from tfdpsc.privacy import report, verification
+from tfdpsc.privacy import report
 from tfdpsc.serving import model_server
 
 _STAGING = ".staging-"
@@ -53,8 +53,10 @@ def push(export: Path, base: Path) -> Path:
     An export that already is the newest version is not pushed again.
 
     Raises:
-        UnmetError: The export is damaged, or has no privacy and would follow a version that has.
+        InputError: The export is damaged.
+        UnmetError: It has no privacy, and the version that it would follow has.
     """
+    hashes, _ = files.hash_tree(export), intact_report(export)
     base.mkdir(parents=True, exist_ok=True)
     # The system frees the lock when its holder dies. So whatever is staged once we hold it was
     # left by a push that was killed, however recently.
@@ -63,7 +65,7 @@ def push(export: Path, base: Path) -> Path:
             shutil.rmtree(stale, ignore_errors=True)
         model_server.write_missing(base)
         existing = list_versions(base)
-        if existing and files.hash_tree(existing[-1]) == files.hash_tree(export):
+        if existing and files.hash_tree(existing[-1]) == hashes:
             return existing[-1]
         reported = [version for version in existing if (version / report.REPORT_PATH).exists()]
         if reported and privacy_of(reported[-1]).private and not privacy_of(export).private:
@@ -74,11 +76,8 @@ def push(export: Path, base: Path) -> Path:
         staged = base / f"{_STAGING}{secrets.token_hex(4)}"
         try:
             _copy(export, staged)
-            if damage := next(verification.file_problems(staged), None):
-                raise UnmetError(
-                    f"The export in {export} is damaged: {damage}. Delete that folder, and "
-                    "`tfdpsc export` makes it again for free."
-                )
+            if files.hash_tree(staged) != hashes:
+                raise OSError(errno.EIO, "The export changed as it was copied", str(staged))
             pushed = _rename_to_free_number(staged, int(existing[-1].name) + 1 if existing else 1)
         finally:
             shutil.rmtree(staged, ignore_errors=True)
