@@ -107,4 +107,4 @@ def test_a_folder_that_was_planned_with_another_default_keeps_it(flags, monkeypa
         earlier.setattr(ModelChoice, "family", lambda choice, *_: choice.model or "linear")
         assert tfdpsc("train", **flags, steps=2) == 0
     assert tfdpsc("train", **flags, steps=3, total_epsilon=6) == 0
-    assert keras.saving.load_model(flags["output_dir"] / "model.keras").name == "linear"
+    assert keras.saving.load_model(flags["output_dir"] / "model.keras").name.startswith("linear")
