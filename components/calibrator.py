@@ -115,6 +115,8 @@ class Calibrator(StandardComponent):
         examples, budget, scores = run.holder("test"), run.budget.budget, scorer.plan(run)
         # All test files share a stretch of the ledger, so an update could not afford another.
         is_file = examples.has_own_test and examples["partition"] and not run.cohort
+        if is_file and examples["unit"] == "person":  # Its rows must say whose they are.
+            is_file = examples.split("test").groups is not None
         if run.test_is_public or not (is_file or examples.nominal_size("test")):
             spend = None
         else:
@@ -206,7 +208,7 @@ def _release_of(run: Run, split: str, scores: Scores, is_public: bool, job: Job)
     charge.release_once(job.folders["release"] / "release.json", count_all)
     assert run.methods is not None
     properties = {"names": list(scores["bounds"]), "nominal_rows": nominal, "public_facts": facts}
-    properties |= {"methods": run.methods.token, "incumbent": gate.described(incumbent)}
+    properties |= {"methods": run.methods.token, "incumbent": gate.described(incumbent, run)}
     return {"release": properties | {"precedes_test": run.test_release is not None}}
 
 

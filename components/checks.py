@@ -62,6 +62,7 @@ def files_are_apart(run: Run) -> None:
         if stretch[0] not in starts:
             continue
         others = payers.payers(run, run.examples["partition"])
+        payers.require_complete(run, others, run.holder(split).part(split))
         others += [(run.examples, name) for name in run.examples.hashed_splits]
         others += [(run.held_out, "calibration")] if run.held_out and HELD_OUT[0] in starts else []
         distinct = {(one.token, name): (one, name) for one, name in others}.values()

@@ -16,6 +16,7 @@ from tfdpsc.selection.rules import rule_of
 
 _ALMOST_NONE = 0.2  # Of the answers, or of the rejections, that a fair sample would get.
 _FEWEST_EXPECTED = 20
+_LEAST_SHARE, _LEAST_SHARE_UNCOMPARED = 0.5, 0.9  # Of the skill that the served version had.
 
 
 def verdict(run: Run) -> gate.Verdict | None:
@@ -24,7 +25,16 @@ def verdict(run: Run) -> gate.Verdict | None:
         return None
     assert run.release is not None
     decision = run.decision.decision if run.decision else None
-    return gate.judge(releases, decision, run.examples["unit"], run.release["incumbent"])
+    incumbent, served = run.release["incumbent"], run.served
+    if served and served.models[0].token not in (incumbent["model"], run.models[0].token):
+        # It was never compared with what is served now.
+        releases = [dataclasses.replace(one, skill=_alone(one)) for one in releases]
+        incumbent = described(None, run)
+    return gate.judge(releases, decision, run.examples["unit"], incumbent)
+
+
+def _alone(release: Release) -> dict[str, Any] | None:
+    return {"candidate": release.skill["candidate"]} if release.skill else None
 
 
 def stated(run: Run) -> dict[str, Any] | None:
@@ -55,12 +65,17 @@ def _releases(run: Run) -> list[Release]:
 
 
 def incumbent_of(run: Run) -> Run | None:
-    """Returns the model that this one would replace, if it does the same job on the same inputs."""
+    """Returns the model that this one would replace, if that can be run on the same records."""
+    other = _predecessor(run)
+    return other if other and _takes_inputs_of(other.schema.schema, run.schema.schema) else None
+
+
+def _predecessor(run: Run) -> Run | None:
+    """Returns the model that this one would replace, if it does the same job."""
     if (other := run.served or run.parent) is None:
         return None
     mine, theirs = run.schema.schema, other.schema.schema
-    is_same_job = mine.label == theirs.label and {*theirs.classes} & {*mine.classes}
-    return other if is_same_job and _takes_inputs_of(theirs, mine) else None
+    return other if mine.label == theirs.label and {*theirs.classes} & {*mine.classes} else None
 
 
 def _takes_inputs_of(schema: Schema, other: Schema) -> bool:
@@ -70,10 +85,18 @@ def _takes_inputs_of(schema: Schema, other: Schema) -> bool:
     return all(getattr(schema, n) == getattr(other, n) for n in ("input_shape", "dtype", "arrays"))
 
 
-def described(incumbent: Run | None) -> dict[str, Any]:
-    """Returns what `gate.judge` takes of it."""
-    result = incumbent and verdict(incumbent)
-    return {"version": incumbent and incumbent.version, "skill": result and result.skill.low}
+def described(incumbent: Run | None, run: Run) -> dict[str, Any]:
+    """Returns what `gate.judge` takes of the run's predecessor, which may be the `incumbent`."""
+    if (other := _predecessor(run)) is None:
+        return {"model": None}
+    result = verdict(other) if other.release and other.release.is_done else None
+    return {
+        "model": other.models[0].token,
+        "version": other.version,
+        "skill": result and result.skill.low,
+        # Where both are measured on the same records, that shows a smaller loss.
+        "least_share": _LEAST_SHARE if incumbent else _LEAST_SHARE_UNCOMPARED,
+    }
 
 
 def logits_of(incumbent: Run | None, run: Run, records: Records) -> list[np.ndarray]:

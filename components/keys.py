@@ -91,14 +91,18 @@ HELD_OUT = Step(
 )
 TEST_FILE = Step("TestGen", "Reading the test data", _EXAMPLES, "training_examples")
 PUBLIC_SPLITS = Step(
-    "PublicSplitCheck", "Checking the public splits", _ABOUT_PUBLIC, "examples held_out test"
+    "PublicSplitCheck",
+    "Checking the public splits",
+    _ABOUT_PUBLIC,
+    "examples held_out test",
+    {"cohorts": 0},
 )
 PUBLIC_DATA = Step(
     "PublicCheck",
     "Checking the public data",
     _ABOUT_PUBLIC,
     "examples held_out",
-    {"for_student": True},
+    {"for_student": True, "cohorts": 0},
 )
 MODEL_CHECK = Step(
     "ModelCheck",

@@ -28,16 +28,18 @@ def payers(run: Run, partition: str) -> list[Payer]:
     return listed
 
 
-def require_complete(run: Run, partition: str, listed: Sequence[Payer]) -> None:
-    """Refuses a folder that cannot tell who was behind a spend of its ledger."""
+def require_complete(run: Run, listed: Sequence[Payer], part: Part) -> None:
+    """Refuses a spend on `part` if the folder cannot tell who was behind one that is beside it."""
     parts = {token: entry.spend.part for token, entry in run.account.of_folder().entries.items()}
     known = {token for examples, _ in listed for token in _charged(examples, parts)}
     for token, entry in run.account.widest().entries.items():
-        if entry.spend.part.partition == partition and entry.started and token not in known:
+        other = entry.spend.part
+        is_beside = other.partition == part.partition and other.high > 1 and other != part
+        if is_beside and entry.started and token not in known:
             raise InputError(
-                f"The ledger has a spend on records that {run.root} does not hold, so an update "
+                f"The ledger has a spend on records that {run.root} does not hold, so tfdpsc "
                 f"cannot tell who has paid. Restore that folder or, if {entry.folder} is a copy "
-                "of it that has gone further, update there."
+                "of it that has gone further, go on there."
             )
 
 

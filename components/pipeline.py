@@ -399,4 +399,7 @@ class Pipeline:
         blessing = self.evaluator.artifact(run, "blessing")
         if self._gates is not None:  # Otherwise the stored ones bind this command too.
             run.gates = tuple(custom.artifact_of(run, gate) for gate in self._gates)
-        return [*blessing["problems"], *custom.objections(run.gates, run.decision)]
+        # Another version may be served by now than when the blessing was stored.
+        verdict = None if problems or run.settings.limits.push_anyway else gate.verdict(run)
+        stops = dict.fromkeys([*blessing["problems"], *(verdict.problems if verdict else ())])
+        return [*stops, *custom.objections(run.gates, run.decision)]

@@ -4,7 +4,7 @@ import dataclasses
 import logging
 from pathlib import Path
 
-from tfdpsc.components import keys
+from tfdpsc.components import keys, payers
 from tfdpsc.components.cache import Properties
 from tfdpsc.components.inputs import MemoryData, MemoryInputs
 from tfdpsc.components.run import Job, Run
@@ -21,12 +21,21 @@ _FEWEST_ROWS, _MOST_ROWS = 20, 200_000
 
 def require_unprotected(name: str, records: Records, run: Run, *others: Records) -> None:
     """Refuses records that repeat the run's private splits, or other protected ones."""
-    protected = [*map(run.examples.split, run.examples.hashed_splits), *others]
+    splits = [*((run.examples, split) for split in run.examples.hashed_splits), *_cohorts(run)]
+    protected = [*(examples.split(split) for examples, split in splits), *others]
     if Rows.of(records).overlap_with(*map(Rows.of, protected)):
         raise InputError(
             f"{name} is declared public, but it repeats protected records, which would lose their "
             "protection. Give data that is really public, or do not declare it so."
         )
+
+
+def _cohorts(run: Run) -> list[payers.Payer]:
+    """Lists the splits of the first file and of each update, but for those of `run.examples`."""
+    paid = payers.payers(run, run.examples["partition"])
+    return [
+        one for one in paid if "train" in one[0]["edges"] and one[0].token != run.examples.token
+    ]
 
 
 def public_splits(run: Run) -> set[str]:
@@ -37,7 +46,8 @@ def public_splits(run: Run) -> set[str]:
     """
     asked = run.settings.public.public
     apart = {
-        "calibration": bool(run.held_out),
+        # Exact counts of an update's records would tell who was left out.
+        "calibration": bool(run.held_out and not run.held_out.part("calibration").cohort),
         "test": bool(asked) and run.holder("test").has_own_test,
     }
     public = {name for name in apart if apart[name] and name in asked}
@@ -57,6 +67,7 @@ def public_splits(run: Run) -> set[str]:
             held_out=(run.held_out,) if run.held_out else (),
             public=tuple(sorted(public)),
             test=run.holder("test"),
+            cohorts=len(_cohorts(run)),
         ).execution.finish()
     return public
 
@@ -100,5 +111,10 @@ def checked_rows(run: Run, public: Source | MemoryInputs, for_student: bool = Fa
         require_unprotected("--public_data", records, run, *others)
         return {"description": {"rows": len(records)}}
 
-    key = {"examples": run.examples, "public": public, "held_out": held_out}
+    key = {
+        "examples": run.examples,
+        "public": public,
+        "held_out": held_out,
+        "cohorts": len(_cohorts(run)),
+    }
     return run.cached(keys.PUBLIC_DATA, make, **key, for_student=for_student)["rows"]

@@ -16,6 +16,10 @@ from tfdpsc.privacy.plan import Plan
 from tfdpsc.selection import candidates
 
 Summary = dict[str, Any]
+_TWINS = (
+    "a record whose inputs equal another person's in another file, or were edited between files: "
+    "it has the protection of two runs together"
+)
 _NOT_EVALUATED = (
     "The model is trained but not evaluated, so nothing shows yet that it is of use. Next comes "
     "`tfdpsc evaluate` or, in Python, `calibrate`."
@@ -54,6 +58,9 @@ def privacy_report(run: Run) -> dict[str, Any]:
         built["gate"] = verdict
     if earlier := _newest_cohort(run).properties.get("history"):
         built["history"] = [*earlier, _as_history(run)]
+        targets = [built["target_epsilon"], earlier[-1]["target_epsilon"]]
+        built["target_epsilon"] = max(targets) if all(targets) else None
+        built["not_covered"] += [_TWINS] * (built["unit"] == "record")
     built["not_covered"] += not_covered(run)
     return {**built, "model_keras_sha256": hashlib.sha256(_model_keras(run)).hexdigest()}
 

@@ -274,7 +274,7 @@ class Run:
         """
         entries, held = self.entries(*self.ends), self.account.of_folder().entries
         if terms.epsilon and not all(entry.id in held for entry in entries):
-            spends = [entry.spend for entry in entries]
+            spends = [entry.spend for entry in entries if entry.spend.part.cohort == self.cohort]
             cost = accounting.total_epsilon(spends, terms.delta, terms.accountant)
             if terms.epsilon * (1 + 1e-4) < cost < math.inf:
                 raise UnmetError(f"The plan costs ε = {cost:g}, above its target. Report this bug.")

@@ -6,6 +6,7 @@ in parallel with all before it. That is true because `cohorts.is_new` leaves the
 
 import collections
 import dataclasses
+import logging
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -20,16 +21,17 @@ from tfdpsc.components.inputs import MemoryRecords, ModelSource, RecordFile
 from tfdpsc.components.run import Job, Run
 from tfdpsc.components.settings import PublicData, Settings, changed_training_flags
 from tfdpsc.components.trainer import Trainer
-from tfdpsc.data import cells, cohorts, findings, repeats, splits
+from tfdpsc.data import cells, cohorts, findings, overlap, repeats, splits
+from tfdpsc.data.overlap import Rows
 from tfdpsc.data.reading import read
 from tfdpsc.data.records import Records
 from tfdpsc.data.schema import Schema
 from tfdpsc.data.source import Fractions
-from tfdpsc.errors import InputError
+from tfdpsc.errors import InputError, UnmetError
 from tfdpsc.models.settings import ModelChoice
 from tfdpsc.privacy import accounting
 from tfdpsc.privacy.budget import split_budget
-from tfdpsc.privacy.events import COHORT_STRIDE
+from tfdpsc.privacy.events import COHORT_STRIDE, Part
 from tfdpsc.privacy.plan import FEATURE_MEAN
 from tfdpsc.training.checkpoints import CheckpointManager
 
@@ -49,7 +51,9 @@ _FIXED = (
         "insecure_seed",
     ),
 )
+_LOG = logging.getLogger(__name__)
 _TEST_FRACTION = 0.1
+_MOST_TWINS = 0.2  # The share of records that may equal another.
 _COUNT_NOISE, _LEAST_COUNT_NOISE = 0.02, 20.0  # As a share of N, and in units.
 _REMEMBERED_COHORTS = 3  # More would leave a model too slow to follow a drift.
 _COMMON_SHARE, _MOST_NAMED = 0.03, 5
@@ -123,7 +127,7 @@ class Update:
         for examples, _ in paid:
             if examples.properties.get("identity") == identity:
                 return examples
-        payers.require_complete(run, partition, paid)
+        payers.require_complete(run, paid, Part(partition))
         start = COHORT_STRIDE * (1 + max(examples.part(name).cohort for examples, name in paid))
 
         def make(job: Job) -> Properties:
@@ -146,10 +150,14 @@ class Update:
     ) -> dict[str, Any]:
         """Stores the new units by split. N counts the others too, so it tells nothing of them."""
         first, schema, folder = self.parent.examples, self.parent.schema.schema, job.folders
-        records, left_out = self._read(run, schema)
+        records, left_out = self._read(run, first.declared())
+        if records.labels is None or (schema.label_indices(records.labels) < 0).all():
+            raise InputError(
+                f"No label in the new data is one of the model's classes, such as "
+                f"{schema.classes[0]!r}. Spell them as in the training data, or check --label."
+            )
         key, num_units = bytes.fromhex(first.secret), splits.count_units(records) + left_out
-        is_new = records.has_label & cohorts.is_new(records, key, payers.hashes_of(run, paid, key))
-        if not is_new.any():
+        if not (is_new := self._new_rows(run, records, paid, key)).any():
             return {"is_empty": True}
         declared = {
             "separate": self.is_separate,
@@ -180,6 +188,32 @@ class Update:
             ],
         }
 
+    def _new_rows(
+        self, run: Run, records: Records, paid: Sequence[payers.Payer], key: bytes
+    ) -> np.ndarray:
+        """Marks the rows to keep, and tells the owner of those that the model will never have."""
+        earlier = payers.hashes_of(run, paid, key)
+        is_new = records.has_label & cohorts.is_new(records, key, earlier)
+        _, counts = np.unique(earlier[:, 0], return_counts=True)
+        has_twins = records.groups is None and counts[counts > 1].sum() > _MOST_TWINS * len(earlier)
+        if has_twins and is_new.any():
+            raise InputError(
+                "Many of this model's records have equal inputs, so new people cannot be told from "
+                f"those who have paid. Give each person an identifier, and {_NEW_FOLDER}, with "
+                "--group_column."
+            )
+        learned = [one for one in paid if one[0].part(one[1]).cohort <= self.parent.cohort]
+        is_unlearned = cohorts.is_new(records, key, payers.hashes_of(run, learned, key))
+        if lost := np.sum(records.has_label & is_unlearned) - is_new.sum():
+            message = (
+                f"{lost:,} of these rows were in an update that was interrupted or stopped. They "
+                "have paid, so they are left out. That update's own command resumes it for free."
+            )
+            if not is_new.any():
+                raise UnmetError(message)
+            _LOG.warning("%s", message)
+        return is_new
+
     def _read(self, run: Run, schema: Schema) -> tuple[Records, int]:
         """Returns the records, and the number of units that have neither a label nor a row."""
         if isinstance(self.data, RecordFile):
@@ -207,10 +241,20 @@ class Update:
 
 def _repeats(new: Records, paid: Sequence[payers.Payer], is_separate: bool) -> Iterator[str]:
     """Finds records that the filter takes for new, though they are those of earlier people."""
-    if new.groups is not None:
-        return
+    earlier = [examples.split(name) for examples, name in paid]
+    if column := overlap.recoded_column(new, earlier):
+        yield (
+            f"But for the column {column!r}, these rows repeat ones that have paid, far more often "
+            "than chance explains. Give only rows that no earlier file held, in any form."
+        )
+    elif new.groups is not None and Rows.of(new).overlap_with(*map(Rows.of, earlier)):
+        yield "These rows repeat ones that have paid, under other identifiers. Give the old ones."
     named = np.concatenate([examples.identifiers for examples, _ in paid])
-    if not is_separate and (count := np.isin(repeats.identifiers(new), named).sum()):
+    if (
+        new.groups is None
+        and not is_separate
+        and (count := np.isin(repeats.identifiers(new), named).sum())
+    ):
         yield (
             f"{count:,} of the new records name a person who has paid for another record. The "
             "model protects one record at a time, so such people would pay twice. Remove their "
@@ -223,7 +267,9 @@ def _budget(run: Run, parent: Run) -> Any:
     before, examples, asked = parent.budget.budget, run.examples, run.settings.privacy
     spent = accounting.total_epsilon(parent.spends.values(), before.delta, before.accountant)
     if before.private and asked.epsilon == parent.settings.privacy.epsilon:
-        asked = dataclasses.replace(asked, epsilon=spent, noise_multiplier=None)
+        asked = dataclasses.replace(
+            asked, epsilon=min(spent, asked.epsilon or spent), noise_multiplier=None
+        )
     privacy = dataclasses.replace(asked, delta=before.delta)
 
     def make(job: Job) -> Properties:
@@ -341,7 +387,8 @@ def changes_in_the_world(run: Run) -> Iterator[str]:
             yield (
                 f"The column {column.name!r} has common values that the model does not know: "
                 f"{_named(collections.Counter(new))}. An update keeps the encoding, so it cannot "
-                f"learn them. Send the old names if they were renamed, or else {_NEW_FOLDER}."
+                f"learn them. If they were renamed, use the old names from now on. Otherwise "
+                f"{_NEW_FOLDER}."
             )
 
 

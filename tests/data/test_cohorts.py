@@ -27,6 +27,10 @@ def test_a_record_is_known_however_it_is_written():
     assert new_rows(earlier, table(["north", "3", "1.0", "2.5", "2024-01-02"])) == [1]
 
 
+def test_a_record_is_known_whether_or_not_its_cells_were_made_plain():
+    assert new_rows(table(["0.01", "5"]), table(["1%", "$5", "2%"])) == [2]
+
+
 def test_a_corrected_label_makes_no_new_record():
     assert new_rows(table(["1", "2"]), table(["1", "2", "3"], ["a", "b", "b"])) == [2]
 

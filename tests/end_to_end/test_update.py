@@ -145,7 +145,7 @@ class TestAnUpdate:
 
     def test_bad_files_are_refused_before_the_spend(self, out, tmp_path, capsys):
         before, new = spends(out), visits(1500, 2, first=5000)
-        for table, cause in [(new.drop(columns="dose"), "dose"), (new.assign(y="x"), "not among")]:
+        for table, cause in [(new.drop(columns="dose"), "dose"), (new.assign(y="x"), "No label")]:
             assert tfdpsc("update", output_dir=out, data=saved(table, tmp_path / "new.csv")) == 2
             assert cause in capsys.readouterr().err
         assert tfdpsc("update", output_dir=out, data=tmp_path / "new.csv", model="mlp") == 2
@@ -177,6 +177,8 @@ class TestLaterFiles:
     def test_a_poor_batch_is_stopped_and_the_next_starts_from_the_served(self, out, tmp_path):
         before, poor = total(out), saved(visits(2000, 3, 5000, flipped=0.5), tmp_path / "poor.csv")
         assert tfdpsc("update", output_dir=out, data=poor) == 3 and served(out) == ["1"]
+        again = saved(pd.read_csv(poor)[::-1].assign(y="yes"), tmp_path / "mended.csv")
+        assert tfdpsc("update", output_dir=out, data=again) == 3
         good = saved(visits(3000, 4, first=6000), tmp_path / "good.csv")
         assert tfdpsc("update", output_dir=out, data=good) == 0
         assert len(people_of(out)) == 2000 and total(out) == before
@@ -196,6 +198,32 @@ class TestLaterFiles:
         data = saved(visits(1500, 7), tmp_path / "old_people.csv")
         assert tfdpsc("export", output_dir=out, calibration_data=data) == 2
         assert "repeats the training data" in capsys.readouterr().err
+
+    def test_paid_records_come_back_in_no_other_form(self, first, second, tmp_path, capsys):
+        out, old = shutil.copytree(second[0], tmp_path / "out"), pd.read_csv(first[1]["data"])
+        before, renamed = spends(out), old.assign(patient="x" + old["patient"])
+        for table in (renamed, renamed.assign(ward="north")):
+            assert tfdpsc("update", output_dir=out, data=saved(table, tmp_path / "new.csv")) == 2
+            assert "repeat ones that have paid" in capsys.readouterr().err
+        flags = {"calibration_data": first[1]["data"], "public": "calibration"}
+        assert tfdpsc("export", output_dir=out, **flags) == 2
+        assert "repeats protected records" in capsys.readouterr().err and spends(out) == before
+
+    def test_a_cohort_is_never_public_and_may_take_less(self, out, tmp_path):
+        before, data = total(out), saved(visits(3000, 3, first=2000), tmp_path / "new.csv")
+        assert tfdpsc("update", output_dir=out, calibration_data=data, public="calibration") == 0
+        assert spends(out).count("calibration") == 2
+        data = saved(visits(4000, 4, first=6000), data)
+        assert tfdpsc("update", output_dir=out, data=data, epsilon=2, target_risk=0.3) == 0
+        assert verification.verify(out / "serving/3")["privacy"]["epsilon"] == before
+
+    def test_a_copy_cannot_pay_for_what_the_original_has(self, out, tmp_path, capsys):
+        assert tfdpsc("export", output_dir=out, ledger=tmp_path / "grant.json") == 0
+        copy, data = shutil.copytree(out, tmp_path / "copy"), tmp_path / "new.csv"
+        assert tfdpsc("update", output_dir=out, data=saved(visits(2000, 3, 5000), data)) == 0
+        for command in ("update", "evaluate"):
+            assert tfdpsc(command, output_dir=copy, calibration_data=data) == 2
+            assert "cannot tell who has paid" in capsys.readouterr().err
 
     def test_the_referred_cases_are_no_fair_sample(self, out, tmp_path, capsys):
         assert tfdpsc("export", output_dir=out, target_coverage=0.7) == 0
@@ -239,6 +267,11 @@ class TestLaterFiles:
         del flags["target_risk"]
         assert tfdpsc("run", output_dir=out, **flags | {"steps": 3, "learning_rate": 1e-3}) == 3
         assert "clearly worse than version 2" in capsys.readouterr().err
+        # The served version cannot read these records, so the two are held to their own figures.
+        weak = table.assign(dose=table["dose"] + np.random.default_rng(0).normal(size=len(table)))
+        saved(weak.drop(columns="ward"), flags["data"])
+        assert tfdpsc("run", output_dir=out, **flags) == 3 and served(out) == ["1", "2"]
+        assert "clearly worse than version 2 was" in capsys.readouterr().err
 
     def test_a_contradicted_certificate_is_stopped_whenever_it_is_chosen(self, first, tmp_path):
         test, out = saved(visits(1500, 3, 5000, flipped=0.25), tmp_path / "t.csv"), tmp_path / "o"

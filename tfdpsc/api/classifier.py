@@ -15,7 +15,7 @@ from scipy import special
 
 from tfdpsc.api import arguments, data, display, validation
 from tfdpsc.api.callbacks import Session
-from tfdpsc.components import public_data, publishing
+from tfdpsc.components import gate, public_data, publishing
 from tfdpsc.components.for_python import for_python
 from tfdpsc.components.inputs import MemoryRecords
 from tfdpsc.components.pipeline import Forecast, Pipeline
@@ -228,7 +228,9 @@ class Classifier:
         """
         records, is_separate = data.held_out(x, y, self._schema, groups)
         source = MemoryRecords(records) if isinstance(records, Records) else records
-        update = Update(self._run, source, not thresholds_only, is_separate)
+        is_stopped = (verdict := gate.verdict(self._run)) and verdict.problems
+        parent = (self._run.served if is_stopped else None) or self._run
+        update = Update(parent, source, not thresholds_only, is_separate)
         is_served = (self._run.folder / "serving").is_dir()
         settings = update.settings(arguments.as_options(options))
         pipeline = Pipeline.updating(update, settings, "export" if is_served else "evaluate")
@@ -236,7 +238,12 @@ class Classifier:
         with Session(verbose) as session:
             if dry_run:
                 return pipeline.forecast(session)
-            _require_met(_perform(pipeline, session), "The classifier stays as it was.")
+            summary = _perform(pipeline, session)
+        if summary["unmet"]:  # `load` must go on giving the model as it was.
+            kept = self._pipeline("evaluate" if self._run.decision else "train")
+            kept.calibrates = False
+            kept.perform()
+        _require_met(summary, "The classifier stays as it was.")
         if not pipeline.is_idle:
             self._run, self._decide = Run.load(self._run.folder), None
         return self

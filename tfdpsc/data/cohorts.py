@@ -14,6 +14,7 @@ import numpy as np
 from tfdpsc.data import cells, storage
 from tfdpsc.data.cells import CellArray
 from tfdpsc.data.records import Records
+from tfdpsc.data.tables import notation
 
 _MIXER = np.uint64(0x9E3779B97F4A7C15)
 _TRUTH_VALUES = {"false": 0.0, "true": 1.0}
@@ -73,7 +74,7 @@ def _hash(content: bytes) -> int:
     return int.from_bytes(hashlib.sha256(content).digest()[:8], "little", signed=True)
 
 
-def joined(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+def joined(first: np.ndarray, second: np.ndarray | np.uint64) -> np.ndarray:
     """Hashes pairs of hashes, in their order."""
     mixed = first * _MIXER
     return (mixed ^ (mixed >> np.uint64(32))) * _MIXER + second
@@ -100,6 +101,7 @@ def _table_hashes(x: dict[str, CellArray]) -> np.ndarray:
 
 def _value_hashes(column: CellArray) -> np.ndarray:
     """Hashes each cell as a number at the model's precision, as a day, or else as a category."""
+    column = notation.plain_where_clear(column)
     numbers = column.numbers()
     is_text = np.isnan(numbers)
     numbers[is_text] = column[is_text].each(lambda c: _TRUTH_VALUES.get(c.lower(), np.nan), float)

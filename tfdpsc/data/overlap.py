@@ -10,13 +10,13 @@ All of this reads exact data.
 
 import dataclasses
 import math
+from collections.abc import Sequence
 
 import numpy as np
 from scipy import ndimage
 
 from tfdpsc.data.cohorts import joined, row_hashes
 from tfdpsc.data.records import Records
-from tfdpsc.data.tables import notation
 
 # Wide margins, since the verdict refuses a file: honest data stays far from them.
 _DEVIATIONS = 6.0
@@ -35,10 +35,8 @@ class Rows:
 
     @classmethod
     def of(cls, records: Records) -> "Rows":
-        x = records.x
-        if isinstance(x, dict):
-            x = {name: notation.plain_where_clear(column) for name, column in x.items()}
-        return cls(row_hashes(x), frozenset(() if records.groups is None else records.groups))
+        people = frozenset(() if records.groups is None else records.groups)
+        return cls(row_hashes(records.x), people)
 
     def overlap_with(self, *others: "Rows") -> bool:
         """Says whether these share a person with `others`, or copy rows of one or all of them."""
@@ -48,6 +46,21 @@ class Rows:
             _has_too_many_equal(self.hashes, pool) or _shares_a_stretch(self.hashes, pool)
             for pool in pools
         )
+
+
+def recoded_column(new: Records, earlier: Sequence[Records]) -> str | None:
+    """Names a column without which these rows copy the earlier ones, if there is one."""
+    if not isinstance(new.x, dict) or len(names := sorted(new.x)) < 2:
+        return None
+
+    def without_each(records: Records) -> np.ndarray:
+        columns = [row_hashes({name: records.x[name]}).view(np.uint64) for name in names]
+        terms = np.array([joined(joined(c, np.uint64(n)), c) for n, c in enumerate(columns)])
+        return terms.sum(axis=0) - terms
+
+    old = np.hstack([without_each(records) for records in earlier if len(records)])
+    pairs = zip(names, without_each(new), old, strict=True)
+    return next((name for name, *hashes in pairs if _has_too_many_equal(*hashes)), None)
 
 
 def _has_too_many_equal(new: np.ndarray, old: np.ndarray) -> bool:

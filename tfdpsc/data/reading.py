@@ -122,19 +122,20 @@ def _training_from_files(request: ReadRequest) -> Dataset:
     known = dataclasses.replace(
         dataset.stated or dataset.declared, spelling=dataset.declared.spelling
     )
+    later = dataclasses.replace(request.like(known), is_private=True)  # The gate counts it.
     if request.test_data is not None:
-        test = _one_split(request.test_data, request.like(known))
+        test = _one_split(request.test_data, later)
     elif isinstance(test, ArraySplit) and test.y is None:
         _LOG.warning("%s has no labels and is not used.", test.where)
         test = None
     if test is None:
         return dataset
     if isinstance(test, Table) and isinstance(train, ArraySplit):
-        test = _pictures_or_table(test, request.data, request.like(known))
+        test = _pictures_or_table(test, request.data, later)
     if isinstance(test, ArraySplit) and isinstance(train, ArraySplit):
         names = test.class_names or train.label_names(request.schema_file.classes)
         test = dataclasses.replace(test, class_names=tuple(names) if names else None)
-    held_out = _dataset_like(test, known, request.like(known))
+    held_out = _dataset_like(test, known, later)
     _warn_of_shared_people(dataset.records.groups, held_out.records.groups)
     return dataclasses.replace(dataset, test=held_out.records, test_left_out=held_out.left_out)
 

@@ -49,7 +49,8 @@ def judge(
     Args:
         releases: Of the calibration split, and of the test split if there is one.
         unit: `record` or `person`.
-        incumbent: The `version` that the model would replace, and the `skill` that it once had.
+        incumbent: The `version` that the model would replace, the `skill` that it once had,
+            and the `least_share` of that to accept.
     """
     skills = [release.skill for release in releases if release.skill]
 
@@ -80,7 +81,8 @@ def judge(
                 f"is {candidate.value:.2f} against {served.value:.2f}. Check the data and the "
                 "settings."
             )
-    if not problems and (before := incumbent.get("skill")) and skill.high < before / 2:
+    before = incumbent.get("skill")
+    if not problems and before and skill.high < before * incumbent["least_share"]:
         # A damaged file makes both versions look bad, so the comparison shows nothing.
         problems.append(
             f"The model is clearly worse than {name} was: its skill is {_worded(skill)}, where "

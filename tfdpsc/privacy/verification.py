@@ -31,7 +31,7 @@ _STATEMENT_ROUNDING = 0.005  # It has three decimals, and calls a tiny ε zero.
 _LEARNING = ("training", "tuning", "labelling")
 _RELEASES = ("schema discovery", "head count", "calibration", "testing")
 # What a report says of its last training, and its `history` of each earlier one.
-OF_A_TRAINING = ("privacy", "training", "pate", "sampler", "num_examples")
+OF_A_TRAINING = ("privacy", "training", "pate", "sampler", "num_examples", "target_epsilon")
 _SINCE_FORMAT_2 = {"replace_one_epsilon", "pld_falls_back"}
 _BEYOND_REACH = (
     "who wrote the report: nothing is signed, so compare the checksum with the owner's",
