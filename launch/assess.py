@@ -53,7 +53,7 @@ def _act(flags: AssessFlags, options: Options) -> None:
     people = run and run.flags.get("group_column")
     data = fill(Source, {"data": flags.data, "group_column": people, **options})
     model, calibration = PushedVersion(folder / "serving", flags.version), None
-    if run and run.release and assessment.was_calibrated_by(model, run.release.spends.values()):
+    if run and run.release and assessment.was_calibrated_by(model, run.spends.values()):
         calibration = run.holder("calibration").split("calibration")
     report = assessment.assess(model, data, options.get("report_by", ()), calibration)
     if flags.against is not None:

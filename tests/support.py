@@ -94,6 +94,13 @@ def executions(folder, component):
     return len(list(Path(folder, "pipeline", component, "executions").glob("*.json")))
 
 
-def spends(folder):
+def all_spends(folder):
     path = Path(folder, "ledger.json")
     return [entry["spend"]["purpose"] for entry in read(path)["entries"]] if path.exists() else []
+
+
+def spends(folder):
+    """Lists a ledger's purposes, less the test release that goes with a model's calibration."""
+    purposes = all_spends(folder)
+    assert purposes.count("testing") <= max(purposes.count("calibration"), 1)
+    return [purpose for purpose in purposes if purpose != "testing"]

@@ -70,7 +70,7 @@ class TestAFinishedRun:
         assert list(summary["subgroups"]["ward"]) == ["east", "west"]
         counts = [own["count"] for own in summary["subgroups"]["age"].values()]
         assert (len(counts), sum(counts)) == (6, summary["test"]["count"])
-        for words in ("counting rows and not people", "new person", "each person once", "60 to 69"):
+        for words in ("counting rows and not people", "a new row", "60 to 69"):
             assert words in shown
         card = (run / "report.html").read_text()
         assert "60 to 69" in card and card.index("<h3>dose</h3>") < card.index("<h3>ward</h3>")

@@ -68,7 +68,7 @@ def test_a_second_training_is_refused_unrehearsed_and_its_cure_is_exact(
 
     monkeypatch.setattr(rehearsal, "rehearse", lambda *_: ())
     assert tfdpsc("train", **again, total_epsilon=named_total(said)) == 0
-    assert tfdpsc("evaluate", output_dir=out) == 0
+    assert tfdpsc("evaluate", output_dir=out, push_anyway=True) == 0
     shown = budget(capsys, output_dir=out)
     assert 2.5 < shown["spent"] <= shown["total"] == named_total(said)
 

@@ -46,7 +46,8 @@ def finished(original, tmp_path, monkeypatch):
     shutil.copytree(original, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
     flags = Path("out/pipeline/latest.json")
-    flags.write_text(flags.read_text().replace(str(original), str(tmp_path)))
+    moved = json.loads(flags.read_text().replace(str(original), str(tmp_path)))
+    files.write_json(flags, moved, crc=True)
     with Path("t.csv").open("a") as file:
         file.write("\n")
     return read("out/ledger.json")["entries"]

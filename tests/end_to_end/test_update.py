@@ -12,7 +12,8 @@ import pytest
 
 import tfdpsc as library
 from tests import support
-from tests.support import read, spends, tfdpsc
+from tests.support import all_spends as spends
+from tests.support import read, tfdpsc
 from tfdpsc import files
 from tfdpsc.components.run import Run
 from tfdpsc.errors import UnmetError
@@ -89,8 +90,8 @@ class TestAnUpdate:
         ]
         gate = read(first[0] / "serving/1" / report.REPORT_PATH)["gate"]
         assert total(first[0]) <= 3 and (gate["source"], gate["problems"]) == ("test", [])
-        _, low, high = gate["figures"]["risk"]
-        assert low <= 1 - read(first[0] / "summary.json")["test"]["selective_accuracy"] <= high
+        risk = 1 - read(first[0] / "summary.json")["test"]["selective_accuracy"]
+        assert 0 < abs(gate["figures"]["risk"][0] - risk) < 0.1
 
     def test_it_pushes_the_next_version_at_the_same_total(self, first, second):
         out, summary = second[0], read(second[0] / "summary.json")

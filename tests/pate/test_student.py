@@ -43,7 +43,7 @@ def test_no_teacher_and_no_data_dependent_figure_is_shared(flags):
     for path in (out / "privacy.json", out / "ledger.json", *out.glob("serving/1/assets.extra/*")):
         assert b"data_dependent" not in path.read_bytes()
     assert [p.name for p in out.glob("pipeline/TeacherTrainer/votes/1/*")] == ["votes.npy"]
-    labelling, calibration = (spend["part"] for spend in read(out / "privacy.json")["spends"])
+    labelling, calibration, _ = (spend["part"] for spend in read(out / "privacy.json")["spends"])
     assert labelling["high"] <= calibration["low"]
 
 

@@ -6,10 +6,12 @@ from pathlib import Path
 import keras
 import numpy as np
 
+from tfdpsc import files
 from tfdpsc.data.columns import Column
 from tfdpsc.data.schema import Schema
 from tfdpsc.models.build import build_network, network_from_model
 from tfdpsc.models.settings import ModelChoice
+from tfdpsc.privacy import report
 from tfdpsc.selection import losses
 from tfdpsc.selection.members import Member
 from tfdpsc.selection.rules import SingleThreshold
@@ -70,6 +72,15 @@ def member(schema, model, seed=0, extra_outputs=0):
     return Member(network, [Checkpoint(t, t, w) for t, w in enumerate([*history, last], 1)])
 
 
+def sealed(folder):
+    """Gives a made-up export as much of a report as a push reads."""
+    privacy = dict.fromkeys(report.Privacy.__dataclass_fields__, 1) | {"accountant": "rdp"}
+    stored = {"format_version": 3, "privacy": privacy, "files": report.shipped_hashes(folder)}
+    (folder / report.REPORT_PATH).parent.mkdir(exist_ok=True)
+    files.write_json(folder / report.REPORT_PATH, stored | {"checksum": report.checksum(stored)})
+    return folder
+
+
 def exported(folder, schema, model, name="sr", **scoring):
     """Exports with a threshold that about half of the synthetic inputs meet."""
     extra = losses.extra_outputs(name.partition("/")[0], len(schema.classes))
@@ -79,6 +90,7 @@ def exported(folder, schema, model, name="sr", **scoring):
     scores = selector.score([schema.synthetic_inputs(10)], {"": method})[""]
     threshold = float(np.median(scores.score))
     saved_model.write_saved_model(selector, method, SingleThreshold(threshold), folder)
+    sealed(folder)
     return Export(folder, selector, method, threshold, scores)
 
 

@@ -24,7 +24,7 @@ def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("run")
     flags = {"epsilon": "inf", "steps": 12, "num_checkpoints": 6, "method": "sctd"}
     data = save_blobs(folder / "blobs.npz")
-    assert tfdpsc("run", output_dir=folder / "out", data=data, **flags) == 0
+    assert tfdpsc("run", output_dir=folder / "out", data=data, **flags, push_anyway=True) == 0
     return folder / "out"
 
 

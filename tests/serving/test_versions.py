@@ -7,12 +7,9 @@ import pytest
 from google.protobuf import text_format
 from tensorflow_serving.config import model_server_config_pb2
 
-from tfdpsc import files
+from tests.serving.exports import sealed
 from tfdpsc.errors import InputError
-from tfdpsc.privacy import report
 from tfdpsc.serving import versions
-
-PRIVACY = dict.fromkeys(report.Privacy.__dataclass_fields__, 1)
 
 
 @pytest.fixture
@@ -21,12 +18,7 @@ def model(tmp_path):
         folder = tmp_path / f"export-{content}"
         (folder / "variables").mkdir(parents=True, exist_ok=True)
         (folder / "variables/data").write_text(content)
-        (folder / "assets.extra").mkdir(exist_ok=True)
-        sealed = {"format_version": 3, "privacy": PRIVACY, "files": report.shipped_hashes(folder)}
-        files.write_json(
-            folder / report.REPORT_PATH, sealed | {"checksum": report.checksum(sealed)}
-        )
-        return folder
+        return sealed(folder)
 
     return make
 

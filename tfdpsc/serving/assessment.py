@@ -16,7 +16,7 @@ from tfdpsc.data.source import Source
 from tfdpsc.errors import InputError
 from tfdpsc.evaluation import comparison, drift, measurement, unknown_labels
 from tfdpsc.evaluation.outcomes import Outcomes, Share
-from tfdpsc.privacy.events import Spend
+from tfdpsc.privacy.events import COHORT_STRIDE, Spend
 from tfdpsc.selection.rules import Decision, rule_of
 from tfdpsc.selection.settings import FREE_METHODS
 from tfdpsc.serving.predictions import Predictions, PushedVersion
@@ -192,7 +192,10 @@ def _reported_rejections(shipped: Mapping[str, Any], decision: Decision) -> Shar
     """Takes the report's noisy coverage as a sample, of a size that allows for the noise."""
     units = float(_ASSUMED_HELD_OUT_UNITS)
     for spend in shipped["spends"]:
-        if spend["purpose"] == "calibration" and (part := spend["part"])["high"] <= 1:
+        if (
+            spend["purpose"] == "calibration"
+            and (part := spend["part"])["high"] % COHORT_STRIDE <= 1
+        ):
             units = shipped["num_examples"] * (part["high"] - part["low"])
     coverage = decision.estimated_coverage
     spread = max(coverage * (1 - coverage), 0.05)

@@ -52,7 +52,7 @@ class SentencePiece(Tokenizer):
         replacements = np.frombuffer(rules, np.uint8, offset=4 + trie.nbytes)
         settings |= {"pieces": len(vocabulary), "longest_piece": max(map(len, vocabulary))}
         layer = cls(len(scores), len(trie), len(replacements), name="tokenizer", **settings)
-        layer._store(vocabulary)
+        layer.store(vocabulary)
         is_unknown = np.arange(len(scores)) == layer.unknown
         layer.scores.assign(np.where(is_unknown, min(scores) - _UNKNOWN_PENALTY, scores))
         layer.trie.assign(trie.astype(np.int64))

@@ -60,7 +60,8 @@ class Tokenizer(keras.layers.Layer):
     def _table(self, name: str, *shape: int, dtype: str = "int64") -> keras.Variable:
         return self.add_weight(shape, "zeros", dtype, trainable=False, name=name)
 
-    def _store(self, vocabulary: Mapping[str, int]) -> None:
+    def store(self, vocabulary: Mapping[str, int]) -> None:
+        """Keeps the vocabulary as sorted hashes."""
         hashes = tf.strings.to_hash_bucket_fast(list(vocabulary), cell_parsing.HASHES).numpy()
         order = np.argsort(hashes)
         self.hashes.assign(hashes[order])

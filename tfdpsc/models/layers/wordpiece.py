@@ -51,7 +51,7 @@ class WordPiece(Tokenizer):
         longest = max(len(piece.removeprefix(CONTINUATION)) for piece in vocabulary)
         settings |= {"pieces": len(vocabulary), "longest_piece": longest}
         layer = cls(len(characters), name="tokenizer", **settings)
-        layer._store(vocabulary)
+        layer.store(vocabulary)
         layer.characters.assign(characters)
         layer.folded.assign(folded)
         return layer
