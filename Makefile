@@ -7,7 +7,7 @@ QUICK_XLA := --xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=fa
 	--xla_cpu_parallel_codegen_split_count=1
 CPU_FEATURES := import numpy; print(*numpy.show_config("dicts")["SIMD Extensions"].get("found", []))
 
-.PHONY: demo test test-slow test-plain-cpu lint setup
+.PHONY: demo test test-slow test-plain-cpu test-tfx lint setup
 
 demo: $(READY)
 	$(BIN)/tfdpsc run --output_dir=out/demo
@@ -24,6 +24,10 @@ test-plain-cpu: $(READY)
 	NPY_DISABLE_CPU_FEATURES="$$($(BIN)/python -c '$(CPU_FEATURES)')" XLA_FLAGS='$(QUICK_XLA)' \
 		$(PYTEST) -m 'not slow' tests/compatibility tests/data/test_cache_keys.py \
 		tests/selection/test_class_certificates.py::test_no_lead_can_equal_an_edge
+
+# The TFX component, on the real TFX. That pins other versions, so it gets a venv of its own.
+test-tfx:
+	XLA_FLAGS='$(QUICK_XLA)' .ci/tfx
 
 lint: $(READY)
 	$(BIN)/ruff check .
