@@ -18,7 +18,7 @@ TIERS = [
     {"serving", "pate", "study"},
     {"components"},
     {"api"},
-    {"launch"},
+    {"launch", "sklearn", "tfx"},
 ]
 RANK = {name: rank for rank, tier in enumerate(TIERS) for name in tier}
 

@@ -280,8 +280,8 @@ class CellArray:
     def numbers(self) -> np.ndarray:
         """Returns each cell's `number_of`: float64, and NaN for anything but a number."""
         values = self.arrow()
-        if not self.is_typed:
-            values = pc.if_else(matches(values, f"^(?i:{NUMBER})$"), values, None)
+        if not self.is_typed:  # With a null for "nan", Arrow 18 garbles a sliced array.
+            values = pc.if_else(matches(values, f"^(?i:{NUMBER})$"), values, "nan")
         return values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False, writable=True)
 
     def days(self) -> np.ndarray:

@@ -63,8 +63,14 @@ def _signatures(selector: Selector, method: Method, rule: Rule) -> dict[str, Any
     def from_raw(inputs: Any) -> dict[str, tf.Tensor]:
         return decide(inputs, True)
 
+    @tf.function(autograph=False)
     def from_examples(serialized: tf.Tensor) -> dict[str, tf.Tensor]:
         return decide(*decode_examples.parse_examples(serialized, schema.columns))
+
+    def for_bulk(serialized: tf.Tensor) -> dict[str, tf.Tensor]:
+        answers = from_examples(serialized)
+        marks = {k: tf.cast(v, tf.int64) for k, v in answers.items() if v.dtype == tf.bool}
+        return answers | marks | {"label": answers["label"][:, None]}
 
     def from_pictures(contents: tf.Tensor) -> dict[str, tf.Tensor]:
         shape = signatures.picture_shape(schema)
@@ -93,6 +99,8 @@ def _signatures(selector: Selector, method: Method, rule: Rule) -> dict[str, Any
     if name := signatures.encoded_signature(schema):
         function = from_examples if name == signatures.EXAMPLES else from_pictures
         functions[name] = traced(function, tf.TensorSpec([None], tf.string, name))
+    if name == signatures.EXAMPLES:
+        functions[signatures.BULK] = traced(for_bulk, tf.TensorSpec([None], tf.string, name))
     for name, dtypes in signatures.retyped_columns(schema).items():
         retyped = {key: tf.TensorSpec([None], dtype, key) for key, dtype in dtypes.items()}
         function = from_strings if name == signatures.STRINGS else from_booleans

@@ -22,6 +22,8 @@ LOGITS = "logits"
 IMAGE_BYTES = "image_bytes"
 EXAMPLES = "examples"
 SCORE = "score"
+# For TFX's BulkInferrer: `examples`, with `label` as [rows, 1] and integers for booleans.
+BULK = "bulk"
 
 OUTPUTS = ("prediction", "accepted", "score", "label", "probabilities")
 CANDIDATES = "candidates"  # One more output, where a set coverage is certified.
