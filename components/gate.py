@@ -139,8 +139,11 @@ def sample_is_fair(run: Run) -> None:
     ):
         return
     scores = _scored(served, examples.split("calibration"), decision.score)
-    is_answered = rule_of(decision).apply(scores.logits, scores.score)["accepted"]
-    coverage = decision.estimated_coverage
+    decided = rule_of(decision).apply(scores.logits, scores.score)
+    is_answered, coverage = decided["accepted"], decision.estimated_coverage
+    # An update is for data that has drifted, which may truly lie all on one side.
+    if run.parent and not _is_cut_off(decided["score"], decision.threshold):
+        return
     for rows, usual, what in (
         (is_answered, coverage, "answers"),
         (~is_answered, 1 - coverage, "rejects"),
@@ -153,3 +156,13 @@ def sample_is_fair(run: Run) -> None:
                 "other inputs. Draw a random sample of all inputs, whatever the model did with "
                 "them, and have each labelled. If this is such a sample, give --push_anyway."
             )
+
+
+def _is_cut_off(scores: np.ndarray, threshold: float) -> bool:
+    """Says whether the scores crowd up to the threshold from one side, and end there."""
+    distances = np.log(scores + 1e-30) - np.log(threshold + 1e-30)
+    is_rejected = distances > 0
+    is_many = is_rejected == (is_rejected.mean() > 0.5)
+    many, few = np.abs(distances[is_many]), np.abs(distances[~is_many])
+    near, middle = np.quantile(many, [0.05, 0.5])
+    return near < middle / 3 and np.sum(few <= near) < np.sum(many <= near) / 10

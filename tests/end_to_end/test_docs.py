@@ -73,6 +73,9 @@ def test_the_table_serving_and_reviewing_guides(tmp_path, monkeypatch, capsys):
     assert list(summary["subgroups"]) == ["sex", "age"]
     assert spends("out/patients") == ["schema discovery", "training", "calibration"]
     assert len(Path("answers.csv").read_text().splitlines()) == 40_001
+    follow(*blocks("docs/guides/updating.md", "sh"))
+    assert "Version 3 less version 1" in capsys.readouterr().out
+    assert read("out/patients/privacy.json")["privacy"]["ledger_epsilon"] <= 2
 
 
 @pytest.mark.slow

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from tests.selection import worlds
+from tfdpsc.components.gate import _is_cut_off
 from tfdpsc.evaluation import gate
 from tfdpsc.selection import rules
 from tfdpsc.selection.settings import Target
@@ -56,3 +57,11 @@ def test_the_intervals_hold_the_true_figures(name):
         hits += [low <= truth[key] <= high for key, (_, low, high) in figures["figures"].items()]
         assert max(high - low for _, low, high in figures["figures"].values()) < 0.35
     assert len(hits) == 80 and np.mean(hits) >= 0.9
+
+
+def test_a_sample_that_a_threshold_picked_is_told_from_one_that_drifted():
+    scores = np.exp(np.random.default_rng(0).normal(size=5000))
+    threshold = np.quantile(scores, 0.8)
+    assert _is_cut_off(scores[scores > threshold], threshold)
+    assert _is_cut_off(scores[scores <= threshold], threshold)
+    assert not any(_is_cut_off(scores * np.exp(shift), threshold) for shift in (-4, 0, 2.5, 5))
