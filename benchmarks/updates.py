@@ -3,7 +3,7 @@
     python -m benchmarks.updates --banking77=banking77/ --bank=bank-additional-full.csv
 
 Banking77 is measured on its test file. Bank's first model has the first 70% of its rows, as the
-first half holds no signal. Each quarter of the rest is predicted before it is learned from.
+first half holds no signal. A fifth of each later tenth is held out to measure on.
 """
 
 import argparse
@@ -48,14 +48,19 @@ def banking77(folder: Path, seed: int) -> None:
 
 def bank(path: Path) -> None:
     table = pd.read_csv(path, sep=";").drop(columns="duration")
-    cuts = (len(table) * np.linspace(0.7, 1, 5)).astype(int)
+    cuts = (len(table) * np.linspace(0.7, 1, 4)).astype(int)
     periods = [table[start:end] for start, end in itertools.pairwise([0, *cuts])]
-    models, alone = versions(periods[:-1], "y", model=None, epsilon=1), []
-    for number, (classifier, has_passed) in enumerate(models):
-        alone = alone or [classifier.evaluate(part, "y") for part in periods[1:]]
-        now = classifier.evaluate(periods[number + 1], "y")
-        pairs = [f"{k} {now[k]:.3f} against {alone[number][k]:.3f}" for k in ("auroc", "brier")]
-        print(f"Bank, period {number + 1}: {', '.join(pairs)}, passed {has_passed}")
+    held_out = [period[2::5] for period in periods]
+    parts = [period.drop(rows.index) for period, rows in zip(periods, held_out, strict=True)]
+    models = versions(parts, "y", model=None, epsilon=1)
+    first, _ = next(models)
+    alone = [first.evaluate(rows, "y") for rows in held_out[1:]]
+    for (classifier, has_passed), rows, before in zip(models, held_out[1:], alone, strict=True):
+        now = classifier.evaluate(rows, "y")
+        pairs = [
+            f"{k} {now[k]:.3f} against {before[k]:.3f}" for k in ("auroc", "brier", "coverage")
+        ]
+        print(f"Bank: {', '.join(pairs)}, passed {has_passed}")
 
 
 def main() -> None:

@@ -55,7 +55,7 @@ _LOG = logging.getLogger(__name__)
 _TEST_FRACTION = 0.1
 _MOST_TWINS = 0.2  # The share of records that may equal another.
 _COUNT_NOISE, _LEAST_COUNT_NOISE = 0.02, 20.0  # As a share of N, and in units.
-_REMEMBERED_COHORTS = 3  # More would leave a model too slow to follow a drift.
+_LEAST_RATE, _CLEAR_OF_NOISE = 0.5, 100  # Of a first training's rate; units a class for each σ.
 _COMMON_SHARE, _MOST_NAMED = 0.03, 5
 _NEW_FOLDER = "train a new model with `tfdpsc run`, in a folder of its own if its people are new"
 
@@ -351,14 +351,17 @@ class Updater(Trainer):
         return [*sizes, self.count["units"] if self.count else sizes[-1]]
 
     def _task(self, run: Run) -> "Task":
-        """Under noise a training is worth the square of its units, and that sets its rate."""
+        """Under noise a training is worth the square of its units, and that sets its rate.
+
+        A cohort that stands well clear of its noise gets more, so that the model follows a drift.
+        """
         *earlier, size = self._sizes()
-        past = min(math.hypot(*earlier), max(earlier) * _REMEMBERED_COHORTS**0.5)
+        noise = run.budget.budget.calibration.noise_multiplier * len(run.schema.schema.classes)
+        least = _LEAST_RATE * size / max(size, _CLEAR_OF_NOISE * noise)
+        factor = max(size / math.hypot(size, *earlier), least)
         latest = CheckpointManager(self.start.path / "checkpoints").latest()
         means = {k: v for k, v in latest[0].means.items() if k == FEATURE_MEAN} if latest else {}
-        return dataclasses.replace(
-            super()._task(run), inherited=means, rate_factor=size / math.hypot(size, past)
-        )
+        return dataclasses.replace(super()._task(run), inherited=means, rate_factor=factor)
 
     def _finished(self, *arguments: Any) -> dict[str, Any]:
         return {**super()._finished(*arguments), "cohort_sizes": self._sizes()}
