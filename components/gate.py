@@ -164,5 +164,6 @@ def _is_cut_off(scores: np.ndarray, threshold: float) -> bool:
     is_rejected = distances > 0
     is_many = is_rejected == (is_rejected.mean() > 0.5)
     many, few = np.abs(distances[is_many]), np.abs(distances[~is_many])
-    near, middle = np.quantile(many, [0.05, 0.5])
-    return near < middle / 3 and np.sum(few <= near) < np.sum(many <= near) / 10
+    # Under an even density, this much holds a twenty-fifth of the many.
+    near = np.quantile(many, 0.2) / 5
+    return np.sum(many <= near) > max(len(many) / 70, 5 * np.sum(few <= near))
