@@ -31,7 +31,8 @@ def versions(
         yield classifier, True
         for part in parts[1:]:
             try:
-                yield classifier.update(part, label, verbose=0), True  # type: ignore[misc]
+                classifier.update(part, label, verbose=0)
+                yield classifier, True
             except tfdpsc.UnmetError:
                 yield classifier, False
 

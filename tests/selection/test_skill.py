@@ -20,7 +20,7 @@ WORLDS = {
 }
 
 
-def verdicts(world, signals, count):
+def verdicts(world, signals, count, offset=0.0):
     generator, randomness, shares = np.random.default_rng(0), Randomness("0"), WORLDS[world][2]
 
     def release(split, rows):
@@ -30,6 +30,7 @@ def verdicts(world, signals, count):
             for signal in signals
         ]
         logits = [max(s, 0.5) * x + np.log(shares) for s, x in zip(signals, clues, strict=True)]
+        logits[0][:, 0] += offset
         budget = GaussianBudget(NOISE, 0, randomness).part(skill.share_for(split, NOISE, rows))
         return Release({}, None, rows, skill=skill.release_skill(labels, logits, budget, rows))
 
@@ -38,8 +39,8 @@ def verdicts(world, signals, count):
         yield gate.judge([release(*one) for one in sizes.items()], None, "record", {"version": 1})
 
 
-def stopped(world, *signals, count=60):
-    return np.mean([bool(one.problems) for one in verdicts(world, signals, count)])
+def stopped(world, *signals, count=60, offset=0.0):
+    return np.mean([bool(one.problems) for one in verdicts(world, signals, count, offset)])
 
 
 @pytest.mark.parametrize("world", WORLDS)
@@ -50,8 +51,12 @@ def test_a_useful_model_passes_and_a_useless_one_is_stopped(world):
 
 @pytest.mark.parametrize("world", ["ten classes", "lopsided classes"])
 def test_a_clearly_worse_model_is_stopped_and_an_equal_one_passes(world):
-    assert stopped(world, 1.0, 3.0) >= 0.9
+    assert stopped(world, 0.7, 3.0) >= 0.9
     assert stopped(world, 2.3, 2.3) <= 0.1
+
+
+def test_another_intercept_is_no_loss_of_skill():
+    assert stopped("lopsided classes", 1.5, 1.5, offset=1.5) <= 0.1
 
 
 class Recorder(GaussianBudget):

@@ -11,6 +11,7 @@ All of this reads exact data.
 import dataclasses
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from scipy import ndimage
@@ -53,13 +54,13 @@ def recoded_column(new: Records, earlier: Sequence[Records]) -> str | None:
     if not isinstance(new.x, dict) or len(names := sorted(new.x)) < 2:
         return None
 
-    def without_each(records: Records) -> np.ndarray:
-        columns = [row_hashes({name: records.x[name]}).view(np.uint64) for name in names]
+    def without_each(x: Any) -> np.ndarray:
+        columns = [row_hashes({name: x[name]}).view(np.uint64) for name in names]
         terms = np.array([joined(joined(c, np.uint64(n)), c) for n, c in enumerate(columns)])
         return terms.sum(axis=0) - terms
 
-    old = np.hstack([without_each(records) for records in earlier if len(records)])
-    pairs = zip(names, without_each(new), old, strict=True)
+    old = np.hstack([without_each(records.x) for records in earlier if len(records)])
+    pairs = zip(names, without_each(new.x), old, strict=True)
     return next((name for name, *hashes in pairs if _has_too_many_equal(*hashes)), None)
 
 

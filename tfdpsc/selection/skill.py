@@ -20,7 +20,7 @@ from tfdpsc.selection.noisy_counts import rising
 _CLEARLY = 2.0  # Standard deviations.
 _CUTS = np.arange(-120, 121) / 10  # On the log-odds of the largest class.
 _SHARE_OF_CLASSES, _SHARE_OF_CUTS = 0.2, 0.2
-_ROWS_FOR_A_CUT = 18  # For each unit of noise. With fewer, the noise hides any other cut.
+_ROWS_FOR_A_CUT = 10  # For each unit of noise. With fewer, the noise hides any other cut.
 _MOST_UNEVEN = 0.2  # How far from half of the units may lie on one side of a cut.
 
 
@@ -80,7 +80,8 @@ def release_skill(
         strata, share = (labels == largest).astype(int), _SHARE_OF_CUTS / len(logits)
         odds = [_log_odds(one, largest) for one in logits]
         is_few = nominal_rows < _ROWS_FOR_A_CUT * budget.stddev(share)
-        hits = [(one > (0 if is_few else _cut(one, budget, share))) == strata for one in odds]
+        cuts = np.zeros(len(odds)) if is_few else _cuts(odds, budget, share)
+        hits = [(one > cut) == strata for one, cut in zip(odds, cuts, strict=True)]
     else:
         strata, hits = np.zeros_like(labels), [one.argmax(axis=1) == labels for one in logits]
     counts = np.zeros((1 + is_lopsided, *[2] * len(hits)))
@@ -113,14 +114,21 @@ def _log_odds(logits: np.ndarray, index: int) -> np.ndarray:
     return logits[:, index] - special.logsumexp(np.delete(logits, index, axis=1), axis=1)
 
 
-def _cut(log_odds: np.ndarray, budget: GaussianBudget, share: float) -> float:
-    """Returns even odds, or the nearest cut to them that leaves many rows on either side."""
-    counts = np.bincount(np.searchsorted(_CUTS, log_odds), minlength=len(_CUTS) + 1)
-    (totals,), stddev = noisy_prefix_sums(counts[None].astype(float), budget, share)
-    *below, total = rising(totals)
-    slack = _MOST_UNEVEN * total + _CLEARLY * stddev[-1]
-    excess = np.maximum(np.abs(np.array(below) - total / 2) - slack, 0)
-    return _CUTS[np.lexsort((np.abs(_CUTS), excess))[0]]
+def _cuts(log_odds: Sequence[np.ndarray], budget: GaussianBudget, share: float) -> np.ndarray:
+    """Returns each model's cut: even odds, unless that clearly leaves few rows on one side.
+
+    Then every model's moves until it leaves enough. So the models are compared on how they rank,
+    and not on their intercepts, which calibration corrects.
+    """
+    cuts, is_uneven = [], False
+    for values in log_odds:
+        counts = np.bincount(np.searchsorted(_CUTS, values), minlength=len(_CUTS) + 1)
+        (totals,), stddev = noisy_prefix_sums(counts[None].astype(float), budget, share)
+        *below, total = rising(totals)
+        excess = np.maximum(np.abs(np.array(below) - total / 2) - _MOST_UNEVEN * total, 0)
+        cuts.append(_CUTS[np.lexsort((np.abs(_CUTS), excess))[0]])
+        is_uneven |= excess[len(_CUTS) // 2] > stddev[-1]
+    return np.array(cuts) * is_uneven
 
 
 def _mean(counts: np.ndarray, weights: np.ndarray, noise: float) -> tuple[float, float]:
