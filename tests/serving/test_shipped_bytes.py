@@ -87,7 +87,7 @@ def test_the_same_releases_give_the_same_bytes_after_other_work(
         with monkeypatch.context() as patch:  # Dropout's masks are no function of any seed.
             patch.setattr("secrets.randbits", lambda bits: 1)
             classifier = tfdpsc.fit(model, *data, **options, **SEEDED)
-        classifier.calibrate(method=method).export(tmp_path / name / "serving")
+        classifier.calibrate(method=method).export(tmp_path / name / "serving", push_anyway=True)
         assert [x.name for x in classifier.model.layers][-1] == model.layers[-1].name
         _kept = use_up_counters()
         monkeypatch.setattr(time, "time", lambda now=time.time: now() + 3600)

@@ -27,6 +27,8 @@ from tfdpsc.data.records import Records
 from tfdpsc.errors import InputError, UnmetError
 from tfdpsc.evaluation import measurement
 from tfdpsc.models.input_spec import input_spec
+from tfdpsc.models.network import Network
+from tfdpsc.models.stored import PRIVATE_MARK
 from tfdpsc.privacy.report import Privacy
 from tfdpsc.selection.rules import Decision, rule_of
 from tfdpsc.selection.settings import Target, class_entries
@@ -76,12 +78,12 @@ class Classifier:
         It takes what the model that was given takes. So it leaves out the division of uint8
         pixels by 255, or their scaling to `pixel_range`. `raw_model` includes that.
         """
-        return self._run.models[0].network(shipped=True).model
+        return self._network().model
 
     @property
     def raw_model(self) -> Any:
         """The same Keras model for raw inputs, as `predict` takes them: pixels from 0 to 255."""
-        return self._run.models[0].network(shipped=True).raw_model()
+        return self._network().raw_model()
 
     @property
     def privacy(self) -> Privacy:
@@ -311,6 +313,12 @@ class Classifier:
             outcomes, records, schema, decision, unit, columns, "On this data"
         )
         return found.pop("test") | found
+
+    def _network(self) -> Network:
+        network = self._run.models[0].network()
+        if self._run.budget.budget.private:
+            network.model.name = network.model.name.removesuffix(PRIVATE_MARK) + PRIVATE_MARK
+        return network
 
     def _answers(self, records: Records) -> Predictions:
         if self._decide is None:
