@@ -57,16 +57,16 @@ def ledger_is_whole(run: Run) -> None:
 
 def files_are_apart(run: Run) -> None:
     """Refuses a new spend on a held-out file whose records are charged somewhere else too."""
-    starts = {entry.spend.part.low for entry in _new_entries(run)}
-    for split, stretch in (("calibration", HELD_OUT), ("test", TEST_FILE)):
-        if stretch[0] not in starts:
+    ends = {entry.spend.part.high for entry in _new_entries(run)}
+    for split, (_, end) in (("calibration", HELD_OUT), ("test", TEST_FILE)):
+        if end not in ends:
             continue
         others = payers.payers(run, run.examples["partition"])
         payers.require_complete(run, others, run.holder(split).part(split))
         others += [(run.examples, name) for name in run.examples.hashed_splits]
-        others += [(run.held_out, "calibration")] if run.held_out and HELD_OUT[0] in starts else []
+        others += [(run.held_out, "calibration")] if run.held_out and HELD_OUT[1] in ends else []
         distinct = {(one.token, name): (one, name) for one, name in others}.values()
-        pools = (one.split(name) for one, name in distinct if one.part(name).low != stretch[0])
+        pools = (one.split(name) for one, name in distinct if one.part(name).high != end)
         records = run.holder(split).split(split)
         if Rows.of(records).overlap_with(*map(Rows.of, pools)):
             raise InputError(

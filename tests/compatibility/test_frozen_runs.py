@@ -116,8 +116,8 @@ def test_an_interrupted_run_carries_on_within_its_reservation(frozen_run, name):
     checkpoint = Path(name, "pipeline/Trainer/model/1/checkpoints/weights-00000004.npz")
     saved = checkpoint.read_bytes()
     assert main(runs.arguments(name)) == 0
-    *kept, (_, added) = charges(name)[0]
-    assert (kept, added["purpose"]) == (before, "calibration")
+    *kept, (_, added), (_, tested) = charges(name)[0]
+    assert (kept, added["purpose"], tested["purpose"]) == (before, "calibration", "testing")
     assert (executions(name, "Trainer"), checkpoint.read_bytes()) == (1, saved)
     report = read(f"{name}/privacy.json")
     assert report["training"]["updates"] == [12]

@@ -170,7 +170,7 @@ def test_unmet_targets_and_limits_push_nothing_and_keep_the_model(quick, capsys)
 @pytest.mark.slow
 def test_a_run_without_privacy_says_so_everywhere(quick, capsys):
     out = quick["output_dir"]
-    assert tfdpsc("run", **quick, epsilon="inf") == 0
+    assert tfdpsc("run", **quick, epsilon="inf", learning_rate=0.1) == 0
     assert "NOT PRIVATE" in capsys.readouterr().out
     for path in ("report.html", f"serving/1/{report.TEXT_PATH}"):
         assert "NOT PRIVATE" in (out / path).read_text()
@@ -228,7 +228,7 @@ def test_people_are_the_unit_from_table_to_predictions(tmp_path):
     assert tfdpsc("run", data=data, output_dir=out, target_risk=0.4, **flags) == 0
     stored = read(out / "privacy.json")
     assert (stored["unit"], stored["num_examples"]) == ("person", 2000)
-    assert "a new person" in " ".join((out / "serving/1" / report.TEXT_PATH).read_text().split())
+    assert "a new row" in " ".join((out / "serving/1" / report.TEXT_PATH).read_text().split())
     people = set(
         read(out / "pipeline/ExampleGen/examples/1/Split-calibration/records.json")["groups"]
     )

@@ -137,29 +137,26 @@ def guesswork(classes, rows=3000):
 
 @pytest.mark.parametrize("classes", [2, pytest.param(3, marks=pytest.mark.slow)])
 @pytest.mark.slow
-def test_a_useless_model_is_told_first_and_strict_stops_it(quick, tmp_path, capsys, classes):
+def test_a_useless_model_is_told_first_and_stopped(quick, tmp_path, capsys, classes):
     out, (x, y) = quick["output_dir"], guesswork(classes)
     np.savez(tmp_path / "noise.npz", x=x, y=y)
     quick |= {"data": tmp_path / "noise.npz", "classes": ",".join(map(str, range(classes)))}
     assert tfdpsc("train", **quick) == 0
     assert "not evaluated" in read(out / "summary.json")["warnings"][0]
     capsys.readouterr()
-    assert tfdpsc("evaluate", output_dir=out) == 0
-    first, *_ = read(out / "summary.json")["warnings"]
-    assert "not clearly better" in first and capsys.readouterr().out.startswith(f"Warning: {first}")
-    assert tfdpsc("export", output_dir=out, strict=True) == 3
-    assert "noisy calibration counts" in capsys.readouterr().err and not (out / "serving").exists()
+    assert tfdpsc("export", output_dir=out) == 3 and not (out / "serving").exists()
+    assert capsys.readouterr().out.startswith("Nothing was pushed. The model is not clearly better")
+    assert "not clearly better" in read(out / "summary.json")["warnings"][0]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("is_public", [False, True])
-def test_only_a_public_test_split_can_stop_a_push(quick, tmp_path, capsys, is_public):
-    x, y = support.blobs(600, seed=5)
+def test_a_test_file_stops_a_push_with_noise_unless_it_is_public(quick, tmp_path, is_public):
+    out, (x, y) = quick["output_dir"], support.blobs(600, seed=5)
     np.savez(tmp_path / "test.npz", x=x, y=(y + 1) % 3)
     public = {"public": "test"} if is_public else {}
-    assert tfdpsc("run", **quick, test_data=tmp_path / "test.npz", strict=True, **public) == 3
-    assert (quick["output_dir"] / "serving/1").exists() != is_public
-    assert ("Nothing was pushed" if is_public else "1 IS pushed") in capsys.readouterr().err
+    assert tfdpsc("run", **quick, test_data=tmp_path / "test.npz", **public) == 3
+    assert not (out / "serving").exists() and ("testing" in support.all_spends(out)) != is_public
 
 
 @pytest.mark.slow

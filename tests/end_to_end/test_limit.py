@@ -166,7 +166,7 @@ def test_a_deleted_ledger_forgets_no_unfinished_training_and_no_grant(
     assert tfdpsc("evaluate", output_dir=out) == 2  # It does not carry a training on.
     assert tfdpsc("train", **new, learning_rate=0.5) == (2 if is_old else 3)
     assert tfdpsc("train", **new) == tfdpsc("evaluate", output_dir=out) == 0
-    assert (len(read(grant)["entries"]), executions(out, "Trainer")) == (2, 1)
+    assert (len(read(grant)["entries"]), executions(out, "Trainer")) == (3, 1)
 
 
 @pytest.mark.parametrize("flag", [{"epsilon": "inf"}, {"insecure_seed": 1}], ids=str)

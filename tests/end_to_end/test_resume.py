@@ -52,7 +52,7 @@ def test_a_run_survives_many_deaths(tmp_path):
     assert report["privacy"]["epsilon"] == report["privacy"]["ledger_epsilon"] <= 3
     assert (report["training"]["steps_charged"], report["training"]["updates"]) == (30, [20, 30])
     assert sorted(spends(out)) == ["calibration", "schema discovery", "training", "training"]
-    assert len(read(grant)["entries"]) == 4
+    assert len(read(grant)["entries"]) == 5
     assert executions(out, "Trainer") == 2
     assert (out / "pipeline/Calibrator/release/1/release.json").read_bytes() == release
     assert read(out / "summary.json")["test"]["accuracy"] > 0.7

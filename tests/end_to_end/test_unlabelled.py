@@ -54,7 +54,7 @@ def test_n_counts_images_in_no_class_folder(tmp_path):
 def test_fixed_batches_keep_their_population_and_no_blank_is_scored(tmp_path):
     table().to_csv(tmp_path / "data.csv", index=False)
     flags = {"label": "y", "classes": "a,b,c", "sampling": "fixed", "steps": 3, "method": "sr"}
-    flags |= {"calibration_fraction": 0.2, "test_fraction": 0.15}
+    flags |= {"calibration_fraction": 0.2, "test_fraction": 0.15, "push_anyway": True}
     assert train_and_evaluate(data=tmp_path / "data.csv", output_dir=tmp_path / "o", **flags) == 0
     assert read(tmp_path / "o/privacy.json")["num_examples"] == 600
     graph = Run.load(tmp_path / "o")

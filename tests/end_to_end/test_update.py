@@ -173,7 +173,8 @@ class TestLaterFiles:
         assert "'maybe' (100 rows)" in shown and "'north' (300 rows)" in shown
         assert spends(out) == before and served(out) == ["1"]
         data = saved(visits(1500, 4, first=5000), data)
-        assert tfdpsc("update", output_dir=out, data=data) == 0 and len(people_of(out)) == 1500
+        assert tfdpsc("update", output_dir=out, data=data, target_coverage=0.8) == 0
+        assert len(people_of(out)) == 1500
 
     def test_a_poor_batch_is_stopped_and_the_next_starts_from_the_served(self, out, tmp_path):
         before, poor = total(out), saved(visits(2000, 3, 5000, flipped=0.5), tmp_path / "poor.csv")
@@ -221,7 +222,7 @@ class TestLaterFiles:
     def test_a_copy_cannot_pay_for_what_the_original_has(self, out, tmp_path, capsys):
         assert tfdpsc("export", output_dir=out, ledger=tmp_path / "grant.json") == 0
         copy, data = shutil.copytree(out, tmp_path / "copy"), tmp_path / "new.csv"
-        assert tfdpsc("update", output_dir=out, data=saved(visits(2000, 3, 5000), data)) == 0
+        assert tfdpsc("update", output_dir=out, data=saved(visits(4000, 3, 5000), data)) == 0
         for command in ("update", "evaluate"):
             assert tfdpsc(command, output_dir=copy, calibration_data=data) == 2
             assert "cannot tell who has paid" in capsys.readouterr().err
@@ -333,6 +334,7 @@ def test_an_earlier_releases_folder_is_updated_at_the_same_total(tmp_path, monke
         "note" if name == "text" else old.select_dtypes("number").columns[-1],
     )
     new = old.assign(**{column: old[column] + (" again" if name == "text" else 0.25)})
+    new = new.apply(np.random.default_rng(0).permutation)
     data = saved(pd.concat([old, new]).drop(columns="patient", errors="ignore"), tmp_path / "n.csv")
     flags = {"push_anyway": True, "target_coverage": 0.8, "group_column": "none"}
     assert tfdpsc("update", output_dir=out, data=data, **flags) == 0

@@ -64,4 +64,4 @@ def test_a_transformer_trains_loads_and_exports(tmp_path):
     trained = tfdpsc.fit(model, x, y, output_dir=tmp_path / "run", **options).calibrate()
     loaded = tfdpsc.load(tmp_path / "run")
     np.testing.assert_array_equal(loaded.predict(x).probabilities, trained.predict(x).probabilities)
-    assert (loaded.export(tmp_path / "served") / "saved_model.pb").is_file()
+    assert (loaded.export(tmp_path / "served", push_anyway=True) / "saved_model.pb").is_file()

@@ -166,7 +166,7 @@ def test_few_rows_learn_from_the_names_in_one_charged_step(tmp_path, monkeypatch
     texts, labels = messages(240, seed=1)
     assert np.mean(classifier.predict(texts).probabilities.argmax(axis=1) == labels) > 0.9
 
-    assert command("export", output_dir=tmp_path / "out") == 0
+    assert command("export", output_dir=tmp_path / "out", push_anyway=True) == 0
     assert spends(tmp_path / "out").count("training") == 1
     version = tmp_path / "out/serving/1"
     stored = read(version / report.REPORT_PATH)

@@ -22,6 +22,7 @@ from tfdpsc.selection.skill import Estimate
 
 _LEAST_SKILL = 0.05
 _LEAST_LOSS = 0.02  # Of skill. Two trainings of one model differ by as much.
+_SURELY = 2.5  # Standard deviations. A false alarm wastes what a whole cohort has paid.
 _SHARES = np.linspace(0, 1, 1001)
 
 
@@ -75,7 +76,7 @@ def judge(
         served, candidate, gain = figures.values()
         comparison = {k: figure.interval(least=-1) for k, figure in figures.items()}
         comparison = {"against": incumbent["version"], **comparison}
-        if gain.high < 0 and gain.value < -_LEAST_LOSS:
+        if gain.value < -max(_SURELY * gain.stddev, _LEAST_LOSS):
             problems.append(
                 f"The model is clearly worse than {name}: on the same held-out records, its skill "
                 f"is {candidate.value:.2f} against {served.value:.2f}. Check the data and the "
