@@ -6,6 +6,7 @@ in parallel with all before it. That is true because `cohorts.is_new` leaves the
 
 import collections
 import dataclasses
+import itertools
 import logging
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -53,10 +54,13 @@ _FIXED = (
 )
 _LOG = logging.getLogger(__name__)
 _TEST_FRACTION = 0.1
-_MOST_TWINS = 0.2  # The share of records that may equal another.
 _COUNT_NOISE, _LEAST_COUNT_NOISE = 0.02, 20.0  # As a share of N, and in units.
 _LEAST_RATE, _CLEAR_OF_NOISE = 0.5, 100  # Of a first training's rate; units a class for each σ.
 _COMMON_SHARE, _MOST_NAMED = 0.03, 5
+_UNCLEAR = (
+    "These rows seem to repeat ones that have paid, and it is unclear which. Give only new "
+    "people's rows, or whole earlier files with the new rows appended, under the same identifiers."
+)
 _NEW_FOLDER = "train a new model with `tfdpsc run`, in a folder of its own if its people are new"
 
 
@@ -192,19 +196,21 @@ class Update:
         self, run: Run, records: Records, paid: Sequence[payers.Payer], key: bytes
     ) -> np.ndarray:
         """Marks the rows to keep, and tells the owner of those that the model will never have."""
-        earlier = payers.hashes_of(run, paid, key)
-        is_new = records.has_label & cohorts.is_new(records, key, earlier)
-        _, counts = np.unique(earlier[:, 0], return_counts=True)
-        has_twins = records.groups is None and counts[counts > 1].sum() > _MOST_TWINS * len(earlier)
-        if has_twins and is_new.any():
-            raise InputError(
-                "Many of this model's records have equal inputs, so new people cannot be told from "
-                f"those who have paid. Give each person an identifier, and {_NEW_FOLDER}, with "
-                "--group_column."
-            )
-        learned = [one for one in paid if one[0].part(one[1]).cohort <= self.parent.cohort]
-        is_unlearned = cohorts.is_new(records, key, payers.hashes_of(run, learned, key))
-        if lost := np.sum(records.has_label & is_unlearned) - is_new.sum():
+        by_file = [list(one) for _, one in itertools.groupby(paid, lambda payer: payer[0].token)]
+        earlier = [payers.hashes_of(run, file, key) for file in by_file]
+        if (held := cohorts.files_to_filter(records, key, earlier)) is None:
+            raise InputError(_UNCLEAR)
+
+        def left_by(indices: Sequence[int]) -> np.ndarray:
+            hashes = np.concatenate([earlier[0][:0], *(earlier[index] for index in indices)])
+            return records.has_label & cohorts.is_new(records, key, hashes)
+
+        numbers = [examples.part(name).cohort for (examples, name), *_ in by_file]
+        is_new = left_by(held)
+        if (
+            lost := left_by([i for i in held if numbers[i] <= self.parent.cohort]).sum()
+            - is_new.sum()
+        ):
             message = (
                 f"{lost:,} of these rows were in an update that was interrupted or stopped. They "
                 "have paid, so they are left out. That update's own command resumes it for free."
@@ -247,8 +253,8 @@ def _repeats(new: Records, paid: Sequence[payers.Payer], is_separate: bool) -> I
             f"But for the column {column!r}, these rows repeat ones that have paid, far more often "
             "than chance explains. Give only rows that no earlier file held, in any form."
         )
-    elif new.groups is not None and Rows.of(new).overlap_with(*map(Rows.of, earlier)):
-        yield "These rows repeat ones that have paid, under other identifiers. Give the old ones."
+    elif Rows.of(new).overlap_with(*map(Rows.of, earlier)):
+        yield _UNCLEAR
     named = np.concatenate([examples.identifiers for examples, _ in paid])
     if (
         new.groups is None

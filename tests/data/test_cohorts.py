@@ -63,6 +63,21 @@ def test_a_unit_changes_nothing_outside_the_first_file_that_holds_it(seed):
     assert learned(old, old + new) == sorted(new) == learned(old[1:], old[1:] + new)
 
 
+def test_where_equal_rows_are_common_only_whole_files_are_left_out():
+    first, second, fresh = np.random.default_rng(0).integers(0, 500, (3, 1000)).astype(str).tolist()
+    earlier = [cohorts.unit_hashes(table(one), KEY) for one in (first, second)]
+
+    def held(rows):
+        return cohorts.files_to_filter(table(rows), KEY, earlier)
+
+    assert (held(fresh), held(second + fresh[:50]), held(fresh + second + first)) == (
+        [],
+        [1],
+        [0, 1],
+    )
+    assert held(first[20:]) is None
+
+
 def test_the_hashes_are_keyed_and_a_stored_format():
     hashes = cohorts.unit_hashes(table(["1", "x"]), KEY)
     assert not np.isin(hashes, cohorts.unit_hashes(table(["1", "x"]), bytes(32))).any()

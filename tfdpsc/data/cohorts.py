@@ -7,7 +7,7 @@ own rows alone, as in an individual privacy filter (Feldman and Zrnic, 2021).
 
 import hashlib
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -16,6 +16,8 @@ from tfdpsc.data.cells import CellArray
 from tfdpsc.data.records import Records
 from tfdpsc.data.tables import notation
 
+_MOST_TWINS, _TWINS_MARGIN = 0.2, 2  # The share of records that equal another, and ± records.
+_MOST_MISSING = 0.01  # Of an earlier file, in one that holds it whole.
 _MIXER = np.uint64(0x9E3779B97F4A7C15)
 _TRUTH_VALUES = {"false": 0.0, "true": 1.0}
 
@@ -44,6 +46,32 @@ def is_new(records: Records, key: bytes, earlier: np.ndarray) -> np.ndarray:
         return ~np.isin(inputs, earlier[:, 0])
     is_surplus = _ranks(whole) >= _counts(whole, earlier[:, 1])
     return _ranks(inputs, whole, is_surplus) >= _counts(inputs, earlier[:, 0])
+
+
+def files_to_filter(
+    records: Records, key: bytes, earlier: Sequence[np.ndarray]
+) -> list[int] | None:
+    """Returns which earlier files' units to leave out, given the `unit_hashes` of each.
+
+    That is all of them, unless equal inputs are common and so identify no record. A later file
+    must then hold an earlier one whole or not at all. None stands for the cases in between, which
+    must be refused, so that no one unit changes the answer.
+    """
+    _, counts = np.unique(np.concatenate(earlier)[:, 0], return_counts=True)
+    excess = counts[counts > 1].sum() - _MOST_TWINS * counts.sum()
+    if records.groups is not None or excess < -_TWINS_MARGIN:
+        return list(range(len(earlier)))
+    if excess <= _TWINS_MARGIN:
+        return None
+    inputs, held = unit_hashes(records, key)[:, 0], []
+    for index, hashes in enumerate(one[:, 0] for one in earlier):
+        missing = np.sum(_ranks(hashes) >= _counts(hashes, inputs))
+        if missing <= _MOST_MISSING * len(hashes):
+            held.append(index)
+            inputs = inputs[_ranks(inputs) >= _counts(inputs, hashes)]
+        elif missing <= 3 * _MOST_MISSING * len(hashes) + 2:
+            return None
+    return held
 
 
 def _keyed(identities: Iterable[bytes], key: bytes) -> np.ndarray:

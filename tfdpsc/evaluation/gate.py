@@ -21,6 +21,7 @@ from tfdpsc.selection.rules import Decision, RuleIn, RuleOut, rule_of
 from tfdpsc.selection.skill import Estimate
 
 _LEAST_SKILL = 0.05
+_WEAK_SKILL, _VERY_SURELY = 0.12, 3.5  # A skill below this must be so many deviations above 0.
 _LEAST_LOSS = 0.02  # Of skill. Two trainings of one model differ by as much.
 _SURELY = 2.5  # Standard deviations. A false alarm wastes what a whole cohort has paid.
 _SHARES = np.linspace(0, 1, 1001)
@@ -61,7 +62,8 @@ def judge(
     # A file of its own may differ from the other split, which must then not hide its fault.
     useless = [one for one in skills if pooled("candidate", [one]).high < _LEAST_SKILL]
     skill, comparison, problems = pooled("candidate", useless or skills), None, []
-    if skill.low <= 0 or skill.value < _LEAST_SKILL:
+    needed = max(_LEAST_SKILL, min(_VERY_SURELY * skill.stddev, _WEAK_SKILL))
+    if skill.low <= 0 or skill.value < needed:
         is_unclear = skill.high > 0.5
         cure = "Hold out more records" if is_unclear else "Check the label and the inputs"
         problems.append(
