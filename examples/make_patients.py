@@ -14,8 +14,8 @@ import pandas as pd
 _ROWS = 40_000
 
 
-def patients(month: int) -> pd.DataFrame:
-    generator, rows = np.random.default_rng(month), _ROWS // 10 if month else _ROWS
+def patients(month: int, rows: int | None = None) -> pd.DataFrame:
+    generator, rows = np.random.default_rng(month), rows or (_ROWS // 10 if month else _ROWS)
     age = generator.integers(18, 95, rows)
     pressure = generator.normal(105 + 0.4 * age, 15).round()
     ward = generator.choice(["cardiology", "surgery", "medicine"], rows)
@@ -39,5 +39,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("path", help="The CSV file to write.")
     parser.add_argument("--month", type=int, default=0, help="How long after the first table.")
+    parser.add_argument("--rows", type=int, help="How many patients.")
     arguments = parser.parse_args()
-    patients(arguments.month).to_csv(arguments.path, index=False)
+    patients(arguments.month, arguments.rows).to_csv(arguments.path, index=False)
