@@ -34,6 +34,9 @@ def show_summary(summary: Figures, folder: Path, settings: Settings) -> None:
         say("The test split is empty, so only calibration's noisy counts were checked")
     if test:
         show_answers(test, summary["unit"], "Test split: the model")
+    if (comparison := summary.get("comparison")) and comparison["against"]:
+        gain = "{:+.2f} ({:+.2f} to {:+.2f})".format(*comparison["gain"])
+        say(f"Gain in skill on version {comparison['against']}, where 1 is perfect: {gain}")
     say(f"Privacy: {Privacy(**summary['privacy'])}")
     say(f"Report: {folder / ('report.html' if test else 'privacy.json')}")
     _suggest_next(summary, folder, settings)

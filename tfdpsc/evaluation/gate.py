@@ -21,7 +21,7 @@ from tfdpsc.selection.rules import Decision, RuleIn, RuleOut, rule_of
 from tfdpsc.selection.skill import Estimate
 
 _LEAST_SKILL = 0.05
-_WEAK_SKILL, _VERY_SURELY = 0.12, 3.5  # A skill below this must be so many deviations above 0.
+_WEAK_SKILL, _VERY_SURELY = 0.1, 3.5  # A skill below this must be so many deviations above 0.
 _LEAST_LOSS = 0.02  # Of skill. Two trainings of one model differ by as much.
 _SURELY = 2.5  # Standard deviations. A false alarm wastes what a whole cohort has paid.
 _SHARES = np.linspace(0, 1, 1001)
