@@ -4,7 +4,10 @@ import numpy as np
 import pytest
 
 from tfdpsc.data import cohorts
+from tfdpsc.data.reading import read
 from tfdpsc.data.records import Records
+from tfdpsc.data.source import Source
+from tfdpsc.errors import InputError
 
 KEY = bytes(range(32))
 GOLDEN = [11865093498041495831, 6822331154993781982, 15219421130861594127]
@@ -83,3 +86,16 @@ def test_the_hashes_are_keyed_and_a_stored_format():
     assert not np.isin(hashes, cohorts.unit_hashes(table(["1", "x"]), bytes(32))).any()
     pictures = Records(np.arange(8, dtype=np.uint8).reshape(2, 4), np.array(["a", "b"], object))
     assert [*hashes[:, 1], cohorts.unit_hashes(pictures, KEY)[0, 1]] == GOLDEN
+
+
+def test_one_row_of_a_test_file_cannot_change_how_its_others_are_read(tmp_path):
+    def saved(name, dates):
+        rows = (f"{date},{n},{'ab'[n % 2]}\n" for n, date in enumerate(dates))
+        (tmp_path / name).write_text("".join(["day,dose,y\n", *rows]))
+        return str(tmp_path / name)
+
+    data = saved("train.csv", [f"03/{13 + n % 15}/2021" for n in range(60)])
+    unclear = [f"03/{1 + n % 9:02}/2021" for n in range(20)]
+    assert len(read(Source(data, saved("test.csv", unclear), "y")).test) == 20
+    with pytest.raises(InputError, match="date_order"):
+        read(Source(data, saved("test.csv", [*unclear, "25/03/2021"]), "y"))
