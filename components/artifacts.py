@@ -9,7 +9,7 @@ import numpy as np
 from tfdpsc import files
 from tfdpsc.components.cache import Artifact
 from tfdpsc.components.settings import fill
-from tfdpsc.data.discovery.noisy_schema import exact_schema
+from tfdpsc.data.noisy_schema import exact_schema
 from tfdpsc.data.records import Records, load_records
 from tfdpsc.data.schema import FORMAT_VERSION, ExactSchema, Schema
 from tfdpsc.errors import InputError

@@ -13,13 +13,8 @@ from tfdpsc.components.component import Channel, StandardComponent
 from tfdpsc.components.inputs import ModelSource
 from tfdpsc.components.model_check import describe_model
 from tfdpsc.components.run import Job, Run
-from tfdpsc.data.columns import Column
-from tfdpsc.data.discovery.noisy_schema import (
-    discover_schema,
-    is_likely_text,
-    wanted_noise_multiplier,
-)
-from tfdpsc.data.schema import FORMAT_VERSION, Schema
+from tfdpsc.data.noisy_schema import discover_schema, is_likely_text, wanted_noise_multiplier
+from tfdpsc.data.schema import FORMAT_VERSION, Column, Schema
 from tfdpsc.errors import InputError, require_choice, require_count
 from tfdpsc.privacy import moments
 from tfdpsc.privacy.budget import Budget, split_budget

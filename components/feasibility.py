@@ -14,12 +14,10 @@ import numpy as np
 from tfdpsc.components.artifacts import Examples
 from tfdpsc.components.inputs import ModelSource
 from tfdpsc.components.run import Run
-from tfdpsc.data import cells, splits
+from tfdpsc.data import cells, noisy_schema, splits
 from tfdpsc.data.cells import CellArray
-from tfdpsc.data.columns import Column
-from tfdpsc.data.discovery import noisy_schema
 from tfdpsc.data.records import Records
-from tfdpsc.data.schema import Schema
+from tfdpsc.data.schema import Column, Schema
 from tfdpsc.errors import InputError, UnmetError, reraise_shortage
 from tfdpsc.privacy.budget import Budget
 from tfdpsc.privacy.histograms import frequent_threshold, prefix_sum_stddev

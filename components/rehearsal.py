@@ -22,10 +22,9 @@ from tfdpsc.components.cache import Properties
 from tfdpsc.components.inputs import MemoryData
 from tfdpsc.components.run import Job, Observer, Run
 from tfdpsc.components.settings import PublicData, Settings
-from tfdpsc.data.columns import Column
 from tfdpsc.data.reading import read
 from tfdpsc.data.records import Dataset, Records
-from tfdpsc.data.schema import Schema
+from tfdpsc.data.schema import Column, Schema
 from tfdpsc.data.source import Fractions, InMemory
 from tfdpsc.errors import InputError, UnmetError, cause_of, reraise_shortage
 from tfdpsc.privacy.budget import Budget, SearchBudget, VoteBudget

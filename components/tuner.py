@@ -21,7 +21,7 @@ from tfdpsc.components.run import Job, Run
 from tfdpsc.components.settings import Settings
 from tfdpsc.components.trainer import Trainer
 from tfdpsc.data import splits
-from tfdpsc.data.discovery.noisy_schema import discover_schema
+from tfdpsc.data.noisy_schema import discover_schema
 from tfdpsc.data.schema import Schema
 from tfdpsc.data.source import Fractions, Source
 from tfdpsc.errors import InputError, UnmetError

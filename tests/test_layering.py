@@ -72,7 +72,7 @@ CORE = named(
 # What hands private records to those mechanisms, in every run.
 CALLERS = named(
     components="example_gen budget_splitter trainer scorer calibrator artifacts cache run",
-    data__discovery="noisy_schema noisy_columns quantiles bisection",
+    data="noisy_schema quantiles",
     models="row_wise",
     selection="release skill",
 )
@@ -96,7 +96,7 @@ SUPPORT = {
     "public values only": "privacy/settings privacy/budget privacy/planning "
     "training/settings training/task "
     "privacy/families selection/settings selection/candidates "
-    "pate/settings data/schema data/columns components/settings "
+    "pate/settings data/schema components/settings "
     "models/settings models/build",
     "reads or encodes one record at a time": "data/source data/records data/cell data/storage "
     "data/read selection/selector selection/members selection/scores "
@@ -104,7 +104,7 @@ SUPPORT = {
     "sees one unit at a time, and is clipped after": "models/network "
     "models/graph models/tf_internals "
     "training/clipping/engines training/class_names selection/losses",
-    "made from noisy releases alone": "data/discovery/sketch pate/student selection/rules "
+    "made from noisy releases alone": "pate/student selection/rules "
     "selection/options components/gate components/publishing privacy/report",
     "sees released values alone": "training/released_means training/user_objects",
     "speaks to the owner only": "data/repeats "

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from tests.support import read
-from tfdpsc.data.discovery import quantiles
+from tfdpsc.data import quantiles
 from tfdpsc.errors import UnmetError
 from tfdpsc.privacy.events import Gaussian
 from tfdpsc.privacy.ledger import Account

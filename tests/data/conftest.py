@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tfdpsc.data.discovery import noisy_schema
+from tfdpsc.data import noisy_schema
 from tfdpsc.data.reading import read
 from tfdpsc.data.records import save_records
 from tfdpsc.data.source import Source

@@ -7,9 +7,8 @@ import pytest
 import tensorflow as tf
 
 from tfdpsc.data.cells import CellArray
-from tfdpsc.data.columns import Column
 from tfdpsc.data.records import Records
-from tfdpsc.data.schema import Schema
+from tfdpsc.data.schema import Column, Schema
 from tfdpsc.data.spelling import UNREADABLE, Spelling
 from tfdpsc.data.tables.notation import Conventions
 from tfdpsc.models.layers import cell_parsing

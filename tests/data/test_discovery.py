@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 
-from tfdpsc.data.discovery import noisy_schema
+from tfdpsc.data import noisy_schema
 from tfdpsc.data.reading import read
 from tfdpsc.data.schema import Schema
 from tfdpsc.data.source import InMemory

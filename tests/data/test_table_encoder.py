@@ -6,8 +6,7 @@ import pytest
 import tensorflow as tf
 
 from tfdpsc.data import cells
-from tfdpsc.data.columns import Column, columns_named
-from tfdpsc.data.schema import Schema
+from tfdpsc.data.schema import Column, Schema, columns_named
 from tfdpsc.models.input_spec import symbolic_inputs
 from tfdpsc.models.layers.table_encoder import TableEncoder
 

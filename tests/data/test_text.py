@@ -8,12 +8,11 @@ import pyarrow as pa
 import pytest
 from pyarrow import parquet
 
+from tfdpsc.data import noisy_schema
 from tfdpsc.data.cells import MOST_CHARACTERS
-from tfdpsc.data.columns import synthetic_texts
-from tfdpsc.data.discovery import noisy_schema
 from tfdpsc.data.draft import draft_schema
 from tfdpsc.data.reading import read
-from tfdpsc.data.schema import Schema
+from tfdpsc.data.schema import Schema, synthetic_texts
 from tfdpsc.data.source import InMemory, Source
 from tfdpsc.errors import InputError
 from tfdpsc.models.layers import hashed_ngrams

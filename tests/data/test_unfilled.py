@@ -8,11 +8,9 @@ import pytest
 import tensorflow as tf
 
 from tests.serving import exports
-from tfdpsc.data.columns import Column
 from tfdpsc.data.draft import draft_schema
-from tfdpsc.data.named_arrays import NamedArray
 from tfdpsc.data.reading import read
-from tfdpsc.data.schema import Schema
+from tfdpsc.data.schema import Column, NamedArray, Schema
 from tfdpsc.data.source import InMemory, Source
 from tfdpsc.errors import InputError
 from tfdpsc.models.input_spec import checked

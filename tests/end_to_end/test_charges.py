@@ -8,7 +8,7 @@ import pytest
 
 import tfdpsc
 from tests.support import blobs, dense, executions, spends, units_of
-from tfdpsc.data.discovery.noisy_schema import exact_schema
+from tfdpsc.data.noisy_schema import exact_schema
 from tfdpsc.data.reading import read
 from tfdpsc.data.source import InMemory
 from tfdpsc.models.build import build_network

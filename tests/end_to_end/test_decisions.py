@@ -11,9 +11,8 @@ from tests.support import executions, read, spends, tfdpsc, train_and_evaluate
 from tfdpsc import InputError, UnmetError, fit, load
 from tfdpsc.components.run import Run
 from tfdpsc.data.cells import CellArray
-from tfdpsc.data.columns import Column
 from tfdpsc.data.records import Records
-from tfdpsc.data.schema import Schema
+from tfdpsc.data.schema import Column, Schema
 from tfdpsc.data.spelling import Spelling
 from tfdpsc.privacy import verification
 from tfdpsc.privacy.histograms import prefix_sum_stddev

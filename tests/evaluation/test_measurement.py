@@ -5,9 +5,8 @@ import pytest
 
 from tests.evaluation.samples import CLASSES, answering
 from tests.selection import worlds
-from tfdpsc.data.columns import Column
 from tfdpsc.data.records import Records
-from tfdpsc.data.schema import Schema
+from tfdpsc.data.schema import Column, Schema
 from tfdpsc.evaluation import measurement, usefulness
 from tfdpsc.privacy.certificates import certificate
 from tfdpsc.selection.rules import Decision

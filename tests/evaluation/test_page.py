@@ -5,8 +5,7 @@ import re
 import numpy as np
 
 from tests.evaluation.samples import answering
-from tfdpsc.data.columns import Column
-from tfdpsc.data.schema import Schema
+from tfdpsc.data.schema import Column, Schema
 from tfdpsc.evaluation import card, measurement, performance, plots, run_report
 from tfdpsc.privacy.report import Privacy
 from tfdpsc.selection.rules import Decision

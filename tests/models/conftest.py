@@ -1,7 +1,6 @@
 import pytest
 
-from tfdpsc.data.columns import Column
-from tfdpsc.data.schema import Schema
+from tfdpsc.data.schema import Column, Schema
 
 
 @pytest.fixture

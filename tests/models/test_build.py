@@ -9,8 +9,7 @@ import tensorflow as tf
 from keras import layers
 
 from tests.models.checks import assert_usable, names, outputs, probabilities, raw_rows
-from tfdpsc.data.columns import Column
-from tfdpsc.data.schema import Schema
+from tfdpsc.data.schema import Column, Schema
 from tfdpsc.errors import InputError
 from tfdpsc.models.build import network_from_model
 from tfdpsc.models.network import Network

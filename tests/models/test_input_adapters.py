@@ -9,8 +9,7 @@ from keras import layers
 from tests.models.checks import assert_usable, outputs
 from tfdpsc.api import data
 from tfdpsc.data import splits
-from tfdpsc.data.columns import Column
-from tfdpsc.data.schema import ExactSchema, Schema
+from tfdpsc.data.schema import Column, ExactSchema, Schema
 from tfdpsc.errors import InputError
 from tfdpsc.models.build import build_network, network_from_model
 from tfdpsc.models.settings import ModelChoice

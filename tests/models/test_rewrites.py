@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 
 from tests.models.checks import outputs, raw_rows
-from tfdpsc.data.columns import Column
-from tfdpsc.data.schema import Schema
+from tfdpsc.data.schema import Column, Schema
 from tfdpsc.models import stored
 from tfdpsc.models.build import build_network
 from tfdpsc.models.layers.standardize import Standardize, standardized

@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 from keras import layers
 
-from tfdpsc.data.columns import Column
-from tfdpsc.data.schema import Schema
+from tfdpsc.data.schema import Column, Schema
 from tfdpsc.errors import InputError
 from tfdpsc.models import graph, input_adapters
 from tfdpsc.models.settings import ModelChoice

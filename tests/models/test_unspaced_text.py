@@ -4,8 +4,7 @@ import keras
 import numpy as np
 import pytest
 
-from tfdpsc.data.columns import Column
-from tfdpsc.data.schema import Schema
+from tfdpsc.data.schema import Column, Schema
 from tfdpsc.models.layers.hashed_ngrams import NORM, hashed_ngrams
 from tfdpsc.models.layers.table_encoder import TableEncoder
 

@@ -9,8 +9,7 @@ import pytest
 import tensorflow as tf
 
 from tests.pretrained import samples
-from tfdpsc.data.columns import Column
-from tfdpsc.data.schema import Schema
+from tfdpsc.data.schema import Column, Schema
 from tfdpsc.errors import InputError
 from tfdpsc.models import hub, row_wise, safety, text_encoders
 from tfdpsc.models.build import build_network

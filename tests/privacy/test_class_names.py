@@ -10,9 +10,9 @@ import tfdpsc
 from tests.privacy.test_verification import forge, section
 from tests.support import made_up, read, spends
 from tests.support import tfdpsc as command
-from tfdpsc.data.columns import Column
-from tfdpsc.data.discovery import noisy_schema
+from tfdpsc.data import noisy_schema
 from tfdpsc.data.reading import read as read_data
+from tfdpsc.data.schema import Column
 from tfdpsc.data.source import InMemory
 from tfdpsc.models import build
 from tfdpsc.models.settings import ModelChoice

@@ -7,8 +7,7 @@ import keras
 import numpy as np
 
 from tfdpsc import files
-from tfdpsc.data.columns import Column
-from tfdpsc.data.schema import Schema
+from tfdpsc.data.schema import Column, Schema
 from tfdpsc.models.build import build_network, network_from_model
 from tfdpsc.models.settings import ModelChoice
 from tfdpsc.privacy import report

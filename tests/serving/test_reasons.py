@@ -11,9 +11,8 @@ import pytest
 import tfdpsc
 from tests import support
 from tests.serving import exports
-from tfdpsc.data.columns import Column
 from tfdpsc.data.reading import read
-from tfdpsc.data.schema import Schema
+from tfdpsc.data.schema import Column, Schema
 from tfdpsc.data.source import InMemory
 from tfdpsc.data.spelling import Spelling
 from tfdpsc.evaluation.effects import Effects

@@ -11,7 +11,7 @@ import numpy as np
 from tfdpsc.components.inputs import MemoryData, MemoryInputs, RecordFile
 from tfdpsc.components.public_data import source_like
 from tfdpsc.components.settings import fill
-from tfdpsc.data import cells, labels, named_arrays, source
+from tfdpsc.data import arrays, cells, labels, source
 from tfdpsc.data.readers import streams
 from tfdpsc.data.reading import read
 from tfdpsc.data.records import Dataset, Records
@@ -111,7 +111,7 @@ def public_inputs(x: Any, data: MemoryData | Source) -> MemoryInputs | Source:
     if stream := stream_of(x):
         x = streams.read(stream, declared, with_labels=False)[0]
     if declared and declared.arrays:
-        x = named_arrays.by_name(x, declared.arrays)
+        x = arrays.by_name(x, declared.arrays)
     return MemoryInputs(x)
 
 
@@ -169,7 +169,7 @@ def _named_arrays(model: Any, x: Any, y: Any, schema: Any) -> dict[str, Any] | N
     names = input_adapters.input_names(model)
     if _is_list_of_inputs(x, y) and len(x) > 1:
         is_named = names and len(names) == len(x) and not isinstance(model.input, dict)
-        keys = names if names and is_named else named_arrays.positional_names(len(x))
+        keys = names if names and is_named else arrays.positional_names(len(x))
         return dict(zip(keys, x, strict=True))
     if not isinstance(x, Mapping):
         return None

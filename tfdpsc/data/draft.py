@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from tfdpsc.data import cells, findings, schema_file
-from tfdpsc.data.discovery import noisy_schema
+from tfdpsc.data import cells, findings, noisy_schema, schema_file
 from tfdpsc.data.findings import FEWEST_HOLDERS
 from tfdpsc.data.reading import read
 from tfdpsc.data.records import Records

@@ -27,7 +27,7 @@ class Records:
     Attributes:
         x: A uint8 or float32 array [rows, ...], perhaps memory-mapped; or, for a table, a
             `CellArray` by column name. An array of texts is turned into one. Named arrays are
-            rows of bytes: see `named_arrays.py`.
+            rows of bytes: see `arrays.packed`.
         labels: Class names as the data spells them, "" where missing.
         groups: The person behind each row.
         names: The file of each image.

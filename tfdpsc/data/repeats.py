@@ -9,10 +9,10 @@ import numpy as np
 import pyarrow as pa
 from PIL import Image
 
-from tfdpsc.data import named_arrays, splits, storage
+from tfdpsc.data import splits, storage
 from tfdpsc.data.cells import CellArray
 from tfdpsc.data.records import Records
-from tfdpsc.data.schema import Schema
+from tfdpsc.data.schema import Schema, unpacked
 
 _MOST_CELLS = 5_000_000
 
@@ -26,7 +26,7 @@ def _sampled(records: Records, most_rows: int) -> Records:
 
 def arrays_of(x: np.ndarray, declared: Schema) -> dict[str, np.ndarray]:
     """Returns the numeric arrays in rows of `Records.x`, by name."""
-    arrays = named_arrays.unpacked(x, declared.arrays) if declared.arrays else {"x": x}
+    arrays = unpacked(x, declared.arrays) if declared.arrays else {"x": x}
     return {name: array for name, array in arrays.items() if array.dtype != object}
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tfdpsc.data import cells
-from tfdpsc.data.columns import MISSING, OTHER, TYPES, Column
+from tfdpsc.data.schema import MISSING, OTHER, TYPES, Column
 from tfdpsc.errors import InputError, require_choice
 
 FORMAT_VERSION = 1

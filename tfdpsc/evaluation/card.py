@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tfdpsc.data import cells
-from tfdpsc.data.columns import MISSING, OTHER, Column
-from tfdpsc.data.schema import Schema
+from tfdpsc.data.schema import MISSING, OTHER, Column, Schema
 from tfdpsc.evaluation import page, tables
 from tfdpsc.privacy import certificates, report_text
 from tfdpsc.privacy.report import Privacy

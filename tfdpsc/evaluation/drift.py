@@ -8,9 +8,8 @@ import numpy as np
 
 from tfdpsc.data import cells, spelling
 from tfdpsc.data.cells import CellArray
-from tfdpsc.data.columns import Column
 from tfdpsc.data.records import Records
-from tfdpsc.data.schema import Schema
+from tfdpsc.data.schema import Column, Schema
 from tfdpsc.evaluation.outcomes import Outcomes, Share
 
 # A share must have moved by more than this, or enough rows would make an alarm of any trifle.

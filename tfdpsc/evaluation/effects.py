@@ -13,8 +13,7 @@ import numpy as np
 from scipy import special, stats
 
 from tfdpsc.data import cells
-from tfdpsc.data.columns import OTHER, Column
-from tfdpsc.data.schema import Schema
+from tfdpsc.data.schema import OTHER, Column, Schema
 from tfdpsc.evaluation.tables import Figures
 
 Inputs = dict[str, np.ndarray]

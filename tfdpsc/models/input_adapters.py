@@ -10,8 +10,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfdpsc.data.named_arrays import NamedArray, positional_names
-from tfdpsc.data.schema import ExactSchema, Schema
+from tfdpsc.data.arrays import positional_names
+from tfdpsc.data.schema import ExactSchema, NamedArray, Schema
 from tfdpsc.errors import InputError, tolerating_errors
 from tfdpsc.models import frozen_prefix, graph, probing
 from tfdpsc.models.frozen_prefix import EXACT_INTEGERS

@@ -8,8 +8,7 @@ import keras
 import tensorflow as tf
 
 from tfdpsc.data.arrays import is_rescaled
-from tfdpsc.data.columns import MISSING, OTHER, Column
-from tfdpsc.data.schema import Schema
+from tfdpsc.data.schema import MISSING, OTHER, Column, Schema
 from tfdpsc.models.frozen_prefix import PACKED
 from tfdpsc.models.keras_internals import layers_in
 from tfdpsc.models.layers import cell_parsing, table_encoder
@@ -64,7 +63,7 @@ def _empty_cells(inputs: Any, columns: Sequence[Column]) -> tf.Tensor:
 
 
 def _array_faults(inputs: Any, schema: Schema) -> Iterator[tuple[str, tf.Tensor]]:
-    """Marks what `named_arrays.packed` has no room for."""
+    """Marks what `arrays.packed` has no room for."""
     for array in schema.arrays:
         x = _matrix(inputs[array.tensor_name])
         if array.dtype == "uint8":

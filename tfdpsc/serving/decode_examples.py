@@ -14,7 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfdpsc.data import limits
-from tfdpsc.data.columns import Column
+from tfdpsc.data.schema import Column
 
 _FIRST, _SECOND, _THIRD = 0x0A, 0x12, 0x1A  # The tags of fields 1 to 3, which have a length.
 _BYTES, _FLOATS, _INTEGERS = _FIRST, _SECOND, _THIRD

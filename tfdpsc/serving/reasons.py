@@ -10,9 +10,8 @@ import numpy as np
 import tensorflow as tf
 
 from tfdpsc.data import cells
-from tfdpsc.data.columns import Column
 from tfdpsc.data.records import Dataset
-from tfdpsc.data.schema import ModelInputs, Schema
+from tfdpsc.data.schema import Column, ModelInputs, Schema
 from tfdpsc.errors import InputError
 from tfdpsc.evaluation.effects import Effects, Inputs
 from tfdpsc.models.input_spec import checked

@@ -13,7 +13,7 @@ import numpy as np
 
 from tfdpsc import files
 from tfdpsc.data import splits
-from tfdpsc.data.discovery.noisy_schema import discover_schema
+from tfdpsc.data.noisy_schema import discover_schema
 from tfdpsc.data.records import Dataset, Records
 from tfdpsc.data.schema import Schema
 from tfdpsc.errors import InputError

@@ -12,7 +12,7 @@ import numpy as np
 
 from tfdpsc.data import cells, evidence, spelling
 from tfdpsc.data.cells import CellArray, matches
-from tfdpsc.data.columns import Column
+from tfdpsc.data.schema import Column
 from tfdpsc.data.spelling import Spelling
 from tfdpsc.data.tables.table import Table, listed
 from tfdpsc.errors import InputError

@@ -10,9 +10,8 @@ import pyarrow as pa
 
 from tfdpsc.data import cells, evidence, labels, storage
 from tfdpsc.data.cells import CellArray, matches
-from tfdpsc.data.columns import Column, columns_named
 from tfdpsc.data.records import Dataset, Records
-from tfdpsc.data.schema import Schema
+from tfdpsc.data.schema import Column, Schema, columns_named
 from tfdpsc.data.source import ReadRequest
 from tfdpsc.data.spelling import FIRST_SHORT_YEAR, NUMBERS, Spelling
 from tfdpsc.data.tables import checks, headers

@@ -11,8 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfdpsc.data import cells, spelling
-from tfdpsc.data.columns import Column
-from tfdpsc.data.schema import Schema
+from tfdpsc.data.schema import Column, Schema
 from tfdpsc.data.spelling import Spelling
 
 _NO_DATE = "0000-00-00"

@@ -12,8 +12,7 @@ from keras import ops
 
 from tfdpsc import upgrade
 from tfdpsc.data import cells
-from tfdpsc.data.columns import MISSING, OTHER, Column
-from tfdpsc.data.schema import Schema
+from tfdpsc.data.schema import MISSING, OTHER, Column, Schema
 from tfdpsc.models.layers import cell_parsing, hashed_ngrams
 
 # Over the root of a column's pieces. It makes a number weigh about as much as a category.

@@ -1,1 +1,0 @@
-"""Learns, with noise, the classes and the column encodings that were not declared."""
