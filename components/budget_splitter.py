@@ -17,12 +17,10 @@ from tfdpsc.data.noisy_schema import discover_schema, is_likely_text, wanted_noi
 from tfdpsc.data.schema import FORMAT_VERSION, Column, Schema
 from tfdpsc.errors import InputError, require_choice, require_count
 from tfdpsc.privacy import moments
-from tfdpsc.privacy.budget import Budget, split_budget
+from tfdpsc.privacy.budget import Budget, plan_search, split_budget, within_grant
 from tfdpsc.privacy.charge import Charge
 from tfdpsc.privacy.events import Gaussian
-from tfdpsc.privacy.families import family_of
-from tfdpsc.privacy.planning import plan_search, within_grant
-from tfdpsc.privacy.settings import ENSEMBLE_MODES, PrivacySettings, SearchSpace
+from tfdpsc.privacy.settings import ENSEMBLE_MODES, PrivacySettings, SearchSpace, family_of
 from tfdpsc.selection import candidates
 
 _LOG = logging.getLogger(__name__)

@@ -10,8 +10,7 @@ from typing import ParamSpec, TypeVar
 from tfdpsc.components.settings import Settings
 from tfdpsc.data.source import Source
 from tfdpsc.errors import InputError, UnmetError, naming_arguments, printable
-from tfdpsc.pate.settings import Voting
-from tfdpsc.privacy.settings import SearchSpace
+from tfdpsc.privacy.settings import SearchSpace, Voting
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")

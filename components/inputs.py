@@ -18,7 +18,7 @@ from tfdpsc.data.source import Source
 from tfdpsc.fingerprints import text_of
 from tfdpsc.models.settings import ModelChoice
 from tfdpsc.models.stored import PRIVATE_MARK
-from tfdpsc.pate.settings import Voting
+from tfdpsc.privacy.settings import Voting
 
 if TYPE_CHECKING:
     from tfdpsc.models.network import Network

@@ -24,15 +24,13 @@ from tfdpsc.data.records import Records, load_records, save_records
 from tfdpsc.data.schema import Schema
 from tfdpsc.data.source import Source
 from tfdpsc.errors import InputError, UnmetError
-from tfdpsc.pate.settings import Voting
 from tfdpsc.privacy import sampling
-from tfdpsc.privacy.budget import Budget
+from tfdpsc.privacy.budget import Budget, plan_pate, within_grant
 from tfdpsc.privacy.charge import Reason, free
 from tfdpsc.privacy.events import Spend
 from tfdpsc.privacy.pate import ABSTAINS, Aggregator
-from tfdpsc.privacy.planning import plan_pate, within_grant
 from tfdpsc.privacy.randomness import Randomness, seed_for
-from tfdpsc.privacy.settings import PrivacySettings
+from tfdpsc.privacy.settings import PrivacySettings, Voting
 from tfdpsc.selection import candidates
 from tfdpsc.training.checkpoints import CheckpointManager
 
@@ -232,7 +230,7 @@ def _labelling(run: Run) -> Spend:
 
 def _label(run: Run, counted: Artifact, job: Job) -> Properties:
     """Releases one answer for each query, in order, until a cap is reached."""
-    from tfdpsc.pate import data_dependent
+    from tfdpsc.privacy import pate
 
     plan, delta = run.budget.vote.aggregation, run.budget.vote.delta
     votes, path = np.load(counted.path / "votes.npy"), job.folders["labels"] / "labels.json"
@@ -247,6 +245,6 @@ def _label(run: Run, counted: Artifact, job: Job) -> Properties:
     for_owner = {
         "queries": len(answers),
         "answered": int(np.sum(answers != ABSTAINS)),
-        "data_dependent_epsilon": data_dependent.epsilon(plan, votes, answers, delta),
+        "data_dependent_epsilon": pate.data_dependent_epsilon(plan, votes, answers, delta),
     }
     return {"labels": {"for_owner": for_owner, **counted.properties}}

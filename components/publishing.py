@@ -12,7 +12,7 @@ from tfdpsc.components.artifacts import Examples
 from tfdpsc.components.run import Run
 from tfdpsc.models import stored as stored_network
 from tfdpsc.privacy import report, verification
-from tfdpsc.privacy.plan import Plan
+from tfdpsc.privacy.events import Plan
 from tfdpsc.selection import candidates
 
 Summary = dict[str, Any]

@@ -17,7 +17,7 @@ from tfdpsc.models import stored
 from tfdpsc.models.settings import ModelChoice
 from tfdpsc.privacy import sampling, tf_privacy
 from tfdpsc.privacy.charge import Charge
-from tfdpsc.privacy.plan import Plan
+from tfdpsc.privacy.events import Plan
 from tfdpsc.selection.settings import LOSS_METHODS, LossSettings
 from tfdpsc.training.checkpoints import Checkpoint, CheckpointManager
 from tfdpsc.training.settings import TrainingSettings

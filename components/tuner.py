@@ -25,11 +25,9 @@ from tfdpsc.data.noisy_schema import discover_schema
 from tfdpsc.data.schema import Schema
 from tfdpsc.data.source import Fractions, Source
 from tfdpsc.errors import InputError, UnmetError
-from tfdpsc.privacy import planning
-from tfdpsc.privacy.budget import SearchBudget
+from tfdpsc.privacy.budget import SearchBudget, candidate_plans
 from tfdpsc.privacy.charge import Charge, Reason, exact_counts, free
-from tfdpsc.privacy.events import BestOf, Part
-from tfdpsc.privacy.plan import Plan
+from tfdpsc.privacy.events import BestOf, Part, Plan
 from tfdpsc.privacy.randomness import Randomness
 from tfdpsc.privacy.settings import PrivacySettings, SearchSpace
 from tfdpsc.training.checkpoints import CheckpointManager
@@ -152,7 +150,7 @@ def search_in_public(
     sizes = {"num_units": sized["num_units"], "train_fraction": sized["edges"]["train"][1]}
 
     def make(job: Job) -> Properties:
-        plans = functools.partial(planning.candidate_plans, privacy, space, **sizes)
+        plans = functools.partial(candidate_plans, privacy, space, **sizes)
         results = _public_trials(run, examples, space, plans)
         ranked = sorted(results, key=lambda trial: -trial["accuracy"])
         return {"trials": {"trials": ranked, "heeds_loss": True}}

@@ -32,8 +32,7 @@ from tfdpsc.errors import InputError, UnmetError
 from tfdpsc.models.settings import ModelChoice
 from tfdpsc.privacy import accounting
 from tfdpsc.privacy.budget import split_budget
-from tfdpsc.privacy.events import COHORT_STRIDE, Part
-from tfdpsc.privacy.plan import FEATURE_MEAN
+from tfdpsc.privacy.events import COHORT_STRIDE, FEATURE_MEAN, Part
 from tfdpsc.training.checkpoints import CheckpointManager
 
 if TYPE_CHECKING:

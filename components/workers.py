@@ -29,8 +29,7 @@ from tfdpsc.data.spelling import Spelling
 from tfdpsc.errors import InputError, UnmetError
 from tfdpsc.privacy import sampling
 from tfdpsc.privacy.charge import Reason, free
-from tfdpsc.privacy.events import Part
-from tfdpsc.privacy.plan import Plan
+from tfdpsc.privacy.events import Part, Plan
 from tfdpsc.privacy.randomness import Randomness, seed_for
 from tfdpsc.training.checkpoints import (
     Checkpoint,

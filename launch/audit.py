@@ -110,7 +110,7 @@ def _finished_run(folder: Path) -> "tuple[Budget, Subject]":
     """Returns the budget, with the plan that was really run, and what the first member trained."""
     from tfdpsc.components.run import Run
     from tfdpsc.privacy.budget import VoteBudget
-    from tfdpsc.privacy.plan import Plan
+    from tfdpsc.privacy.events import Plan
     from tfdpsc.selection.losses import make_objective
     from tfdpsc.training.audit import Subject
 

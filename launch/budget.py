@@ -33,8 +33,8 @@ class BudgetFlags:
 
 
 def _act(flags: BudgetFlags, _: Options) -> None:
+    from tfdpsc.privacy.budget import largest_next_epsilon
     from tfdpsc.privacy.ledger import FolderLedger, Ledger
-    from tfdpsc.privacy.planning import largest_next_epsilon
     from tfdpsc.privacy.report import finite_or_none, renyi_fallback
     from tfdpsc.privacy.report_text import name_accountant
 

@@ -12,8 +12,7 @@ from docstring_parser import google
 from tfdpsc.components.settings import Allowance, HeldOut, PublicData, Reporting, Settings
 from tfdpsc.data.source import Fractions, Source
 from tfdpsc.models.settings import ModelChoice
-from tfdpsc.pate.settings import Voting
-from tfdpsc.privacy.settings import PrivacySettings, SearchSpace
+from tfdpsc.privacy.settings import PrivacySettings, SearchSpace, Voting
 from tfdpsc.selection.settings import Limits, LossSettings, MethodChoice, ScoreSettings, Target
 from tfdpsc.study.settings import Study
 from tfdpsc.training.devices import Distribution

@@ -10,7 +10,7 @@ from tfdpsc.components.settings import peel
 from tfdpsc.errors import InputError
 from tfdpsc.launch.command import Command, Options
 from tfdpsc.launch.groups import DATA_FLAGS, DEVICE, FOLDER, ON_ONE_DEVICE, Group, Output
-from tfdpsc.pate.settings import Voting
+from tfdpsc.privacy.settings import Voting
 
 _NOT_FOR_PATE = (
     *("noise_multiplier", "sampling", "l2_norm_clip", "clip_quantile", "max_rows_per_group"),

@@ -21,9 +21,8 @@ from tfdpsc.launch.command import Options
 from tfdpsc.launch.groups import Output
 from tfdpsc.launch.results import show_summary
 from tfdpsc.launch.terminal import say, suggest
-from tfdpsc.pate.settings import Voting
 from tfdpsc.privacy.ledger import FolderLedger
-from tfdpsc.privacy.settings import SearchSpace
+from tfdpsc.privacy.settings import SearchSpace, Voting
 
 _DEMO = "digits"
 _READING = {field.name for field in dataclasses.fields(Source)} - {"test_data"}

@@ -63,7 +63,7 @@ def named(**folders):
 
 # The accounting, and the mechanisms of every run.
 CORE = named(
-    privacy="events plan accounting ledger charge randomness sampling histograms",
+    privacy="events accounting ledger charge randomness sampling histograms",
     data="splits",
     training="loop batches optimizer features extraction isolation",
     training__clipping="gradients unit_loss chunks vectorized",
@@ -93,10 +93,10 @@ SUPPORT = {
     "training/checkpoints models/stored "
     "training/devices runtime "
     "components/keys components/component components/inputs",
-    "public values only": "privacy/settings privacy/budget privacy/planning "
+    "public values only": "privacy/settings privacy/budget "
     "training/settings training/task "
-    "privacy/families selection/settings selection/candidates "
-    "pate/settings data/schema components/settings "
+    "selection/settings selection/candidates "
+    "data/schema components/settings "
     "models/settings models/build",
     "reads or encodes one record at a time": "data/source data/records data/cell data/storage "
     "data/read selection/selector selection/members selection/scores "
@@ -109,7 +109,7 @@ SUPPORT = {
     "sees released values alone": "training/released_means training/user_objects",
     "speaks to the owner only": "data/repeats "
     "data/overlap data/findings components/model_check "
-    "components/rehearsal pate/data_dependent",
+    "components/rehearsal",
 }
 # Whoever calls one of these adds noise, or decides what it is added to.
 SENSITIVE = {"laplace", "noisy", "frequent", "noisy_prefix_sums", "clip_and_sum", "begin"}

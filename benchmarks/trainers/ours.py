@@ -13,7 +13,7 @@ from benchmarks import timing
 from benchmarks.keras_networks import keras_model, training_flops
 from benchmarks.networks import Network
 from tfdpsc.privacy.charge import Reason, free
-from tfdpsc.privacy.plan import Plan
+from tfdpsc.privacy.events import Plan
 from tfdpsc.selection.losses import CrossEntropy
 from tfdpsc.training import loop
 from tfdpsc.training.batches import Units

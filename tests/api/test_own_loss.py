@@ -13,7 +13,7 @@ import tfdpsc
 from tests.support import blobs, dense, executions, flat_weights, spends, trajectory, units_of
 from tests.support import tfdpsc as command
 from tfdpsc.privacy import tf_privacy
-from tfdpsc.privacy.plan import Plan
+from tfdpsc.privacy.events import Plan
 from tfdpsc.selection.losses import CustomLoss, Form, as_setting, make_loss
 
 pytestmark = pytest.mark.unchecked

@@ -8,7 +8,7 @@ from keras import optimizers
 
 import tfdpsc
 from tests.support import blobs, dense, executions, flat_weights, read, spends, trajectory, units_of
-from tfdpsc.privacy.plan import Plan
+from tfdpsc.privacy.events import Plan
 from tfdpsc.training.user_objects import as_options
 
 pytestmark = pytest.mark.unchecked

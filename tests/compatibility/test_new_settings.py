@@ -12,7 +12,7 @@ from tfdpsc.data import source
 from tfdpsc.data.source import Source
 from tfdpsc.launch.main import main
 from tfdpsc.models.settings import ModelChoice
-from tfdpsc.privacy import families
+from tfdpsc.privacy import settings as families
 from tfdpsc.selection import candidates
 
 pytestmark = pytest.mark.unchecked

@@ -15,10 +15,9 @@ from tfdpsc.models.build import build_network
 from tfdpsc.models.settings import ModelChoice
 from tfdpsc.privacy import budget
 from tfdpsc.privacy.charge import Charge
-from tfdpsc.privacy.events import Part, Spend
+from tfdpsc.privacy.events import Part, Plan, Spend
 from tfdpsc.privacy.histograms import GaussianBudget
 from tfdpsc.privacy.ledger import Account, Entry, Terms
-from tfdpsc.privacy.plan import Plan
 from tfdpsc.privacy.randomness import Randomness
 from tfdpsc.selection.losses import CrossEntropy
 from tfdpsc.training.clipping.engines import make_engine

@@ -14,8 +14,7 @@ from tests.support import blobs, read, spends, tfdpsc, train_and_evaluate
 from tfdpsc import files
 from tfdpsc.components.run import Run
 from tfdpsc.components.settings import Settings
-from tfdpsc.privacy import planning
-from tfdpsc.privacy.budget import split_budget
+from tfdpsc.privacy.budget import largest_next_epsilon, split_budget, within_grant
 from tfdpsc.privacy.events import Gaussian, Part, Pure, Spend
 from tfdpsc.privacy.ledger import Account, Entry, Ledger, LedgerState, Terms
 from tfdpsc.privacy.settings import PrivacySettings
@@ -203,9 +202,9 @@ def test_the_epsilon_that_budget_names_fits_under_another_accountant(tmp_path, e
         [spent], Terms(1e-5, earlier)
     )
     state = Ledger(ledger).read()
-    named = planning.largest_next_epsilon(state)
+    named = largest_next_epsilon(state)
     settings = PrivacySettings(named, delta=1e-5, accountant=later, steps=5)
-    budget = planning.within_grant(lambda s: split_budget(s, 2000), settings, state)
+    budget = within_grant(lambda s: split_budget(s, 2000), settings, state)
     assert 0.7 * named < budget.epsilon <= named
     entry = Entry("b", budget.spend("calibration", budget.calibration, Part("b")))
     Account(tmp_path / "b", ledger).reserve([entry], Terms(1e-5, later))

@@ -8,7 +8,7 @@ from tests.selection import worlds
 from tfdpsc.data.records import Records
 from tfdpsc.data.schema import Column, Schema
 from tfdpsc.evaluation import measurement, usefulness
-from tfdpsc.privacy.certificates import certificate
+from tfdpsc.privacy.report_text import certificate
 from tfdpsc.selection.rules import Decision
 from tfdpsc.selection.settings import Target
 from tfdpsc.selection.subgroups import Subgroups

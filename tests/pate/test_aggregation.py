@@ -8,10 +8,9 @@ import pytest
 from scipy import stats
 
 from tfdpsc import UnmetError
-from tfdpsc.pate import data_dependent
-from tfdpsc.privacy import accounting
+from tfdpsc.privacy import accounting, pate
+from tfdpsc.privacy.budget import plan_pate
 from tfdpsc.privacy.pate import ABSTAINS, Aggregation, Aggregator, distance_to_instability
-from tfdpsc.privacy.planning import plan_pate
 from tfdpsc.privacy.randomness import Randomness
 from tfdpsc.privacy.settings import AGGREGATORS, PrivacySettings
 
@@ -42,7 +41,7 @@ def test_the_published_run_costs_what_it_should():
     [((250,), 2.33317786e-05), ((200, 30, 20), 1.18035445e-03), ((130, 120), 0.00625)],
 )
 def test_data_dependent_vectors(counts, expected):
-    found = data_dependent.gnmax_rdp(votes(*counts), 40.0, np.array([10.0]))
+    found = pate.gnmax_rdp(votes(*counts), 40.0, np.array([10.0]))
     assert found == pytest.approx([expected], rel=1e-6)
 
 
@@ -51,7 +50,7 @@ def test_agreement_lowers_the_data_dependent_epsilon(mechanism):
     budget = planned(mechanism)
     plan, given = budget.aggregation, np.zeros(budget.aggregation.max_answers, int)
     agreed, split = (
-        data_dependent.epsilon(plan, np.tile(counts, (len(given), 1)), given, 1e-5)
+        pate.data_dependent_epsilon(plan, np.tile(counts, (len(given), 1)), given, 1e-5)
         for counts in (votes(250), votes(125, 125))
     )
     assert agreed < 0.6 * split < split <= budget.epsilon * 1.001

@@ -13,9 +13,9 @@ from tfdpsc.data.records import Records
 from tfdpsc.data.schema import Schema
 from tfdpsc.models.settings import ModelChoice
 from tfdpsc.pate import student, teachers
-from tfdpsc.pate.settings import Voting
 from tfdpsc.privacy import sampling
 from tfdpsc.privacy.events import Part
+from tfdpsc.privacy.settings import Voting
 
 SCHEMA = Schema("array", ("0", "1", "2"), (6,))
 COUNT = 6

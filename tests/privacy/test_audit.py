@@ -9,7 +9,7 @@ import pytest
 
 from benchmarks.noise import plain_noise
 from tests.support import ROOT, read, tfdpsc
-from tfdpsc.privacy.plan import Plan
+from tfdpsc.privacy.events import Plan
 from tfdpsc.privacy.randomness import Randomness
 from tfdpsc.selection.losses import CrossEntropy
 from tfdpsc.training import audit, loop, optimizer

@@ -17,11 +17,9 @@ from tfdpsc.data.source import InMemory
 from tfdpsc.models import build
 from tfdpsc.models.settings import ModelChoice
 from tfdpsc.privacy import report, sampling
-from tfdpsc.privacy.budget import split_budget
+from tfdpsc.privacy.budget import candidate_plans, split_budget
 from tfdpsc.privacy.charge import StepNoise
-from tfdpsc.privacy.events import Part
-from tfdpsc.privacy.plan import NAMES_ACCURACY, Plan
-from tfdpsc.privacy.planning import candidate_plans
+from tfdpsc.privacy.events import NAMES_ACCURACY, Part, Plan
 from tfdpsc.privacy.settings import PrivacySettings, SearchSpace
 from tfdpsc.training.batches import TrainingData
 from tfdpsc.training.checkpoints import CheckpointManager

@@ -9,7 +9,7 @@ from scipy import stats
 from tests.support import dense, made_up, trajectory, units_of
 from tfdpsc.privacy import randomness
 from tfdpsc.privacy.charge import StepNoise
-from tfdpsc.privacy.plan import Plan
+from tfdpsc.privacy.events import Plan
 from tfdpsc.privacy.randomness import Randomness
 from tfdpsc.training import optimizer
 from tfdpsc.training.optimizer import GradientNoise, standard_normal

@@ -6,9 +6,8 @@ from scipy import special, stats
 
 from tests.support import made_up, units_of
 from tfdpsc.privacy.charge import StepNoise
-from tfdpsc.privacy.events import BestOf, Gaussian
+from tfdpsc.privacy.events import FEATURE_MEAN, BestOf, Gaussian, Plan
 from tfdpsc.privacy.histograms import frequent_threshold
-from tfdpsc.privacy.plan import FEATURE_MEAN, Plan
 from tfdpsc.privacy.randomness import Randomness, grid_step, snapped
 from tfdpsc.training import trials
 from tfdpsc.training.devices import ReplicaGroup

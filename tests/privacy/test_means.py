@@ -10,7 +10,7 @@ import tfdpsc
 from tests.support import dense, made_up, read, save_blobs, units_of
 from tests.support import tfdpsc as command
 from tfdpsc.privacy import sampling
-from tfdpsc.privacy.plan import FEATURE_MEAN, Plan
+from tfdpsc.privacy.events import FEATURE_MEAN, Plan
 from tfdpsc.training import released_means, trials
 from tfdpsc.training.checkpoints import CheckpointManager
 from tfdpsc.training.devices import ReplicaGroup

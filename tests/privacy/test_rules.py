@@ -26,8 +26,8 @@ from tfdpsc.data import splits
 from tfdpsc.data.records import load_records
 from tfdpsc.models import build
 from tfdpsc.privacy import accounting, sampling, tf_privacy
+from tfdpsc.privacy.events import Plan
 from tfdpsc.privacy.histograms import GaussianBudget
-from tfdpsc.privacy.plan import Plan
 from tfdpsc.privacy.randomness import Randomness
 from tfdpsc.selection.noisy_counts import threshold_grid
 from tfdpsc.training import loop, optimizer

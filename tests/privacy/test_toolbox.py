@@ -9,12 +9,11 @@ import pytest
 from tests.support import blobs, dense, made_up, read, spends, tfdpsc, trajectory, units_of
 from tfdpsc.components.tuner import Tuner
 from tfdpsc.data.records import load_records
-from tfdpsc.privacy import comparison, planning, sampling, tf_privacy
+from tfdpsc.privacy import comparison, sampling, tf_privacy
 from tfdpsc.privacy.accounting import epsilon_of
-from tfdpsc.privacy.budget import split_budget
+from tfdpsc.privacy.budget import plan_search, split_budget
 from tfdpsc.privacy.charge import StepNoise
-from tfdpsc.privacy.events import BestOf, Gaussian
-from tfdpsc.privacy.plan import Plan
+from tfdpsc.privacy.events import BestOf, Gaussian, Plan
 from tfdpsc.privacy.randomness import Randomness
 from tfdpsc.privacy.settings import PrivacySettings, SearchSpace
 from tfdpsc.training import loop, trials
@@ -162,7 +161,7 @@ def test_the_number_of_trials_is_logarithmic():
 @pytest.mark.slow
 def test_every_candidate_is_inside_the_charged_event():
     space = SearchSpace(5, batch_sizes=(50, 400), step_counts=(10, 80))
-    budget = planning.plan_search(PrivacySettings(epsilon=2), space, 5000, 0.8, "linear", 30.0)
+    budget = plan_search(PrivacySettings(epsilon=2), space, 5000, 0.8, "linear", 30.0)
     assert 1.99 < budget.epsilon <= 2
     assert {plan.event for plan in budget.candidates} == set(budget.search.candidates[:-1])
     assert {round(plan.sampling_prob * 3600, 6) for plan in budget.candidates} == {50, 400}

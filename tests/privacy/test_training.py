@@ -12,7 +12,7 @@ from tfdpsc.errors import UnmetError
 from tfdpsc.privacy import tf_privacy
 from tfdpsc.privacy.budget import split_budget
 from tfdpsc.privacy.charge import StepNoise
-from tfdpsc.privacy.plan import Plan
+from tfdpsc.privacy.events import Plan
 from tfdpsc.privacy.randomness import Randomness
 from tfdpsc.privacy.settings import PrivacySettings
 from tfdpsc.selection.losses import CrossEntropy, SelfAdaptiveTraining

@@ -8,9 +8,9 @@ from scipy import special
 
 from tests.selection.worlds import NORMAL, POINTS, binary, many
 from tfdpsc.errors import InputError, UnmetError
-from tfdpsc.privacy.certificates import certificate, sentence
 from tfdpsc.privacy.histograms import GaussianBudget
 from tfdpsc.privacy.randomness import Randomness
+from tfdpsc.privacy.report_text import certificate, sentence
 from tfdpsc.selection import options, people, rules
 from tfdpsc.selection.release import LabelledLogits, make_release
 from tfdpsc.selection.settings import Target

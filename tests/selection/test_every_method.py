@@ -13,7 +13,7 @@ from tests import support
 from tests.support import blobs, read, trajectory, units_of
 from tfdpsc.data.records import load_records
 from tfdpsc.models.tf_internals import nodes_of
-from tfdpsc.privacy.plan import Plan
+from tfdpsc.privacy.events import Plan
 from tfdpsc.privacy.verification import verify
 from tfdpsc.selection import losses
 from tfdpsc.selection.settings import METHODS, LossSettings, MethodChoice

@@ -8,7 +8,7 @@ from tests.support import dense
 from tfdpsc.data.schema import Schema
 from tfdpsc.models import build
 from tfdpsc.models.settings import ModelChoice
-from tfdpsc.privacy.plan import Plan
+from tfdpsc.privacy.events import Plan
 from tfdpsc.training import task
 from tfdpsc.training.settings import TrainingSettings
 from tfdpsc.training.task import Task

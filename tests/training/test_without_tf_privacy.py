@@ -8,7 +8,7 @@ from tests import support
 from tests.support import blobs, dense, made_up, trajectory, units_of
 from tfdpsc.privacy import tf_privacy
 from tfdpsc.privacy.charge import StepNoise
-from tfdpsc.privacy.plan import Plan
+from tfdpsc.privacy.events import Plan
 from tfdpsc.privacy.randomness import Randomness
 from tfdpsc.training.adaptive_clip import AdaptiveClip
 from tfdpsc.training.clipping.chunks import ClippedSum

@@ -19,9 +19,7 @@ from tfdpsc.components.settings import Settings
 from tfdpsc.data.source import Source
 from tfdpsc.errors import InputError
 from tfdpsc.models import probing
-from tfdpsc.pate.settings import Voting
-from tfdpsc.privacy.families import defaults_of
-from tfdpsc.privacy.settings import SearchSpace
+from tfdpsc.privacy.settings import SearchSpace, Voting, defaults_of
 from tfdpsc.selection import losses
 from tfdpsc.selection.settings import Target, class_entries
 from tfdpsc.training import user_objects

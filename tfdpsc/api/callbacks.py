@@ -22,7 +22,7 @@ from tfdpsc.components.settings import Settings
 from tfdpsc.data.schema import Schema
 from tfdpsc.errors import InputError
 from tfdpsc.models.network import Network
-from tfdpsc.privacy.plan import Plan
+from tfdpsc.privacy.events import Plan
 from tfdpsc.selection import losses
 from tfdpsc.selection.settings import LossSettings
 from tfdpsc.training.checkpoints import Checkpoint, CheckpointManager, Watch

@@ -30,11 +30,10 @@ from tfdpsc.components.settings import Settings, peel
 from tfdpsc.components.workers import Chief
 from tfdpsc.data.schema import Schema
 from tfdpsc.errors import InputError, UnmetError, naming_arguments
-from tfdpsc.pate.settings import Voting
 from tfdpsc.pate.teachers import Teachers
 from tfdpsc.privacy.pate import ABSTAINS, Aggregator
 from tfdpsc.privacy.report import Privacy
-from tfdpsc.privacy.settings import SearchSpace
+from tfdpsc.privacy.settings import SearchSpace, Voting
 from tfdpsc.training.settings import is_object
 
 Model: TypeAlias = keras.Model | Location | None

@@ -11,7 +11,7 @@ from typing import Any
 from tfdpsc.data import cells
 from tfdpsc.data.schema import MISSING, OTHER, Column, Schema
 from tfdpsc.evaluation import page, tables
-from tfdpsc.privacy import certificates, report_text
+from tfdpsc.privacy import report_text
 from tfdpsc.privacy.report import Privacy
 
 PATH = "assets.extra/card.html"
@@ -26,7 +26,7 @@ def write(report: Mapping[str, Any], schema: Schema, model_dir: Path) -> None:
         privacy=Privacy(**report["privacy"]),
         gate=report.get("gate"),
         words=report_text,
-        certificates=certificates,
+        certificates=report_text,
         aims=aims(report["selection"], schema.classes),
         inputs=tables.TextTable(
             ["Column", "Usual values", "If empty", "If another"],
@@ -47,7 +47,7 @@ def aims(selection: Mapping[str, Any], classes: Sequence[str]) -> Iterator[str]:
             f"The model aims at the least cost. A rejection costs {costs['reject']:g}, and a wrong "
             f"answer, by the true class: {', '.join(f'“{name}” {c:g}' for name, c in prices)}."
         )
-    yield from certificates.conditions({"class_shares": selection.get("class_shares")})
+    yield from report_text.conditions({"class_shares": selection.get("class_shares")})
 
 
 def _described(column: Column) -> list[str]:

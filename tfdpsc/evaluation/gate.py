@@ -12,7 +12,7 @@ import numpy as np
 from scipy import special
 
 from tfdpsc.evaluation.measurement import FALSE_ALARM
-from tfdpsc.privacy.certificates import FLOORS, sentence
+from tfdpsc.privacy.report_text import FLOORS, sentence
 from tfdpsc.selection import claims
 from tfdpsc.selection.lead_counts import EDGES, LeadCounts
 from tfdpsc.selection.rate_tests import Rate, share_below

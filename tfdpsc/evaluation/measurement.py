@@ -13,7 +13,7 @@ from tfdpsc.errors import InputError
 from tfdpsc.evaluation import performance, subgroups, usefulness
 from tfdpsc.evaluation.outcomes import Outcomes, Share
 from tfdpsc.evaluation.tables import finding_of
-from tfdpsc.privacy.certificates import FLOORS, sentence
+from tfdpsc.privacy.report_text import FLOORS, sentence
 from tfdpsc.selection.rules import Decision
 from tfdpsc.selection.subgroups import Subgroups
 

@@ -16,10 +16,9 @@ import numpy as np
 
 from tfdpsc import files
 from tfdpsc.errors import InputError, UnmetError
-from tfdpsc.privacy.events import BestOf, Event, Gaussian, Part
+from tfdpsc.privacy.events import BestOf, Event, Gaussian, Part, Plan
 from tfdpsc.privacy.histograms import GaussianBudget
 from tfdpsc.privacy.pate import Aggregation, Aggregator
-from tfdpsc.privacy.plan import Plan
 from tfdpsc.privacy.randomness import Randomness
 
 Mechanism = TypeVar("Mechanism", Plan, Gaussian, BestOf, Aggregation)

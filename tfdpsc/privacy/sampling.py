@@ -9,8 +9,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from tfdpsc.privacy.events import Part
-from tfdpsc.privacy.plan import Plan
+from tfdpsc.privacy.events import Part, Plan
 from tfdpsc.privacy.randomness import Randomness
 
 _WORKER_BUCKETS = 1 << 20

@@ -17,10 +17,9 @@ import numpy as np
 
 from tfdpsc import files, upgrade
 from tfdpsc.errors import InputError, UnmetError
-from tfdpsc.privacy import accounting, certificates, report, report_text, tf_privacy
-from tfdpsc.privacy.events import COHORT_STRIDE, BestOf, Gaussian, Part, Spend, is_same
+from tfdpsc.privacy import accounting, report, report_text, tf_privacy
+from tfdpsc.privacy.events import COHORT_STRIDE, MEANS, BestOf, Gaussian, Part, Plan, Spend, is_same
 from tfdpsc.privacy.pate import Aggregation
-from tfdpsc.privacy.plan import MEANS, Plan
 from tfdpsc.privacy.settings import ACCOUNTANTS
 
 _GRAPH, _KERAS, _REPORT = "saved_model.pb", "model.keras", "privacy.json"
@@ -412,4 +411,4 @@ def _unpaid_problems(stored: Mapping[str, Any], purposes: set[str]) -> Iterator[
     if risk is not None and not (0 < risk < 1 and 0 < confidence < 1):
         yield "the certificate's risk or confidence is not a probability"
     if "certificates" in selection:
-        yield from certificates.problems(selection)
+        yield from report_text.problems(selection)

@@ -16,7 +16,7 @@ from scipy import special
 from tfdpsc.data.records import Records
 from tfdpsc.data.schema import Schema
 from tfdpsc.errors import UnmetError
-from tfdpsc.privacy.certificates import FLOORS, certificate
+from tfdpsc.privacy.report_text import FLOORS, certificate
 from tfdpsc.selection import people, rate_tests
 from tfdpsc.selection.lead_counts import (
     EDGES,

@@ -22,7 +22,7 @@ from tfdpsc import upgrade
 from tfdpsc.data.records import Records
 from tfdpsc.data.schema import Schema
 from tfdpsc.errors import InputError, UnmetError
-from tfdpsc.privacy.certificates import certificate
+from tfdpsc.privacy.report_text import certificate
 from tfdpsc.selection import candidates, claims, pairs, people, recalibration, threshold
 from tfdpsc.selection.claims import HALF, Certified
 from tfdpsc.selection.lead_counts import EDGES, TOTAL, LeadCounts
@@ -62,7 +62,7 @@ class Decision:
         confidence: The least chance that all the certificates hold together.
         estimated_accuracy: On accepted rows.
         accuracy_stddev: The noise in that estimate.
-        certificates: What is promised, each as `certificates.certificate` makes it.
+        certificates: What is promised, each as `report_text.certificate` makes it.
         rule: The `NAME` of one of `RULES`. The fields that `Rule` has too are described there.
         subgroups: The fields of the `Subgroups` that the certificates name.
         estimated_class_errors: By true class, the share that gets a wrong answer, if it is known.

@@ -18,7 +18,7 @@ import tensorflow as tf
 from scipy import optimize, special, stats
 
 from tfdpsc.privacy.charge import Reason, free
-from tfdpsc.privacy.plan import Plan
+from tfdpsc.privacy.events import Plan
 from tfdpsc.privacy.randomness import Randomness, grid_step
 from tfdpsc.training import loop
 from tfdpsc.training.batches import Units

@@ -11,7 +11,7 @@ import numpy as np
 
 from tfdpsc import files, upgrade
 from tfdpsc.errors import InputError, reraise_shortage
-from tfdpsc.privacy.plan import CLASS_SHARES, MEANS
+from tfdpsc.privacy.events import CLASS_SHARES, MEANS
 
 if TYPE_CHECKING:
     from tfdpsc.models.network import Network

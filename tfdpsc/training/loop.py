@@ -19,7 +19,7 @@ from tfdpsc.errors import UnmetError
 from tfdpsc.models.network import Network
 from tfdpsc.privacy import sampling
 from tfdpsc.privacy.charge import Charge, StepNoise
-from tfdpsc.privacy.plan import CLASS_SHARES, FEATURE_MEAN, NAMES_ACCURACY, Plan
+from tfdpsc.privacy.events import CLASS_SHARES, FEATURE_MEAN, NAMES_ACCURACY, Plan
 from tfdpsc.training import released_means
 from tfdpsc.training.adaptive_clip import AdaptiveClip
 from tfdpsc.training.batches import TrainingData, Units

@@ -12,8 +12,8 @@ from tfdpsc.errors import (
     require_fraction,
     require_positive,
 )
-from tfdpsc.privacy.families import defaults_of
-from tfdpsc.privacy.plan import Plan
+from tfdpsc.privacy.events import Plan
+from tfdpsc.privacy.settings import defaults_of
 
 OPTIMIZERS = ("sgd", "adam")
 SCHEDULES = ("constant", "cosine", "linear")

@@ -15,8 +15,8 @@ from tfdpsc.models.keras_internals import layers_in
 from tfdpsc.models.layers import hashed_ngrams
 from tfdpsc.models.layers.table_encoder import TableEncoder
 from tfdpsc.models.network import Network
-from tfdpsc.privacy.families import defaults_of
-from tfdpsc.privacy.plan import Plan
+from tfdpsc.privacy.events import Plan
+from tfdpsc.privacy.settings import defaults_of
 from tfdpsc.training import released_means
 from tfdpsc.training.class_names import NameWeights
 from tfdpsc.training.settings import TrainingSettings

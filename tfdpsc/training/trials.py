@@ -15,10 +15,9 @@ from scipy import stats
 
 from tfdpsc.models.network import Network
 from tfdpsc.privacy import accounting
+from tfdpsc.privacy.budget import VALIDATION_SHARE
 from tfdpsc.privacy.charge import Charge
-from tfdpsc.privacy.events import BestOf, Part
-from tfdpsc.privacy.plan import Plan
-from tfdpsc.privacy.planning import VALIDATION_SHARE
+from tfdpsc.privacy.events import BestOf, Part, Plan
 from tfdpsc.privacy.randomness import Randomness
 from tfdpsc.training.batches import Units
 from tfdpsc.training.isolation import isolated_call

@@ -7,7 +7,7 @@ import tensorflow as tf
 from tests.support import blobs, dense, trajectory, units_of
 from tests.training.clipping.reference import engine_for
 from tfdpsc.models import tf_internals
-from tfdpsc.privacy.plan import Plan
+from tfdpsc.privacy.events import Plan
 from tfdpsc.training.clipping import engines, vectorized
 from tfdpsc.training.clipping.chunks import ClippedSum
 

@@ -9,7 +9,7 @@ from tests.support import blobs, dense, trajectory, units_of
 from tests.training.clipping.reference import classifier, engine_for
 from tfdpsc.errors import InputError
 from tfdpsc.models import tf_internals
-from tfdpsc.privacy.plan import Plan
+from tfdpsc.privacy.events import Plan
 from tfdpsc.training.clipping import vectorized
 
 CLIP = vectorized.clip_and_sum

@@ -14,7 +14,7 @@ from tests.support import (
     trajectory,
     units_of,
 )
-from tfdpsc.privacy.plan import Plan
+from tfdpsc.privacy.events import Plan
 from tfdpsc.privacy.randomness import Randomness
 from tfdpsc.training.devices import Distribution
 
