@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import logging
 from typing import Any
 
 from tfdpsc import files
@@ -22,8 +21,6 @@ from tfdpsc.privacy.charge import Charge
 from tfdpsc.privacy.events import Gaussian
 from tfdpsc.privacy.settings import ENSEMBLE_MODES, PrivacySettings, SearchSpace, family_of
 from tfdpsc.selection import candidates
-
-_LOG = logging.getLogger(__name__)
 
 
 class BudgetSplitter(StandardComponent):
@@ -154,10 +151,6 @@ def discovery(
         served = run.served.schema.schema if run.served else schema
         is_shared = served.label_indices(schema.classes) >= 0
         if classes or not is_shared.any():
-            return schema
-        is_lost = is_shared.sum() < len(served.classes)
-        if is_lost and run.description["family"] == "imported":  # It has no output to spare.
-            _LOG.warning("A class of the served version is gone, so clients get other numbers.")
             return schema
         new = (name for name, is_old in zip(schema.classes, is_shared, strict=True) if not is_old)
         return dataclasses.replace(schema, classes=(*served.classes, *new))

@@ -16,6 +16,7 @@ from tfdpsc.components.run import Run
 from tfdpsc.components.settings import changed_training_flags
 from tfdpsc.data import findings
 from tfdpsc.data.overlap import Rows
+from tfdpsc.data.schema import Schema
 from tfdpsc.errors import InputError, UnmetError
 from tfdpsc.evaluation import measurement
 from tfdpsc.privacy.events import Part
@@ -105,7 +106,7 @@ def unchecked_model_is_sound(run: Run) -> None:
     if upgrade.was_checked(examples) or not run.is_trained:
         return
     try:
-        if held_out and not held_out["repeats"] and _repeats(held_out, run, "train"):
+        if held_out and not held_out["repeats"] and _repeats(held_out, examples):
             raise InputError(
                 "The held-out data repeats the training data, so the stated ε is too low for "
                 "those records. Calibrate on records that training has not seen."
@@ -164,9 +165,10 @@ def outcome_is_useful(run: Run) -> Iterator[str]:
         return
     if not run.is_trained:
         yield from feasibility.Feasibility.of(run).warnings()
+    if run.served or run.parent:
+        gate.require_replaceable(run, _schema(run))
     if names := run.settings.reporting.report_by:
-        schema = run.schema.schema if run.schema.is_done else run.examples.exact_schema()
-        measurement.divided(run.holder("test").split("test"), schema, names)
+        measurement.divided(run.holder("test").split("test"), _schema(run), names)
     if run.release is not None:
         rows = run.holder("calibration").nominal_size("calibration")
         yield from feasibility.target_warnings(run.settings.target, rows, _calibration_noise(run))
@@ -232,6 +234,12 @@ def reserve(run: Run) -> None:
         )
 
 
+def _schema(run: Run) -> Schema:
+    if run.schema.is_done:
+        return run.schema.schema
+    return run.examples.exact_schema(run.description.classes if run.names else None)
+
+
 def _new_entries(run: Run) -> list[Entry]:
     held = run.account.of_folder().entries
     return [entry for entry in run.entries(*run.ends) if entry.id not in held]
@@ -258,9 +266,9 @@ def _calibration_noise(run: Run) -> float:
     return 0.0 if is_public else run.budget.budget.calibration.noise_multiplier
 
 
-def _repeats(held_out: Examples, run: Run, *splits: str) -> bool:
-    charged = (Rows.of(run.examples.split(name)) for name in splits)
-    return bool(Rows.of(held_out.split("calibration")).overlap_with(*charged))
+def _repeats(held_out: Examples, examples: Examples) -> bool:
+    charged = Rows.of(examples.split("train"))
+    return bool(Rows.of(held_out.split("calibration")).overlap_with(charged))
 
 
 def _cause(run: Run, new: Sequence[Entry]) -> str:

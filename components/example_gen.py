@@ -286,16 +286,11 @@ def _held_out(run: Run, source: MemoryRecords | RecordFile, is_separate: bool = 
         relation = f"shares no {training['unit']} with the training data"
         facts = [f"the size of the held-out calibration set, and that it {relation}"]
         declarations = {*training["declarations"], *["separate"] * is_separate}
+        records, left_out = source.read(training.declared(), run.root)
         if isinstance(source, RecordFile):
-            file = dataclasses.replace(source.flags, data=source.path)
-            dataset = read(file, training.declared(), labelled=True, private=True, scratch=run.root)
-            records, left_out = dataset.records, dataset.left_out
             facts.append("the form of the held-out file, such as its encoding and separator")
             declarations.update(["separate"] * source.flags.is_separate)
-        else:
-            records, left_out = source.records, 0
-        if (records.groups is not None) != (training["unit"] == "person"):
-            raise InputError("Give `groups` for both the training and the held-out data, or none.")
+        require_same_unit(records, training["unit"])
         if not records.has_label.any():
             raise InputError("The held-out data has no labels. Add one for each record.")
         findings.require_none(findings.of_records(records, training.declared(), declarations))
@@ -322,15 +317,21 @@ def _test_file(run: Run, file: RecordFile) -> Examples:
     training = run.examples
 
     def make(job: Job) -> Properties:
-        source = dataclasses.replace(file.flags, data=file.path)
-        dataset = read(source, training.declared(), labelled=True, private=True, scratch=run.root)
-        records, left_out = dataset.records, dataset.left_out
+        records, left_out = file.read(training.declared(), run.root)
         save_all(records, job.folders["examples"] / "Split-test")
         size, edges = splits.count_units(records) + left_out, {"test": (1.0, 1.0)}
         inherited = {name: training[name] for name in ("unit", "partition")}
         return {"examples": {"num_units": size, "edges": edges, **inherited}}
 
     return run.cached(keys.TEST_FILE, make, training_examples=training, test=file)
+
+
+def require_same_unit(records: Records, unit: str) -> None:
+    if (records.groups is not None) != (unit == "person"):
+        raise InputError(
+            f"The model protects one {unit} at a time, in all its data. Give --group_column for "
+            "both the training and the later data, or for neither."
+        )
 
 
 def save_splits(

@@ -109,9 +109,32 @@ def logits_of(incumbent: Run | None, run: Run, records: Records) -> list[np.ndar
 
 
 def _scored(run: Run, records: Records, score: str) -> Any:
-    selector = run.selector()
-    method = (run.methods or methods_of(run)).build(selector)[score]
-    return selector.score_records(records, {score: method})[1][score]
+    return run.selector().score_records(records, {score: _method(run, score)})[1][score]
+
+
+def _method(run: Run, score: str) -> Any:
+    return (run.methods or methods_of(run)).build(run.selector())[score]
+
+
+def require_replaceable(run: Run, schema: Schema) -> None:
+    """Refuses to pay for a successor of a version that it cannot be held against, or follow."""
+    if (served := run.served or run.parent) is None:
+        return
+    try:
+        verdict(served), _method(served, served.names[0])
+    except InputError as error:
+        raise InputError(
+            f"The new model must be compared with the served one, which cannot be loaded: {error} "
+            "Or move that version out of the serving folder."
+        ) from error
+    classes = served.schema.schema.classes
+    lost = [name for name, at in zip(classes, schema.label_indices(classes), strict=True) if at < 0]
+    if 0 < len(lost) < len(classes) and run.budget["family"] == "imported":
+        raise InputError(
+            f"The served version has the class {lost[0]!r}, and this model has no output for it, "
+            "so clients would get other numbers for the rest. Give the model an output for each "
+            "served class and name them all in --classes, or give another --output_dir."
+        )
 
 
 def is_superseded(run: Run) -> bool:

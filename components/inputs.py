@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tfdpsc import upgrade
-from tfdpsc.data import splits
+from tfdpsc.data import reading, splits
 from tfdpsc.data.records import Dataset, Records
 from tfdpsc.data.schema import Schema
 from tfdpsc.data.source import Source
@@ -60,6 +60,9 @@ class MemoryRecords:
             records = dataclasses.replace(records, x=x)
         return records_fingerprint(records)
 
+    def read(self, schema: Schema, scratch: Path, split: str = "test") -> tuple[Records, int]:
+        return self.records, 0
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class RecordFile:
@@ -69,10 +72,18 @@ class RecordFile:
     flags: Source
 
     def fingerprint(self) -> str:
+        return self._source().fingerprint()
+
+    def read(self, schema: Schema, scratch: Path, split: str = "test") -> tuple[Records, int]:
+        """Returns the records, and the number of units that have neither a label nor a row."""
+        dataset = reading.read(
+            self._source(), schema, labelled=True, private=True, split=split, scratch=scratch
+        )
+        return dataset.records, dataset.left_out
+
+    def _source(self) -> Source:
         # What was declared is stored with the training examples, so their files are not needed.
-        return dataclasses.replace(
-            self.flags, data=self.path, test_data=None, schema=None
-        ).fingerprint()
+        return dataclasses.replace(self.flags, data=self.path, test_data=None, schema=None)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -24,7 +24,6 @@ from tfdpsc.components.settings import PublicData, Settings, changed_training_fl
 from tfdpsc.components.trainer import Trainer
 from tfdpsc.data import cells, cohorts, findings, overlap, repeats, splits
 from tfdpsc.data.overlap import Rows
-from tfdpsc.data.reading import read
 from tfdpsc.data.records import Records
 from tfdpsc.data.schema import Schema
 from tfdpsc.data.source import Fractions
@@ -41,15 +40,8 @@ if TYPE_CHECKING:
 
 _FIXED = (
     *(field.name for field in dataclasses.fields(ModelChoice)),
-    *(
-        "method",
-        "ensemble_size",
-        "ensemble_mode",
-        "delta",
-        "accountant",
-        "sampling",
-        "insecure_seed",
-    ),
+    *("method", "ensemble_size", "ensemble_mode"),
+    *("delta", "accountant", "sampling", "insecure_seed"),
 )
 _LOG = logging.getLogger(__name__)
 _TEST_FRACTION = 0.1
@@ -84,11 +76,17 @@ class Update:
         public = PublicData(tuple({"scaling"} & {*before.public.public}), before.public.public_data)
         shares = Fractions(*(share or None for share in dataclasses.astuple(before.fractions)))
         settings = dataclasses.replace(before, public=public, fractions=shares).amended(changes)
-        fixed = [flag for flag in changed_training_flags(before, settings) if flag[2:] in _FIXED]
+        changed = changed_training_flags(before, settings)
+        fixed = [flag for flag in changed if flag[2:] in _FIXED]
         if fixed or settings.distribution.distribute == "multi_worker":
             raise InputError(
                 f"An update runs on one machine and keeps the model and how ε is counted. Leave "
                 f"{', '.join(fixed) or '--distribute'} out, or {_NEW_FOLDER}."
+            )
+        if not self.trains and (idle := [f for f in changed if not f.endswith("_fraction")]):
+            raise InputError(
+                "New thresholds are chosen with the served model's weights and noise, so "
+                f"{', '.join(idle)} would have no effect. Leave that out, or give --data."
             )
         return settings
 
@@ -153,7 +151,8 @@ class Update:
     ) -> dict[str, Any]:
         """Stores the new units by split. N counts the others too, so it tells nothing of them."""
         first, schema, folder = self.parent.examples, self.parent.schema.schema, job.folders
-        records, left_out = self._read(run, first.declared())
+        records, left_out = self.data.read(first.declared(), run.root, split="train")
+        example_gen.require_same_unit(records, first["unit"])
         if records.labels is None or (schema.label_indices(records.labels) < 0).all():
             raise InputError(
                 f"No label in the new data is one of the model's classes, such as "
@@ -199,6 +198,12 @@ class Update:
         earlier = [payers.hashes_of(run, file, key) for file in by_file]
         if (held := cohorts.files_to_filter(records, key, earlier)) is None:
             raise InputError(_UNCLEAR)
+        if len(held) < len(earlier) and not self.is_separate:
+            raise InputError(
+                "Equal rows are so common in this data that a row does not show whether its person "
+                "has paid. If nobody in the new rows was in an earlier file, declare that with "
+                "--group_column=none. Otherwise remove those who were."
+            )
 
         def left_by(indices: Sequence[int]) -> np.ndarray:
             hashes = np.concatenate([earlier[0][:0], *(earlier[index] for index in indices)])
@@ -219,22 +224,6 @@ class Update:
             _LOG.warning("%s", message)
         return is_new
 
-    def _read(self, run: Run, schema: Schema) -> tuple[Records, int]:
-        """Returns the records, and the number of units that have neither a label nor a row."""
-        if isinstance(self.data, RecordFile):
-            file = dataclasses.replace(self.data.flags, data=self.data.path, test_data=None)
-            options: dict[str, Any] = {"labelled": True, "private": True, "split": "train"}
-            dataset = read(file, schema, **options, scratch=run.root)
-            records, left_out = dataset.records, dataset.left_out
-        else:
-            records, left_out = self.data.records, 0
-        if (records.groups is not None) != (self.parent.examples["unit"] == "person"):
-            raise InputError(
-                f"The model protects one {self.parent.examples['unit']} at a time, and so must its "
-                "update. Give --group_column for both, or for neither."
-            )
-        return records, left_out
-
     def _edges(self, run: Run, num_units: int) -> dict[str, tuple[float, float]]:
         has_test = isinstance(self.data, RecordFile) and self.data.flags.test_data
         fractions, test = run.settings.fractions, 0.0 if has_test else _TEST_FRACTION
@@ -254,17 +243,9 @@ def _repeats(new: Records, paid: Sequence[payers.Payer], is_separate: bool) -> I
         )
     elif Rows.of(new).overlap_with(*map(Rows.of, earlier)):
         yield _UNCLEAR
-    named = np.concatenate([examples.identifiers for examples, _ in paid])
-    if (
-        new.groups is None
-        and not is_separate
-        and (count := np.isin(repeats.identifiers(new), named).sum())
-    ):
-        yield (
-            f"{count:,} of the new records name a person who has paid for another record. The "
-            "model protects one record at a time, so such people would pay twice. Remove their "
-            "rows or, if the identifiers start anew in each file, give --group_column=none."
-        )
+    if new.groups is None and not is_separate:
+        named = np.concatenate([examples.identifiers for examples, _ in paid])
+        yield from repeats.people_in_both(new, named)
 
 
 def _budget(run: Run, parent: Run) -> Any:

@@ -195,6 +195,17 @@ class TestLaterFiles:
         assert (total(out), (out / "model.keras").read_bytes()) == (before, weights)
         assert verification.verify(out / "serving/3")["history"][-1]["kind"] == "thresholds"
 
+    def test_new_thresholds_take_no_other_epsilon(self, out, tmp_path, capsys):
+        before, data = spends(out), saved(visits(1500, 1, first=3000), tmp_path / "new.csv")
+        assert tfdpsc("update", output_dir=out, calibration_data=data, epsilon=1) == 2
+        assert "--epsilon would have no effect" in capsys.readouterr().err and spends(out) == before
+
+    def test_a_served_model_that_cannot_be_loaded_costs_nothing(self, first, out, tmp_path, capsys):
+        before, data = spends(out), saved(visits(3000, 9), tmp_path / "new.csv")
+        next(out.glob("pipeline/Trainer/model/*/checkpoints/weights-*")).write_bytes(b"")
+        assert tfdpsc("run", output_dir=out, **first[1] | {"data": data, "total_epsilon": 9}) == 2
+        assert "cannot be loaded" in capsys.readouterr().err and spends(out) == before
+
     def test_a_calibration_file_may_repeat_no_earlier_cohort(self, first, second, tmp_path, capsys):
         out = shutil.copytree(second[0], tmp_path / "out")
         data = saved(visits(1500, 7), tmp_path / "old_people.csv")
@@ -301,6 +312,37 @@ def test_a_useless_model_is_kept_and_pushed_only_on_demand(tmp_path, capsys):
         (out / "serving/1" / report.TEXT_PATH).read_text().split()
     )
     assert tfdpsc("export", output_dir=out, target_coverage=0.5) == 3
+
+
+@pytest.mark.slow
+def test_a_model_may_not_lose_a_served_class(tmp_path):
+    def fit(rows, classes):
+        model = keras.Sequential([keras.Input((6,)), keras.layers.Dense(len(classes))])
+        options = {"output_dir": tmp_path, "total_epsilon": 9, "classes": classes, **SHORT}
+        return library.fit(model, x[rows], names[rows], **options)
+
+    x, y = support.blobs(4000)
+    names = np.array(list("abc"))[y]
+    fit(slice(3000), list("abc")).calibrate(x[3000:], names[3000:]).export(tmp_path / "serving")
+    before = spends(tmp_path)
+    with pytest.raises(library.InputError, match="has the class 'a'"):
+        fit(y > 0, list("bc"))
+    assert spends(tmp_path) == before
+
+
+@pytest.mark.slow
+def test_rows_that_identify_nobody_must_be_declared_new(tmp_path, capsys):
+    def file(seed):
+        table = visits(3000, seed).drop(columns="patient")
+        return saved(table.assign(dose=table["dose"].round(1)), tmp_path / f"{seed}.csv")
+
+    out = tmp_path / "out"
+    assert tfdpsc("run", data=file(0), label="y", output_dir=out, **SHORT) == 0
+    before = spends(out)
+    assert tfdpsc("update", data=file(1), output_dir=out) == 2
+    assert "--group_column=none" in capsys.readouterr().err and spends(out) == before
+    assert tfdpsc("update", data=file(1), output_dir=out, group_column="none") == 0
+    assert any("different person" in fact for fact in read(out / "privacy.json")["public"])
 
 
 @pytest.mark.slow
