@@ -114,10 +114,6 @@ class ModelDescription(Artifact):
         return self["classes"] and tuple(self["classes"])
 
 
-class PublicDescription(Artifact):
-    """What a check found out about public data."""
-
-
 class PlannedBudget(Artifact):
     """The noise of everything that will read the data."""
 
@@ -173,22 +169,6 @@ class Model(Artifact):
                 )
             checkpoints.append(checkpoint)
         return Member(self.network(shipped=True), checkpoints)
-
-
-class Trials(Artifact):
-    """The results of a search on public data."""
-
-
-class Queries(Artifact):
-    """PATE's public rows, and the order in which the teachers are asked about them."""
-
-
-class Votes(Artifact):
-    """The teachers' exact votes, which are as private as the data."""
-
-
-class Labels(Artifact):
-    """The teachers' noisy answers."""
 
 
 class Methods(Artifact):
@@ -290,22 +270,8 @@ class Evaluation(Artifact):
     """Exact figures from the test split, for the data's owner."""
 
 
-class Export(Artifact):
-    """A SavedModel with its privacy report."""
-
-    FOLDER = "Format-Serving"
-
-    @property
-    def saved_model(self) -> Path:
-        return self.path / self.FOLDER
-
-
 class ModelBlessing(Artifact):
     """Whether the model is good enough to push and, if not, the `problems`."""
-
-
-class InfraBlessing(Artifact):
-    """Whether a server can run the export and, if not, the `problems`."""
 
 
 def bless(folder: Path, problems: list[str]) -> dict[str, Any]:

@@ -137,7 +137,7 @@ class Artifact:
         """Its folder, whose files are checked the first time."""
         output, folder = self.execution.finish()[self.key], self.execution.folder(self.key)
         # A step that is made again gets a new token, and so do all the spends after it.
-        cure = f"delete {folder} and export, for free" if self.KIND == "Export" else _START_AGAIN
+        cure = f"delete {folder} and export, for free" if self.key == "export" else _START_AGAIN
         files.require_intact(folder, output.get("files", {}), cure)
         output.pop("files", None)
         return folder
@@ -175,10 +175,10 @@ class Artifact:
 
     def sibling(self, key: str) -> Any:
         """Returns another output of the same execution."""
-        return _KINDS[self.execution.finish()[key]["kind"]](self.execution, key)
+        return _KINDS.get(self.execution.finish()[key]["kind"], Artifact)(self.execution, key)
 
 
-_KINDS: dict[str, type[Artifact]] = {Artifact.KIND: Artifact}
+_KINDS: dict[str, type[Artifact]] = {}  # Any other kind is a plain Artifact.
 
 
 class Cache:
@@ -202,15 +202,16 @@ class Cache:
             inputs += [(name, one) for one in (value if isinstance(value, tuple) else [value])]
         parameters = step.parameters(arguments)
         key = step.key(parameters, [(name, one.token, one.key) for name, one in inputs])
-        execution = self._planned.get((step.name, key)) or self._stored_or_new(step, key)
-        self._planned[step.name, key] = execution
+        if (step.name, key) not in self._planned:
+            self._planned[step.name, key] = _stored_or_new(self.root / step.name, step, key)
+        execution = self._planned[step.name, key]
         if execution.outputs is None:
             execution.step, execution.parameters, execution.make = step, parameters, make
             execution.inputs = [artifact for _, artifact in inputs]
             execution.spends = {t: s for one in execution.inputs for t, s in one.spends.items()}
             execution.spends |= {execution.token: spend} if spend else {}
         output, kind = next(iter(step.outputs.items()))
-        return _KINDS[kind](execution, output)
+        return _KINDS.get(kind, Artifact)(execution, output)
 
     def open(self, address: str) -> Any:
         """Returns the finished artifact at an `Artifact.address`."""
@@ -218,14 +219,12 @@ class Cache:
         execution = Execution.read(self.root / name / "executions" / f"{number}.json")
         return Artifact(execution, key).sibling(key)
 
-    def _stored_or_new(self, step: Step, key: str) -> Execution:
-        home = self.root / step.name
-        usable = [
-            execution
-            for execution in history(home)
-            if execution.key == key and all(execution.folder(k).is_dir() for k in step.outputs)
-        ]
-        return usable[-1] if usable else Execution(home, key, secrets.token_hex(16))
+
+def _stored_or_new(home: Path, step: Step, key: str) -> Execution:
+    for execution in reversed(history(home)):
+        if execution.key == key and all(execution.folder(k).is_dir() for k in step.outputs):
+            return execution
+    return Execution(home, key, secrets.token_hex(16))
 
 
 def history(home: Path) -> list[Execution]:

@@ -28,13 +28,12 @@ def verdict(run: Run) -> gate.Verdict | None:
     incumbent, served = run.release["incumbent"], run.served
     if served and served.models[0].token not in (incumbent["model"], run.models[0].token):
         # It was never compared with what is served now.
-        releases = [dataclasses.replace(one, skill=_alone(one)) for one in releases]
+        releases = [
+            dataclasses.replace(one, skill=one.skill and {"candidate": one.skill["candidate"]})
+            for one in releases
+        ]
         incumbent = described(None, run)
     return gate.judge(releases, decision, run.examples["unit"], incumbent)
-
-
-def _alone(release: Release) -> dict[str, Any] | None:
-    return {"candidate": release.skill["candidate"]} if release.skill else None
 
 
 def stated(run: Run) -> dict[str, Any] | None:
@@ -64,18 +63,18 @@ def _releases(run: Run) -> list[Release]:
     return releases
 
 
-def incumbent_of(run: Run) -> Run | None:
-    """Returns the model that this one would replace, if that can be run on the same records."""
-    other = _predecessor(run)
-    return other if other and _takes_inputs_of(other.schema.schema, run.schema.schema) else None
-
-
 def _predecessor(run: Run) -> Run | None:
     """Returns the model that this one would replace, if it does the same job."""
     if (other := run.served or run.parent) is None:
         return None
     mine, theirs = run.schema.schema, other.schema.schema
     return other if mine.label == theirs.label and {*theirs.classes} & {*mine.classes} else None
+
+
+def incumbent_of(run: Run) -> Run | None:
+    """Returns that model, if it can also be run on the same records."""
+    other = _predecessor(run)
+    return other if other and _takes_inputs_of(other.schema.schema, run.schema.schema) else None
 
 
 def _takes_inputs_of(schema: Schema, other: Schema) -> bool:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -101,7 +102,7 @@ def publish(run: Run, unmet: Sequence[str] = (), pushed: Path | None = None) -> 
     `pushed` is the version that the model has become, in this folder or elsewhere.
     """
     last, graph = run.manifest(), run.graph()
-    pushes = (run.manifest("latest.json", "previous.json") or {}).get("pushes", [])
+    pushes = last["pushes"] if last else []
     if pushed:
         is_inside = pushed.parent == run.folder / "serving"
         path = str(pushed.relative_to(run.folder) if is_inside else pushed.absolute())
@@ -110,12 +111,15 @@ def publish(run: Run, unmet: Sequence[str] = (), pushed: Path | None = None) -> 
     manifest = {"graph": graph, "unmet": list(unmet), "pushed": pushed and pushed.name}
     manifest |= {"ledger": sorted(run.account.of_folder().entries), "pushes": pushes}
     if last and _is_current(run, last, manifest):
-        run.remember_flags(last)
+        if run.flags and json.dumps(run.flags) != json.dumps(last["flags"]):
+            run.write_manifest(last | {"flags": run.flags})  # The same data has moved.
         return files.read_json(run.folder / "summary.json")
     if last and not (pushed or unmet) and (pushed := _pushed_already(run, last, manifest)):
         manifest["pushed"] = pushed.name
-    with run.publishing(manifest):
-        return _write(run, manifest, pushed)
+    run.retire_manifest()
+    summary = _write(run, manifest, pushed)
+    run.write_manifest({**manifest, "files": _hashes(run.folder), **run.record()})
+    return summary
 
 
 def _write(run: Run, manifest: dict[str, Any], pushed: Path | None) -> Summary:
@@ -146,7 +150,6 @@ def _write(run: Run, manifest: dict[str, Any], pushed: Path | None) -> Summary:
         )
         with files.atomic_write(folder / "report.html", files.OWNER_ONLY) as file:
             file.write(card.encode())
-    manifest["files"] = _hashes(folder)
     return summary
 
 
@@ -172,10 +175,8 @@ def _is_current(run: Run, last: Mapping[str, Any], manifest: Mapping[str, Any]) 
         return False
     if "model_keras_sha256" not in report.read_report(run.folder / "privacy.json"):
         return False  # Its model.keras holds a date.
-    if (
-        last["ledger"] != manifest["ledger"]
-        or last["graph"]["models"] != manifest["graph"]["models"]
-    ):
+    is_same_model = last["graph"]["models"] == manifest["graph"]["models"]
+    if not is_same_model or last["ledger"] != manifest["ledger"]:
         return False
     if manifest["graph"]["decision"] is None:
         return True
@@ -184,15 +185,13 @@ def _is_current(run: Run, last: Mapping[str, Any], manifest: Mapping[str, Any]) 
     return last["graph"] == manifest["graph"] and last["unmet"] == manifest["unmet"] and same_push
 
 
-def _summary(
-    run: Run,
-    sealed: dict[str, Any],
-    manifest: dict[str, Any],
-) -> Summary:
+def _summary(run: Run, sealed: dict[str, Any], manifest: dict[str, Any]) -> Summary:
     models = run.models
     speeds = [model["examples_per_second"] for model in models if model["examples_per_second"]]
     score = run.decision and run.decision["score"]
     evaluation = run.evaluation.properties if run.evaluation else {}
+    first = models[0]
+    how = {"count": first["replicas"], "engine": first["engine"], "xla": first.get("uses_xla")}
     return {
         "format_version": 1,
         "warnings": evaluation.get("warnings", [_NOT_EVALUATED]),
@@ -200,18 +199,18 @@ def _summary(
         "score": score,
         "threshold": (sealed["selection"] or {}).get("threshold"),
         "classes": list(run.schema.schema.classes),
-        "keras_pixel_range": stored_network.pixel_range(models[0].path / "network"),
+        "keras_pixel_range": stored_network.pixel_range(first.path / "network"),
         "unit": sealed["unit"],
         "privacy": sealed["privacy"],
         "training": {
             **sealed["training"],
-            **models[0]["recipe"],
-            "engine": models[0]["engine"],
-            "last_step": models[0]["checkpoints"][-1],
+            **first["recipe"],
+            "engine": first["engine"],
+            "last_step": first["checkpoints"][-1],
         },
-        "history": models[0]["history"],
-        "device": _device(models[0].properties),
-        "pate": sealed["pate"] and {**sealed["pate"], **models[0]["pate"]},
+        "history": first["history"],
+        "device": first["device"] and first["device"] | how,
+        "pate": sealed["pate"] and {**sealed["pate"], **first["pate"]},
         "selection": sealed["selection"],
         "options": run.decision["options"] if run.decision else [],
         "gate": sealed.get("gate"),
@@ -231,14 +230,6 @@ def override(summary: Summary) -> list[str]:
     """Returns the way past the gate, if nothing else is unmet."""
     is_gate = summary["unmet"] == (summary.get("gate") or {}).get("problems")
     return ["If you know better, --push_anyway overrides this for free."] * is_gate
-
-
-def _device(model: Mapping[str, Any]) -> dict[str, Any] | None:
-    """Says where a model was trained, and how."""
-    if model["device"] is None:
-        return None
-    how = {"count": model["replicas"], "engine": model["engine"], "xla": model["uses_xla"]}
-    return model["device"] | how
 
 
 def not_covered(run: Run) -> list[str]:

@@ -5,13 +5,16 @@ from pathlib import Path
 from typing import Any
 
 from tfdpsc.components import keys, publishing
-from tfdpsc.components.artifacts import ChosenRule, Export, ModelBlessing, bless
+from tfdpsc.components.artifacts import ChosenRule, ModelBlessing, bless
 from tfdpsc.components.cache import Properties
 from tfdpsc.components.component import Channel, StandardComponent
 from tfdpsc.components.run import Job, Run
 from tfdpsc.errors import UnmetError
 from tfdpsc.privacy.report import seal
+from tfdpsc.selection.rules import rule_of
 from tfdpsc.serving import versions
+
+_SAVED_MODEL = "Format-Serving"  # TFX's name.
 
 
 class Pusher(StandardComponent):
@@ -45,8 +48,6 @@ class Pusher(StandardComponent):
         report, own = publishing.privacy_report(run), run.account.of_folder()
 
         def served() -> tuple[Any, Any, Any]:
-            from tfdpsc.selection.rules import rule_of
-
             assert decision is not None
             return run.selector(), methods.build(run.selector())[decision.score], rule_of(decision)
 
@@ -54,7 +55,7 @@ class Pusher(StandardComponent):
             from tfdpsc.evaluation import card
             from tfdpsc.serving import saved_model
 
-            folder = job.folders["export"] / Export.FOLDER
+            folder = job.folders["export"] / _SAVED_MODEL
             saved_model.write_saved_model(*served(), folder)
             card.write(report, run.schema.schema, folder)
             seal(report, folder)
@@ -64,7 +65,7 @@ class Pusher(StandardComponent):
             """Uses made-up inputs, so that its blessing says nothing about the data."""
             from tfdpsc.serving import validation
 
-            problems = validation.find_problems(export.saved_model, *served())
+            problems = validation.find_problems(export.path / _SAVED_MODEL, *served())
             return {"blessing": bless(job.folders["blessing"], problems)}
 
         model = {name: getattr(run, name) for name in ("schema", "models", "methods", "decision")}
@@ -79,4 +80,4 @@ class Pusher(StandardComponent):
         export = run.cached(keys.EXPORT, write, **model, report_key=facts)
         if problems := run.cached(keys.VALIDATION, validate, export=export, **model)["problems"]:
             raise UnmetError(" ".join(problems))
-        return versions.push(export.saved_model, self.destination or run.folder / "serving")
+        return versions.push(export.path / _SAVED_MODEL, self.destination or run.folder / "serving")

@@ -5,7 +5,6 @@ import dataclasses
 import datetime
 import errno
 import functools
-import json
 import logging
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -139,7 +138,7 @@ class Run:
     @classmethod
     def find(cls, folder: Path) -> "Run | None":
         """Opens the model that the folder's top-level files describe. It takes no lock."""
-        manifest = cls(folder, Settings()).manifest(_MANIFEST, _PREVIOUS)
+        manifest = cls(folder, Settings()).manifest()
         return cls.described(folder, manifest) if manifest else None
 
     @classmethod
@@ -156,7 +155,7 @@ class Run:
     @functools.cached_property
     def served(self) -> "Run | None":
         """The newest version that this folder has pushed, of those that are still there."""
-        for push in reversed((self.manifest(_MANIFEST, _PREVIOUS) or {}).get("pushes", [])):
+        for push in reversed((self.manifest() or {}).get("pushes", [])):
             if (path := self.folder / push["path"]).is_dir():
                 return Run.described(self.folder, {**push, "version": int(path.name)})
         return None
@@ -348,32 +347,23 @@ class Run:
         self.names, self.has_public_data = tuple(graph["names"]), graph["has_public_data"]
         self.test_is_public = graph["test_is_public"] and self.holder("test").has_own_test
 
-    def manifest(self, *names: str) -> dict[str, Any] | None:
-        """Returns the record of what was last published, if there is one."""
-        for path in (self.root / name for name in names or [_MANIFEST]):
+    def manifest(self) -> dict[str, Any] | None:
+        """Returns the record of what was last published. After a crash it vouches for no file."""
+        for path in (self.root / _MANIFEST, self.root / _PREVIOUS):
             if path.exists():
-                return upgrade.manifest(files.read_json(path, _MANIFEST_VERSION), self.root)
+                content = upgrade.manifest(files.read_json(path, _MANIFEST_VERSION), self.root)
+                return content if path.name == _MANIFEST else content | {"files": {}}
         return None
 
-    def remember_flags(self, manifest: Mapping[str, Any]) -> None:
-        """Updates the record's flags alone, as the same data may have moved."""
-        content = {**manifest, "flags": self.flags or manifest["flags"]}
-        if json.dumps(content["flags"]) != json.dumps(manifest["flags"]):
-            del content["format_version"]
-            files.write_json(
-                self.root / _MANIFEST, content, files.OWNER_ONLY, _MANIFEST_VERSION, crc=True
-            )
+    def write_manifest(self, content: Mapping[str, Any]) -> None:
+        content = {name: value for name, value in content.items() if name != "format_version"}
+        path = self.root / _MANIFEST
+        files.write_json(path, content, files.OWNER_ONLY, _MANIFEST_VERSION, crc=True)
 
-    @contextlib.contextmanager
-    def publishing(self, manifest: Mapping[str, Any]) -> Iterator[None]:
-        """Records the files that the block writes. A crash in it hides no finished model."""
+    def retire_manifest(self) -> None:
+        """Marks the top-level files as being rewritten. A crash then hides no finished model."""
         with contextlib.suppress(FileNotFoundError):
             (self.root / _MANIFEST).replace(self.root / _PREVIOUS)
-        yield
-        content = {**manifest, **self.record()}
-        files.write_json(
-            self.root / _MANIFEST, content, files.OWNER_ONLY, _MANIFEST_VERSION, crc=True
-        )
 
 
 def _announce_ledger(path: Path, folder: Path, total_epsilon: float | None) -> None:
