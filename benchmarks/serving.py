@@ -15,9 +15,8 @@ from absl import app, flags
 from tfdpsc.data.schema import Schema
 from tfdpsc.models.build import build_network
 from tfdpsc.models.settings import ModelChoice
-from tfdpsc.selection.members import Member
 from tfdpsc.selection.rules import SingleThreshold
-from tfdpsc.selection.scores import make_method
+from tfdpsc.selection.scores import Member, make_method
 from tfdpsc.selection.selector import Selector
 from tfdpsc.selection.settings import LossSettings, ScoreSettings
 from tfdpsc.serving import saved_model, signatures, thinning

@@ -23,8 +23,7 @@ from tfdpsc.training.checkpoints import CheckpointManager
 
 if TYPE_CHECKING:
     from tfdpsc.models.network import Network
-    from tfdpsc.selection.members import Member
-    from tfdpsc.selection.scores import Method
+    from tfdpsc.selection.scores import Member, Method
     from tfdpsc.selection.selector import Selector
 
 
@@ -158,7 +157,7 @@ class Model(Artifact):
 
     def member(self) -> "Member":
         """Loads the network with exactly the checkpoints that it had when it finished."""
-        from tfdpsc.selection.members import Member
+        from tfdpsc.selection.scores import Member
 
         manager, checkpoints = CheckpointManager(self.path / "checkpoints"), []
         for step in self["checkpoints"]:

@@ -28,7 +28,7 @@ from tfdpsc.privacy.events import Gaussian
 from tfdpsc.privacy.randomness import Randomness
 from tfdpsc.privacy.report import TEST_FILE_FACT
 from tfdpsc.selection import candidates, people, skill
-from tfdpsc.selection.options import choose, offered
+from tfdpsc.selection.choice import choose, offered
 from tfdpsc.selection.release import LabelledLogits, Release, make_release
 from tfdpsc.selection.settings import LOSS_METHODS, METHODS, Target
 from tfdpsc.selection.subgroups import Subgroups

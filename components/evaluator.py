@@ -13,7 +13,7 @@ from tfdpsc.components.component import Channel, StandardComponent
 from tfdpsc.components.run import Job, Run
 from tfdpsc.components.scorer import scorer_behind
 from tfdpsc.components.settings import Reporting
-from tfdpsc.evaluation import effects, measurement, metrics, performance, usefulness
+from tfdpsc.evaluation import effects, measurement, performance, usefulness
 from tfdpsc.selection import candidates
 from tfdpsc.selection.settings import Limits
 
@@ -117,7 +117,7 @@ class Evaluator(StandardComponent):
             decided.candidates,
             chosen.decision,
         )
-        methods = {n: metrics.Curve.of(*r).metrics() for n, r in results.items() if len(labels)}
+        methods = {n: performance.Curve.of(*r).metrics() for n, r in results.items() if len(labels)}
         if methods:
             methods[candidates.method_of(chosen["score"])] = methods[chosen["score"]]
         found: dict[str, Any] = {"methods": methods, "effects": self._effects(run, chosen["score"])}

@@ -30,7 +30,8 @@ def describe_model(run: Run) -> ModelDescription:
     family = source.family(declared.kind, declared.input_shape)
 
     def make(job: Job) -> Properties:
-        from tfdpsc.selection import losses, members
+        from tfdpsc.selection import losses
+        from tfdpsc.selection.scores import dropout_layers
         from tfdpsc.training import adaptation, provenance
 
         schema = examples.exact_schema()
@@ -54,7 +55,7 @@ def describe_model(run: Run) -> ModelDescription:
         features = sum(np.size(blank.layer.mean) for blank in adaptation.blank_layers(network))
         # An imported model's outputs are public, and they say which integer labels there are.
         gives_classes = family == "imported" and declared.indexed_labels and not declared.classes
-        has_dropout = bool(members.dropout_layers(network.head))
+        has_dropout = bool(dropout_layers(network.head))
         properties = {
             "family": family,
             "scores": candidates.offered(training, loss, has_dropout),

@@ -43,7 +43,7 @@ class AssessFlags:
 
 def _act(flags: AssessFlags, options: Options) -> None:
     from tfdpsc.components.run import Run
-    from tfdpsc.evaluation import drift, tables
+    from tfdpsc.evaluation import monitoring, tables
     from tfdpsc.launch import results
     from tfdpsc.serving import assessment
     from tfdpsc.serving.predictions import PushedVersion
@@ -67,7 +67,7 @@ def _act(flags: AssessFlags, options: Options) -> None:
         results.show_answers(report.figures["test"], report.unit, f"Version {report.version}")
         results.show_tables(report.figures)
         rows = [
-            [drift.name_of(check), *(tables.percent(check[k]) for k in ("expected", "share"))]
+            [monitoring.name_of(check), *(tables.percent(check[k]) for k in ("expected", "share"))]
             for check in report.figures["test"]["drift"]
             if check["column"] is None or max(check["share"], check["expected"] or 0) >= 0.001
         ]
@@ -80,7 +80,7 @@ def _act(flags: AssessFlags, options: Options) -> None:
 
 
 def _show_comparison(version: int, paired: Mapping[str, Any]) -> None:
-    from tfdpsc.evaluation.comparison import FIGURES
+    from tfdpsc.evaluation.monitoring import FIGURES
 
     def points(difference: list[float] | None) -> str:
         return "{:+.1%} ({:+.1%} to {:+.1%})".format(*difference) if difference else ""

@@ -67,7 +67,7 @@ CORE = named(
     data="splits",
     training="loop batches optimizer features extraction isolation",
     training__clipping="gradients unit_loss chunks vectorized",
-    selection="noisy_counts lead_counts",
+    selection="noisy_counts",
 )
 # What hands private records to those mechanisms, in every run.
 CALLERS = named(
@@ -99,13 +99,13 @@ SUPPORT = {
     "data/schema components/settings "
     "models/settings models/build",
     "reads or encodes one record at a time": "data/source data/records data/cell data/storage "
-    "data/read selection/selector selection/members selection/scores "
+    "data/read selection/selector selection/scores "
     "data/spelling data/tables/notation models/input_spec models/layers/",
     "sees one unit at a time, and is clipped after": "models/network "
     "models/graph models/tf_internals "
     "training/clipping/engines training/class_names selection/losses",
     "made from noisy releases alone": "pate/student selection/rules "
-    "selection/options components/gate components/publishing privacy/report",
+    "selection/choice components/gate components/publishing privacy/report",
     "sees released values alone": "training/released_means training/user_objects",
     "speaks to the owner only": "data/repeats "
     "data/overlap data/findings components/model_check "

@@ -14,7 +14,7 @@ from tfdpsc.privacy.events import Gaussian
 from tfdpsc.privacy.ledger import Account
 from tfdpsc.privacy.pate import Aggregation
 from tfdpsc.privacy.verification import verify
-from tfdpsc.selection import lead_counts
+from tfdpsc.selection import noisy_counts
 from tfdpsc.selection.noisy_counts import threshold_grid
 
 # AVX-512 and plain code differ by a few parts in 1e16.
@@ -31,7 +31,7 @@ def another_processor(request, monkeypatch):
 
 
 def test_the_grids_are_the_same_everywhere(another_processor):
-    assert digest(lead_counts._edges()) == "e3ab75d4b086"
+    assert digest(noisy_counts._edges()) == "e3ab75d4b086"
     assert digest(threshold_grid(1.0)) == "013b1ce011ac"
 
 
@@ -44,7 +44,7 @@ def test_the_edges_put_each_lead_in_the_bin_where_the_releases_counted_it(anothe
         [nearest, *(np.nextafter(nearest, end) for end in np.float32([-99, 99]))]
     )
     leads = leads[np.abs(leads) != 30]
-    bins = [np.searchsorted(edges, leads) for edges in (lead_counts.EDGES, released)]
+    bins = [np.searchsorted(edges, leads) for edges in (noisy_counts.EDGES, released)]
     assert np.array_equal(*bins)
 
 

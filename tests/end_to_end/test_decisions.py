@@ -17,7 +17,7 @@ from tfdpsc.data.spelling import Spelling
 from tfdpsc.privacy import verification
 from tfdpsc.privacy.histograms import prefix_sum_stddev
 from tfdpsc.selection import skill
-from tfdpsc.selection.lead_counts import STEPS
+from tfdpsc.selection.noisy_counts import STEPS
 from tfdpsc.selection.subgroups import Subgroups
 from tfdpsc.serving.predictions import PushedVersion
 

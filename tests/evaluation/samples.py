@@ -3,7 +3,7 @@
 import numpy as np
 from scipy import special
 
-from tfdpsc.evaluation.outcomes import Outcomes
+from tfdpsc.evaluation.performance import Outcomes
 
 CLASSES = ("no", "yes")
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from tests.evaluation.samples import answering, rare_outcome
-from tfdpsc.evaluation import drift, measurement, performance, usefulness
-from tfdpsc.evaluation.outcomes import Share
+from tfdpsc.evaluation import measurement, monitoring, performance, usefulness
+from tfdpsc.evaluation.performance import Share
 
 
 def warnings(outcomes, target=None):
@@ -105,7 +105,10 @@ def test_drift_keeps_its_false_alarm_rate(rows):
 
     def alarm_rate(now):
         before = [0.3, 0.3, 0.01, 0.0]
-        runs = (drift.compare(sample(rows, now), sample(500, before), 0.05) for _ in range(300))
+        runs = (
+            monitoring.drift_checks(sample(rows, now), sample(500, before), 0.05)
+            for _ in range(300)
+        )
         return np.mean([any(check["drifted"] for check in checks) for checks in runs])
 
     assert alarm_rate([0.32, 0.28, 0.03, 0.02]) <= 0.05

@@ -6,8 +6,8 @@ from scipy import stats
 from sklearn import metrics as reference
 
 from tests.evaluation.samples import answering, rare_outcome
-from tfdpsc.evaluation import performance, subgroups
-from tfdpsc.evaluation.outcomes import Outcomes, Share
+from tfdpsc.evaluation import measurement, performance
+from tfdpsc.evaluation.performance import Outcomes, Share
 
 pytestmark = pytest.mark.unchecked
 
@@ -64,7 +64,7 @@ def test_reliability_shows_probabilities_that_are_too_low():
 
 
 def divided(values, **options):
-    found = subgroups.divide(np.array([str(value) for value in values], object), **options)
+    found = measurement.divide(np.array([str(value) for value in values], object), **options)
     assert (np.sum(list(found.values()), axis=0) == 1).all()
     return {name: int(rows.sum()) for name, rows in found.items()}
 
@@ -89,7 +89,7 @@ def test_other_kinds_of_column():
     days = np.datetime64("2024-01-01") + np.arange(60)
     assert divided(days) == {"2024-01": 31, "2024-02": 29}
     assert "1950 to 1959" in divided(np.datetime64("1930-01-01") + 400 * np.arange(60))
-    assert subgroups.divide(np.array([], object)) == {}
+    assert measurement.divide(np.array([], object)) == {}
 
 
 def test_per_class_figures():

@@ -11,7 +11,7 @@ from tfdpsc.errors import InputError, UnmetError
 from tfdpsc.privacy.histograms import GaussianBudget
 from tfdpsc.privacy.randomness import Randomness
 from tfdpsc.privacy.report_text import certificate, sentence
-from tfdpsc.selection import options, people, rules
+from tfdpsc.selection import choice, people, rules
 from tfdpsc.selection.release import LabelledLogits, make_release
 from tfdpsc.selection.settings import Target
 
@@ -31,7 +31,7 @@ def weighted(world, by_point=1.0, by_class=1.0):
 
 def decided(world, target, seed=0, units=4000, noise=NOISE, rows=None, first=None):
     release = world.whole_release(first or target, units, noise, seed, rows)
-    return options.choose(release, target, SR)
+    return choice.choose(release, target, SR)
 
 
 def cost(world, answers, errors, reject):
@@ -110,14 +110,14 @@ def test_a_stored_certificate_keeps_its_words():
 def picked(release, row, **more):
     flag, value = row["flags"][2:].split("=")
     value = (value,) if flag == "target_class_risk" else float(value)
-    return options.choose(release, Target(**{flag: value}, **more), SR)
+    return choice.choose(release, Target(**{flag: value}, **more), SR)
 
 
 def share_with_a_false_row(draws):
     world, broken = binary(2.5 * NORMAL), 0
     for seed in range(draws):
         release = world.whole_release(Target(), 4000, 0.0, seed)
-        rows = options.offered(release, Target(confidence=0.75), SR)
+        rows = choice.offered(release, Target(confidence=0.75), SR)
         decisions = [picked(release, row, confidence=0.75) for row in rows]
         assert len(rows) > 4
         broken += any(
@@ -129,14 +129,14 @@ def share_with_a_false_row(draws):
 @pytest.mark.slow
 def test_the_certificate_holds_whichever_row_is_picked(monkeypatch):
     assert share_with_a_false_row(20) <= 0.25
-    monkeypatch.setattr(options, "_rung", rules.choose)
+    monkeypatch.setattr(choice, "_rung", rules.choose)
     assert share_with_a_false_row(20) > 0.25
 
 
 @pytest.mark.parametrize("world", [RARE, FIVE], ids=["two", "five"])
 def test_a_rows_flag_selects_the_rule_that_it_describes(world):
     release = world.whole_release(Target(), 12_000, NOISE, 0)
-    rows = options.offered(release, Target(), SR)
+    rows = choice.offered(release, Target(), SR)
     assert len(rows) > 2 and all(row["certified"] for row in rows)
     for row in rows:
         decision = picked(release, row)
@@ -151,9 +151,9 @@ def test_a_rows_flag_selects_the_rule_that_it_describes(world):
 def test_the_first_target_keeps_the_whole_level_and_few_records_still_have_options():
     target = Target(target_class_risk=("0.1",))
     release = RARE.whole_release(target, 8000, NOISE, 0)
-    later = options.choose(dataclasses.replace(release, made_for={}), target, SR)
-    assert later.estimated_coverage < options.choose(release, target, SR).estimated_coverage
-    rows = options.offered(RARE.whole_release(Target(), 60, NOISE, 0), Target(), SR)
+    later = choice.choose(dataclasses.replace(release, made_for={}), target, SR)
+    assert later.estimated_coverage < choice.choose(release, target, SR).estimated_coverage
+    rows = choice.offered(RARE.whole_release(Target(), 60, NOISE, 0), Target(), SR)
     assert rows and not any(row["certified"] for row in rows)
 
 
@@ -233,7 +233,7 @@ def test_probabilities_coverage_and_costs_are_for_the_declared_shares():
     served = world.served(decided(world, target))
     stated = np.average(served["probabilities"][:, 0], weights=clinic.chances.sum(axis=1))
     assert stated == pytest.approx(0.02, abs=0.005)
-    assert options.offered(world.whole_release(target, 500, NOISE, 0), target, SR) == []
+    assert choice.offered(world.whole_release(target, 500, NOISE, 0), target, SR) == []
 
 
 SET_WORLDS = {

@@ -9,7 +9,7 @@ from tfdpsc.data import splits
 from tfdpsc.errors import InputError, UnmetError
 from tfdpsc.privacy.histograms import GaussianBudget
 from tfdpsc.privacy.randomness import Randomness
-from tfdpsc.selection import claims, lead_counts, rate_tests, recalibration, rules
+from tfdpsc.selection import claims, noisy_counts, rate_tests, recalibration, rules
 from tfdpsc.selection.settings import Target
 
 pytestmark = pytest.mark.unchecked
@@ -107,8 +107,8 @@ def test_certificates_hold_at_the_extremes(no_advice, name, options, sizes):
 
 
 def ignore_the_noise(monkeypatch):
-    honest = lead_counts.LeadCounts.stddev
-    monkeypatch.setattr(lead_counts.LeadCounts, "stddev", lambda *given: honest(*given) / 20)
+    honest = noisy_counts.LeadCounts.stddev
+    monkeypatch.setattr(noisy_counts.LeadCounts, "stddev", lambda *given: honest(*given) / 20)
     return "flat", {"target_precision": ("c1:0.5",)}, {"noise": 10.0}
 
 
@@ -128,7 +128,7 @@ def count_every_row_of_a_person(monkeypatch):
 def pool_the_subgroups(monkeypatch):
     honest = claims.Claim.certified
     monkeypatch.setattr(
-        claims.Claim, "certified", lambda c, parts, b: honest(c, [lead_counts.merged(parts)], b)
+        claims.Claim, "certified", lambda c, parts, b: honest(c, [noisy_counts.merged(parts)], b)
     )
     return *CASES["subgroups, risk"], {}
 
@@ -159,7 +159,7 @@ def test_the_tail_bound_is_above_the_exact_tail_and_near_it(units, rate, stddev)
 def test_the_stated_noise_is_the_noise_on_a_sum():
     rows = np.zeros((0, 2), np.float32), np.zeros(0, int), np.zeros(0, int)
     budget = GaussianBudget(2.0, 0.0, Randomness("1"))
-    parts = lead_counts.release_leads(*rows, 600, budget, {"true": 0.5})["true"]
+    parts = noisy_counts.release_leads(*rows, 600, budget, {"true": 0.5})["true"]
     terms = claims.binary_rule(150, 280).excess(0.3)
     assert np.std([p.value(terms) for p in parts]) == pytest.approx(parts[0].stddev(terms), rel=0.1)
     assert parts[0].noise == pytest.approx(2 / 0.5**0.5)
@@ -171,12 +171,12 @@ def test_a_unit_is_in_one_cell_of_a_layout_at_most(logits, label):
     layouts = dict.fromkeys(("true", "answer", "pooled", "rival"), 0.25)
     row = np.array([logits], np.float32), np.array([label]), np.array([1])
     budget = GaussianBudget(0.0, 0.0, Randomness())
-    for parts in lead_counts.release_leads(*row, 2, budget, layouts).values():
+    for parts in noisy_counts.release_leads(*row, 2, budget, layouts).values():
         assert np.abs(np.diff([part.totals for part in parts], prepend=0)).sum() < 1 + 1e-9
 
 
 def test_no_lead_can_equal_an_edge():
-    assert not np.any(lead_counts.EDGES.astype(np.float32) == lead_counts.EDGES)
+    assert not np.any(noisy_counts.EDGES.astype(np.float32) == noisy_counts.EDGES)
 
 
 @pytest.mark.parametrize("case", CASES)

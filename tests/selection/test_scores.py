@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tfdpsc.evaluation.metrics import Curve
+from tfdpsc.evaluation.performance import Curve
 from tfdpsc.selection import losses
 from tfdpsc.selection.scores import doubt, empirical_weights, make_method, top_margin
 from tfdpsc.selection.settings import LossSettings, ScoreSettings

@@ -9,7 +9,7 @@ from tfdpsc.data import splits
 from tfdpsc.data.records import Records
 from tfdpsc.privacy.histograms import GaussianBudget
 from tfdpsc.privacy.randomness import Randomness
-from tfdpsc.selection import lead_counts, rules
+from tfdpsc.selection import noisy_counts, rules
 from tfdpsc.selection.release import LabelledLogits, Release, make_release
 from tfdpsc.selection.subgroups import Subgroups
 
@@ -74,7 +74,7 @@ class World:
             drawn = people[splits.one_row_per_unit(rows, randomness)]
             points, labels = points[drawn], labels[drawn]
         names = SUBGROUPS if target.certify_by else ()
-        layouts = lead_counts.release_leads(
+        layouts = noisy_counts.release_leads(
             self.logits[points],
             labels,
             self.subgroups[points] * bool(names),
@@ -83,12 +83,12 @@ class World:
             rules.rule_for(target, len(self.classes)).shares(target, len(self.classes)),
         )
         division = Subgroups("g", names[:-1]) if names else None
-        leads = lead_counts.LeadRelease(self.classes, layouts, target.certify_by, division)
+        leads = noisy_counts.LeadRelease(self.classes, layouts, target.certify_by, division)
         return Release({"sr": None}, leads, units)
 
     def answers(self, decision):
         """The rules as the manual words them, with −1 for a rejection."""
-        is_over = lead_counts.leads_of(self.logits) > np.array(decision.class_thresholds)
+        is_over = noisy_counts.leads_of(self.logits) > np.array(decision.class_thresholds)
         left = is_over.sum(axis=1)
         none = self.logits.argmax(axis=1) if decision.rule == "rule_out" else -1
         return np.where(left == 1, is_over.argmax(axis=1), np.where(left == 0, none, -1))

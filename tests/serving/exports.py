@@ -12,9 +12,8 @@ from tfdpsc.models.build import build_network, network_from_model
 from tfdpsc.models.settings import ModelChoice
 from tfdpsc.privacy import report
 from tfdpsc.selection import losses
-from tfdpsc.selection.members import Member
 from tfdpsc.selection.rules import SingleThreshold
-from tfdpsc.selection.scores import Method, make_method
+from tfdpsc.selection.scores import Member, Method, make_method
 from tfdpsc.selection.selector import RowScores, Selector
 from tfdpsc.selection.settings import LossSettings, ScoreSettings
 from tfdpsc.serving import saved_model, validation

@@ -9,9 +9,8 @@ from tensorflow_serving.apis import prediction_log_pb2
 
 from tests.serving.exports import CHECKPOINTS, CLASSES, METHODS, VECTORS, exported, member
 from tfdpsc.models.settings import ModelChoice
-from tfdpsc.selection.members import Member
 from tfdpsc.selection.rules import SingleThreshold
-from tfdpsc.selection.scores import Method, softmax_response
+from tfdpsc.selection.scores import Member, Method, softmax_response
 from tfdpsc.selection.selector import Selector
 from tfdpsc.serving import saved_model, signatures
 from tfdpsc.serving.sessions import LocalSession

@@ -14,7 +14,7 @@ from scipy import special
 from tfdpsc.evaluation.measurement import FALSE_ALARM
 from tfdpsc.privacy.report_text import FLOORS, sentence
 from tfdpsc.selection import claims
-from tfdpsc.selection.lead_counts import EDGES, LeadCounts
+from tfdpsc.selection.noisy_counts import EDGES, LeadCounts
 from tfdpsc.selection.rate_tests import Rate, share_below
 from tfdpsc.selection.release import Release
 from tfdpsc.selection.rules import Decision, RuleIn, RuleOut, rule_of

@@ -4,19 +4,178 @@ They count rows, and those that mix the classes are for any declared shares.
 Beside them, `intervals` holds a 95% interval by each figure's name.
 """
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from scipy import stats
-
-from tfdpsc.evaluation.outcomes import Outcomes, Share
+from scipy import special, stats
 
 Figures = dict[str, Any]
 _Z = 1.96
 _MINORITY = 0.4
 _MOST_BINS = 10
 _ROWS_A_BIN = 30
+
+
+@dataclasses.dataclass(frozen=True)
+class Share:
+    """A measured share.
+
+    Attributes:
+        value: None for a share of nothing.
+        trials: How many independent draws it is worth, at least.
+    """
+
+    value: float | None
+    trials: float
+
+    def interval(self, miss: float = 0.05) -> tuple[float, float]:
+        """Returns the Clopper–Pearson interval. Each end is wrong with a chance of `miss` / 2."""
+        hits = (self.value or 0.0) * self.trials
+        rest = self.trials - hits
+        low = special.betaincinv(hits, rest + 1, miss / 2) if hits > 1e-9 else 0.0
+        high = special.betaincinv(hits + 1, rest, 1 - miss / 2) if rest > 1e-9 else 1.0
+        return float(low), float(high)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Outcomes:
+    """A model's decisions, with one entry for each row.
+
+    Attributes:
+        labels: The true class's index, or −1 for a label that is none of the classes.
+        probabilities: [rows, classes].
+        answers: The class that was answered or, for a rejected row, the likeliest one.
+        people: A number for each row's person. Without people, each row has its own.
+        weights: 1 to count rows. See `in_use` and `by_person`.
+        candidates: Marks each row's short list, [rows, classes], if the model gives one.
+        rows_per_person: The most rows of one person that the model's promises count.
+        class_shares: The classes' shares in use, if they were declared.
+    """
+
+    classes: tuple[str, ...]
+    labels: np.ndarray
+    probabilities: np.ndarray
+    answers: np.ndarray
+    accepted: np.ndarray
+    people: np.ndarray
+    weights: np.ndarray
+    candidates: np.ndarray | None = None
+    rows_per_person: int = 1
+    class_shares: Sequence[float] | None = None
+
+    @classmethod
+    def of(
+        cls,
+        classes: tuple[str, ...],
+        labels: np.ndarray,
+        probabilities: np.ndarray,
+        prediction: np.ndarray,
+        people: np.ndarray | None = None,
+    ) -> "Outcomes":
+        """Takes a model's outputs, in which the prediction −1 is a rejection."""
+        accepted, rows = prediction >= 0, len(labels)
+        answers = np.where(accepted, prediction, probabilities.argmax(axis=1))
+        people = np.arange(rows) if people is None else people
+        return cls(classes, labels, probabilities, answers, accepted, people, np.ones(rows))
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    @property
+    def is_right(self) -> np.ndarray:
+        """Marks the rows whose answer is right, or would have been."""
+        return self.answers == self.labels
+
+    @property
+    def is_listed(self) -> np.ndarray:
+        """Marks the rows whose true class is among their candidates."""
+        assert self.candidates is not None
+        return self.candidates[np.arange(len(self)), self.labels] & (self.labels >= 0)
+
+    def in_use(self) -> "Outcomes":
+        """Weighs the classes up or down to their declared shares, if there are any."""
+        if self.class_shares is None:
+            return self
+        sizes = self.confusion()[:-1].sum(axis=1)
+        # A label outside the classes has the last place, and no share.
+        scales = np.append(np.divide(self.class_shares, np.where(sizes, sizes, np.inf)), 0)
+        weights = self.weights * scales[self.labels] / (scales.max() or 1.0)
+        return dataclasses.replace(self, weights=weights, class_shares=None)
+
+    def by_person(self) -> "Outcomes":
+        """Weighs the rows as a certificate does, with at most `rows_per_person` for one person."""
+        weights = np.minimum(self.rows_per_person / np.bincount(self.people)[self.people], 1)
+        return dataclasses.replace(self, weights=weights).in_use()
+
+    def take(self, rows: np.ndarray) -> "Outcomes":
+        """Returns the marked rows, which keep their weights."""
+        arrays = {name: v[rows] for name, v in vars(self).items() if isinstance(v, np.ndarray)}
+        return dataclasses.replace(self, **arrays)
+
+    def share(self, events: np.ndarray, among: np.ndarray | None = None) -> Share:
+        """Returns the share of the rows, or of those marked in `among`, that are events.
+
+        One person's rows are taken to be wholly alike, so an interval is never too narrow.
+        """
+        weights = self.weights if among is None else self.weights * among
+        total = weights.sum()
+        if total == 0:
+            return Share(None, 0.0)
+        # Kish's effective sample size, but never more than the weight that there is.
+        kish = total**2 / np.square(np.bincount(self.people, weights)).sum()
+        return Share(float(weights[events].sum() / total), float(min(total, kish)))
+
+    def mean(self, values: np.ndarray) -> tuple[float, float]:
+        """Returns the mean of one value a row, and its standard error over people."""
+        mean = np.average(values, weights=self.weights)
+        residuals = np.bincount(self.people, self.weights * (values - mean))
+        return float(mean), float(np.linalg.norm(residuals) / self.weights.sum())
+
+    def confusion(self) -> np.ndarray:
+        """Returns the rows' weights by true class and answer. The last column is for rejected.
+
+        The last row is for labels outside the classes.
+        """
+        counts = np.zeros((len(self.classes) + 1,) * 2)
+        np.add.at(counts, (self.labels, np.where(self.accepted, self.answers, -1)), self.weights)
+        return counts
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Curve:
+    """Selective accuracy after accepting the 1, 2, … n most confident rows."""
+
+    coverage: np.ndarray
+    accuracy: np.ndarray
+
+    @classmethod
+    def of(cls, score: np.ndarray, is_right: np.ndarray) -> "Curve":
+        """Gives tied rows their group's mean accuracy, so that row order changes nothing."""
+        _, group, sizes = np.unique(score, return_inverse=True, return_counts=True)
+        expected_right = np.repeat(np.bincount(group, is_right) / sizes, sizes)
+        accepted = np.arange(1, len(score) + 1)
+        return cls(accepted / len(score), np.cumsum(expected_right) / accepted)
+
+    @property
+    def bound(self) -> np.ndarray:
+        """The best accuracy that any ranking of these answers has at each coverage."""
+        return np.minimum(1, self.accuracy[-1] / self.coverage)
+
+    def metrics(self) -> dict[str, float]:
+        auc = float(self.accuracy.mean())
+        return {
+            "accuracy": float(self.accuracy[-1]),
+            "normalized_score": max(0.0, float(self.bound.mean()) - auc),
+            "auc": auc,
+            "aurc": 1 - auc,
+            "augrc": float(np.mean((1 - self.accuracy) * self.coverage)),
+        }
+
+    def coverage_at(self, accuracy: float) -> float:
+        """Returns the largest coverage whose accuracy reaches this one, or 0."""
+        return float(self.coverage[self.accuracy >= accuracy - 1e-12].max(initial=0.0))
 
 
 def overall(outcomes: Outcomes) -> Figures:

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
 
-from tfdpsc.evaluation.metrics import Curve
+from tfdpsc.evaluation.performance import Curve
 
 RIGHT_COLOUR, WRONG_COLOUR = "#0072b2", "#d55e00"
 _MOST_POINTS = 500

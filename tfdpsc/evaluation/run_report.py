@@ -7,7 +7,7 @@ import numpy as np
 
 from tfdpsc.evaluation import card, page, plots, tables
 from tfdpsc.evaluation.effects import is_noise
-from tfdpsc.evaluation.metrics import Curve
+from tfdpsc.evaluation.performance import Curve
 from tfdpsc.privacy.report import Privacy
 from tfdpsc.privacy.report_text import render_text
 from tfdpsc.selection.rules import Decision, rule_of

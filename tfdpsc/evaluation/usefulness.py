@@ -10,10 +10,9 @@ import math
 import numpy as np
 
 from tfdpsc.evaluation import performance
-from tfdpsc.evaluation.outcomes import Outcomes, Share
-from tfdpsc.selection import lead_counts
-from tfdpsc.selection.lead_counts import EDGES, LeadCounts
-from tfdpsc.selection.noisy_counts import rising
+from tfdpsc.evaluation.performance import Outcomes, Share
+from tfdpsc.selection import noisy_counts
+from tfdpsc.selection.noisy_counts import EDGES, LeadCounts, rising
 from tfdpsc.selection.release import Release
 from tfdpsc.selection.rules import Decision, rule_of
 
@@ -164,7 +163,7 @@ def of_release(release: Release, decision: Decision, classes: tuple[str, ...]) -
     coverage = Share(decision.estimated_coverage, release.nominal_rows)
     of_share = of_coverage(coverage, decision.target_coverage, _BY_RELEASE)
     if len(classes) == 2 and (leads := release.leads):
-        return _of_two(lead_counts.merged(leads.layouts["true"]), decision, classes) + of_share
+        return _of_two(noisy_counts.merged(leads.layouts["true"]), decision, classes) + of_share
     answers = max(coverage.trials * decision.estimated_coverage, 1)
     stddev = math.hypot(decision.accuracy_stddev, 0.5 / math.sqrt(answers))
     return of_accuracy(decision.estimated_accuracy, stddev, len(classes), _BY_RELEASE) + of_share
@@ -187,7 +186,7 @@ def _of_two(counts: LeadCounts, decision: Decision, classes: tuple[str, ...]) ->
     for answer in (0, 1, -1):
         confusion[:2, answer] = units[:, decided["prediction"] == answer].sum(axis=1)
     # A count above an edge is the difference of two running totals.
-    noise = float(counts.stddev([(1, 0, lead_counts.TOTAL), (-1, 0, len(EDGES) // 2)]))
+    noise = float(counts.stddev([(1, 0, noisy_counts.TOTAL), (-1, 0, len(EDGES) // 2)]))
     return [
         *of_answers(Counts(classes, confusion, _BY_RELEASE, noise)),
         *_of_noisy_probabilities(counts, units, decided["probabilities"][:, 1]),
@@ -200,7 +199,7 @@ def _of_noisy_probabilities(counts: LeadCounts, units: np.ndarray, stated: np.nd
     excess = model - constant
     # Each bin's weight in the sum, as weights on the running totals, whose noise is known.
     weights = -np.diff([excess[0, ::-1], excess[1]], append=0)
-    variance = counts.noise**2 * np.sum(weights @ lead_counts.covariance() * weights)
+    variance = counts.noise**2 * np.sum(weights @ noisy_counts.covariance() * weights)
     error = math.sqrt(variance + np.sum(units * excess**2)) / size
     brier, baseline = (float(np.sum(units * terms) / size) for terms in (model, constant))
     return of_brier(brier, baseline, error, _BY_RELEASE)

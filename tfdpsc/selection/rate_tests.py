@@ -15,7 +15,7 @@ import numpy as np
 from scipy import special
 
 from tfdpsc.errors import UnmetError
-from tfdpsc.selection.lead_counts import STEPS, TOTAL, LeadCounts, Term
+from tfdpsc.selection.noisy_counts import STEPS, TOTAL, LeadCounts, Term
 
 _COUNT_REACH = 6  # Standard deviations. The chance of more units is added to each p-value.
 _NEWTON_STEPS = 12

@@ -12,8 +12,7 @@ from typing import Any
 import numpy as np
 from scipy import optimize, special
 
-from tfdpsc.selection.lead_counts import EDGES, LeadCounts, covariance
-from tfdpsc.selection.noisy_counts import rising
+from tfdpsc.selection.noisy_counts import EDGES, LeadCounts, covariance, rising
 
 LEAST_SLOPE = 0.01
 _LOG_ODDS = np.concatenate([EDGES[:1], (EDGES[1:] + EDGES[:-1]) / 2, EDGES[-1:]])

@@ -15,8 +15,7 @@ from tfdpsc import upgrade
 from tfdpsc.privacy.histograms import GaussianBudget
 from tfdpsc.privacy.randomness import Randomness
 from tfdpsc.selection import noisy_counts, people
-from tfdpsc.selection.lead_counts import TOTAL, LeadCounts, LeadRelease, release_leads
-from tfdpsc.selection.noisy_counts import NoisyCounts
+from tfdpsc.selection.noisy_counts import TOTAL, LeadCounts, LeadRelease, NoisyCounts, release_leads
 from tfdpsc.selection.rules import layout_shares, rule_for, set_layout
 from tfdpsc.selection.settings import Target
 from tfdpsc.selection.subgroups import Subgroups

@@ -23,13 +23,11 @@ from tfdpsc.data.records import Records
 from tfdpsc.data.schema import Schema
 from tfdpsc.errors import InputError, UnmetError
 from tfdpsc.privacy.report_text import certificate
-from tfdpsc.selection import candidates, claims, pairs, people, recalibration, threshold
-from tfdpsc.selection.claims import HALF, Certified
-from tfdpsc.selection.lead_counts import EDGES, TOTAL, LeadCounts
-from tfdpsc.selection.noisy_counts import GRID_SIZE
+from tfdpsc.selection import candidates, claims, people, recalibration, threshold
+from tfdpsc.selection.claims import HALF, Certified, Stakes
+from tfdpsc.selection.noisy_counts import EDGES, GRID_SIZE, STEPS, TOTAL, LeadCounts, rising
 from tfdpsc.selection.rate_tests import Rate
 from tfdpsc.selection.settings import Target
-from tfdpsc.selection.stakes import Stakes
 
 
 class _LateTensorFlow:
@@ -45,6 +43,7 @@ if TYPE_CHECKING:
     from tfdpsc.selection.release import Release
 else:
     tf = _LateTensorFlow()
+
 
 # With a threshold for each class, the score is a logistic function of how far an input misses it.
 _LEAD_THRESHOLD = 0.5
@@ -448,7 +447,7 @@ class RuleIn(ClassThresholds):
         """Answers the likeliest of more classes. An overall risk needs one threshold for all."""
         pooled, count, stakes = release.pooled, len(release.classes), _stakes(release, target)
         if count == 2 and all(claim.layout == "true" for claim in certified):
-            pair, coverage = pairs.best_pair(certified, pooled["true"], target, stakes)
+            pair, coverage = best_pair(certified, pooled["true"], target, stakes)
             return _Thresholds(-EDGES[pair], coverage, pooled["true"], claims.binary_rule(*pair))
         allowed = claims.allowed_steps(certified, np.full(count, HALF), HALF)
         risks = [passed for claim, passed in certified.items() if claim.kind == "risk"]
@@ -586,3 +585,50 @@ def _temperature(release: Release) -> float | None:
 
 def _stakes(release: Release, target: Target) -> Stakes:
     return Stakes.of(target, release.classes, release.class_shares)
+
+
+_STEPS = np.arange(STEPS)
+
+
+def best_pair(
+    certified: claims.Certified, counts: LeadCounts, target: Target, stakes: Stakes
+) -> tuple[list[int], float]:
+    """Returns the steps of the best pair that is certified, and its coverage.
+
+    With costs that is the cheapest, and with a target coverage the one with the fewest errors.
+    Otherwise it answers most and, among those that answer everything, has the best mean recall.
+    """
+    by_cost = target.has_costs or target.coverage is not None
+    even_odds = 0.0
+    if target.has_stakes:  # A search for the least cost would find the noise, so it is smoothed.
+        slope, intercept = recalibration.fit(counts) or (1.0, 0.0)
+        counts = recalibration.expected_counts(counts, slope, intercept).weighted(stakes.weights)
+    if target.class_shares:
+        even_odds = (np.log(stakes.weights[0] / stakes.weights[1]) - intercept) / slope
+    likeliest = np.searchsorted(EDGES, [even_odds, -even_odds])
+    allowed = claims.allowed_steps(certified, np.full(2, STEPS) if by_cost else likeliest, STEPS)
+    is_pair = np.outer(*allowed) & (_STEPS[:, None] + _STEPS < STEPS)
+    for claim, passed in certified.items():
+        if claim.pairs:
+            has_low_risk = np.zeros_like(is_pair)
+            has_low_risk[claim.pairs] = passed
+            is_pair &= has_low_risk
+    claims.require_any(is_pair.any())
+    pairs = np.nonzero(is_pair)
+    coverage, recall, error_cost = np.zeros((3, len(pairs[0])))
+    size = max(counts.value(claims.everybody(counts)), 1)
+    for k, steps in enumerate(pairs):
+        answers, cases = claims.binary_answers(k, _STEPS), max(counts.totals[k, TOTAL], 1)
+        coverage += rising(counts.value(answers.units))[steps] / size
+        recall += rising(counts.value(answers.right))[steps] / cases
+        error_cost += stakes.error_costs[1 - k] * counts.value(answers.wrong)[steps] / size
+    gaps = STEPS - 1 - pairs[0] - pairs[1]
+    coverage = np.where(gaps, np.minimum(coverage, 1 - 1e-9), 1.0)
+    if target.has_costs:
+        merit = -error_cost - stakes.reject_cost * (1 - coverage) - 1e-12 * gaps
+    elif target.coverage is not None:
+        merit = np.where(coverage >= target.coverage, -error_cost, -np.inf)
+    else:
+        merit = coverage - 1e-9 * gaps if gaps.all() else np.where(gaps, -1, recall)
+    best = int(np.argmax(merit))
+    return [pairs[0][best], pairs[1][best]], float(coverage[best])

@@ -11,9 +11,8 @@ import tensorflow as tf
 from tfdpsc.data.records import Records
 from tfdpsc.data.schema import ModelInputs, Schema
 from tfdpsc.models.input_spec import checked, frozen_fingerprint, input_spec, valid_ids
-from tfdpsc.selection.members import Member, ModelOutputs
 from tfdpsc.selection.rules import Rule
-from tfdpsc.selection.scores import Method, disagreements
+from tfdpsc.selection.scores import Member, Method, ModelOutputs, disagreements
 from tfdpsc.training.features import input_blocks
 from tfdpsc.training.isolation import isolated_call
 

@@ -14,8 +14,8 @@ from tfdpsc.data.records import Records
 from tfdpsc.data.schema import Schema
 from tfdpsc.data.source import Source
 from tfdpsc.errors import InputError
-from tfdpsc.evaluation import comparison, drift, measurement, unknown_labels
-from tfdpsc.evaluation.outcomes import Outcomes, Share
+from tfdpsc.evaluation import measurement, monitoring
+from tfdpsc.evaluation.performance import Outcomes, Share
 from tfdpsc.privacy.events import COHORT_STRIDE, Spend
 from tfdpsc.selection.rules import Decision, rule_of
 from tfdpsc.selection.settings import FREE_METHODS
@@ -73,7 +73,7 @@ def assess(
     if is_unknown.any():
         unknown = _of_unknown_labels(outcomes, answers, records.has_label, decision)
         figures["test"]["unknown_labels"] = unknown
-        figures["warnings"] += unknown_labels.warnings_of(unknown, _WHERE)
+        figures["warnings"] += monitoring.unknown_warnings(unknown, _WHERE)
         assert records.labels is not None
         names = [*dict.fromkeys(map(str, records.labels[is_unknown]))]
         notes.append(
@@ -86,7 +86,7 @@ def assess(
         calibrated = measurement.outcomes_of(
             calibration, schema, before.probabilities, before.prediction, decision=decision
         )
-        expected = drift.watched_shares(calibrated, calibration, schema)
+        expected = monitoring.watched_shares(calibrated, calibration, schema)
     elif not rule_of(decision).KNOWS_COVERAGE:
         expected = {}
         notes.append("This version's calibration split is not at hand, so drift was not tested.")
@@ -96,9 +96,13 @@ def assess(
             "This version's calibration split is not at hand, so only the rejections were tested, "
             "against the privacy report's estimate."
         )
-    shares = drift.watched_shares(dataclasses.replace(outcomes, class_shares=None), records, schema)
-    checks = figures["test"]["drift"] = drift.compare(shares, expected, measurement.FALSE_ALARM)
-    drifted = [drift.warning_of(check) for check in checks if check["drifted"]]
+    shares = monitoring.watched_shares(
+        dataclasses.replace(outcomes, class_shares=None), records, schema
+    )
+    checks = figures["test"]["drift"] = monitoring.drift_checks(
+        shares, expected, measurement.FALSE_ALARM
+    )
+    drifted = [monitoring.drift_warning(check) for check in checks if check["drifted"]]
     figures["warnings"] = drifted + figures["warnings"]
     if unit == "person" and records.groups is None:
         figures["warnings"].append(
@@ -128,7 +132,7 @@ def compare(
             decided = answers.probabilities, answers.prediction
             outcomes.append(measurement.outcomes_of(records, one.schema, *decided))
     subgroups = measurement.divided(records, model.schema, report_by)
-    figures = comparison.compare(outcomes[1], outcomes[0], records.has_label, subgroups)
+    figures = monitoring.compare(outcomes[1], outcomes[0], records.has_label, subgroups)
     return {"against": int(other.folder.name), **figures}
 
 
@@ -174,9 +178,9 @@ def _of_unknown_labels(
     others = {}
     # The others serve a mean of several passes, or have a rule that no method's score can replace.
     if decision.method in {*FREE_METHODS} - {"mcdo"} and rule_of(decision).READS_SCORE:
-        others = unknown_labels.scores_from(answers.probabilities[rows])
+        others = monitoring.scores_from(answers.probabilities[rows])
         others.pop(decision.method, None)
-    return unknown_labels.measure(outcomes.take(rows), answers.score[rows], others)
+    return monitoring.unknown_figures(outcomes.take(rows), answers.score[rows], others)
 
 
 def was_calibrated_by(model: PushedVersion, spends: Iterable[Spend]) -> bool:

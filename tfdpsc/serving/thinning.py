@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from tfdpsc.data.records import Records
-from tfdpsc.evaluation.metrics import Curve
+from tfdpsc.evaluation.performance import Curve
 from tfdpsc.selection.rules import SingleThreshold
 from tfdpsc.selection.scores import Method
 from tfdpsc.selection.selector import Selector

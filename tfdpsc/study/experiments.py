@@ -17,7 +17,7 @@ from tfdpsc.data.reading import read
 from tfdpsc.data.schema import Schema
 from tfdpsc.data.source import InMemory, Source
 from tfdpsc.evaluation import performance, plots
-from tfdpsc.evaluation.metrics import Curve
+from tfdpsc.evaluation.performance import Curve
 from tfdpsc.evaluation.plots import RIGHT_COLOUR, WRONG_COLOUR, panels
 from tfdpsc.models.build import network_from_model
 from tfdpsc.models.builtin import hidden_options
@@ -26,8 +26,7 @@ from tfdpsc.models.layers.standardize import Standardize
 from tfdpsc.models.network import Network
 from tfdpsc.models.settings import ModelChoice, image_shape
 from tfdpsc.privacy.settings import ENSEMBLE_MODES, PrivacySettings
-from tfdpsc.selection.members import ModelOutputs
-from tfdpsc.selection.scores import Method, ScoredLogits, make_method
+from tfdpsc.selection.scores import Method, ModelOutputs, ScoredLogits, make_method
 from tfdpsc.selection.selector import Selector
 from tfdpsc.selection.settings import MethodChoice, ScoreSettings
 from tfdpsc.study.report import Section, epsilon_title

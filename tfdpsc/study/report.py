@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from tfdpsc import files
 from tfdpsc.errors import InputError
 from tfdpsc.evaluation import page, plots
-from tfdpsc.evaluation.metrics import Curve
+from tfdpsc.evaluation.performance import Curve
 from tfdpsc.evaluation.tables import escape_formula
 from tfdpsc.selection import candidates
 from tfdpsc.selection.settings import ENSEMBLE_METHODS, LOSS_METHODS, MethodChoice, Target

@@ -17,7 +17,7 @@ from tfdpsc.data.noisy_schema import discover_schema
 from tfdpsc.data.records import Dataset, Records
 from tfdpsc.data.schema import Schema
 from tfdpsc.errors import InputError
-from tfdpsc.evaluation.metrics import Curve
+from tfdpsc.evaluation.performance import Curve
 from tfdpsc.fingerprints import non_defaults
 from tfdpsc.models.build import build_network
 from tfdpsc.models.network import Network
@@ -26,8 +26,7 @@ from tfdpsc.privacy.charge import Reason, exact_counts, free
 from tfdpsc.privacy.events import Part
 from tfdpsc.privacy.randomness import Randomness
 from tfdpsc.selection import candidates, losses
-from tfdpsc.selection.members import Member, dropout_layers
-from tfdpsc.selection.scores import Method, make_method
+from tfdpsc.selection.scores import Member, Method, dropout_layers, make_method
 from tfdpsc.selection.selector import Selector
 from tfdpsc.selection.settings import MethodChoice
 from tfdpsc.study.settings import Training

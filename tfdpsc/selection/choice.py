@@ -13,10 +13,10 @@ from typing import Any
 
 from tfdpsc.errors import InputError, UnmetError
 from tfdpsc.selection import rules
+from tfdpsc.selection.claims import by_class
 from tfdpsc.selection.release import Release
 from tfdpsc.selection.rules import Decision
 from tfdpsc.selection.settings import RULE_FLAGS, Target
-from tfdpsc.selection.stakes import by_class
 
 LADDER = (0.01, 0.02, 0.05, 0.1, 0.15, 0.2, 0.3)
 _COVERAGES = (0.5, 0.8, 1.0)
