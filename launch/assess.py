@@ -16,8 +16,7 @@ from tfdpsc.components.settings import Reporting, fill
 from tfdpsc.data.source import READING_OPTIONS, Source
 from tfdpsc.errors import UnmetError
 from tfdpsc.files import json_text
-from tfdpsc.launch.command import Command, Options
-from tfdpsc.launch.groups import Group
+from tfdpsc.launch.command import Command, Group, Options
 from tfdpsc.launch.terminal import say, show_table
 
 
@@ -44,7 +43,7 @@ class AssessFlags:
 def _act(flags: AssessFlags, options: Options) -> None:
     from tfdpsc.components.run import Run
     from tfdpsc.evaluation import monitoring, tables
-    from tfdpsc.launch import results
+    from tfdpsc.launch import terminal
     from tfdpsc.serving import assessment
     from tfdpsc.serving.predictions import PushedVersion
 
@@ -63,9 +62,9 @@ def _act(flags: AssessFlags, options: Options) -> None:
     if flags.json:
         print(json_text(report.figures))
     else:
-        results.show_warnings(report.figures["warnings"])
-        results.show_answers(report.figures["test"], report.unit, f"Version {report.version}")
-        results.show_tables(report.figures)
+        terminal.show_warnings(report.figures["warnings"])
+        terminal.show_answers(report.figures["test"], report.unit, f"Version {report.version}")
+        terminal.show_tables(report.figures)
         rows = [
             [monitoring.name_of(check), *(tables.percent(check[k]) for k in ("expected", "share"))]
             for check in report.figures["test"]["drift"]

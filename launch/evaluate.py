@@ -6,8 +6,7 @@ Example:
     tfdpsc evaluate --output_dir=out --target_risk=0.1
 """
 
-from tfdpsc.launch.command import stage_command
-from tfdpsc.launch.groups import TARGET_FLAGS
+from tfdpsc.launch.command import TARGET_FLAGS, stage_command
 
 COMMAND = stage_command("evaluate", __doc__, ("output_dir", *TARGET_FLAGS, "report_by"))
 

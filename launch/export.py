@@ -6,8 +6,7 @@ Example:
     tfdpsc export --output_dir=out --target_coverage=0.9
 """
 
-from tfdpsc.launch.command import stage_command
-from tfdpsc.launch.groups import TARGET_FLAGS
+from tfdpsc.launch.command import TARGET_FLAGS, stage_command
 
 COMMAND = stage_command("export", __doc__, ("output_dir", *TARGET_FLAGS, "min_accuracy"))
 

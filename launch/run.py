@@ -4,8 +4,7 @@ Example:
     tfdpsc run --data=patients.csv --label=readmitted --epsilon=3 --output_dir=out
 """
 
-from tfdpsc.launch.command import stage_command
-from tfdpsc.launch.groups import DATA_FLAGS, TARGET_FLAGS
+from tfdpsc.launch.command import DATA_FLAGS, TARGET_FLAGS, stage_command
 
 COMMAND = stage_command("run", __doc__, (*DATA_FLAGS, *TARGET_FLAGS, "dry_run"))
 

@@ -12,8 +12,7 @@ from pathlib import Path
 from tfdpsc import files
 from tfdpsc.data.source import Source
 from tfdpsc.errors import InputError
-from tfdpsc.launch.command import Command, Options
-from tfdpsc.launch.groups import Group
+from tfdpsc.launch.command import Command, Group, Options
 
 
 @dataclasses.dataclass(frozen=True)

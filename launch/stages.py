@@ -17,10 +17,8 @@ from tfdpsc.components.settings import Settings, changed_training_flags, fill, p
 from tfdpsc.components.update import Update
 from tfdpsc.data.source import Source
 from tfdpsc.errors import InputError, UnmetError
-from tfdpsc.launch.command import Options
-from tfdpsc.launch.groups import Output
-from tfdpsc.launch.results import show_summary
-from tfdpsc.launch.terminal import say, suggest
+from tfdpsc.launch.command import Options, Output
+from tfdpsc.launch.terminal import say, show_summary, suggest
 from tfdpsc.privacy.ledger import FolderLedger
 from tfdpsc.privacy.settings import SearchSpace, Voting
 

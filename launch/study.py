@@ -18,8 +18,7 @@ import filelock
 from tfdpsc.components.settings import fill
 from tfdpsc.data.source import Source
 from tfdpsc.errors import InputError
-from tfdpsc.launch.command import Command, Options
-from tfdpsc.launch.groups import DEVICE, FOLDER, Group, Output
+from tfdpsc.launch.command import DEVICE, FOLDER, Command, Group, Options, Output
 from tfdpsc.launch.terminal import WIDTH, command_line, say, show_table
 from tfdpsc.models.settings import ModelChoice
 from tfdpsc.privacy.settings import PrivacySettings

@@ -11,7 +11,7 @@ from scipy import special
 import tfdpsc
 from tests.support import blobs, dense, executions, flat_weights, read, spends
 from tests.support import tfdpsc as command
-from tfdpsc.api.validation import Measurer
+from tfdpsc.api.callbacks import Measurer
 from tfdpsc.components.progress import Progress
 from tfdpsc.privacy import sampling
 from tfdpsc.training.checkpoints import CheckpointManager

@@ -6,7 +6,7 @@ import numpy as np
 
 from tests.evaluation.samples import answering
 from tfdpsc.data.schema import Column, Schema
-from tfdpsc.evaluation import card, measurement, performance, plots, run_report
+from tfdpsc.evaluation import measurement, pages, performance, plots
 from tfdpsc.privacy.report import Privacy
 from tfdpsc.selection.rules import Decision
 from tfdpsc.study import report
@@ -16,7 +16,7 @@ ESCAPED = "&lt;script&gt;&#34;"
 
 
 def run_page(monkeypatch, classes, rows=60, **changes):
-    monkeypatch.setattr(run_report, "render_text", lambda stored: NAME)
+    monkeypatch.setattr(pages, "render_text", lambda stored: NAME)
     labels = np.arange(rows) % len(classes)
     prediction = np.select([np.arange(rows) < 4, np.arange(rows) < 8], [-1, 0], labels)
     outcomes = answering(labels, prediction, classes=classes)
@@ -43,9 +43,9 @@ def run_page(monkeypatch, classes, rows=60, **changes):
     scores = {"sr": (np.linspace(0.1, 1, rows), outcomes.is_right)} if rows else {}
     effect = {"name": NAME, "type": "category", "values": [NAME], "effects": [range(len(classes))]}
     effect |= {"strength": 0.0, "freedom": 1}
-    sealed = {"files": {card.PATH: ""}}
+    sealed = {"files": {pages.CARD_PATH: ""}}
     points = performance.reliability(outcomes) if rows else []
-    return run_report.render(summary | changes, scores, sealed, points, [effect] if rows else [])
+    return pages.owners_report(summary | changes, scores, sealed, points, [effect] if rows else [])
 
 
 def test_the_owners_report(monkeypatch):
@@ -113,8 +113,8 @@ def test_the_card_that_may_be_shared(tmp_path):
     (tmp_path / "assets.extra").mkdir()
 
     def text_of(**more):
-        card.write(stored | more, Schema("table", ("a", NAME), columns=(age, ward)), tmp_path)
-        html = (tmp_path / card.PATH).read_text()
+        pages.write_card(stored | more, Schema("table", ("a", NAME), columns=(age, ward)), tmp_path)
+        html = (tmp_path / pages.CARD_PATH).read_text()
         assert not re.search("<script|src=|href=|url\\(", html)
         return " ".join(re.sub("<[^>]+>", " ", html).split())
 

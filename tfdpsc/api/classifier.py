@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import tensorflow as tf
 from scipy import special
 
-from tfdpsc.api import arguments, data, display, validation
+from tfdpsc.api import arguments, callbacks, data, display
 from tfdpsc.api.callbacks import Session
 from tfdpsc.components import gate, public_data, publishing
 from tfdpsc.components.for_python import for_python
@@ -188,7 +188,7 @@ class Classifier:
         )
         if x is not None:
             pipeline.reader.held_out = data.held_out(x, y, self._schema, groups)
-            pipeline.extra_checks.append(validation.check_calibration_data)
+            pipeline.extra_checks.append(callbacks.check_calibration_data)
         pipeline.keeps_rule = self._decision_if_any() is not None
         _perform(pipeline)
         self._run, self._decide = Run.load(self._run.folder), None
@@ -304,7 +304,7 @@ class Classifier:
         else:
             with tempfile.TemporaryDirectory() as scratch:
                 network = self._run.models[0].network()
-                logits = validation.Measurer(network, records, schema, Path(scratch)).logits()
+                logits = callbacks.Measurer(network, records, schema, Path(scratch)).logits()
             decided = special.softmax(logits, axis=1), logits.argmax(axis=1), None
         outcomes = measurement.outcomes_of(records, schema, *decided, decision)
         columns = [report_by] if isinstance(report_by, str) else report_by

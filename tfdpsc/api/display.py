@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from tfdpsc.components.progress import duration
 from tfdpsc.errors import printable
+from tfdpsc.evaluation.tables import plan_text
 from tfdpsc.privacy.report import Privacy
 
 if TYPE_CHECKING:
@@ -50,9 +51,9 @@ def as_html(
     shown = f"<p><b>{html.escape(title)}</b></p><table>{rows}</table>"
     if not history:
         return shown
-    from tfdpsc.evaluation import page, plots
+    from tfdpsc.evaluation import pages, plots
 
-    source = page.png_uri(plots.learning_figure(history, kept_step))
+    source = pages.png_uri(plots.learning_figure(history, kept_step))
     return f'{shown}<img alt="The learning curve" width="640" src="{source}">'
 
 
@@ -69,14 +70,3 @@ def forecast_text(forecast: "Forecast") -> str:
     if forecast.problems:
         lines["Problems"] = " ".join(forecast.problems)
     return as_text("Dry run: nothing was spent.", lines)
-
-
-def plan_text(privacy: Privacy) -> str:
-    """Describes the noise, the steps and the batches of DP-SGD."""
-    clip = "none" if privacy.l2_norm_clip is None else f"{privacy.l2_norm_clip:g}"
-    runs = f" × {privacy.runs} runs" * (privacy.runs > 1)
-    return (
-        f"noise multiplier σ = {privacy.noise_multiplier:.5g}, {privacy.steps} steps{runs}, "
-        f"expected batch {privacy.expected_batch_size:g} (q = {privacy.sampling_prob:.4g}), "
-        f"clip norm {clip}"
-    )

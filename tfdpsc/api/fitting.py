@@ -17,10 +17,9 @@ import numpy as np
 from tfdpsc.api import callbacks as keras_callbacks
 from tfdpsc.api import display
 from tfdpsc.api.arguments import pipeline_of, warn_of_low_rate
-from tfdpsc.api.callbacks import Session
+from tfdpsc.api.callbacks import Session, Validation
 from tfdpsc.api.classifier import Classifier, Location
 from tfdpsc.api.data import prediction_rows
-from tfdpsc.api.validation import Validation
 from tfdpsc.components import tuner
 from tfdpsc.components.for_python import ARGUMENTS, for_python
 from tfdpsc.components.pate import Voters

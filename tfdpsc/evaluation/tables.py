@@ -2,7 +2,10 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tfdpsc.privacy.report import Privacy
 
 Figures = Mapping[str, Any]
 _MOST_OPTION_CLASSES = 4
@@ -149,3 +152,14 @@ def escape_formula(cell: str) -> str:
     is_number = cell.lstrip("+-").replace(".", "", 1).isdecimal()
     is_formula = cell.startswith(("=", "+", "-", "@", "\t", "\r")) and not is_number
     return f"'{cell}" if is_formula else cell
+
+
+def plan_text(privacy: "Privacy") -> str:
+    """Describes the noise, the steps and the batches of DP-SGD."""
+    clip = "none" if privacy.l2_norm_clip is None else f"{privacy.l2_norm_clip:g}"
+    runs = f" × {privacy.runs} runs" * (privacy.runs > 1)
+    return (
+        f"noise multiplier σ = {privacy.noise_multiplier:.5g}, {privacy.steps} steps{runs}, "
+        f"expected batch {privacy.expected_batch_size:g} (q = {privacy.sampling_prob:.4g}), "
+        f"clip norm {clip}"
+    )

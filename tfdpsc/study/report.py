@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 
 from tfdpsc import files
 from tfdpsc.errors import InputError
-from tfdpsc.evaluation import page, plots
+from tfdpsc.evaluation import pages, plots
 from tfdpsc.evaluation.performance import Curve
 from tfdpsc.evaluation.tables import escape_formula
 from tfdpsc.selection import candidates
@@ -48,7 +48,7 @@ class Section:
         self.parts.append({"kind": "paragraph", "text": text})
 
     def add_figure(self, figure: Figure, description: str) -> None:
-        source = page.png_uri(figure)
+        source = pages.png_uri(figure)
         self.parts.append({"kind": "figure", "source": source, "description": description})
 
     def add_table(
@@ -79,7 +79,7 @@ def write(sections: Sequence[Section], folder: Path, command: str) -> None:
     for row in rows:
         cells = {name: escape_formula(v) if isinstance(v, str) else v for name, v in row.items()}
         writer.writerow({**cells, "format_version": 1})
-    html = page.render("study.html", notice=NOTICE, command=command, sections=sections)
+    html = pages.render("study.html", notice=NOTICE, command=command, sections=sections)
     for name, content in (("results.csv", text.getvalue()), ("study.html", html)):
         with files.atomic_write(folder / name) as file:
             file.write(content.encode())

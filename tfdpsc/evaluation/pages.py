@@ -1,16 +1,105 @@
-"""report.html: the owner's private page about one run. The words are in the templates."""
+"""Renders self-contained HTML pages from the Jinja2 templates in `templates/`.
 
-from collections.abc import Mapping, Sequence
+Every value is escaped, so a class name from the data can never become markup.
+"""
+
+import base64
+import io
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
+import jinja2
 import numpy as np
+from matplotlib.figure import Figure
 
-from tfdpsc.evaluation import card, page, plots, tables
+from tfdpsc.data import cells
+from tfdpsc.data.schema import MISSING, OTHER, Column, Schema
+from tfdpsc.evaluation import plots, tables
 from tfdpsc.evaluation.effects import is_noise
 from tfdpsc.evaluation.performance import Curve
+from tfdpsc.evaluation.tables import cell_text, percent
+from tfdpsc.privacy import report_text
 from tfdpsc.privacy.report import Privacy
 from tfdpsc.privacy.report_text import render_text
 from tfdpsc.selection.rules import Decision, rule_of
+
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("tfdpsc.evaluation"),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    keep_trailing_newline=True,
+)
+_TEMPLATES.filters["cell_text"] = cell_text
+_TEMPLATES.filters["percent"] = percent
+
+
+def render(template: str, **values: Any) -> str:
+    """Returns the page that the template of this file name makes of the values."""
+    return _TEMPLATES.get_template(template).render(values)
+
+
+def png_uri(figure: Figure) -> str:
+    """Returns a figure as a `data:` URI, which an `<img>` shows without loading a file."""
+    png = io.BytesIO()
+    figure.savefig(png, format="png", dpi=130, metadata={"Software": None})
+    return "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()
+
+
+CARD_PATH = "assets.extra/card.html"
+
+
+def write_card(report: Mapping[str, Any], schema: Schema, model_dir: Path) -> None:
+    """Writes the card into an export, before `seal` hashes its files."""
+    html = render(
+        "card.html",
+        report=report,
+        schema=schema,
+        privacy=Privacy(**report["privacy"]),
+        gate=report.get("gate"),
+        words=report_text,
+        certificates=report_text,
+        aims=aims(report["selection"], schema.classes),
+        inputs=tables.TextTable(
+            ["Column", "Usual values", "If empty", "If another"],
+            [_described(column) for column in schema.columns],
+        ),
+        history=tables.of_history(report),
+    )
+    (model_dir / CARD_PATH).write_bytes(html.encode(errors="replace"))
+
+
+def aims(selection: Mapping[str, Any], classes: Sequence[str]) -> Iterator[str]:
+    """Says what a rule was chosen for, beside its certificates."""
+    if coverage := selection["target_coverage"]:
+        yield f"The model aims to answer {tables.percent(coverage)} of inputs."
+    if costs := selection.get("costs"):
+        prices = zip(classes, costs["errors"], strict=True)
+        yield (
+            f"The model aims at the least cost. A rejection costs {costs['reject']:g}, and a wrong "
+            f"answer, by the true class: {', '.join(f'“{name}” {c:g}' for name, c in prices)}."
+        )
+    yield from report_text.conditions({"class_shares": selection.get("class_shares")})
+
+
+def _described(column: Column) -> list[str]:
+    if column.type == "text":
+        return [column.name, "Free text", "–", "–"]
+    values = ", ".join(column.categories or ["None by name"])
+    if column.knots and column.ignores(OTHER):
+        values = "Nearly always the same"
+    elif knots := column.knots:
+        if column.means:  # The last pieces lie beyond nearly all values.
+            knots = knots[: max(2, 1 + sum(mean > 0.025 for mean in column.means[:-1]))]
+        spell = cells.date_of if column.type == "date" else "{:,.6g}".format
+        values = f"From about {spell(knots[0])} to {spell(knots[-1])}"
+    fates = (
+        "Rejected" if column.rejects(kind) else "Ignored" if column.ignores(kind) else "Used"
+        for kind in (MISSING, OTHER)
+    )
+    return [column.name, values, *fates]
+
 
 # By score name: each test row's score, and whether its answer is right.
 Results = Mapping[str, tuple[np.ndarray, np.ndarray]]
@@ -18,7 +107,7 @@ _MOST_IN_A_GRID = 12  # Classes.
 _MOST_LISTED = 10
 
 
-def render(
+def owners_report(
     summary: Mapping[str, Any],
     results: Results,
     privacy_report: Mapping[str, Any],
@@ -39,10 +128,10 @@ def render(
     figures = _score_figures(summary, results, curves) if results else {}
     if history := summary.get("history"):
         last_step = summary["training"].get("last_step")
-        figures["learning"] = page.png_uri(plots.learning_figure(history, last_step))
+        figures["learning"] = png_uri(plots.learning_figure(history, last_step))
     measured = {}
     if results and per_class and test["majority_class"] is not None:
-        figures["reliability"] = page.png_uri(plots.reliability_figure(reliability))
+        figures["reliability"] = png_uri(plots.reliability_figure(reliability))
         measured = {
             "baseline": tables.against_baseline(test, per_class),
             "classes": tables.of_classes(per_class),
@@ -52,7 +141,7 @@ def render(
             ],
             **_confusion(per_class),
         }
-    return page.render(
+    return render(
         "report.html",
         summary=summary,
         privacy=Privacy(**summary["privacy"]),
@@ -64,10 +153,10 @@ def render(
         measured=measured,
         effects=_effects(effects, summary),
         history=tables.of_history(privacy_report),
-        aims=card.aims(summary["selection"], summary["classes"]) if summary["selection"] else (),
+        aims=aims(summary["selection"], summary["classes"]) if summary["selection"] else (),
         options=summary["options"] and tables.of_options(summary["options"]),
-        card_path=card.PATH,
-        has_card=card.PATH in privacy_report.get("files", ()),
+        card_path=CARD_PATH,
+        has_card=CARD_PATH in privacy_report.get("files", ()),
     )
 
 
@@ -88,7 +177,7 @@ def _confusion(per_class: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
     hardest = sorted(seen, key=lambda name: per_class[name]["sensitivity"])[:_MOST_LISTED]
     return {
         "hardest": tables.of_classes({name: per_class[name] for name in hardest}),
-        "picture": page.png_uri(plots.confusion_figure(shares)),
+        "picture": png_uri(plots.confusion_figure(shares)),
         "mistakes": tables.TextTable(["True class", "Answered as", "Rows"], rows),
     }
 
@@ -128,6 +217,6 @@ def _score_figures(
     }
     thresholds = {} if threshold is None else {chosen: threshold}
     return {
-        "curves": page.png_uri(plots.curves_figure(curves, chosen, point)),
-        "histograms": page.png_uri(plots.histograms_figure(groups, thresholds)),
+        "curves": png_uri(plots.curves_figure(curves, chosen, point)),
+        "histograms": png_uri(plots.histograms_figure(groups, thresholds)),
     }
