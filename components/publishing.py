@@ -136,12 +136,12 @@ def _write(run: Run, manifest: dict[str, Any], pushed: Path | None) -> Summary:
     if run.test_scores is None:
         (folder / "report.html").unlink(missing_ok=True)  # It would describe another model.
     else:
-        from tfdpsc.evaluation import run_report
+        from tfdpsc.evaluation import pages
 
         labels, results = run.test_scores.read()
         assert run.evaluation is not None
         found = run.evaluation.properties
-        card = run_report.render(
+        card = pages.owners_report(
             summary,
             results if len(labels) else {},
             sealed,

@@ -52,12 +52,12 @@ class Pusher(StandardComponent):
             return run.selector(), methods.build(run.selector())[decision.score], rule_of(decision)
 
         def write(job: Job) -> Properties:
-            from tfdpsc.evaluation import card
+            from tfdpsc.evaluation import pages
             from tfdpsc.serving import saved_model
 
             folder = job.folders["export"] / _SAVED_MODEL
             saved_model.write_saved_model(*served(), folder)
-            card.write(report, run.schema.schema, folder)
+            pages.write_card(report, run.schema.schema, folder)
             seal(report, folder)
             return {}
 

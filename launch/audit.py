@@ -14,8 +14,7 @@ from typing import TYPE_CHECKING
 from tfdpsc.components.settings import fill
 from tfdpsc.errors import InputError, UnmetError, require_count, require_fraction
 from tfdpsc.files import json_text
-from tfdpsc.launch.command import Command, Options
-from tfdpsc.launch.groups import Group
+from tfdpsc.launch.command import Command, Group, Options
 from tfdpsc.launch.terminal import say
 from tfdpsc.privacy.settings import PrivacySettings
 from tfdpsc.training.settings import TrainingSettings

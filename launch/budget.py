@@ -10,8 +10,7 @@ from pathlib import Path
 
 from tfdpsc.errors import InputError, require_positive
 from tfdpsc.files import json_text
-from tfdpsc.launch.command import Command, Options
-from tfdpsc.launch.groups import Group
+from tfdpsc.launch.command import Command, Group, Options
 from tfdpsc.launch.terminal import show_table
 
 

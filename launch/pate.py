@@ -8,8 +8,16 @@ Example:
 
 from tfdpsc.components.settings import peel
 from tfdpsc.errors import InputError
-from tfdpsc.launch.command import Command, Options
-from tfdpsc.launch.groups import DATA_FLAGS, DEVICE, FOLDER, ON_ONE_DEVICE, Group, Output
+from tfdpsc.launch.command import (
+    DATA_FLAGS,
+    DEVICE,
+    FOLDER,
+    ON_ONE_DEVICE,
+    Command,
+    Group,
+    Options,
+    Output,
+)
 from tfdpsc.privacy.settings import Voting
 
 _NOT_FOR_PATE = (

@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING
 from tfdpsc import files
 from tfdpsc.errors import InputError, require_choice
 from tfdpsc.files import json_text
-from tfdpsc.launch.command import Command, Options
-from tfdpsc.launch.groups import Group
+from tfdpsc.launch.command import Command, Group, Options
 from tfdpsc.launch.terminal import say, show_table
 from tfdpsc.models.settings import BUILT_IN
 from tfdpsc.privacy.settings import PrivacySettings
@@ -51,7 +50,7 @@ class PlanFlags:
 
 
 def _act(flags: PlanFlags, options: Options) -> None:
-    from tfdpsc.api.display import plan_text
+    from tfdpsc.evaluation.tables import plan_text
     from tfdpsc.privacy.report import Privacy
 
     settings = PrivacySettings(**options)

@@ -18,8 +18,7 @@ from tfdpsc.data.records import Dataset
 from tfdpsc.data.source import READING_OPTIONS, Source
 from tfdpsc.errors import InputError
 from tfdpsc.evaluation.tables import escape_formula
-from tfdpsc.launch.command import Command, Options
-from tfdpsc.launch.groups import Group
+from tfdpsc.launch.command import Command, Group, Options
 from tfdpsc.launch.terminal import say
 
 _LOG = logging.getLogger(__name__)

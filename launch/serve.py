@@ -11,8 +11,7 @@ import socket
 from pathlib import Path
 
 from tfdpsc.errors import InputError, require_choice, require_count
-from tfdpsc.launch.command import Command, Options
-from tfdpsc.launch.groups import Group
+from tfdpsc.launch.command import Command, Group, Options
 from tfdpsc.launch.terminal import say
 from tfdpsc.serving import model_server, signatures, versions
 

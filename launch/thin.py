@@ -8,8 +8,7 @@ import dataclasses
 from pathlib import Path
 
 from tfdpsc.errors import InputError, require_count
-from tfdpsc.launch.command import Command, Options
-from tfdpsc.launch.groups import Group
+from tfdpsc.launch.command import Command, Group, Options
 from tfdpsc.launch.terminal import say, show_table
 from tfdpsc.serving import signatures
 

@@ -11,8 +11,16 @@ from pathlib import Path
 
 from tfdpsc.components.settings import Settings, peel
 from tfdpsc.data.source import Source
-from tfdpsc.launch.command import Command, Options
-from tfdpsc.launch.groups import DATA_FLAGS, DEVICE, FOLDER, ON_ONE_DEVICE, Group, Output
+from tfdpsc.launch.command import (
+    DATA_FLAGS,
+    DEVICE,
+    FOLDER,
+    ON_ONE_DEVICE,
+    Command,
+    Group,
+    Options,
+    Output,
+)
 from tfdpsc.launch.terminal import say, show_table, suggest
 from tfdpsc.privacy.settings import SearchSpace
 

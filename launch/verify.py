@@ -9,8 +9,7 @@ Example:
 import dataclasses
 from pathlib import Path
 
-from tfdpsc.launch.command import Command, Options
-from tfdpsc.launch.groups import Group
+from tfdpsc.launch.command import Command, Group, Options
 from tfdpsc.launch.terminal import say
 
 

@@ -6,12 +6,12 @@ import pytest
 
 import tfdpsc  # noqa: F401 (sets TensorFlow's environment before any test imports it)
 from tests import seeding
-from tfdpsc.evaluation import page
+from tfdpsc.evaluation import pages
 from tfdpsc.privacy import tf_privacy
 
 # Idle BLAS threads spin, on cores that the other test processes need.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-DRAW = page.png_uri
+DRAW = pages.png_uri
 
 
 def pytest_configure(config):
@@ -52,13 +52,13 @@ def pytest_collection_finish():
 def undrawn_figures():
     """Figures are built but not turned into pixels, which is slow. See `drawn_figures`."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(page, "png_uri", lambda figure: "")
+        patch.setattr(pages, "png_uri", lambda figure: "")
         yield
 
 
 @pytest.fixture
 def drawn_figures(monkeypatch):
-    monkeypatch.setattr(page, "png_uri", DRAW)
+    monkeypatch.setattr(pages, "png_uri", DRAW)
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -20,7 +20,7 @@ import tensorflow as tf
 
 from tests.compatibility import runs, surface
 from tests.support import blobs
-from tfdpsc.evaluation import page
+from tfdpsc.evaluation import pages
 from tfdpsc.launch.main import main
 from tfdpsc.training.checkpoints import CheckpointManager
 
@@ -137,7 +137,7 @@ def freeze(folder, commit):
         write(np.random.default_rng(0))
     write_several_inputs()
     # The figures of report.html would be half of the archive, and nothing reads them back.
-    with mock.patch.object(page, "png_uri", lambda figure: ""):
+    with mock.patch.object(pages, "png_uri", lambda figure: ""):
         for name, run in runs.RUNS.items():
             if run.release == commit:
                 write_run(name, run)
