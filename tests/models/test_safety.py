@@ -6,7 +6,7 @@ from keras import layers, ops
 
 from tfdpsc.errors import InputError
 from tfdpsc.models import probing
-from tfdpsc.models.safety import find_problems
+from tfdpsc.models.probing import find_problems
 
 
 class Custom(layers.Layer):

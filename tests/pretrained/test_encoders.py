@@ -11,7 +11,7 @@ import tensorflow as tf
 from tests.pretrained import samples
 from tfdpsc.data.schema import Column, Schema
 from tfdpsc.errors import InputError
-from tfdpsc.models import hub, row_wise, safety, text_encoders
+from tfdpsc.models import hub, pretrained, probing, row_wise
 from tfdpsc.models.build import build_network
 from tfdpsc.models.input_spec import input_spec
 from tfdpsc.models.layers import text_encoder
@@ -83,7 +83,7 @@ def test_a_real_encoder_gives_the_features_of_its_library(entry, real_hub, tmp_p
 def assert_same_tokens(name):
     expected = REFERENCE[f"tokens of {name}"]
     texts = [*samples.awkward_texts(), *samples.SCRIPTS][: len(expected)]
-    tokenizer, _ = text_encoders.tokenizer_of(hub.snapshot_of(f"hf://{name}"))
+    tokenizer, _ = pretrained.tokenizer_of(hub.snapshot_of(f"hf://{name}"))
     tokens = tf.function(tokenizer.tokenize, autograph=False)(tf.constant(texts)).to_list()
     for text, ours, theirs in zip(texts, tokens, expected, strict=True):
         # `tokenizers` loses a letter's second accent, which `sentencepiece` keeps.
@@ -102,7 +102,7 @@ def test_the_tokens_of_a_real_sentencepiece_are_those_of_its_library(real_hub):
 
 
 def test_no_text_fails_sentencepiece_or_changes_the_tokens_of_another(tiny_hub):
-    tokenizer, _ = text_encoders.tokenizer_of(hub.snapshot_of("hf://tiny/xlm-roberta"))
+    tokenizer, _ = pretrained.tokenizer_of(hub.snapshot_of("hf://tiny/xlm-roberta"))
     tokenize = tf.function(tokenizer.tokenize, [tf.TensorSpec([None], tf.string)], autograph=False)
     texts = [b"\xff\xfe a", "", "cafe", "\u0301", "\0", "\x01", "…" * 10**5, "𓀀", "𓀀", "<s></s>"]
     together = tokenize(texts).to_list()
@@ -133,7 +133,9 @@ def test_pictures_in_chunks_get_what_they_would_get_alone(tiny_hub, monkeypatch)
 
 @pytest.mark.parametrize(("name", "schema"), [("bert", TEXT), ("dinov2", PICTURES)])
 def test_the_probes_that_a_run_skips_find_nothing(name, schema, tiny_hub):
-    assert safety.find_problems(build_network(ModelChoice(f"hf://tiny/{name}"), schema).model) == []
+    assert (
+        probing.find_problems(build_network(ModelChoice(f"hf://tiny/{name}"), schema).model) == []
+    )
 
 
 @pytest.mark.slow

@@ -12,7 +12,7 @@ import pytest
 from tests.pretrained import samples
 from tests.support import read, tfdpsc
 from tfdpsc.errors import InputError
-from tfdpsc.models import hub, text_encoders
+from tfdpsc.models import hub, pretrained
 from tfdpsc.models.settings import ModelChoice
 from tfdpsc.serving.sessions import LocalSession
 
@@ -37,7 +37,7 @@ def cached(family, tmp_path):
 
 
 def encoder_of(name):
-    return text_encoders.text_encoder(hub.snapshot_of(str(name)))
+    return pretrained.text_encoder(hub.snapshot_of(str(name)))
 
 
 @pytest.mark.parametrize(

@@ -10,12 +10,12 @@ import tensorflow as tf
 from tfdpsc.data.readers.images import DEFAULT_SIDE
 from tfdpsc.data.schema import Schema
 from tfdpsc.errors import InputError
-from tfdpsc.models import backbone, graph, hub, input_adapters, loading, probing, rewrites
+from tfdpsc.models import builtin, graph, hub, input_adapters, loading, probing, rewrites
 from tfdpsc.models.builtin import built_in_model
 from tfdpsc.models.cloning import copy_model
 from tfdpsc.models.keras_internals import fresh_names, layers_in, seeded
 from tfdpsc.models.network import Network, Wiring
-from tfdpsc.models.safety import require_safe
+from tfdpsc.models.probing import require_safe
 from tfdpsc.models.settings import ModelChoice, image_shape
 
 _TRANSFORMER_SIDE = 224  # What ViT and DINOv2 crop to. They resize any other size themselves.
@@ -66,14 +66,14 @@ def network_from_model(
 def _from_hub(choice: ModelChoice, schema: Schema, teacher: bool) -> Network:
     snapshot = hub.snapshot_of(str(choice.model))
     with seeded(choice.seed):
-        if backbone.is_transformer(snapshot, schema):
+        if builtin.is_transformer(snapshot, schema):
             # It is made of our own row-wise layers, so the costly probes could find nothing.
-            model = backbone.transformer_classifier(snapshot, schema, choice)
+            model = builtin.transformer_classifier(snapshot, schema, choice)
             network = Network(model, _wiring(schema, choice))
         else:
-            model = backbone.load_with_keras_hub(snapshot)
+            model = builtin.load_with_keras_hub(snapshot)
             network = _imported(model, schema, choice, trusted=True, teacher=teacher)
-    backbone.mark_revision(network.model, snapshot)
+    builtin.mark_revision(network.model, snapshot)
     return network
 
 
@@ -94,7 +94,7 @@ def _imported(
             _require_unscaled_pixels(model, schema)
         wiring = _wiring(schema, choice, model)
         if choice.is_backbone:
-            model = backbone.with_new_head(model, schema, choice.unfreeze, choice.backbone_size)
+            model = builtin.with_new_head(model, schema, choice.unfreeze, choice.backbone_size)
         elif choice.batch_norm == "freeze":
             rewrites.freeze_batch_norm(model)
         elif choice.batch_norm == "group":
@@ -210,7 +210,7 @@ def picture_shape(choice: ModelChoice, model: Any, shape: tuple[int, ...]) -> tu
         return shape
     height, width, colours = _declared_shape(choice, model) or (None, None, None)
     if choice.is_backbone:
-        side = choice.backbone_size or backbone.SIDE
+        side = choice.backbone_size or builtin.SIDE
         return max(height or side, shape[0]), max(width or side, shape[1]), shape[2]
     return height or shape[0], width or shape[1], colours if colours in (1, 3) else shape[2]
 

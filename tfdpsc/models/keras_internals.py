@@ -48,6 +48,11 @@ def seed_generators(model: keras.Layer) -> list[keras.random.SeedGenerator]:
     return [generator for layer in layers_in(model) for generator in layer._seed_generators]
 
 
+def is_library_code(code: Any) -> bool:
+    """Whether a class or function is from Keras, keras-hub or this package."""
+    return str(code.__module__).startswith(("keras.", "keras_hub.", "tfdpsc."))
+
+
 def takes_training_argument(layer: keras.Layer) -> bool:
     """Whether the layer's `call` is told if it runs in training."""
     return bool(layer._call_has_training_arg)

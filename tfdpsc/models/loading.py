@@ -26,7 +26,7 @@ import tensorflow as tf
 from tfdpsc import upgrade
 from tfdpsc.errors import InputError, refusing
 from tfdpsc.models import graph, keras_internals
-from tfdpsc.models.keras_internals import layers_in
+from tfdpsc.models.keras_internals import is_library_code, layers_in
 from tfdpsc.models.layers import registration, saved_graph
 from tfdpsc.models.settings import ModelChoice, find_module_file
 from tfdpsc.models.stored import objects_in
@@ -374,11 +374,6 @@ def _as_shear_takes(config: dict[str, Any]) -> dict[str, Any]:
     """RandomShear's config gives a factor f as (−f, f), which its constructor refuses."""
     spans = {key: keras.tree.flatten(config[key]) for key in ("x_factor", "y_factor")}
     return config | {key: span[1] for key, span in spans.items() if span[0] < 0}
-
-
-def is_library_code(code: Any) -> bool:
-    """Whether a class or function is from Keras, keras-hub or this package."""
-    return str(code.__module__).startswith(("keras.", "keras_hub.", "tfdpsc."))
 
 
 def _takes_any_keyword(kind: Any) -> bool:
