@@ -131,7 +131,7 @@ class ModelSource:
         return self.default or self.choice.family(kind, input_shape)
 
     def public_facts(self, network: "Network | None" = None) -> tuple[str, ...]:
-        from tfdpsc.models.backbone import revision_of
+        from tfdpsc.models.builtin import revision_of
 
         if self.keras_model is None:
             return self.choice.public_facts(revision_of(network.model) if network else None)

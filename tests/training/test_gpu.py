@@ -16,7 +16,7 @@ from tests.support import blobs, dense, executions, read, spends, tfdpsc
 from tfdpsc import runtime
 from tfdpsc.data.schema import Schema
 from tfdpsc.errors import InputError
-from tfdpsc.models import safety
+from tfdpsc.models import probing
 from tfdpsc.models.network import Network
 from tfdpsc.models.tf_internals import nodes_of
 from tfdpsc.serving import canonical, saved_model, validation
@@ -132,7 +132,7 @@ def test_tensor_float_32_is_off_on_every_way_to_a_model(way_in, tmp_path):
     tf.config.experimental.enable_tensor_float_32_execution(True)
     {
         "training": Distribution().group,
-        "safety check": lambda: safety.require_safe(dense(6, 3)),
+        "safety check": lambda: probing.require_safe(dense(6, 3)),
         "stored model": lambda: Network.load(tmp_path),
         "export": lambda: LocalSession(tmp_path),
     }[way_in]()
