@@ -13,7 +13,7 @@ from pathlib import Path
 from tfdpsc.errors import InputError, require_choice, require_count
 from tfdpsc.launch.command import Command, Group, Options
 from tfdpsc.launch.terminal import say
-from tfdpsc.serving import model_server, signatures, versions
+from tfdpsc.serving import signatures, versions
 
 _LOOPBACK = "127.0.0.1"
 _EVERYWHERE = "0.0.0.0"
@@ -53,14 +53,14 @@ class Service:
         return Path(self.output_dir).expanduser() / "serving"
 
     def uses_model_server(self) -> bool:
-        can_bind, is_installed = self.host in (None, _EVERYWHERE), model_server.is_installed()
+        can_bind, is_installed = self.host in (None, _EVERYWHERE), versions.is_installed()
         if self.server == "tensorflow" and not is_installed:
             raise InputError(
-                f"{model_server.PROGRAM} is not on PATH. Install it, or use --server=preview."
+                f"{versions.PROGRAM} is not on PATH. Install it, or use --server=preview."
             )
         if self.server == "tensorflow" and not can_bind:
             raise InputError(
-                f"{model_server.PROGRAM} always listens on every address, so it cannot keep to "
+                f"{versions.PROGRAM} always listens on every address, so it cannot keep to "
                 f"{self.host}. Leave --host out, or use --server=preview."
             )
         return self.server != "preview" and is_installed and can_bind
@@ -87,13 +87,13 @@ def _describe(folder: Path) -> None:
 def _model_server(service: Service, _: list[Path]) -> None:
     port = _free_port(service.port)
     say(
-        f"Starting {model_server.PROGRAM} at {_address(_LOOPBACK, port)}\nIt listens on EVERY "
+        f"Starting {versions.PROGRAM} at {_address(_LOOPBACK, port)}\nIt listens on EVERY "
         "network address, with no authentication. --server=preview keeps to this machine."
     )
-    with model_server.running(service.base, port, service.version) as process:
+    with versions.running(service.base, port, service.version) as process:
         if status := process.wait():
             raise InputError(
-                f"{model_server.PROGRAM} stopped with status {status}. Its log above says why; "
+                f"{versions.PROGRAM} stopped with status {status}. Its log above says why; "
                 "--server=preview runs without it."
             )
 

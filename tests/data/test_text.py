@@ -15,7 +15,7 @@ from tfdpsc.data.reading import read
 from tfdpsc.data.schema import Schema, synthetic_texts
 from tfdpsc.data.source import InMemory, Source
 from tfdpsc.errors import InputError
-from tfdpsc.models.layers import hashed_ngrams
+from tfdpsc.models.layers import table_encoder
 from tfdpsc.models.layers.table_encoder import TableEncoder
 from tfdpsc.privacy.histograms import GaussianBudget
 from tfdpsc.privacy.randomness import Randomness
@@ -33,7 +33,7 @@ def words(count, letters="abcdefghijklmnop", length=5, space=" "):
 
 
 def features(*texts):
-    return hashed_ngrams.hashed_ngrams(np.array(texts, object)).numpy() / hashed_ngrams.NORM
+    return table_encoder.hashed_ngrams(np.array(texts, object)).numpy() / table_encoder.TEXT_NORM
 
 
 def likeness(one, other):
@@ -244,5 +244,5 @@ def test_text_comes_after_the_other_columns_and_leaves_them_as_they_were(discove
         TableEncoder(schema := discover(own))(schema.model_inputs(own.records.take(slice(5))))
         for own in (dataset, plain)
     )
-    texts = [hashed_ngrams.NORM * features(*table[name][:5]) for name in ("note", "more")]
+    texts = [table_encoder.TEXT_NORM * features(*table[name][:5]) for name in ("note", "more")]
     np.testing.assert_allclose(both, np.hstack([alone, *texts]), atol=1e-5)

@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 
 from tfdpsc.data.schema import Column, Schema
-from tfdpsc.models.layers.hashed_ngrams import NORM, hashed_ngrams
-from tfdpsc.models.layers.table_encoder import TableEncoder
+from tfdpsc.models.layers.table_encoder import TEXT_NORM, TableEncoder, hashed_ngrams
 
 SENTENCES = {
     "Thai": "บัตร ของ ฉัน ยัง ไม่ มา",
@@ -22,7 +21,7 @@ SENTENCES = {
 def test_the_same_words_are_recognised_in_any_order(script):
     words = SENTENCES[script].split()
     texts = ["".join(words), " ".join(words), "".join(reversed(words))]
-    joined, spaced, reordered = hashed_ngrams(np.array(texts, object)).numpy() / NORM
+    joined, spaced, reordered = hashed_ngrams(np.array(texts, object)).numpy() / TEXT_NORM
     np.testing.assert_allclose(joined, spaced, atol=1e-6)
     assert joined @ reordered > 0.8
 

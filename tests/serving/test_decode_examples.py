@@ -3,7 +3,7 @@ import pytest
 import tensorflow as tf
 
 from tests.serving.exports import TABLE
-from tfdpsc.serving import decode_examples, saved_model
+from tfdpsc.serving import decoding, saved_model
 from tfdpsc.serving.sessions import LocalSession
 
 pytestmark = pytest.mark.xdist_group("exports")
@@ -12,7 +12,7 @@ pytestmark = pytest.mark.xdist_group("exports")
 @pytest.fixture(scope="module")
 def parse():
     function = saved_model.traced(
-        lambda serialized: decode_examples.parse_examples(serialized, TABLE.columns),
+        lambda serialized: decoding.parse_examples(serialized, TABLE.columns),
         tf.TensorSpec([None], tf.string),
     )
     return lambda rows: tf.nest.map_structure(np.asarray, function(tf.constant(rows, tf.string)))

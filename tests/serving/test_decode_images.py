@@ -9,7 +9,7 @@ from PIL import ExifTags, Image
 
 from tfdpsc.data.readers import images
 from tfdpsc.data.source import ReadRequest
-from tfdpsc.serving import decode_images, saved_model
+from tfdpsc.serving import decoding, saved_model
 
 COLOUR, GREY = (12, 16, 3), (12, 12, 1)
 
@@ -17,7 +17,7 @@ COLOUR, GREY = (12, 16, 3), (12, 12, 1)
 @functools.cache
 def decoder(shape):
     function = saved_model.traced(
-        lambda contents: decode_images.decode_pictures(contents, shape),
+        lambda contents: decoding.decode_pictures(contents, shape),
         tf.TensorSpec([None], tf.string),
     )
     return lambda contents: function(tf.constant(contents, tf.string)).numpy()
@@ -61,7 +61,7 @@ def test_a_window_takes_16_bits_as_in_training():
     window, contents = (20_000, 30_000), [READABLE["png I;16"], READABLE["png L"]]
     request = ReadRequest("x", shape=GREY, pixel_window=window)
     expected = images.decoded(lambda: (("x", one) for one in contents), 2, None, request)
-    served = decode_images.decode_pictures(tf.constant(contents), GREY, window)
+    served = decoding.decode_pictures(tf.constant(contents), GREY, window)
     np.testing.assert_allclose(served, expected, atol=1)
     assert np.abs(expected[0].astype(int) - expected[1]).mean() > 30
 

@@ -13,7 +13,7 @@ import pytest
 
 from tests.serving.client import MODEL, call
 from tests.serving.exports import IMAGES, TABLE, VECTORS
-from tfdpsc.serving import model_server, synthetic, versions
+from tfdpsc.serving import synthetic, versions
 from tfdpsc.serving.preview import Preview
 
 pytestmark = pytest.mark.xdist_group("exports")
@@ -49,11 +49,11 @@ def port(request, base):
     if request.param == "preview":
         yield request.getfixturevalue("preview_port")
         return
-    if not model_server.is_installed():
+    if not versions.is_installed():
         pytest.skip("tensorflow_model_server is not on PATH")
     with socket.create_server(("127.0.0.1", 0)) as probe:
         free = probe.getsockname()[1]
-    with model_server.running(base, free) as process:
+    with versions.running(base, free) as process:
         deadline, states = time.monotonic() + 120, []
         while states != ["AVAILABLE"] * len(VERSIONS):
             assert process.poll() is None and time.monotonic() < deadline

@@ -12,7 +12,7 @@ from tensorflow.compiler.tf2xla.python import xla
 from tests.serving.exports import VECTORS
 from tfdpsc.errors import UnmetError
 from tfdpsc.selection import rules
-from tfdpsc.serving import c_api, decode_examples, saved_model, sessions, signatures, validation
+from tfdpsc.serving import c_api, decoding, saved_model, sessions, signatures, validation
 
 pytestmark = pytest.mark.xdist_group("exports")
 
@@ -101,7 +101,7 @@ def in_a_branch(function):
     ],
 )
 def test_the_scan_reaches_functions_that_no_probe_runs(altered, monkeypatch, function, words):
-    monkeypatch.setattr(saved_model.canonical, "_DROPPED", ())
+    monkeypatch.setattr(saved_model, "_DROPPED", ())
     assert words in altered(before=in_a_branch(function))
 
 
@@ -174,13 +174,13 @@ def test_a_row_that_fails_its_batch(altered, new_process):
 @pytest.mark.slow
 def test_an_encoded_signature_that_reads_other_values(export_of, rewritten, monkeypatch):
     export_of("table")
-    original = decode_examples.parse_examples
+    original = decoding.parse_examples
 
     def parse(serialized, columns):
         inputs, _ = original(serialized, columns)
         return {**inputs, "age_years": 90 - inputs["age_years"]}, True
 
-    monkeypatch.setattr(decode_examples, "parse_examples", parse)
+    monkeypatch.setattr(decoding, "parse_examples", parse)
     assert "examples answers differently" in rewritten("table")
 
 

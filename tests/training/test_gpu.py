@@ -19,7 +19,7 @@ from tfdpsc.errors import InputError
 from tfdpsc.models import probing
 from tfdpsc.models.network import Network
 from tfdpsc.models.tf_internals import nodes_of
-from tfdpsc.serving import canonical, saved_model, validation
+from tfdpsc.serving import saved_model, validation
 from tfdpsc.serving.sessions import LocalSession, read_meta_graph
 from tfdpsc.training.devices import Distribution
 
@@ -202,5 +202,5 @@ class TestExports:
         model = keras.Sequential([keras.Input((2, 8, 8)), *layers])
         schema = Schema("array", exports.CLASSES, (2, 8, 8))
         assert exports.exported(tmp_path / "portable", schema, model, "sctd").problems() == ""
-        monkeypatch.setattr(canonical, "rewrite", lambda function: None)
+        monkeypatch.setattr(saved_model, "rewrite", lambda function: None)
         assert "NHWC" in exports.exported(tmp_path / "as traced", schema, model).problems()

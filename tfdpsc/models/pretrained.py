@@ -17,8 +17,7 @@ from tfdpsc.models.input_adapters import PIXEL_MAX
 from tfdpsc.models.layers.pillow_resizing import PillowResizing
 from tfdpsc.models.layers.sentencepiece import WORD_START, SentencePiece
 from tfdpsc.models.layers.table_encoder import TableEncoder
-from tfdpsc.models.layers.text_encoder import POOLINGS, TextEncoder
-from tfdpsc.models.layers.tokenizer import Tokenizer
+from tfdpsc.models.layers.text_encoder import POOLINGS, TextEncoder, Tokenizer
 from tfdpsc.models.layers.transformer import PositionEmbedding, TransformerBlock
 from tfdpsc.models.layers.wordpiece import CONTINUATION, WordPiece
 

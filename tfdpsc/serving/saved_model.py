@@ -8,16 +8,18 @@ from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
+from tensorflow.core.protobuf import saved_model_pb2
 
 from tfdpsc import files
 from tfdpsc.models.input_spec import input_spec
 from tfdpsc.models.layers import cell_parsing
-from tfdpsc.models.tf_internals import handle_of
+from tfdpsc.models.tf_internals import handle_of, nodes_of
 from tfdpsc.selection.rules import Rule, accepts
 from tfdpsc.selection.scores import Method
 from tfdpsc.selection.selector import Selector
-from tfdpsc.serving import canonical, decode_examples, decode_images, signatures, synthetic
+from tfdpsc.serving import decoding, signatures, synthetic
 
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -44,7 +46,7 @@ def save_signatures(functions: dict[str, Any], folder: Path) -> None:
     # A server needs no gradients, and tracing them takes time.
     options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
     tf.saved_model.save(module, str(folder), functions, options)
-    canonical.rewrite(folder)
+    rewrite(folder)
 
 
 def traced(function: Callable[..., Any], *specs: Any) -> Any:
@@ -65,7 +67,7 @@ def _signatures(selector: Selector, method: Method, rule: Rule) -> dict[str, Any
 
     @tf.function(autograph=False)
     def from_examples(serialized: tf.Tensor) -> dict[str, tf.Tensor]:
-        return decide(*decode_examples.parse_examples(serialized, schema.columns))
+        return decide(*decoding.parse_examples(serialized, schema.columns))
 
     def for_bulk(serialized: tf.Tensor) -> dict[str, tf.Tensor]:
         answers = from_examples(serialized)
@@ -75,7 +77,7 @@ def _signatures(selector: Selector, method: Method, rule: Rule) -> dict[str, Any
     def from_pictures(contents: tf.Tensor) -> dict[str, tf.Tensor]:
         shape = signatures.picture_shape(schema)
         assert shape is not None
-        pixels = decode_images.decode_pictures(contents, shape, schema.pixel_window)
+        pixels = decoding.decode_pictures(contents, shape, schema.pixel_window)
         return from_raw(tf.reshape(pixels, [-1, *schema.input_shape]))
 
     def from_strings(inputs: Any) -> dict[str, tf.Tensor]:
@@ -131,3 +133,161 @@ def _disk_errors(folder: Path) -> Iterator[None]:
         if any(os.strerror(code) in error.message for code in _DISK_FULL):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(folder)) from error
         raise
+
+
+# Keras demands XLA for grouped convolutions, and the server lacks it. Validation shows whether the
+# plain kernels can do the work. The others describe the machine, or repeat a name.
+_DROPPED = (signatures.MUST_COMPILE, "config_proto", "debug_name")
+
+
+def rewrite(folder: Path) -> None:
+    """Rewrites the SavedModel in `folder`. It computes what it did before."""
+    path = folder / "saved_model.pb"
+    saved = saved_model_pb2.SavedModel.FromString(path.read_bytes())
+    (meta_graph,) = saved.meta_graphs
+    graph = meta_graph.graph_def
+    _name_functions(graph, meta_graph.object_graph_def)
+    for function in graph.library.function:
+        put_channels_last(function)
+        _name_contents(function)
+        for part in (function, *function.arg_attr.values()):
+            _drop_notes(part)
+    resources: dict[bytes, bytes] = {}
+    for node in nodes_of(graph):
+        _drop_notes(node)
+        node.ClearField("experimental_debug_info")
+        if "shared_name" in node.attr and (name := node.attr["shared_name"].s):
+            node.attr["shared_name"].s = resources.setdefault(name, b"resource_%d" % len(resources))
+    graph.ClearField("debug_info")
+    path.write_bytes(saved.SerializeToString(deterministic=True))
+    (folder / "fingerprint.pb").unlink(missing_ok=True)  # It is optional, and would be stale.
+
+
+def _name_functions(graph: Any, objects: Any) -> None:
+    """Numbers and orders the functions as they are first called, and drops those that never are."""
+    by_name = {function.signature.name: function for function in graph.library.function}
+    names: dict[str, str] = {}
+
+    def renamed(name: str) -> str:
+        if name in by_name and name not in names:
+            names[name] = f"function_{len(names)}"
+            visit(by_name[name].node_def)
+        return names.get(name, name)
+
+    def visit(nodes: Any) -> None:
+        for node in nodes:
+            node.op = renamed(node.op)
+            for reference in _function_references(node):
+                reference.name = renamed(reference.name)
+
+    visit(graph.node)
+    for node in objects.nodes:
+        if node.HasField("function"):
+            node.function.concrete_functions[:] = [*map(renamed, node.function.concrete_functions)]
+        elif node.HasField("bare_concrete_function"):
+            bare = node.bare_concrete_function
+            bare.concrete_function_name = renamed(bare.concrete_function_name)
+    for name in list(objects.concrete_functions):
+        objects.concrete_functions[renamed(name)].CopyFrom(objects.concrete_functions[name])
+        del objects.concrete_functions[name]
+    library = type(graph.library)(function=[by_name[name] for name in names])
+    for function, name in zip(library.function, names.values(), strict=True):
+        function.signature.name = name
+    graph.library.CopyFrom(library)
+
+
+def _function_references(node: Any) -> Iterator[Any]:
+    for key in sorted(node.attr):
+        value = node.attr[key]
+        yield from [value.func] if value.HasField("func") else value.list.func
+
+
+def _name_contents(function: Any) -> None:
+    signature = function.signature
+    names = {arg.name: f"input_{n}" for n, arg in enumerate(signature.input_arg)}
+    names |= {node.name: f"{node.op}_at_{n}" for n, node in enumerate(function.node_def)}
+
+    def renamed(reference: str) -> str:
+        """Takes `argument`, `node:output:index` or `^node`."""
+        name, colon, output = reference.removeprefix("^").partition(":")
+        return "^" * reference.startswith("^") + names[name] + colon + output
+
+    for part in (*signature.input_arg, *function.node_def):
+        part.name = names[part.name]
+    for node in function.node_def:
+        inputs = [renamed(reference) for reference in node.input]
+        controls = sorted(name for name in inputs if name.startswith("^"))
+        node.input[:] = [name for name in inputs if not name.startswith("^")] + controls
+    results = [renamed(function.ret[arg.name]) for arg in signature.output_arg]
+    function.ret.clear()
+    for number, (arg, result) in enumerate(zip(signature.output_arg, results, strict=True)):
+        arg.name = f"output_{number}"
+        function.ret[arg.name] = result
+    signature.control_output[:] = sorted(map(renamed, function.control_ret.values()))
+    function.control_ret.clear()
+    function.control_ret.update({name: name for name in signature.control_output})
+
+
+def _drop_notes(part: Any) -> None:
+    """Attributes that start with `_` are notes for the tracer. Those that hold text hold names."""
+    for key in list(part.attr):
+        if key in _DROPPED or (key.startswith("_") and (part.attr[key].s or part.attr[key].list.s)):
+            del part.attr[key]
+
+
+# Each operation, with the position of its input that holds the images.
+_IMAGE_INPUT = {
+    **dict.fromkeys(("Conv2D", "Conv3D", "DepthwiseConv2dNative"), 0),
+    **dict.fromkeys(("MaxPool", "MaxPool3D", "AvgPool", "AvgPool3D"), 0),
+    **dict.fromkeys(("DepthToSpace", "SpaceToDepth"), 0),
+    **dict.fromkeys(("Conv2DBackpropInput", "Conv3DBackpropInputV2"), 2),  # Input 0 is a shape.
+}
+_LAYOUTS = {b"NCHW": b"NHWC", b"NCDHW": b"NDHWC"}
+_BY_AXIS = ("strides", "dilations", "ksize", "explicit_paddings")
+
+
+def put_channels_last(function: Any) -> None:
+    """Puts each such operation of a FunctionDef between two transposes, with its channels last."""
+    for node in list(function.node_def):
+        layout = node.attr["data_format"].s if "data_format" in node.attr else None
+        if node.op in _IMAGE_INPUT and layout in _LAYOUTS:
+            _transpose_around(function, node)
+
+
+def _transpose_around(function: Any, node: Any) -> None:
+    first = node.attr["data_format"].s
+    order = [first.index(axis) for axis in _LAYOUTS[first]]
+    dtype = node.attr["T"].type if "T" in node.attr else tf.float32.as_datatype_enum
+    int32 = tf.int32.as_datatype_enum
+
+    def add(name: str, op: str, inputs: list[str], **types: int) -> Any:
+        added = function.node_def.add(name=f"{node.name}/{name}", op=op, input=inputs)
+        for key, value in types.items():
+            added.attr[key].type = value
+        return added
+
+    def constant(name: str, axes: Any) -> str:
+        added = add(name, "Const", [], dtype=int32)
+        added.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(axes, tf.int32))
+        return f"{added.name}:output:0"
+
+    inputs, position = list(node.input), _IMAGE_INPUT[node.op]
+    to_last, to_first = constant("to_last", order), constant("to_first", np.argsort(order).tolist())
+    inputs[position] = add("in", "Transpose", [inputs[position], to_last], T=dtype).name + ":y:0"
+    if position:
+        shape = add("shape", "Gather", [inputs[0], to_last], Tparams=int32, Tindices=int32)
+        inputs[0] = f"{shape.name}:output:0"
+
+    moved = add("channels_last", node.op, inputs)
+    for key in node.attr.keys() - {"_output_shapes"}:
+        moved.attr[key].CopyFrom(node.attr[key])
+    moved.attr["data_format"].s = _LAYOUTS[first]
+    for key in moved.attr.keys() & _BY_AXIS:
+        values = moved.attr[key].list.i
+        values[:] = np.reshape(values, (len(order), len(values) // len(order)))[order].ravel()
+    back = add("out", "Transpose", [f"{moved.name}:output:0", to_first], T=dtype)
+
+    # The node keeps its name, and Identity's output has the same name too, so its readers stay.
+    node.op, node.input[:] = "Identity", [f"{back.name}:y:0"]
+    node.ClearField("attr")
+    node.attr["T"].type = dtype

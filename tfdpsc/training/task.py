@@ -12,7 +12,7 @@ import tensorflow as tf
 from tfdpsc.data.schema import Schema
 from tfdpsc.models import graph
 from tfdpsc.models.keras_internals import layers_in
-from tfdpsc.models.layers import hashed_ngrams
+from tfdpsc.models.layers import table_encoder
 from tfdpsc.models.layers.table_encoder import TableEncoder
 from tfdpsc.models.network import Network
 from tfdpsc.privacy.events import Plan
@@ -126,7 +126,7 @@ def squared_norm(network: Network, family: str) -> float:
     """Returns about that of a row's features. All but hashed text have a mean square near 1."""
     if family != "text":
         return math.prod(network.head.input_shape[1:])
-    return sum(hashed_ngrams.NORM**2 if t == "text" else 2 for t in _column_types(network))
+    return sum(table_encoder.TEXT_NORM**2 if t == "text" else 2 for t in _column_types(network))
 
 
 def _column_types(network: Network) -> list[str | None]:

@@ -7,7 +7,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfdpsc.models.layers.tokenizer import Tokenizer
+from tfdpsc.models.layers.text_encoder import Tokenizer
 
 WORD_START = "▁"
 _SPACES = rf"[\s\v\x{{85}}\p{{Z}}{WORD_START}]+"

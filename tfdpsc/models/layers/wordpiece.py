@@ -10,7 +10,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfdpsc.models.layers.tokenizer import Tokenizer, find
+from tfdpsc.models.layers.text_encoder import Tokenizer, find
 
 CONTINUATION = "##"
 _DROPPED = r"[\p{Cc}\p{Cf}\p{Co}\x{FFFD}]"
