@@ -142,7 +142,7 @@ def test_stopping_early_is_charged_in_full_and_final(restore, kept, watched, tmp
 
 
 @pytest.mark.slow
-def test_a_stopped_run_ships_with_sctd_and_verifies(tmp_path, with_safety_nets, drawn_figures):
+def test_a_stopped_run_ships_with_sctd_and_verifies(tmp_path, with_safety_nets):
     spy, stop = Spy(tmp_path), stop_at_once(restore_best_weights=True, start_from_epoch=1)
     classifier = fit(tmp_path, callbacks=[spy, stop], **WATCHED)
     assert len(spy.seen) == 44  # None from the rehearsal.
@@ -150,7 +150,7 @@ def test_a_stopped_run_ships_with_sctd_and_verifies(tmp_path, with_safety_nets, 
     assert command("verify", model_dir=version) == 0
     assert classifier.evaluate(*blobs(1000, seed=3))["selective_accuracy"] > 0.8
     assert "How the training went" in (tmp_path / "report.html").read_text()
-    assert "data:image/png" in classifier._repr_html_()
+    assert "data:image/svg" in classifier._repr_html_()
 
 
 @pytest.mark.slow

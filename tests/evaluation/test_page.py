@@ -1,12 +1,15 @@
 """What the owner's report and the card show. Users' text stays text in every page."""
 
+import base64
 import re
+from xml.etree import ElementTree
 
 import numpy as np
 
 from tests.evaluation.samples import answering
 from tfdpsc.data.schema import Column, Schema
 from tfdpsc.evaluation import measurement, pages, performance, plots
+from tfdpsc.evaluation.tables import TextTable
 from tfdpsc.privacy.report import Privacy
 from tfdpsc.selection.rules import Decision
 from tfdpsc.study import report
@@ -16,7 +19,7 @@ ESCAPED = "&lt;script&gt;&#34;"
 
 
 def run_page(monkeypatch, classes, rows=60, **changes):
-    monkeypatch.setattr(pages, "render_text", lambda stored: NAME)
+    monkeypatch.setattr(pages.report_text, "render_text", lambda stored: NAME)
     labels = np.arange(rows) % len(classes)
     prediction = np.select([np.arange(rows) < 4, np.arange(rows) < 8], [-1, 0], labels)
     outcomes = answering(labels, prediction, classes=classes)
@@ -58,6 +61,7 @@ def test_the_owners_report(monkeypatch):
     text = " ".join(re.sub("<[^>]+>", " ", html).split())
     assert f"Rejected items 28 0 2 {ESCAPED} 2 26 2" in text
     assert "answered so 86.7% (69.3–96.2) 0.0%" in text and "right 93.3% (77.9–99.2) 50.0%" in text
+    assert len(pictures_in(html)) == 3
     assert " AUC " not in text and "Area under the accuracy–coverage curve" in text
 
 
@@ -133,11 +137,25 @@ def test_the_card_that_may_be_shared(tmp_path):
     assert "None were measured" in text_of() and "history" not in text_of()
 
 
+def pictures_in(html):
+    sources = re.findall(r'src="data:image/svg\+xml;base64,([^"]*)"', html)
+    return [ElementTree.fromstring(base64.b64decode(source)) for source in sources]
+
+
 def test_the_study_page(tmp_path):
-    section = report.Section(NAME)
-    section.add_paragraph(NAME)
-    section.add_figure(plots.panels([""])[0], NAME)
-    section.add_table([NAME], [[NAME]], NAME)
-    report.write([section], tmp_path, NAME)
+    plot = plots.Plot(NAME, plots.Axis(NAME), plots.Axis(ticks={0: "\x1b<"})).add(0, 0, NAME)
+    parts = [NAME, plot, TextTable([NAME], [[NAME]]), [{"epsilon": 3.0, "variant": f"={NAME}"}]]
+    report.write([report.Section(NAME, parts)], tmp_path, NAME)
     html = (tmp_path / "study.html").read_text()
     assert "<script>" not in html and html.count(ESCAPED) == 7
+    (picture,) = pictures_in(html)
+    assert [*picture.itertext()].count(NAME) == 3
+    assert ",3.0,\"'=<script>" in (tmp_path / "results.csv").read_text()
+
+
+def test_a_plot_places_its_points_and_leaves_gaps():
+    plot = plots.Plot("", plots.Axis(), plots.Axis(limits=(0, 1)))
+    plot.add([0, 5, 7, 10], [0, 0.5, None, 1]).add(5, [-np.inf, np.inf])
+    x, y, (line, rule) = plot.layout(106, 212)
+    assert line == "M3.0,206.0 53.0,106.0M103.0,6.0" and rule.count("53.0,") == 2
+    assert [*x.ticks.values()] == ["0", "2", "4", "6", "8", "10"] and y.ticks[1] == "1"

@@ -1,7 +1,6 @@
 """`tfdpsc study` on small data."""
 
 import csv
-import types
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +13,7 @@ from tfdpsc.models.settings import ModelChoice
 from tfdpsc.privacy.settings import PrivacySettings
 from tfdpsc.selection.settings import MethodChoice
 from tfdpsc.study.settings import EXPERIMENTS, Training
-from tfdpsc.study.workspace import Cell, StudyData, Workspace
+from tfdpsc.study.workspace import Cell, Workspace
 from tfdpsc.training import batches, loop
 from tfdpsc.training.settings import TrainingSettings
 
@@ -82,18 +81,15 @@ def test_methods_share_training_and_an_interrupted_study_carries_on(
 def test_results_that_the_first_release_cached_are_read(cell, name, tmp_path):
     """The names are those that its code gave these settings."""
     settings = ModelChoice("mlp"), PrivacySettings(steps=30), TrainingSettings(num_checkpoints=4)
-    data = types.SimpleNamespace(fingerprint="data")
     np.savez(tmp_path / f"{name}.npz", format_version=1, sr=[[0.25, 0.5], [1, 0]])
-    score, is_right = Workspace(data, Training(*settings), tmp_path, pytest.fail).results(cell)[
-        "sr"
-    ]
+    workspace = Workspace("", "data", None, None, None, Training(*settings), tmp_path)
+    score, is_right = workspace.results(cell)["sr"]
     assert (score.tolist(), is_right.tolist()) == ([0.25, 0.5], [True, False])
 
 
 def test_each_member_gets_its_own_rows_and_all_share_the_features(tmp_path, monkeypatch):
     x, y = blobs(900)
-    data = StudyData.of(read(InMemory(x, y)), "blobs")
-    workspace, given = Workspace(data, Training(), tmp_path, lambda text: None), []
+    workspace, given = Workspace.of("", "", read(InMemory(x, y)), Training(), tmp_path), []
 
     done = loop.Outcome(1, "layerwise", None, True, {})
     monkeypatch.setattr(
@@ -106,7 +102,7 @@ def test_each_member_gets_its_own_rows_and_all_share_the_features(tmp_path, monk
     workspace.members(Cell(3.0, first_class_kept=0.25))
 
     features, (first, second, left, right, thinned) = zip(*given, strict=True)
-    labels = data.labels(data.train)
+    labels = workspace.labels(workspace.train)
     assert first == second == left | right == set(range(len(labels)))
     assert not left & right and len(left) == pytest.approx(len(right), rel=0.2)
     dropped = labels[sorted(first - thinned)]
@@ -115,7 +111,7 @@ def test_each_member_gets_its_own_rows_and_all_share_the_features(tmp_path, monk
 
 
 @pytest.mark.slow
-def test_every_side_experiment(tmp_path, drawn_figures):
+def test_every_side_experiment(tmp_path):
     np.savez(tmp_path / "far.npz", x=np.zeros((30, 8, 8, 1), np.float32))
     flags = {"epsilons": "3", "methods": "sr", "seeds": 1, "steps": 20, "num_checkpoints": 5}
     flags |= {"ensemble_size": 2, "ood_data": tmp_path / "far.npz"}

@@ -1,6 +1,5 @@
 """What a classifier and a dry run say of themselves, as text and in a notebook."""
 
-import html
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -43,18 +42,9 @@ def as_html(
     title: str, facts: Mapping[str, str], history: Mapping[str, Any], kept_step: int | None
 ) -> str:
     """Returns a table of the facts, and the learning curve if there is one."""
-    cell = 'style="text-align: left"'
-    rows = "".join(
-        f"<tr><th {cell}>{html.escape(name)}</th><td {cell}>{html.escape(text)}</td></tr>"
-        for name, text in facts.items()
-    )
-    shown = f"<p><b>{html.escape(title)}</b></p><table>{rows}</table>"
-    if not history:
-        return shown
-    from tfdpsc.evaluation import pages, plots
+    from tfdpsc.evaluation import pages
 
-    source = pages.png_uri(plots.learning_figure(history, kept_step))
-    return f'{shown}<img alt="The learning curve" width="640" src="{source}">'
+    return pages.render("classifier.html", facts=facts, history=history, last_step=kept_step)
 
 
 def forecast_text(forecast: "Forecast") -> str:

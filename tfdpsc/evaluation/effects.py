@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import special, stats
+from scipy import special
 
 from tfdpsc.data import cells
 from tfdpsc.data.schema import OTHER, Column, Schema
@@ -147,7 +147,7 @@ def is_noise(curve: Figures, training: Figures, privacy: Figures) -> bool:
     # Adam scales its steps to the noise.
     step = rate * noise / (1 - training["momentum"]) if training["optimizer"] == "sgd" else rate
     variance = privacy["sampling_prob"] / batch + step * noise / 2
-    return bool(curve["strength"] < variance * stats.chi2.isf(0.01, curve["freedom"]))
+    return bool(curve["strength"] < variance * special.chdtri(curve["freedom"], 0.01))
 
 
 def _probes(column: Column) -> _Probes:

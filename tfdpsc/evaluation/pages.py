@@ -1,38 +1,30 @@
-"""Renders self-contained HTML pages from the Jinja2 templates in `templates/`.
+"""Self-contained HTML pages, whose words are in `templates/`.
 
 Every value is escaped, so a class name from the data can never become markup.
 """
 
 import base64
-import io
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import jinja2
 import numpy as np
-from matplotlib.figure import Figure
 
 from tfdpsc.data import cells
 from tfdpsc.data.schema import MISSING, OTHER, Column, Schema
+from tfdpsc.errors import printable
 from tfdpsc.evaluation import plots, tables
 from tfdpsc.evaluation.effects import is_noise
 from tfdpsc.evaluation.performance import Curve
-from tfdpsc.evaluation.tables import cell_text, percent
+from tfdpsc.evaluation.tables import Figures, TextTable
 from tfdpsc.privacy import report_text
 from tfdpsc.privacy.report import Privacy
-from tfdpsc.privacy.report_text import render_text
 from tfdpsc.selection.rules import Decision, rule_of
 
-_TEMPLATES = jinja2.Environment(
-    loader=jinja2.PackageLoader("tfdpsc.evaluation"),
-    autoescape=True,
-    undefined=jinja2.StrictUndefined,
-    trim_blocks=True,
-    keep_trailing_newline=True,
-)
-_TEMPLATES.filters["cell_text"] = cell_text
-_TEMPLATES.filters["percent"] = percent
+CARD_PATH = "assets.extra/card.html"
+_MOST_IN_A_GRID = 12  # Classes.
+_MOST_LISTED = 10
 
 
 def render(template: str, **values: Any) -> str:
@@ -40,47 +32,54 @@ def render(template: str, **values: Any) -> str:
     return _TEMPLATES.get_template(template).render(values)
 
 
-def png_uri(figure: Figure) -> str:
-    """Returns a figure as a `data:` URI, which an `<img>` shows without loading a file."""
-    png = io.BytesIO()
-    figure.savefig(png, format="png", dpi=130, metadata={"Software": None})
-    return "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()
+def write_card(report: Figures, schema: Schema, model_dir: Path) -> None:
+    """Writes card.html, the page that may be shared, into an export before `seal` hashes it.
 
-
-CARD_PATH = "assets.extra/card.html"
-
-
-def write_card(report: Mapping[str, Any], schema: Schema, model_dir: Path) -> None:
-    """Writes the card into an export, before `seal` hashes its files."""
-    html = render(
-        "card.html",
-        report=report,
-        schema=schema,
-        privacy=Privacy(**report["privacy"]),
-        gate=report.get("gate"),
-        words=report_text,
-        certificates=report_text,
-        aims=aims(report["selection"], schema.classes),
-        inputs=tables.TextTable(
-            ["Column", "Usual values", "If empty", "If another"],
-            [_described(column) for column in schema.columns],
-        ),
-        history=tables.of_history(report),
-    )
+    It is made from the privacy report and the schema, which ship beside it. So it holds nothing
+    exact, and its bytes follow from theirs.
+    """
+    header = ["Column", "Usual values", "If empty", "If another"]
+    inputs = TextTable(header, [_described(column) for column in schema.columns])
+    privacy = Privacy(**report["privacy"])
+    html = render("card.html", report=report, schema=schema, privacy=privacy, inputs=inputs)
     (model_dir / CARD_PATH).write_bytes(html.encode(errors="replace"))
 
 
-def aims(selection: Mapping[str, Any], classes: Sequence[str]) -> Iterator[str]:
-    """Says what a rule was chosen for, beside its certificates."""
-    if coverage := selection["target_coverage"]:
-        yield f"The model aims to answer {tables.percent(coverage)} of inputs."
-    if costs := selection.get("costs"):
-        prices = zip(classes, costs["errors"], strict=True)
-        yield (
-            f"The model aims at the least cost. A rejection costs {costs['reject']:g}, and a wrong "
-            f"answer, by the true class: {', '.join(f'“{name}” {c:g}' for name, c in prices)}."
-        )
-    yield from report_text.conditions({"class_shares": selection.get("class_shares")})
+def owners_report(
+    summary: Figures,
+    results: Mapping[str, tuple[np.ndarray, np.ndarray]],
+    report: Figures,
+    reliability: Sequence[Sequence[float]] = (),
+    effects: Sequence[Figures] = (),
+) -> str:
+    """Returns report.html, the owner's private page about one run.
+
+    Args:
+        summary: The run's `summary.json`.
+        results: By score name, each test row's score and whether its answer is right.
+        report: The run's `privacy.json`.
+        reliability: As `performance.reliability` gives it.
+        effects: As `Effects.curves` gives them.
+    """
+    rule = summary["selection"] and rule_of(Decision.from_json(summary["selection"]))
+    threshold = rule.threshold if rule and rule.READS_SCORE else None
+    is_measured = results and summary["per_class"] and summary["test"]["majority_class"] is not None
+    histograms = (
+        plots.histograms(name, *result, threshold if name == summary["score"] else None)
+        for name, result in results.items()
+    )
+    return render(
+        "report.html",
+        summary=summary,
+        report=report,
+        privacy=Privacy(**summary["privacy"]),
+        curves={name: Curve.of(*result) for name, result in results.items()},
+        histograms=histograms,
+        threshold=threshold,
+        reliability=reliability,
+        measured=is_measured and _confusion(summary["per_class"]),
+        effects=_effects(effects, summary),
+    )
 
 
 def _described(column: Column) -> list[str]:
@@ -101,66 +100,7 @@ def _described(column: Column) -> list[str]:
     return [column.name, values, *fates]
 
 
-# By score name: each test row's score, and whether its answer is right.
-Results = Mapping[str, tuple[np.ndarray, np.ndarray]]
-_MOST_IN_A_GRID = 12  # Classes.
-_MOST_LISTED = 10
-
-
-def owners_report(
-    summary: Mapping[str, Any],
-    results: Results,
-    privacy_report: Mapping[str, Any],
-    reliability: Sequence[Sequence[float]] = (),
-    effects: Sequence[Mapping[str, Any]] = (),
-) -> str:
-    """Returns the page for a run's `summary.json`.
-
-    Args:
-        summary: The run's summary.
-        results: Nothing if the test split is empty.
-        privacy_report: The run's `privacy.json`.
-        reliability: As `performance.reliability` gives it.
-        effects: As `Effects.curves` gives them.
-    """
-    curves = {name: Curve.of(*result) for name, result in results.items()}
-    test, per_class = summary["test"], summary["per_class"]
-    figures = _score_figures(summary, results, curves) if results else {}
-    if history := summary.get("history"):
-        last_step = summary["training"].get("last_step")
-        figures["learning"] = png_uri(plots.learning_figure(history, last_step))
-    measured = {}
-    if results and per_class and test["majority_class"] is not None:
-        figures["reliability"] = png_uri(plots.reliability_figure(reliability))
-        measured = {
-            "baseline": tables.against_baseline(test, per_class),
-            "classes": tables.of_classes(per_class),
-            "subgroups": [
-                tables.of_subgroups(column, row, test["positive_class"])
-                for column, row in summary["subgroups"].items()
-            ],
-            **_confusion(per_class),
-        }
-    return render(
-        "report.html",
-        summary=summary,
-        privacy=Privacy(**summary["privacy"]),
-        privacy_text=render_text(privacy_report),
-        finding_of=tables.finding_of,
-        metrics={name: curve.metrics() for name, curve in curves.items()},
-        figures=figures,
-        threshold=_score_threshold(summary),
-        measured=measured,
-        effects=_effects(effects, summary),
-        history=tables.of_history(privacy_report),
-        aims=aims(summary["selection"], summary["classes"]) if summary["selection"] else (),
-        options=summary["options"] and tables.of_options(summary["options"]),
-        card_path=CARD_PATH,
-        has_card=CARD_PATH in privacy_report.get("files", ()),
-    )
-
-
-def _confusion(per_class: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+def _confusion(per_class: Mapping[str, Figures]) -> dict[str, Any]:
     """A grid of counts for few classes. For many, a picture, and the worst cases."""
     names = list(per_class)
     answered = np.array([[row["answers"].get(n, 0) for n in names] for row in per_class.values()])
@@ -177,12 +117,12 @@ def _confusion(per_class: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
     hardest = sorted(seen, key=lambda name: per_class[name]["sensitivity"])[:_MOST_LISTED]
     return {
         "hardest": tables.of_classes({name: per_class[name] for name in hardest}),
-        "picture": png_uri(plots.confusion_figure(shares)),
-        "mistakes": tables.TextTable(["True class", "Answered as", "Rows"], rows),
+        "picture": plots.confusion(shares),
+        "mistakes": TextTable(["True class", "Answered as", "Rows"], rows),
     }
 
 
-def _effects(columns: Sequence[Mapping[str, Any]], summary: Mapping[str, Any]) -> dict[str, Any]:
+def _effects(columns: Sequence[Figures], summary: Figures) -> dict[str, Any]:
     """Gives each value a class and a change of its log odds, with the strongest column first."""
     classes, positive, shown = summary["classes"], summary["test"]["positive_class"], []
     for column in columns:
@@ -199,24 +139,16 @@ def _effects(columns: Sequence[Mapping[str, Any]], summary: Mapping[str, Any]) -
     return {"columns": sorted(shown, key=lambda c: -c["strength"]), "largest": largest or 1.0}
 
 
-def _score_threshold(summary: Mapping[str, Any]) -> float | None:
-    """None where no rule was chosen, or it reads no method's score."""
-    rule = summary["selection"] and rule_of(Decision.from_json(summary["selection"]))
-    return rule.threshold if rule and rule.READS_SCORE else None
+def _svg_uri(svg: str) -> str:
+    return "data:image/svg+xml;base64," + base64.b64encode(printable(svg).encode()).decode()
 
 
-def _score_figures(
-    summary: Mapping[str, Any], results: Results, curves: Mapping[str, Curve]
-) -> dict[str, str]:
-    chosen, threshold, test = summary["score"], _score_threshold(summary), summary["test"]
-    is_on_curve = test["coverage"] and threshold is not None
-    point = (test["coverage"], test["selective_accuracy"]) if is_on_curve else None
-    groups = {
-        name: {"right": score[is_right], "wrong": score[~is_right]}
-        for name, (score, is_right) in results.items()
-    }
-    thresholds = {} if threshold is None else {chosen: threshold}
-    return {
-        "curves": png_uri(plots.curves_figure(curves, chosen, point)),
-        "histograms": png_uri(plots.histograms_figure(groups, thresholds)),
-    }
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("tfdpsc.evaluation"),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    keep_trailing_newline=True,
+)
+_TEMPLATES.filters.update(cell_text=tables.cell_text, percent=tables.percent, svg_uri=_svg_uri)
+_TEMPLATES.globals.update(tables=tables, plots=plots, words=report_text, card_path=CARD_PATH)

@@ -1,134 +1,155 @@
-"""The Matplotlib figures of the reports, drawn from arrays."""
+"""The plots of the reports. `templates/plot.html` draws them as SVG, which takes no time."""
 
+import dataclasses
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.colors import PowerNorm
-from matplotlib.figure import Figure
+from numpy.typing import ArrayLike
 
 from tfdpsc.evaluation.performance import Curve
 
-RIGHT_COLOUR, WRONG_COLOUR = "#0072b2", "#d55e00"
-_MOST_POINTS = 500
+BLUE, ORANGE, GREEN = "#0072b2", "#d55e00", "#009e73"
+_COLOURS = (BLUE, ORANGE, GREEN, "#cc79a7", "#e6a800", "#56b4e9", "#7b3294", "#8c564b", "#777777")
+_SHADES = {0.5: "#08306b", 0.2: "#2171b5", 0.05: "#6baed6", 0.0: "#c6dbef"}  # By the least share.
+_MOST_POINTS = 300
 
 
-def thinned_points(curve: Curve) -> np.ndarray:
-    """Returns the indices of enough of a curve's points to draw it."""
-    return np.unique(np.linspace(0, len(curve.coverage) - 1, _MOST_POINTS).astype(int))
+@dataclasses.dataclass
+class Axis:
+    """An axis. By default it spans the data, and has its ticks at round numbers."""
+
+    label: str = ""
+    limits: tuple[float, float] | None = None
+    ticks: Mapping[float, str] | None = None
+
+    def fitted(self, values: Sequence[np.ndarray]) -> "Axis":
+        """Fills in the defaults."""
+        finite = np.ma.masked_invalid(np.concatenate([*values, []])).compressed()
+        low, high = self.limits or ((finite.min(), finite.max()) if finite.size else (0, 1))
+        margin = 0.03 * (high - low) or 0.5
+        low, high = low - margin, high + margin
+        gaps = 10 ** np.floor(np.log10((high - low) / 7)) * np.array([1, 2, 5, 10])
+        gap = gaps[gaps >= (high - low) / 7][0]
+        rounds = gap * np.arange(np.ceil(low / gap), high / gap) + 0  # Adding 0 turns −0 into 0.
+        return Axis(self.label, (low, high), self.ticks or {at: f"{at:,g}" for at in rounds})
+
+    def places(self, values: ArrayLike) -> np.ndarray:
+        """Returns 0 at the lower limit and 1 at the upper. An infinity lies beyond them."""
+        assert self.limits is not None
+        return ((np.asarray(values) - self.limits[0]) / np.ptp(self.limits)).clip(-9, 9)
 
 
-def panels(titles: Sequence[str], height: float = 3.0, **options: Any) -> tuple[Figure, list[Any]]:
-    """Returns a figure, and one pair of axes for each title, in two columns of this `height`."""
-    columns = min(2, len(titles))
-    rows = -(-len(titles) // columns)
-    figure = Figure(figsize=(7.5, height * rows), layout="constrained")
-    grid = [figure.add_subplot(rows, columns, n + 1, title=t) for n, t in enumerate(titles)]
-    for axes in grid:
-        axes.set(**options)
-        axes.grid(alpha=0.3)
-    return figure, grid
+@dataclasses.dataclass
+class Plot:
+    """One pair of axes, the marks in it, and their legend."""
+
+    title: str
+    x: Axis
+    y: Axis
+    marks: list[tuple[np.ndarray, str, str, str]] = dataclasses.field(default_factory=list)
+
+    def add(self, x: Any, y: Any, label: str = "", style: str = "line", colour: str = "") -> "Plot":
+        """Adds points, as a `line`, `bold`, `dashed`, `area`, `specks`, `dots` or `joined` dots."""
+        used = sum(mark[3] in _COLOURS for mark in self.marks)
+        points = np.array(np.broadcast_arrays(x, y), float).reshape(2, -1)
+        self.marks.append((points, label, style, colour or _COLOURS[used % len(_COLOURS)]))
+        return self
+
+    def layout(self, width: int, height: int) -> tuple[Axis, Axis, list[str]]:
+        """Returns the fitted axes, and each mark's SVG path in a frame of this size."""
+        x, y = (a.fitted([m[0][n] for m in self.marks]) for n, a in enumerate((self.x, self.y)))
+        paths = []
+        for (across, up), *_ in self.marks:
+            pixels = zip(width * x.places(across), height * (1 - y.places(up)), strict=True)
+            # NaN leaves a gap.
+            pieces = itertools.groupby(
+                (f"{a:.1f},{b:.1f}" for a, b in pixels), lambda p: "nan" in p
+            )
+            paths.append("".join("M" + " ".join(piece) for is_gap, piece in pieces if not is_gap))
+        return x, y, paths
 
 
-def draw_curves(axes: Axes, curves: Mapping[str, Curve], bounded: str, is_bold: bool) -> None:
-    """Draws accuracy against coverage, and the upper bound for the answers of `bounded`."""
-    shown = thinned_points(curves[bounded])
-    coverage = curves[bounded].coverage[shown]
-    axes.plot(coverage, curves[bounded].bound[shown], "k--", linewidth=1, label="upper bound")
-    for name, curve in curves.items():
-        width = 2.4 if is_bold and name == bounded else 1.1
-        axes.plot(coverage, curve.accuracy[shown], linewidth=width, label=name)
+def curves(title: str, by_name: Mapping[str, Curve], bold: str) -> Plot:
+    """Plots accuracy against coverage, and the upper bound for the answers of the `bold` curve."""
     # The first few rows swing widely, and would flatten the rest.
-    lowest = min(curve.accuracy[len(curve.accuracy) // 20 :].min() for curve in curves.values())
-    margin = max(0.002, (1 - lowest) * 0.06)
-    axes.set(xlabel="Coverage", xlim=(0, 1.01), ylim=(lowest - margin, 1 + margin))
+    lowest = min(curve.accuracy[len(curve.accuracy) // 20 :].min() for curve in by_name.values())
+    accuracy = Axis("Accuracy on accepted inputs", (min(lowest, 0.998), 1))
+    plot, coverage = Plot(title, Axis("Coverage", (0, 1)), accuracy), by_name[bold].coverage
+    shown = np.unique(np.linspace(0, len(coverage) - 1, _MOST_POINTS).astype(int))
+    for name, curve in by_name.items():
+        plot.add(coverage[shown], curve.accuracy[shown], name, "bold" if name == bold else "line")
+    return plot.add(coverage[shown], by_name[bold].bound[shown], "upper bound", "dashed", "black")
 
 
-def curves_figure(
-    curves: Mapping[str, Curve], chosen: str, operating_point: tuple[float, float] | None
-) -> Figure:
-    """Plots every score's curve, with the chosen one's bound and threshold."""
-    figure, (axes,) = panels([""], height=4.2, ylabel="Accuracy on accepted inputs")
-    draw_curves(axes, curves, chosen, is_bold=True)
-    if operating_point is not None:
-        axes.plot(*operating_point, "o", color="black", label="threshold")
-    axes.legend(loc="lower left")
-    return figure
+def histograms(
+    title: str,
+    score: np.ndarray,
+    is_first: np.ndarray,
+    threshold: float | None = None,
+    groups: Sequence[str] = ("right", "wrong"),
+) -> Plot:
+    """Plots the histograms of the scores of two groups of rows, on a log axis."""
+    plot = Plot(title, Axis("log₁₀ score (lower accepts)"), Axis("Inputs"))
+    floor = float(np.quantile(score[score > 0], 0.01)) if (score > 0).any() else 1e-3
+    logs = np.log10(np.maximum(score, floor, dtype=float))
+    edges = np.linspace(logs.min(), max(logs.max(), logs.min() + 1), 41)
+    for label, rows in zip(groups, (is_first, ~is_first), strict=True):
+        counts, _ = np.histogram(logs[rows], edges)
+        plot.add(edges.repeat(2), [0, *counts.repeat(2), 0], label, "area")
+    if threshold is not None:
+        plot.add(np.log10(max(threshold, floor)), [-np.inf, np.inf], "threshold", colour="black")
+    return plot
 
 
-def learning_figure(history: Mapping[str, Sequence[Any]], last_step: int | None) -> Figure:
+def learning(history: Mapping[str, Sequence[Any]], last_step: int | None) -> list[Plot]:
     """Plots the validation figures by epoch, and marks the model's step if it is not the last."""
-    figure, grid = panels(["", ""], xlabel="Epochs")
-    epochs, steps = history["epoch"], list(history["step"])
-    titles = {"val_accuracy": "Validation accuracy", "val_loss": "Validation loss"}
-    for axes, (name, title) in zip(grid, titles.items(), strict=True):
-        axes.plot(epochs, np.array(history[name], float), ".-", color=RIGHT_COLOUR)
-        if last_step in steps[:-1]:
-            axes.axvline(epochs[steps.index(last_step)], color="black", label="weights kept")
-            axes.legend(fontsize="small")
-        axes.set(ylabel=title, xlim=(0, None))
-    return figure
+    plots = [
+        Plot(f"Validation {name}", Axis("Epochs"), Axis()).add(
+            history["epoch"], history[f"val_{name}"], style="joined"
+        )
+        for name in ("accuracy", "loss")
+    ]
+    for plot in plots if last_step in history["step"][:-1] else ():
+        kept = history["epoch"][history["step"].index(last_step)]
+        plot.add(kept, [-np.inf, np.inf], "weights kept", colour="black")
+    return plots
 
 
-def reliability_figure(points: Sequence[Sequence[float]]) -> Figure:
+def reliability(points: Sequence[Sequence[float]]) -> Plot:
     """Plots `performance.reliability`: what came true against the probability that was stated."""
-    stated, true, low, high = np.array(points).T
-    figure = Figure(figsize=(4.6, 4.2), layout="constrained")
-    axes = figure.subplots()
-    top = min(1.0, 1.1 * max(stated.max(), high.max()))
-    axes.plot([0, top], [0, top], "k--", linewidth=1, label="exact probabilities")
-    reach = np.maximum([true - low, high - true], 0)
-    axes.errorbar(stated, true, reach, fmt="o-", color=RIGHT_COLOUR, label="this model")
-    axes.set(xlabel="Probability stated", ylabel="Share that came true")
-    axes.grid(alpha=0.3)
-    axes.legend(loc="best")
-    return figure
+    stated, true, _, high = np.array(points).T
+    top = min(1.0, 1.1 * max(*stated, *high))
+    plot = Plot("Reliability", Axis("Probability stated"), Axis("Share that came true"))
+    for at, _, *interval in points:
+        plot.add(at, interval, colour=BLUE)
+    plot.add(stated, true, "this model", "joined", BLUE)
+    return plot.add([0, top], [0, top], "exact probabilities", "dashed", "black")
 
 
-def confusion_figure(shares: np.ndarray) -> Figure:
-    """Draws a large confusion matrix, whose last column is for rejected, by class numbers."""
-    figure = Figure(figsize=(7.5, 6.2), layout="constrained")
+def confusion(shares: np.ndarray) -> Plot:
+    """Plots a large confusion matrix, whose last column is for rejected, by class numbers."""
     size = len(shares)
-    axes, rejected = figure.subplots(1, 2, sharey=True, width_ratios=[25, 1])
-    style: dict[str, Any] = {"cmap": "Blues", "norm": PowerNorm(0.5, 0, 1), "aspect": "auto"}
-    axes.imshow(shares[:, :-1], extent=(0.5, size + 0.5, size + 0.5, 0.5), **style)
-    image = rejected.imshow(shares[:, -1:], extent=(0, 1, size + 0.5, 0.5), **style)
-    axes.set(xlabel="Answer (class number)", ylabel="True class (number)")
-    rejected.set_xticks([0.5], ["Rejected"])
-    figure.colorbar(image, ax=rejected, label="Share of the true class's rows", fraction=0.6)
-    return figure
+    columns = np.r_[1 : size + 1, 1.1 * size]
+    numbers = {n: str(n) for n in np.linspace(1, size, 6).astype(int).tolist()}
+    answers = Axis("Answer (class number)", (1, columns[-1]), numbers | {columns[-1]: "Rejected"})
+    truths = Axis("True class (number)", (-size, -1), {-n: text for n, text in numbers.items()})
+    plot = Plot("The confusion matrix, with a column for rejected", answers, truths)
+    for least, shade in sorted(_SHADES.items()):  # A darker mark covers a lighter.
+        true, answered = np.nonzero(shares > least)
+        plot.add(columns[answered], -1 - true, f"over {least:.0%} of the class", "dots", shade)
+    return plot
 
 
-def epsilon_figure(
-    steps: Sequence[int], curves: Mapping[str, Sequence[float]], delta: float
-) -> Figure:
-    """Plots ε against the number of steps, with one curve for each name."""
-    figure, (axes,) = panels([""], height=4.2)
-    for name, epsilons in curves.items():
+def epsilon_figure(steps: Sequence[int], by_name: Mapping[str, Any], delta: float) -> Any:
+    """Returns a Matplotlib figure of ε against the number of steps, for a PNG file."""
+    from matplotlib.figure import Figure
+
+    axes = Figure(figsize=(7.5, 4.2), layout="constrained").subplots()
+    for name, epsilons in by_name.items():
         axes.plot(steps, epsilons, label=name)
     axes.set(xlabel="Steps", ylabel=f"ε at δ = {delta:g}", yscale="log", xlim=(0, None))
     axes.grid(alpha=0.3, which="both")
     axes.legend(fontsize="small", ncols=2)
-    return figure
-
-
-def histograms_figure(
-    groups: Mapping[str, Mapping[str, np.ndarray]], thresholds: Mapping[str, float]
-) -> Figure:
-    """Plots, for each score, the histograms of two groups of rows on a log axis."""
-    figure, grid = panels([*groups], 2.4, xlabel="log₁₀ score (lower accepts)", ylabel="Inputs")
-    for axes, (name, scores) in zip(grid, groups.items(), strict=True):
-        pooled = np.concatenate(list(scores.values())).astype(np.float64)
-        floor = np.quantile(pooled[pooled > 0], 0.01) if pooled.any() else 1e-3
-        edges = np.linspace(np.log10(floor), np.log10(max(pooled.max(), floor * 10)), 41)
-        for (label, values), colour in zip(
-            scores.items(), (RIGHT_COLOUR, WRONG_COLOUR), strict=True
-        ):
-            logs = np.log10(np.maximum(values.astype(np.float64), floor))
-            axes.hist(logs, edges, color=colour, alpha=0.65, label=label)
-        if name in thresholds:
-            axes.axvline(np.log10(max(thresholds[name], floor)), color="black", label="threshold")
-        axes.locator_params("x", nbins=6)
-        axes.legend(fontsize="small")
-    return figure
+    return axes.figure

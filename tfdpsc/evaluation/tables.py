@@ -1,8 +1,9 @@
-"""The tables that the terminal and report.html both show, from the figures of summary.json."""
+"""The tables and phrases that the terminal, a notebook and the pages share."""
 
-import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from tfdpsc.errors import printable
 
 if TYPE_CHECKING:
     from tfdpsc.privacy.report import Privacy
@@ -11,8 +12,7 @@ Figures = Mapping[str, Any]
 _MOST_OPTION_CLASSES = 4
 
 
-@dataclasses.dataclass(frozen=True)
-class TextTable:
+class TextTable(NamedTuple):
     """A header, and rows of as many cells."""
 
     header: list[str]
@@ -24,12 +24,14 @@ def percent(value: float | None) -> str:
     return "–" if value is None else f"{value:.1%}"
 
 
-def with_interval(figures: Figures, name: str) -> str:
-    """Writes a share with its 95% interval, as `81.2% (79.0–83.1)`."""
-    if name not in figures["intervals"]:
-        return percent(figures.get(name))
-    low, high = figures["intervals"][name]
-    return f"{percent(figures[name])} ({100 * low:.1f}–{100 * high:.1f})"
+def with_interval(figures: Figures, name: str, digits: int = 0) -> str:
+    """Writes a share and its 95% interval, as `81.2% (79.0–83.1)`, or with `digits` a number."""
+    if figures.get(name) is None:
+        return "–"
+    interval = figures["intervals"].get(name, ())
+    ends = "–".join(f"{end:.{digits}f}" if digits else f"{100 * end:.1f}" for end in interval)
+    value = f"{figures[name]:.{digits}f}" if digits else percent(figures[name])
+    return f"{value} ({ends})" if ends else value
 
 
 def against_baseline(test: Figures, per_class: Mapping[str, Figures]) -> TextTable:
@@ -50,11 +52,11 @@ def against_baseline(test: Figures, per_class: Mapping[str, Figures]) -> TextTab
             constant = percent(base if name == largest else None)
             rows.append([f"{title}: answers {name!r} that are right", cell, constant])
     balanced = percent(test["balanced_accuracy"])
-    brier, constant_brier = (_number(test, name, 4) for name in ("brier", "constant_brier"))
+    brier, constant_brier = (with_interval(test, name, 4) for name in ("brier", "constant_brier"))
     rows += [
         ["Accuracy with no rejection", with_interval(test, "accuracy"), percent(base)],
         ["Balanced accuracy with no rejection", balanced, percent(1 / present)],
-        ["AUROC", _number(test, "auroc", 3), "0.500"],
+        ["AUROC", with_interval(test, "auroc", 3), "0.500"],
         ["Brier score (lower is better)", brier, constant_brier],
     ]
     return TextTable(["Figure", "This model", f"Always {largest!r}"], rows)
@@ -62,18 +64,17 @@ def against_baseline(test: Figures, per_class: Mapping[str, Figures]) -> TextTab
 
 def of_classes(per_class: Mapping[str, Figures]) -> TextTable:
     """Shows what became of each true class's rows, and how often its name is the right answer."""
-    return TextTable(
-        ["True class", "Rows", "Right answer", "Wrong answer", "Rejected", "Precision"],
+    rows = [
         [
-            [
-                *(name, f"{row['count']:,}"),
-                *(with_interval(row, "sensitivity"), with_interval(row, "wrong")),
-                percent(None if row["coverage"] is None else 1 - row["coverage"]),
-                with_interval(row, "precision"),
-            ]
-            for name, row in per_class.items()
-        ],
-    )
+            *(name, f"{row['count']:,}", with_interval(row, "sensitivity")),
+            with_interval(row, "wrong"),
+            percent(None if row["coverage"] is None else 1 - row["coverage"]),
+            with_interval(row, "precision"),
+        ]
+        for name, row in per_class.items()
+    ]
+    header = ["True class", "Rows", "Right answer", "Wrong answer", "Rejected", "Precision"]
+    return TextTable(header, rows)
 
 
 def of_subgroups(column: str, subgroups: Mapping[str, Figures], positive: str | None) -> TextTable:
@@ -83,20 +84,11 @@ def of_subgroups(column: str, subgroups: Mapping[str, Figures], positive: str | 
         shown["selective_error"] = "Answers wrong"
         if positive is not None:
             shown["sensitivity"] = f"True {positive!r} found"
-    return TextTable(
-        [column, "Rows", *shown.values()],
-        [
-            [name, f"{row['count']:,}", *(with_interval(row, key) for key in shown)]
-            for name, row in subgroups.items()
-        ],
-    )
-
-
-def _number(figures: Figures, name: str, digits: int) -> str:
-    if figures[name] is None:
-        return "–"
-    ends = "–".join(f"{end:.{digits}f}" for end in figures["intervals"].get(name, ()))
-    return f"{figures[name]:.{digits}f}" + (f" ({ends})" if ends else "")
+    rows = [
+        [name, f"{row['count']:,}", *(with_interval(row, key) for key in shown)]
+        for name, row in subgroups.items()
+    ]
+    return TextTable([column, "Rows", *shown.values()], rows)
 
 
 def of_options(options: Sequence[Figures]) -> TextTable:
@@ -163,3 +155,20 @@ def plan_text(privacy: "Privacy") -> str:
         f"expected batch {privacy.expected_batch_size:g} (q = {privacy.sampling_prob:.4g}), "
         f"clip norm {clip}"
     )
+
+
+def listing(title: str, facts: Mapping[str, str]) -> str:
+    """Writes a title, and under it a line for each fact."""
+    return printable("\n".join([title, *(f"  {name}: {text}" for name, text in facts.items())]))
+
+
+def aims(selection: Figures, classes: Sequence[str]) -> Iterator[str]:
+    """Says what a rule was chosen for, beside its certificates."""
+    if coverage := selection["target_coverage"]:
+        yield f"The model aims to answer {percent(coverage)} of inputs."
+    if costs := selection.get("costs"):
+        prices = zip(classes, costs["errors"], strict=True)
+        yield (
+            f"The model aims at the least cost. A rejection costs {costs['reject']:g}, and a wrong "
+            f"answer, by the true class: {', '.join(f'“{name}” {c:g}' for name, c in prices)}."
+        )

@@ -12,11 +12,17 @@ from tfdpsc.selection.settings import METHODS, LossSettings, ScoreSettings
 from tfdpsc.training.settings import TrainingSettings
 
 STUDIED_METHODS = tuple(method for method in METHODS if method != "auto")
-# These run on the first data set, except for the first two, which make their own data.
-EXPERIMENTS = (
-    *("bound", "outlier", "imbalance", "ensembles"),
-    *("activation", "width", "sctd", "detection"),
-)
+# The titles. All but the first two, which make their own data, run on the first data set.
+EXPERIMENTS = {
+    "bound": "The bound is reached",
+    "outlier": "One outlier",
+    "imbalance": "Class imbalance",
+    "ensembles": "Composed against partitioned ensembles",
+    "activation": "tanh against ReLU",
+    "width": "Width against noise",
+    "sctd": "SCTD",
+    "detection": "Detection",
+}
 NOTICE = (
     "A study is for PUBLIC data only. It trains many times on the same records, charges no ledger "
     "and reports exact figures. Each ε is that of one model."
@@ -93,3 +99,7 @@ class Training:
     recipe: TrainingSettings = dataclasses.field(default_factory=TrainingSettings)
     loss: LossSettings = dataclasses.field(default_factory=LossSettings)
     scoring: ScoreSettings = dataclasses.field(default_factory=ScoreSettings)
+
+
+def epsilon_title(epsilon: float) -> str:
+    return "ε = ∞" if epsilon == math.inf else f"ε = {epsilon:g}"

@@ -3,11 +3,11 @@
 import dataclasses
 import functools
 import hashlib
+import logging
 import math
 import shutil
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
@@ -28,46 +28,15 @@ from tfdpsc.privacy.randomness import Randomness
 from tfdpsc.selection import candidates, losses
 from tfdpsc.selection.scores import Member, Method, dropout_layers, make_method
 from tfdpsc.selection.selector import Selector
-from tfdpsc.selection.settings import MethodChoice
+from tfdpsc.selection.settings import MethodChoice, Target
 from tfdpsc.study.settings import Training
 from tfdpsc.training import loop
 from tfdpsc.training.checkpoints import CheckpointManager
 
-_HELD_OUT = 0.15
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class StudyData:
-    """A public data set, split for training and testing, with a schema found without noise.
-
-    Attributes:
-        fingerprint: Stands for the content in the names of cached results.
-    """
-
-    fingerprint: str
-    schema: Schema
-    train: Records
-    test: Records
-
-    @classmethod
-    def of(cls, dataset: Dataset, fingerprint: str) -> "StudyData":
-        """Holds out the same rows every time, where there is no test split."""
-        train, test = dataset.records, dataset.test
-        if test is None:
-            is_held_out = splits.unit_positions(train, bytes(32)) < _HELD_OUT
-            train, test = train.take(~is_held_out), train.take(is_held_out)
-        exact = exact_counts(Reason.PUBLIC_DATA)
-        schema = discover_schema(train, dataset.declared, exact, len(train), Randomness("study"))
-        return cls(hashlib.sha256(fingerprint.encode()).hexdigest(), schema, train, test)
-
-    def labels(self, records: Records) -> np.ndarray:
-        assert records.labels is not None
-        return self.schema.label_indices(records.labels)
-
-
 Arrays = dict[str, np.ndarray]
+_LOG = logging.getLogger(__name__)
+_HELD_OUT, _MCDO_RATE = 0.15, 0.1
 _FORMAT_VERSION = 1
-_MCDO_RATE = 0.1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,49 +58,69 @@ class Cell:
         return f"ε = {self.epsilon:g}, {kind}, seed {self.seed}"
 
 
-class Scored(NamedTuple):
-    """One method's score for each test row, and whether its answer there is right."""
-
-    score: np.ndarray
-    is_right: np.ndarray
-
-    @property
-    def curve(self) -> Curve:
-        return Curve.of(self.score, self.is_right)
-
-
 @dataclasses.dataclass(eq=False)
 class Workspace:
     """Trains one model on one data set under many budgets and methods, and caches the results.
 
     Attributes:
+        fingerprint: Stands for the data in the names of cached results.
         folder: For results, and for the checkpoints of trainings that are not finished.
-        announce: Hears of each training that is not cached.
         variant: In place of the chosen model, a name and what builds it from a seed.
     """
 
-    data: StudyData
+    name: str
+    fingerprint: str
+    schema: Schema
+    train: Records
+    test: Records
     training: Training
     folder: Path
-    announce: Callable[[str], None]
     variant: tuple[str, Callable[[int], Network]] | None = None
 
-    def results(self, cell: Cell) -> dict[str, Scored]:
-        """Returns every score that the cell's training offers, by name."""
+    @classmethod
+    def of(
+        cls, name: str, content: str, dataset: Dataset, training: Training, folder: Path
+    ) -> "Workspace":
+        """Finds the schema without noise. With no test split, it always holds out the same rows."""
+        train, test = dataset.records, dataset.test
+        if test is None:
+            is_held_out = splits.unit_positions(train, bytes(32)) < _HELD_OUT
+            train, test = train.take(~is_held_out), train.take(is_held_out)
+        exact = exact_counts(Reason.PUBLIC_DATA)
+        schema = discover_schema(train, dataset.declared, exact, len(train), Randomness("study"))
+        fingerprint = hashlib.sha256(content.encode()).hexdigest()
+        return cls(name, fingerprint, schema, train, test, training, folder)
+
+    def labels(self, records: Records) -> np.ndarray:
+        assert records.labels is not None
+        return self.schema.label_indices(records.labels)
+
+    def results(self, cell: Cell) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+        """Returns every score that the cell offers for the test rows, and which are right."""
 
         def compute() -> Arrays:
-            members = self.members(cell)
-            scored = self.score(members, self.methods(cell, members))
-            return {name: np.stack(result) for name, result in scored.items()}
+            members, choice = self.members(cell), cell.method
+            names = candidates.offered(choice.training, self.training.loss, choice.method == "mcdo")
+            selector = Selector(self.schema, members)  # As an export would hold.
+            labels, scores = selector.score_records(self.test, self.methods(members, names))
+            return {k: np.stack([one.score, one.top_class == labels]) for k, one in scores.items()}
 
         stored = self.cached(cell, compute)
         if cell != Cell(cell.epsilon):  # The side experiments read that one's checkpoints.
             shutil.rmtree(self._path(cell), ignore_errors=True)
-        return {name: Scored(score, right > 0) for name, (score, right) in stored.items()}
+        return {name: (score, right > 0) for name, (score, right) in stored.items()}
 
-    def metrics(self, cell: Cell, method: str = "sr") -> dict[str, float]:
-        """Returns the figures that sum up one method's accuracy–coverage curve."""
-        return self.results(cell)[method].curve.metrics()
+    def curve(self, cell: Cell, method: str = "sr") -> Curve:
+        """Returns one method's accuracy–coverage curve."""
+        results, targets = self.results(cell), np.array(self.training.loss.sn_coverages)
+        if method == "sn":  # It has a model for each target. The nearest serves each coverage.
+            curves = [Curve.of(*results[f"sn/sr@{target:g}"]) for target in targets]
+            nearest = np.abs(curves[0].coverage - targets[:, None]).argmin(axis=0)
+            return Curve(curves[0].coverage, np.choose(nearest, [one.accuracy for one in curves]))
+        name = candidates.eligible(MethodChoice(method), list(results), Target())[0]
+        if name not in results:
+            raise InputError(f"The cached results are from before {method}. Change --output_dir.")
+        return Curve.of(*results[name])
 
     def cached(self, key: object, compute: Callable[[], Arrays]) -> Arrays:
         """Computes arrays once for this data, these settings and `repr(key)`."""
@@ -147,35 +136,29 @@ class Workspace:
 
     def members(self, cell: Cell) -> list[Member]:
         """Trains the cell's models, or carries on from their checkpoints."""
-        self.announce(f"{self.variant[0]}, {cell}" if self.variant else str(cell))
-        labels = self.data.labels(self.data.train)
+        variant = f"{self.variant[0]}, " if self.variant else ""
+        _LOG.info("Training %s: %s%s", self.name, variant, cell)
+        labels = self.labels(self.train)
         draws = Randomness(f"study/{cell.seed}").uniform(2 * len(labels)).reshape(2, -1)
         is_kept = (labels != 0) | (draws[0] < cell.first_class_kept)
         budget = self._budget(cell, int(is_kept.sum()))
         self._rows.positions = np.where(is_kept, draws[1], np.inf)  # No part holds a dropped row.
         return [self._train(cell, budget, index) for index in range(budget.members)]
 
-    def methods(self, cell: Cell, members: Sequence[Member]) -> dict[str, Method]:
-        """Returns the methods that the cell's training offers, by name."""
+    def methods(self, members: Sequence[Member], names: Sequence[str]) -> dict[str, Method]:
         loss, scoring = self.training.loss, self.training.scoring
-        names = candidates.offered(cell.method.training, loss, cell.method.method == "mcdo")
         return {name: make_method(name, members, loss, scoring) for name in names}
-
-    def score(self, members: Sequence[Member], methods: Mapping[str, Method]) -> dict[str, Scored]:
-        """Scores the test split with the `Selector` that an export would hold."""
-        labels, scores = Selector(self.data.schema, members).score_records(self.data.test, methods)
-        return {name: Scored(one.score, one.top_class == labels) for name, one in scores.items()}
 
     @functools.cached_property
     def _rows(self) -> loop.TrainingData:
         """The training rows, each a unit of its own. All cells share their frozen features."""
-        records = dataclasses.replace(self.data.train, groups=None)
-        return loop.TrainingData(records, self.data.schema, self.folder)
+        records = dataclasses.replace(self.train, groups=None)
+        return loop.TrainingData(records, self.schema, self.folder)
 
     @property
     def _family(self) -> str:
-        schema, model = self.data.schema, self.training.model
-        return "cnn" if self.variant else model.family(schema.kind, schema.input_shape)
+        kind, shape = self.schema.kind, self.schema.input_shape
+        return "cnn" if self.variant else self.training.model.family(kind, shape)
 
     def _budget(self, cell: Cell, num_rows: int) -> Budget:
         privacy = dataclasses.replace(self.training.privacy, epsilon=cell.epsilon)
@@ -194,9 +177,9 @@ class Workspace:
         choice = dataclasses.replace(self.training.model, seed=1000 * cell.seed + index)
         if self.variant:
             return self.variant[1](choice.seed or 0)
-        network = build_network(choice, self.data.schema)
+        network = build_network(choice, self.schema)
         if cell.method.method == "mcdo" and not dropout_layers(network.head):
-            return build_network(dataclasses.replace(choice, dropout=_MCDO_RATE), self.data.schema)
+            return build_network(dataclasses.replace(choice, dropout=_MCDO_RATE), self.schema)
         if count := losses.extra_outputs(cell.method.training, network.num_classes):
             return network.with_extra_outputs(count, choice.seed)
         return network
@@ -215,7 +198,7 @@ class Workspace:
 
     def _path(self, key: object) -> Path:
         model = self.variant[0] if self.variant else self.training.model.fingerprint()
-        identity = repr((self.data.fingerprint, model, _changes(self.training), _changes(key)))
+        identity = repr((self.fingerprint, model, _changes(self.training), _changes(key)))
         self.folder.mkdir(parents=True, exist_ok=True)
         return self.folder / hashlib.sha256(identity.encode()).hexdigest()[:20]
 
