@@ -6,12 +6,10 @@ import pytest
 
 import tfdpsc  # noqa: F401 (sets TensorFlow's environment before any test imports it)
 from tests import seeding
-from tfdpsc.evaluation import pages
 from tfdpsc.privacy import tf_privacy
 
 # Idle BLAS threads spin, on cores that the other test processes need.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-DRAW = pages.png_uri
 
 
 def pytest_configure(config):
@@ -46,19 +44,6 @@ def pytest_collection_finish():
     # Tracing makes many small objects. Scanning TensorFlow's for them over and over is slow.
     gc.freeze()
     gc.set_threshold(100_000, 10, 10)
-
-
-@pytest.fixture(scope="session", autouse=True)
-def undrawn_figures():
-    """Figures are built but not turned into pixels, which is slow. See `drawn_figures`."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(pages, "png_uri", lambda figure: "")
-        yield
-
-
-@pytest.fixture
-def drawn_figures(monkeypatch):
-    monkeypatch.setattr(pages, "png_uri", DRAW)
 
 
 @pytest.fixture(scope="module", autouse=True)

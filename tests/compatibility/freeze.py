@@ -20,7 +20,6 @@ import tensorflow as tf
 
 from tests.compatibility import runs, surface
 from tests.support import blobs
-from tfdpsc.evaluation import pages
 from tfdpsc.launch.main import main
 from tfdpsc.training.checkpoints import CheckpointManager
 
@@ -136,11 +135,9 @@ def freeze(folder, commit):
     for write in (write_stays, write_doses, write_notes, write_claims):
         write(np.random.default_rng(0))
     write_several_inputs()
-    # The figures of report.html would be half of the archive, and nothing reads them back.
-    with mock.patch.object(pages, "png_uri", lambda figure: ""):
-        for name, run in runs.RUNS.items():
-            if run.release == commit:
-                write_run(name, run)
+    for name, run in runs.RUNS.items():
+        if run.release == commit:
+            write_run(name, run)
 
     offered = {"flags": surface.flags(), "python": surface.python_names()}
     Path("surface.json").write_text(json.dumps(offered, indent=1))
