@@ -130,7 +130,7 @@ def reliability(points: Sequence[Sequence[float]]) -> Plot:
 
 def confusion(shares: np.ndarray) -> Plot:
     """Plots a large confusion matrix, whose last column is for rejected, by class numbers."""
-    size = len(shares)
+    size, style = len(shares), "dots" if len(shares) <= 100 else "specks"
     columns = np.r_[1 : size + 1, 1.1 * size]
     numbers = {n: str(n) for n in np.linspace(1, size, 6).astype(int).tolist()}
     answers = Axis("Answer (class number)", (1, columns[-1]), numbers | {columns[-1]: "Rejected"})
@@ -138,7 +138,7 @@ def confusion(shares: np.ndarray) -> Plot:
     plot = Plot("The confusion matrix, with a column for rejected", answers, truths)
     for least, shade in sorted(_SHADES.items()):  # A darker mark covers a lighter.
         true, answered = np.nonzero(shares > least)
-        plot.add(columns[answered], -1 - true, f"over {least:.0%} of the class", "dots", shade)
+        plot.add(columns[answered], -1 - true, f"over {least:.0%} of the class", style, shade)
     return plot
 
 

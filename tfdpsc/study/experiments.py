@@ -93,7 +93,8 @@ class Experiments:
             line = cloud.cached(("boundary", epsilon), functools.partial(boundary, epsilon))
             slope, offset = line["slope"], line["offset"]
             plot = Plot(epsilon_title(epsilon), Axis("", (-5, 13)), Axis("", (-6, 6)))
-            plot.add(*x[:-1].T, "cloud", "specks").add(*x[-1], "outlier", "dots")
+            plot.add(x[:-1, 0], x[:-1, 1], "cloud", "specks")
+            plot.add(x[-1, 0], x[-1, 1], "outlier", "dots")
             for p in (0.5, 0.1, 0.01):
                 up = (special.logit(p) - offset - slope[0] * across) / slope[1]
                 plot.add(across, up, f"p = {p}", "bold" if p == 0.5 else "dashed")
@@ -115,7 +116,7 @@ class Experiments:
             rows.append({"epsilon": epsilon, "kept": kept, **shares})
         yield (
             f"Only a share of the training rows of the class “{workspace.schema.classes[0]}” is "
-            "kept. SR accepts 80% of all test rows. The plots show shares of that class's."
+            "kept. SR accepts 80% of all test rows. Each figure is a share of that class's rows."
         )
         axis = Axis("Share kept", ticks={math.log(kept): f"{kept:g}" for kept in _KEPT})
         yield _by_epsilon("Right", rows, "class_accuracy", axis)
