@@ -191,7 +191,11 @@ def _summary(run: Run, sealed: dict[str, Any], manifest: dict[str, Any]) -> Summ
     score = run.decision and run.decision["score"]
     evaluation = run.evaluation.properties if run.evaluation else {}
     first = models[0]
-    how = {"count": first["replicas"], "engine": first["engine"], "xla": first.get("uses_xla")}
+    how = {
+        "count": first["replicas"],
+        "engine": first["engine"],
+        "xla": first.properties.get("uses_xla"),
+    }
     return {
         "format_version": 1,
         "warnings": evaluation.get("warnings", [_NOT_EVALUATED]),
