@@ -44,11 +44,7 @@ def describe_model(run: Run) -> ModelDescription:
             )
         network = source.build(schema)
         losses.make_objective(training, loss, 0, network.num_classes, 0)
-        weights = recipe.weight_by_class()
-        for name, index in zip(weights, schema.label_indices(list(weights)), strict=True):
-            if index < 0:
-                raise InputError(f"class_weights names {name!r}, which is not one of the classes.")
-        if weights:
+        if weights := recipe.weight_by_class():
             provenance.require_typed_weights(weights, examples.split("train"), schema)
         check_provenance(network, source, examples, schema)
         provenance.require_known_ids(network, examples.split("train"), schema)

@@ -8,7 +8,7 @@ from tfdpsc.components import keys, payers
 from tfdpsc.components.cache import Properties
 from tfdpsc.components.inputs import MemoryData, MemoryInputs
 from tfdpsc.components.run import Job, Run
-from tfdpsc.data.overlap import Rows
+from tfdpsc.data.overlap import overlaps
 from tfdpsc.data.reading import read
 from tfdpsc.data.records import Records
 from tfdpsc.data.schema import Schema
@@ -22,8 +22,7 @@ _FEWEST_ROWS, _MOST_ROWS = 20, 200_000
 def require_unprotected(name: str, records: Records, run: Run, *others: Records) -> None:
     """Refuses records that repeat the run's private splits, or other protected ones."""
     splits = [*((run.examples, split) for split in run.examples.hashed_splits), *_cohorts(run)]
-    protected = [*(examples.split(split) for examples, split in splits), *others]
-    if Rows.of(records).overlap_with(*map(Rows.of, protected)):
+    if overlaps(records, [*(examples.split(split) for examples, split in splits), *others]):
         raise InputError(
             f"{name} is declared public, but it repeats protected records, which would lose their "
             "protection. Give data that is really public, or do not declare it so."

@@ -2,14 +2,14 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from tfdpsc.data.overlap import Rows
+from tfdpsc.data import overlap
 from tfdpsc.data.reading import read
 from tfdpsc.data.source import InMemory
 
 
 def verdict(new, old):
-    new, old = (Rows.of(read(InMemory(x, np.arange(len(x)) % 2)).records) for x in (new, old))
-    return new.overlap_with(old)
+    new, old = (read(InMemory(x, np.arange(len(x)) % 2)).records for x in (new, old))
+    return overlap.overlaps(new, [old])
 
 
 @pytest.mark.parametrize("top", [1, 255])
@@ -45,8 +45,7 @@ def test_chance_repeats_pass(kinds):
     for new, old in [(30, 3000), (1000, 3000), (3000, 300)] * 10:
         even, skewed = generator.integers(0, kinds, new + old), generator.zipf(1.3, new + old)
         for x in (even, skewed % kinds):
-            rows = (Rows(part, frozenset()) for part in (x[:new], x[new:]))
-            assert not Rows.overlap_with(*rows)
+            assert not is_copied(x[:new], x[new:])
 
 
 def test_copies_among_many_equal_rows_are_beyond_chance():
@@ -64,7 +63,7 @@ def test_rare_rows_that_have_become_common_are_no_copies():
 
 
 def is_copied(new, old):
-    return Rows(new, frozenset()).overlap_with(Rows(old, frozenset()))
+    return overlap._has_too_many_equal(new, old) or overlap._shares_a_stretch(new, old)
 
 
 @pytest.mark.parametrize(("kinds", "length"), [(4, 4000), (16, 1000), (512, 200), (8192, 200)])

@@ -1,4 +1,8 @@
-"""Numeric arrays as every reader of them hands them over, and how they become a dataset."""
+"""Numeric arrays as every reader of them hands them over, and how they become a dataset.
+
+A record with several named arrays is stored as one row of bytes, each array in its own type. So
+splitting, hashing and saving see a single array, and a 64-bit id stays exact.
+"""
 
 import dataclasses
 import logging
@@ -12,15 +16,16 @@ import numpy as np
 from tfdpsc.data import labels, limits, storage
 from tfdpsc.data.cells import CellArray
 from tfdpsc.data.records import Dataset, Records
-from tfdpsc.data.schema import NamedArray, Schema, columns_named, packed_layout
+from tfdpsc.data.schema import NamedArray, Schema, columns_named
 from tfdpsc.data.source import ReadRequest
 from tfdpsc.data.tables.table import Table
 from tfdpsc.errors import InputError
 
 _LOG = logging.getLogger(__name__)
-
 LABEL_TYPE_FACT = "whether the labels are given as an array of numbers"
 _LARGEST_STANDARDISED = 4.0
+# A string's room is fixed in advance, so that no record's stored form depends on another record.
+_KEY_BYTES, _TEXT_BYTES = 128, 4096
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -69,42 +74,38 @@ Splits = Mapping[str, ArraySplit | Table]
 def stored_dtype(dtype: np.dtype, where: str) -> str:
     """Returns the type in which records are kept. It never depends on their values."""
     if dtype.kind not in "biuf":
-        raise InputError(
-            f"{where} holds values of type {dtype}, not numbers of one shape. Give a numeric "
-            "array, or a table for text."
-        )
+        raise InputError(f"{where} holds {dtype}. Give numbers of one shape, or a table for text.")
     return "uint8" if dtype == np.uint8 else "float32"
 
 
 def training_dataset(split: ArraySplit, request: ReadRequest) -> Dataset:
     """Reads arrays to train on, and works out what is public about them."""
-    shape = split.x.shape[1:] or (1,)
+    shape, classes = split.x.shape[1:] or (1,), request.schema_file.classes
     if len(shape) == 3 and shape[0] in (1, 3, 4) and min(shape[1:]) >= 8:
         _LOG.warning(
             "The records of %s have shape %s, and are not read as images. If they are images with "
             "their channels first, put those last: np.moveaxis(x, 1, -1).",
             *(split.where, shape),
         )
-    y, classes = _labels_of(split), request.schema_file.classes
-    names = split.label_names(classes)
+    y, names = labels.label_vector(split.y, split.where), split.label_names(classes)
     if (one_hot := labels.one_hot_classes(split.y)) and names and len(names) != len(one_hot):
         raise InputError(
             f"{split.where} has one-hot labels of width {len(one_hot)}, but {len(names)} "
             "classes are named. Name one class per position."
         )
+    kind, dtype = "image" if len(shape) == 3 and shape[2] <= 4 else "array", split.x.dtype.name
+    if split.arrays:
+        kind, dtype = "named_arrays", "float32"
+        shape = (sum(math.prod(array.shape) for array in split.arrays),)
     declared = Schema(
-        kind="image" if len(shape) == 3 and shape[2] <= 4 else "array",
+        kind=kind,
         classes=tuple(classes or names or ()),
         input_shape=shape,
-        dtype=split.x.dtype.name,
+        dtype=dtype,
         label=split.label,
         indexed_labels=y.dtype.kind in "iuf",
+        arrays=split.arrays,
     )
-    if split.arrays:
-        size = sum(math.prod(array.shape) for array in split.arrays)
-        declared = dataclasses.replace(
-            declared, kind="named_arrays", input_shape=(size,), dtype="float32", arrays=split.arrays
-        )
     records = _records(split, declared, names, least_classes=2)
     facts = [f"the {'names, ' * bool(split.arrays)}shape and type of the inputs", *split.facts]
     facts.append("the class names" if declared.classes else LABEL_TYPE_FACT)
@@ -116,35 +117,20 @@ def dataset_like(split: ArraySplit, schema: Schema, request: ReadRequest) -> Dat
     if split.arrays != schema.arrays:
         raise InputError(
             f"The model takes {', '.join(array.name for array in schema.arrays)}, but "
-            f"{split.where} is one array. Give them as a dict in Python, or send them to the "
-            "server."
+            f"{split.where} is one array. Give a dict in Python, or send them to the server."
         )
     if split.x.dtype.name != schema.dtype and not split.arrays:
-        _check_scale(split, schema, request.is_labelled)
+        # Only for a prediction from arrays may the type differ, if the scale seems the same.
+        block = np.nan_to_num(next(storage.blocks_of(split.x)), posinf=0, neginf=0)
+        if request.is_labelled or split.names is not None or is_rescaled(block.reshape(1, -1))[0]:
+            raise InputError(
+                f"{split.where} holds {split.x.dtype}, but the model was trained on "
+                f"{schema.dtype}. Give arrays of one type and scale with the training data. Do not "
+                "divide by 255 what was uint8, and do not give picture files for float arrays."
+            )
     names = split.label_names(schema.classes)
     records = _records(split, schema, names, least_classes=int(request.is_labelled))
     return Dataset(records, None, schema, left_out=split.left_out, table=split.table)
-
-
-def _check_scale(split: ArraySplit, schema: Schema, is_labelled: bool) -> None:
-    """Refuses values whose type is not the training data's, if their scale may differ too."""
-    if is_labelled:
-        raise InputError(
-            f"{split.where} holds {split.x.dtype} but the training data holds {schema.dtype}, "
-            "and only uint8 is divided by 255. Save both with one type."
-        )
-    if split.names is not None:
-        raise InputError(
-            f"The model was trained on float arrays, whose scale pictures like those in "
-            f"{split.where} do not have. Give an .npz file, scaled like the training data."
-        )
-    block = np.nan_to_num(next(storage.blocks_of(split.x)), posinf=0, neginf=0)
-    if is_rescaled(block.reshape(1, -1))[0]:
-        raise InputError(
-            f"The model takes raw values from 0 to 255, but {split.where} holds fractions from "
-            f"{np.floor(block.min()):g} to {np.ceil(block.max()):g}. Do not divide by 255 or "
-            "otherwise scale them."
-        )
 
 
 def is_rescaled(rows: Any, ops: Any = np) -> Any:
@@ -156,46 +142,33 @@ def is_rescaled(rows: Any, ops: Any = np) -> Any:
     return (ops.max(rows, axis=1) <= top) & ops.any(ops.floor(rows) != rows, axis=1)
 
 
-def _labels_of(split: ArraySplit) -> np.ndarray:
-    if split.y is None:
-        raise InputError(f"{split.where} has no labels. Add one for each record.")
-    y = labels.label_vector(split.y, split.where)
-    if len(y) != len(split.x):
-        raise InputError(
-            f"{split.where} has {len(split.x):,} records but {len(y):,} labels. Give one label "
-            "for each record."
-        )
-    if y.dtype.kind == "f" and (fractional := np.nan_to_num(y) % 1 != 0).any():
-        raise InputError(
-            f"Record {fractional.argmax()} of {split.where} has label {y[fractional.argmax()]}. "
-            "Labels must be classes: whole numbers or names."
-        )
-    return y
-
-
 def _records(
     split: ArraySplit, schema: Schema, names: Sequence[str] | None, least_classes: int
 ) -> Records:
     """Returns records of the schema's shape. With `least_classes` of 0, labels are optional."""
-    y = _labels_of(split) if least_classes or split.y is not None else None
-    shape = split.x.shape[1:]
+    shape, where, texts = split.x.shape[1:], split.where, None
     wanted = shape if split.arrays else schema.input_shape
-    axes, wanted_axes = ([n for n in s if n != 1] for s in (shape, wanted))
-    is_flattened = math.prod(shape) == math.prod(wanted) and min(len(axes), len(wanted_axes)) <= 1
-    if axes != wanted_axes and not is_flattened:
+    is_flat = min(len(_sides(shape)), len(_sides(wanted))) <= 1
+    if _sides(shape) != _sides(wanted) and not (is_flat and math.prod(shape) == math.prod(wanted)):
         raise InputError(
-            f"The records of {split.where} have shape {shape}, but the training records have "
+            f"The records of {where} have shape {shape}, but the training records have "
             f"shape {wanted}. Give records of that shape, stacked along the first axis."
         )
-    texts = None if y is None else labels.label_texts(y, names, split.where)
-    groups = None if split.groups is None else labels.people_of(split.groups, split.where)
+    if least_classes or split.y is not None:
+        y = labels.label_vector(split.y, where)
+        if y.dtype.kind == "f" and (fractions := y[np.nan_to_num(y) % 1 != 0]).size:
+            raise InputError(f"{where} has the label {fractions[0]}. Give whole numbers or names.")
+        texts = labels.label_texts(y, names, where)
+    groups = None if split.groups is None else labels.people_of(split.groups, where)
+    x = split.x.reshape(len(split.x), *wanted)
+    records = Records(x, texts, groups, split.names, split.others)
     if least_classes and texts is not None:
-        labels.check_labels(texts, schema.classes, split.where, least_classes)
-    return Records(split.x.reshape(len(split.x), *wanted), texts, groups, split.names, split.others)
+        labels.check_labels(texts, schema.classes, where, least_classes)
+    return records
 
 
-# A string's room is fixed in advance, so that no record's stored form depends on another record.
-_KEY_BYTES, _TEXT_BYTES = 128, 4096
+def _sides(shape: tuple[int, ...]) -> list[int]:
+    return [side for side in shape if side != 1]
 
 
 def positional_names(count: int) -> list[str]:
@@ -218,11 +191,7 @@ def by_name(x: Any, known: tuple[NamedArray, ...]) -> dict[str, np.ndarray]:
     if isinstance(x, list | tuple) and len(x) == len(known):
         x = dict(zip(names, x, strict=True))
     if not hasattr(x, "keys") or not all(name in x for name in names):
-        has = f"has {', '.join(map(str, x))}" if hasattr(x, "keys") else "is neither"
-        raise InputError(
-            f"The model takes {', '.join(names)}, as a dict or as a list in that order, but x "
-            f"{has}. Give them all."
-        )
+        raise InputError(f"The model takes {', '.join(names)}. Give them all, as a dict or a list.")
     return as_arrays({name: x[name] for name in names})
 
 
@@ -241,7 +210,7 @@ def described(x: Mapping[str, np.ndarray], keys: Collection[str] = ()) -> tuple[
 
 def packed(x: Mapping[str, np.ndarray], arrays: Sequence[NamedArray], scratch: Path) -> np.ndarray:
     """Returns uint8 [rows, bytes], which is memory-mapped if it is large."""
-    layout, rows = packed_layout(arrays), len(x[arrays[0].name])
+    layout, rows = np.dtype([array.field for array in arrays]), len(x[arrays[0].name])
     step = storage.rows_per_block((), layout.itemsize)
 
     def blocks() -> Iterator[np.ndarray]:
@@ -256,6 +225,7 @@ def packed(x: Mapping[str, np.ndarray], arrays: Sequence[NamedArray], scratch: P
 
 
 def _as_array(values: Any, where: str) -> np.ndarray:
+    problem = f"{where} is not an array of one shape, of numbers or strings. Pad or resize it."
     try:
         array = np.asarray(values.toarray() if hasattr(values, "toarray") else values)
         if array.dtype.kind in "SU" and isinstance(values, list | tuple):
@@ -263,43 +233,33 @@ def _as_array(values: Any, where: str) -> np.ndarray:
         if array.dtype == object and not any(isinstance(v, str | bytes) for v in array.flat):
             array = array.astype(np.float32)
     except (ValueError, TypeError) as error:
-        raise InputError(
-            f"{where} is not an array of one shape. Pad or resize its records, and nest no dict "
-            "or list of inputs inside another."
-        ) from error
+        raise InputError(f"{problem} Nest no dict or list of inputs inside another.") from error
     if array.dtype.kind not in "biufOSUT":
-        raise InputError(f"{where} holds values of type {array.dtype}. Give numbers or strings.")
+        raise InputError(problem)
     limits.check_array_size(array.shape, where)
     return array
 
 
 def _type_of(values: np.ndarray) -> str:
-    if values.dtype == np.uint8:
-        return "uint8"
-    kind = values.dtype.kind
-    return "int64" if kind in "iu" else "float32" if kind in "bf" else "string"
+    kinds = {"i": "int64", "u": "int64", "b": "float32", "f": "float32"}
+    return "uint8" if values.dtype == np.uint8 else kinds.get(values.dtype.kind, "string")
 
 
 def _stored(values: np.ndarray, array: NamedArray) -> np.ndarray:
     """Brings some rows to the array's shape and type, where that keeps their meaning."""
-    sides, wanted = ([n for n in shape if n != 1] for shape in (values.shape[1:], array.shape))
-    if sides != wanted or (_type_of(values) == "string") != (array.dtype == "string"):
-        raise InputError(
-            f"The model takes {array}, but got {_type_of(values)} of shape {values.shape[1:]}. "
-            "Give it as it was in training, stacked along the first axis."
-        )
-    values = values.reshape(len(values), *array.shape)
-    if array.dtype == "string":
-        return np.reshape([_encoded(value, array) for value in values.flat], values.shape)
-    with np.errstate(over="ignore", invalid="ignore"):
-        stored = values.astype(array.dtype, copy=False)
-    if array.dtype != "float32" and (is_changed := stored != values).any():
-        cure = "Give raw values from 0 to 255" if array.dtype == "uint8" else "Give integers"
-        raise InputError(
-            f"The model takes {array}, but got the value {values[is_changed][0]}. {cure}, as in "
-            "training."
-        )
-    return stored
+    shape, dtype = values.shape[1:], _type_of(values)
+    if _sides(shape) == _sides(array.shape) and (dtype == "string") == (array.dtype == "string"):
+        values = values.reshape(len(values), *array.shape)
+        if dtype == "string":
+            return np.reshape([_encoded(value, array) for value in values.flat], values.shape)
+        with np.errstate(over="ignore", invalid="ignore"):
+            stored = values.astype(array.dtype, copy=False)
+        if array.dtype == "float32" or np.array_equal(stored, values):
+            return stored
+    raise InputError(
+        f"The model takes {array}, but got {dtype} of shape {shape}, which does not fit. Stack the "
+        "records on the first axis. Give integers for int64 and raw values from 0 to 255 for uint8."
+    )
 
 
 def _encoded(value: Any, array: NamedArray) -> bytes:

@@ -6,17 +6,17 @@ so they may only refuse, and they speak to the data's owner alone.
 
 import collections
 import dataclasses
+import functools
+import itertools
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 from scipy import special
 
 from tfdpsc.data import cells, repeats, storage
-from tfdpsc.data.cells import CellArray
 from tfdpsc.data.records import Dataset, Records
-from tfdpsc.data.repeats import arrays_of
 from tfdpsc.data.schema import Schema
 from tfdpsc.errors import InputError
 
@@ -29,7 +29,7 @@ DECLARATIONS = {
 FEWEST_HOLDERS = 10
 _MOST_RARE_FLAGS = 20
 _BY_CHANCE = 1e-6
-_MOST_JOINT_FEATURES = 256
+MOST_JOINT_FEATURES = 256
 _MOST_CELLS = 30_000_000
 # Values on these grids were divided by a constant, as pixels are, or rounded by hand.
 _GRIDS = (255, 256, 10_000)
@@ -37,26 +37,37 @@ _GRIDS = (255, 256, 10_000)
 
 def of_dataset(dataset: Dataset, declarations: Collection[str]) -> Iterator[str]:
     """Yields the findings on data that is to be trained on."""
-    yield from of_records(dataset.records, dataset.declared, declarations)
-    yield from _unread_draft(dataset)
-    yield from _rare_classes(dataset)
-    yield from _rare_indicators(dataset)
+    records, stated = dataset.records, dataset.schema_file
+    yield from of_records(records, dataset.declared, declarations)
+    if stated.is_draft:
+        yield (
+            "The schema is a draft: its classes, categories and knots came from the data with no "
+            "noise, and would ship. Keep only what you would know without the data, and then "
+            'delete its "note". Or leave --schema out, and all of it is found privately.'
+        )
+    named = () if stated.classes else dataset.declared.classes
+    if rare := rare_names(records, np.asarray(records.labels), named, cells.label_key):
+        yield (
+            f"The names of the classes come from the data and would ship, but fewer than "
+            f"{FEWEST_HOLDERS} people are in {rare[:5]}. Merge or remove such a class. If "
+            "you would have listed it without the data, name all the classes in --classes."
+        )
+    if rare := _rare_indicators(records, {cells.name_key(c.name) for c in stated.columns}):
+        yield (
+            f"Columns such as {rare[:5]} seem to be named after a value that fewer than "
+            f"{FEWEST_HOLDERS} people have, and column names ship. Give the original column. If "
+            "you would have made these without the data, describe them in --schema."
+        )
 
 
 def of_records(records: Records, declared: Schema, declarations: Collection[str]) -> Iterator[str]:
     """Yields the findings on any protected records, such as those to calibrate on."""
-    if records.groups is None and "separate" not in declarations:
-        # A person's rows are often equal too, and then the first cure is the right one.
-        yield from (
-            list(repeats.repeated_people(records, declared))
-            or list(repeats.equal_rows(records))
-            or [*repeats.interpolated_rows(records, declared), *repeats.near_copies(records)]
-            or repeats.overlapping_windows(records, declared)
-        )
     if records.groups is not None:
         yield from repeats.people_across_groups(records)
+    elif "separate" not in declarations:
+        yield from repeats.within(records, declared)
     if "scaling" not in declarations:
-        yield from _fitted_inputs(records, declared)
+        yield from itertools.islice(_fitted_inputs(records, declared), 1)
 
 
 def require_none(findings: Iterable[str]) -> None:
@@ -66,72 +77,36 @@ def require_none(findings: Iterable[str]) -> None:
         raise InputError(f"The stated ε would be false, so nothing was spent:{listed}")
 
 
-def holders(records: Records, values: np.ndarray) -> collections.Counter[Any]:
+def rare_names(
+    records: Records, values: Iterable[str], names: Iterable[str], key: Callable[[str], str]
+) -> list[str]:
+    """Returns the names that only a few units have as their row's value, compared by `key`."""
+    counts = _holders(records, cells.each(key, values))
+    return [name for name in names if 0 < counts[key(name)] < FEWEST_HOLDERS]
+
+
+def _holders(records: Records, values: np.ndarray) -> collections.Counter[Any]:
     """Counts the units that hold each value, given one value for each row."""
     if records.groups is None:
         return collections.Counter(values.tolist())
     return collections.Counter(value for value, _ in set(zip(values, records.groups, strict=True)))
 
 
-def _unread_draft(dataset: Dataset) -> Iterator[str]:
-    """Finds a schema that still says of itself that it came from the data."""
-    if dataset.schema_file.is_draft:
-        yield (
-            "The schema is a draft: its classes, categories and knots came from the data with no "
-            "noise, and would ship. Keep only what you would know without the data, and then "
-            'delete its "note" to declare the rest public. Or leave --schema out, and all of it is '
-            "found privately."
-        )
-
-
-def _rare_classes(dataset: Dataset) -> Iterator[str]:
-    """Finds a class that a folder or a file has named, and that only a few units are in."""
-    records, classes = dataset.records, dataset.declared.classes
-    if not classes or dataset.schema_file.classes is not None:
-        return
-    assert records.labels is not None
-    counts = holders(records, cells.each(cells.label_key, records.labels))
-    if rare := [name for name in classes if 0 < counts[cells.label_key(name)] < FEWEST_HOLDERS]:
-        yield (
-            f"The names of the classes come from the data and would ship, but fewer than "
-            f"{FEWEST_HOLDERS} people are in {', '.join(map(repr, rare[:5]))}. Merge or remove "
-            "such a class. If you would have listed it without the data, name all the classes in "
-            "--classes."
-        )
-
-
-def _rare_indicators(dataset: Dataset) -> Iterator[str]:
-    """Finds a column that is named after a rare value, as `get_dummies` and word counts make."""
-    records = dataset.records
+def _rare_indicators(records: Records, declared: Collection[str]) -> list[str]:
+    """Returns the columns that are named after a rare value, as `get_dummies` makes them."""
     if not isinstance(records.x, dict):
-        return
-    columns = {**records.x, **records.dropped}  # A dropped column's name ships too.
-    marks = {name: rows for name in columns if (rows := _marked(columns[name])) is not None}
-    declared = {cells.name_key(column.name) for column in dataset.schema_file.columns}
-    rare = [name for name, rows in marks.items() if holders(records, rows)[True] < FEWEST_HOLDERS]
+        return []
+    marks = {}  # The rows that are not zero, in each column of 0 and 1, of truth values or counts.
+    zeros, ones = ("0", "0.0", "false"), ("1", "1.0", "true")
+    for name, column in (records.x | records.dropped).items():  # A dropped column's name ships too.
+        if np.mean([cell.lower() in zeros + ones for cell in column[:50]]) >= 0.8:
+            marks[name] = column.each(lambda cell: cell.lower() not in (*zeros, ""), bool)
+    rare = [name for name, rows in marks.items() if _holders(records, rows)[True] < FEWEST_HOLDERS]
     rare = [name for name in rare if cells.name_key(name) not in declared]
-    # Numbered columns, such as a picture's pixels, are named after no value.
-    stems = collections.Counter(re.sub(r"\d+", "", name) for name in rare)
-    if len(stems) < _MOST_RARE_FLAGS:
-        dummies = _dummies(marks) if rare else set()
-        rare = [name for name in rare if name in dummies]
-    if rare:
-        yield (
-            f"Columns such as {', '.join(map(repr, rare[:5]))} seem to be named after a value "
-            f"that fewer than {FEWEST_HOLDERS} people have, and column names ship. Give the "
-            "original column, whose values are then found privately. If you would have made these "
-            "columns without the data, describe them in --schema."
-        )
-
-
-def _marked(column: CellArray) -> np.ndarray | None:
-    """Marks the rows that are not zero, in a column of 0 and 1, of truth values or of counts."""
-    if (
-        np.mean([cell.lower() in ("0", "0.0", "1", "1.0", "true", "false") for cell in column[:50]])
-        < 0.8
-    ):
-        return None
-    return column.each(lambda cell: cell.lower() not in ("0", "0.0", "false", ""), bool)
+    # So many are counts of words. Numbered columns, such as pixels, are named after no value.
+    if not rare or len({re.sub(r"\d+", "", name) for name in rare}) >= _MOST_RARE_FLAGS:
+        return rare
+    return sorted(_dummies(marks).intersection(rare))
 
 
 def _dummies(marks: dict[str, np.ndarray]) -> set[str]:
@@ -172,16 +147,12 @@ class _Feature:
     lows: np.ndarray
     highs: np.ndarray
 
-    @property
-    def is_fractional(self) -> bool:
-        return bool(self.means.std() > 1e-4 and (self.highs % 1).any() | (self.lows % 1).any())
-
-    @property
+    @functools.cached_property
     def is_on_a_grid(self) -> bool:
         values = np.r_[self.lows[:1000], self.highs[:1000]]
         return any(np.allclose(values * n, np.round(values * n), 0, 2e-7 * n) for n in _GRIDS)
 
-    @property
+    @functools.cached_property
     def gaps(self) -> tuple[float, float]:
         """How far the mean is from 0 and the variance from 1, in standard errors."""
         root = np.sqrt(len(self.means))
@@ -189,49 +160,71 @@ class _Feature:
         error = max(self.squares.std() / root, 1e-7)
         return abs(self.means.mean()) * root / self.means.std(), min(abs(variances - 1)) / error
 
+    def is_not_normal(self) -> bool:
+        values = self.means
+        skewness = np.mean(((values - values.mean()) / values.std()) ** 3)
+        has_ties = len(np.unique(values)) < 0.4 * len(values) and not self.is_on_a_grid
+        return has_ties or abs(skewness) > 0.3 + 5 * np.sqrt(6 / len(values))
+
+    def has_unit_quartiles(self) -> bool:
+        low, median, high = np.quantile(self.means, [0.25, 0.5, 0.75])
+        return abs(median) + abs(high - low - 1) < 1e-6 and not self.is_on_a_grid
+
+    def holds_its_mean(self) -> bool:
+        mean = self.means.mean()
+        count = np.sum(np.abs(self.highs - mean) <= 1e-6 * abs(mean))
+        return count >= 2 + 1e-3 * len(self.means) and abs(mean * 1e3 % 1 - 0.5) < 0.49
+
+    def is_a_share(self, indicators: list[np.ndarray]) -> bool:
+        """Whether each value is the share of the rows that have it, or of a class among those."""
+        if len(self.means) < len(indicators[0]) or self.lows.min() < 0 or self.highs.max() > 1:
+            return False
+        values, rows, counts = np.unique(self.means, return_inverse=True, return_counts=True)
+        shares = [counts / len(rows), *(np.bincount(rows, has) / counts for has in indicators)]
+        return len(values) > 2 and any(np.allclose(values, s, 0, 1e-6) for s in shares)
+
 
 def _fitted_inputs(records: Records, declared: Schema) -> Iterator[str]:
-    """Finds inputs that were standardised, min-max scaled or filled in with the data's figures."""
-    features = [f for f in _features(records, declared) if len(f.means) >= 20 and f.is_fractional]
-    for verb, fitted in (
-        ("standardised", _standardised(features)),
-        ("scaled to their own range", _min_max_scaled(features)),
-        ("scaled to their own quartiles", _robustly_scaled(features)),
-        ("filled in with their own mean", _filled_in(features)),
-        ("encoded by the labels or the counts of their own rows", _encoded(features, records)),
-    ):
+    """Finds inputs that were scaled, filled in or encoded with the data's own figures."""
+    features = [
+        f
+        for f in _features(records, declared)
+        if len(f.means) >= 20 and f.means.std() > 1e-4 and (np.r_[f.lows, f.highs] % 1).any()
+    ]
+    assert records.labels is not None
+    indicators = [records.labels == label for label in sorted(set(records.labels))[:10]]
+    for verb, fitted in {
+        "standardised": _standardised(features),
+        "scaled to their own range": _min_max_scaled(features),
+        "scaled to their own quartiles": [f for f in features if f.has_unit_quartiles()],
+        "filled in with their own mean": [f for f in features if f.holds_its_mean()],
+        "encoded by their labels or counts": [f for f in features if f.is_a_share(indicators)],
+    }.items():
         if fitted:
-            names = ", ".join(list(dict.fromkeys(repr(feature.name) for feature in fitted))[:3])
             yield (
-                f"Inputs such as {names} seem to be {verb}, so that each record has moved all the "
-                "others. Give the raw values: a table's columns are scaled privately, and so are "
-                "the inputs of a Normalization layer that was never adapted. If the figures came "
-                "from public data, declare that with --public=scaling."
+                f"Inputs such as {fitted[0].name!r} seem to be {verb}, so that each "
+                "record has moved all the others. Give the raw values: a table's columns are "
+                "scaled privately, and so are the inputs of a Normalization layer that was never "
+                "adapted. If the figures came from public data, declare that with --public=scaling."
             )
-            return
 
 
 def _standardised(features: list[_Feature]) -> list[_Feature]:
     """Draws from N(0, 1) miss 0 and 1 by about a standard error, and have no skew or ties."""
-    centred = [feature for feature in features if feature.gaps[0] < 4]
-    unit = [feature for feature in centred if feature.gaps[1] < 4]
-    unit = [feature for feature in unit if 0.5 < feature.squares.mean() < 2]  # Heavy tails fit any.
-    fitted = [f for f in unit if np.square(f.gaps).sum() / 2 * len(unit) < 10 * _BY_CHANCE]
-    # The rest was scaled together with other records, before a split.
-    fitted += [f for f in unit if f.lows.min() < 0 and _is_not_normal(f)]
-    whole = [f for f in centred if len(f.means) == len(centred[0].means)][:_MOST_JOINT_FEATURES]
+    centred = [f for f in features if f.gaps[0] < 4]
+    # Heavy tails have so large an error that they would fit any variance.
+    unit = [f for f in centred if f.gaps[1] < 4 and 0.5 < f.squares.mean() < 2]
+    exact = [f for f in unit if np.square(f.gaps).sum() / 2 * len(unit) < 10 * _BY_CHANCE]
+    # What is only near was scaled together with other records, before a split.
+    fitted = exact or [f for f in unit if f.lows.min() < 0 and f.is_not_normal()]
+    whole = [f for f in centred if len(f.means) == len(centred[0].means)][:MOST_JOINT_FEATURES]
     # A symmetric design, such as doses from −1 to 1, is centred by nobody's doing.
-    whole = [
-        f for f in whole if not np.allclose(np.sort(f.means), -np.sort(f.means)[::-1], 0, 1e-6)
-    ]
-    if not fitted and whole and _is_centred(np.column_stack([f.means for f in whole])):
-        return whole
-    return fitted
-
-
-def _is_centred(rows: np.ndarray) -> bool:
-    scaled = rows / np.maximum(rows.std(axis=0), 1e-30)
-    return is_nearer_than_chance(scaled.mean(axis=0), np.atleast_2d(np.cov(scaled.T)), len(rows))
+    whole = [f for f in whole if np.abs(np.sort(f.means) + np.sort(f.means)[::-1]).max() > 1e-6]
+    if fitted or not whole:
+        return fitted
+    scaled = np.array([f.means / f.means.std() for f in whole])
+    is_centred = is_nearer_than_chance(scaled.mean(axis=1), np.cov(scaled), scaled.shape[1])
+    return whole if is_centred else []
 
 
 def is_nearer_than_chance(gaps: np.ndarray, covariance: np.ndarray, count: int) -> bool:
@@ -240,73 +233,29 @@ def is_nearer_than_chance(gaps: np.ndarray, covariance: np.ndarray, count: int) 
     A sample misses its population's mean by a standard error. A part of the data that the point was
     computed from comes much nearer.
     """
-    spreads, directions = np.linalg.eigh(covariance)
+    spreads, directions = np.linalg.eigh(np.atleast_2d(covariance))
     is_real = spreads > 1e-6 * spreads.max()
     distance = count * np.sum((gaps @ directions[:, is_real]) ** 2 / spreads[is_real])
     return bool(is_real.any() and special.chdtr(is_real.sum(), distance) < _BY_CHANCE)
 
 
-def _is_not_normal(feature: _Feature) -> bool:
-    values = feature.means
-    skewness = np.mean(((values - values.mean()) / values.std()) ** 3)
-    has_ties = len(np.unique(values)) < 0.4 * len(values) and not feature.is_on_a_grid
-    return has_ties or abs(skewness) > 0.3 + 5 * np.sqrt(6 / len(values))
-
-
 def _min_max_scaled(features: list[_Feature]) -> list[_Feature]:
     """Shares and clipped values reach 1 too, but in many records at once."""
-    sure, likely, piled = [], [], 0
-    for feature in features:
-        low, high = feature.lows.min(), feature.highs.max()
-        if abs(high - 1) > 1e-6:
-            continue
+    topped = [f for f in features if abs(f.highs.max() - 1) <= 1e-6]
+    sure, likely = [], []
+    for feature in topped:
         is_fine, steps = not feature.is_on_a_grid, np.diff(np.unique(feature.highs))
         # Whole numbers, such as ages, that were divided by their range.
         is_even = is_fine and len(steps) >= 20 and np.median(steps) < 1.01 * steps.min()
-        is_lone = np.sum(feature.highs == high) == 1
-        is_lone &= is_fine or np.sum(feature.lows == 0) == 1
-        piled += not (is_lone or is_even)
-        likely += [feature] * bool(is_lone or is_even)
-        if min(abs(low), abs(low + 1)) < 1e-6:
-            sure += [feature] * bool(len(steps) >= 40 if is_even else is_fine and is_lone)
+        is_lone = np.sum(feature.highs == feature.highs.max()) == 1
+        if is_even or (is_lone and (is_fine or np.sum(feature.lows == 0) == 1)):
+            likely.append(feature)
+            is_floored = np.abs(feature.lows.min() - [0, -1]).min() < 1e-6
+            sure += [feature] if is_floored and (len(steps) >= 40 if is_even else is_fine) else []
+    piled = len(topped) - len(likely)
     if len(sure) > 2 * piled:
         return sure
     return likely if len(likely) > max(1, len(features) / 2, 2 * piled) else []
-
-
-def _robustly_scaled(features: list[_Feature]) -> list[_Feature]:
-    def has_unit_quartiles(feature: _Feature) -> bool:
-        low, median, high = np.quantile(feature.means, [0.25, 0.5, 0.75])
-        return bool(abs(median) + abs(high - low - 1) < 1e-6 and not feature.is_on_a_grid)
-
-    return list(filter(has_unit_quartiles, features))
-
-
-def _filled_in(features: list[_Feature]) -> list[_Feature]:
-    def holds_its_mean(feature: _Feature) -> bool:
-        mean = feature.means.mean()
-        count = np.sum(np.abs(feature.highs - mean) <= 1e-6 * abs(mean))
-        return count >= 2 + 1e-3 * len(feature.means) and abs(mean * 1e3 % 1 - 0.5) < 0.49
-
-    return list(filter(holds_its_mean, features))
-
-
-def _encoded(features: list[_Feature], records: Records) -> list[_Feature]:
-    """Finds target and frequency encoding: a value is a share among the rows that have it."""
-    assert records.labels is not None
-    indicators = [records.labels == label for label in sorted(set(records.labels))[:10]]
-
-    def is_a_share(feature: _Feature) -> bool:
-        if (
-            len(feature.means) < len(records)
-            or not 0 <= feature.lows.min() <= feature.highs.max() <= 1
-        ):
-            return False
-        values, rows, counts = np.unique(feature.means, return_inverse=True, return_counts=True)
-        shares = [counts / len(rows), *(np.bincount(rows, has) / counts for has in indicators)]
-        return len(values) > 2 and any(np.allclose(values, s, 0, 1e-6) for s in shares)
-
-    return list(filter(is_a_share, features))
 
 
 def _features(records: Records, declared: Schema) -> Iterator[_Feature]:
@@ -315,7 +264,7 @@ def _features(records: Records, declared: Schema) -> Iterator[_Feature]:
     if isinstance(records.x, dict):
         numbers = ((name, column.numbers()) for name, column in records.x.items())
         fractional = ((n, v[np.isfinite(v)]) for n, v in numbers if (np.nan_to_num(v) % 1).any())
-        for _, (name, values) in zip(range(most), fractional, strict=False):
+        for name, values in itertools.islice(fractional, most):
             yield _Feature(name, values, values**2, values, values)
     elif declared.dtype != "uint8":
         blocks = [_summaries(block, declared, most) for block in storage.blocks_of(records.x)]
@@ -325,13 +274,14 @@ def _features(records: Records, declared: Schema) -> Iterator[_Feature]:
 
 
 def _summaries(x: np.ndarray, declared: Schema, most: int) -> dict[str, np.ndarray]:
-    """Returns [4, rows] for each array as a whole, and for each index of its last axis."""
+    """Returns [4, rows] for each numeric array as a whole, and for each index of its last axis."""
     parts = {}
-    for name, array in arrays_of(x, declared).items():
-        array = array.reshape(len(array), -1, array.shape[-1] if array.ndim > 1 else 1)
-        parts[name] = array.reshape(len(array), -1)
-        if array.shape[2] > 1:
-            parts |= {f"{name}[…, {i}]": array[:, :, i] for i in range(min(most, array.shape[2]))}
+    for name, array in (declared.unpacked(x) or {"x": x}).items():
+        if array.dtype != object:
+            parts[name] = array.reshape(len(array), -1)
+            channels = array.shape[-1] if array.ndim > 1 and array.shape[-1] > 1 else 0
+            for index in range(min(most, channels)):
+                parts[f"{name}[…, {index}]"] = array[..., index].reshape(len(array), -1)
     with np.errstate(all="ignore"):
         return {
             name: np.array([v.mean(1, float), np.square(v).mean(1, float), v.min(1), v.max(1)])

@@ -1,9 +1,11 @@
 """Turns arrays of labels and of people into text, and checks labels against the classes."""
 
 import collections
+import contextlib
 import logging
 import re
 from collections.abc import Iterable, Sequence
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -15,30 +17,26 @@ from tfdpsc.errors import InputError
 
 _LOG = logging.getLogger(__name__)
 ONE_LABEL = "tfdpsc does not do multi-label classification: it predicts one class for each record."
-NO_REGRESSION = "tfdpsc does not do regression: it predicts classes."
+_NO_REGRESSION = "tfdpsc does not do regression: it predicts classes."
 _ITEM = r"""(?:'([^']*)'|"([^"]*)"|(-?[\d.]+))"""
 _MOST_NUMBERED_CLASSES = 20
 
 
 def label_vector(y: Any, where: str) -> np.ndarray:
     """Returns one label per record, from a vector, a column or one-hot rows."""
-    try:
+    if y is None:
+        raise InputError(f"{where} has no labels. Add one for each record.")
+    with contextlib.suppress(ValueError):  # The labels differ in shape.
         y = np.asarray(y)
-    except ValueError as error:
-        raise InputError(f"The labels of {where} differ in shape. Give one each.") from error
-    if y.ndim == 2 and y.shape[1] == 1:
-        return y[:, 0]
-    if y.ndim == 2 and y.dtype.kind in "biuf":
-        wrong = ~(((y == 0) | (y == 1)).all(axis=1) & (y.sum(axis=1) == 1))
-        if wrong.any():
-            raise InputError(
-                f"The labels of {where} have shape {y.shape}, but row {wrong.argmax()} is not "
-                f"one-hot. {ONE_LABEL} Give exactly one, or train a model for each column."
-            )
-        return y.argmax(axis=1)
-    if y.ndim != 1:
-        raise InputError(f"The labels of {where} have shape {y.shape}. Give one label per record.")
-    return y
+        if y.ndim == 1 or y.shape[1:] == (1,):
+            return y.reshape(len(y))
+        is_binary = y.ndim == 2 and y.dtype.kind in "biuf" and ((y == 0) | (y == 1)).all()
+        if is_binary and (y.sum(axis=1) == 1).all():
+            return y.argmax(axis=1)
+    raise InputError(
+        f"The labels of {where} are no vector, column or one-hot rows. {ONE_LABEL} Give exactly "
+        "one, or train a model for each column."
+    )
 
 
 def one_hot_classes(y: Any) -> tuple[str, ...] | None:
@@ -52,11 +50,10 @@ def label_texts(y: np.ndarray, names: Sequence[str] | None, where: str) -> np.nd
     are_names = y.dtype == bool and {name.lower() for name in names or ()} == {"false", "true"}
     if names is None or are_names or y.dtype.kind not in "biuf":
         return spelled_labels(cells.texts_of(y), names, where)
-    wrong = ~np.isin(y, np.arange(len(names)))
-    if wrong.any():
+    if (wrong := y[~np.isin(y, np.arange(len(names)))]).size:
         raise InputError(
-            f"Record {wrong.argmax()} of {where} has label {y[wrong.argmax()]}, but there are "
-            f"{len(names)} classes. Labels must run from 0 to {len(names) - 1}."
+            f"{where} has the label {wrong[0]}, but there are {len(names)} classes. Labels must "
+            f"run from 0 to {len(names) - 1}."
         )
     return np.array(names, dtype=object)[y.astype(np.int64)]
 
@@ -99,7 +96,7 @@ def unlisted(labels: np.ndarray, classes: Sequence[str]) -> np.ndarray:
 def check_task(labels: np.ndarray, classes: Sequence[str], where: str) -> None:
     """Refuses several labels for a record, and a measurement, unless they are declared classes."""
     counts = collections.Counter(labels[labels != ""])
-    others = np.array(list(counts), object)[class_indices(classes, list(counts)) < 0].tolist()
+    others = list(compress(counts, class_indices(classes, list(counts)) < 0))
     declare = "If each value is a class of its own, list them all in --classes or a schema."
     if several := _combinations(others, counts):
         raise InputError(
@@ -115,7 +112,7 @@ def check_task(labels: np.ndarray, classes: Sequence[str], where: str) -> None:
     if not (is_whole and (abs(values[0]) <= 1 if is_dense else len(values) <= 100)):
         raise InputError(
             f"{where} has {len(values):,} different labels from {values[0]:g} to {values[-1]:g}, "
-            f"which look like a measurement. {NO_REGRESSION} Cut it into ranges that you choose "
+            f"which look like a measurement. {_NO_REGRESSION} Cut it into ranges that you choose "
             f"without the data, such as low and high. {declare}"
         )
 
@@ -145,14 +142,9 @@ def names_for_indices(classes: Sequence[str] | None) -> Sequence[str] | None:
 
 def people_of(groups: Any, where: str) -> np.ndarray:
     """Writes people's identifiers as text, so that one person spelled two ways stays one."""
-    groups = np.asarray(groups)
-    if groups.ndim != 1:
-        raise InputError(f"The groups of {where} have shape {groups.shape}. Give one per record.")
-    people = cells.each(cells.key_of, cells.texts_of(groups))
-    if (people == "").any():
-        raise InputError(
-            f"Record {(people == '').argmax()} of {where} has no group. Name every row's person."
-        )
+    people = cells.each(cells.key_of, cells.texts_of(np.ravel(groups)))
+    if np.ndim(groups) != 1 or (people == "").any():
+        raise InputError(f"A record of {where} has no group, or several. Name each one's person.")
     return people
 
 
@@ -163,35 +155,26 @@ def check_labels(
 
     The messages are for the data's owner, and change nothing that is shipped.
     """
-    if not classes:
-        present = {cells.label_key(label) for label in set(labels)} - {""}
-        unused = labels == ""
+    counts = collections.Counter(labels)
+    found = [label for label in counts if label]
+    if classes:
+        indices = class_indices(classes, found)
+        count, strangers = len(set(indices[indices >= 0])), sorted(compress(found, indices < 0))
     else:
-        indices = class_indices(classes, labels)
-        present = {classes[index] for index in set(indices.tolist()) - {-1}}
-        unused = indices < 0
-    strangers = sorted(set(labels[unused]) - {""})[:5]
-    if len(present) < least and strangers:
+        count, strangers = len(set(map(cells.label_key, found)) - {""}), []
+    if count < least:
+        has = "only one class" if count else "no labels"
+        has += f" besides {strangers[:5]}, which are not among the classes" if strangers else ""
+        raise InputError(f"{where} has {has}. Check the labels, --label and --classes.")
+    if count > limits.MOST_CLASSES or (not classes and count > max(100, len(labels) / 2)):
         raise InputError(
-            f"{where} has labels such as {strangers}, which are not among the classes "
-            f"{list(classes or ())[:20]}. Correct --classes or --label."
+            f"{where} has {count:,} different labels in {len(labels):,} records, and the limit is "
+            f"{limits.MOST_CLASSES:,}, or half the records. Check that they are no measurements "
+            f"or identifiers, or merge some of the classes. {_NO_REGRESSION}"
         )
-    if len(present) < least:
-        has = f"only one class, {present.pop()!r}" if present else "no labels"
-        raise InputError(f"{where} has {has}. A classifier needs two or more: check the labels.")
-    if not classes and len(present) > max(100, len(labels) / 2):
-        raise InputError(
-            f"{where} has {len(present):,} different labels in {len(labels):,} records. Check that "
-            f"the labels are classes, not measurements or identifiers. {NO_REGRESSION}"
-        )
-    if len(present) > limits.MOST_CLASSES:
-        raise InputError(
-            f"{where} has {len(present):,} different labels, and the limit is "
-            f"{limits.MOST_CLASSES:,}. Merge some of the classes."
-        )
-    if unused.any():
+    if unused := sum(counts[label] for label in ("", *strangers)):
         _LOG.warning(
             "%s: %d records have no label or one outside the classes%s, and teach the model "
             "nothing.",
-            *(where, unused.sum(), f" (such as {strangers[0]!r})" if strangers else ""),
+            *(where, unused, f" (such as {strangers[0]!r})" if strangers else ""),
         )

@@ -8,9 +8,8 @@ nothing, but a copied stretch still shows in its order.
 All of this reads exact data.
 """
 
-import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,26 +26,16 @@ _SPARE_BITS = 12  # About one honest file in 2^12 shares a stretch that is so un
 _LONGEST_STRETCH, _NEIGHBOURHOOD = 64, 200
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Rows:
-    """Records as they are compared: by their people and their inputs' values, however written."""
-
-    hashes: np.ndarray
-    people: frozenset[str]
-
-    @classmethod
-    def of(cls, records: Records) -> "Rows":
-        people = frozenset(() if records.groups is None else records.groups)
-        return cls(row_hashes(records.x), people)
-
-    def overlap_with(self, *others: "Rows") -> bool:
-        """Says whether these share a person with `others`, or copy rows of one or all of them."""
-        pools = [other.hashes for other in others if len(other.hashes) and len(self.hashes)]
-        pools += [np.concatenate(pools)] if len(pools) > 1 else []
-        return any(self.people & other.people for other in others) or any(
-            _has_too_many_equal(self.hashes, pool) or _shares_a_stretch(self.hashes, pool)
-            for pool in pools
-        )
+def overlaps(records: Records, others: Iterable[Records]) -> bool:
+    """Says whether records share a person with `others`, or copy rows of one or all of them."""
+    new, pools = row_hashes(records.x), []
+    people = set(() if records.groups is None else records.groups)
+    for other in others:
+        if other.groups is not None and people.intersection(other.groups):
+            return True
+        pools += [row_hashes(other.x)] if len(other) and len(records) else []
+    pools += [np.concatenate(pools)] if len(pools) > 1 else []
+    return any(_has_too_many_equal(new, old) or _shares_a_stretch(new, old) for old in pools)
 
 
 def recoded_column(new: Records, earlier: Sequence[Records]) -> str | None:

@@ -1,53 +1,22 @@
-"""Noisy quantiles of numbers of any scale."""
+"""Noisy quantiles of numbers of any scale. Every result is a function of noisy counts alone.
+
+A first histogram has fixed bins, one per sign and power of four. From there one of two ways leads:
+
+- Zooming. Each later histogram divides the bins that the releases before it found full. A record
+  falls in at most one bin of each.
+- Probabilistic bisection (Horstein, 1963), where the noise is too large for that. A fixed list of
+  candidate distributions is weighed by how well each explains the releases so far. Each question
+  asks how many more values lie above a cut than below it, at the cut where the likely candidates
+  disagree most. A record moves each answer by at most 1, and later ones outweigh a misleading one.
+"""
 
 import dataclasses
-import functools
-from typing import NamedTuple
+from collections.abc import Iterator
 
 import numpy as np
 from scipy import special
 
 from tfdpsc.privacy.histograms import GaussianBudget
-
-
-@dataclasses.dataclass(frozen=True)
-class Sketch:
-    """A distribution, as weighted points. It is made from noisy releases alone.
-
-    Attributes:
-        points: Rising values.
-        weights: Their shares, which add up to 1.
-    """
-
-    points: np.ndarray
-    weights: np.ndarray
-
-    @classmethod
-    def of(cls, points: np.ndarray, weights: np.ndarray) -> "Sketch":
-        """Takes points of shape [groups, size], and the weight of each group."""
-        order = np.argsort(points, axis=None)
-        shares = np.repeat(weights / weights.sum() / points.shape[1], points.shape[1])
-        return cls(points.ravel()[order], shares[order])
-
-    def quantiles(self, levels: np.ndarray) -> np.ndarray:
-        """Returns the point at each level, from 0 to 1."""
-        return self.points[np.searchsorted(np.cumsum(self.weights)[:-1], levels)]
-
-    def ramp_means(self, knots: tuple[float, ...]) -> np.ndarray:
-        """Returns the mean of each ramp, which rises from 0 at one knot to 1 at the next."""
-        return self.weights @ np.clip((self.points[:, None] - knots[:-1]) / np.diff(knots), 0, 1)
-
-
-def rounded(knots: np.ndarray) -> tuple[float, ...]:
-    """Writes rising knots with as few digits as their distances allow."""
-    room = np.minimum(np.diff(knots, prepend=-np.inf), np.diff(knots, append=np.inf))
-    return tuple(map(_shortest, knots.tolist(), (room / 10).tolist()))
-
-
-def _shortest(value: float, tolerance: float) -> float:
-    candidates = (0.0, *(float(f"{value:.{digits}g}") for digits in range(1, 18)))
-    return next(candidate for candidate in candidates if abs(candidate - value) <= tolerance)
-
 
 _POWERS = np.ldexp(1.0, 2 * np.arange(-20, 31))  # Of four. `**` is inexact on some processors.
 EDGES = {
@@ -61,260 +30,224 @@ FIXED_KNOTS = {
 }
 # An empty bin passes with probability 1e-4, so about one column in a hundred gains a stray bin.
 _ALONE = 3.7
-_ZOOM_SHARES = (0.4, 0.3, 0.3)
-_MOST_PARTS = 16
+_ZOOM_SHARES, _MOST_PARTS = (0.4, 0.3, 0.3), 16
 _TAIL = 2.0  # Times the span of the other pieces.
 _SPIKE = 0.25  # A last knot that holds this share is a limit, with no tail beyond it.
+_POINTS, _MOST_KEPT, _DRAWN = 20, 2000, 100
+_MOST_QUESTIONS, _MOST_PIECES = 6, 4
+_CUT_LEVELS, _BULK = np.linspace(0.06, 0.94, 15), (0.08, 0.92)
 
 
-class Bin(NamedTuple):
-    """The values from `low` up to but excluding `high`, and their noisy count."""
+@dataclasses.dataclass(frozen=True)
+class Sketch:
+    """What the noisy releases say of a column's values.
 
-    low: float
-    high: float
-    mass: float
-
-
-def bin_counts(values: np.ndarray, edges: np.ndarray) -> np.ndarray:
-    """Counts sorted values between consecutive edges."""
-    return np.diff(np.searchsorted(values, edges)).astype(np.float64)
-
-
-def full_bins(edges: np.ndarray, noisy_counts: np.ndarray, stddev: float) -> list[Bin]:
-    """Returns the bins whose counts stand out from the noise."""
-    is_full = _stand_out(noisy_counts, _ALONE * stddev, 2 * stddev)
-    return [Bin(edges[i], edges[i + 1], noisy_counts[i]) for i in np.flatnonzero(is_full)]
-
-
-def noisy_knots(
-    values: np.ndarray, bins: list[Bin], pieces: int, budget: GaussianBudget, share: float
-) -> tuple[tuple[float, ...], Sketch]:
-    """Returns knots that cut `values` into about `pieces` equally full pieces, and a sketch.
-
-    Args:
-        values: Sorted private values, at most one per unit.
-        bins: The full bins of a noisy histogram of `values`; at least one.
-        pieces: How many pieces are wanted.
-        budget: Pays for the finer histograms.
-        share: Their share of it.
+    Attributes:
+        knots: The ends of about equally full pieces.
+        points: Values that stand for the column's.
+        weights: Their shares, which add up to 1.
     """
+
+    knots: tuple[float, ...]
+    points: np.ndarray
+    weights: np.ndarray
+
+    def with_tail(self) -> "Sketch":
+        """Adds a piece for large values that are too few to stand out, and often matter most."""
+        first, (before, last) = self.knots[0], self.knots[-2:]
+        if self.weights[self.points > last - (last - before) / 10].sum() > _SPIKE:
+            return self
+        end = _rounded(np.array([last, last + _TAIL * (last - first)]))[1]
+        return dataclasses.replace(self, knots=(*self.knots, end))
+
+    def ramps(self) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the mean and variance of each ramp, which rises from 0 to 1 between two knots."""
+        ramps = ((self.points[:, None] - self.knots[:-1]) / np.diff(self.knots)).clip(0, 1)
+        means = self.weights @ ramps
+        return means, self.weights @ (ramps - means) ** 2
+
+
+def first_counts(kind: str, values: np.ndarray) -> np.ndarray:
+    """Counts the values in each bin of the first histogram. NaN is in none."""
+    bins = np.searchsorted(EDGES[kind], values, "right")
+    return np.bincount(bins, minlength=len(EDGES[kind]) + 1)[1:-1]
+
+
+def full_bins(kind: str, noisy_counts: np.ndarray, stddev: float) -> np.ndarray:
+    """Returns [3, bins]: the low ends, the high ends and the counts that stand out from noise."""
+    bins = np.array([EDGES[kind][:-1], EDGES[kind][1:], noisy_counts])
+    return bins[:, _stand_out(noisy_counts, _ALONE * stddev, 2 * stddev)]
+
+
+def zoomed(
+    values: np.ndarray, bins: np.ndarray, pieces: int, budget: GaussianBudget, share: float
+) -> Sketch:
+    """Sketches private values, at most one per unit, from their `full_bins` onwards."""
+    values = np.sort(values)
     for part in _ZOOM_SHARES:
         bins = _zoom(values, bins, budget, share * part)
+    low, high, mass = bins
     knots = _quantiles(bins, np.linspace(0.01, 0.99, pieces + 1))
     # A value that many records share, like 0 in a column of gains, takes up several quantiles.
     # The bins beside such spikes get pieces of their own.
-    total = sum(b.mass for b in bins)
-    rest = [b for b in bins if b.mass < 2 * total / pieces]
-    if rest and len(rest) < len(bins):
-        knots = np.concatenate([knots, _quantiles(rest, np.linspace(0.02, 0.98, pieces // 2 + 1))])
-    low, high, mass = np.array(bins).T
-    points = np.linspace(low, high, 9, axis=1)[:, 1::2]
-    return _distinct(np.sort(knots), bins), Sketch.of(points, mass)
-
-
-def with_tail(knots: tuple[float, ...], sketch: Sketch) -> tuple[float, ...]:
-    """Adds a piece for the large values that are too few to stand out, and often matter most."""
-    last = knots[-1] - knots[-2]
-    if sketch.weights[sketch.points > knots[-1] - last / 10].sum() > _SPIKE:
-        return knots
-    return (*knots, rounded(np.array([knots[-1], knots[-1] + _TAIL * (knots[-1] - knots[0])]))[1])
+    if 0 < (is_rest := mass < 2 * mass.sum() / pieces).sum() < len(mass):
+        more = _quantiles(bins[:, is_rest], np.linspace(0.02, 0.98, pieces // 2 + 1))
+        knots = np.sort(np.concatenate([knots, more]))
+    points = low[:, None] + (high - low)[:, None] * np.arange(1, 8, 2) / 8
+    return Sketch(_distinct(knots, low, high), points.ravel(), (mass / mass.sum() / 4).repeat(4))
 
 
 def _stand_out(counts: np.ndarray, alone: float, beside: float) -> np.ndarray:
     """Marks large counts. Next to one of those, a smaller count is unlikely to be noise alone."""
-    is_large = np.pad(counts > alone, [(0, 0)] * (counts.ndim - 1) + [(1, 1)])
-    return is_large[..., 1:-1] | ((is_large[..., :-2] | is_large[..., 2:]) & (counts > beside))
+    is_large, is_beside = counts > alone, np.zeros(counts.shape, bool)
+    is_beside[..., 1:] |= is_large[..., :-1]
+    is_beside[..., :-1] |= is_large[..., 1:]
+    return is_large | (is_beside & (counts > beside))
 
 
-def _zoom(values: np.ndarray, bins: list[Bin], budget: GaussianBudget, share: float) -> list[Bin]:
+def _zoom(values: np.ndarray, bins: np.ndarray, budget: GaussianBudget, share: float) -> np.ndarray:
     """Divides each bin into as many parts as the noise allows. The bin around zero stays whole."""
-    stddev = budget.stddev(share)
-    low, high, mass = np.array(bins).T[..., None]
-    parts = np.clip(mass // max(3 * stddev, mass.sum() / 400), 1, _MOST_PARTS)
+    stddev, (low, high, mass) = budget.stddev(share), bins[..., None]
+    parts = (mass // max(3 * stddev, mass.sum() / 400)).clip(1, _MOST_PARTS)
     parts[low == -high] = 1
-    steps = np.arange(_MOST_PARTS + 1)
+    steps = np.arange(parts.max() + 1)
     edges = np.where(steps < parts, np.minimum(low + (high - low) * steps / parts, high), high)
     is_part = steps[:-1] < parts
     counts = np.zeros(is_part.shape)
-    counts[is_part] = budget.noisy(bin_counts(values, edges)[is_part], share)
+    counts[is_part] = budget.noisy(np.diff(np.searchsorted(values, edges))[is_part], share)
     counts[~_stand_out(counts, 2.7 * stddev, stddev)] = 0
     stays_whole = ~counts.any(axis=1)
     counts[stays_whole, 0], edges[stays_whole, 1:] = 1, high[stays_whole]
     counts *= mass / counts.sum(axis=1, keepdims=True)
-    finer = np.stack([edges[:, :-1], edges[:, 1:], counts], axis=-1)[counts > 0]
-    return list(map(Bin._make, finer.tolist()))
+    return np.array([edges[:, :-1], edges[:, 1:], counts])[:, counts > 0]
 
 
-def _quantiles(bins: list[Bin], levels: np.ndarray) -> np.ndarray:
-    lows, highs, counts = np.array(bins).T
-    ends = np.cumsum(counts)
+def _quantiles(bins: np.ndarray, levels: np.ndarray) -> np.ndarray:
+    ends = np.cumsum(bins[2])
     index = np.searchsorted(ends, levels * ends[-1])
-    low, high = lows[index], highs[index]
-    return high - (high - low) * (ends[index] - levels * ends[-1]) / counts[index]
+    low, high, mass = bins[:, index]
+    return high - (high - low) * (ends[index] - levels * ends[-1]) / mass
 
 
-def _distinct(knots: np.ndarray, bins: list[Bin]) -> tuple[float, ...]:
+def _distinct(knots: np.ndarray, lows: np.ndarray, highs: np.ndarray) -> tuple[float, ...]:
     """Keeps one of the sorted knots that share a bin or nearly coincide, and rounds them."""
-    homes, firsts = np.unique(np.searchsorted([b.high for b in bins], knots), return_index=True)
-    if len(homes) == 1:
-        # Let the one piece span the bin, and whatever rare values lie near it.
-        low, high = bins[homes[0]].low, bins[homes[0]].high
-        if low == -high:
-            return (-1.0, 0.0, 1.0)
+    homes, firsts = np.unique(np.searchsorted(highs, knots), return_index=True)
+    if len(homes) == 1:  # Let the one piece span the bin, and whatever rare values lie near it.
+        low, high = lows[homes[0]], highs[homes[0]]
         margin = max(high - low, 1e-2 * abs(high)) / 2
-        knots = np.array([low - margin, high + margin])
-    else:
-        knots = np.append(knots[firsts[:-1]], knots[-1])
-        gaps = np.diff(knots)
-        # Gaps must also survive float32.
-        is_apart = gaps >= np.maximum(np.median(gaps) / 50, 1e-6 * np.abs(knots[1:]))
-        knots = (
-            knots[np.append(True, is_apart)]
-            if is_apart.any()
-            else knots[0] + np.array([-1e-3, 1e-3]) * abs(knots[0])
-        )
-    return rounded(knots)
+        return (-1.0, 0.0, 1.0) if low == -high else _rounded(np.r_[low - margin, high + margin])
+    knots = np.append(knots[firsts[:-1]], knots[-1])
+    # Gaps must also survive float32.
+    is_apart = np.diff(knots) >= np.maximum(np.median(np.diff(knots)) / 50, 1e-6 * abs(knots[1:]))
+    if not is_apart.any():
+        return _rounded(knots[0] + np.array([-1e-3, 1e-3]) * abs(knots[0]))
+    return _rounded(knots[np.append(True, is_apart)])
 
 
-_POINTS = 20
-_MOST_QUESTIONS = 6
-_MOST_KEPT, _DRAWN = 2000, 100
-_CUT_LEVELS = np.linspace(0.06, 0.94, 15)
-_BULK = (0.08, 0.92)
-_MOST_PIECES = 4
+def _rounded(knots: np.ndarray) -> tuple[float, ...]:
+    """Writes rising knots with as few digits as their distances allow."""
+
+    def shortest(knot: float, below: float, above: float) -> float:
+        roundings = (float(f"{knot:.{digits}g}") if digits else 0.0 for digits in range(18))
+        return next(value for value in roundings if abs(value - knot) <= min(below, above) / 10)
+
+    gaps = [np.inf, *np.diff(knots).tolist(), np.inf]
+    return tuple(map(shortest, knots.tolist(), gaps, gaps[1:]))
 
 
-@dataclasses.dataclass(frozen=True)
 class Candidates:
-    """Distributions that a column may have.
+    """The distributions that bisection weighs, each as its evenly spaced quantiles.
 
-    Attributes:
-        points: [candidates, points], each candidate's evenly spaced quantiles.
-        shares: [candidates, bins], each one's share in every bin of the first histogram.
-        log_prior: How likely each is before any release.
+    Args:
+        kind: `number` or `date`.
+        pooled: The share of the whole table's cells in each bin of the first histogram. Candidates
+            that lie in those bins are favoured.
     """
 
-    points: np.ndarray
-    shares: np.ndarray
-    log_prior: np.ndarray
-
-    def like(self, pooled: np.ndarray) -> "Candidates":
-        """Favours those in the bins that hold these shares of the whole table's cells."""
-        usual = np.exp(self.log_prior) @ self.shares
-        log_prior = self.log_prior + np.log(0.1 + self.shares @ (pooled / (usual + 1e-4)))
-        return dataclasses.replace(self, log_prior=log_prior - special.logsumexp(log_prior))
+    def __init__(self, kind: str, pooled: np.ndarray) -> None:
+        families = _number_families() if kind == "number" else _date_families()
+        self._points, prior = map(np.concatenate, zip(*families, strict=True))
+        self._shares = np.zeros((len(prior), len(pooled)), np.float32)
+        bins = np.searchsorted(EDGES[kind][1:-1], self._points, "right")
+        np.add.at(self._shares, (np.arange(len(prior))[:, None], bins), 1 / _POINTS)
+        self._norms = np.square(self._shares).sum(axis=1)
+        usual = prior @ self._shares / prior.sum()
+        prior = prior * (0.1 + self._shares @ (pooled / (usual + 1e-4)))
+        self._log_prior = np.log(prior / prior.sum())
 
     def log_weights(self, noisy: np.ndarray, count: float, stddev: float) -> np.ndarray:
         """Returns each one's log odds against an empty column, if the column has `count` values."""
-        fit = count * (self.shares @ noisy.astype(np.float32)) - count**2 * self._norms / 2
-        return self.log_prior + fit / stddev**2
+        fit = count * (self._shares @ noisy.astype(np.float32)) - count**2 * self._norms / 2
+        return self._log_prior + fit / stddev**2
 
-    @functools.cached_property
-    def _norms(self) -> np.ndarray:
-        return np.square(self.shares).sum(axis=1)
+    def bisected(
+        self,
+        values: np.ndarray,
+        count: float,
+        log_weights: np.ndarray,
+        pieces: int,
+        budget: GaussianBudget,
+        share: float,
+    ) -> Sketch:
+        """Sketches private values, at most one per unit, from their `log_weights` onwards.
 
-
-@functools.cache
-def candidates(kind: str) -> Candidates:
-    """Returns the candidates for a `number` or a `date`."""
-    families = _number_families() if kind == "number" else _date_families()
-    points = np.concatenate([points for points, _ in families])
-    prior = np.concatenate([weights for _, weights in families])
-    edges = EDGES[kind]
-    shares = np.zeros((len(points), len(edges) - 1), np.float32)
-    bins = np.clip(np.searchsorted(edges, points, "right") - 1, 0, len(edges) - 2)
-    np.add.at(shares, (np.arange(len(points))[:, None], bins), 1 / _POINTS)
-    return Candidates(points, shares, np.log(prior / prior.sum()))
-
-
-def noisy_sketch(
-    values: np.ndarray,
-    count: float,
-    points: np.ndarray,
-    log_weights: np.ndarray,
-    budget: GaussianBudget,
-    share: float,
-) -> Sketch:
-    """Returns the mixture of the candidates that fit `values`.
-
-    Args:
-        values: Private values, at most one per unit.
-        count: About how many there are, from public values and noisy releases.
-        points: Those of the candidates.
-        log_weights: The candidates' weights after the first histogram.
-        budget: Pays for the questions.
-        share: Their share of it.
-    """
-    kept = np.argpartition(-log_weights, min(_MOST_KEPT, len(points) - 1))[:_MOST_KEPT]
-    points, log_weights = points[kept], log_weights[kept]
-    # More questions than this would each be answered by noise alone.
-    questions = int(np.clip(count**2 / budget.stddev(share) ** 2, 2, _MOST_QUESTIONS))
-    for _ in range(questions):
-        likely = _likely(points, log_weights)
-        cuts = np.sort(likely, axis=None)[(_CUT_LEVELS * likely.size).astype(int)]
-        cut = cuts[(cuts[:, None, None] < likely.T).sum(axis=1).var(axis=1).argmax()]
-        lead = np.where(values > cut, 1.0, -1.0).sum(keepdims=True)
-        error = budget.noisy(lead, share / questions) - count * (2 * (points > cut).mean(1) - 1)
-        # No candidate is exactly right, however little noise there is.
-        variance = budget.stddev(share / questions) ** 2 + (0.1 * count) ** 2
-        log_weights = log_weights - error**2 / (2 * variance)
-    likely = _likely(points, log_weights)
-    return Sketch.of(likely, np.ones(len(likely)))
-
-
-def knots_of(sketch: Sketch, pieces: int) -> tuple[float, ...]:
-    """Returns the ends of about `pieces` equally full pieces, over the bulk of a sketch."""
-    knots = np.unique(sketch.quantiles(np.linspace(*_BULK, min(pieces, _MOST_PIECES) + 1)))
-    # Gaps must also survive float32.
-    knots = knots[
-        np.diff(knots, prepend=-np.inf) > np.maximum(np.ptp(knots) / 50, 1e-3 * abs(knots))
-    ]
-    return rounded(knots if len(knots) > 1 else knots[0] + np.array([0, abs(knots[0]) or 1]))
+        `count` is about how many there are, from public values and noisy releases.
+        """
+        kept = np.argpartition(-log_weights, min(_MOST_KEPT, len(log_weights) - 1))[:_MOST_KEPT]
+        points, log_weights = self._points[kept].T.copy(), log_weights[kept]
+        # More questions than this would each be answered by noise alone.
+        questions = int(min(max(count**2 / budget.stddev(share) ** 2, 2), _MOST_QUESTIONS))
+        for _ in range(questions):
+            likely = _likely(points, log_weights)
+            cuts = np.sort(likely, axis=None)[(_CUT_LEVELS * likely.size).astype(int)]
+            cut = cuts[(cuts[:, None, None] < likely).sum(1, np.uint8).var(axis=1).argmax()]
+            lead = np.where(values > cut, 1.0, -1.0).sum(keepdims=True)
+            expected = count * (2 * ((points > cut).sum(0, np.uint8) / _POINTS) - 1)
+            error = budget.noisy(lead, share / questions) - expected
+            # No candidate is exactly right, however little noise there is.
+            variance = budget.stddev(share / questions) ** 2 + (0.1 * count) ** 2
+            log_weights = log_weights - error**2 / (2 * variance)
+        mixture = np.sort(_likely(points, log_weights), axis=None)
+        weights = np.full(len(mixture), 1 / len(mixture))
+        levels = np.linspace(*_BULK, min(pieces, _MOST_PIECES) + 1)
+        knots = np.unique(mixture[np.searchsorted(np.cumsum(weights), levels)])
+        # Gaps must also survive float32.
+        is_apart = np.diff(knots) > np.maximum(np.ptp(knots) / 50, 1e-3 * abs(knots[1:]))
+        ends = knots[1:][is_apart] if is_apart.any() else knots[0] + (abs(knots[0]) or 1)
+        return Sketch(_rounded(np.append(knots[0], ends)), mixture, weights)
 
 
 def _likely(points: np.ndarray, log_weights: np.ndarray) -> np.ndarray:
-    """Returns a few candidates, each about as often as its weight says."""
-    ends = np.cumsum(special.softmax(log_weights))[:-1]
-    return points[np.searchsorted(ends, (np.arange(_DRAWN) + 0.5) / _DRAWN)]
+    """Returns a few columns of `points`, each about as often as its weight says."""
+    ends = np.cumsum(np.exp(log_weights - log_weights.max()))
+    return points[:, np.searchsorted(ends, (np.arange(_DRAWN) + 0.5) / _DRAWN * ends[-1])]
 
 
-def _normal(size: int) -> np.ndarray:
+def _normal(size: int = _POINTS) -> np.ndarray:
     return special.ndtri((np.arange(size) + 0.5) / size)
 
 
-def _number_families() -> list[tuple[np.ndarray, np.ndarray]]:
+def _number_families() -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Log-normal of either sign, or positive with some zeros; normal around zero; and flags."""
 
-    def scales(step: float, total: float) -> tuple[np.ndarray, np.ndarray]:
+    def scaled(shape: np.ndarray, step: float, total: float) -> tuple[np.ndarray, np.ndarray]:
         logs = np.arange(-14, 24, step)
         weights = (1 + ((logs - 2) / 4) ** 2) ** -2.0
-        return np.exp(logs)[:, None], total * weights / weights.sum()
+        return np.outer(np.exp(logs), shape), total * weights / weights.sum()
 
-    def with_zeros(points: np.ndarray) -> np.ndarray:
-        return np.pad(points, [(0, 0), (_POINTS - points.shape[1], 0)])
-
-    families = []
     for spread, weight in {0.02: 0.3, 0.06: 0.4, 0.15: 1, 0.3: 1.5, 0.6: 1.5, 1.2: 0.7}.items():
-        medians, weights = scales(min(spread / 2, 0.2), weight)
-        families.append((medians * np.exp(spread * _normal(_POINTS)), weights))
+        yield scaled(np.exp(spread * _normal()), min(spread / 2, 0.2), weight)
     for spread in (0.1, 0.5):
-        medians, weights = scales(spread, 0.1)
-        families.append((-medians * np.exp(spread * _normal(_POINTS)), weights))
+        yield scaled(-np.exp(spread * _normal()), spread, 0.1)
     for others in (1, 3, 6, 10, 14, 17):
-        medians, weights = scales(0.4, 0.15)
-        families.append((with_zeros(medians * np.exp(0.7 * _normal(others))), weights))
+        yield scaled(np.pad(np.exp(0.7 * _normal(others)), (_POINTS - others, 0)), 0.4, 0.15)
     for shift in (-0.8, 0.0, 0.8):
-        spreads, weights = scales(0.3, 0.2 if shift else 0.6)
-        families.append((spreads * (shift + _normal(_POINTS)), weights))
-    for ones in range(_POINTS):
-        families.append((with_zeros(np.ones((1, ones))), np.array([0.08])))
-    return families
+        yield scaled(shift + _normal(), 0.3, 0.2 if shift else 0.6)
+    yield np.tri(_POINTS, k=-1)[:, ::-1], np.full(_POINTS, 0.08)
 
 
-def _date_families() -> list[tuple[np.ndarray, np.ndarray]]:
+def _date_families() -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Normal, from a few months wide to decades."""
-    families = []
     for spread in (100, 300, 1000, 3000, 7000):
         middles = np.arange(-15000, 26000, spread / 2)[:, None]
-        families.append((middles + spread * _normal(_POINTS), np.full(len(middles), spread)))
-    return families
+        yield middles + spread * _normal(), np.full(len(middles), spread)

@@ -14,22 +14,24 @@ import numpy as np
 from tfdpsc.data import cells, storage
 from tfdpsc.data.cells import CellArray
 from tfdpsc.data.spelling import UNREADABLE, Spelling
-from tfdpsc.errors import InputError, require_choice, require_count
+from tfdpsc.errors import InputError, require_count
 
 if TYPE_CHECKING:
     from tfdpsc.data.records import Records
 
-
-TYPES = ("number", "category", "date", "text")
+# A schema is written as the lowest version that has all it needs, since cache keys hash that.
+FORMAT_VERSION = 5
 # The kinds of cell that training may lack: an empty one, and a value outside the known ones.
 MISSING, OTHER = "missing", "other"
 # Knots stay below this, so that their differences are finite in float32.
-LARGEST_KNOT = 1e37
+_LARGEST_KNOT = 1e37
 _WORDS = (
     *("the", "a", "to", "and", "my", "your", "is", "not", "can", "please", "thanks", "when", "why"),
     *("help", "call", "send", "card", "money", "order", "today", "late", "free", "wrong", "good"),
     *("Hello", "OK", "12", "2024", "£5", "café", "Straße", "привет", "你好", "?"),
 )
+
+ModelInputs = np.ndarray | dict[str, np.ndarray]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,24 +62,22 @@ class Column:
     unfilled: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        if self.type is not None:
-            require_choice(f"The type of column {self.name!r}", self.type, TYPES)
         require_count(f"The buckets of column {self.name!r}", self.buckets, 1000)
         if self.knots is not None and not (
             len(self.knots) >= 2
-            and all(abs(knot) <= LARGEST_KNOT for knot in self.knots)
+            and all(abs(knot) <= _LARGEST_KNOT for knot in self.knots)
             and all(np.float32(a) < np.float32(b) for a, b in itertools.pairwise(self.knots))
         ):
             raise InputError(
-                f"Column {self.name!r} needs two or more rising values below {LARGEST_KNOT:g} that "
-                f"differ in their first 7 digits as its range or knots, but has {self.knots}."
+                f"The range or knots of column {self.name!r} must be two or more rising values, "
+                f"below {_LARGEST_KNOT:g}, that differ in their first 7 digits. Write [0, 100], or "
+                'for dates ["2020-01-01", "2024-12-31"].'
             )
 
     @property
     def is_complete(self) -> bool:
         """Whether nothing is left to discover."""
-        known = self.categories if self.type == "category" else self.knots
-        return self.type == "text" or (self.type is not None and known is not None)
+        return self.type == "text" or self.knots is not None or self.categories is not None
 
     @property
     def dtype(self) -> str:
@@ -93,9 +93,10 @@ class Column:
         return kind in self.unfilled and self.means is None
 
     def synthetic(self, rows: int, generator: np.random.Generator) -> np.ndarray:
-        """Returns random values as they are served."""
+        """Returns random values as they are served. A text has 1 to 12 words."""
         if self.type == "text":
-            return synthetic_texts(rows, generator)
+            lengths = generator.integers(1, 13, rows)
+            return np.array([" ".join(generator.choice(_WORDS, n)) for n in lengths], object)
         if self.knots is None:
             other = [] if self.categories and self.rejects(OTHER) else ["other"]
             return generator.choice(np.array([*(self.categories or ()), *other], object), rows)
@@ -104,61 +105,10 @@ class Column:
             return values.astype(np.float32)
         return np.array([cells.date_of(day) for day in values], dtype=object)
 
-    def to_json(self) -> dict[str, Any]:
-        """Returns the fields that are set."""
-        fields = (dataclasses.asdict(self) | {"unfilled": self.unfilled or None}).items()
-        return {k: list(v) if isinstance(v, tuple) else v for k, v in fields if v is not None}
-
-    @classmethod
-    def from_json(cls, content: Mapping[str, Any]) -> "Column":
-        """Reads what `to_json` returned."""
-        return cls(**with_tuples(content))
-
-
-def synthetic_texts(rows: int, generator: np.random.Generator) -> np.ndarray:
-    """Returns texts of 1 to 12 random words, in several scripts."""
-    lengths = generator.integers(1, 13, rows)
-    return np.array([" ".join(generator.choice(_WORDS, length)) for length in lengths], object)
-
-
-def with_tuples(content: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns a JSON object's fields as a frozen dataclass takes them."""
-    fields = ((k, v) for k, v in content.items() if k != "format_version")
-    return {k: tuple(v) if isinstance(v, list) else v for k, v in fields}
-
-
-def columns_named(names: Sequence[str]) -> tuple[Column, ...]:
-    """Returns columns of unknown type, each with a legal tensor name of its own.
-
-    Legal means an ASCII Python identifier that starts with a letter: signatures are Python
-    functions, and TensorFlow's operation names, which ignore case, take nothing else unchanged.
-    """
-    taken: set[str] = set()
-    served = {}
-    for name in sorted(names, key=lambda name: _identifier(name) != name):
-        stem = _identifier(name)
-        options = itertools.chain([stem], (f"{stem}_{n}" for n in itertools.count(2)))
-        served[name] = next(option for option in options if option.lower() not in taken)
-        taken.add(served[name].lower())
-    return tuple(Column(name, served[name]) for name in names)
-
-
-def _identifier(name: str) -> str:
-    plain = "".join(c for c in unicodedata.normalize("NFKD", name) if not unicodedata.combining(c))
-    stem = re.sub(r"[^A-Za-z0-9_]+", "_", plain)
-    if stem != name or not stem[:1].isalpha():
-        stem = stem.strip("_")
-    if not stem[:1].isalpha() or keyword.iskeyword(stem) or stem == "self":
-        return f"column_{stem}".rstrip("_")
-    return stem
-
-
-_DTYPES = ("uint8", "float32", "int64", "string")
-
 
 @dataclasses.dataclass(frozen=True)
 class NamedArray:
-    """One of a model's inputs.
+    """One of several arrays that a model takes, such as a picture and its metadata.
 
     Attributes:
         name: Its key in a dict of inputs.
@@ -174,9 +124,6 @@ class NamedArray:
     dtype: str
     most_bytes: int = 0
 
-    def __post_init__(self) -> None:
-        require_choice(f"The type of the input {self.name!r}", self.dtype, _DTYPES)
-
     def __str__(self) -> str:
         return f"{self.name} ({self.dtype} of shape {self.shape})"
 
@@ -184,6 +131,12 @@ class NamedArray:
     def served_dtype(self) -> str:
         """Pixels are served as float32 from 0 to 255, as they are for a model with one input."""
         return "float32" if self.dtype == "uint8" else self.dtype
+
+    @property
+    def field(self) -> tuple[str, str, tuple[int, ...]]:
+        """Its field in the structured NumPy type that holds all of a record's arrays."""
+        stored = f"S{self.most_bytes}" if self.dtype == "string" else self.dtype
+        return self.tensor_name, stored, self.shape
 
     def synthetic(self, rows: int, generator: np.random.Generator) -> np.ndarray:
         """Returns random values as they are served. Integers are 0 or 1: valid ids."""
@@ -194,27 +147,6 @@ class NamedArray:
             return generator.random(shape, dtype=np.float32)
         is_picture = self.dtype == "uint8" and len(self.shape) > 1
         return generator.integers(0, 256 if is_picture else 2, shape).astype(self.served_dtype)
-
-
-def unpacked(rows: np.ndarray, arrays: Sequence[NamedArray]) -> dict[str, np.ndarray]:
-    """Returns what `packed` was given, as it is served and by tensor name. Strings are bytes."""
-    fields = np.ascontiguousarray(rows).view(packed_layout(arrays))[:, 0]
-    return {
-        a.tensor_name: fields[a.tensor_name].astype("O" if a.dtype == "string" else a.served_dtype)
-        for a in arrays
-    }
-
-
-def packed_layout(arrays: Sequence[NamedArray]) -> np.dtype:
-    types = (f"S{a.most_bytes}" if a.dtype == "string" else a.dtype for a in arrays)
-    return np.dtype([(a.tensor_name, t, a.shape) for a, t in zip(arrays, types, strict=True)])
-
-
-KINDS = ("array", "image", "table", "named_arrays")
-# A schema is written as the lowest version that has all it needs, since cache keys hash that.
-FORMAT_VERSION = 5
-
-ModelInputs = np.ndarray | dict[str, np.ndarray]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -254,14 +186,8 @@ class Schema:
     rejects_empty_rows: bool = False
 
     def __post_init__(self) -> None:
-        require_choice("The kind of data", self.kind, KINDS)
-        require_choice("The input type", self.dtype, ("uint8", "float32"))
-        if self.classes or self.indexed_labels is None:
+        if self.classes:
             check_classes(self.classes)
-        if (self.kind == "table") != bool(self.columns):
-            raise InputError("A table needs input columns, and other kinds of data have none.")
-        if self.indexed_labels is None and self.needs_discovery:
-            raise InputError("Every column of a schema needs a type, and knots or categories.")
 
     @property
     def has_text(self) -> bool:
@@ -281,10 +207,15 @@ class Schema:
 
     def to_json(self) -> dict[str, Any]:
         """Returns a JSON object that carries its format version."""
-        content = json.loads(json.dumps(dataclasses.asdict(self)))
+        content = json.loads(json.dumps(self, default=vars))
         for name in ("indexed_labels", "spelling", "arrays", "pixel_window", "rejects_empty_rows"):
             if getattr(self, name) == getattr(Schema, name):  # At its default.
                 del content[name]
+        content["classes"] = content["classes"] or None
+        content["columns"] = [
+            {k: v for k, v in column.items() if v is not None and (k, v) != ("unfilled", [])}
+            for column in content["columns"]
+        ]
         is_newly_spelled = self.spelling and self.spelling.version > 1
         if self.spelling and not is_newly_spelled:
             del content["spelling"]["version"]
@@ -294,24 +225,19 @@ class Schema:
             4: self.arrays,
             5: is_newly_spelled or self.pixel_window or self.rejects_empty_rows,
         }
-        return {
-            "format_version": max((version for version in needs if needs[version]), default=1),
-            **content,
-            "classes": content["classes"] or None,
-            "columns": [column.to_json() for column in self.columns],
-        }
+        return {"format_version": max(filter(needs.get, needs), default=1), **content}
 
     @classmethod
     def from_json(cls, content: Mapping[str, Any]) -> "Schema":
         """Reads what `to_json` returned."""
-        if content.get("format_version", FORMAT_VERSION) > FORMAT_VERSION:
+        fields = _with_tuples(content)
+        if fields.pop("format_version", FORMAT_VERSION) > FORMAT_VERSION:
             raise InputError("This schema was written by a newer tfdpsc. Upgrade tfdpsc.")
-        fields = with_tuples(content)
         fields["classes"] = fields["classes"] or ()
-        fields["columns"] = tuple(map(Column.from_json, fields.get("columns", ())))
-        fields["arrays"] = tuple(NamedArray(**with_tuples(a)) for a in fields.get("arrays", ()))
+        for name, kind in (("columns", Column), ("arrays", NamedArray)):
+            fields[name] = tuple(kind(**_with_tuples(one)) for one in fields.get(name, ()))
         if fields.get("spelling"):
-            fields["spelling"] = Spelling(**with_tuples(fields["spelling"]))
+            fields["spelling"] = Spelling(**_with_tuples(fields["spelling"]))
         return cls(**fields)
 
     def label_indices(self, labels: Sequence[str] | np.ndarray) -> np.ndarray:
@@ -327,19 +253,23 @@ class Schema:
         x = records.x
         if isinstance(x, dict):
             return {c.tensor_name: self._served(c, x[c.name], to_decide) for c in self.columns}
-        inputs: ModelInputs
-        if self.arrays:
-            inputs = unpacked(x, self.arrays)
-        else:
-            inputs = np.array(x, dtype=np.float32).reshape(len(x), *self.input_shape)
+        inputs = self.unpacked(x) or np.array(x, np.float32).reshape(len(x), *self.input_shape)
         storage.release(x)
         return inputs
+
+    def unpacked(self, rows: np.ndarray) -> dict[str, np.ndarray]:
+        """Returns any named arrays in rows of `Records.x`, as they are served, by tensor name."""
+        if not self.arrays:
+            return {}
+        fields = np.ascontiguousarray(rows).view([array.field for array in self.arrays])[:, 0]
+        types = {a.tensor_name: "O" if a.most_bytes else a.served_dtype for a in self.arrays}
+        return {name: fields[name].astype(dtype) for name, dtype in types.items()}
 
     def _served(self, column: Column, values: CellArray, to_decide: bool) -> np.ndarray:
         if column.type != "number":
             return np.asarray(values)
         numbers = values.numbers() if self.spelling is None else self.spelling.numbers(values)
-        if to_decide and self.spelling is not None:
+        if to_decide and self.spelling is not None and np.isnan(numbers).any():
             numbers[np.isnan(numbers) & ~values.is_missing()] = UNREADABLE
         with np.errstate(over="ignore"):
             return numbers.astype(np.float32)
@@ -378,10 +308,40 @@ def check_classes(classes: Sequence[str]) -> None:
 def class_indices(classes: Sequence[str], labels: Sequence[str] | np.ndarray) -> np.ndarray:
     """Matches labels to classes: by exact spelling, or else whatever their case and spaces."""
     exact = {name: index for index, name in enumerate(classes)}
-    loose = {cells.label_key(name): exact[name] for name in reversed(classes)}
-    loose.pop("", None)
+    loose = {cells.label_key(name): exact[name] for name in reversed(classes)} | {"": -1}
 
     def index_of(label: str) -> int:
         return exact.get(label, loose.get(cells.label_key(label), -1))
 
     return cells.each(index_of, map(str, labels), np.int64)
+
+
+def columns_named(names: Sequence[str]) -> tuple[Column, ...]:
+    """Returns columns of unknown type, each with a legal tensor name of its own.
+
+    Legal means an ASCII Python identifier that starts with a letter: signatures are Python
+    functions, and TensorFlow's operation names, which ignore case, take nothing else unchanged.
+    """
+    taken: set[str] = set()
+    served = {}
+    for name in sorted(names, key=lambda name: _identifier(name) != name):
+        stem = _identifier(name)
+        options = itertools.chain([stem], (f"{stem}_{n}" for n in itertools.count(2)))
+        served[name] = next(option for option in options if option.lower() not in taken)
+        taken.add(served[name].lower())
+    return tuple(Column(name, served[name]) for name in names)
+
+
+def _identifier(name: str) -> str:
+    plain = "".join(c for c in unicodedata.normalize("NFKD", name) if not unicodedata.combining(c))
+    stem = re.sub(r"[^A-Za-z0-9_]+", "_", plain)
+    if stem != name or not stem[:1].isalpha():
+        stem = stem.strip("_")
+    if not stem[:1].isalpha() or keyword.iskeyword(stem) or stem == "self":
+        return f"column_{stem}".rstrip("_")
+    return stem
+
+
+def _with_tuples(content: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns a JSON object's fields as a frozen dataclass takes them."""
+    return {k: tuple(v) if isinstance(v, list) else v for k, v in content.items()}

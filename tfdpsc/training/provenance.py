@@ -5,6 +5,8 @@ to whoever knows the others. These checks read the exact data, so they may only 
 """
 
 import collections
+import contextlib
+import functools
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -15,7 +17,7 @@ import numpy as np
 import tensorflow as tf
 from scipy import stats
 
-from tfdpsc.data.findings import FEWEST_HOLDERS, is_nearer_than_chance
+from tfdpsc.data.findings import FEWEST_HOLDERS, MOST_JOINT_FEATURES, is_nearer_than_chance
 from tfdpsc.data.records import Records
 from tfdpsc.data.schema import Schema
 from tfdpsc.errors import InputError
@@ -26,10 +28,8 @@ from tfdpsc.models.keras_internals import direct_variables, has_vocabulary_in_co
 from tfdpsc.models.network import Adaptable, Network
 from tfdpsc.training.features import input_blocks
 
-_MOST_JOINT_FEATURES = 256
-_FEWEST_LONE_VALUES = 10
-_FEWEST_PAIRS = 100
-_MOST_TIES = 10
+_FORGOTTEN = {"vocabulary": None, "idf_weights": None, "vocabulary_size": None}
+_FEWEST_LONE_VALUES, _FEWEST_PAIRS, _MOST_TIES = 10, 100, 10
 _LONGEST_TYPED_LIST = 60
 # The frozen layers may be a large backbone, so only a sample goes through them.
 _MOST_VALUES, _FEWEST_ROWS = 1 << 19, 32
@@ -42,26 +42,22 @@ def require_public(
 
     A vocabulary that is `declared` public passes, unless other data could hardly have given it.
     """
-    problems = []
     for adaptable in layers:
         if adaptable.feed is None or adaptable.is_blank:
             continue
-        name, inputs = adaptable.layer.name, _inputs(adaptable.feed, records, schema)
-        if isinstance(adaptable.layer, keras.layers.Normalization):
+        layer, inputs = adaptable.layer, _inputs(adaptable.feed, records, schema)
+        if isinstance(layer, keras.layers.Normalization):
             if _has_their_means(adaptable, inputs):
-                problems.append(
-                    f"{name} holds this data's mean and variance. Leave `adapt` out: a "
-                    "Normalization layer that was never adapted is adapted privately, within ε."
+                raise InputError(
+                    f"{layer.name} holds this data's mean and variance, which would ship with no "
+                    "protection. Leave `adapt` out, and the layer is adapted privately, within ε."
                 )
-        elif _has_their_values(adaptable.layer, np.concatenate(list(inputs)), declared):
-            problems.append(
-                f"{name} holds this data's own vocabulary or bins. List values that you know "
-                "without looking at the records, or use Hashing, or give the raw column to a "
-                "model without this layer, whose encoding is then found privately."
+        elif _has_their_values(layer, np.concatenate(list(inputs)), declared):
+            raise InputError(
+                f"{layer.name} holds this data's own vocabulary or bins, which would ship with no "
+                "protection. List values that you know without the records, or use Hashing, or "
+                "leave the layer out, and the raw column's encoding is found privately."
             )
-    if problems:
-        listed = "".join(f"\n  - {problem}" for problem in problems)
-        raise InputError(f"The model would ship figures from the data with no protection:{listed}")
 
 
 def rare_values(
@@ -98,7 +94,7 @@ def _has_their_means(adaptable: Adaptable, inputs: Iterable[np.ndarray]) -> bool
     held, variance = (
         np.ravel(v).astype(float) for v in (adaptable.layer.mean, adaptable.layer.variance)
     )
-    scale, joint = np.sqrt(np.maximum(variance, 1e-14)), slice(_MOST_JOINT_FEATURES)
+    scale, joint = np.sqrt(np.maximum(variance, 1e-14)), slice(MOST_JOINT_FEATURES)
     count, sums, squares, products = 0, 0.0, 0.0, 0.0
     for block in inputs:
         scaled = (adaptable.by_feature(block) - held) / scale
@@ -118,24 +114,20 @@ def _has_their_means(adaptable: Adaptable, inputs: Iterable[np.ndarray]) -> bool
 
 def _has_their_values(layer: keras.Layer, inputs: np.ndarray, declared: bool) -> bool:
     """Whether `adapt` gives the same again, or the vocabulary has many lone values and no stray."""
-    config = layer.get_config()
     if isinstance(layer, keras.layers.Discretization):
-        stored = layer.bin_boundaries
-        twin = type(layer)(num_bins=len(stored) + 1, epsilon=config["epsilon"])
-        twin.adapt(inputs)
-        is_apart = len(np.unique(inputs)) > 10 * len(stored)  # Few values give round quantiles.
-        return is_apart and np.allclose(twin.bin_boundaries, stored, rtol=1e-5)
-    forgotten = {"vocabulary": None, "idf_weights": None, "vocabulary_size": None}
-    twin = type(layer)(**{**config, **forgotten})
-    twin.adapt(tf.constant(inputs))
+        bins = layer.bin_boundaries
+        twin = _adapted(layer, inputs, bin_boundaries=None, num_bins=len(bins) + 1)
+        is_apart = len(np.unique(inputs)) > 10 * len(bins)  # Few values give round quantiles.
+        return is_apart and np.allclose(twin.bin_boundaries, bins, rtol=1e-5)
+    twin = _adapted(layer, inputs, **_FORGOTTEN)
     stored, adapted = (x.get_vocabulary(include_special_tokens=False) for x in (layer, twin))
-    is_same = stored == adapted and config["vocabulary"] is None
+    is_same = stored == adapted and layer.get_config()["vocabulary"] is None
     if isinstance(layer, keras.layers.TextVectorization):
-        return (
-            is_same
-            or _is_in_their_order(stored, adapted)
-            or _has_their_words(set(stored), _word_counts({**config, **forgotten}, inputs))
-        )
+        # In other texts, chance shuffles the order of the rarer words.
+        pairs = set(itertools.pairwise(stored[len(stored) // 2 :]))
+        in_order = len(pairs.intersection(itertools.pairwise(adapted)))
+        is_same |= in_order > max(_FEWEST_PAIRS, 0.8 * len(pairs))
+        return is_same or _has_their_words(layer, set(stored), inputs)
     counts = _counts(inputs)
     held = [counts[str(value)] for value in stored]
     # Any sample has the common values, and in this order but for those of about equal counts.
@@ -145,56 +137,47 @@ def _has_their_values(layer: keras.Layer, inputs: np.ndarray, declared: bool) ->
     return 0 not in held and held.count(1) >= _FEWEST_LONE_VALUES
 
 
-def _is_in_their_order(stored: list[str], adapted: list[str]) -> bool:
-    """Whether the rarer words follow each other as here. In other texts, chance shuffles them."""
-    pairs = set(itertools.pairwise(stored[len(stored) // 2 :]))
-    return len(pairs & set(itertools.pairwise(adapted))) > max(_FEWEST_PAIRS, 0.8 * len(pairs))
+def _adapted(layer: keras.Layer, inputs: np.ndarray, **changes: Any) -> keras.Layer:
+    """Returns a new layer with these changes to its config, which is adapted to the inputs."""
+    twin = type(layer)(**layer.get_config() | changes)
+    twin.adapt(tf.constant(inputs))
+    return twin
 
 
-def _word_counts(config: dict[str, Any], texts: np.ndarray) -> dict[str, int]:
-    """Counts the tokens that a TextVectorization layer with this config finds, however rare."""
-    unlimited = {"max_tokens": None, "pad_to_max_tokens": False, "output_sequence_length": None}
-    as_ids = {"output_mode": "int", "ragged": True, "sparse": False}
-    twin = keras.layers.TextVectorization(**{**config, **unlimited, **as_ids})
-    twin.adapt(tf.constant(texts))
-    ids = twin(tf.constant(texts))
-    counts = np.bincount(np.ravel(getattr(ids, "flat_values", ids)))
-    return dict(zip(twin.get_vocabulary()[2:], counts[2:].tolist(), strict=False))
-
-
-def _has_their_words(vocabulary: set[str], counts: dict[str, int]) -> bool:
+def _has_their_words(layer: keras.Layer, vocabulary: set[str], texts: np.ndarray) -> bool:
     """Whether a vocabulary comes from a part of these texts, or from a set that holds them.
 
     One from other texts has many words that these lack, and lacks many that these have only once.
     """
-    lone = {word for word, count in counts.items() if count == 1}
-    held, strays = len(lone & vocabulary), len(vocabulary - counts.keys())
-    is_from_a_part = strays <= held / 20
+    unlimited = {"max_tokens": None, "pad_to_max_tokens": False, "output_sequence_length": None}
+    as_ids = {"output_mode": "int", "ragged": True, "sparse": False}
+    twin = _adapted(layer, texts, **_FORGOTTEN, **unlimited, **as_ids)
+    ids, words = twin(tf.constant(texts)), twin.get_vocabulary()
+    counts = np.bincount(np.ravel(getattr(ids, "flat_values", ids)))
+    lone = {word for word, count in zip(words[2:], counts[2:], strict=False) if count == 1}
+    held, strays = len(lone & vocabulary), len(vocabulary.difference(words))
     is_from_more = held >= 0.98 * len(lone) and strays < len(vocabulary) / 2
-    return held >= _FEWEST_LONE_VALUES and (is_from_a_part or is_from_more)
+    return held >= _FEWEST_LONE_VALUES and (strays <= held / 20 or is_from_more)
 
 
 def layers_that_learned(model: keras.Model) -> Iterator[str]:
     """Names each layer that holds more than random draws and figures that a person typed."""
-    doubtful = []
+    fresh = functools.cache(lambda: dict(cloning.with_fresh_layers(model)))
     for layer in layers_in(model):
+        variables = direct_variables(layer)
         if isinstance(layer, cloning.ADAPTABLE):
             if not _has_typed_content(layer):
                 yield f"{layer.name} has statistics, bins or a vocabulary"
         elif isinstance(layer, keras.layers.Rescaling):
             if not _has_typed_scale(layer):
                 yield f"{layer.name} has a computed scale or offset"
-        elif not all(_is_as_drawn(layer, variable) for variable in direct_variables(layer)):
-            if type(layer).__module__.startswith("keras.src."):
+        elif not all(_is_as_drawn(layer, variable) for variable in variables):
+            # The user's own layer need not keep its initializers, so it is compared with a new one.
+            is_stock = type(layer).__module__.startswith("keras.src.")
+            if is_stock or not _are_alike(variables, direct_variables(fresh().get(layer, layer))):
                 yield f"{layer.name} has weights that are not its initializer's"
-            else:
-                doubtful.append(layer)
     if int(getattr(getattr(model, "optimizer", None), "iterations", 0)):
         yield "its optimizer has made steps"
-    # A layer of the user's own need not keep its initializers, so it is compared with a new one.
-    for layer, fresh in cloning.with_fresh_layers(model) if doubtful else ():
-        if layer in doubtful and not _are_alike(direct_variables(layer), direct_variables(fresh)):
-            yield f"{layer.name} has weights that are not its initializer's"
 
 
 def _is_as_drawn(layer: keras.Layer, variable: keras.Variable) -> bool:
@@ -203,13 +186,12 @@ def _is_as_drawn(layer: keras.Layer, variable: keras.Variable) -> bool:
     if len(distinct := np.unique(values)) <= 2 and _is_typed(distinct):
         return True
     for initializer in vars(layer).values():
-        if isinstance(initializer, keras.initializers.Constant):
-            continue  # Stored values, such as word vectors or the classes' log-odds.
-        if isinstance(initializer, keras.Initializer):
-            try:
-                drawn = np.asarray(initializer(variable.shape, dtype=variable.dtype), float)
-            except (ValueError, TypeError):  # It is another weight's, and takes no such shape.
-                continue
+        # A constant holds stored values, such as word vectors or the classes' log-odds.
+        is_stored = isinstance(initializer, keras.initializers.Constant)
+        if is_stored or not isinstance(initializer, keras.Initializer):
+            continue
+        with contextlib.suppress(ValueError, TypeError):  # Another weight's takes no such shape.
+            drawn = np.asarray(initializer(variable.shape, dtype=variable.dtype), float)
             # A layer may scale its draws, as attention does by the size of its heads. That rounds
             # the smallest ones. A lone value would be a multiple of any draw.
             largest = np.abs(values).max()
@@ -236,9 +218,7 @@ def _has_typed_content(layer: keras.Layer) -> bool:
         if layer.input_mean is not None:
             spreads = (layer.input_variance, np.sqrt(layer.input_variance))
             return _is_typed(layer.input_mean) and any(map(_is_typed, spreads))
-        return not layer.built or not (
-            np.any(layer.mean) or np.any(np.asarray(layer.variance) != 1)
-        )
+        return not layer.built or Adaptable(layer, None).is_blank
     size = len(layer.get_vocabulary(include_special_tokens=False))
     return has_vocabulary_in_config(layer) and size <= _LONGEST_TYPED_LIST
 
@@ -252,17 +232,16 @@ def _has_typed_scale(layer: keras.layers.Rescaling) -> bool:
 
 
 def require_typed_weights(weights: Mapping[str, float], records: Records, schema: Schema) -> None:
-    """Refuses class weights that were computed from the classes' exact counts."""
-    if _is_typed(list(weights.values())):
-        return
-    assert records.labels is not None
-    labels, products = schema.label_indices(records.labels), []
-    weight_of = dict(zip(schema.label_indices(list(weights)), weights.values(), strict=True))
-    for index in range(len(schema.classes)):
-        count = max(1, np.sum(labels == index))
-        products.append(count * weight_of.get(index, 1.0) * (1 + np.array([-3, 3]) / count**0.5))
-    lows, highs = np.transpose(products)
-    if lows.max() <= highs.min():
+    """Refuses weights of unknown classes, and those that come from the classes' exact counts."""
+    indices = schema.label_indices(list(weights))
+    if unknown := list(itertools.compress(weights, indices < 0)):
+        raise InputError(f"class_weights names {unknown[0]!r}, which is not one of the classes.")
+    by_class = np.ones(len(schema.classes))
+    by_class[indices] = list(weights.values())
+    labels = schema.label_indices(np.asarray(records.labels))
+    counts = np.bincount(labels[labels >= 0], minlength=len(by_class)).clip(min=1)
+    products, errors = counts * by_class, 3 * np.sqrt(counts) * by_class
+    if max(products - errors) <= min(products + errors) and not _is_typed(by_class):
         raise InputError(
             "The class weights seem to come from the exact counts of the classes, so that each "
             "record changes the weight of all the others. Give --class_weights=balanced, which "
