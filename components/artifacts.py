@@ -1,6 +1,7 @@
 """What the steps hand to each other: each kind of artifact, and how to read it."""
 
 import dataclasses
+import functools
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -95,7 +96,12 @@ class Examples(Artifact):
 
     def exact_schema(self, classes: tuple[str, ...] | None = None) -> ExactSchema:
         """Reads the training split without noise, for a check that may only warn or refuse."""
-        return exact_schema(self.split("train"), self.declared(classes), self.nominal_size("train"))
+        exact = self._exact_schema
+        return dataclasses.replace(exact, classes=classes) if classes else exact
+
+    @functools.cached_property
+    def _exact_schema(self) -> ExactSchema:
+        return exact_schema(self.split("train"), self.declared(), self.nominal_size("train"))
 
 
 class ModelDescription(Artifact):

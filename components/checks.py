@@ -15,7 +15,7 @@ from tfdpsc.components.artifacts import HELD_OUT, TEST_FILE, Examples
 from tfdpsc.components.run import Run
 from tfdpsc.components.settings import changed_training_flags
 from tfdpsc.data import findings
-from tfdpsc.data.overlap import Rows
+from tfdpsc.data.overlap import overlaps
 from tfdpsc.data.schema import Schema
 from tfdpsc.errors import InputError, UnmetError
 from tfdpsc.evaluation import measurement
@@ -69,7 +69,7 @@ def files_are_apart(run: Run) -> None:
         distinct = {(one.token, name): (one, name) for one, name in others}.values()
         pools = (one.split(name) for one, name in distinct if one.part(name).high != end)
         records = run.holder(split).split(split)
-        if Rows.of(records).overlap_with(*map(Rows.of, pools)):
+        if overlaps(records, pools):
             raise InputError(
                 f"The held-out {split} data repeats the training data, or another split: it shares "
                 "a person, or more rows or longer stretches of rows than chance explains. That "
@@ -164,7 +164,7 @@ def outcome_is_useful(run: Run) -> Iterator[str]:
     if not is_about_to_spend(run):
         return
     if not run.is_trained:
-        yield from feasibility.Feasibility.of(run).warnings()
+        yield from feasibility.warnings(run)
     if run.served or run.parent:
         gate.require_replaceable(run, _schema(run))
     if names := run.settings.reporting.report_by:
@@ -267,8 +267,7 @@ def _calibration_noise(run: Run) -> float:
 
 
 def _repeats(held_out: Examples, examples: Examples) -> bool:
-    charged = Rows.of(examples.split("train"))
-    return bool(Rows.of(held_out.split("calibration")).overlap_with(charged))
+    return overlaps(held_out.split("calibration"), [examples.split("train")])
 
 
 def _cause(run: Run, new: Sequence[Entry]) -> str:

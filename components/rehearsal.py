@@ -98,11 +98,8 @@ def _perform(pipeline: "Pipeline", real: Run, run: Run, stage: "_Stage") -> None
 
 def _plan_training(pipeline: "Pipeline", real: Run, run: Run) -> None:
     """Plans the real run's training in `run`, with stand-ins for the records and the budget."""
-    if real.schema.is_done:
-        schema = real.schema.schema
-    else:
-        prospects = feasibility.Feasibility.of(real)
-        schema = _schema_like(prospects.schema, prospects.declared)
+    declared, schema = feasibility.schemas(real)
+    schema = schema if real.schema.is_done else _schema_like(schema, declared)
     data = MemoryData(_dataset(schema, real.examples["unit"] == "person"))
     seeded = PrivacySettings(insecure_seed=0)
     run.examples = example_gen.split(run, data, Fractions(0.25, 0.0), 1, privacy=seeded)

@@ -23,7 +23,6 @@ from tfdpsc.components.run import Job, Run
 from tfdpsc.components.settings import PublicData, Settings, changed_training_flags
 from tfdpsc.components.trainer import Trainer
 from tfdpsc.data import cells, cohorts, findings, overlap, repeats, splits
-from tfdpsc.data.overlap import Rows
 from tfdpsc.data.records import Records
 from tfdpsc.data.schema import Schema
 from tfdpsc.data.source import Fractions
@@ -241,7 +240,7 @@ def _repeats(new: Records, paid: Sequence[payers.Payer], is_separate: bool) -> I
             f"But for the column {column!r}, these rows repeat ones that have paid, far more often "
             "than chance explains. Give only rows that no earlier file held, in any form."
         )
-    elif Rows.of(new).overlap_with(*map(Rows.of, earlier)):
+    elif overlap.overlaps(new, earlier):
         yield _UNCLEAR
     if new.groups is None and not is_separate:
         named = np.concatenate([examples.identifiers for examples, _ in paid])

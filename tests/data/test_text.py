@@ -12,7 +12,7 @@ from tfdpsc.data import noisy_schema
 from tfdpsc.data.cells import MOST_CHARACTERS
 from tfdpsc.data.draft import draft_schema
 from tfdpsc.data.reading import read
-from tfdpsc.data.schema import Schema, synthetic_texts
+from tfdpsc.data.schema import Column, Schema
 from tfdpsc.data.source import InMemory, Source
 from tfdpsc.errors import InputError
 from tfdpsc.models.layers import table_encoder
@@ -23,7 +23,7 @@ from tfdpsc.privacy.randomness import Randomness
 ROWS = 1200
 RANDOM = np.random.default_rng(0)
 LABELS = np.resize(["a", "b"], ROWS)
-PROSE = synthetic_texts(ROWS, RANDOM)
+PROSE = Column("note", "note", "text").synthetic(ROWS, RANDOM)
 ODD = ["NA", "007", "1,234", "01/02/2024", 'He said "no", twice', "null", "5 kg"]
 
 

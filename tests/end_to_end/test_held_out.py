@@ -109,7 +109,7 @@ def test_a_stored_run_that_was_charged_in_sequence_still_reruns(run, tmp_path, m
 
     with monkeypatch.context() as patch:  # As an earlier version charged it.
         patch.setattr(example_gen, "HELD_OUT", (0.0, 2.0))
-        patch.setattr(checks.Rows, "overlap_with", lambda *_: False)
+        patch.setattr(checks, "overlaps", lambda *_: False)
         patch.setattr(checks, "Terms", lambda delta, *_: Terms(delta))
         assert train_and_evaluate(**run, total_epsilon=5) == 0
     stated = read(out / "privacy.json")["privacy"]["epsilon"]

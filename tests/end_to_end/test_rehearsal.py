@@ -9,8 +9,7 @@ from keras import layers
 
 import tfdpsc as package
 from tests.support import blobs, executions, read, spends, tfdpsc
-from tfdpsc.components import rehearsal
-from tfdpsc.components.feasibility import Feasibility
+from tfdpsc.components import feasibility, rehearsal
 from tfdpsc.components.scorer import Scorer
 from tfdpsc.components.trainer import Trainer
 from tfdpsc.errors import InputError, UnmetError
@@ -66,7 +65,7 @@ def test_it_changes_no_shipped_byte_and_runs_once(tmp_path, monkeypatch):
     assert [b"secret" in export or b"surgery" in export for export in seen] == [False, True]
     assert [p.name for p in (on / "pipeline/Rehearsal").rglob("*") if p.is_file()] == ["1.json"]
 
-    monkeypatch.setattr(Feasibility, "of", fail)
+    monkeypatch.setattr(feasibility, "schemas", fail)
     monkeypatch.setattr(rehearsal, "rehearse", fail)
     assert tfdpsc("run", **flags, output_dir=on) == 0
     assert tfdpsc("export", output_dir=on, target_coverage=0.5) == 0
@@ -96,7 +95,7 @@ def test_a_success_is_kept_and_a_resume_is_never_held_up(quick, monkeypatch):
     assert tfdpsc("run", **quick) == 130 and "training" in spends(folder)
 
     monkeypatch.setattr(Trainer, "_finished", finish)
-    monkeypatch.setattr(Feasibility, "of", fail)
+    monkeypatch.setattr(feasibility, "schemas", fail)
     assert tfdpsc("run", **quick, engine="vectorized") == 0
 
 

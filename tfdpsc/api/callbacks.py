@@ -19,7 +19,7 @@ from tfdpsc.components.example_gen import save_all
 from tfdpsc.components.progress import Progress
 from tfdpsc.components.run import Run
 from tfdpsc.components.settings import Settings
-from tfdpsc.data.overlap import Rows
+from tfdpsc.data.overlap import overlaps
 from tfdpsc.data.records import Records, load_records
 from tfdpsc.data.schema import Schema
 from tfdpsc.errors import InputError
@@ -106,8 +106,8 @@ def check_calibration_data(run: Run) -> None:
     model, is_public = run.models[0], "calibration" in run.settings.public.public
     if all(end.is_done for end in run.ends) or not (model.path / FOLDER).exists():
         return
-    validation = Rows.of(load_records(model.path / FOLDER))
-    if not Rows.of(run.holder("calibration").split("calibration")).overlap_with(validation):
+    validation = load_records(model.path / FOLDER)
+    if not overlaps(run.holder("calibration").split("calibration"), [validation]):
         return
     if not is_public:
         raise InputError(
