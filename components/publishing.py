@@ -190,7 +190,7 @@ def _summary(run: Run, sealed: dict[str, Any], manifest: dict[str, Any]) -> Summ
     speeds = [model["examples_per_second"] for model in models if model["examples_per_second"]]
     score = run.decision and run.decision["score"]
     evaluation = run.evaluation.properties if run.evaluation else {}
-    first = models[0]
+    first = models[0].properties
     how = {
         "count": first["replicas"],
         "engine": first["engine"],
