@@ -79,88 +79,77 @@ class Evaluator(StandardComponent):
 
     def _evaluate(self, run: Run, chosen: ChosenRule, scores: Scores, job: Job) -> Properties:
         assert run.release is not None
-        found, limits = self._measure(run, chosen, scores), run.settings.limits
+        found, limits = _measure(run, chosen, scores), run.settings.limits
         test = found["test"]
+        stops = verdict.problems if (verdict := gate.verdict(run)) else []
+        problems = [] if limits.push_anyway else [*stops]
         if (decision := chosen.decision) is None:
             problems = chosen["problems"]
         elif run.test_is_public:
             accuracy, coverage = test["selective_accuracy"] or 0.0, test["coverage"] or 0.0
-            problems = self._misses(limits, accuracy, coverage, "on the public test split")
+            problems += _misses(limits, accuracy, coverage, "on the public test split")
             problems += found["warnings"] if limits.strict else []
         else:
             accuracy = max(0.0, decision.estimated_accuracy - decision.accuracy_stddev)
             where = "by the calibration release, with its noise allowed for"
-            problems = self._misses(limits, accuracy, decision.estimated_coverage, where)
-            classes = run.schema.schema.classes
-            noisy = usefulness.of_release(run.release.read(), decision, classes)
-            problems += noisy if limits.strict else []
-            if not test["count"] or (limits.strict and not found["warnings"]):
-                found["warnings"] = noisy
-        if decision and not limits.push_anyway and (verdict := gate.verdict(run)):
-            problems = verdict.problems + problems
+            problems += _misses(limits, accuracy, decision.estimated_coverage, where)
+            if limits.strict or not test["count"]:
+                noisy = usefulness.of_release(run.release.read(), decision)
+                problems += noisy if limits.strict else []
+                found["warnings"] = (found["warnings"] or noisy) if test["count"] else stops + noisy
         return {"evaluation": found, "blessing": bless(job.folders["blessing"], problems)}
 
-    def _measure(self, run: Run, chosen: ChosenRule, scores: Scores) -> dict[str, Any]:
-        """Reads the exact test split."""
-        examples, schema = run.holder("test"), run.schema.schema
-        decided, (labels, results) = chosen.apply(scores), scores.read()
-        # The inputs are not needed, and a split of images need not fit in memory.
-        records = examples.split("test")
-        if not isinstance(records.x, dict):
-            records = dataclasses.replace(records, x=np.zeros(len(records)))
-        records = records.take(decided.rows)
-        outcomes = measurement.outcomes_of(
-            records,
-            schema,
-            decided.probabilities,
-            decided.prediction,
-            decided.candidates,
-            chosen.decision,
-        )
-        methods = {n: performance.Curve.of(*r).metrics() for n, r in results.items() if len(labels)}
-        if methods:
-            methods[candidates.method_of(chosen["score"])] = methods[chosen["score"]]
-        found: dict[str, Any] = {"methods": methods, "effects": self._effects(run, chosen["score"])}
-        if chosen.decision is None:
-            test = performance.overall(outcomes)
-            test |= {"coverage": None, "certificates": []}
-            test["intervals"].pop("coverage", None)
-            warnings = ["No rule meets the target, so the model can answer nothing yet."]
-            return {**found, "test": test, "per_class": {}, "subgroups": {}, "warnings": warnings}
-        unit = examples["unit"]
-        is_by_person = unit == "person" and not chosen.decision.rows_per_person
-        where = "On the test split" + ", counting each person once" * is_by_person
-        found |= measurement.measure(
-            outcomes,
-            records,
-            schema,
-            chosen.decision,
-            unit,
-            run.settings.reporting.report_by,
-            where,
-        )
-        return {**found, "reliability": performance.reliability(outcomes) if len(labels) else []}
 
-    def _effects(self, run: Run, score: str) -> list[dict[str, Any]]:
-        if not run.schema.schema.columns:
-            return []
-        import tensorflow as tf
+def _measure(run: Run, chosen: ChosenRule, scores: Scores) -> dict[str, Any]:
+    """Reads the exact test split."""
+    examples, schema, decision = run.holder("test"), run.schema.schema, chosen.decision
+    decided, (labels, results) = chosen.apply(scores), scores.read()
+    # The inputs are not needed, and a split of images need not fit in memory.
+    records = examples.split("test")
+    if not isinstance(records.x, dict):
+        records = dataclasses.replace(records, x=np.zeros(len(records)))
+    records = records.take(decided.rows)
+    served = decided.probabilities, decided.prediction, decided.candidates
+    outcomes = measurement.outcomes_of(records, schema, *served, decision)
+    methods = {n: performance.Curve.of(*r).metrics() for n, r in results.items() if len(labels)}
+    if methods:
+        methods[candidates.method_of(chosen["score"])] = methods[chosen["score"]]
+    found: dict[str, Any] = {"methods": methods, "effects": _effects(run, chosen["score"])}
+    if decision is None:
+        test = performance.overall(outcomes)
+        test |= {"coverage": None, "certificates": []}
+        test["intervals"].pop("coverage", None)
+        warnings = ["No rule meets the target, so the model can answer nothing yet."]
+        return {**found, "test": test, "per_class": {}, "subgroups": {}, "warnings": warnings}
+    unit = examples["unit"]
+    is_by_person = unit == "person" and not decision.rows_per_person
+    where = "On the test split" + ", counting each person once" * is_by_person
+    columns = run.settings.reporting.report_by
+    found |= measurement.measure(outcomes, records, schema, decision, unit, columns, where)
+    return {**found, "reliability": performance.reliability(outcomes) if len(labels) else []}
 
-        assert run.methods is not None
-        selector = run.selector()
-        logits_of = functools.partial(selector.logits, method=run.methods.build(selector)[score])
-        try:
-            return effects.Effects(selector.schema, logits_of).curves()
-        except tf.errors.InvalidArgumentError:  # A user's own model may refuse made-up values.
-            return []
 
-    def _misses(self, limits: Limits, accuracy: float, coverage: float, where: str) -> list[str]:
-        checks = [
-            ("Accuracy on accepted inputs", accuracy, "min_accuracy", "lower --target_coverage"),
-            ("Coverage", coverage, "min_coverage", "loosen the target"),
-        ]
-        return [
-            f"{what} is {value:.3f} {where}, below --{flag}={limit:g}. Lower that limit, or {cure}."
-            for what, value, flag, cure in checks
-            if (limit := getattr(limits, flag)) is not None and value < limit
-        ]
+def _effects(run: Run, score: str) -> list[dict[str, Any]]:
+    if not run.schema.schema.columns:
+        return []
+    import tensorflow as tf
+
+    assert run.methods is not None
+    selector = run.selector()
+    logits_of = functools.partial(selector.logits, method=run.methods.build(selector)[score])
+    try:
+        return effects.Effects(selector.schema, logits_of).curves()
+    except tf.errors.InvalidArgumentError:  # A user's own model may refuse made-up values.
+        return []
+
+
+def _misses(limits: Limits, accuracy: float, coverage: float, where: str) -> list[str]:
+    checks = [
+        ("Accuracy on accepted inputs", accuracy, "min_accuracy", "lower --target_coverage"),
+        ("Coverage", coverage, "min_coverage", "loosen the target"),
+    ]
+    return [
+        f"{what} is {value:.3f} {where}, below --{flag}={limit:g}. Lower that limit, or {cure}."
+        for what, value, flag, cure in checks
+        if (limit := getattr(limits, flag)) is not None and value < limit
+    ]

@@ -18,7 +18,6 @@ from tfdpsc.data.source import Source
 from tfdpsc.errors import InputError, require_choice
 from tfdpsc.privacy.randomness import Randomness, seed_for
 from tfdpsc.selection import candidates
-from tfdpsc.selection.candidates import logits_of
 from tfdpsc.selection.settings import ScoreSettings
 
 
@@ -80,10 +79,7 @@ class Scorer(StandardComponent):
         return not (self.split == "test" and run.test_is_public)
 
     def _score(self, run: Run, offered: Methods, job: Job) -> Properties:
-
-        selector = run.selector()
-        methods = offered.build(selector)
-        records = run.holder(self.split).split(self.split)
+        selector, records = run.selector(), run.holder(self.split).split(self.split)
         rows = np.flatnonzero(records.has_label)  # No answer to another row is right or wrong.
         if len(rows) < len(records):
             records = records.take(rows)
@@ -91,8 +87,9 @@ class Scorer(StandardComponent):
             randomness = Randomness(seed_for(run.settings.privacy.insecure_seed, "rows"))
             drawn = splits.one_row_per_unit(records, randomness)
             records, rows = records.take(drawn), rows[drawn]
-        labels, found = selector.score_records(records, methods)
-        sources = {logits_of(name, list(methods)) for name in methods}
+        methods = offered.build(selector)
+        sources = {candidates.logits_of(name, list(methods)) for name in methods}
+        labels, found = selector.score_records(records, methods, sources)
         np.savez(
             job.folders["scores"] / "scores.npz",
             labels=labels,
@@ -119,28 +116,20 @@ def scorer_behind(user: Component, scores: Channel[Scores], split: str, reason: 
 
 def methods_of(run: Run) -> Methods:
     """Plans the scores' settings, and SCTD's empirical statistics where public data is given."""
-    loss, scoring, public_data = run.settings.loss, run.settings.scoring, None
-    if scoring.sctd_weighting == "empirical":
+    settings: dict[str, Any] = {"loss": run.settings.loss, "scoring": run.settings.scoring}
+    public_data = None
+    if run.settings.scoring.sctd_weighting == "empirical":
         public_data = Source(str(run.settings.public.public_data))
 
     def make(job: Job) -> Properties:
-        from tfdpsc.training.features import input_blocks
-
         rates = None
         if public_data is not None:
             selector = run.selector()
-            records = read(Source(public_data.data), selector.schema, scratch=run.root).records
-            rates = selector.disagreement_rates(input_blocks(records, selector.schema))
-        properties = {
-            "names": run.names,
-            "loss": dataclasses.asdict(loss),
-            "scoring": dataclasses.asdict(scoring),
-            "rates": rates,
-            "public_facts": ["the inputs that SCTD's weights come from"] if rates else [],
-        }
-        return {"methods": properties}
+            records = read(public_data, selector.schema, scratch=run.root).records
+            rates = selector.disagreement_rates(records)
+        facts = ["the inputs that SCTD's weights come from"] if rates else []
+        stored = {name: dataclasses.asdict(one) for name, one in settings.items()}
+        return {"methods": {"names": run.names, **stored, "rates": rates, "public_facts": facts}}
 
     key = {"schema": run.schema, "models": run.models, "names": run.names}
-    return run.cached(
-        keys.METHODS, make, **key, loss=loss, scoring=scoring, public_data=public_data
-    )
+    return run.cached(keys.METHODS, make, **key, **settings, public_data=public_data)

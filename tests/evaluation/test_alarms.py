@@ -56,20 +56,17 @@ def test_probabilities_worse_than_a_constant():
 
 
 def test_noise_is_allowed_for():
-    confusion = np.array([[300.0, 20, 0], [15, 25, 0], [0, 0, 0]])
+    sizes = [300, 20, 15, 25]
+    outcomes = answering(np.repeat([0, 0, 1, 1], sizes), np.repeat([0, 1, 0, 1], sizes))
     for noise, is_told in ((1, False), (15, True)):
-        counts = usefulness.Counts(("no", "yes"), confusion, "Here", noise)
-        assert (
-            any("not clearly better" in text for text in usefulness.of_answers(counts)) == is_told
-        )
+        assert ("not clearly better" in " ".join(usefulness.of_answers(outcomes, noise))) == is_told
 
 
 def contradicted(kind, bound, outcomes, false_alarm=0.05):
     certificate = {"kind": kind, "class": "yes", "subgroup": None, "bound": bound}
     everybody = np.ones(len(outcomes), bool)
-    return measurement.check_certificates([certificate], [everybody], outcomes, false_alarm)[0][
-        "contradicted"
-    ]
+    check = measurement.check_certificate(certificate, outcomes, everybody, false_alarm)
+    return check["contradicted"]
 
 
 @pytest.mark.parametrize(

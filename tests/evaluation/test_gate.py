@@ -8,7 +8,7 @@ import pytest
 from tests.selection import worlds
 from tfdpsc.components.gate import _is_cut_off
 from tfdpsc.evaluation import gate
-from tfdpsc.selection import rules
+from tfdpsc.selection import choice
 from tfdpsc.selection.settings import Target
 
 TWO, FOUR = worlds.binary(3 * worlds.NORMAL), worlds.many(4, 1.5)
@@ -25,7 +25,7 @@ TARGETS = {
 def calibrated(world, target):
     release = world.whole_release(target, 30_000, 1.5, 0)
     release = dataclasses.replace(release, skill={"candidate": [0.9, 0.01]})
-    return release, rules.choose(release, target, ["sr"])
+    return release, choice.best_rule(release, target, ["sr"])
 
 
 @pytest.mark.parametrize("name", TARGETS)

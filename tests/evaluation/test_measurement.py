@@ -23,7 +23,7 @@ BY_CLASS = {"rule": "rule_in", "class_thresholds": [3.2, -1.8]}
     [
         (worlds.binary(EVEN), {}, []),
         (worlds.binary(RARE), BY_CLASS, []),
-        (worlds.binary(RARE), {}, ["not clearly better", "never answers 'yes'"]),
+        (worlds.binary(RARE), {}, ["not clearly better", "never answers 'c1'"]),
         (worlds.binary(EVEN / 50, 0 * EVEN), {}, ["not clearly better"]),
         (worlds.binary(RARE), {**BY_CLASS, "recalibration": [1, 3]}, ["worse than a constant"]),
     ],
@@ -31,8 +31,7 @@ BY_CLASS = {"rule": "rule_in", "class_thresholds": [3.2, -1.8]}
 def test_the_release_of_two_classes_tells_the_useful_from_the_useless(world, rule, expected):
     decision = Decision("sr", "sr", 0.5, 0.8, None, None, 0.8, 0.9, 0.01, [], **rule)
     found = [
-        usefulness.of_release(world.release(Target(), 6000, 4.0, s), decision, CLASSES)
-        for s in range(20)
+        usefulness.of_release(world.release(Target(), 6000, 4.0, s), decision) for s in range(20)
     ]
     assert [bool(own) for own in found] == [bool(expected)] * 20
     for words in expected:

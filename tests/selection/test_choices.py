@@ -71,8 +71,8 @@ def test_probabilities_and_coverage_count_rows():
 def test_the_cap_follows_the_rows_that_people_have(rows, cap):
     randomness = Randomness("0")
     budget = GaussianBudget(NOISE, 0.0, randomness)
-    sample = people.sample_by_row(np.full(3000, rows), 3000, budget, randomness)
-    assert sample.cap == cap and sample.is_kept.mean() == pytest.approx(sample.share, abs=0.12)
+    is_kept, chosen, share = people.sample_by_row(np.full(3000, rows), 3000, budget, randomness)
+    assert chosen == cap and is_kept.mean() == pytest.approx(share, abs=0.12)
 
 
 def test_one_person_moves_the_whole_release_by_one_noise_at_most(monkeypatch):
@@ -129,7 +129,7 @@ def share_with_a_false_row(draws):
 @pytest.mark.slow
 def test_the_certificate_holds_whichever_row_is_picked(monkeypatch):
     assert share_with_a_false_row(20) <= 0.25
-    monkeypatch.setattr(choice, "_rung", rules.choose)
+    monkeypatch.setattr(choice, "_rung", choice.best_rule)
     assert share_with_a_false_row(20) > 0.25
 
 
@@ -261,14 +261,14 @@ def test_candidates_hold_the_true_class_as_often_as_certified(name, draws):
 def test_candidates_are_free_and_change_no_answer(world):
     release = world.whole_release(Target(), 8000, NOISE, 0)
     plain, listed = (
-        rules.choose(release, Target(target_risk=0.06, target_set_coverage=c), SR)
+        choice.best_rule(release, Target(target_risk=0.06, target_set_coverage=c), SR)
         for c in (0, 0.95)
     )
     assert np.array_equal(world.served(plain)["prediction"], world.served(listed)["prediction"])
     broken = np.full_like(world.logits[:1], np.nan)
     assert rules.rule_of(listed).apply(broken, np.full(1, 2.0))["candidates"].all()
     with pytest.raises(UnmetError, match=r"set coverage of 0.9999 .* The best that can is 0.9"):
-        rules.choose(release, Target(target_set_coverage=0.9999), SR)
+        choice.best_rule(release, Target(target_set_coverage=0.9999), SR)
 
 
 def excess_brier(world, probabilities):

@@ -9,7 +9,7 @@ from tfdpsc.data import splits
 from tfdpsc.errors import InputError, UnmetError
 from tfdpsc.privacy.histograms import GaussianBudget
 from tfdpsc.privacy.randomness import Randomness
-from tfdpsc.selection import claims, noisy_counts, rate_tests, recalibration, rules
+from tfdpsc.selection import choice, claims, noisy_counts, rate_tests, recalibration, rules
 from tfdpsc.selection.settings import Target
 
 pytestmark = pytest.mark.unchecked
@@ -57,8 +57,7 @@ CASES = {
 
 
 def chosen(world, target, seed=0, units=UNITS, noise=NOISE):
-    rule = rules.rule_for(target, len(world.classes))
-    return rule.choose(world.release(target, units, noise, seed), target, ["sr"])
+    return choice.best_rule(world.release(target, units, noise, seed), target, ["sr"])
 
 
 def simulated(name, options, draws, **sizes):
@@ -76,15 +75,9 @@ def simulated(name, options, draws, **sizes):
     return broken / draws, coverages
 
 
-@pytest.fixture
-def no_advice(monkeypatch):
-    """Working out why a target failed takes far longer than the choice."""
-    monkeypatch.setattr(claims.Certifier, "_why_not", lambda *_: "")
-
-
 @pytest.mark.parametrize("draws", [3, pytest.param(1000, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("case", CASES)
-def test_all_certificates_hold_together(no_advice, case, draws):
+def test_all_certificates_hold_together(case, draws):
     broken, coverages = simulated(*CASES[case], draws)
     assert broken <= max(BETA, 1 / draws)
     assert np.median(coverages) > 0.25
@@ -100,7 +93,7 @@ def test_all_certificates_hold_together(no_advice, case, draws):
         ("77", {"target_class_risk": ("0.25",)}, {"units": 12_000, "noise": 1.0}),
     ],
 )
-def test_certificates_hold_at_the_extremes(no_advice, name, options, sizes):
+def test_certificates_hold_at_the_extremes(name, options, sizes):
     broken, coverages = simulated(name, options, 200 if name == "77" else 1000, **sizes)
     assert broken <= BETA
     assert name == "flat" or np.median(coverages) > 0.4
@@ -137,7 +130,7 @@ def pool_the_subgroups(monkeypatch):
 @pytest.mark.parametrize(
     "fault", [ignore_the_noise, ignore_the_search, count_every_row_of_a_person, pool_the_subgroups]
 )
-def test_the_simulation_catches_a_broken_correction(no_advice, monkeypatch, fault):
+def test_the_simulation_catches_a_broken_correction(monkeypatch, fault):
     name, options, sizes = fault(monkeypatch)
     broken, _ = simulated(name, options, 100, **sizes)
     assert broken > 1.5 * BETA
@@ -159,7 +152,7 @@ def test_the_tail_bound_is_above_the_exact_tail_and_near_it(units, rate, stddev)
 def test_the_stated_noise_is_the_noise_on_a_sum():
     rows = np.zeros((0, 2), np.float32), np.zeros(0, int), np.zeros(0, int)
     budget = GaussianBudget(2.0, 0.0, Randomness("1"))
-    parts = noisy_counts.release_leads(*rows, 600, budget, {"true": 0.5})["true"]
+    parts = noisy_counts.release_leads("true", *rows, 600, budget.part(0.5))
     terms = claims.binary_rule(150, 280).excess(0.3)
     assert np.std([p.value(terms) for p in parts]) == pytest.approx(parts[0].stddev(terms), rel=0.1)
     assert parts[0].noise == pytest.approx(2 / 0.5**0.5)
@@ -168,10 +161,10 @@ def test_the_stated_noise_is_the_noise_on_a_sum():
 @pytest.mark.parametrize("label", [0, 1, -1])
 @pytest.mark.parametrize("logits", [[0, 0], [3e38, -3e38], [np.nan] * 2, [1, 1, 0], [0, 5, -1]])
 def test_a_unit_is_in_one_cell_of_a_layout_at_most(logits, label):
-    layouts = dict.fromkeys(("true", "answer", "pooled", "rival"), 0.25)
     row = np.array([logits], np.float32), np.array([label]), np.array([1])
     budget = GaussianBudget(0.0, 0.0, Randomness())
-    for parts in noisy_counts.release_leads(*row, 2, budget, layouts).values():
+    for layout in ("true", "answer", "pooled", "rival", "set"):
+        parts = noisy_counts.release_leads(layout, *row, 2, budget.part(0.2))
         assert np.abs(np.diff([part.totals for part in parts], prepend=0)).sum() < 1 + 1e-9
 
 
@@ -212,7 +205,7 @@ def test_the_levels_of_all_tests_add_up_to_beta(monkeypatch, case):
 def test_a_risk_by_subgroup_also_comes_from_a_release_for_class_risks():
     world, target = WORLDS["unequal"], Target(target_risk=0.1, certify_by="g")
     first = Target(target_class_risk=RISKS, certify_by="g")
-    decision = rules.choose(world.release(first, UNITS, NOISE, 0), target, ["sr"])
+    decision = choice.best_rule(world.release(first, UNITS, NOISE, 0), target, ["sr"])
     answers = world.answers(decision)
     assert np.mean(answers >= 0) > 0.5
     assert not any(world.is_broken(answers, promise) for promise in decision.certificates)
@@ -226,7 +219,7 @@ def test_an_empty_other_gets_no_certificate_and_a_full_one_does():
 
 def test_a_missed_precision_names_its_subgroup_and_one_best_that_works():
     def best_for(bound):
-        with pytest.raises(UnmetError, match=r"for 'c1' cannot .* \"even\" of g") as raised:
+        with pytest.raises(UnmetError, match=r"for 'c1' .* \"even\" of g cannot") as raised:
             chosen(world, Target(target_precision=(f"c1:{bound}",), certify_by="g"))
         return str(raised.value).split("The best that can is ")[1].split(". ")[0]
 
@@ -261,7 +254,7 @@ def test_bad_targets(options, words):
 
 def recalibrated(world, units, seed):
     """Returns the excess Brier score before and after, and the mean probability over the truth."""
-    found = recalibration.fit(world.release(Target(), units, NOISE, seed).leads.layouts["true"][0])
+    found = recalibration.fit(world.release(Target(), units, NOISE, seed).layouts["true"][0])
     seen, true = world.logits[:, 1], world.chances[:, 1]
     before, after = (special.expit(a * seen + b) for a, b in ((1, 0), found or (1, 0)))
     return np.mean((before - true) ** 2), np.mean((after - true) ** 2), after.mean() / true.mean()

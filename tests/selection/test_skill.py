@@ -32,7 +32,7 @@ def verdicts(world, signals, count, offset=0.0):
         logits = [max(s, 0.5) * x + np.log(shares) for s, x in zip(signals, clues, strict=True)]
         logits[0][:, 0] += offset
         budget = GaussianBudget(NOISE, 0, randomness).part(skill.share_for(split, NOISE, rows))
-        return Release({}, None, rows, skill=skill.release_skill(labels, logits, budget, rows))
+        return Release({}, {}, rows, skill=skill.release_skill(labels, logits, budget, rows))
 
     sizes = dict(zip(("calibration", "test"), WORLDS[world], strict=False))
     for _ in range(count):

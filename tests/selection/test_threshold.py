@@ -9,7 +9,7 @@ from scipy import special, stats
 from tfdpsc.errors import UnmetError
 from tfdpsc.privacy.histograms import GaussianBudget
 from tfdpsc.privacy.randomness import Randomness
-from tfdpsc.selection import noisy_counts, rules, threshold
+from tfdpsc.selection import choice, noisy_counts, rate_tests
 from tfdpsc.selection.release import Release
 from tfdpsc.selection.settings import Target
 
@@ -29,17 +29,17 @@ WORLDS = {
 def tallies(world, noise, seed, names=("a",), rows=ROWS):
     generator, randomness = np.random.default_rng(seed), Randomness(str(seed))
     budget, found = GaussianBudget(noise, 0.0, randomness), {}
-    for name, share in noisy_counts.shares(list(names), names[0]).items():
+    for name, share in noisy_counts.favouring(names, names[0], 0.6).items():
         points = generator.integers(0, len(RANK), rows)
         is_right = generator.random(rows) >= world[1][points]
         found[name] = noisy_counts.release_counts(
-            world[0][points], is_right, 1.0, budget, share, randomness
+            world[0][points], is_right, 1.0, budget.part(share), randomness
         )
     return found
 
 
 def chosen(counts, names, target, rows):
-    return rules.choose(Release(counts, None, rows), target, names)
+    return choice.best_rule(Release(counts, {}, rows), target, names)
 
 
 def outcomes(world, noise, names=("a",), draws=DRAWS):
@@ -47,7 +47,7 @@ def outcomes(world, noise, names=("a",), draws=DRAWS):
     results = []
     for seed in range(draws):
         drawn = tallies(world, noise, seed, names)
-        found = threshold._widest(drawn, names, RISK, 1 - CONFIDENCE, ROWS)
+        found = rate_tests.widest_certified(drawn, RISK, 1 - CONFIDENCE, ROWS)
         accepted = world[0] <= (drawn[found[0]].thresholds[found[1][-1]] if found else -1)
         results.append((world[1][accepted].sum() / max(accepted.sum(), 1), accepted.mean()))
     return np.array(results).T
@@ -72,8 +72,8 @@ def test_true_risk_exceeds_the_target_no_more_often_than_allowed(name, noise, na
 
 @pytest.mark.slow
 def test_the_simulation_catches_a_test_that_ignores_the_noise(monkeypatch):
-    honest = threshold.p_value
-    monkeypatch.setattr(threshold, "p_value", lambda w, n, r, _: honest(max(w, 0), n, r, 0))
+    honest = rate_tests.p_value
+    monkeypatch.setattr(rate_tests, "p_value", lambda w, n, r, _: honest(max(w, 0), n, r, 0))
     risks, _ = outcomes(WORLDS["just over everywhere"], 6.0, draws=200)
     assert np.mean(risks > RISK) > 1.5 * (1 - CONFIDENCE)
 
@@ -82,14 +82,14 @@ def test_the_simulation_catches_a_test_that_ignores_the_noise(monkeypatch):
 def test_p_value_is_the_exact_convolution(errors, stddev):
     counts = np.arange(501)
     exact = stats.binom.pmf(counts, 500, 0.1) @ stats.norm.cdf(errors - counts, scale=stddev)
-    assert threshold.p_value(errors, 500, 0.1, stddev) == pytest.approx(exact, abs=1e-12)
+    assert rate_tests.p_value(errors, 500, 0.1, stddev) == pytest.approx(exact, abs=1e-12)
 
 
 def test_299_flawless_rows_certify_one_percent():
-    assert threshold.p_value(0, 299, 0.01, 0) <= 0.05 < threshold.p_value(0, 298, 0.01, 0)
-    assert math.ceil(threshold.rows_needed(0, 0.01, 0.05, 0)) == 299
+    assert rate_tests.p_value(0, 299, 0.01, 0) <= 0.05 < rate_tests.p_value(0, 298, 0.01, 0)
+    assert math.ceil(rate_tests.rows_needed(0, 0.01, 0.05, 0)) == 299
     with pytest.raises(UnmetError, match="at least 318 calibration records"):
-        threshold.require_enough_rows(Target(target_risk=0.01), 300, 0.0)
+        rate_tests.require_enough_rows(Target(target_risk=0.01), 300, 0.0)
 
 
 def test_a_missed_target_names_a_risk_and_a_size_that_work():

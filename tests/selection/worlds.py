@@ -74,17 +74,15 @@ class World:
             drawn = people[splits.one_row_per_unit(rows, randomness)]
             points, labels = points[drawn], labels[drawn]
         names = SUBGROUPS if target.certify_by else ()
-        layouts = noisy_counts.release_leads(
-            self.logits[points],
-            labels,
-            self.subgroups[points] * bool(names),
-            len(names) or 1,
-            GaussianBudget(noise, 0.0, randomness),
-            rules.rule_for(target, len(self.classes)).shares(target, len(self.classes)),
-        )
+        budget, count = GaussianBudget(noise, 0.0, randomness), len(self.classes)
+        drawn = self.logits[points], labels, self.subgroups[points] * bool(names), len(names) or 1
+        shares = rules.rule_for(target, count).layouts(target, count)
+        layouts = {
+            name: noisy_counts.release_leads(name, *drawn, budget.part(share))
+            for name, share in (shares or rules.layout_shares(target, count)).items()
+        }
         division = Subgroups("g", names[:-1]) if names else None
-        leads = noisy_counts.LeadRelease(self.classes, layouts, target.certify_by, division)
-        return Release({"sr": None}, leads, units)
+        return Release({"sr": None}, layouts, units, self.classes, target.certify_by, division)
 
     def answers(self, decision):
         """The rules as the manual words them, with −1 for a rejection."""

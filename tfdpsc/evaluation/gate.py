@@ -5,7 +5,7 @@ is clearly worse than the version that it would replace.
 """
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from scipy import special
 from tfdpsc.evaluation.measurement import FALSE_ALARM
 from tfdpsc.privacy.report_text import FLOORS, sentence
 from tfdpsc.selection import claims
-from tfdpsc.selection.noisy_counts import EDGES, LeadCounts
+from tfdpsc.selection.noisy_counts import EDGES
 from tfdpsc.selection.rate_tests import Rate, share_below
 from tfdpsc.selection.release import Release
 from tfdpsc.selection.rules import Decision, RuleIn, RuleOut, rule_of
@@ -57,7 +57,9 @@ def judge(
     skills = [release.skill for release in releases if release.skill]
 
     def pooled(name: str, parts: Sequence[Mapping[str, Any]] = skills) -> Estimate:
-        return Estimate.pooled(Estimate(*one[name]) for one in parts)
+        values, stddevs = np.transpose([one[name] for one in parts])
+        weights = stddevs**-2
+        return Estimate(float(np.average(values, weights=weights)), float(weights.sum() ** -0.5))
 
     # A file of its own may differ from the other split, which must then not hide its fault.
     useless = [one for one in skills if pooled("candidate", [one]).high < _LEAST_SKILL]
@@ -103,14 +105,11 @@ def figures(releases: Sequence[Release], decision: Decision) -> dict[str, Any]:
     Each is a share and its 95% interval.
     """
     for source, release in reversed(list(zip(("calibration", "test"), releases, strict=False))):
-        shares = {name: _share(release, decision, name) for name in ("coverage", "risk")}
+        shares = {kind: _measured(release, decision, kind) for kind in ("coverage", "risk")}
         if all(shares.values()):
-            by_class = {k: _share(release, decision, "class_risk", k) for k in release.classes}
-            return {
-                "source": source,
-                "figures": {name: share.interval() for name, share in shares.items() if share},
-                "by_class": {name: share.interval() for name, share in by_class.items() if share},
-            }
+            risks = {k: _measured(release, decision, "class_risk", k) for k in release.classes}
+            by_class = {name: risk for name, risk in risks.items() if risk}
+            return {"source": source, "figures": shares, "by_class": by_class}
     return {"source": "calibration", "figures": {}, "by_class": {}}
 
 
@@ -118,94 +117,79 @@ def _worded(skill: Estimate) -> str:
     return "{:.2f} ({:.2f} to {:.2f})".format(*skill.interval(least=-1))
 
 
-@dataclasses.dataclass(frozen=True)
-class _Share:
-    """A noisy count of events among a noisy count of units.
-
-    Attributes:
-        noise: For each of some shares, the standard deviation of events − share · units.
-    """
-
-    events: float
-    units: float
-    noise: Callable[[Any], np.ndarray]
-
-    def interval(self, miss: float = 0.05) -> list[float]:
-        """Returns the share, and Wilson's interval widened by the noise."""
-        units = max(self.units, 1.0)
-        events = min(max(self.events, 0.0), units)
-        stddev = np.sqrt(units * _SHARES * (1 - _SHARES) + self.noise(_SHARES) ** 2)
-        reach = -special.ndtri(miss / 2) * stddev + max(0.5, units * _SHARES[1])
-        fits = _SHARES[np.abs(events - _SHARES * units) <= reach]
-        return [round(float(x), 3) for x in (events / units, fits[0], fits[-1])]
-
-
 def _contradictions(test: Release, decision: Decision, unit: str) -> Iterator[str]:
     promises = [one for one in decision.certificates if one.get("shares") != "declared"]
     for promise in promises:
-        share = _share(test, decision, promise["kind"], promise["class"], promise["subgroup"])
-        if share is None:
-            continue
-        errors, least, _ = share.interval(2 * FALSE_ALARM / len(promises))  # One end is tested.
-        is_floor = promise["kind"] in FLOORS
-        if least > (1 - promise["bound"] if is_floor else promise["bound"]):
+        kind, miss = promise["kind"], 2 * FALSE_ALARM / len(promises)  # One end is tested.
+        errors = _measured(test, decision, kind, promise["class"], promise["subgroup"], miss)
+        if errors and errors[1] > (1 - promise["bound"] if kind in FLOORS else promise["bound"]):
             yield (
                 f"The test split contradicts a certificate. It says: {sentence(promise, unit)} The "
-                f"noisy counts show {1 - errors if is_floor else errors:.1%}. Calibrate on records "
-                "like those of the test split, with --calibration_data."
+                f"noisy counts show {1 - errors[0] if kind in FLOORS else errors[0]:.1%}. "
+                "Calibrate on records like those of the test split, with --calibration_data."
             )
 
 
-def _share(
+def _measured(
     release: Release,
     decision: Decision,
     kind: str,
     name: str | None = None,
     subgroup: Mapping[str, str] | None = None,
-) -> _Share | None:
+    miss: float = 0.05,
+) -> list[float] | None:
     """Returns the `coverage`, or the errors that a certificate bounds, if they were counted."""
     if kind != "set_coverage" and rule_of(decision).READS_SCORE:
         if name is not None or (tally := release.counts.get(decision.score)) is None:
             return None
         at = np.searchsorted(tally.thresholds, decision.threshold, "right") - 1
-        accepted, noise = tally.wrong[at] + tally.right[at], tally.stddev[at]
+        accepted, noise = tally.wrong + tally.right, tally.stddev[at]
         if kind == "risk":
-            return _Share(tally.wrong[at], accepted, lambda b: noise * np.hypot(b, 1 - b))
-        everybody = tally.wrong[-1] + tally.right[-1]
-        return _Share(accepted, everybody, lambda b: 2**0.5 * noise * np.hypot(b, 1))
-    leads, index = release.leads, release.classes.index(name) if name and release.leads else 0
-    layout, rate = _rate(decision, kind, index, len(release.classes))
-    if leads is None or rate is None or layout not in leads.layouts:
+            noise = noise * np.hypot(_SHARES, 1 - _SHARES)
+            return _wilson(tally.wrong[at], accepted[at], noise, miss)
+        return _wilson(accepted[at], accepted[-1], 2**0.5 * noise * np.hypot(_SHARES, 1), miss)
+    rate = _rate(decision, kind, release.classes.index(name) if name else 0, len(release.classes))
+    if rate is None or rate.layout not in release.layouts:
         return None
-    counts: LeadCounts = leads.pooled[layout]
+    counts = release.pooled[rate.layout]
     if subgroup:
-        if leads.subgroups is None or dataclasses.asdict(leads.subgroups) != decision.subgroups:
+        if not release.subgroups or dataclasses.asdict(release.subgroups) != decision.subgroups:
             return None
-        counts = leads.layouts[layout][leads.subgroups.names.index(subgroup["value"])]
+        counts = release.layouts[rate.layout][release.subgroups.names.index(subgroup["value"])]
     if kind == "coverage":
-        rejected = [*claims.everybody(counts), *((-w, row, at) for w, row, at in rate.units)]
-        rate = Rate(rate.units, rejected)
-    sizes = counts.value(rate.wrong), counts.value(rate.units)
-    return _Share(*sizes, lambda shares: counts.stddev(rate.excess(shares)))
+        rejected = [*counts.everybody, *((-w, row, at) for w, row, at in rate.units)]
+        rate = Rate(rate.layout, rate.units, rejected)
+    noise = counts.stddev(rate.excess(_SHARES))
+    return _wilson(counts.value(rate.wrong), counts.value(rate.units), noise, miss)
 
 
-def _rate(decision: Decision, kind: str, index: int, count: int) -> tuple[str, Rate | None]:
-    """Returns the layout and the sum of its counts that such a certificate was tested on."""
+def _wilson(events: float, units: float, noise: np.ndarray, miss: float) -> list[float]:
+    """Returns the share of events, and its interval widened by the noise on both counts.
+
+    `noise` is the standard deviation of events − share · units, for each of `_SHARES`.
+    """
+    units = max(units, 1.0)
+    events = min(max(events, 0.0), units)
+    stddev = np.sqrt(units * _SHARES * (1 - _SHARES) + noise**2)
+    reach = -special.ndtri(miss / 2) * stddev + max(0.5, units * _SHARES[1])
+    fits = _SHARES[np.abs(events - _SHARES * units) <= reach]
+    return [round(float(x), 3) for x in (events / units, fits[0], fits[-1])]
+
+
+def _rate(decision: Decision, kind: str, index: int, count: int) -> Rate | None:
+    """Returns the sum of counts that such a certificate was tested on."""
     if kind == "set_coverage":
-        step = np.searchsorted(EDGES, decision.set_threshold or 0.0)
-        return claims.set_rate(count, step)
+        return claims.set_rate(count, np.searchsorted(EDGES, decision.set_threshold or 0.0))
     thresholds = np.array(decision.class_thresholds or ())
     if decision.rule == RuleOut.NAME and kind == "class_risk":
-        return "true", share_below(index, np.searchsorted(EDGES, thresholds[index]))
+        return share_below(index, np.searchsorted(EDGES, thresholds[index]))
     if decision.rule != RuleIn.NAME:
-        return "", None
+        return None
     steps = np.searchsorted(EDGES, -thresholds)
     if kind == "class_risk":
-        return "true", share_below(index, steps[1 - index]) if count == 2 else None
-    if kind == "precision" and count == 2:
-        return "true", claims.binary_answers(index, steps[index])
+        return share_below(index, steps[1 - index]) if count == 2 else None
     if kind == "precision":
-        return "answer", claims.top_answers(index, steps[index])
+        return (claims.binary_answers if count == 2 else claims.top_answers)(index, steps[index])
     if count == 2:
-        return "true", claims.binary_rule(*steps)
-    return "pooled", claims.top_answers(0, steps[0]) if len(set(steps)) == 1 else None
+        return claims.binary_rule(*steps)
+    return claims.top_answers(0, steps[0], "pooled") if len(set(steps)) == 1 else None

@@ -13,7 +13,7 @@ from tfdpsc.data.records import Records
 from tfdpsc.data.schema import Schema
 from tfdpsc.errors import InputError
 from tfdpsc.evaluation import performance, usefulness
-from tfdpsc.evaluation.performance import Outcomes, Share
+from tfdpsc.evaluation.performance import Outcomes
 from tfdpsc.evaluation.tables import finding_of
 from tfdpsc.privacy.report_text import FLOORS, sentence
 from tfdpsc.selection.rules import Decision
@@ -21,6 +21,13 @@ from tfdpsc.selection.subgroups import Subgroups
 
 # The chance, in one measurement, of contradicting true certificates. Drift gets as much again.
 FALSE_ALARM = 0.005
+Masks = dict[str, np.ndarray]  # Marks each subgroup's rows, by its name.
+MISSING, OTHER = "(missing)", "(other)"
+_MOST_VALUES = 30
+_MOST_UNCUT = 12  # A column with so few different numbers or dates is not cut into ranges.
+_MOST_RANGES = 8
+_MOSTLY = 0.9
+_CROWDED = 0.6
 
 
 def outcomes_of(
@@ -38,15 +45,12 @@ def outcomes_of(
     labels = np.full(len(records), -1)
     if records.labels is not None:
         labels = schema.label_indices(records.labels)
+    more: dict[str, Any] = {"candidates": candidates}
+    if decision:
+        shares = decision.class_shares and [decision.class_shares[k] for k in schema.classes]
+        more |= {"rows_per_person": decision.rows_per_person or 1, "class_shares": shares}
     people = splits.unit_index(records)
-    outcomes = Outcomes.of(schema.classes, labels, probabilities, prediction, people)
-    shares = decision and decision.class_shares
-    return dataclasses.replace(
-        outcomes,
-        candidates=candidates,
-        rows_per_person=(decision and decision.rows_per_person) or 1,
-        class_shares=[shares[name] for name in schema.classes] if shares else None,
-    )
+    return Outcomes.of(schema.classes, labels, probabilities, prediction, people, **more)
 
 
 def measure(
@@ -70,69 +74,56 @@ def measure(
         report_by: The columns that mark subgroups.
         where: Names the records, at the opening of a warning.
     """
-    if not (has_label := records.has_label).all():
-        if not has_label.any():
-            return _without_labels(outcomes, divided(records, schema, report_by))
+    if not (has_label := records.has_label).any() and len(records):
+        return _without_labels(outcomes, divided(records, schema, report_by))
+    if not has_label.all():
         outcomes, records = outcomes.take(has_label), records.take(has_label)
-    promises = _promises(decision, unit) if decision else []
-    masks, untested = [np.zeros(len(records), bool)] * len(promises), []
-    if decision and (unit == "record" or records.groups is not None):
+    checks, untested = [], []
+    if decision:
         try:
-            masks = _certified_rows(decision, records, schema)
+            masks = _certified_rows(decision, records, schema, unit)
         except InputError as error:
+            masks = [np.zeros(len(records), bool)] * len(decision.certificates)
             untested = [f"{where}, no certificate could be tested. {error}"]
-    checks = check_certificates(promises, masks, outcomes, FALSE_ALARM)
-    test: dict[str, Any] = {**performance.overall(outcomes), "certificates": checks, "costs": None}
+        for promise, rows in zip(decision.certificates, masks, strict=True):
+            words = {"confidence": decision.confidence, "sentence": sentence(promise, unit)}
+            measured = check_certificate(promise, outcomes, rows, FALSE_ALARM / len(masks))
+            checks.append(promise | words | measured)
+    warnings = contradictions(checks, unit, where)
+    test = {**performance.overall(outcomes), "certificates": checks, "costs": None}
     if decision and decision.costs and len(outcomes):  # Such a rule may rightly give up accuracy.
         test["costs"] = costs = performance.costs(outcomes, **decision.costs)
-        doubts = _of_costs(costs, where)
+        if costs["rule"] >= (plain := min(costs["refer_all"], costs["one_answer"])):
+            warnings.append(
+                f"{where}, the model saves nothing: an input costs {costs['rule']:.4g}, and "
+                f"{plain:.4g} with no model at all. Check the costs and any certified targets, or "
+                "train a better model."
+            )
     else:
         coverage = decision.target_coverage if decision else None
-        doubts = usefulness.of_outcomes(outcomes, coverage, where)
-    return {
-        "test": test,
-        "per_class": performance.per_class(outcomes),
-        "subgroups": {
-            column: performance.per_subgroup(outcomes, rows)
-            for column, rows in divided(records, schema, report_by).items()
-        },
-        "warnings": [*contradictions(checks, unit, where), *doubts, *untested],
+        warnings += usefulness.of_outcomes(outcomes, coverage, where)
+    warnings += untested
+    subgroups = {
+        column: {name: performance.of_subgroup(outcomes, rows) for name, rows in masks.items()}
+        for column, masks in divided(records, schema, report_by).items()
     }
+    per_class = performance.per_class(outcomes)
+    return {"test": test, "per_class": per_class, "subgroups": subgroups, "warnings": warnings}
 
 
-def _of_costs(costs: Mapping[str, float], where: str) -> list[str]:
-    plain = min(costs["refer_all"], costs["one_answer"])
-    return [
-        f"{where}, the model saves nothing: an input costs {costs['rule']:.4g}, and {plain:.4g} "
-        "with no model at all. Check the costs and any certified targets, or train a better model."
-    ] * (costs["rule"] >= plain)
-
-
-def _without_labels(
-    outcomes: Outcomes, columns: Mapping[str, Mapping[str, np.ndarray]]
-) -> dict[str, Any]:
+def _without_labels(outcomes: Outcomes, columns: Mapping[str, Masks]) -> dict[str, Any]:
     def figures(rows: np.ndarray) -> dict[str, Any]:
         coverage = outcomes.share(outcomes.accepted, rows)
         return {"count": int(rows.sum())} | performance.with_intervals(coverage=coverage)
 
     everybody = np.ones(len(outcomes), bool)
-    empty = dict.fromkeys(performance.overall(outcomes.take(~everybody)))
-    return {
-        "test": {**empty, **figures(everybody), "certificates": [], "costs": None},
-        "per_class": {},
-        "subgroups": {
-            column: {name: figures(rows) for name, rows in masks.items()}
-            for column, masks in columns.items()
-        },
-        "warnings": [],
+    test = dict.fromkeys(performance.overall(outcomes.take(~everybody)))
+    test |= {**figures(everybody), "certificates": [], "costs": None}
+    subgroups = {
+        column: {name: figures(rows) for name, rows in masks.items()}
+        for column, masks in columns.items()
     }
-
-
-def _promises(decision: Decision, unit: str) -> list[dict[str, Any]]:
-    return [
-        {**promise, "confidence": decision.confidence, "sentence": sentence(promise, unit)}
-        for promise in decision.certificates
-    ]
+    return {"test": test, "per_class": {}, "subgroups": subgroups, "warnings": []}
 
 
 def contradictions(checks: Sequence[Mapping[str, Any]], unit: str, where: str) -> list[str]:
@@ -145,9 +136,7 @@ def contradictions(checks: Sequence[Mapping[str, Any]], unit: str, where: str) -
     ]
 
 
-def divided(
-    records: Records, schema: Schema, report_by: Sequence[str]
-) -> dict[str, dict[str, np.ndarray]]:
+def divided(records: Records, schema: Schema, report_by: Sequence[str]) -> dict[str, Masks]:
     """Returns, by column and by subgroup, a mask of the records.
 
     Raises:
@@ -157,78 +146,51 @@ def divided(
     return {name: divide(records.column(name), name in categories) for name in report_by}
 
 
-def _certified_rows(decision: Decision, records: Records, schema: Schema) -> list[np.ndarray]:
-    """Returns, for each certificate, a mask of the records in its subgroup.
+def _certified_rows(
+    decision: Decision, records: Records, schema: Schema, unit: str
+) -> list[np.ndarray]:
+    """Returns, for each certificate, a mask of the records that can test it.
 
     Raises:
         InputError: The records lack the subgroups' column.
     """
-    if not decision.subgroups or not len(records):
-        return [np.ones(len(records), bool)] * len(decision.certificates)
+    has_units = unit == "record" or records.groups is not None
+    if not (has_units and decision.subgroups and len(records)):
+        return [np.full(len(records), has_units)] * len(decision.certificates)
     division = Subgroups(**decision.subgroups)
     indices = division.indices(records, schema)
     return [indices == division.names.index(c["subgroup"]["value"]) for c in decision.certificates]
 
 
-def check_certificates(
-    certificates: Sequence[Mapping[str, Any]],
-    subgroups: Sequence[np.ndarray],
-    outcomes: Outcomes,
-    false_alarm: float,
-) -> list[dict[str, Any]]:
-    """Returns each certificate with its `measured` figure, 95% `interval` and `contradicted`.
+def check_certificate(
+    promise: Mapping[str, Any], outcomes: Outcomes, rows: np.ndarray, false_alarm: float
+) -> dict[str, Any]:
+    """Returns a certificate's `measured` figure, 95% `interval` and `contradicted` on these rows.
 
-    A promise by row is measured on all rows, and one by person counts each once. Each is tested as
-    it is worded, so if all are true, any is contradicted with a chance of at most `false_alarm`.
-
-    Args:
-        certificates: As the privacy report lists them.
-        subgroups: For each, a mask of the rows that it speaks of.
-        outcomes: Labelled rows that calibration has not seen.
-        false_alarm: Shared evenly among the certificates.
+    A promise by row is measured on all rows, and one by person counts each once. It is tested as it
+    is worded, so a true one is contradicted with a chance of at most `false_alarm`.
     """
-    checks = []
-    for certificate, rows in zip(certificates, subgroups, strict=True):
-        if certificate["kind"] == "class_risk":  # It holds at any shares.
-            sample = dataclasses.replace(outcomes, class_shares=None)
-        else:
-            sample = outcomes
-        share, bound = _measured(certificate, sample.by_person(), rows), certificate["bound"]
-        low, high = share.interval(2 * false_alarm / len(certificates))  # Only one end is tested.
-        if "rows_per_person" in certificate:
-            share = _measured(certificate, sample.in_use(), rows)
-        checks.append(
-            {
-                **certificate,
-                "measured": share.value,
-                "interval": list(share.interval()),
-                "contradicted": high < bound if certificate["kind"] in FLOORS else low > bound,
-            }
-        )
-    return checks
+    accepted, right, labels = outcomes.accepted, outcomes.is_right, outcomes.labels
+    kind, index = promise["kind"], promise.get("class") and outcomes.classes.index(promise["class"])
+    if kind == "risk":
+        events, rows = ~right, rows & accepted
+    elif kind == "set_coverage":
+        assert outcomes.candidates is not None
+        events = outcomes.candidates[np.arange(len(labels)), labels] & (labels >= 0)
+    elif kind == "class_risk":
+        events, rows = accepted & ~right, rows & (labels == index)
+        outcomes = dataclasses.replace(outcomes, class_shares=None)  # It holds at any shares.
+    else:
+        events, rows = right, rows & accepted & (outcomes.answers == index)
+    share = outcomes.by_person().share(events, rows)
+    low, high = share.interval(2 * false_alarm)  # Only one end is tested.
+    is_false = high < promise["bound"] if kind in FLOORS else low > promise["bound"]
+    if "rows_per_person" in promise:
+        share = outcomes.in_use().share(events, rows)
+    return {"measured": share.value, "interval": list(share.interval()), "contradicted": is_false}
 
 
-def _measured(certificate: Mapping[str, Any], outcomes: Outcomes, rows: np.ndarray) -> Share:
-    accepted, right = outcomes.accepted, outcomes.is_right
-    if certificate["kind"] == "risk":
-        return outcomes.share(~right, rows & accepted)
-    if certificate["kind"] == "set_coverage":
-        return outcomes.share(outcomes.is_listed, rows)
-    index = outcomes.classes.index(certificate["class"])
-    if certificate["kind"] == "class_risk":
-        return outcomes.share(accepted & ~right, rows & (outcomes.labels == index))
-    return outcomes.share(right, rows & accepted & (outcomes.answers == index))
-
-
-MISSING, OTHER = "(missing)", "(other)"
-_MOST_VALUES = 30
-_MOST_UNCUT = 12  # A column with so few different numbers or dates is not cut into ranges.
-_MOST_RANGES = 8
-_MOSTLY = 0.9
-_CROWDED = 0.6
-
-
-def divide(texts: np.ndarray, is_category: bool = False) -> dict[str, np.ndarray]:
+def divide(texts: np.ndarray, is_category: bool = False) -> Masks:
     """Returns a mask of rows for each subgroup, by name. Every row is in exactly one.
 
     Args:
@@ -251,7 +213,7 @@ def divide(texts: np.ndarray, is_category: bool = False) -> dict[str, np.ndarray
     return {name: rows for name, rows in masks.items() if rows.any()}
 
 
-def _values(texts: np.ndarray, keys: np.ndarray) -> dict[str, np.ndarray]:
+def _values(texts: np.ndarray, keys: np.ndarray) -> Masks:
     """Keeps the commonest values, each under the first spelling that it has."""
     distinct, first, counts = np.unique(keys, return_index=True, return_counts=True)
     kept = [i for i in np.argsort(-counts, kind="stable") if distinct[i]][:_MOST_VALUES]
@@ -259,7 +221,7 @@ def _values(texts: np.ndarray, keys: np.ndarray) -> dict[str, np.ndarray]:
     return {str(texts[first[i]]): keys == distinct[i] for i in kept}
 
 
-def _ranges(values: np.ndarray) -> dict[str, np.ndarray]:
+def _ranges(values: np.ndarray) -> Masks:
     known = values[~np.isnan(values)]
     cuts = _round_cuts(known)
     if not cuts or np.bincount(np.searchsorted(cuts, known, "right")).max() > _CROWDED * len(known):
@@ -294,7 +256,7 @@ def _quantile_cuts(known: np.ndarray) -> list[float]:
     return sorted(cuts | set(distinct[counts.argmax() :][:2].tolist() if is_crowded else ()))
 
 
-def _periods(days: np.ndarray) -> dict[str, np.ndarray]:
+def _periods(days: np.ndarray) -> Masks:
     """Divides by month or, where the months are many, by ranges of years."""
     is_known = ~np.isnan(days)
     dates = np.floor(np.nan_to_num(days)).astype(np.int64).astype("datetime64[D]")

@@ -1,4 +1,4 @@
-"""What only assess measures: drift, inputs of no class, and the change between two versions."""
+"""What only `assess` measures: drift, inputs of no class, and the change between two versions."""
 
 import math
 from collections.abc import Mapping
@@ -15,6 +15,12 @@ from tfdpsc.evaluation.performance import Outcomes, Share
 
 # A share must have moved by more than this, or enough rows would make an alarm of any trifle.
 TOLERANCE = 0.02
+_CLEAR_GAIN = 0.05  # In the share of unknown labels that is rejected.
+FIGURES = {
+    "accuracy": "Right, if all were answered",
+    "coverage": "Answered",
+    "error": "Wrong answers",
+}
 # What is watched: ("rejected", None), or ("missing" or "unknown", a column's name).
 Shares = Mapping[tuple[str, str | None], Share]
 
@@ -49,20 +55,13 @@ def drift_checks(shares: Shares, expected: Shares, false_alarm: float) -> list[d
     for (kind, column), share in shares.items():
         before = expected.get((kind, column), Share(None, 0.0))
         moved = max(_least_excess(share, before, miss), _least_excess(before, share, miss))
-        checks.append(
-            {
-                "kind": kind,
-                "column": column,
-                "share": share.value,
-                "expected": before.value,
-                "drifted": moved > TOLERANCE,
-            }
-        )
+        figures = {"share": share.value, "expected": before.value, "drifted": moved > TOLERANCE}
+        checks.append({"kind": kind, "column": column, **figures})
     return checks
 
 
 def name_of(check: Mapping[str, Any]) -> str:
-    """Says what one of `compare`'s checks counts."""
+    """Says what one of `drift_checks` counts."""
     if check["column"] is None:
         return "rejected inputs"
     return f"{check['kind']} values in {check['column']!r}"
@@ -94,10 +93,6 @@ def _least_excess(one: Share, other: Share, miss: float) -> float:
         return 0.0
     down, up = one.value - one.interval(miss)[0], other.interval(miss)[1] - other.value
     return one.value - other.value - math.hypot(down, up)
-
-
-SERVED = "served"
-_CLEAR_GAIN = 0.05  # In the share that is rejected.
 
 
 def scores_from(probabilities: np.ndarray) -> dict[str, np.ndarray]:
@@ -132,7 +127,7 @@ def unknown_figures(
             "selective_accuracy": outcomes.share(outcomes.is_right, accepts).value,
         }
 
-    scores = {SERVED: figures(served, accepted)}
+    scores = {"served": figures(served, accepted)}
     for name, score in others.items():
         thresholds = np.r_[-np.inf, np.sort(score[~is_unknown])]
         scores[name] = figures(score, score <= thresholds[accepted[~is_unknown].sum()])
@@ -140,16 +135,12 @@ def unknown_figures(
         rejected=outcomes.share(~accepted, is_unknown),
         known_rejected=outcomes.share(~accepted, ~is_unknown),
     )
-    return {
-        "count": int(is_unknown.sum()),
-        **shares,
-        "auroc": scores[SERVED]["auroc"],
-        "scores": scores,
-    }
+    auroc = scores["served"]["auroc"]
+    return {"count": int(is_unknown.sum()), **shares, "auroc": auroc, "scores": scores}
 
 
 def unknown_warnings(figures: Mapping[str, Any], where: str) -> list[str]:
-    """Warns if the model clearly answers most of the unknown rows. `figures` are from `measure`."""
+    """Warns if the model clearly answers most of the `unknown_figures`' rows."""
     if figures["intervals"]["rejected"][1] >= 0.5:
         return []
     name, best = max(figures["scores"].items(), key=lambda item: item[1]["rejected"])
@@ -160,13 +151,6 @@ def unknown_warnings(figures: Mapping[str, Any], where: str) -> list[str]:
         f"{where}, the model answers {1 - figures['rejected']:.1%} of the {figures['count']:,} "
         f"inputs whose labels it does not know. {cure}"
     ]
-
-
-FIGURES = {
-    "accuracy": "Right, if all were answered",
-    "coverage": "Answered",
-    "error": "Wrong answers",
-}
 
 
 def compare(
@@ -181,27 +165,23 @@ def compare(
     difference and its 95% interval. A version's classes are matched with the other's by name.
     """
     decisions = [np.where(o.accepted, np.array(o.classes)[o.answers], "") for o in (new, old)]
-    events = {
-        "accuracy": [one.is_right for one in (new, old)],
-        "coverage": [one.accepted for one in (new, old)],
-        "error": [one.accepted & ~one.is_right for one in (new, old)],
-    }
+    events = [(one.is_right, one.accepted, one.accepted & ~one.is_right) for one in (new, old)]
+    changes = dict(zip(FIGURES, np.array(events[0], float) - events[1], strict=True))
 
     def differences(rows: np.ndarray) -> dict[str, Any]:
         figures = {"count": int(rows.sum()), "changed": np.not_equal(*decisions)[rows].mean()}
-        for name, (now, before) in events.items():
+        for name, change in changes.items():
             counted = rows if name == "coverage" else rows & has_label
-            figures[name] = _interval(new.take(counted), (now * 1.0 - before)[counted])
+            figures[name] = _interval(new.take(counted), change[counted])
         return figures
 
-    classes = {name: new.labels == index for index, name in enumerate(new.classes)}
+    def of_each(masks: Mapping[str, np.ndarray]) -> dict[str, Any]:
+        return {name: differences(rows) for name, rows in masks.items() if rows.any()}
+
     return {
         "overall": differences(np.ones(len(new), bool)),
-        "per_class": {name: differences(rows) for name, rows in classes.items() if rows.any()},
-        "subgroups": {
-            column: {name: differences(rows) for name, rows in masks.items() if rows.any()}
-            for column, masks in subgroups.items()
-        },
+        "per_class": of_each({name: new.labels == k for k, name in enumerate(new.classes)}),
+        "subgroups": {column: of_each(masks) for column, masks in subgroups.items()},
     }
 
 

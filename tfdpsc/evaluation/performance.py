@@ -1,17 +1,18 @@
-"""The figures of summary.json: for all rows, for each class and for each subgroup.
+"""What a model did with each row, and the figures of summary.json that are measured on that.
 
 They count rows, and those that mix the classes are for any declared shares.
 Beside them, `intervals` holds a 95% interval by each figure's name.
 """
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from scipy import special, stats
+from scipy import special
 
 Figures = dict[str, Any]
+_OF_LABELS = "balanced_accuracy auroc brier constant_brier majority_class positive_class set_size"
 _Z = 1.96
 _MINORITY = 0.4
 _MOST_BINS = 10
@@ -54,7 +55,7 @@ class Outcomes:
         class_shares: The classes' shares in use, if they were declared.
     """
 
-    classes: tuple[str, ...]
+    classes: Sequence[str]
     labels: np.ndarray
     probabilities: np.ndarray
     answers: np.ndarray
@@ -68,17 +69,18 @@ class Outcomes:
     @classmethod
     def of(
         cls,
-        classes: tuple[str, ...],
+        classes: Sequence[str],
         labels: np.ndarray,
         probabilities: np.ndarray,
         prediction: np.ndarray,
         people: np.ndarray | None = None,
+        **more: Any,
     ) -> "Outcomes":
         """Takes a model's outputs, in which the prediction −1 is a rejection."""
         accepted, rows = prediction >= 0, len(labels)
         answers = np.where(accepted, prediction, probabilities.argmax(axis=1))
         people = np.arange(rows) if people is None else people
-        return cls(classes, labels, probabilities, answers, accepted, people, np.ones(rows))
+        return cls(classes, labels, probabilities, answers, accepted, people, np.ones(rows), **more)
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -89,16 +91,35 @@ class Outcomes:
         return self.answers == self.labels
 
     @property
-    def is_listed(self) -> np.ndarray:
-        """Marks the rows whose true class is among their candidates."""
-        assert self.candidates is not None
-        return self.candidates[np.arange(len(self)), self.labels] & (self.labels >= 0)
+    def prevalence(self) -> np.ndarray:
+        """Each class's share of the rows."""
+        sizes = np.bincount(self.labels + 1, self.weights, len(self.classes) + 1)
+        return sizes[1:] / (sizes.sum() or 1.0)
+
+    @property
+    def positive_class(self) -> int | None:
+        """Of two classes, the clearly rarer one, or else the second. None for more classes."""
+        if len(self.classes) > 2:
+            return None
+        return 0 if self.prevalence[0] < _MINORITY * self.prevalence.sum() else 1
+
+    def brier_terms(self) -> np.ndarray:
+        """Returns each row's squared error, under the probabilities and under the `prevalence`.
+
+        It is summed over the classes; for two classes, it is that of one.
+        """
+        terms, rows = [], np.arange(len(self))
+        for p in (self.probabilities, np.broadcast_to(self.prevalence, self.probabilities.shape)):
+            squares = np.einsum("rc,rc->r", p, p, dtype=np.float64)
+            of_label = p[rows, self.labels].astype(float)
+            terms.append(squares + np.where(self.labels >= 0, 1 - 2 * of_label, 0))
+        return np.array(terms) / (2 if len(self.classes) == 2 else 1)
 
     def in_use(self) -> "Outcomes":
         """Weighs the classes up or down to their declared shares, if there are any."""
         if self.class_shares is None:
             return self
-        sizes = self.confusion()[:-1].sum(axis=1)
+        sizes = self.prevalence
         # A label outside the classes has the last place, and no share.
         scales = np.append(np.divide(self.class_shares, np.where(sizes, sizes, np.inf)), 0)
         weights = self.weights * scales[self.labels] / (scales.max() or 1.0)
@@ -119,12 +140,13 @@ class Outcomes:
 
         One person's rows are taken to be wholly alike, so an interval is never too narrow.
         """
-        weights = self.weights if among is None else self.weights * among
+        rows = slice(None) if among is None else among
+        weights, people, events = self.weights[rows], self.people[rows], events[rows]
         total = weights.sum()
         if total == 0:
             return Share(None, 0.0)
         # Kish's effective sample size, but never more than the weight that there is.
-        kish = total**2 / np.square(np.bincount(self.people, weights)).sum()
+        kish = total**2 / np.square(np.bincount(people, weights)).sum()
         return Share(float(weights[events].sum() / total), float(min(total, kish)))
 
     def mean(self, values: np.ndarray) -> tuple[float, float]:
@@ -186,24 +208,23 @@ def overall(outcomes: Outcomes) -> Figures:
     """
     shares, outcomes = outcomes.class_shares, outcomes.in_use()
     right, accepted, labels = outcomes.is_right, outcomes.accepted, outcomes.labels
-    figures = with_intervals(
+    largest, positive = int(outcomes.prevalence.argmax()), outcomes.positive_class
+    figures: Figures = dict.fromkeys(_OF_LABELS.split()) | with_intervals(
         accuracy=outcomes.share(right),
         coverage=outcomes.share(accepted),
         selective_accuracy=outcomes.share(right, accepted),
-        majority_accuracy=outcomes.share(labels == largest_class(outcomes)),
+        majority_accuracy=outcomes.share(labels == largest),
     )
-    figures |= {"count": len(outcomes), "balanced_accuracy": None, "auroc": None, "brier": None}
-    figures |= {"constant_brier": None, "majority_class": None, "positive_class": None}
-    figures |= {"set_size": None, "class_shares": shares}
-    present = np.unique(labels[labels >= 0])
-    if not len(present):
+    figures |= {"count": len(outcomes), "class_shares": shares}
+    if not len(present := np.unique(labels[labels >= 0])):
         return figures
-    brier, error = outcomes.mean(brier_terms(outcomes, outcomes.probabilities))
+    (brier, error), (constant, _) = map(outcomes.mean, outcomes.brier_terms())
     figures |= {
-        "majority_class": outcomes.classes[largest_class(outcomes)],
+        "majority_class": outcomes.classes[largest],
+        "positive_class": None if positive is None else outcomes.classes[positive],
         "balanced_accuracy": float(np.mean([right[labels == c].mean() for c in present])),
         "brier": brier,
-        "constant_brier": outcomes.mean(brier_terms(outcomes, prevalence(outcomes)))[0],
+        "constant_brier": constant,
     }
     figures["intervals"]["brier"] = [max(0.0, brier - _Z * error), brier + _Z * error]
     if outcomes.candidates is not None:
@@ -211,9 +232,7 @@ def overall(outcomes: Outcomes) -> Figures:
     if len(present) > 1:
         areas = [auroc(outcomes.probabilities[:, c], labels == c) for c in present]
         figures["auroc"] = float(np.mean(areas))
-    if (positive := positive_class(outcomes)) is not None:
-        figures["positive_class"] = outcomes.classes[positive]
-        if len(present) > 1:
+        if positive is not None:
             figures["intervals"]["auroc"] = _auroc_interval(outcomes, figures["auroc"], positive)
     return figures
 
@@ -231,9 +250,11 @@ def costs(outcomes: Outcomes, errors: Sequence[float], reject: float) -> Figures
 
     return {
         "rule": cost_of(outcomes.answers, outcomes.accepted),
-        "answer_all": cost_of((outcomes.probabilities * errors).argmax(axis=1)),
+        "answer_all": cost_of(
+            (outcomes.probabilities * np.array(errors, np.float32)).argmax(axis=1)
+        ),
         "refer_all": reject,
-        "one_answer": cost_of((prevalence(outcomes) * errors).argmax()),
+        "one_answer": cost_of((outcomes.prevalence * errors).argmax()),
     }
 
 
@@ -263,23 +284,16 @@ def per_class(outcomes: Outcomes) -> dict[str, Figures]:
     return figures
 
 
-def per_subgroup(outcomes: Outcomes, subgroups: Mapping[str, np.ndarray]) -> dict[str, Figures]:
-    """Returns the figures of each subgroup, from a mask of its rows.
-
-    `sensitivity` is that of the positive class, and None with more than two classes.
-    """
-    right, accepted, positive = outcomes.is_right, outcomes.accepted, positive_class(outcomes)
-    is_case = np.zeros(len(outcomes), bool) if positive is None else outcomes.labels == positive
-    return {
-        name: {"count": int(rows.sum())}
-        | with_intervals(
-            coverage=outcomes.share(accepted, rows),
-            error=outcomes.share(~right, rows),
-            selective_error=outcomes.share(~right, rows & accepted),
-            sensitivity=outcomes.share(accepted & right, rows & is_case),
-        )
-        for name, rows in subgroups.items()
-    }
+def of_subgroup(outcomes: Outcomes, rows: np.ndarray) -> Figures:
+    """Returns the figures of the marked rows. `sensitivity` is the positive class's, if any."""
+    right, accepted = outcomes.is_right, outcomes.accepted
+    is_case = outcomes.labels == outcomes.positive_class
+    return {"count": int(rows.sum())} | with_intervals(
+        coverage=outcomes.share(accepted, rows),
+        error=outcomes.share(~right, rows),
+        selective_error=outcomes.share(~right, rows & accepted),
+        sensitivity=outcomes.share(accepted & right, rows & is_case),
+    )
 
 
 def reliability(outcomes: Outcomes) -> list[list[float]]:
@@ -288,7 +302,7 @@ def reliability(outcomes: Outcomes) -> list[list[float]]:
     The probability is that of the positive class or, with more classes, of the likeliest one.
     """
     outcomes, named = outcomes.in_use(), outcomes.probabilities.argmax(axis=1)
-    if (positive := positive_class(outcomes)) is not None:
+    if (positive := outcomes.positive_class) is not None:
         named = np.full(len(outcomes), positive)
     stated = outcomes.probabilities[np.arange(len(outcomes)), named]
     count = int(np.clip(len(outcomes) // _ROWS_A_BIN, 1, _MOST_BINS))
@@ -302,31 +316,6 @@ def reliability(outcomes: Outcomes) -> list[list[float]]:
     return points
 
 
-def prevalence(outcomes: Outcomes) -> np.ndarray:
-    """Returns each class's share of the rows."""
-    return outcomes.confusion()[:-1].sum(axis=1) / (outcomes.weights.sum() or 1.0)
-
-
-def largest_class(outcomes: Outcomes) -> int:
-    """Returns the index of the class with the most rows."""
-    return int(prevalence(outcomes).argmax())
-
-
-def positive_class(outcomes: Outcomes) -> int | None:
-    """Of two classes, returns the clearly rarer one, or else the second. None for more classes."""
-    if len(outcomes.classes) > 2:
-        return None
-    shares = prevalence(outcomes)
-    return 0 if shares[0] < _MINORITY * shares.sum() else 1
-
-
-def brier_terms(outcomes: Outcomes, probabilities: np.ndarray) -> np.ndarray:
-    """Returns each row's squared error, summed over classes; for two classes, that of one."""
-    truth = outcomes.labels[:, None] == np.arange(len(outcomes.classes))
-    squares = np.square(probabilities.astype(np.float64) - truth).sum(axis=1)
-    return squares / 2 if len(outcomes.classes) == 2 else squares
-
-
 def with_intervals(**shares: Share) -> Figures:
     """Returns the shares' values by name, and under `intervals` those that have one."""
     intervals = {name: list(share.interval()) for name, share in shares.items() if share.trials}
@@ -335,8 +324,9 @@ def with_intervals(**shares: Share) -> Figures:
 
 def auroc(score: np.ndarray, is_case: np.ndarray) -> float:
     """Returns the chance that a case scores higher than another row. A tie counts half."""
-    test = stats.mannwhitneyu(score[is_case], score[~is_case], method="asymptotic")
-    return float(test.statistic / is_case.sum() / (~is_case).sum())
+    cases, others = score[is_case], np.sort(score[~is_case])
+    beaten = np.searchsorted(others, cases) + np.searchsorted(others, cases, "right")
+    return float(beaten.mean() / 2 / len(others))
 
 
 def _auroc_interval(outcomes: Outcomes, area: float, positive: int) -> list[float]:

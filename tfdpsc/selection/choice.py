@@ -1,4 +1,4 @@
-"""The operating points that a release offers, and the choice of a rule that may be one of them.
+"""The choice of a rule for a target, and the operating points that a release offers. All is free.
 
 Whoever sees several certified rules and picks one has made a search. So the options are a public
 ladder of bounds, and each rung is tested at an equal part of 1 − confidence. All of their
@@ -11,11 +11,15 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
+from tfdpsc.data.records import Records
+from tfdpsc.data.schema import Schema
 from tfdpsc.errors import InputError, UnmetError
-from tfdpsc.selection import rules
-from tfdpsc.selection.claims import by_class
+from tfdpsc.selection import candidates, claims, people, rate_tests, recalibration
+from tfdpsc.selection.noisy_counts import EDGES
 from tfdpsc.selection.release import Release
-from tfdpsc.selection.rules import Decision
+from tfdpsc.selection.rules import Decision, layout_shares, rule_for
 from tfdpsc.selection.settings import RULE_FLAGS, Target
 
 LADDER = (0.01, 0.02, 0.05, 0.1, 0.15, 0.2, 0.3)
@@ -24,12 +28,83 @@ _LEAST_COVERAGE = 0.05
 _FEWEST_ROWS = 2
 
 
+def require_enough(target: Target, records: Records, schema: Schema, noise: float) -> None:
+    """Refuses, before any spend, a target that the calibration `records` cannot meet.
+
+    `noise` is the noise multiplier of the whole release.
+    """
+    classes = schema.classes
+    claims.Stakes.of(target, classes, np.ones(len(classes)))
+    shares = layout_shares(target, len(classes))
+    of_answers = claims.claims_of(target, classes, shares)
+    if rule_for(target, len(classes)).READS_SCORE:
+        rate_tests.require_enough_rows(target, people.chances(records, target, noise).sum(), noise)
+        of_answers = []
+    for wanted in filter(None, (of_answers, claims.set_claims(target, classes))):
+        claims.require_enough(wanted, target, records, schema, noise, shares)
+
+
 def choose(release: Release, target: Target, names: Sequence[str]) -> Decision:
-    """Returns the option that the target selects or, if it is none, what `rules.choose` does."""
+    """Returns the option that the target selects or, if it is none, what `best_rule` does."""
     if _is_on_ladder(release, target):
         with contextlib.suppress(UnmetError):
             return _rung(release, target, names)
-    return rules.choose(release, target, names)
+    return best_rule(release, target, names)
+
+
+def best_rule(release: Release, target: Target, names: Sequence[str], rivals: int = 1) -> Decision:
+    """Chooses the rule that meets the target, its probabilities and its candidates.
+
+    Args:
+        names: The scores that may be used, as `candidates.eligible` lists them.
+        rivals: How many targets share 1 − confidence, this one among them.
+
+    Raises:
+        UnmetError: No rule meets the target. The message says what would.
+    """
+    if not release.covers(target):
+        raise UnmetError(
+            "An interrupted command had already made this calibration release, for another "
+            "target. Run the command again to pay for one that covers this target."
+        )
+    classes, scores = release.classes, list(release.counts)
+    rule = rule_for(target, len(classes))
+    fields = rule.choose(release, target, names, rivals)
+    promises, score = fields["certificates"], fields["score"]
+    if target.has_costs:
+        stakes = release.stakes(target)
+        fields["costs"] = {"errors": stakes.error_costs.tolist(), "reject": stakes.reject_cost}
+    offsets = np.zeros(2)
+    if target.class_shares:
+        stakes = release.stakes(target)
+        fields["class_shares"] = dict(zip(classes, stakes.shares.tolist(), strict=True))
+        offsets = np.log(stakes.weights)
+    if candidates.logits_of(score, scores) == scores[0]:  # Only those were counted.
+        if len(classes) == 2:
+            fields |= recalibration.of_two(release.pooled["true"], float(offsets[1] - offsets[0]))
+        else:
+            fields["temperature"] = release.temperature
+            fields["logit_offsets"] = offsets.tolist() if target.class_shares else None
+    if wanted := claims.set_claims(target, classes):
+        certified, of_sets = claims.certify(release, wanted, target)
+        fields["set_threshold"] = float(EDGES[np.flatnonzero(certified[wanted[0]])[-1]])
+        promises += of_sets
+    if target.certify_by and release.subgroups:
+        fields["subgroups"] = dataclasses.asdict(release.subgroups)
+    for promise in promises:
+        if release.rows_per_person:
+            promise["rows_per_person"] = release.rows_per_person
+        if promise["kind"] != "class_risk":
+            promise["shares"] = "declared" if target.class_shares else "calibration"
+    return Decision(
+        method=candidates.method_of(score),
+        target_coverage=target.coverage,
+        target_risk=target.target_risk,
+        confidence=target.confidence if promises else None,
+        rule=rule.NAME,
+        rows_per_person=release.rows_per_person,
+        **fields,
+    )
 
 
 def offered(release: Release, target: Target, names: Sequence[str]) -> list[dict[str, Any]]:
@@ -38,7 +113,7 @@ def offered(release: Release, target: Target, names: Sequence[str]) -> list[dict
     They keep the target's confidence, subgroups and class shares. Where too few certify anything,
     some coverages are added, which promise nothing.
     """
-    if release.leads is None:
+    if not release.layouts:
         return []
     cleared = {name: getattr(Target(), name) for name in (*RULE_FLAGS, "target_set_coverage")}
     flag = _ladder_flag(release)
@@ -53,7 +128,7 @@ def offered(release: Release, target: Target, names: Sequence[str]) -> list[dict
     rows = [row for row in rows if row["coverage"] >= _LEAST_COVERAGE]
     if len(rows) < _FEWEST_ROWS and not (target.certify_by or target.class_shares):
         for coverage in _COVERAGES:
-            decision = rules.choose(release, Target(target_coverage=coverage), names)
+            decision = best_rule(release, Target(target_coverage=coverage), names)
             rows.append(_row(decision, "target_coverage", coverage))
     return sorted(rows, key=lambda row: row["coverage"])
 
@@ -66,16 +141,16 @@ def _ladder_flag(release: Release) -> str:
 def _is_on_ladder(release: Release, target: Target) -> bool:
     """Whether all that the target certifies is the ladder's flag, with the ladder's bounds."""
     flag = _ladder_flag(release)
-    if release.leads is None or [*target.bounds] != [flag] or target.bounds == release.made_for:
+    if not release.layouts or [*target.bounds] != [flag] or target.bounds == release.made_for:
         return False
     if flag == "target_risk":
         return target.target_risk in LADDER
-    bounds = by_class(target, flag, release.classes).values()
+    bounds = claims.by_class(target, flag, release.classes).values()
     return len(bounds) == len(release.classes) and set(bounds) <= set(LADDER)
 
 
 def _rung(release: Release, target: Target, names: Sequence[str]) -> Decision:
-    return rules.choose(release, target, names[:1], rivals=len(LADDER))
+    return best_rule(release, target, names[:1], rivals=len(LADDER))
 
 
 def _row(decision: Decision, flag: str, value: float) -> dict[str, Any]:

@@ -8,8 +8,6 @@ A larger cap K is nearer to counting all rows, and keeps fewer people. It comes 
 of a few pilot people. No test reads them, so the certificates hold whichever K they give.
 """
 
-from typing import NamedTuple
-
 import numpy as np
 
 from tfdpsc.data import splits
@@ -24,14 +22,6 @@ _MOST_CAPPED = 0.02  # The share of people who may have more rows than the cap.
 _CLEARLY = 2.0  # Standard deviations.
 
 
-class Sample(NamedTuple):
-    """The people who are kept, the cap K, and a noisy estimate of the share that is kept."""
-
-    is_kept: np.ndarray
-    cap: int
-    share: float
-
-
 def row_counts(records: Records) -> np.ndarray:
     """Returns, for each row, how many labelled rows its person has."""
     units = splits.unit_index(records)
@@ -40,8 +30,8 @@ def row_counts(records: Records) -> np.ndarray:
 
 def sample_by_row(
     counts: np.ndarray, nominal_people: float, budget: GaussianBudget, randomness: Randomness
-) -> Sample:
-    """Chooses the cap, and the people whose one row is counted.
+) -> tuple[np.ndarray, int, float]:
+    """Returns the marks of the people who are counted, the cap K, and their noisy share.
 
     Args:
         counts: Each person's number of rows.
@@ -51,8 +41,7 @@ def sample_by_row(
     is_pilot = randomness.coins(len(counts), _PILOT_FRACTION)
     (totals,), stddev = noisy_prefix_sums(_histogram(counts[is_pilot])[None], budget, 1.0)
     cap, share = _cap(totals, stddev, _PILOT_FRACTION * nominal_people)
-    is_kept = ~is_pilot & (randomness.uniform(len(counts)) * cap < counts)
-    return Sample(is_kept, cap, share)
+    return ~is_pilot & (randomness.uniform(len(counts)) * cap < counts), cap, share
 
 
 def counts_rows(target: Target, records: Records) -> bool:

@@ -12,10 +12,9 @@ from typing import Any
 import numpy as np
 from scipy import optimize, special
 
-from tfdpsc.selection.noisy_counts import EDGES, LeadCounts, covariance, rising
+from tfdpsc.selection.noisy_counts import LEADS, LeadCounts, rising
 
 LEAST_SLOPE = 0.01
-_LOG_ODDS = np.concatenate([EDGES[:1], (EDGES[1:] + EDGES[:-1]) / 2, EDGES[-1:]])
 _PRIOR_STDDEV = np.array([0.5, 1.0])  # Of the changes to the slope, and to the median log-odds.
 _LEAST_EVIDENCE = 0.5  # The log Bayes factor at which the probabilities count as off.
 _TELLING = 0.35  # The slope's standard deviation, below which the counts say more than the prior.
@@ -31,16 +30,15 @@ def fit(counts: LeadCounts) -> tuple[float, float] | None:
     Returns None unless the release shows, beyond its noise, that the probabilities are off, or
     that they may lose to a constant. They do at about twice the best slope.
     """
-    first, second = np.diff(counts.totals[:2], prepend=0)
-    first, sizes = first[::-1], _sizes(counts)
+    first, second, sizes = _bins(counts)
     if sizes.sum() < 1:
         return None
     running = np.cumsum(sizes) / sizes.sum()
-    low, middle, high = _LOG_ODDS[np.searchsorted(running, [_TAIL, 0.5, 1 - _TAIL])]
-    features = np.stack([np.ones_like(_LOG_ODDS), np.clip(_LOG_ODDS, low, high) - middle])
+    low, middle, high = LEADS[np.searchsorted(running, [_TAIL, 0.5, 1 - _TAIL])]
+    features = np.stack([np.ones_like(LEADS), np.clip(LEADS, low, high) - middle])
 
     def chances(change: np.ndarray) -> np.ndarray:
-        return special.expit((1 + change[0]) * (_LOG_ODDS - middle) + middle + change[1])
+        return special.expit((1 + change[0]) * (LEADS - middle) + middle + change[1])
 
     def misfit(change: np.ndarray, whitening: np.ndarray) -> np.ndarray:
         p = chances(change)
@@ -50,9 +48,8 @@ def fit(counts: LeadCounts) -> tuple[float, float] | None:
     def whitening_at(change: np.ndarray) -> np.ndarray:
         p = chances(change)
         variance = (features * sizes * p * (1 - p)) @ features.T + np.eye(2)
-        for weights in (features * (1 - p), (features * p)[:, ::-1]):
-            of_totals = -np.diff(weights, append=0)
-            variance += counts.noise**2 * of_totals @ covariance() @ of_totals.T
+        variance += counts.covariance(features * (1 - p))
+        variance += counts.covariance((features * p)[:, ::-1])
         return np.linalg.inv(np.linalg.cholesky(variance))
 
     change = none = np.zeros(2)
@@ -74,8 +71,8 @@ def fit(counts: LeadCounts) -> tuple[float, float] | None:
 
 def expected_counts(counts: LeadCounts, slope: float, intercept: float) -> LeadCounts:
     """Returns the counts with each bin's units divided between the classes as the fit says."""
-    sizes = _sizes(counts) + 1e-3  # An empty bin must not leave its answer to chance.
-    second = sizes * special.expit(slope * _LOG_ODDS + intercept)
+    sizes = _bins(counts)[2] + 1e-3  # An empty bin must not leave its answer to chance.
+    second = sizes * special.expit(slope * LEADS + intercept)
     rows = [(sizes - second)[::-1], second, np.zeros_like(sizes)]
     return LeadCounts(np.cumsum(rows, axis=1), counts.noise)
 
@@ -102,7 +99,7 @@ def temperature(gaps: Mapping[str, Any], nominal_units: float) -> float | None:
     return float(2.0 ** -np.interp(np.sign(gap) * gaps["noise"] / 2, values, powers))
 
 
-def _sizes(counts: LeadCounts) -> np.ndarray:
-    """Estimates the units in each bin of the second class's log-odds."""
+def _bins(counts: LeadCounts) -> tuple[np.ndarray, ...]:
+    """Returns, by the second class's log-odds, each class's noisy units and an estimate of both."""
     first, second = np.diff(counts.totals[:2], prepend=0)
-    return np.diff(rising(np.cumsum(first[::-1] + second)), prepend=0)
+    return first[::-1], second, np.diff(rising(np.cumsum(first[::-1] + second)), prepend=0)

@@ -12,21 +12,20 @@ from __future__ import annotations
 import abc
 import dataclasses
 import importlib
+import itertools
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 from scipy import special
 
 from tfdpsc import upgrade
-from tfdpsc.data.records import Records
-from tfdpsc.data.schema import Schema
 from tfdpsc.errors import InputError, UnmetError
 from tfdpsc.privacy.report_text import certificate
-from tfdpsc.selection import candidates, claims, people, recalibration, threshold
+from tfdpsc.selection import claims, noisy_counts, rate_tests, recalibration
 from tfdpsc.selection.claims import HALF, Certified, Stakes
-from tfdpsc.selection.noisy_counts import EDGES, GRID_SIZE, STEPS, TOTAL, LeadCounts, rising
-from tfdpsc.selection.rate_tests import Rate
+from tfdpsc.selection.noisy_counts import EDGES, STEPS, TOTAL, LeadCounts, NoisyCounts, rising
+from tfdpsc.selection.rate_tests import Rate, Uncertified
 from tfdpsc.selection.settings import Target
 
 
@@ -44,12 +43,16 @@ if TYPE_CHECKING:
 else:
     tf = _LateTensorFlow()
 
-
 # With a threshold for each class, the score is a logistic function of how far an input misses it.
 _LEAD_THRESHOLD = 0.5
 _SHARE_OF_LEADS = 0.85  # Of a release, for a rule that is chosen from them.
 _SHARE_OF_SETS = 0.8  # Where candidates are asked for. Beside another certificate they get half.
 _SHARE_OF_LATER_SETS = 0.04
+_CLEAR_WIN = 2.0  # Standard deviations.
+_CONFLICT = "Each target can be certified, but no one rule meets them all. Loosen one."
+Fields = dict[str, Any]  # Some of a `Decision`'s.
+# Each class's threshold, their coverage, and their wrong answers.
+_Thresholds = tuple[np.ndarray, float, Rate]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -135,26 +138,14 @@ class Rule(abc.ABC):
         """Whether this is the rule for the target."""
 
     @classmethod
-    def layouts(cls, target: Target, num_classes: int) -> list[str]:
-        """Names the layouts of `lead_counts` that the rule is chosen from."""
-        return []
-
-    @classmethod
-    def shares(cls, target: Target, num_classes: int) -> dict[str, float]:
-        """Returns each layout's share of a new release.
-
-        Even a rule that reads none releases one, which makes most later targets free.
-        """
-        # Noise hardly moves a coverage, and it narrows what a risk can certify.
-        share = 0.15 if target.bounds else 0.6 if num_classes == 2 else 0.3
-        return {set_layout(num_classes): share}
+    def layouts(cls, target: Target, num_classes: int) -> dict[str, float]:
+        """Returns the layouts of leads that the rule is chosen from, with their shares."""
+        return {}
 
     @classmethod
     @abc.abstractmethod
-    def choose(
-        cls, release: Release, target: Target, names: Sequence[str], rivals: int = 1
-    ) -> Decision:
-        """Returns the best rule of this class that meets the target, or raises `UnmetError`."""
+    def choose(cls, release: Release, target: Target, names: Sequence[str], rivals: int) -> Fields:
+        """Returns the best rule of this class for the target, or raises `UnmetError`."""
 
     @property
     def answers_likeliest(self) -> bool:
@@ -170,7 +161,8 @@ class Rule(abc.ABC):
         """
         is_valid = tf.reduce_all(tf.math.is_finite(logits), axis=1)
         logits = tf.where(is_valid[:, None], logits, 0.0)
-        answer, score = self._answer(logits, score, is_valid)
+        answer, score = self._answer(logits, score)
+        score = score if self.READS_SCORE else tf.where(is_valid, score, 2.0)
         accepted = accepts(score, self.threshold)
         outputs = {
             "prediction": tf.where(accepted, answer, tf.constant(-1, tf.int64)),
@@ -189,14 +181,18 @@ class Rule(abc.ABC):
 
     def apply(self, logits: np.ndarray, score: np.ndarray) -> dict[str, np.ndarray]:
         """Runs `decide` on arrays."""
-        with tf.device("CPU"):
-            outputs = self.decide(tf.constant(logits, tf.float32), tf.constant(score, tf.float32))
-        return {name: values.numpy() for name, values in outputs.items()}
+        logits, score = np.asarray(logits, np.float32), np.asarray(score, np.float32)
+        outputs: dict[str, np.ndarray] = {}
+        for rows in noisy_counts.blocks(*logits.shape):
+            with tf.device("CPU"):
+                decided = tf.nest.map_structure(np.asarray, self.decide(logits[rows], score[rows]))
+            for name, values in decided.items():
+                whole = np.empty_like(values, shape=(len(logits), *values.shape[1:]))
+                outputs.setdefault(name, whole)[rows] = values
+        return outputs
 
     @abc.abstractmethod
-    def _answer(
-        self, logits: tf.Tensor, score: tf.Tensor, is_valid: tf.Tensor
-    ) -> tuple[tf.Tensor, tf.Tensor]:
+    def _answer(self, logits: tf.Tensor, score: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """Returns the class that each row gets if it is accepted, and its final score."""
 
     def _scaled(self, logits: tf.Tensor) -> tf.Tensor:
@@ -205,9 +201,8 @@ class Rule(abc.ABC):
             (slope, intercept), log_odds = self.recalibration, logits[:, 1] - logits[:, 0]
             wanted, limit = slope * log_odds + intercept, recalibration.LEAST_SLOPE * log_odds
             if self.answers_likeliest:
-                wanted = tf.where(
-                    log_odds > 0, tf.maximum(wanted, limit), tf.minimum(wanted, limit)
-                )
+                higher, lower = tf.maximum(wanted, limit), tf.minimum(wanted, limit)
+                wanted = tf.where(log_odds > 0, higher, lower)
             logits = tf.stack([tf.zeros_like(wanted), wanted], axis=1)
         elif self.temperature or self.logit_offsets:
             logits = logits / (self.temperature or 1.0) + tf.constant(self.logit_offsets or 0.0)
@@ -227,40 +222,46 @@ class SingleThreshold(Rule):
         return not target.is_by_class and (num_classes > 2 or not target.has_stakes)
 
     @classmethod
-    def choose(
-        cls, release: Release, target: Target, names: Sequence[str], rivals: int = 1
-    ) -> Decision:
-        name, indices, risk = names[0], np.arange(GRID_SIZE), target.target_risk
+    def choose(cls, release: Release, target: Target, names: Sequence[str], rivals: int) -> Fields:
+        scores = {name: release.counts[name] for name in names}
+        name, indices, risk = names[0], np.arange(noisy_counts.GRID_SIZE), target.target_risk
         if risk is not None:
-            rows = release.nominal_rows
-            name, indices = threshold.for_risk(release.counts, names, target, rows, rivals)
-        if target.coverage is not None:
-            name, index = threshold.for_coverage(release.counts, names, target.coverage)
-        elif target.has_costs:
-            stakes, counts = _stakes(release, target), release.counts[name]
+            beta, rows = 1 - target.confidence, release.nominal_rows
+            if not (widest := rate_tests.widest_certified(scores, risk, beta / rivals, rows)):
+                raise Uncertified(lambda: rate_tests.why_not(scores, risk, beta, rows))
+            name, indices = widest
+        elif target.coverage is not None:
+            name = _clearly_best(scores)
+        counts, index = scores[name], indices[-1]
+        if target.has_costs:
+            stakes = release.stakes(target)
             cost = stakes.mean_error_cost * counts.errors - stakes.reject_cost * counts.accepted
             index = indices[::-1][np.argmin(cost[indices[::-1]])]
-        else:
-            index = indices[-1]
-        counts = release.counts[name]
+        elif target.coverage not in (None, 1):  # Full coverage must not depend on noise.
+            index = min(np.searchsorted(counts.coverage, target.coverage), index)
         accepted = max(float(counts.accepted[index]), 1.0)
-        return Decision(
-            method=candidates.method_of(name),
-            score=name,
-            threshold=float(counts.thresholds[index]),
-            target_coverage=target.coverage,
-            target_risk=risk,
-            confidence=None,
-            estimated_coverage=float(counts.coverage[index]),
-            estimated_accuracy=1 - float(counts.errors[index]) / accepted,
-            accuracy_stddev=float(counts.stddev[index]) / accepted,
-            certificates=[] if risk is None else [certificate("risk", risk)],
-        )
+        return {
+            "score": name,
+            "threshold": float(counts.thresholds[index]),
+            "estimated_coverage": float(counts.coverage[index]),
+            "estimated_accuracy": 1 - float(counts.errors[index]) / accepted,
+            "accuracy_stddev": float(counts.stddev[index]) / accepted,
+            "certificates": [] if risk is None else [certificate("risk", risk)],
+        }
 
-    def _answer(
-        self, logits: tf.Tensor, score: tf.Tensor, is_valid: tf.Tensor
-    ) -> tuple[tf.Tensor, tf.Tensor]:
+    def _answer(self, logits: tf.Tensor, score: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         return tf.argmax(tf.nn.softmax(logits), axis=1), score
+
+
+def _clearly_best(scores: Mapping[str, NoisyCounts]) -> str:
+    """Keeps the first score unless another has clearly fewer errors, averaged over coverage."""
+    coverages, counts = np.linspace(0, 1, 101), scores.values()
+    curves = [np.interp(coverages, np.r_[0, c.coverage], np.r_[0, c.errors]) for c in counts]
+    errors = np.mean(curves, axis=1)
+    # Methods are scored on the same rows, so little of the sampling error is left between them.
+    variances = np.square([0.8 * c.stddev[-1] for c in counts]) + 0.05 * errors
+    wins = errors[0] - errors - _CLEAR_WIN * np.sqrt(variances + variances[0])
+    return list(scores)[wins.argmax() if wins.max() > 0 else 0]
 
 
 class LeastCost(Rule):
@@ -277,75 +278,47 @@ class LeastCost(Rule):
         return num_classes > 2 and target.has_costs and not target.bounds
 
     @classmethod
-    def choose(
-        cls, release: Release, target: Target, names: Sequence[str], rivals: int = 1
-    ) -> Decision:
+    def choose(cls, release: Release, target: Target, names: Sequence[str], rivals: int) -> Fields:
         """Takes its estimates from the cheapest single threshold, which is only like it."""
-        like = SingleThreshold.choose(release, target, list(release.counts)[:1])
-        stakes = _stakes(release, target)
-        limit = min(stakes.reject_cost / float(stakes.error_costs.max()), 1.0)
-        return dataclasses.replace(like, rule=cls.NAME, threshold=limit)
+        like = SingleThreshold.choose(release, target, list(release.counts)[:1], rivals)
+        stakes = release.stakes(target)
+        return like | {"threshold": min(stakes.reject_cost / float(stakes.error_costs.max()), 1.0)}
 
-    def _answer(
-        self, logits: tf.Tensor, score: tf.Tensor, is_valid: tf.Tensor
-    ) -> tuple[tf.Tensor, tf.Tensor]:
+    def _answer(self, logits: tf.Tensor, score: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         assert self.costs is not None
         costs = np.array(self.costs["errors"], np.float32)
         at_stake = tf.nn.softmax(self._scaled(logits)) * (costs / costs.max())
         expected = tf.reduce_sum(at_stake, axis=1) - tf.reduce_max(at_stake, axis=1)
-        return tf.argmax(at_stake, axis=1), tf.where(is_valid, expected, 2.0)
-
-
-class _Thresholds(NamedTuple):
-    """Each class's threshold, their coverage, and their wrong answers as a sum of `counts`."""
-
-    values: np.ndarray
-    coverage: float
-    counts: LeadCounts
-    rate: Rate
+        return tf.argmax(at_stake, axis=1), expected
 
 
 class ClassThresholds(Rule):
     """A rule with a threshold on each class's lead, which is its logit less the largest other."""
 
     @classmethod
-    def shares(cls, target: Target, num_classes: int) -> dict[str, float]:
-        layouts = cls.layouts(target, num_classes)
-        return dict.fromkeys(layouts, _SHARE_OF_LEADS / len(layouts))
-
-    @classmethod
-    def choose(
-        cls, release: Release, target: Target, names: Sequence[str], rivals: int = 1
-    ) -> Decision:
-        leads, score = release.leads, next(iter(release.counts))
-        assert leads is not None
-        wanted = claims.claims_of(target, leads.classes, leads.layouts)
-        certifier = claims.Certifier(leads, wanted, target, rivals)
-        values, coverage, counts, rate = cls._best(certifier.certify(), release, target)
-        class_errors = None
-        if counts is leads.pooled.get("true"):
+    def choose(cls, release: Release, target: Target, names: Sequence[str], rivals: int) -> Fields:
+        wanted = claims.claims_of(target, release.classes, release.layouts)
+        certified, certificates = claims.certify(release, wanted, target, rivals)
+        values, coverage, rate = cls._best(certified, release, target)
+        counts, score, class_errors = release.pooled[rate.layout], next(iter(release.counts)), None
+        if rate.layout == "true":
             wrong = [[term for term in rate.wrong if term[1] == k] for k in range(len(values))]
             errors = np.array([counts.value(terms) for terms in wrong])
             errors /= np.maximum(counts.totals[: len(values), TOTAL], 1)
-            class_errors = dict(zip(leads.classes, errors.clip(0, 1).tolist(), strict=True))
+            class_errors = dict(zip(release.classes, errors.clip(0, 1).tolist(), strict=True))
             if target.class_shares:
-                counts = counts.weighted(_stakes(release, target).weights)
-        size = max(coverage * counts.value(claims.everybody(counts)), 1.0)
-        return Decision(
-            method=candidates.method_of(score),
-            score=score,
-            threshold=_LEAD_THRESHOLD,
-            target_coverage=target.coverage,
-            target_risk=target.target_risk,
-            confidence=None,
-            estimated_coverage=coverage,
-            estimated_accuracy=float(np.clip(1 - counts.value(rate.wrong) / size, 0, 1)),
-            accuracy_stddev=float(counts.stddev(rate.wrong) / size),
-            certificates=certifier.certificates(),
-            rule=cls.NAME,
-            class_thresholds=values.tolist(),
-            estimated_class_errors=class_errors,
-        )
+                counts = counts.weighted(release.stakes(target).weights)
+        size = max(coverage * counts.value(counts.everybody), 1.0)
+        return {
+            "score": score,
+            "threshold": _LEAD_THRESHOLD,
+            "estimated_coverage": coverage,
+            "estimated_accuracy": float(np.clip(1 - counts.value(rate.wrong) / size, 0, 1)),
+            "accuracy_stddev": float(counts.stddev(rate.wrong) / size),
+            "certificates": certificates,
+            "class_thresholds": values.tolist(),
+            "estimated_class_errors": class_errors,
+        }
 
     @classmethod
     @abc.abstractmethod
@@ -358,11 +331,10 @@ class ClassThresholds(Rule):
         leads = logits - tf.where(logits == first, second, first)
         return tf.cast(leads, tf.float64) - tf.constant(self.class_thresholds, tf.float64)
 
-    def _score(self, miss: tf.Tensor, is_valid: tf.Tensor) -> tf.Tensor:
+    def _score(self, miss: tf.Tensor) -> tf.Tensor:
         """Returns a score from 0 to 1 that is accepted exactly where `miss` is negative."""
         score, half = tf.cast(tf.sigmoid(miss), tf.float32), np.float32(_LEAD_THRESHOLD)
-        score = tf.where(miss < 0, score, tf.maximum(score, np.nextafter(half, np.float32(1))))
-        return tf.where(is_valid, score, 2.0)
+        return tf.where(miss < 0, score, tf.maximum(score, np.nextafter(half, np.float32(1))))
 
 
 class RuleOut(ClassThresholds):
@@ -381,37 +353,30 @@ class RuleOut(ClassThresholds):
         return num_classes > 2 and bool(target.target_class_risk) and not has_others
 
     @classmethod
-    def layouts(cls, target: Target, num_classes: int) -> list[str]:
-        return ["true", "rival"]
-
-    @classmethod
-    def shares(cls, target: Target, num_classes: int) -> dict[str, float]:
+    def layouts(cls, target: Target, num_classes: int) -> dict[str, float]:
         return {"true": _SHARE_OF_LEADS / 1.1, "rival": _SHARE_OF_LEADS / 11}
 
     @classmethod
     def _best(cls, certified: Certified, release: Release, target: Target) -> _Thresholds:
-        pooled = release.pooled
-        steps, rival = np.full(len(release.classes), HALF - 1), pooled["rival"]
+        steps, rival = np.full(len(release.classes), HALF - 1), release.pooled["rival"]
         for claim, passed in certified.items():
             steps[claim.index] = passed.sum() - 1
         if target.has_costs:  # A class stays in where to miss it costs more than to reject.
-            stakes = _stakes(release, target)
+            stakes = release.stakes(target)
             chances = np.minimum(stakes.reject_cost / stakes.error_costs, 1)
-            leads = (special.logit(chances) - np.log(stakes.weights)) * (_temperature(release) or 1)
+            leads = (special.logit(chances) - np.log(stakes.weights)) * (release.temperature or 1)
             steps = np.minimum(steps, np.searchsorted(EDGES, leads))
         # Both estimates are rough: a third class may be left too, and not every miss is answered.
         ruled_out = rival.value([(1, k, step) for k, step in enumerate(steps)])
-        coverage = float(np.clip(ruled_out / max(rival.value(claims.everybody(rival)), 1), 0, 1))
-        missed = Rate([(1, k, min(step, HALF)) for k, step in enumerate(steps)], [])
-        return _Thresholds(EDGES[steps], coverage, pooled["true"], missed)
+        coverage = float(np.clip(ruled_out / max(rival.value(rival.everybody), 1), 0, 1))
+        missed = Rate("true", [(1, k, min(step, HALF)) for k, step in enumerate(steps)], [])
+        return EDGES[steps], coverage, missed
 
-    def _answer(
-        self, logits: tf.Tensor, score: tf.Tensor, is_valid: tf.Tensor
-    ) -> tuple[tf.Tensor, tf.Tensor]:
+    def _answer(self, logits: tf.Tensor, score: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         excess = self._excess(logits)
         largest = tf.math.top_k(excess, 2).values
         answer = tf.where(largest[:, 0] > 0, tf.argmax(excess, axis=1), tf.argmax(logits, axis=1))
-        return answer, self._score(largest[:, 1], is_valid)
+        return answer, self._score(largest[:, 1])
 
 
 class RuleIn(ClassThresholds):
@@ -428,47 +393,87 @@ class RuleIn(ClassThresholds):
         return target.is_by_class or target.has_stakes
 
     @classmethod
-    def layouts(cls, target: Target, num_classes: int) -> list[str]:
-        asked = {
-            "true": target.target_class_risk,
-            "answer": target.target_precision,
-            "pooled": target.target_risk,
-        }
-        return ["true"] if num_classes == 2 else [name for name in asked if asked[name]]
-
-    @classmethod
-    def shares(cls, target: Target, num_classes: int) -> dict[str, float]:
-        if num_classes == 2 and [*target.bounds] == ["target_risk"] and not target.has_stakes:
+    def layouts(cls, target: Target, num_classes: int) -> dict[str, float]:
+        if num_classes != 2:
+            bounds = target.target_class_risk, target.target_precision, target.target_risk
+            names = list(itertools.compress(("true", "answer", "pooled"), bounds))
+            return {name: _SHARE_OF_LEADS / len(names) for name in names}
+        if [*target.bounds] == ["target_risk"] and not target.has_stakes:
             return {"pooled": 0.6, "true": 0.25}  # A risk from `true` adds up three rows' noise.
-        return super().shares(target, num_classes)
+        return {"true": _SHARE_OF_LEADS}
 
     @classmethod
     def _best(cls, certified: Certified, release: Release, target: Target) -> _Thresholds:
         """Answers the likeliest of more classes. An overall risk needs one threshold for all."""
-        pooled, count, stakes = release.pooled, len(release.classes), _stakes(release, target)
-        if count == 2 and all(claim.layout == "true" for claim in certified):
-            pair, coverage = best_pair(certified, pooled["true"], target, stakes)
-            return _Thresholds(-EDGES[pair], coverage, pooled["true"], claims.binary_rule(*pair))
+        count, stakes = len(release.classes), release.stakes(target)
+        if count == 2 and all(claim.rate.layout == "true" for claim in certified):
+            return _best_pair(certified, release.pooled["true"], target, stakes)
         allowed = claims.allowed_steps(certified, np.full(count, HALF), HALF)
         risks = [passed for claim, passed in certified.items() if claim.kind == "risk"]
         if risks:
             allowed[:] = allowed.all(axis=0) & risks[0]
-        claims.require_any(allowed.any(axis=1).all())
-        counts, merit = pooled["pooled" if risks else "answer"], np.arange(HALF)
+        if not allowed.any(axis=1).all():
+            raise UnmetError(_CONFLICT)
+        layout = "pooled" if risks else "answer"
+        counts, merit = release.pooled[layout], np.arange(HALF)
         if target.has_costs:
             wrong, right = counts.totals[::2, :HALF], counts.totals[1::2, :HALF]
             merit = stakes.reject_cost * (wrong + right) - stakes.mean_error_cost * wrong
         steps = np.where(allowed, merit, -np.inf).argmax(axis=1)
-        each = [claims.top_answers(k, steps[k]) for k in range(len(counts.totals) // 2)]
-        rate = Rate([t for one in each for t in one.wrong], [t for one in each for t in one.right])
-        coverage = counts.value(rate.units) / max(counts.value(claims.everybody(counts)), 1)
-        return _Thresholds(-EDGES[steps], float(np.clip(coverage, 0, 1)), counts, rate)
+        each = (claims.top_answers(k, steps[k]) for k in range(len(counts.totals) // 2))
+        rate = sum(each, Rate(layout, [], []))
+        coverage = counts.value(rate.units) / max(counts.value(counts.everybody), 1)
+        return -EDGES[steps], float(np.clip(coverage, 0, 1)), rate
 
-    def _answer(
-        self, logits: tf.Tensor, score: tf.Tensor, is_valid: tf.Tensor
-    ) -> tuple[tf.Tensor, tf.Tensor]:
+    def _answer(self, logits: tf.Tensor, score: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         excess = self._excess(logits)
-        return tf.argmax(excess, axis=1), self._score(-tf.reduce_max(excess, axis=1), is_valid)
+        return tf.argmax(excess, axis=1), self._score(-tf.reduce_max(excess, axis=1))
+
+
+def _best_pair(
+    certified: Certified, counts: LeadCounts, target: Target, stakes: Stakes
+) -> _Thresholds:
+    """Returns the best certified pair of thresholds, for two classes.
+
+    With costs that is the cheapest, and with a target coverage the one with the fewest errors.
+    Otherwise it answers most and, among those that answer everything, has the best mean recall.
+    """
+    by_cost = target.has_costs or target.coverage is not None
+    even_odds, ladder = 0.0, np.arange(STEPS)
+    if target.has_stakes:  # A search for the least cost would find the noise, so it is smoothed.
+        slope, intercept = recalibration.fit(counts) or (1.0, 0.0)
+        counts = recalibration.expected_counts(counts, slope, intercept).weighted(stakes.weights)
+    if target.class_shares:
+        even_odds = (np.log(stakes.weights[0] / stakes.weights[1]) - intercept) / slope
+    likeliest = np.searchsorted(EDGES, [even_odds, -even_odds])
+    allowed = claims.allowed_steps(certified, np.full(2, STEPS) if by_cost else likeliest, STEPS)
+    is_pair = np.outer(*allowed) & (ladder[:, None] + ladder < STEPS)
+    for claim, passed in certified.items():
+        if claim.pairs:
+            has_low_risk = np.zeros_like(is_pair)
+            has_low_risk[claim.pairs] = passed
+            is_pair &= has_low_risk
+    if not is_pair.any():
+        raise UnmetError(_CONFLICT)
+    pairs = np.nonzero(is_pair)
+    coverage, recall, error_cost = np.zeros((3, len(pairs[0])))
+    size = max(counts.value(counts.everybody), 1)
+    for k, steps in enumerate(pairs):
+        answers, cases = claims.binary_answers(k, ladder), max(counts.totals[k, TOTAL], 1)
+        coverage += rising(counts.value(answers.units))[steps] / size
+        recall += rising(counts.value(answers.right))[steps] / cases
+        error_cost += stakes.error_costs[1 - k] * counts.value(answers.wrong)[steps] / size
+    gaps = STEPS - 1 - pairs[0] - pairs[1]
+    coverage = np.where(gaps, np.minimum(coverage, 1 - 1e-9), 1.0)
+    if target.has_costs:
+        merit = -error_cost - stakes.reject_cost * (1 - coverage) - 1e-12 * gaps
+    elif target.coverage is not None:
+        merit = np.where(coverage >= target.coverage, -error_cost, -np.inf)
+    else:
+        merit = coverage - 1e-9 * gaps if gaps.all() else np.where(gaps, -1, recall)
+    best = np.argmax(merit)
+    steps = np.array(pairs)[:, best]
+    return -EDGES[steps], float(coverage[best]), claims.binary_rule(*steps)
 
 
 # A target gets the first that serves it.
@@ -504,7 +509,10 @@ def set_layout(num_classes: int) -> str:
 def layout_shares(target: Target, num_classes: int) -> dict[str, float]:
     """Returns each layout's share of a new release, for the rule and for the candidates."""
     layout = set_layout(num_classes)
-    shares = rule_for(target, num_classes).shares(target, num_classes)
+    # A rule that reads no leads still releases one layout, which makes most later targets free.
+    # Noise hardly moves a coverage, and it narrows what a risk can certify.
+    spare = 0.15 if target.bounds else 0.6 if num_classes == 2 else 0.3
+    shares = rule_for(target, num_classes).layouts(target, num_classes) or {layout: spare}
     least = _SHARE_OF_LATER_SETS
     if target.target_set_coverage:
         least = _SHARE_OF_SETS / 2 if target.bounds else _SHARE_OF_SETS
@@ -513,122 +521,6 @@ def layout_shares(target: Target, num_classes: int) -> dict[str, float]:
     return {name: scale * share for name, share in shares.items()}
 
 
-def require_enough(target: Target, records: Records, schema: Schema, noise: float) -> None:
-    """Refuses, before any spend, a target that the calibration `records` cannot meet.
-
-    `noise` is the noise multiplier of the whole release.
-    """
-    classes = schema.classes
-    Stakes.of(target, classes, np.ones(len(classes)))
-    noises = {name: noise / s**0.5 for name, s in layout_shares(target, len(classes)).items()}
-    chances = people.chances(records, target, noise)
-    wanted = claims.claims_of(target, classes, noises)
-    if rule_for(target, len(classes)).READS_SCORE:
-        threshold.require_enough_rows(target, chances.sum(), noise)
-        wanted = []
-    for group in (wanted, claims.set_claims(target, classes)):
-        claims.require_enough(group, target, records, chances, schema, noises)
-
-
-def choose(release: Release, target: Target, names: Sequence[str], rivals: int = 1) -> Decision:
-    """Chooses the rule that meets the target, its probabilities and its candidates, for free.
-
-    Args:
-        names: The scores that may be used, as `candidates.eligible` lists them.
-        rivals: How many targets share 1 − confidence, this one among them.
-
-    Raises:
-        UnmetError: No rule meets the target. The message says what would.
-    """
-    if not release.covers(target):
-        raise UnmetError(
-            "An interrupted command had already made this calibration release, for another "
-            "target. Run the command again to pay for one that covers this target."
-        )
-    decision = rule_for(target, len(release.classes)).choose(release, target, names, rivals)
-    promises, scores = decision.certificates, list(release.counts)
-    fields: dict[str, Any] = {"rows_per_person": release.rows_per_person}
-    has_same_logits = candidates.logits_of(decision.score, scores) == scores[0]
-    if leads := release.leads:
-        stakes = _stakes(release, target)
-        fields |= stakes.stated(target, leads.classes)
-        offsets = np.log(stakes.weights) if target.class_shares else np.zeros(2)
-        if has_same_logits and len(leads.classes) == 2:
-            fields |= recalibration.of_two(leads.pooled["true"], float(offsets[1] - offsets[0]))
-        elif has_same_logits:
-            fields["temperature"] = _temperature(release)
-            fields["logit_offsets"] = offsets.tolist() if target.class_shares else None
-        if wanted := claims.set_claims(target, leads.classes):
-            certifier = claims.Certifier(leads, wanted, target)
-            (passed,) = certifier.certify().values()
-            fields["set_threshold"] = float(EDGES[np.flatnonzero(passed)[-1]])
-            promises = promises + certifier.certificates()
-        if target.certify_by and leads.subgroups:
-            fields["subgroups"] = dataclasses.asdict(leads.subgroups)
-    for promise in promises:
-        if release.rows_per_person:
-            promise["rows_per_person"] = release.rows_per_person
-        if promise["kind"] != "class_risk":
-            promise["shares"] = "declared" if target.class_shares else "calibration"
-    confidence = target.confidence if promises else None
-    return dataclasses.replace(decision, **fields, certificates=promises, confidence=confidence)
-
-
 def accepts(score: tf.Tensor, threshold: float) -> tf.Tensor:
     """Whether each score is at most the threshold, compared in float32 as when served."""
-    return score <= tf.constant(threshold, tf.float32)
-
-
-def _temperature(release: Release) -> float | None:
-    return recalibration.temperature(release.gaps, release.nominal_rows) if release.gaps else None
-
-
-def _stakes(release: Release, target: Target) -> Stakes:
-    return Stakes.of(target, release.classes, release.class_shares)
-
-
-_STEPS = np.arange(STEPS)
-
-
-def best_pair(
-    certified: claims.Certified, counts: LeadCounts, target: Target, stakes: Stakes
-) -> tuple[list[int], float]:
-    """Returns the steps of the best pair that is certified, and its coverage.
-
-    With costs that is the cheapest, and with a target coverage the one with the fewest errors.
-    Otherwise it answers most and, among those that answer everything, has the best mean recall.
-    """
-    by_cost = target.has_costs or target.coverage is not None
-    even_odds = 0.0
-    if target.has_stakes:  # A search for the least cost would find the noise, so it is smoothed.
-        slope, intercept = recalibration.fit(counts) or (1.0, 0.0)
-        counts = recalibration.expected_counts(counts, slope, intercept).weighted(stakes.weights)
-    if target.class_shares:
-        even_odds = (np.log(stakes.weights[0] / stakes.weights[1]) - intercept) / slope
-    likeliest = np.searchsorted(EDGES, [even_odds, -even_odds])
-    allowed = claims.allowed_steps(certified, np.full(2, STEPS) if by_cost else likeliest, STEPS)
-    is_pair = np.outer(*allowed) & (_STEPS[:, None] + _STEPS < STEPS)
-    for claim, passed in certified.items():
-        if claim.pairs:
-            has_low_risk = np.zeros_like(is_pair)
-            has_low_risk[claim.pairs] = passed
-            is_pair &= has_low_risk
-    claims.require_any(is_pair.any())
-    pairs = np.nonzero(is_pair)
-    coverage, recall, error_cost = np.zeros((3, len(pairs[0])))
-    size = max(counts.value(claims.everybody(counts)), 1)
-    for k, steps in enumerate(pairs):
-        answers, cases = claims.binary_answers(k, _STEPS), max(counts.totals[k, TOTAL], 1)
-        coverage += rising(counts.value(answers.units))[steps] / size
-        recall += rising(counts.value(answers.right))[steps] / cases
-        error_cost += stakes.error_costs[1 - k] * counts.value(answers.wrong)[steps] / size
-    gaps = STEPS - 1 - pairs[0] - pairs[1]
-    coverage = np.where(gaps, np.minimum(coverage, 1 - 1e-9), 1.0)
-    if target.has_costs:
-        merit = -error_cost - stakes.reject_cost * (1 - coverage) - 1e-12 * gaps
-    elif target.coverage is not None:
-        merit = np.where(coverage >= target.coverage, -error_cost, -np.inf)
-    else:
-        merit = coverage - 1e-9 * gaps if gaps.all() else np.where(gaps, -1, recall)
-    best = int(np.argmax(merit))
-    return [pairs[0][best], pairs[1][best]], float(coverage[best])
+    return tf.less_equal(score, tf.constant(threshold, tf.float32))

@@ -111,12 +111,11 @@ class MethodChoice:
                 raise InputError("score_by applies to the methods dg, sat and sn only.")
         if self.ensemble_size is not None:
             require_count("ensemble_size", self.ensemble_size, 100)
-            if self.method in ENSEMBLE_METHODS and self.ensemble_size == 1:
-                raise InputError(f"{self.method} needs an ensemble_size of 2 or more.")
-            if self.method not in ("auto", *ENSEMBLE_METHODS) and self.ensemble_size > 1:
+            is_ensemble = self.method in ENSEMBLE_METHODS
+            if self.method != "auto" and is_ensemble != (self.ensemble_size > 1):
                 raise InputError(
-                    f"{self.method} trains no ensemble. Use --method=de or de_sctd, or leave "
-                    "--ensemble_size out."
+                    "An ensemble_size of 2 or more goes with the methods de and de_sctd, but "
+                    f"{self.method} has {self.ensemble_size}. Change one of them."
                 )
         if self.ensemble_mode != "composed" and self.training != "ensemble":
             raise InputError("ensemble_mode applies to ensembles only. Add --method=de.")

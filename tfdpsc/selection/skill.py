@@ -8,14 +8,14 @@ one release serves every later target.
 
 import dataclasses
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from scipy import special
 
 from tfdpsc.privacy.histograms import GaussianBudget, noisy_prefix_sums
-from tfdpsc.selection.noisy_counts import rising
+from tfdpsc.selection.noisy_counts import blocks, rising
 
 _CLEARLY = 2.0  # Standard deviations.
 _CUTS = np.arange(-120, 121) / 10  # On the log-odds of the largest class.
@@ -43,13 +43,6 @@ class Estimate:
         """Returns the figure and the ends of its 95% interval, each between `least` and 1."""
         return np.clip([self.value, self.low, self.high], least, 1).round(4).tolist()
 
-    @classmethod
-    def pooled(cls, estimates: Iterable["Estimate"]) -> "Estimate":
-        """Joins independent estimates of one figure."""
-        values, stddevs = np.transpose([dataclasses.astuple(one) for one in estimates])
-        weights = stddevs**-2
-        return cls(float(np.average(values, weights=weights)), float(weights.sum() ** -0.5))
-
 
 def share_for(split: str, noise_multiplier: float, nominal_rows: float) -> float:
     """Returns the share of a split's release that the skill takes. Many rows need little."""
@@ -71,19 +64,19 @@ def release_skill(
         The fields of an `Estimate` for `candidate` and, with two models, for `served` and for
         `gain`, their paired difference.
     """
-    logits = [np.nan_to_num(one, nan=0.0, neginf=-1e30).astype(float) for one in logits]
     count, largest, is_lopsided = logits[0].shape[1], 0, True
     if count > 2:
         sizes = budget.noisy(np.bincount(labels + 1, minlength=count + 1)[1:], _SHARE_OF_CLASSES)
         largest, is_lopsided = int(sizes.argmax()), 2 * sizes.max() > sizes.sum()
     if is_lopsided:
         strata, share = (labels == largest).astype(int), _SHARE_OF_CUTS / len(logits)
-        odds = [_log_odds(one, largest) for one in logits]
+        odds = [np.concatenate([_log_odds(b, largest) for b in _finite(one)]) for one in logits]
         is_few = nominal_rows < _ROWS_FOR_A_CUT * budget.stddev(share)
         cuts = np.zeros(len(odds)) if is_few else _cuts(odds, budget, share)
         hits = [(one > cut) == strata for one, cut in zip(odds, cuts, strict=True)]
     else:
-        strata, hits = np.zeros_like(labels), [one.argmax(axis=1) == labels for one in logits]
+        strata = np.zeros_like(labels)
+        hits = [np.concatenate([b.argmax(1) for b in _finite(one)]) == labels for one in logits]
     counts = np.zeros((1 + is_lopsided, *[2] * len(hits)))
     np.add.at(counts, (strata, *(hit.astype(int) for hit in hits)), 1)
     noise = budget.stddev(budget.share_left)
@@ -108,6 +101,12 @@ def release_skill(
         released["served"] = scaled(other, constant)
         released["gain"] = scaled(candidate - other, Estimate(0.0, 0.0))
     return released
+
+
+def _finite(logits: np.ndarray) -> Iterator[np.ndarray]:
+    """Yields the logits in blocks, with even odds for a broken input."""
+    for block in blocks(*logits.shape):
+        yield np.nan_to_num(logits[block], nan=0.0, neginf=-1e30).astype(float)
 
 
 def _log_odds(logits: np.ndarray, index: int) -> np.ndarray:

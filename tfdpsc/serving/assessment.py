@@ -22,7 +22,6 @@ from tfdpsc.selection.settings import FREE_METHODS
 from tfdpsc.serving.predictions import Predictions, PushedVersion
 
 _WHERE = "On this data"
-_MOST_NAMED = 3
 _ASSUMED_HELD_OUT_UNITS = 100  # A report does not give the size of a held-out calibration set.
 
 
@@ -56,56 +55,39 @@ def assess(
     """
     unit, schema = model.report["unit"], model.schema
     decision = Decision.from_json(model.report["selection"])
-    with tempfile.TemporaryDirectory() as scratch:
-        records = _read(data, schema, unit, Path(scratch))
-        answers = model.predict(records)
-    outcomes = measurement.outcomes_of(
-        records, schema, answers.probabilities, answers.prediction, answers.candidates, decision
-    )
-    is_unknown = records.has_label & (outcomes.labels < 0)
-    if is_unknown.any():  # To reject those is no miss of the target.
-        decision = dataclasses.replace(decision, target_coverage=None)
+    records, answers = _answered(model, data)
+    outcomes = _outcomes(model, records, answers)
+    if has_unknown := (records.has_label & (outcomes.labels < 0)).any():
+        decision = dataclasses.replace(decision, target_coverage=None)  # They should be rejected.
     figures = measurement.measure(outcomes, records, schema, decision, unit, report_by, _WHERE)
-    alarms = measurement.contradictions(figures["test"]["certificates"], unit, _WHERE)
-
+    test, warnings = figures["test"], figures["warnings"]
     notes = [f"{len(records):,} rows, of which {records.has_label.sum():,} have a label."]
-    figures["test"]["unknown_labels"] = None
-    if is_unknown.any():
-        unknown = _of_unknown_labels(outcomes, answers, records.has_label, decision)
-        figures["test"]["unknown_labels"] = unknown
-        figures["warnings"] += monitoring.unknown_warnings(unknown, _WHERE)
-        assert records.labels is not None
-        names = [*dict.fromkeys(map(str, records.labels[is_unknown]))]
+
+    test["unknown_labels"] = None
+    if has_unknown:
+        test["unknown_labels"] = _of_unknown_labels(outcomes, answers, records.has_label, decision)
+        warnings += monitoring.unknown_warnings(test["unknown_labels"], _WHERE)
+        label = np.asarray(records.labels)[records.has_label & (outcomes.labels < 0)][0]
         notes.append(
-            f"The model does not know {len(names):,} of the labels, such as "
-            f"{', '.join(map(repr, names[:_MOST_NAMED]))}. An answer to such a row counts as "
-            "wrong, and its rejection is no drift."
+            f"The model does not know some of the labels, such as {str(label)!r}. An answer to "
+            "such a row counts as wrong, and its rejection is no drift."
         )
+
     if calibration:
-        before = model.predict(calibration)
-        calibrated = measurement.outcomes_of(
-            calibration, schema, before.probabilities, before.prediction, decision=decision
-        )
-        expected = monitoring.watched_shares(calibrated, calibration, schema)
-    elif not rule_of(decision).KNOWS_COVERAGE:
-        expected = {}
-        notes.append("This version's calibration split is not at hand, so drift was not tested.")
+        before = _outcomes(model, calibration, model.predict(calibration))
+        expected = monitoring.watched_shares(before, calibration, schema)
     else:
-        expected = {("rejected", None): _reported_rejections(model.report, decision)}
-        notes.append(
-            "This version's calibration split is not at hand, so only the rejections were tested, "
-            "against the privacy report's estimate."
-        )
-    shares = monitoring.watched_shares(
-        dataclasses.replace(outcomes, class_shares=None), records, schema
-    )
-    checks = figures["test"]["drift"] = monitoring.drift_checks(
-        shares, expected, measurement.FALSE_ALARM
-    )
-    drifted = [monitoring.drift_warning(check) for check in checks if check["drifted"]]
-    figures["warnings"] = drifted + figures["warnings"]
+        expected = _reported_rejections(model.report, decision)
+        tested = "only the rejections were tested" if expected else "drift was not tested"
+        notes.append(f"This version's calibration split is not at hand, so {tested}.")
+    unweighted = dataclasses.replace(outcomes, class_shares=None)
+    shares = monitoring.watched_shares(unweighted, records, schema)
+    test["drift"] = monitoring.drift_checks(shares, expected, measurement.FALSE_ALARM)
+    drifted = [monitoring.drift_warning(check) for check in test["drift"] if check["drifted"]]
+    warnings[:0] = drifted
+
     if unit == "person" and records.groups is None:
-        figures["warnings"].append(
+        warnings.append(
             "The model was calibrated by person, and this data names no people. So no certificate "
             "was tested, and drift counts each row as a person. Give --group_column."
         )
@@ -113,44 +95,44 @@ def assess(
         cap = decision.rows_per_person
         counted = f"at most {cap} rows of a person" if cap else "each person once"
         notes.append(f"The shares above count {counted}.")
-    notes.append(
-        f"If nothing has changed, about {2 * measurement.FALSE_ALARM:.0%} of runs at most give a "
-        "false alarm."
-    )
-    return Assessment(int(model.folder.name), unit, figures, drifted + alarms, notes)
+    chance = 2 * measurement.FALSE_ALARM
+    notes.append(f"If nothing has changed, about {chance:.0%} of runs at most give a false alarm.")
+    alarms = drifted + measurement.contradictions(test["certificates"], unit, _WHERE)
+    return Assessment(int(model.folder.name), unit, figures, alarms, notes)
 
 
 def compare(
     model: PushedVersion, other: PushedVersion, data: Source, report_by: Sequence[str]
 ) -> dict[str, Any]:
-    """Returns `comparison.compare` for two versions, each of which reads `data` in its own way."""
-    outcomes = []
-    with tempfile.TemporaryDirectory() as scratch:
-        for one in (other, model):
-            records = _read(data, one.schema, one.report["unit"], Path(scratch))
-            answers = one.predict(records)
-            decided = answers.probabilities, answers.prediction
-            outcomes.append(measurement.outcomes_of(records, one.schema, *decided))
+    """Returns `monitoring.compare` for two versions, each of which reads `data` in its own way."""
+    records, answers = _answered(model, data)
+    new, old = _outcomes(model, records, answers), _outcomes(other, *_answered(other, data))
     subgroups = measurement.divided(records, model.schema, report_by)
-    figures = monitoring.compare(outcomes[1], outcomes[0], records.has_label, subgroups)
+    figures = monitoring.compare(new, old, records.has_label, subgroups)
     return {"against": int(other.folder.name), **figures}
+
+
+def _outcomes(model: PushedVersion, records: Records, answers: Predictions) -> Outcomes:
+    served = answers.probabilities, answers.prediction, answers.candidates
+    decision = Decision.from_json(model.report["selection"])
+    return measurement.outcomes_of(records, model.schema, *served, decision)
+
+
+def _answered(model: PushedVersion, data: Source) -> tuple[Records, Predictions]:
+    with tempfile.TemporaryDirectory() as scratch:
+        records = _read(data, model.schema, model.report["unit"], Path(scratch))
+        return records, model.predict(records)
 
 
 def _read(data: Source, schema: Schema, unit: str, scratch: Path) -> Records:
     """Reads one record for each row, with its label and its person wherever they are to be had."""
     person = data.group_column if unit == "person" else None
     schema = dataclasses.replace(schema, label=data.label or schema.label)
-
-    def records_by(group_column: str | None) -> Records:
-        source = dataclasses.replace(data, group_column=group_column)
-        return read(source, schema, scratch=scratch).records
-
+    anonymous = dataclasses.replace(data, group_column=None)
     try:
-        records = records_by(person)
-    except InputError:
-        if person is None:
-            raise
-        records = records_by(None)  # Much can be measured without the people.
+        records = read(data if person else anonymous, schema, scratch=scratch).records
+    except InputError:  # Much can be measured without the people.
+        records = read(anonymous, schema, scratch=scratch).records
     if not len(records):
         raise InputError(f"{data.data} has no rows. Give the inputs to assess the model on.")
     if data.label and records.labels is None:
@@ -185,24 +167,20 @@ def _of_unknown_labels(
 
 def was_calibrated_by(model: PushedVersion, spends: Iterable[Spend]) -> bool:
     """Whether the release that rests on these spends read the same records as this version's."""
-    return _parts([spend.to_json() for spend in spends]) == _parts(model.report["spends"])
+    mine = {frozenset(spend.to_json()["part"].items()) for spend in spends}
+    return mine == {frozenset(spend["part"].items()) for spend in model.report["spends"]}
 
 
-def _parts(spends: Sequence[Mapping[str, Any]]) -> set[tuple[Any, ...]]:
-    return {tuple(sorted(spend["part"].items())) for spend in spends}
-
-
-def _reported_rejections(shipped: Mapping[str, Any], decision: Decision) -> Share:
+def _reported_rejections(shipped: Mapping[str, Any], decision: Decision) -> monitoring.Shares:
     """Takes the report's noisy coverage as a sample, of a size that allows for the noise."""
+    if not rule_of(decision).KNOWS_COVERAGE:
+        return {}
     units = float(_ASSUMED_HELD_OUT_UNITS)
-    for spend in shipped["spends"]:
-        if (
-            spend["purpose"] == "calibration"
-            and (part := spend["part"])["high"] % COHORT_STRIDE <= 1
-        ):
+    for part in (one["part"] for one in shipped["spends"] if one["purpose"] == "calibration"):
+        if part["high"] % COHORT_STRIDE <= 1:
             units = shipped["num_examples"] * (part["high"] - part["low"])
     coverage = decision.estimated_coverage
     spread = max(coverage * (1 - coverage), 0.05)
     # The coverage is a ratio of sums of four noisy counts, each with the accuracy's noise.
     noise = 2 * decision.accuracy_stddev * coverage
-    return Share(1 - coverage, spread / (spread / units + noise**2))
+    return {("rejected", None): Share(1 - coverage, spread / (spread / units + noise**2))}
