@@ -181,13 +181,8 @@ class Methods(Artifact):
 
     def build(self, selector: "Selector") -> dict[str, "Method"]:
         """Returns each score's method, by name."""
-        from tfdpsc.selection.scores import make_method
-
         loss, scoring = fill(LossSettings, self["loss"]), fill(ScoreSettings, self["scoring"])
-        return {
-            name: make_method(name, selector.members, loss, scoring, self["rates"])
-            for name in self["names"]
-        }
+        return {name: selector.method(name, loss, scoring, self["rates"]) for name in self["names"]}
 
 
 class Scores(Artifact):
@@ -249,6 +244,10 @@ class CalibrationRelease(Artifact):
     """The noisy counts of a held-out split. Every threshold is chosen from calibration's."""
 
     def read(self) -> Release:
+        return self._release
+
+    @functools.cached_property
+    def _release(self) -> Release:
         return Release.from_json(files.read_json(self.path / "release.json"), self["nominal_rows"])
 
 

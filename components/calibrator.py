@@ -143,7 +143,7 @@ class Calibrator(StandardComponent):
             if _covers(release, run):
                 return release
         scores = self.scorer.plan(run, with_logits=False)
-        needs_logits = not Release({}, None, 0).covers(run.settings.target, run.examples["unit"])
+        needs_logits = not Release({}, {}, 0).covers(run.settings.target, run.examples["unit"])
         lacks_logits = needs_logits and scores.is_done and not scores["schema"]
         return releases[-1] if releases[0].is_done or lacks_logits else releases[0]
 

@@ -21,7 +21,7 @@ from tfdpsc.errors import InputError, UnmetError
 from tfdpsc.evaluation import measurement
 from tfdpsc.privacy.events import Part
 from tfdpsc.privacy.ledger import Entry, LedgerState, Terms
-from tfdpsc.selection import rules
+from tfdpsc.selection import choice
 
 WHAT_IS_FREE = (
     "What is paid for stays free: to predict, assess and export, and to choose another coverage, "
@@ -135,7 +135,7 @@ def target_is_certifiable(run: Run) -> None:
         return
     schema = run.schema.schema if run.schema.is_done else feasibility.likely_schema(run)
     records = run.holder("calibration").split("calibration")
-    rules.require_enough(target, records, schema, _calibration_noise(run))
+    choice.require_enough(target, records, schema, _calibration_noise(run))
 
 
 def shares_are_real(run: Run) -> None:

@@ -19,7 +19,7 @@ from tfdpsc.errors import InputError, UnmetError, reraise_shortage
 from tfdpsc.privacy.events import Gaussian
 from tfdpsc.privacy.histograms import frequent_threshold, prefix_sum_stddev
 from tfdpsc.privacy.randomness import Randomness
-from tfdpsc.selection import noisy_counts, threshold
+from tfdpsc.selection import noisy_counts, rate_tests
 from tfdpsc.selection.settings import Target
 
 _LOG = logging.getLogger(__name__)
@@ -239,7 +239,7 @@ def target_warnings(target: Target, rows: float, noise_multiplier: float) -> Ite
     """Warns of a target for which so many calibration records, with this noise, are few."""
     cure = "Raise --calibration_fraction, or give --calibration_data."
     try:
-        threshold.require_enough_rows(target, rows / 2, noise_multiplier)
+        rate_tests.require_enough_rows(target, rows / 2, noise_multiplier)
     except UnmetError:
         yield (
             f"About {rows:,.0f} calibration records can certify this target only for a model that "

@@ -105,7 +105,8 @@ SUPPORT = {
     "models/graph models/tf_internals "
     "training/clipping/engines training/class_names selection/losses",
     "made from noisy releases alone": "pate/student selection/rules "
-    "selection/choice components/gate components/publishing privacy/report",
+    "selection/choice selection/claims selection/recalibration "
+    "components/gate components/publishing privacy/report",
     "sees released values alone": "training/released_means training/user_objects",
     "speaks to the owner only": "data/repeats "
     "data/overlap data/findings components/model_check "

@@ -192,11 +192,6 @@ def decision(stored: Mapping[str, Any]) -> dict[str, Any]:
     return {"certificates": [risk] if stored["target_risk"] else [], **stored}
 
 
-def calibration_release(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """A release.json. The first version released no leads."""
-    return {"leads": None, **stored}
-
-
 # Runs: executions and manifests.
 
 # The properties that steps have gained, with what their absence meant.

@@ -102,7 +102,7 @@ def test_the_whole_release_is_one_mechanism_with_the_charged_noise(default_run):
     release = Run.load(default_run).release
     noise = read(default_run / "privacy.json")["spends"][-1]["event"]["noise_multiplier"]
     release = release.read()
-    (leads,) = release.leads.layouts["true"]
+    (leads,) = release.layouts["true"]
     unit = prefix_sum_stddev(1024, 1.0)[-1]
     noises = [leads.noise, *(counts.stddev[-1] / unit for counts in release.counts.values())]
     left = 1 - skill.share_for("calibration", noise, release.nominal_rows)

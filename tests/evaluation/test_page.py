@@ -25,7 +25,7 @@ def run_page(monkeypatch, classes, rows=60, **changes):
     outcomes = answering(labels, prediction, classes=classes)
     everybody = np.ones(rows, bool)
     promise = {"kind": "risk", "bound": 0.1, "sentence": NAME}
-    checks = measurement.check_certificates([promise], [everybody], outcomes, 0.01)
+    checks = [promise | measurement.check_certificate(promise, outcomes, everybody, 0.01)]
     summary = {
         "privacy": vars(Privacy(False, None, None, 1e-5, "rdp", 0.0, 0.1, 10, None, 10.0, 1)),
         "unit": "person",
@@ -40,7 +40,7 @@ def run_page(monkeypatch, classes, rows=60, **changes):
         "selection": vars(Decision("sr", "sr", 0.25, None, 0.1, 0.95, 0.8, 0.9, 0.01, [promise])),
         "test": {**performance.overall(outcomes), "certificates": checks},
         "per_class": performance.per_class(outcomes),
-        "subgroups": {NAME: performance.per_subgroup(outcomes, {NAME: everybody})},
+        "subgroups": {NAME: {NAME: performance.of_subgroup(outcomes, everybody)}},
     }
     summary["test"] |= changes.pop("test", {})
     scores = {"sr": (np.linspace(0.1, 1, rows), outcomes.is_right)} if rows else {}
