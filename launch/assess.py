@@ -8,16 +8,15 @@ Example:
 
 import dataclasses
 import os
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from tfdpsc.components.settings import Reporting, fill
 from tfdpsc.data.source import READING_OPTIONS, Source
 from tfdpsc.errors import UnmetError
+from tfdpsc.evaluation.tables import Figures, percent, with_interval
 from tfdpsc.files import json_text
 from tfdpsc.launch.command import Command, Group, Options
-from tfdpsc.launch.terminal import say, show_table
+from tfdpsc.launch.terminal import say, show_answers, show_table, show_tables
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,8 +41,7 @@ class AssessFlags:
 
 def _act(flags: AssessFlags, options: Options) -> None:
     from tfdpsc.components.run import Run
-    from tfdpsc.evaluation import monitoring, tables
-    from tfdpsc.launch import terminal
+    from tfdpsc.evaluation import monitoring
     from tfdpsc.serving import assessment
     from tfdpsc.serving.predictions import PushedVersion
 
@@ -55,45 +53,56 @@ def _act(flags: AssessFlags, options: Options) -> None:
     if run and run.release and assessment.was_calibrated_by(model, run.spends.values()):
         calibration = run.holder("calibration").split("calibration")
     report = assessment.assess(model, data, options.get("report_by", ()), calibration)
+    figures = report.figures
     if flags.against is not None:
         other = PushedVersion(folder / "serving", flags.against)
-        paired = assessment.compare(model, other, data, options.get("report_by", ()))
-        report.figures["comparison"] = paired
+        figures["comparison"] = assessment.compare(model, other, data, options.get("report_by", ()))
     if flags.json:
-        print(json_text(report.figures))
+        print(json_text(figures))
     else:
-        terminal.show_warnings(report.figures["warnings"])
-        terminal.show_answers(report.figures["test"], report.unit, f"Version {report.version}")
-        terminal.show_tables(report.figures)
+        for warning in figures["warnings"]:
+            say(f"Warning: {warning}\n")
+        show_answers(figures["test"], report.unit, f"Version {report.version}")
+        show_tables(figures)
+        if unknown := figures["test"].get("unknown_labels"):
+            _show_unknown_labels(unknown)
         rows = [
-            [monitoring.name_of(check), *(tables.percent(check[k]) for k in ("expected", "share"))]
-            for check in report.figures["test"]["drift"]
+            [monitoring.name_of(check), percent(check["expected"]), percent(check["share"])]
+            for check in figures["test"]["drift"]
             if check["column"] is None or max(check["share"], check["expected"] or 0) >= 0.001
         ]
         show_table(["Share of", "In calibration", "Now"], rows)
         say("\n".join(["", *report.notes]))
         if flags.against is not None:
-            _show_comparison(report.version, paired)
+            _show_comparison(report.version, figures["comparison"], monitoring.FIGURES)
     if report.alarms:
         raise UnmetError(" ".join(report.alarms))
 
 
-def _show_comparison(version: int, paired: Mapping[str, Any]) -> None:
-    from tfdpsc.evaluation.monitoring import FIGURES
+def _show_unknown_labels(unknown: Figures) -> None:
+    say(
+        f"\nOf {unknown['count']:,} inputs whose labels it does not know, it rejects "
+        f"{with_interval(unknown, 'rejected')}, and of the others "
+        f"{with_interval(unknown, 'known_rejected')}. Rejecting as many of the others:"
+    )
+    rows = (
+        [name, percent(s["rejected"]), f"{s['auroc']:.3f}", percent(s["selective_accuracy"])]
+        for name, s in unknown["scores"].items()
+    )
+    show_table(["Score", "Unknown rejected", "AUROC, unknown against known", "Right answers"], rows)
 
-    def points(difference: list[float] | None) -> str:
-        return "{:+.1%} ({:+.1%} to {:+.1%})".format(*difference) if difference else ""
 
+def _show_comparison(version: int, paired: Figures, titles: Figures) -> None:
     parts = {"All rows": paired["overall"]}
-    parts |= {f"Class {name}": figures for name, figures in paired["per_class"].items()}
-    for column, subgroups in paired["subgroups"].items():
-        parts |= {f"{column}: {name}": figures for name, figures in subgroups.items()}
+    for column, groups in [("Class", paired["per_class"]), *paired["subgroups"].items()]:
+        parts |= {f"{column}: {name}": figures for name, figures in groups.items()}
     rows = [
-        [name, one["count"], f"{one['changed']:.1%}", *(points(one[key]) for key in FIGURES)]
+        [name, one["count"], percent(one["changed"])]
+        + [one[key] and "{:+.1%} ({:+.1%} to {:+.1%})".format(*one[key]) for key in titles]
         for name, one in parts.items()
     ]
     say(f"\nVersion {version} less version {paired['against']}, with 95% intervals:")
-    show_table(["", "Rows", "Decisions changed", *FIGURES.values()], rows)
+    show_table(["", "Rows", "Decisions changed", *titles.values()], rows)
 
 
 _READING = Group(Source, only=("label", "group_column", *READING_OPTIONS))

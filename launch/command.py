@@ -7,7 +7,6 @@ import logging
 import re
 import sys
 import textwrap
-import types
 import typing
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
@@ -19,7 +18,7 @@ from tfdpsc import runtime
 from tfdpsc.components.settings import Allowance, HeldOut, PublicData, Reporting, Settings
 from tfdpsc.data.source import Fractions, Source
 from tfdpsc.errors import InputError, UnmetError, naming_flags, require_choice, shortage_behind
-from tfdpsc.launch.terminal import WIDTH, say
+from tfdpsc.launch.terminal import WIDTH, flag_text, say
 from tfdpsc.models.settings import ModelChoice
 from tfdpsc.privacy.settings import PrivacySettings, SearchSpace, Voting
 from tfdpsc.selection.settings import Limits, LossSettings, MethodChoice, ScoreSettings, Target
@@ -55,30 +54,23 @@ class Group:
         return (inspect.getdoc(self.settings) or "").splitlines()[0]
 
     def fields(self) -> list[dataclasses.Field]:
-        return [
-            field
-            for field in dataclasses.fields(self.settings)
-            if (self.only is None or field.name in self.only) and field.name not in self.without
-        ]
+        kept = (f for f in dataclasses.fields(self.settings) if f.name not in self.without)
+        return [field for field in kept if self.only is None or field.name in self.only]
 
     def kind_of(self, name: str) -> Any:
-        hint = typing.get_type_hints(self.settings)[name]
-        is_optional = typing.get_origin(hint) in (typing.Union, types.UnionType)
-        return typing.get_args(hint)[0] if is_optional else hint
+        hint = self.settings.__dataclass_fields__[name].type
+        return typing.get_args(hint)[0] if type(None) in typing.get_args(hint) else hint
 
     def meanings(self) -> dict[str, str]:
         """Returns each flag's help on one line, with its default."""
         entries = google.parse(inspect.getdoc(self.settings)).params
         texts = {entry.arg_name: " ".join((entry.description or "").split()) for entry in entries}
-        return {field.name: texts[field.name] + _default_note(field) for field in self.fields()}
-
-
-def _default_note(field: dataclasses.Field) -> str:
-    if field.default is True:
-        return f" On by default; --no{field.name} turns it off."
-    has_none = field.default in (dataclasses.MISSING, None, False, ())
-    shown = ",".join(map(str, field.default)) if type(field.default) is tuple else field.default
-    return "" if has_none else f" Default: {shown}."
+        for field in self.fields():
+            if field.default is True:
+                texts[field.name] += f" On by default; --no{field.name} turns it off."
+            elif field.default not in (dataclasses.MISSING, None, False, ()):
+                texts[field.name] += f" Default: {flag_text(field.default)}."
+        return {field.name: texts[field.name] for field in self.fields()}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,7 +95,6 @@ PIPELINE = tuple(map(Group, (Output, *ON_ONE_DEVICE, Distribution)))
 DATA_FLAGS = ("output_dir", "data", "label", "drop_columns", "group_column", "model", "epsilon")
 TARGET_FLAGS = ("target_coverage", "target_risk", "target_class_risk")
 
-
 Options = dict[str, Any]
 _WITHOUT_KERAS = ("budget", "plan", "schema", "verify")
 _HELP = re.compile(r"-h|--help(short|full)?|--help=(?P<topic>.*)")
@@ -113,6 +104,14 @@ _DEFINERS: dict[Any, Callable[..., Any]] = {
     int: flags.DEFINE_integer,
     float: flags.DEFINE_float,
     bool: flags.DEFINE_boolean,
+}
+# The exit status and the message for each failure that is no bug. The first that fits is taken.
+_FAILURES = {
+    KeyboardInterrupt: (130, "interrupted. The same command carries on from here."),
+    InputError: (2, "error: {}"),
+    UnmetError: (3, "not met: {}"),
+    ConnectionAbortedError: (1, "error: {}"),
+    OSError: (2, "error: {}. Check the path, its permissions and its disk."),
 }
 
 
@@ -144,12 +143,18 @@ class Command:
             except BrokenPipeError:
                 return 141
             except (Exception, KeyboardInterrupt) as error:
-                names = [field.name for group in self.groups for field in group.fields()]
-                if (failure := _explained(error, names)) is None:
+                failures = [v for kind, v in _FAILURES.items() if isinstance(error, kind)]
+                if shortage := shortage_behind(error):
+                    failures.insert(0, (1, f"error: {shortage}"))
+                if not failures:
                     raise
-                say(f"tfdpsc: {failure[0]}", sys.stderr)
-                return failure[1]
+                (status, message), cause = failures[0], naming_flags(str(error), self._kinds())
+                say(f"tfdpsc: {message.format(cause)}", sys.stderr)
+                return status
         return 0
+
+    def _kinds(self) -> dict[str, Any]:
+        return {f.name: group.kind_of(f.name) for group in self.groups for f in group.fields()}
 
     def _perform(self, arguments: Sequence[str]) -> None:
         if request := next(filter(None, map(_HELP.fullmatch, arguments)), None):
@@ -167,18 +172,15 @@ class Command:
         self.act(self.groups[0].settings(**first), options)
 
     def _parse(self, arguments: Sequence[str]) -> Options:
-        values = flags.FlagValues()
-        kinds = {f.name: group.kind_of(f.name) for group in self.groups for f in group.fields()}
+        values, kinds = flags.FlagValues(), self._kinds()
         for name, kind in kinds.items():
             _DEFINERS.get(kind, flags.DEFINE_list)(name, None, "", flag_values=values)
         try:
-            _, *rest = values([self.name, *arguments])
+            for word in values([self.name, *arguments])[1:]:
+                raise flags.Error(f"{word!r} is not a flag. Write flags as --name=value")
         except flags.Error as error:
-            raise InputError(
-                f"{str(error).rstrip('.')}. `tfdpsc {self.name} --help=all` lists the flags."
-            ) from None
-        if rest:
-            raise InputError(f"{rest[0]!r} is not a flag. Write flags as --name=value.")
+            cure = f"`tfdpsc {self.name} --help=all` lists the flags."
+            raise InputError(f"{str(error).rstrip('.')}. {cure}") from None
         return {n: _typed(n, values[n].value, kinds[n]) for n in kinds if values[n].present}
 
     def help(self, topic: str | None = None) -> str:
@@ -219,34 +221,12 @@ def _columns(meanings: Mapping[str, str]) -> str:
 
 
 def _typed(name: str, value: Any, kind: Any) -> Any:
-    if kind in _DEFINERS:
-        if value == "":
-            raise InputError(f"--{name} is empty. Give it a value, or leave it out.")
-        return value
+    if value == "":
+        raise InputError(f"--{name} is empty. Give it a value, or leave it out.")
     try:
-        return tuple(map(typing.get_args(kind)[0], value))
+        return value if kind in _DEFINERS else tuple(map(typing.get_args(kind)[0], value))
     except ValueError:
         raise InputError(f"--{name} takes numbers with commas between, not {value}.") from None
-
-
-def _explained(error: BaseException, flag_names: Collection[str]) -> tuple[str, int] | None:
-    """Returns the message and the exit status for any failure but a bug."""
-    if isinstance(error, KeyboardInterrupt):
-        return "interrupted. The same command carries on from here.", 130
-    if shortage := shortage_behind(error):
-        return f"error: {shortage}", 1
-    match error:
-        case InputError():
-            return f"error: {naming_flags(str(error), flag_names)}", 2
-        case UnmetError():
-            return f"not met: {error}", 3
-        case ConnectionAbortedError():
-            return f"error: {error}", 1
-        case PermissionError():
-            return f"error: {error}. Check the path and its permissions.", 2
-        case OSError():
-            return f"error: {error}. Check the path and its disk.", 2
-    return None
 
 
 class _TerminalHandler(logging.Handler):

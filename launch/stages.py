@@ -1,15 +1,15 @@
 """The pipeline as a command, stopped at one stage."""
 
 import dataclasses
+import functools
 from pathlib import Path
 
-from tfdpsc.api.display import forecast_text
 from tfdpsc.components import workers
 from tfdpsc.components.checks import WHAT_IS_FREE
 from tfdpsc.components.example_gen import absolute
 from tfdpsc.components.inputs import ModelSource, RecordFile, TeacherSource
 from tfdpsc.components.pipeline import Pipeline
-from tfdpsc.components.progress import Progress
+from tfdpsc.components.progress import Progress, forecast_text
 from tfdpsc.components.public_data import source_like
 from tfdpsc.components.publishing import Summary, override
 from tfdpsc.components.run import Run
@@ -17,9 +17,11 @@ from tfdpsc.components.settings import Settings, changed_training_flags, fill, p
 from tfdpsc.components.update import Update
 from tfdpsc.data.source import Source
 from tfdpsc.errors import InputError, UnmetError
+from tfdpsc.evaluation import tables
 from tfdpsc.launch.command import Options, Output
-from tfdpsc.launch.terminal import say, show_summary, suggest
+from tfdpsc.launch.terminal import command_line, say, show_answers, show_table, show_tables, suggest
 from tfdpsc.privacy.ledger import FolderLedger
+from tfdpsc.privacy.report import Privacy
 from tfdpsc.privacy.settings import SearchSpace, Voting
 
 _DEMO = "digits"
@@ -43,7 +45,12 @@ def perform(
     else:
         pipeline = _training(folder, stage, flags, space, voting)
     if output.dry_run:
-        _dry_run(pipeline)
+        pipeline.settings.distribution.select_device()
+        with Progress() as progress:
+            forecast = pipeline.forecast(progress)
+        say(forecast_text(dataclasses.replace(forecast, problems=[])))
+        if forecast.problems:
+            raise UnmetError(" ".join(forecast.problems))
         suggest("to do it", command, output_dir=folder, **flags)
         return
     data, settings = pipeline.reader.data, pipeline.settings
@@ -58,25 +65,15 @@ def perform(
     chief = workers.Chief(group)
     with chief.leading(), Progress() as progress:
         summary = pipeline.perform(progress, chief)
-    if pipeline.is_idle:
-        return
-    show_summary(summary, folder, settings)
-    if stage != "train":
-        _require_met(summary, settings.limits.strict)
+    if not pipeline.is_idle:
+        _show_verdict(summary, folder, settings)
+        _show_details(summary, folder)
+        _require_met(summary, settings.limits.strict and stage != "train")
 
 
 def parsed(flags: Options) -> tuple[Source, Settings]:
     data, others = peel(Source, {"data": _DEMO, **flags})
     return data, Settings.of(others)
-
-
-def _dry_run(pipeline: Pipeline) -> None:
-    pipeline.settings.distribution.select_device()
-    with Progress() as progress:
-        forecast = pipeline.forecast(progress)
-    say(forecast_text(dataclasses.replace(forecast, problems=[])))
-    if forecast.problems:
-        raise UnmetError(" ".join(forecast.problems))
 
 
 def _require_met(summary: Summary, strict: bool) -> None:
@@ -113,9 +110,8 @@ def _continuing(folder: Path, stage: str, flags: Options) -> Pipeline:
     last, flags = Run.load(folder), absolute(flags)
     earlier = _inherited_reading(last)
     # A path that is given again names the same thing, whatever has become of its file.
-    same = {k: last.flags.get(k) for k in ("model", "public_data")} | {
-        "delta": last.budget.budget.delta
-    }
+    same = {name: last.flags.get(name) for name in ("model", "public_data")}
+    same["delta"] = last.budget.budget.delta
     new = {name: value for name, value in flags.items() if name not in same or value != same[name]}
     data, settings = fill(Source, {"data": _DEMO, **earlier, **new}), last.settings.amended(new)
     fixed = flags.keys() & _READING - ({"group_column"} if data.is_separate else set())
@@ -160,3 +156,70 @@ def _require_demo(folder: Path, settings: Settings) -> None:
             "--data is missing, and the built-in digits would be charged to a real budget. Give "
             "your data, or --data=digits if you mean them."
         )
+
+
+def _show_verdict(summary: Summary, folder: Path, settings: Settings) -> None:
+    """Says what became of the run, with what went badly first, and names the next command."""
+    test, version, unmet = summary["test"], summary["pushed_version"], summary["unmet"]
+    if unmet:
+        say(f"Nothing was pushed. {' '.join(unmet)}\n")
+    for warning in summary["warnings"] if test else ():
+        if warning not in unmet:
+            say(f"Warning: {warning}\n")
+    if version:
+        say(f"Pushed: {folder / 'serving' / str(version)}")
+    elif not unmet:
+        say(f"Trained{' and evaluated' * bool(test)}, but not yet pushed: {folder / 'model.keras'}")
+    if test:
+        if not test["count"]:
+            say("The test split is empty, so only calibration's noisy counts were checked")
+        show_answers(test, summary["unit"], "Test split: the model")
+    if (comparison := summary.get("comparison")) and comparison["against"]:
+        gain = tables.GAIN.format(*comparison["gain"])
+        say(f"Gain in skill on version {comparison['against']}, where 1 is perfect: {gain}")
+    say(f"Privacy: {Privacy(**summary['privacy'])}")
+    say(f"Report: {folder / ('report.html' if test else 'privacy.json')}")
+
+    then = functools.partial(suggest, output_dir=folder)
+    if unmet:
+        targets = [name for name in settings.options() if name.startswith("target_")]
+        limits = [name for name in ("min_accuracy", "min_coverage") if f"--{name}" in str(unmet)]
+        if missed := limits if summary["selection"] else targets:
+            then("to ask for less, which is free", "export", **dict.fromkeys(missed, "LOOSER"))
+    elif version:
+        then("to get its answers", "predict", data="NEW_INPUTS", predictions="answers.csv")
+    elif test:
+        then("to push it", "export")
+    else:
+        then("to choose its threshold and see if it is of use", "evaluate")
+
+
+def _show_details(summary: Summary, folder: Path) -> None:
+    """Shows the other choices, the tables of figures, and how the model was trained."""
+    if summary.get("options"):
+        say(
+            "\nOther choices, estimated from the noisy calibration counts. To take one for free, "
+            f"add its flag to\n  {command_line('export', {'output_dir': folder})}"
+        )
+        show_table(*tables.of_options(summary["options"]))
+    if summary["test"]:
+        show_tables(summary)
+    rows = [
+        [name + " *" * (name == summary["score"]), m["accuracy"], m["normalized_score"], m["aurc"]]
+        for name, m in summary["methods"].items()
+        if name == summary["score"] or name != summary["method"]
+    ]
+    # A rule with a threshold for each class uses none of the methods' scores.
+    if rows and not (summary["selection"] or {}).get("class_thresholds"):
+        show_table(["Method (* in use)", "Accuracy", "Normalized score", "AURC"], rows)
+    say()
+    if (privacy := Privacy(**summary["privacy"])).noise_multiplier is not None:
+        say(f"Plan: {tables.plan_text(privacy, min(summary['training']['updates']))}")
+    if device := summary.get("device"):
+        count = f"{device['count']} × " * (device["count"] > 1)
+        how = "compiled by XLA" if device["xla"] else "without XLA"
+        say(f"Trained on: {count}{device['name']}, by the {device['engine']} engine, {how}")
+    if pate := summary["pate"]:
+        say("PATE: {teachers} teachers answered {answered} of {queries} queries".format(**pate))
+    if pixels := summary.get("keras_pixel_range"):
+        say("Pixels: model.keras takes {:g} to {:g}, and the export 0 to 255".format(*pixels))

@@ -18,32 +18,15 @@ if TYPE_CHECKING:
     from tfdpsc.serving.predictions import Predictions
 
 __version__ = "0.1.0"
-__all__ = [
-    "Classifier",
-    "Committee",
-    "Forecast",
-    "InputError",
-    "Predictions",
-    "Privacy",
-    "UnmetError",
-    "fit",
-    "fit_pate",
-    "fit_teachers",
-    "load",
-    "tune",
-]
+__all__ = ["InputError", "UnmetError", "fit", "fit_pate", "fit_teachers", "load", "tune"]
+__all__ += ["Classifier", "Committee", "Forecast", "Predictions", "Privacy"]
 
 _HOMES = {
-    "Classifier": "tfdpsc.api.classifier",
-    "fit": "tfdpsc.api.fitting",
-    "tune": "tfdpsc.api.fitting",
-    "Forecast": "tfdpsc.components.pipeline",
-    "load": "tfdpsc.api.classifier",
-    "Committee": "tfdpsc.api.fitting",
-    "fit_pate": "tfdpsc.api.fitting",
-    "fit_teachers": "tfdpsc.api.fitting",
-    "Privacy": "tfdpsc.privacy.report",
-    "Predictions": "tfdpsc.serving.predictions",
+    **dict.fromkeys(("Classifier", "load"), "api.classifier"),
+    **dict.fromkeys(("Committee", "fit", "fit_pate", "fit_teachers", "tune"), "api.fitting"),
+    "Forecast": "components.pipeline",
+    "Predictions": "serving.predictions",
+    "Privacy": "privacy.report",
 }
 
 runtime.set_defaults()
@@ -55,7 +38,7 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'tfdpsc' has no attribute {name!r}")
     if name != "Privacy":  # A report can be read without Keras.
         runtime.require_tensorflow_backend()
-    return getattr(importlib.import_module(_HOMES[name]), name)
+    return getattr(importlib.import_module(f"tfdpsc.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -13,25 +13,25 @@ from typing import TYPE_CHECKING, Any
 import tensorflow as tf
 from scipy import special
 
-from tfdpsc.api import arguments, callbacks, data, display
-from tfdpsc.api.callbacks import Session
+from tfdpsc.api import arguments, callbacks, data
 from tfdpsc.components import gate, public_data, publishing
 from tfdpsc.components.for_python import for_python
 from tfdpsc.components.inputs import MemoryRecords
 from tfdpsc.components.pipeline import Forecast, Pipeline
+from tfdpsc.components.progress import Progress
 from tfdpsc.components.publishing import Summary
 from tfdpsc.components.run import Observer, Run
-from tfdpsc.components.settings import Allowance, HeldOut
+from tfdpsc.components.settings import Allowance, HeldOut, fill
 from tfdpsc.components.update import Update
-from tfdpsc.data.records import Records
+from tfdpsc.data.records import Dataset, Records
 from tfdpsc.errors import InputError, UnmetError
-from tfdpsc.evaluation import measurement
+from tfdpsc.evaluation import measurement, pages, tables
 from tfdpsc.models.input_spec import input_spec
 from tfdpsc.models.network import Network
 from tfdpsc.models.stored import PRIVATE_MARK
 from tfdpsc.privacy.report import Privacy
 from tfdpsc.selection.rules import Decision, rule_of
-from tfdpsc.selection.settings import Target, class_entries
+from tfdpsc.selection.settings import Target
 from tfdpsc.serving import reasons
 from tfdpsc.serving.predictions import Predictions, answer_all, with_rejected_rows
 
@@ -46,16 +46,32 @@ class Classifier:
     """A privately trained model that can reject. Make one with `fit` or `load`."""
 
     def __init__(self, folder: Path) -> None:
-        self._run = Run.load(folder.absolute())
-        self._schema = self._run.schema.schema
-        self._decide: Any = None
+        self._open(folder.absolute())
+
+    def _open(self, folder: Path) -> None:
+        self._run = run = Run.load(folder)
+        self._schema = run.schema.schema
+        self._decision = run.decision.decision if run.decision else None
+        vars(self).pop("_functions", None)
 
     def __repr__(self) -> str:
-        return display.as_text("tfdpsc.Classifier", self._facts())
+        return tables.listing("tfdpsc.Classifier", self._facts())
 
     def _repr_html_(self) -> str:
-        last_step = self._run.models[0]["checkpoints"][-1]
-        return display.as_html("tfdpsc.Classifier", self._facts(), self.history, last_step)
+        return pages.render("classifier.html", facts=self._facts(), model=self._run.models[0])
+
+    def _facts(self) -> dict[str, str]:
+        """Describes it by what its privacy report covers, so that a notebook may be shared."""
+        privacy, updates, decision = self.privacy, self._run.models[0]["updates"], self._decision
+        names, more = ", ".join(map(repr, self.classes[:8])), len(self.classes[8:])
+        facts = {"classes": f"{names} and {more} more" if more else names, "privacy": str(privacy)}
+        if privacy.steps:
+            facts["training"] = tables.plan_text(privacy, updates)
+        facts["rejection"] = "none yet: call `calibrate`"
+        if decision:
+            share = decision.estimated_coverage
+            facts["rejection"] = f"by {decision.method}, answering about {share:.0%} of inputs"
+        return facts
 
     @property
     def history(self) -> dict[str, list[float]]:
@@ -93,12 +109,12 @@ class Classifier:
     @property
     def method(self) -> str:
         """The selection method that calibration chose."""
-        return self._decision().method
+        return self._calibrated().method
 
     @property
     def threshold(self) -> float:
         """An input is accepted if its score is at most this."""
-        return self._decision().threshold
+        return self._calibrated().threshold
 
     @for_python
     def calibrate(
@@ -157,22 +173,10 @@ class Classifier:
             UnmetError: The target cannot be certified, or the limit would be passed. The
                 classifier stays as it was.
         """
+        target = fill(Target, arguments.as_options(arguments.options_in(locals())))
         if x is None and y is not None:
             raise InputError("There are labels, but no x. Give both, or neither.")
         old = self._run.settings
-        target = Target(
-            target_coverage,
-            target_risk,
-            confidence,
-            class_entries(target_class_risk),
-            class_entries(target_precision),
-            certify_by,
-            certify_per,
-            class_entries(error_costs),
-            reject_cost,
-            class_entries(class_shares),
-            target_set_coverage,
-        )
         declared = {*old.public.public} - {"calibration"} | ({"calibration"} if public else set())
         if x is None and self._run.release is not None:
             # The records are the last ones, and so is their protection.
@@ -189,9 +193,9 @@ class Classifier:
         if x is not None:
             pipeline.reader.held_out = data.held_out(x, y, self._schema, groups)
             pipeline.extra_checks.append(callbacks.check_calibration_data)
-        pipeline.keeps_rule = self._decision_if_any() is not None
+        pipeline.keeps_rule = self._decision is not None
         _perform(pipeline)
-        self._run, self._decide = Run.load(self._run.folder), None
+        self._open(self._run.folder)
         if self._run.decision and (problems := self._run.decision["problems"]):
             raise UnmetError(" ".join(problems))
         return self
@@ -229,15 +233,15 @@ class Classifier:
                 and the same call with `push_anyway=True` takes the result for free.
         """
         records, is_separate = data.held_out(x, y, self._schema, groups)
-        source = MemoryRecords(records) if isinstance(records, Records) else records
         is_stopped = (verdict := gate.verdict(self._run)) and verdict.problems
         parent = (self._run.served if is_stopped else None) or self._run
+        source = MemoryRecords(records) if isinstance(records, Records) else records
         update = Update(parent, source, not thresholds_only, is_separate)
         is_served = (self._run.folder / "serving").is_dir()
         settings = update.settings(arguments.as_options(options))
         pipeline = Pipeline.updating(update, settings, "export" if is_served else "evaluate")
         pipeline.preparations.append(arguments.fit_loss)
-        with Session(verbose) as session:
+        with Progress(quiet=not verbose) as session:
             if dry_run:
                 return pipeline.forecast(session)
             summary = _perform(pipeline, session)
@@ -247,14 +251,13 @@ class Classifier:
             kept.perform()
         _require_met(summary, "The classifier stays as it was.")
         if not pipeline.is_idle:
-            self._run, self._decide = Run.load(self._run.folder), None
+            self._open(self._run.folder)
         return self
 
     @for_python
     def predict(self, x: Any) -> Predictions:
         """Decides on raw inputs, exactly as the exported model does."""
-        rows = data.prediction_rows(x, self._schema)
-        return with_rejected_rows(self._answers(rows.records), rows.is_blank)
+        return self._answers(data.prediction_rows(x, self._schema))
 
     @for_python
     def explain(self, x: Any) -> "pandas.DataFrame":
@@ -268,10 +271,8 @@ class Classifier:
         """
         import pandas
 
-        rows, selector = data.prediction_rows(x, self._schema), self._run.selector()
-        answers = with_rejected_rows(self._answers(rows.records), rows.is_blank)
-        logits_of = functools.partial(selector.logits, method=self._method)
-        columns = reasons.explain(rows, answers, rule_of(self._decision()), logits_of)
+        rows, rule = data.prediction_rows(x, self._schema), rule_of(self._calibrated())
+        columns = reasons.explain(rows, self._answers(rows), rule, self._functions[1])
         return pandas.DataFrame(columns, x.index if isinstance(x, pandas.DataFrame) else None)
 
     @for_python
@@ -298,8 +299,8 @@ class Classifier:
         if not records.has_label.any():
             raise InputError("There are no labels to measure against. Give y, or use `predict`.")
         records = records.take(records.has_label)
-        if decision := self._decision_if_any():
-            answers = self._answers(records)
+        if decision := self._decision:
+            answers = answer_all(self._functions[0], records, schema)
             decided = answers.probabilities, answers.prediction, answers.candidates
         else:
             with tempfile.TemporaryDirectory() as scratch:
@@ -320,17 +321,22 @@ class Classifier:
             network.model.name = network.model.name.removesuffix(PRIVATE_MARK) + PRIVATE_MARK
         return network
 
-    def _answers(self, records: Records) -> Predictions:
-        if self._decide is None:
-            decision, selector = self._decision(), self._run.selector()
-            assert self._run.methods is not None
-            method = self._method = self._run.methods.build(selector)[decision.score]
-            self._decide = tf.function(
-                lambda inputs: selector.decide(inputs, method, rule_of(decision)),
-                input_signature=[input_spec(self._schema)],
-                autograph=False,
-            )
-        return answer_all(self._decide, records, self._schema)
+    def _answers(self, rows: Dataset) -> Predictions:
+        answers = answer_all(self._functions[0], rows.records, self._schema)
+        return with_rejected_rows(answers, rows.is_blank)
+
+    @functools.cached_property
+    def _functions(self) -> tuple[Any, Any]:
+        """From raw inputs to the served outputs, and to the logits that the rule gets."""
+        decision, selector = self._calibrated(), self._run.selector()
+        assert self._run.methods is not None
+        method, rule = self._run.methods.build(selector)[decision.score], rule_of(decision)
+        decide = tf.function(
+            lambda inputs: selector.decide(inputs, method, rule),
+            input_signature=[input_spec(self._schema)],
+            autograph=False,
+        )
+        return decide, functools.partial(selector.logits, method=method)
 
     @for_python
     def export(self, directory: Location, *, push_anyway: bool = False) -> Path:
@@ -339,7 +345,7 @@ class Classifier:
         Raises:
             UnmetError: A limit is not met or, without `push_anyway`, the gate stopped the model.
         """
-        self._decision()
+        self._calibrated()
         limits = dataclasses.replace(self._run.settings.limits, push_anyway=push_anyway)
         pipeline = self._pipeline("export", limits=limits)
         pipeline.calibrates, pipeline.pusher.destination = False, Path(directory).expanduser()
@@ -350,21 +356,13 @@ class Classifier:
     def _pipeline(self, stage: str, total_epsilon: float | None = None, **changes: Any) -> Pipeline:
         # The folder knows its shared ledger, and holds any calibration file's records.
         changes |= {"allowance": Allowance(total_epsilon=total_epsilon), "held_out": HeldOut()}
-        return Pipeline.continuing(
-            self._run, dataclasses.replace(self._run.settings, **changes), stage
-        )
+        settings = dataclasses.replace(self._run.settings, **changes)
+        return Pipeline.continuing(self._run, settings, stage)
 
-    def _facts(self) -> dict[str, str]:
-        model = self._run.models[0]
-        return display.facts(self.classes, self.privacy, model, self._decision_if_any())
-
-    def _decision_if_any(self) -> Decision | None:
-        return self._run.decision.decision if self._run.decision else None
-
-    def _decision(self) -> Decision:
-        if (decision := self._decision_if_any()) is None:
+    def _calibrated(self) -> Decision:
+        if not self._decision:
             raise InputError("This classifier has no threshold yet. Call `calibrate` first.")
-        return decision
+        return self._decision
 
 
 def _perform(pipeline: Pipeline, observer: Observer | None = None) -> Summary:

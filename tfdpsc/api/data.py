@@ -38,36 +38,30 @@ def data_to_train_on(
     if isinstance(x, str | os.PathLike):
         if isinstance(schema, Mapping):
             raise InputError("With a path for x, `schema` is a path too. Save it as a JSON file.")
-        names = None if classes is None else tuple(cells.texts_of(classes))
-        return _source(x, y, groups, {**reading, "classes": names, "schema": schema})
+        texts = None if classes is None else tuple(cells.texts_of(classes))
+        return _source(x, y, groups, {**reading, "classes": texts, "schema": schema})
     if unfit := sorted(reading.keys() - (FRAME_OPTIONS if hasattr(x, "columns") else set())):
         raise InputError(
             f"{', '.join(unfit)} says how to read a file, but x is not a path. Remove it. For a "
             "DataFrame, `y` and `groups` name columns, and `schema` gives their types."
         )
     x, y, people, class_names = _in_memory(x, y, groups, None)
-    if reading:
+    names = class_names if classes is None else classes
+    if (inputs := _named_arrays(model, x, y, schema)) is None:
         options = {name: getattr(_source("x", None, None, reading), name) for name in reading}
-        frame = InMemory(x, y, people, classes, schema, options=options)
-        return MemoryData(read(frame), _is_separate(groups))
-    dataset = _dataset(model, x, y, class_names if classes is None else classes, schema, people)
+        x = x[0] if _is_list_of_inputs(x, y) else x
+        given = InMemory(x, y, people, names, schema, options=options)
+    elif schema is not None:
+        raise InputError("`schema` describes a table's columns, but x holds arrays. Remove it.")
+    else:
+        y, people = (inputs.pop(key) if _is_key(key, inputs) else key for key in (y, people))
+        lookups, is_one = input_adapters.looked_up(model), len(inputs) == 1
+        x = inputs.popitem()[1] if is_one else inputs
+        given = InMemory(x, y, people, names, is_named_arrays=not is_one, lookups=lookups)
+    dataset = read(given)
     if classes is None and class_names:  # A dataset's names come from its folders.
         dataset = dataclasses.replace(dataset, schema_file=SchemaFile())
     return MemoryData(dataset, _is_separate(groups))
-
-
-def _dataset(
-    model: Any, x: Any, y: Any, classes: Sequence[Any] | None, schema: Any, groups: Any
-) -> Dataset:
-    if (found := _named_arrays(model, x, y, schema)) is None:
-        return read(InMemory(_unwrapped(x, y), y, classes=classes, schema=schema, groups=groups))
-    if schema is not None:
-        raise InputError("`schema` describes a table's columns, but x holds arrays. Remove it.")
-    y, groups = (found.pop(key) if _is_key(key, found) else key for key in (y, groups))
-    if len(found) == 1:
-        return _dataset(model, found.popitem()[1], y, classes, None, groups)
-    lookups = input_adapters.looked_up(model)
-    return read(InMemory(found, y, groups, classes, is_named_arrays=True, lookups=lookups))
 
 
 def labelled_records(x: Any, y: Any, schema: Schema, groups: Any = None) -> Records:
@@ -131,11 +125,9 @@ def _is_path(x: Any, schema: Schema, is_labelled: bool) -> bool:
 def _source(path: Any, y: Any, groups: Any, options: Mapping[str, Any]) -> Source:
     if not all(role is None or isinstance(role, str | int) for role in (y, groups)):
         raise InputError("With a path for x, `y` and `groups` are names of columns in that file.")
-    roles = {"label": y, "group_column": groups}
-    given = {**options, **{k: str(v) for k, v in roles.items() if v is not None}, "data": path}
-    return fill(
-        Source, {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in given.items()}
-    )
+    roles = {k: str(v) for k, v in (("label", y), ("group_column", groups)) if v is not None}
+    given = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in options.items()}
+    return fill(Source, {**given, **roles, "data": os.fspath(path)})
 
 
 def _in_memory(
@@ -145,22 +137,18 @@ def _in_memory(
     groups = None if _is_separate(groups) else groups
     if (stream := stream_of(x)) is None:
         return x, y, groups, None
-    if not all(role is None or isinstance(role, str) for role in (y, groups)):
+    x, found = streams.read(stream, schema, with_labels=y is None)
+    if not all(role is None or _is_key(role, x) for role in (y, groups)):
         # Shuffled apart from their records, groups would protect the wrong rows together.
         raise InputError(
-            "A dataset may change its order, so `y` and `groups` cannot be arrays beside it. Let "
-            'it yield (x, y), with the person in x as in {"image": …, "patient": …}, and pass '
+            "A dataset may change its order, so `y` and `groups` can only be keys of its inputs. "
+            'Let it yield (x, y), with the person in x as in {"image": …, "patient": …}, and pass '
             'groups="patient".'
         )
-    x, found = streams.read(stream, schema, with_labels=y is None)
-    for key in filter(None, (y, groups)):
-        if not _is_key(key, x):
-            raise InputError(f"The dataset's inputs are no dict with the key {key!r}. Add it.")
     if found is None and y is None:
         raise InputError("The dataset has no labels. Let it yield (x, y), or name their key as y.")
     if found is not None and stream.class_names:
-        where = "the dataset"
-        found = labels.label_texts(labels.label_vector(found, where), stream.class_names, where)
+        found = labels.label_texts(labels.label_vector(found, "x"), stream.class_names, "x")
     return x, y if found is None else found, groups, stream.class_names
 
 
@@ -194,17 +182,12 @@ def _records(x: Any, y: Any, groups: Any, schema: Schema) -> Records:
     return read(InMemory(x, y, groups), schema).records
 
 
-def _unwrapped(x: Any, y: Any) -> Any:
-    return x[0] if _is_list_of_inputs(x, y) and len(x) == 1 else x
-
-
 def _is_list_of_inputs(x: Any, y: Any) -> bool:
     """Tells a list of inputs from a list of records, of which there would be one for each label."""
     if not isinstance(x, list | tuple) or not hasattr(y, "__len__") or len(x) == len(y):
         return False
-    return all(getattr(part, "shape", ()) != () for part in x) and any(
-        part.shape[0] == len(y) for part in x
-    )
+    lengths = [tuple(getattr(part, "shape", ()))[:1] for part in x]
+    return all(lengths) and (len(y),) in lengths
 
 
 def _is_column(values: Any) -> bool:

@@ -1,22 +1,18 @@
 """The functions that train. They run the same pipeline as the commands."""
 
-import contextlib
-import dataclasses
 import logging
 import shutil
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, TypeAlias, overload
 
 import keras
 import numpy as np
 
-from tfdpsc.api import callbacks as keras_callbacks
-from tfdpsc.api import display
-from tfdpsc.api.arguments import pipeline_of, warn_of_low_rate
+from tfdpsc.api.arguments import options_in, pipeline_of, warn_of_low_rate
 from tfdpsc.api.callbacks import Session, Validation
 from tfdpsc.api.classifier import Classifier, Location
 from tfdpsc.api.data import prediction_rows
@@ -24,6 +20,7 @@ from tfdpsc.components import tuner
 from tfdpsc.components.for_python import ARGUMENTS, for_python
 from tfdpsc.components.pate import Voters
 from tfdpsc.components.pipeline import Forecast, Pipeline
+from tfdpsc.components.progress import forecast_text
 from tfdpsc.components.run import Run
 from tfdpsc.components.settings import Settings, peel
 from tfdpsc.components.workers import Chief
@@ -123,36 +120,26 @@ def fit(
         InputError: An argument is wrong, or the model cannot be trained privately.
         UnmetError: The budget does not fit in the ledger, or the training diverged.
     """
+    options = options_in(locals())
     declared = [public] if isinstance(public, str) else list(public or ())
-    validation = Validation.declared(validation_data, "validation" in declared, y, groups)
-    callbacks = keras_callbacks.checked(callbacks, validation is not None)
-    named = {
-        "epsilon": epsilon,
-        "delta": delta,
-        "epochs": epochs,
-        "batch_size": batch_size,
-        "l2_norm_clip": l2_norm_clip,
-        "learning_rate": learning_rate,
-        "optimizer": optimizer,
-        "loss": loss,
-        "class_weights": class_weights,
-        "public": [name for name in declared if name != "validation"],
-        "classes": classes,
-        "schema": schema,
-        "groups": groups,
-    }
+    if (validation_data is not None) != ("validation" in declared):
+        raise InputError(
+            "validation_data is read with no noise, and can steer the training, so its records "
+            'have NO protection. Say so with public="validation", which needs validation_data.'
+        )
+    validation = None if validation_data is None else Validation(validation_data, y, groups)
     session = Session(verbose, callbacks, validation)
-    with _folder(output_dir) as (folder, keep):
-        pipeline = pipeline_of(model, x, y, options | named, folder)
-        pipeline.extra_checks += [session.check, warn_of_low_rate]
-        if not dry_run:
-            return keep(_trained(pipeline, session))
-        with session:
-            forecast = pipeline.forecast(session)
-    problems = [naming_arguments(problem, ARGUMENTS) for problem in forecast.problems]
-    forecast = dataclasses.replace(forecast, problems=problems)
+    options["public"] = [name for name in declared if name != "validation"]
+    pipeline = pipeline_of(model, x, y, options)
+    pipeline.extra_checks += [session.check, warn_of_low_rate]
+    if not dry_run:
+        return _trained(pipeline, session, output_dir)
+    with session, tempfile.TemporaryDirectory() as scratch:
+        pipeline.folder = Path(output_dir or scratch).expanduser()
+        forecast = pipeline.forecast(session)
+    forecast.problems[:] = [naming_arguments(problem, ARGUMENTS) for problem in forecast.problems]
     if verbose:
-        print(display.forecast_text(forecast))
+        print(forecast_text(forecast))
     return forecast
 
 
@@ -187,37 +174,29 @@ def tune(
         public_data: Labelled records like the private ones that need no protection, as (x, y).
             The search then runs on them for free, and only its winner is trained on `x`.
     """
-    lists = (learning_rates, l2_norm_clips, batch_sizes, step_counts)
+    options, lists = options_in(locals()), (learning_rates, l2_norm_clips, batch_sizes, step_counts)
     space = SearchSpace(trials, *map(tuple, lists))  # type: ignore[arg-type]
     if unusable := sorted(options.keys() & {"validation_data", "callbacks", "dry_run"}):
         raise InputError(f"A search takes no {unusable[0]}, as its trials are secret. Use `fit`.")
-    options |= {"epsilon": epsilon, "classes": classes, "schema": schema, "groups": groups}
-    with _folder(output_dir) as (folder, keep):
-        pipeline = pipeline_of(
-            model, x, y, options, folder, space=None if public_data is not None else space
+    pipeline = pipeline_of(model, x, y, options, space if public_data is None else None)
+    tuner.require_plain(pipeline.settings)
+    recipe = pipeline.settings.recipe
+    if is_object(recipe.optimizer) and recipe.learning_rate is None:
+        raise InputError(
+            "A search sets the rate and the steps, so the optimizer can have no schedule of its "
+            "own. Give it a constant rate, and use --schedule."
         )
-        tuner.require_plain(pipeline.settings)
-        recipe = pipeline.settings.recipe
-        if is_object(recipe.optimizer) and recipe.learning_rate is None:
-            raise InputError(
-                "A search sets the rate and the steps, so the optimizer can have no schedule of "
-                "its own. Give it a constant rate, and use --schedule."
-            )
-        if public_data is not None:
-            public = Validation.of(public_data, y, groups, "public_data")
-            alike = pipeline_of(
-                model, public.x, public.y, options | {"groups": public.groups}, folder
-            )
+    if public_data is not None:
+        public = Validation(public_data, y, groups, "public_data")
+        alike = pipeline_of(model, public.x, public.y, options | {"groups": public.groups})
 
-            def search(run: Run) -> None:
-                best, *_ = tuner.search_in_public(
-                    run, alike.reader.data, space, public.require_public
-                )
-                chosen = {**run.training.options(), "epochs": None, **tuner.options_of(best)}
-                run.training, run.has_public_data = Settings.of(chosen), True
+        def search(run: Run) -> None:
+            best, *_ = tuner.search_in_public(run, alike.reader.data, space, public.require_public)
+            chosen = {**run.training.options(), "epochs": None, **tuner.options_of(best)}
+            run.training, run.has_public_data = Settings.of(chosen), True
 
-            pipeline.preparations.append(search)
-        return keep(_trained(pipeline, Session(verbose)))
+        pipeline.preparations.append(search)
+    return _trained(pipeline, Session(verbose), output_dir)
 
 
 class Committee:
@@ -284,14 +263,9 @@ def fit_pate(
             the same as `model`.
         **options: Any flag of `tfdpsc pate` by its name, such as `teachers=250`.
     """
-    voting, options = peel(
-        Voting, options | {"classes": classes, "schema": schema, "groups": groups}
-    )
-    with _folder(output_dir) as (folder, keep):
-        pipeline = pipeline_of(
-            model, x, y, options, folder, teacher=(teacher, voting), public_x=public_x
-        )
-        return keep(_trained(pipeline, Session(verbose)))
+    voting, options = peel(Voting, options_in(locals()))
+    pipeline = pipeline_of(model, x, y, options, None, (teacher, voting), public_x)
+    return _trained(pipeline, Session(verbose), output_dir)
 
 
 @for_python
@@ -309,48 +283,34 @@ def fit_teachers(
 
     The caps are charged now, to `ledger` if one is given. The arguments are those of `fit_pate`.
     """
-    voting, options = peel(
-        Voting, options | {"classes": classes, "schema": schema, "groups": groups}
-    )
-    with _folder(None) as (folder, _):
-        pipeline = pipeline_of(teacher, x, y, options, folder, teacher=(teacher, voting))
+    voting, options = peel(Voting, options_in(locals()))
+    pipeline = pipeline_of(teacher, x, y, options, None, (teacher, voting))
+    with tempfile.TemporaryDirectory(prefix="tfdpsc-") as folder:
+        pipeline.folder = Path(folder)
         paid = pipeline.perform()
     (voters,) = pipeline.trainers
     assert isinstance(voters, Voters) and voters.made is not None
     return Committee(*voters.made, paid["schema"], paid["privacy"])
 
 
-def _trained(pipeline: Pipeline, session: Session) -> Classifier:
-    with session:
-        pipeline.perform(session, Chief(pipeline.settings.distribution.group()))
+def _trained(pipeline: Pipeline, session: Session, output_dir: Location | None) -> Classifier:
+    """Trains in `output_dir`, or else in a temporary folder that goes with the classifier."""
+    folder = pipeline.folder = Path(output_dir or tempfile.mkdtemp(prefix="tfdpsc-")).expanduser()
+    try:
+        with session:
+            pipeline.perform(session, Chief(pipeline.settings.distribution.group()))
+    except BaseException:
+        if not output_dir and any(folder.glob("pipeline/**/weights-*.npz")):
+            _LOG.warning(
+                "This run's budget is spent, so its folder is kept. To carry on for free, call "
+                "again with output_dir=%r. It holds your records: delete it when you are done.",
+                str(folder),
+            )
+        elif not output_dir:
+            shutil.rmtree(folder, ignore_errors=True)
+        raise
     session.warn_if_unwatched()
-    return Classifier(pipeline.folder)
-
-
-@contextlib.contextmanager
-def _folder(
-    output_dir: Location | None,
-) -> Iterator[tuple[Path, Callable[[Classifier], Classifier]]]:
-    """Yields the run's folder, and a function that lets a temporary one live with a classifier."""
-    if output_dir is not None:
-        yield Path(output_dir).expanduser(), lambda classifier: classifier
-        return
-    with contextlib.ExitStack() as cleanup:
-        folder = Path(tempfile.mkdtemp(prefix="tfdpsc-"))
-        cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
-
-        def keep(classifier: Classifier) -> Classifier:
-            weakref.finalize(classifier, cleanup.pop_all().close)
-            return classifier
-
-        try:
-            yield folder, keep
-        except BaseException:
-            if any(folder.glob("pipeline/**/weights-*.npz")):
-                cleanup.pop_all()
-                _LOG.warning(
-                    "This run's budget is spent, so its folder is kept. To carry on for free, call "
-                    "again with output_dir=%r. It holds your records: delete it when you are done.",
-                    str(folder),
-                )
-            raise
+    classifier = Classifier(folder)
+    if not output_dir:
+        weakref.finalize(classifier, shutil.rmtree, folder, ignore_errors=True)
+    return classifier

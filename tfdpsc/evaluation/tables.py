@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from tfdpsc.privacy.report import Privacy
 
 Figures = Mapping[str, Any]
+GAIN = "{:+.2f} ({:+.2f} to {:+.2f})"  # In skill, with its interval.
 _MOST_OPTION_CLASSES = 4
 
 
@@ -124,7 +125,7 @@ def of_history(report: Figures) -> TextTable:
     for step in steps if len(steps) > 1 else ():
         gain = "–"
         if comparison := step["comparison"]:
-            gain = "{:+.2f} ({:+.2f} to {:+.2f})".format(*comparison["gain"])
+            gain = GAIN.format(*comparison["gain"])
             gain += f" on version {comparison['against']}" if comparison["against"] else ""
         version = str(step["version"] or ("This one" if step is steps[-1] else "Not pushed"))
         rows.append([version, kinds[step["kind"]], f"{step['num_units']:,}", gain])
@@ -146,20 +147,22 @@ def escape_formula(cell: str) -> str:
     return f"'{cell}" if is_formula else cell
 
 
-def plan_text(privacy: "Privacy") -> str:
-    """Describes the noise, the steps and the batches of DP-SGD."""
+def plan_text(privacy: "Privacy", updates: int | None = None) -> str:
+    """Describes the noise, the steps and the batches of DP-SGD, and any early stop."""
     clip = "none" if privacy.l2_norm_clip is None else f"{privacy.l2_norm_clip:g}"
     runs = f" × {privacy.runs} runs" * (privacy.runs > 1)
+    is_cut_short = updates is not None and updates < privacy.steps
+    held = f". All steps were charged, and the model holds {updates} updates" * is_cut_short
     return (
         f"noise multiplier σ = {privacy.noise_multiplier:.5g}, {privacy.steps} steps{runs}, "
         f"expected batch {privacy.expected_batch_size:g} (q = {privacy.sampling_prob:.4g}), "
-        f"clip norm {clip}"
+        f"clip norm {clip}{held}"
     )
 
 
 def listing(title: str, facts: Mapping[str, str]) -> str:
     """Writes a title, and under it a line for each fact."""
-    return printable("\n".join([title, *(f"  {name}: {text}" for name, text in facts.items())]))
+    return printable("\n  ".join([title, *(f"{k}: {text}" for k, text in facts.items() if text)]))
 
 
 def aims(selection: Figures, classes: Sequence[str]) -> Iterator[str]:
