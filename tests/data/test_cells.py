@@ -55,7 +55,7 @@ def test_a_table_on_disk_reads_like_one_in_memory(files, monkeypatch, name):
     monkeypatch.setattr(storage, "IN_MEMORY_BYTES", 10)
     monkeypatch.setattr(table, "BLOCK_CELLS", 150)
     train = files.read(path, label="y").records
-    assert any(isinstance(train.x[name]._file._content, mmap.mmap) for name in "pn")
+    assert any(isinstance(train.x[name]._content, mmap.mmap) for name in "pn")
     save_records(train, np.arange(len(train)), files.folder / "saved")
     for records in (train, load_records(files.folder / "saved")):
         assert {n: list(c) for n, c in records.x.items()} == {

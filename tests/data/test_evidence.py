@@ -17,7 +17,7 @@ from tfdpsc.data import splits
 from tfdpsc.data.reading import read
 from tfdpsc.data.records import save_records
 from tfdpsc.data.source import InMemory, Source
-from tfdpsc.data.tables import datasets
+from tfdpsc.data.tables.notation import Conventions
 from tfdpsc.errors import InputError
 
 pytestmark = pytest.mark.unchecked
@@ -267,6 +267,6 @@ def test_a_frame_in_doubt_is_refused_unless_its_run_is_finished(tmp_path, monkey
         fit()
     assert not support.spends(tmp_path)
     with monkeypatch.context() as earlier_release:
-        earlier_release.setattr(datasets, "_doubts", lambda *_, **__: ())
+        earlier_release.setattr(Conventions, "doubts", lambda *_, **__: ())
         paid = fit()
     assert fit() == paid != []

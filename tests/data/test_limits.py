@@ -23,7 +23,7 @@ from tfdpsc.errors import InputError
     ids=["line", "cell", "quote", "columns"],
 )
 def test_a_huge_row_takes_little_memory(files, monkeypatch, name, opening, piece):
-    monkeypatch.setattr("tfdpsc.data.readers.text_files._SAMPLE_BYTES", 1 << 16)
+    monkeypatch.setattr("tfdpsc.data.readers.paths._SAMPLE_BYTES", 1 << 16)
     monkeypatch.setattr(limits, "LONGEST_ROW", 20_000)
     path = files.write(gzip.compress(opening + piece * (20_000_000 // len(piece)), 1), name)
     tracemalloc.start()

@@ -286,7 +286,7 @@ def test_pictures_of_16_bits(files, discover):
     dataset = files.read(path, pixel_window=(1000, 1255))
     for records in (dataset.records, files.predict(path, discover(dataset))):
         assert records.x[0].ravel().tolist() == list(range(256))
-    with pytest.raises(InputError, match="--pixel_window is for pictures"):
+    with pytest.raises(InputError, match="--pixel_window does not apply"):
         files.read(table(files, "12"), label="y", pixel_window=(0, 1))
 
 

@@ -124,7 +124,6 @@ def test_a_dataset_of_dicts_may_name_its_labels_and_people():
 def test_a_large_stream_goes_to_disk(monkeypatch):
     expected = given(X, Y).fingerprint()
     monkeypatch.setattr(storage, "IN_MEMORY_BYTES", 500)
-    monkeypatch.setattr(streams, "_BLOCK_ROWS", 16)
     x, _ = streams.read(streams.Stream(FORMS["generator"]()), None, with_labels=True)
     assert isinstance(x.base, mmap.mmap) and np.array_equal(x, X)
     assert given(FORMS["batches"]()).fingerprint() == expected
@@ -141,7 +140,7 @@ def test_a_large_stream_goes_to_disk(monkeypatch):
         (lambda: slices((X, Y)).batch(8).repeat().unbatch().map(lambda x, y: (x, y)), "is endless"),
         (
             lambda: generated(lambda: itertools.repeat((X, Y)), (None, 6), (None,)),
-            "same 70 records",
+            "seems endless",
         ),
         (
             lambda: (

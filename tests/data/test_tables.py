@@ -181,7 +181,7 @@ def test_other_text_is_left_alone(cell):
     ("content", "options", "message"),
     [
         ("", {}, "no rows"),
-        ("a,outcome\n", {}, "header but no rows"),
+        ("a,outcome\n", {}, "no rows of data"),
         (PLAIN[:-12], {}, "row 4 has 4 cells"),
         (PLAIN.replace("São Paulo", "São Paulo, SP"), {}, "row 3 has 6 cells"),
         (PLAIN.replace("São", '"São'), {}, "row 3: a quote"),
@@ -208,7 +208,7 @@ def test_a_declared_class_may_look_like_a_missing_value(files):
 
 
 def test_lists_of_numbers_are_not_taken_for_categories():
-    with pytest.raises(InputError, match="column 'v' holds a list"):
+    with pytest.raises(InputError, match=r"column 'v': .* holds a list"):
         read(InMemory({"v": list(np.arange(40.0).reshape(20, 2))}, [0, 1] * 10))
 
 

@@ -6,7 +6,6 @@ shared with Arrow and the serving graph, so they keep to what Python and RE2 hav
 """
 
 import datetime
-import functools
 import json
 import math
 import numbers
@@ -19,7 +18,7 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import compute as pc
 
-from tfdpsc.data.storage import ArrowFile
+from tfdpsc.data import storage
 
 SPACES = "[\\x00\t-\r \u00a0\u2000-\u200b\u202f\u3000\ufeff]+"
 WHOLE_NUMBER = r"^([+-]?[0-9]+)\.0*$"
@@ -56,6 +55,10 @@ _PROSE = f"(?:^| ){_WORD}(?: (?:.* )?{_WORD}){{3}}(?: |$)|{_UNSPACED}"
 
 TEXT = pa.large_string()
 _ROWS_AT_A_TIME = 1 << 14
+_ANY_MISSING = f"^(?i:{'|'.join(map(re.escape, MISSING))})$"
+_UNTIDY = "[^ -~]|  "
+_TO_ONES = bytes.maketrans(b"23456789", b"1" * 8)
+_LARGEST_KEPT_SHAPES = 1 << 20  # In bytes. Those of free text are as large as the column.
 
 
 def tidy(text: str) -> str:
@@ -157,16 +160,19 @@ class CellArray:
     """A column of tidy texts, or of the numbers that a typed source gave, in an Arrow array.
 
     It is indexed and iterated like a NumPy array of `str`, in which a missing number is "".
-    `numbers`, `days` and `is_missing` are far quicker than a loop over those texts.
+    Its methods are far quicker than a loop over those texts.
 
     Args:
-        values: Texts of the type `TEXT` with no nulls, or integers or floats.
-        file: The file that holds them, if any.
+        values: Texts of the type `TEXT`, or integers or floats. A null is an empty cell.
+        content: The file that holds them, if any.
     """
 
-    def __init__(self, values: pa.Array | pa.ChunkedArray, file: ArrowFile | None = None) -> None:
+    def __init__(
+        self, values: pa.Array | pa.ChunkedArray, content: storage.Content | None = None
+    ) -> None:
         self._values = pa.chunked_array([values]) if isinstance(values, pa.Array) else values
-        self._file = file
+        self._content = content
+        self._shapes: tuple[pa.Array, np.ndarray] | None = None
 
     @classmethod
     def of(cls, texts: "Iterable[str] | CellArray") -> "CellArray":
@@ -187,12 +193,15 @@ class CellArray:
     def __getitem__(self, rows: slice | np.ndarray) -> "CellArray": ...
     def __getitem__(self, rows: int | slice | np.ndarray) -> "str | CellArray":
         if isinstance(rows, slice):
-            return CellArray(self._values[rows], self._file)
-        if np.ndim(rows) == 0:
+            part = CellArray(self._values[rows], self._content)
+        elif np.ndim(rows) == 0:
             return self[rows : rows + 1 or None].tolist()[0]
-        rows = np.asarray(rows)
-        taken = self.arrow().filter(rows) if rows.dtype == bool else self.arrow().take(rows)
-        return CellArray(taken)
+        else:
+            rows = as_indices(rows)
+            part = CellArray(self[: rows.max(initial=0) + 1].arrow().take(rows))
+        if self._shapes is not None:
+            part._shapes = self._shapes[0], self._shapes[1][rows]
+        return part
 
     def __iter__(self) -> Iterator[str]:
         for start in range(0, len(self), _ROWS_AT_A_TIME):
@@ -206,11 +215,11 @@ class CellArray:
         return self.texts().to_pylist()
 
     def arrow(self) -> pa.Array:
-        """Returns the cells as they are kept."""
-        if self._file is not None:
-            self._file.note_read(self._values.nbytes)
+        """Returns the texts or the numbers."""
+        storage.release(self._content)
         values = self._values
-        return values.chunk(0) if values.num_chunks == 1 else values.combine_chunks()
+        values = values.chunk(0) if values.num_chunks == 1 else values.combine_chunks()
+        return values.fill_null("") if values.null_count and not self.is_typed else values
 
     def texts(self, legacy: Any = "1.21") -> pa.Array:
         """Returns the cells as `text_of` writes them, under NumPy's print option `legacy`.
@@ -218,24 +227,19 @@ class CellArray:
         Cache keys hash these, and NumPy 2.3 began to write large float32 values with an exponent.
         """
         values = self.arrow()
-        if not self.is_typed:
-            return values
-        texts = values.cast(TEXT).fill_null("")
-        if pa.types.is_integer(values.type):
-            return texts
+        texts = CellArray(values.cast(TEXT))
+        if not pa.types.is_floating(values.type):
+            return texts.arrow()
         # Arrow writes the same digits as Python, but turns to an exponent at other sizes.
-        floats = values.to_numpy(zero_copy_only=False)
+        floats = np.asarray(values)
         differs = ~(((np.abs(floats) > 1.001e-4) & (np.abs(floats) < 1e9)) | (floats == 0))
         distinct, places = np.unique(floats[differs], return_inverse=True)
         with np.printoptions(legacy=legacy):
-            return replaced(texts, differs, texts_of(distinct)[places])
+            return texts.replaced(differs, texts_of(distinct)[places]).arrow()
 
-    def json_texts(self) -> pa.Array:
-        """Returns what `json.dumps` writes between the quotes of each text."""
-        texts = self.texts()
-        if self.is_typed:
-            return texts
-        return rewritten(texts, matches(texts, r'[^ -~]|["\\]'), lambda c: json.dumps(c)[1:-1])
+    def distinct(self) -> "CellArray":
+        """Returns each cell once."""
+        return CellArray(self.arrow().unique())
 
     def each(self, rule: Callable[[str], Any], dtype: Any = object) -> np.ndarray:
         """Applies a rule in Python, once for each distinct cell."""
@@ -243,88 +247,118 @@ class CellArray:
         results = np.array([rule(cell) for cell in encoded.dictionary.to_pylist()], dtype)
         return results[encoded.indices.to_numpy()]
 
+    def matches(self, pattern: str) -> np.ndarray:
+        """Marks the texts in which an RE2 pattern is found. Typed numbers match nothing.
+
+        The pattern sees each *shape* once: a text in which the digits from 1 to 9 are all 1. A
+        million numbers or dates have only a few hundred shapes.
+        """
+        if self.is_typed:
+            return np.zeros(len(self), bool)
+        shapes, places = self._shapes or _shapes_of(self.arrow())
+        if shapes.nbytes <= _LARGEST_KEPT_SHAPES:
+            self._shapes = shapes, places
+        return matches(shapes, pattern).take(places)
+
+    def replaced(self, rows: np.ndarray, new: pa.Array | np.ndarray) -> "CellArray":
+        """Returns the column with the marked cells replaced by `new`; itself if none is marked."""
+        if not rows.any():
+            return self
+        return CellArray(pc.replace_with_mask(self.arrow(), pa.array(rows), pa.array(new, TEXT)))
+
+    def rewritten(self, pattern: str, rule: Callable[[str], str]) -> "CellArray":
+        """Applies a rule in Python to the texts that `matches` marks."""
+        rows = self.matches(pattern)
+        return self.replaced(rows, self[rows].each(rule)) if rows.any() else self
+
     def is_missing(self) -> np.ndarray:
         """Marks the cells that stand for no value."""
-        if self.is_typed:
-            return _mask(self.arrow().is_null(nan_is_null=True))
-        return _mask(pc.is_in(pc.ascii_lower(self.arrow()), pa.array(MISSING, TEXT)))
+        return np.isnan(self.numbers()) if self.is_typed else self.matches(_ANY_MISSING)
 
     def is_empty(self) -> np.ndarray:
         """Marks the cells that hold nothing at all."""
-        return self.is_missing() if self.is_typed else self.equals("")
+        return self.is_missing() if self.is_typed else self.matches("^$")
 
     def equals(self, text: str) -> np.ndarray:
         """Marks the cells that are this text."""
-        return _mask(pc.equal(self.texts(), pa.scalar(text, TEXT)))
+        return np.asarray(pc.equal(self.texts(), pa.scalar(text, TEXT)))
+
+    def is_number(self) -> np.ndarray:
+        """Marks the cells that have a `number_of`."""
+        return ~self.is_missing() if self.is_typed else self.matches(f"^(?i:{NUMBER})$")
 
     def is_code(self) -> np.ndarray:
         """Marks the cells that match `CODE`."""
-        if self.is_typed:
-            return np.zeros(len(self), bool)
-        return matches(self.arrow(), f"^(?:{CODE})$")
+        return self.matches(f"^(?:{CODE})$")
 
     def is_prose(self) -> np.ndarray:
         """Marks the cells with four or more words, or as much of a script with no spaces."""
-        return np.zeros(len(self), bool) if self.is_typed else matches(self.arrow(), _PROSE)
+        return self.matches(_PROSE)
 
     def padded(self, count: int) -> "CellArray":
         """Returns the column with `count` empty cells after it."""
-        empty = pa.scalar(None if self.is_typed else "", self._values.type)
-        chunks = [*self._values.chunks, pa.repeat(empty, count)]
-        return CellArray(pa.chunked_array(chunks), self._file)
+        chunks = [*self._values.chunks, pa.nulls(count, self._values.type)]
+        return CellArray(pa.chunked_array(chunks), self._content)
 
     def keys(self) -> np.ndarray:
         """Returns each cell's `key_of`, in an object array."""
-        return self.each(key_of)
+        keys = self.each(str.lower)
+        is_odd = self.matches(rf"{_UNTIDY}|^ | $|\.0*$|{_ANY_MISSING}")
+        keys[is_odd] = self[is_odd].each(key_of)
+        return keys
 
     def numbers(self) -> np.ndarray:
         """Returns each cell's `number_of`: float64, and NaN for anything but a number."""
         values = self.arrow()
-        if not self.is_typed:  # With a null for "nan", Arrow 18 garbles a sliced array.
-            values = pc.if_else(matches(values, f"^(?i:{NUMBER})$"), values, "nan")
+        if not (self.is_typed or (is_number := self.is_number()).all()):
+            # With a null for "nan", Arrow 18 garbles a sliced array.
+            values = pc.if_else(is_number, values, "nan")
         return values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False, writable=True)
 
     def days(self) -> np.ndarray:
         """Returns each cell's `day_of`: float64, and NaN for anything but an ISO date."""
-        days = np.full(len(self), np.nan)
-        if not self.is_typed and (is_date := matches(self.arrow(), f"^{ISO_DATE}$")).any():
-            days[is_date] = self[is_date].each(day_of, np.float64)
+        days, is_date = np.full(len(self), np.nan), self.matches(f"^{ISO_DATE}$")
+        days[is_date] = self[is_date].each(day_of, np.float64)
         return days
+
+
+def _shapes_of(texts: pa.Array) -> tuple[pa.Array, np.ndarray]:
+    """Returns the distinct shapes, and each text's place among them."""
+    _, offsets, letters = pa.concat_arrays([texts]).buffers()  # A slice's buffers hold more.
+    letters = pa.py_buffer(letters.to_pybytes().translate(_TO_ONES))
+    encoded = pa.Array.from_buffers(TEXT, len(texts), [None, offsets, letters]).dictionary_encode()
+    shapes = encoded.dictionary
+    return shapes, encoded.indices.to_numpy().astype(np.min_scalar_type(len(shapes)))
+
+
+def as_indices(rows: Any) -> np.ndarray:
+    """Returns a mask or a sequence of rows as an array of their indices."""
+    rows = np.asarray(rows)
+    return np.flatnonzero(rows) if rows.dtype == bool else rows.astype(np.int64)
 
 
 def tidied(texts: pa.Array) -> pa.Array:
     """Applies `tidy` to an array of strings, in which a null is an empty cell."""
-    texts = texts.cast(TEXT).fill_null("")
-    return rewritten(texts, matches(texts, r"[^ -~]|^ | $|  "), tidy)
+    return CellArray(pc.ascii_trim(texts.cast(TEXT), " ")).rewritten(_UNTIDY, tidy).arrow()
 
 
 def matches(texts: pa.Array, pattern: str) -> np.ndarray:
     """Marks the texts in which an RE2 pattern is found."""
-    return _mask(pc.match_substring_regex(texts, pattern))
+    return np.asarray(pc.match_substring_regex(texts, pattern))
 
 
-def rewritten(texts: pa.Array, rows: np.ndarray, rule: Callable[[str], str]) -> pa.Array:
-    """Applies a rule in Python to the marked texts, once for each distinct one."""
-    return replaced(texts, rows, CellArray(texts)[rows].each(rule)) if rows.any() else texts
-
-
-def replaced(texts: pa.Array, rows: np.ndarray, new: pa.Array | np.ndarray) -> pa.Array:
-    """Returns the texts with the marked ones replaced by `new`, in order."""
-    if not rows.any():
-        return texts
-    return pc.replace_with_mask(texts, pa.array(rows), pa.array(new, TEXT))
+def columns_in(content: storage.Content) -> list[CellArray]:
+    """Returns the columns of a file in which each was `storage.serialized` alone."""
+    return [CellArray(table.column(0), content) for table in storage.tables_in(content)]
 
 
 def json_rows(columns: list[CellArray]) -> Iterator[bytes]:
     """Yields `json.dumps` of each row's texts, as bytes."""
-    text = functools.partial(pa.scalar, type=TEXT)
+    opening, comma, closing, nothing = pa.array(['["', '", "', '"]', ""], TEXT)
     step = max(1024, (1 << 20) // len(columns))
     for start in range(0, len(columns[0]), step):
-        block = [column[start : start + step].json_texts() for column in columns]
-        rows = pc.binary_join_element_wise(*block, text('", "'))
-        rows = pc.binary_join_element_wise(text('["'), rows, text('"]'), text(""))
-        yield from rows.cast(pa.large_binary()).to_numpy(zero_copy_only=False)
-
-
-def _mask(marks: pa.Array) -> np.ndarray:
-    return marks.to_numpy(zero_copy_only=False)
+        parts = (column[start : start + step] for column in columns)
+        escaped = (part.rewritten(r'[^ -~]|["\\]', lambda c: json.dumps(c)[1:-1]) for part in parts)
+        rows = pc.binary_join_element_wise(*(part.texts() for part in escaped), comma)
+        rows = pc.binary_join_element_wise(opening, rows, closing, nothing)
+        yield from np.asarray(rows.cast(pa.large_binary()))

@@ -35,13 +35,13 @@ def check_table_size(rows: int, columns: int, where: str) -> None:
     """Refuses a table that is too large."""
     if columns > MOST_COLUMNS or rows > MOST_RECORDS or rows * columns > MOST_CELLS:
         raise InputError(
-            f"{where} has {columns:,} columns and at least {rows:,} rows. The limits are "
+            f"{where} has at least {rows:,} rows of {columns:,} or more cells. The limits are "
             f"{MOST_COLUMNS:,} columns, {MOST_RECORDS:,} rows and {MOST_CELLS:,} cells. Use a "
             "part of it, or save numeric data as .npz."
         )
 
 
-def check_row_length(characters: int, where: str, number: int) -> None:
+def check_row_length(characters: int, where: object, number: int) -> None:
     """Refuses a row of a table that is too long."""
     if characters > LONGEST_ROW:
         raise InputError(

@@ -1,19 +1,27 @@
-"""`read`, the one way in for data.
+"""`read`, the one way in for data, and the hashes by which the cache knows data in files.
 
 It goes in one direction. A reader (`readers/`) gives a `Table` or an `ArraySplit`, and
-`tables/datasets.py` or `arrays.py` makes a `Dataset` of that.
+`tables/datasets.py` or `arrays.py` makes a `Dataset` of that. A new format is a function of a path
+and a `ReadRequest`, and a line in `_FILE_FORMATS` or `_FOLDER_FORMATS`.
 """
 
+import contextlib
 import dataclasses
+import functools
+import hashlib
+import json
 import logging
+import os
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
 
+from tfdpsc import files
 from tfdpsc.data import arrays, cells, labels
 from tfdpsc.data.arrays import ArraySplit
-from tfdpsc.data.readers import features, formats, images, memory
-from tfdpsc.data.readers.paths import existing
+from tfdpsc.data.readers import array_files, features, images, memory, spreadsheets, typed_tables
+from tfdpsc.data.readers.paths import Splits, existing, files_under
 from tfdpsc.data.records import Dataset
 from tfdpsc.data.schema import Schema, check_classes
 from tfdpsc.data.schema_file import read_schema_file
@@ -24,6 +32,27 @@ from tfdpsc.data.tables.table import Table
 from tfdpsc.errors import InputError
 
 _LOG = logging.getLogger(__name__)
+_DIGITS = "digits"
+_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json", ".jsonl.gz", ".ndjson.gz", ".json.gz")
+_Reader = Callable[[Path, ReadRequest], ArraySplit | Table]
+# A file goes to the first reader whose suffix or first four bytes it has.
+_FILE_FORMATS: tuple[tuple[_Reader, tuple[str, ...], bytes | None], ...] = (
+    (array_files.read_npy, (".npy",), None),
+    (images.read_picture, images.SUFFIXES, None),
+    (typed_tables.read_parquet, typed_tables.PARQUET_SUFFIXES, b"PAR1"),
+    (features.read_json_lines, _JSON_SUFFIXES, None),
+    (typed_tables.read_stata, (".dta",), None),
+    (typed_tables.read_sas, (".sas7bdat",), None),
+    (spreadsheets.read_excel, (".xlsx", ".xlsm"), b"PK\x03\x04"),
+    (spreadsheets.read_text, ("",), None),
+)
+# Each is tried in turn, and finds no splits if a folder is not of its kind.
+_FOLDER_FORMATS = (array_files.idx_splits, typed_tables.parquet_splits, images.folder_splits)
+_UNREAD_SUFFIXES = (
+    *(".xls", ".xlsb", ".ods", ".numbers", ".xml", ".html", ".arff", ".sav", ".xpt", ".rds", ".h5"),
+    *(".rdata", ".rda", ".feather", ".arrow", ".orc", ".avro", ".sqlite", ".mdb", ".accdb", ".dbf"),
+    *(".hdf5", ".mat", ".pkl", ".pickle", ".pt", ".zip", ".tar", ".tgz", ".bz2", ".xz", ".7z"),
+)
 
 
 def read(
@@ -63,11 +92,11 @@ def read(
         return _training_from_files(request)
     dropped = request.drop_columns if labelled else ()
     request = dataclasses.replace(
-        request, is_labelled=labelled, is_private=private, drop_columns=dropped, split=split
+        request, is_labelled=labelled, is_private=private, drop_columns=dropped
     ).like(schema)
     if isinstance(source, InMemory):
         return _dataset_like(memory.read_split(source, schema, request.scratch), schema, request)
-    return _dataset_like(_one_split(source.data, request), schema, request)
+    return _dataset_like(_read_split(source.data, split, request), schema, request)
 
 
 def _with_declarations(request: ReadRequest, source: Source | InMemory) -> ReadRequest:
@@ -109,35 +138,55 @@ def _dataset_like(split: ArraySplit | Table, schema: Schema, request: ReadReques
 
 
 def _training_from_files(request: ReadRequest) -> Dataset:
-    splits = formats.read_splits(request.data, request)
-    train, test = splits.get("train", splits.get("all")), splits.get("test")
-    if train is None:
+    splits = _splits_of(request.data, request)
+    if splits.keys() == {"test"}:
         raise InputError(f"{request.data} has only a test split. Add the training split.")
-    if isinstance(train, Table):
-        train = _pictures_or_table(train, request.data, request)
-    if isinstance(train, ArraySplit):
-        _check_array_options(train, request)
+    train = _read_split(request.data, "train", request, splits)
+    _check_options(train, request)
     dataset = _training_dataset(train, request)
+    if request.test_data is None and "test" not in splits:
+        return dataset
     # The types that one file declares say nothing of another file's cells.
-    known = dataclasses.replace(
-        dataset.stated or dataset.declared, spelling=dataset.declared.spelling
-    )
+    known = dataset.stated or dataset.declared
+    known = dataclasses.replace(known, spelling=dataset.declared.spelling)
     later = dataclasses.replace(request.like(known), is_private=True)  # The gate counts it.
     if request.test_data is not None:
-        test = _one_split(request.test_data, later)
-    elif isinstance(test, ArraySplit) and test.y is None:
-        _LOG.warning("%s has no labels and is not used.", test.where)
-        test = None
-    if test is None:
-        return dataset
-    if isinstance(test, Table) and isinstance(train, ArraySplit):
-        test = _pictures_or_table(test, request.data, later)
+        test = _read_split(request.test_data, "test", later)
+    else:
+        test = _read_split(request.data, "test", later, splits)
     if isinstance(test, ArraySplit) and isinstance(train, ArraySplit):
+        if test.y is None and request.test_data is None:
+            _LOG.warning("%s has no labels and is not used.", test.where)
+            return dataset
         names = test.class_names or train.label_names(request.schema_file.classes)
         test = dataclasses.replace(test, class_names=tuple(names) if names else None)
-    held_out = _dataset_like(test, known, later)
-    _warn_of_shared_people(dataset.records.groups, held_out.records.groups)
-    return dataclasses.replace(dataset, test=held_out.records, test_left_out=held_out.left_out)
+    held_out = _dataset_like(test, known, later).records
+    people = [() if one.groups is None else one.groups for one in (dataset.records, held_out)]
+    if shared := set(people[0]) & set(people[1]):
+        _LOG.warning(
+            f"{len(shared)} people are in both the training and the held-out data, so what is "
+            "measured on the latter will be optimistic."
+        )
+    return dataclasses.replace(dataset, test=held_out)
+
+
+def _check_options(train: ArraySplit | Table, request: ReadRequest) -> None:
+    """Refuses options that would do nothing, above all one that promises to protect people."""
+    is_used = {"image_size": False, "pixel_window": False}
+    if isinstance(train, ArraySplit):
+        is_used = {
+            "group_column": train.groups is not None or request.is_separate,
+            "drop_columns": features.FACT in train.facts or train.table is not None,
+            "image_size": train.x.shape[1:3] == (request.image_size,) * 2,
+            "pixel_window": images.SHAPE_FACT in train.facts,
+            "schema": not request.schema_file.columns,
+            "category_columns": False,
+            "text_columns": False,
+            "image_column": train.table is not None,
+        }
+    for name in is_used:
+        if getattr(request, name) not in (None, ()) and not is_used[name]:
+            raise InputError(f"--{name} does not apply to data like {request.data}. Remove it.")
 
 
 def _training_from_memory(source: InMemory, request: ReadRequest) -> Dataset:
@@ -195,42 +244,87 @@ def _text_dataset(table: Table, request: ReadRequest) -> Dataset:
     return dataclasses.replace(dataset, declared=declared, stated=None, public_facts=facts)
 
 
-def _one_split(name: str, request: ReadRequest) -> ArraySplit | Table:
-    splits = formats.read_splits(name, request)
-    split = splits.get(request.split, next(iter(splits.values())))
-    if isinstance(split, Table) and request.shape:
-        return _pictures_or_table(split, name, request)
-    return split
+@contextlib.contextmanager
+def _refusing_unreadable_files() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(
+            f"Cannot read {error.filename or 'the data'}: {error.strerror or error}. Check the "
+            "file, its permissions and the free disk space."
+        ) from error
 
 
-def _pictures_or_table(table: Table, name: str, request: ReadRequest) -> ArraySplit | Table:
+@_refusing_unreadable_files()
+def _splits_of(name: str, request: ReadRequest) -> Splits:
+    """Finds the splits of a named data set, a file or a folder."""
+    if name == _DIGITS:
+        return {"all": array_files.read_digits}
     if name.startswith(features.TFDS_PREFIX):
-        return table
-    return images.pictures_or_table(table, existing(name), request)
-
-
-def _check_array_options(train: ArraySplit, request: ReadRequest) -> None:
-    """Refuses options that would do nothing, above all one that promises to protect people."""
-    has_columns = features.FACT in train.facts or train.table is not None
-    unused = {
-        "--group_column": request.person is not None and train.groups is None,
-        "--drop_columns": request.drop_columns and not has_columns,
-        "--image_size": request.image_size and train.x.shape[1:3] != (request.image_size,) * 2,
-        "--pixel_window": request.pixel_window and images.SHAPE_FACT not in train.facts,
-        "--schema": request.schema_file.columns,
-        "--category_columns": request.category_columns,
-        "--text_columns": request.text_columns,
-        "--image_column": request.image_column is not None and train.table is None,
-    }
-    for flag, is_unused in unused.items():
-        if is_unused:
-            raise InputError(f"{flag} does not apply to data like {request.data}. Remove it.")
-
-
-def _warn_of_shared_people(train: np.ndarray | None, test: np.ndarray | None) -> None:
-    if train is not None and test is not None and (shared := set(train) & set(test)):
-        _LOG.warning(
-            "%d people are in both the training and the held-out data, so what is measured on the "
-            "latter will be optimistic.",
-            len(shared),
+        return features.tfds_splits(name, request)
+    path = existing(name)
+    if splits := features.tfrecord_splits(path, request):
+        return splits
+    if path.is_dir():
+        return next(filter(None, (find(path, request) for find in _FOLDER_FORMATS)))
+    name = path.name.lower()
+    if (bare := name.removesuffix(".gz")).endswith(_UNREAD_SUFFIXES):
+        raise InputError(
+            f"{path} is in a format that tfdpsc does not read, {bare.split('.')[-1].upper()}. "
+            "Unpack an archive, save a table as .xlsx, CSV or Parquet, and arrays as .npz."
         )
+    if array_files.is_idx(name):
+        raise InputError(f"{path} is one IDX file. Give the folder that holds it and its labels.")
+    if name.endswith(".npz"):
+        return array_files.npz_splits(path)
+    with path.open("rb") as file:
+        mark = file.read(4)
+    reader = next(r for r, ends, first in _FILE_FORMATS if name.endswith(ends) or mark == first)
+    return {"all": functools.partial(reader, path)}
+
+
+@_refusing_unreadable_files()
+def _read_split(
+    name: str, split: str, request: ReadRequest, splits: Splits | None = None
+) -> ArraySplit | Table:
+    """Reads a split, or else the first. A table gives the pictures that it names, if it may."""
+    splits = splits or _splits_of(name, request)
+    data = splits.get(split, next(iter(splits.values())))(request)
+    may_name_pictures = request.shape or not request.test_only
+    if isinstance(data, Table) and may_name_pictures and not name.startswith(features.TFDS_PREFIX):
+        return images.pictures_or_table(data, existing(name), request)
+    return data
+
+
+@_refusing_unreadable_files()
+def content_hash(name: str) -> str:
+    """Hashes the content of a file, a folder or a named data set, but not its path."""
+    if name == _DIGITS:
+        return name
+    root = (features.prepared_folder if name.startswith(features.TFDS_PREFIX) else existing)(name)
+    if root.is_file():
+        return files.sha256_of(root)
+    # Names inside a folder are content too: they give the classes and the splits.
+    folders = sorted(p.relative_to(root).as_posix() for p in root.glob("[!.]*/") if p.is_dir())
+    digest = hashlib.sha256(json.dumps(folders).encode())
+    for path in map(Path, files_under(root)):
+        digest.update(os.fsencode(path.relative_to(root)) + b"\0")
+        digest.update(files.sha256_of(path).encode() if path.is_file() else b"")
+    return digest.hexdigest()
+
+
+@_refusing_unreadable_files()
+def pictures_hash(source: Source) -> str:
+    """Hashes the pictures that `source.image_column` names in the source's tables."""
+    digest = hashlib.sha256()
+    options = vars(dataclasses.replace(source, drop_columns=()))
+    request = ReadRequest(**options, test_only=True, is_labelled=False, version=1)
+    for name in filter(None, (source.data, source.test_data)):
+        try:
+            table = _read_split(name, "test", request)
+        except InputError:  # A finished run's table may mix encodings, and keeps its key.
+            table = _read_split(name, "test", dataclasses.replace(request, encoding="latin1"))
+        if isinstance(table, Table):
+            for path in images.listed_files(table, existing(name), request):
+                digest.update(files.sha256_of(Path(path)).encode())
+    return digest.hexdigest()

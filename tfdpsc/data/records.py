@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tfdpsc import files, upgrade
-from tfdpsc.data import storage
+from tfdpsc.data import cells, storage
 from tfdpsc.data.cells import CellArray
 from tfdpsc.data.schema import Schema
 from tfdpsc.data.schema_file import SchemaFile
@@ -71,11 +71,11 @@ class Records:
                 "dropped column is stored only if many rows share its values, and never in a run "
                 "of format 1."
             )
-        return np.array(columns[name].tolist(), dtype=object)
+        return np.asarray(columns[name])
 
     def take(self, rows: np.ndarray | Sequence[int] | slice) -> "Records":
         """Returns some rows: a view for a slice, a copy in memory for indices or a mask."""
-        chosen = rows if isinstance(rows, slice) else _as_indices(rows)
+        chosen = rows if isinstance(rows, slice) else cells.as_indices(rows)
 
         def pick(values: np.ndarray) -> np.ndarray:
             return values[chosen] if isinstance(chosen, slice) else storage.gather(values, chosen)
@@ -97,12 +97,10 @@ class Dataset:
         public_facts: Short phrases that name what was taken as public.
         left_out: How many units have no label and no row in `records`. They count in N all the
             same, or N would tell whether one label is blank.
-        test_left_out: The same for `test`.
         stated: `declared` without what the data says of itself, if that differs. Cache keys hash
             this, so that learning more from the same data never trains a finished run again.
         schema_file: What the user declared, as opposed to what the data's files name.
         table: In prediction from a table, all its rows with all their columns.
-        blank_rows: The rows of `table` whose cells are all empty, and which are no records.
         earlier: For data in memory, whose cache key hashes its records: gives it as the first
             `spelling.VERSION` read it, or None if that refused it.
     """
@@ -112,11 +110,9 @@ class Dataset:
     declared: Schema
     public_facts: tuple[str, ...] = ()
     left_out: int = 0
-    test_left_out: int = 0
     stated: Schema | None = None
     schema_file: SchemaFile = dataclasses.field(default_factory=SchemaFile)
     table: Table | None = None
-    blank_rows: Sequence[int] = ()
     earlier: Callable[[], "Dataset | None"] = lambda: None
 
     def doubting(self, *doubts: str) -> "Dataset":
@@ -126,27 +122,35 @@ class Dataset:
 
     @property
     def is_blank(self) -> np.ndarray:
-        """Marks the `blank_rows` among all, so that answers can be written in step with them."""
-        return np.isin(np.arange(len(self.records) + len(self.blank_rows)), self.blank_rows)
+        """Marks the empty rows of `table`, which are no records, so that answers stay in step."""
+        if self.table is None or not self.table.is_grid:
+            return np.zeros(len(self.records), bool)
+        return self.table.ends[self.table.rows] == 0
 
 
 def save_records(records: Records, rows: np.ndarray, folder: Path) -> None:
     """Writes the given rows (indices or a mask) for `load_records`, readable by the owner only."""
     if records.doubts:
         raise InputError(records.doubts[0])
-    rows = _as_indices(rows)
+    rows = cells.as_indices(rows)
     folder.mkdir(parents=True, exist_ok=True)
     content: dict[str, Any] = {"cells": None}
     if isinstance(records.x, dict):
         # Names and other identifiers mark no subgroup, and are not worth the risk of a stored copy.
         most = min(_MOST_SUBGROUP_VALUES, max(20, len(records) // 3))
-        dropped = {n: c for n, c in records.dropped.items() if len(c.arrow().unique()) <= most}
+        dropped = {n: c for n, c in records.dropped.items() if len(c.distinct()) <= most}
         content["cells"], content["dropped"] = list(records.x), list(dropped)
         with files.atomic_write(folder / "cells.arrows", files.OWNER_ONLY) as file:
             for column in (*records.x.values(), *dropped.values()):
-                storage.write_array(file, column[rows].arrow())
+                file.write(storage.serialized({"cells": column[rows].arrow()}))
     else:
-        _save_array(records.x, rows, folder / "x.npy")
+        x = records.x
+        header = {"descr": x.dtype.str, "fortran_order": False, "shape": (len(rows), *x.shape[1:])}
+        step = storage.rows_per_block(x.shape[1:], x.itemsize)
+        with files.atomic_write(folder / "x.npy", files.OWNER_ONLY) as file:
+            np.lib.format.write_array_header_1_0(file, header)
+            for start in range(0, len(rows), step):
+                file.write(storage.gather(x, rows[start : start + step]).tobytes())
     for field in _TEXT_FIELDS:
         texts = getattr(records, field)
         content[field] = None if texts is None else texts[rows].tolist()
@@ -163,41 +167,18 @@ def load_records(folder: Path) -> Records:
             is_large = (folder / "x.npy").stat().st_size > storage.IN_MEMORY_BYTES
             x = np.load(folder / "x.npy", mmap_mode="r" if is_large else None)
         else:
-            columns = _load_columns(folder, content["format_version"])
+            if content["format_version"] == 1:
+                columns = list(map(CellArray.of, upgrade.table_cells(folder)))
+            else:
+                columns = cells.columns_in(storage.mapped((folder / "cells.arrows").open("rb")))
             x = dict(zip(content["cells"] + content.get("dropped", []), columns, strict=True))
             dropped = {name: x.pop(name) for name in content.get("dropped", [])}
         texts = (content[field] for field in _TEXT_FIELDS)
-        labels, groups, names = (None if t is None else _shared_texts(t) for t in texts)
+        # This keeps one copy of each distinct text.
+        labels, groups, names = (None if t is None else cells.each(str, t) for t in texts)
         return Records(x, labels, groups, names, dropped)
     except (OSError, ValueError, KeyError, EOFError) as error:
         raise InputError(
             f"The records in {folder} are damaged ({error}). Restore them from a backup, or "
             "start again in a new output folder."
         ) from error
-
-
-def _load_columns(folder: Path, version: int) -> list[CellArray]:
-    if version == 1:
-        return list(map(CellArray.of, upgrade.table_cells(folder)))
-    file = storage.ArrowFile(storage.mapped((folder / "cells.arrows").open("rb")))
-    return [CellArray(array, file) for array in file.arrays]
-
-
-def _save_array(x: np.ndarray, rows: np.ndarray, path: Path) -> None:
-    header = {"descr": x.dtype.str, "fortran_order": False, "shape": (len(rows), *x.shape[1:])}
-    step = storage.rows_per_block(x.shape[1:], x.itemsize)
-    with files.atomic_write(path, files.OWNER_ONLY) as file:
-        np.lib.format.write_array_header_1_0(file, header)
-        for start in range(0, len(rows), step):
-            file.write(storage.gather(x, rows[start : start + step]).tobytes())
-
-
-def _shared_texts(texts: list[str]) -> np.ndarray:
-    """Keeps one copy of each distinct text."""
-    seen: dict[str, str] = {}
-    return np.array([seen.setdefault(text, text) for text in texts], dtype=object)
-
-
-def _as_indices(rows: np.ndarray | Sequence[int]) -> np.ndarray:
-    rows = np.asarray(rows)
-    return np.flatnonzero(rows) if rows.dtype == bool else rows.astype(np.int64)

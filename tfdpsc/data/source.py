@@ -105,14 +105,12 @@ class Source:
 
     def fingerprint(self) -> str:
         """Hashes the options and the content of the files, but not their paths."""
-        from tfdpsc.data.readers import formats  # The readers import this module.
+        from tfdpsc.data import reading  # It imports this module.
 
         paths = {"data": self.data, "test_data": self.test_data, "schema": self.schema}
-        contents = {
-            name: formats.content_hash(path) for name, path in paths.items() if path is not None
-        }
+        contents = {name: reading.content_hash(p) for name, p in paths.items() if p is not None}
         if self.image_column is not None:
-            contents["image_column"] = self.image_column + formats.pictures_hash(self)
+            contents["image_column"] = self.image_column + reading.pictures_hash(self)
         return fingerprints.of_settings(self, _FIRST_FIELDS, **contents)
 
 
@@ -150,7 +148,7 @@ class ReadRequest(Source):
     Attributes:
         scratch: A folder for memory-mapped files.
         schema_file: What the user declares.
-        test_only: Read just one `split`, or all data that has no splits.
+        test_only: Whether the data is for a known schema, and not to train on.
         is_labelled: Whether the labels are needed. Otherwise every row is kept, for prediction.
         is_private: With `test_only`, whether those records are protected, as in calibration.
         shape: The shape that images must be given, once it is fixed.
@@ -162,7 +160,6 @@ class ReadRequest(Source):
     scratch: Path = dataclasses.field(default_factory=lambda: Path(tempfile.gettempdir()))
     schema_file: SchemaFile = dataclasses.field(default_factory=SchemaFile)
     test_only: bool = False
-    split: str = "test"
     is_labelled: bool = True
     is_private: bool = False
     shape: tuple[int, ...] | None = None
@@ -174,10 +171,6 @@ class ReadRequest(Source):
     def is_protected(self) -> bool:
         """Whether no unit may change how the others are read."""
         return self.is_private or not self.test_only
-
-    def wanted(self, splits: Collection[str]) -> list[str]:
-        """Returns which of the data's splits to read."""
-        return [self.split] if self.test_only and self.split in splits else [*splits]
 
     def like(self, schema: Schema) -> "ReadRequest":
         """Returns the request for more data of a known schema."""

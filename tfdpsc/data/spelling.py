@@ -15,11 +15,10 @@ import re
 from collections.abc import Iterable, Sequence
 
 import numpy as np
-import pyarrow as pa
 from pyarrow import compute as pc
 
 from tfdpsc.data import cells
-from tfdpsc.data.cells import CellArray, matches
+from tfdpsc.data.cells import CellArray
 from tfdpsc.errors import require_choice
 
 DECIMALS = ("point", "comma")
@@ -113,14 +112,12 @@ def pattern_of(date_format: str) -> str:
     return re.sub("%(.)", lambda field: f"({(_FIELDS | padded)[field[1]]})", escaped)
 
 
-def rewritten(texts: pa.Array, rows: np.ndarray, rewrites: Rewrites) -> pa.Array:
+def rewritten(column: CellArray, rows: np.ndarray, rewrites: Rewrites) -> CellArray:
     """Applies replacements to the marked texts."""
-    if not rows.any():
-        return texts
-    marked = texts.filter(rows)
-    for pattern, replacement in rewrites:
-        marked = pc.replace_substring_regex(marked, pattern, replacement)
-    return cells.replaced(texts, rows, marked)
+    texts = column[rows].arrow()
+    for pattern, replacement in rewrites if len(texts) else ():
+        texts = pc.replace_substring_regex(texts, pattern, replacement)
+    return column.replaced(rows, texts)
 
 
 def _substituted(text: str, rewrites: Rewrites) -> str:
@@ -208,21 +205,17 @@ class Spelling:
     def numbers(self, column: CellArray) -> np.ndarray:
         """Like `CellArray.numbers`, but a censored value is its bound, and true is 1."""
         numbers = column.numbers()
-        rows = np.isnan(numbers)
-        if column.is_typed or not (rows := rows & ~column.is_missing()).any():
+        if not (is_odd := np.isnan(numbers) & ~column.is_missing()).any():
             return numbers
-        odd = column[rows]
-        values = odd.each(lambda cell: TRUTH_NUMBERS.get(cell.lower(), np.nan), np.float64)
-        bounds = pc.replace_substring_regex(odd.arrow(), BOUND, "")
-        is_open = matches(odd.arrow(), BOUND)
-        bounds = rewritten(bounds, is_open, self.known((*SIGN_REWRITES, *CLOCK_REWRITES)))
+        numbers[is_odd] = column[is_odd].each(lambda cell: TRUTH_NUMBERS.get(cell.lower(), np.nan))
+        is_open = column.matches(BOUND)
+        rewrites = [(BOUND, ""), *self.known((*SIGN_REWRITES, *CLOCK_REWRITES))]
+        bounds = rewritten(column, is_open, rewrites)
         for decimal, pattern in self.number_patterns():
-            fits = is_open & matches(bounds, pattern)
+            fits = is_open & bounds.matches(pattern)
             is_open &= ~fits
             if decimal:
-                plain = rewritten(bounds, fits, NUMBER_REWRITES[decimal])
-                values[fits] = CellArray(plain)[fits].numbers()
-        numbers[rows] = values
+                numbers[fits] = rewritten(bounds, fits, NUMBER_REWRITES[decimal])[fits].numbers()
         return numbers
 
 

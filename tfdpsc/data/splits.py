@@ -5,6 +5,7 @@ import hashlib
 import json
 import weakref
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -26,23 +27,17 @@ def with_blank_units(records: Records, count: int) -> Records:
     """Appends `count` units, each one row with no label and no content."""
     if count == 0:
         return records
-    blanks = np.full(count, "", dtype=object)
 
-    def padded(texts: np.ndarray | None, more: np.ndarray = blanks) -> np.ndarray | None:
-        return None if texts is None else np.concatenate([texts, more])
+    def padded(values: Any) -> Any:
+        if isinstance(values, dict):
+            return {name: column.padded(count) for name, column in values.items()}
+        blank = "" if values.dtype == object else 0
+        return np.concatenate([values, np.full((count, *values.shape[1:]), blank, values.dtype)])
 
-    x = records.x
-    if isinstance(x, dict):
-        x = {name: column.padded(count) for name, column in x.items()}
-    else:
-        x = np.concatenate([x, np.zeros((count, *x.shape[1:]), x.dtype)])
-    # No person's name starts with a space.
-    nobodies = np.array([f" {n}" for n in range(count)], dtype=object)
-    dropped = {name: column.padded(count) for name, column in records.dropped.items()}
-    labels, groups = padded(records.labels), padded(records.groups, nobodies)
-    return dataclasses.replace(
-        records, x=x, labels=labels, groups=groups, names=padded(records.names), dropped=dropped
-    )
+    fields = {n: padded(v) for n, v in vars(records).items() if isinstance(v, dict | np.ndarray)}
+    if records.groups is not None:  # No person's name starts with a space.
+        fields["groups"][-count:] = [f" {n}" for n in range(count)]
+    return dataclasses.replace(records, **fields)
 
 
 def unit_index(records: Records) -> np.ndarray:
@@ -74,16 +69,12 @@ def unit_positions(records: Records, key: bytes) -> np.ndarray:
 def row_digests(records: Records) -> np.ndarray:
     """Returns a hash of each row's content and label."""
     if records not in _DIGESTS:
-        _DIGESTS[records] = _digests(records)
+        labels = [""] * len(records) if records.labels is None else records.labels
+        prefixes = {label: json.dumps(label).encode() for label in set(labels)}
+        rows = zip(_contents(records), labels, strict=True)
+        digests = (hashlib.sha256(prefixes[label] + content).digest() for content, label in rows)
+        _DIGESTS[records] = np.fromiter(digests, "V32", len(records))
     return _DIGESTS[records]
-
-
-def _digests(records: Records) -> np.ndarray:
-    labels = [""] * len(records) if records.labels is None else records.labels
-    prefixes = {label: json.dumps(label).encode() for label in set(labels)}
-    rows = zip(_contents(records), labels, strict=True)
-    digests = (hashlib.sha256(prefixes[label] + content).digest() for content, label in rows)
-    return np.fromiter(digests, "V32", len(records))
 
 
 def _identities(records: Records) -> Iterator[bytes]:

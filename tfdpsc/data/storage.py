@@ -1,13 +1,12 @@
 """Arrays on disk, written and read in blocks so that resident memory stays bounded."""
 
-import io
 import math
 import mmap
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 import pyarrow as pa
@@ -18,9 +17,10 @@ BLOCK_BYTES = 16 << 20
 IN_MEMORY_BYTES = 64 << 20
 # One touch of a mapped file can bring in up to 2 MB, so scattered reads release pages often.
 _SCATTERED_ROWS = 128
+Content = bytearray | mmap.mmap
 
 
-class Spool(io.RawIOBase):
+class Spool:
     """A file that is written once, and stays in memory only while it is small.
 
     On disk it has no name, so the private data goes with the process even after a crash.
@@ -35,16 +35,12 @@ class Spool(io.RawIOBase):
         self._memory = bytearray()
         self._file: IO[bytes] | None = None
 
-    def writable(self) -> bool:
-        """Tells Arrow that it may write here."""
-        return True
-
-    def write(self, content: Any) -> int:
+    def write(self, content: bytes | pa.Buffer) -> None:
         """Appends bytes."""
         self._memory.extend(content)
         self._size += len(content)
         if (size := max(self._size, self._expected)) <= IN_MEMORY_BYTES:
-            return len(content)
+            return
         if self._file is None:
             self._scratch.mkdir(parents=True, exist_ok=True)
             self._file = tempfile.TemporaryFile(dir=self._scratch)  # noqa: SIM115
@@ -57,9 +53,8 @@ class Spool(io.RawIOBase):
             )
         self._file.write(self._memory)
         self._memory.clear()
-        return len(content)
 
-    def content(self) -> bytearray | mmap.mmap:
+    def content(self) -> Content:
         """Ends the writing. Returns all the bytes, which are memory-mapped if they are on disk."""
         return self._memory if self._file is None else mapped(self._file)
 
@@ -110,56 +105,30 @@ def gather(x: np.ndarray, rows: np.ndarray) -> np.ndarray:
     return taken
 
 
-def release(x: np.ndarray) -> None:
-    """Takes a mapped array's pages out of resident memory. They stay in the system's cache."""
-    _evict(_mapping_of(x))
+def release(x: np.ndarray | Content | None) -> None:
+    """Takes mapped pages out of resident memory. They stay in the system's cache."""
+    if (mapping := _mapping_of(x)) is not None and hasattr(mmap, "MADV_DONTNEED"):
+        mapping.madvise(mmap.MADV_DONTNEED)
 
 
-def _evict(content: object) -> None:
-    if isinstance(content, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
-        content.madvise(mmap.MADV_DONTNEED)
+def _mapping_of(x: object) -> mmap.mmap | None:
+    # Releasing a writable private mapping would discard the caller's changes.
+    while isinstance(x, np.ndarray) and not x.flags.writeable:
+        x = x.base
+    return x if isinstance(x, mmap.mmap) else None
 
 
-def _mapping_of(x: np.ndarray) -> mmap.mmap | None:
-    base: object = x
-    while isinstance(base, np.ndarray):
-        # Releasing a writable private mapping would discard the caller's changes.
-        if base.flags.writeable:
-            return None
-        base = base.base
-    return base if isinstance(base, mmap.mmap) else None
-
-
-class ArrowFile:
-    """The arrays that `write_array` put in one file, in order. They are read as they are used."""
-
-    def __init__(self, content: bytearray | mmap.mmap) -> None:
-        self._content, self._bytes_read = content, 0
-        self.arrays: list[pa.ChunkedArray] = []
-        source = pa.BufferReader(pa.py_buffer(content))
-        while source.tell() < source.size():
-            self.arrays.append(pa.ipc.open_stream(source).read_all().column(0))
-            self.note_read(0)
-
-    def note_read(self, size: int) -> None:
-        """Now and then takes the pages out of resident memory."""
-        # The system maps far more than one page at a touch.
-        self._bytes_read += max(size, 1 << 20)
-        if self._bytes_read > IN_MEMORY_BYTES:
-            _evict(self._content)
-            self._bytes_read = 0
-
-
-def write_array(file: IO[bytes] | Spool, array: pa.Array | pa.ChunkedArray) -> None:
-    """Appends an array as one stream in Arrow's IPC format."""
-    table = pa.table({"cells": array})
-    with pa.ipc.new_stream(file, table.schema) as writer:
+def serialized(columns: Mapping[str, pa.Array]) -> pa.Buffer:
+    """Returns equally long columns as one stream in Arrow's IPC format."""
+    table, sink = pa.table(columns), pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, table.schema) as writer:
         writer.write_table(table)
+    return sink.getvalue()
 
 
-def spooled(arrays: Iterable[pa.Array], scratch: Path) -> ArrowFile:
-    """Collects Arrow arrays, which are memory-mapped in `scratch` if they are large."""
-    spool = Spool(scratch)
-    for array in arrays:
-        write_array(spool, array)
-    return ArrowFile(spool.content())
+def tables_in(content: Content) -> Iterator[pa.Table]:
+    """Yields what was `serialized` into one file, in order. The cells are read as they are used."""
+    source = pa.BufferReader(pa.py_buffer(content))
+    while source.tell() < source.size():
+        yield pa.ipc.open_stream(source).read_all()
+        release(content)

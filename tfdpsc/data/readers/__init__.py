@@ -1,1 +1,1 @@
-"""The readers of files, folders and memory. `formats.py` lists them."""
+"""The readers of files, folders and memory. `reading.py` lists them."""

@@ -1,19 +1,21 @@
 """Readers of numeric files: the embedded digits, IDX folders, .npz and .npy."""
 
+import collections
+import functools
 import math
 import re
 import struct
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
 from tfdpsc.data import cells, limits, storage
-from tfdpsc.data.arrays import ArraySplit, Splits, stored_dtype
+from tfdpsc.data.arrays import ArraySplit, stored_dtype
 from tfdpsc.data.cells import CellArray
-from tfdpsc.data.readers.paths import refusing_damage, unzipped
+from tfdpsc.data.readers.paths import Splits, entries, refusing_damage, unzipped
 from tfdpsc.data.repeats import names_people
 from tfdpsc.data.source import ReadRequest
 from tfdpsc.errors import InputError
@@ -25,13 +27,13 @@ _X_NAMES = ("x", "images", "image", "data", "features", "inputs")
 _Y_NAMES = ("y", "labels", "label", "target", "targets")
 
 
-def read_digits() -> Splits:
+def read_digits(request: ReadRequest) -> ArraySplit:
     """Returns scikit-learn's 1,797 digits as float32 images (8, 8, 1), from 0 to 1."""
     from sklearn import datasets
 
     digits = datasets.load_digits()
     x = (digits.images[..., None] / 16).astype(np.float32)
-    return {"all": ArraySplit("digits", x, digits.target, tuple("0123456789"))}
+    return ArraySplit("digits", x, digits.target, tuple("0123456789"))
 
 
 def is_idx(name: str) -> bool:
@@ -39,135 +41,117 @@ def is_idx(name: str) -> bool:
     return _IDX_NAME.search(name) is not None and not name.lower().endswith((".csv", ".npz"))
 
 
-def _idx_files(folder: Path) -> list[Path]:
-    """Lists a folder's IDX files, unpacked ones first."""
-    paths = (p for p in folder.iterdir() if is_idx(p.name) and p.name[0] != ".")
-    return sorted((p for p in paths if p.is_file()), key=lambda p: (p.suffix == ".gz", p.name))
+def idx_splits(folder: Path, request: ReadRequest) -> Splits:
+    """Finds files named like train-images-idx3-ubyte and t10k-labels-idx1-ubyte.gz."""
+    splits: dict[str, dict[str, Path]] = collections.defaultdict(dict)
+    for entry in (entry for entry in entries(folder) if entry.is_file() and is_idx(entry.name)):
+        split = "test" if re.search("t10k|test", entry.name, re.I) else "train"
+        splits[split].setdefault(entry.name.removesuffix(".gz"), Path(entry))  # Unpacked first.
+    return {split: functools.partial(_read_idx, splits[split].values()) for split in splits}
 
 
-def read_idx_folder(folder: Path, request: ReadRequest) -> Splits:
-    """Reads files named like train-images-idx3-ubyte and t10k-labels-idx1-ubyte.gz."""
-    scratch, test_only = request.scratch, request.test_only
-    paths: dict[tuple[str, str], Path] = {}
-    for path in _idx_files(folder):
-        name = path.name.lower()
-        role = ("test" if re.search("t10k|test", name) else "train", "xy"["labels" in name])
-        first = paths.setdefault(role, path)
-        if first.name.removesuffix(".gz") != path.name.removesuffix(".gz"):
-            raise InputError(f"{folder} has both {first.name} and {path.name}. Keep one data set.")
-    present = {split for split, _ in paths}
-    splits = {}
-    for split in request.wanted(present):
-        if (split, "x") not in paths or ((split, "y") not in paths and not test_only):
-            has, lacks = ("x", "labels") if (split, "x") in paths else ("y", "images")
-            raise InputError(f"{paths[split, has]} has no {lacks} file beside it. Add that file.")
-        x = _with_channels(_read_idx(paths[split, "x"], scratch, is_input=True))
-        y = _read_idx(paths[split, "y"], scratch, is_input=False) if (split, "y") in paths else None
-        splits[split] = ArraySplit(str(paths[split, "x"]), x, y)
-    return splits
+def _read_idx(paths: Collection[Path], request: ReadRequest) -> ArraySplit:
+    def load(path: Path, is_input: bool) -> np.ndarray:
+        with refusing_damage(path, *_FAULTS), unzipped(path) as file:
+            zero, code, rank = struct.unpack(">HBB", file.read(4))
+            if zero != 0 or code not in _IDX_TYPES:
+                raise ValueError("it has no IDX header")
+            shape = struct.unpack(f">{rank}I", file.read(4 * rank))
+            header = (shape, False, np.dtype(_IDX_TYPES[code]))
+            return _read_array(file, str(path), request.scratch, is_input, header)
+
+    labels = [path for path in paths if "labels" in path.name.lower()]
+    images = [path for path in paths if path not in labels]
+    if len(images) != 1 or not int(not request.test_only) <= len(labels) <= 1:
+        raise InputError(
+            f"A split has the IDX files {', '.join(map(str, paths))}. Give it one of images and "
+            "one of labels."
+        )
+    x, y = load(images[0], True), load(labels[0], False) if labels else None
+    return ArraySplit(str(images[0]), x, y)
 
 
-def read_npz(path: Path, request: ReadRequest) -> Splits:
-    """Reads x_train, y_train, x_test and y_test, or x and y; and class_names if it is there."""
-    scratch, group = request.scratch, request.person
-    y_names = _Y_NAMES if request.label is None else (request.label,)
+def npz_splits(path: Path) -> Splits:
+    """Finds x_train, y_train, x_test and y_test, or x and y; and class_names if it is there."""
     with refusing_damage(path, *_FAULTS), zipfile.ZipFile(path) as archive:
         members = {name.removesuffix(".npy").lower(): name for name in archive.namelist()}
 
-        def find(stems: tuple[str, ...], split: str) -> str | None:
-            forms = ("{0}",) if split == "all" else ("{0}_{1}", "{1}_{0}", "{0}{1}", "{1}{0}")
-            names = (form.format(stem.lower(), split) for stem in stems for form in forms)
-            return next((members[name] for name in names if name in members), None)
+    def find(stems: Iterable[str], split: str) -> str | None:
+        forms = ("{0}",) if split == "all" else ("{0}_{1}", "{1}_{0}", "{0}{1}", "{1}{0}")
+        names = (form.format(stem.lower(), split) for stem in stems for form in forms)
+        return next((members[name] for name in names if name in members), None)
 
-        def load(member: str | None) -> Any:
-            if member is None:
+    def read(split: str, request: ReadRequest) -> ArraySplit:
+        def load(stems: Iterable[str], part: str = split, is_input: bool = False) -> Any:
+            if (member := find(stems, part)) is None:
                 return None
-            with archive.open(member) as file:
-                return _read_npy(file, f"{member[:-4]} in {path}", None)
+            with refusing_damage(path, *_FAULTS), zipfile.ZipFile(path).open(member) as file:
+                return _read_array(file, f"{member[:-4]} in {path}", request.scratch, is_input)
 
-        present = {s: m for s in ("all", "train", "test") if (m := find(_X_NAMES, s))}
-        if not present:
-            raise InputError(
-                f"{path} holds the arrays {sorted(members)}. Name them x_train and y_train (and "
-                "x_test and y_test), or x and y."
-            )
-        names = load(find(("class_names", "classes", "target_names"), "all"))
+        x, y = load(_X_NAMES, is_input=True), load([request.label] if request.label else _Y_NAMES)
+        names = load(("class_names", "classes", "target_names"), "all")
         class_names = None if names is None else tuple(cells.texts_of(names.ravel()))
-        splits = {}
-        for split in request.wanted(present):
-            where = f"{present[split][:-4]} in {path}"
-            with archive.open(present[split]) as file:
-                x = _with_channels(_read_npy(file, where, scratch))
-            groups = None if group is None else load(find((group,), split))
-            if group is not None and groups is None:
-                wanted = group if split == "all" else f"{group}_{split}"
-                raise InputError(f"{path} has no array {wanted}. Add it, or fix --group_column.")
-            stems = {name.replace(split, "").strip("_") for name in members}
-            people = {s: load(find((s,), split)) for s in stems if names_people(s)}
-            others = {
-                stem: CellArray.of(cells.texts_of(values))
-                for stem, values in people.items()
-                if np.shape(values) == (len(x),)
-            }
-            y = load(find(y_names, split))
-            splits[split] = ArraySplit(where, x, y, class_names, groups, others=others)
-        return splits
+        groups = load([request.person]) if request.person else None
+        if request.person and groups is None:
+            wanted = request.person if split == "all" else f"{request.person}_{split}"
+            raise InputError(f"{path} has no array {wanted}. Add it, or fix --group_column.")
+        stems = filter(names_people, {name.replace(split, "").strip("_") for name in members})
+        others = {
+            stem: CellArray.of(cells.texts_of(values))
+            for stem in stems
+            if np.shape(values := load([stem])) == (len(x),)
+        }
+        where = f"{str(find(_X_NAMES, split))[:-4]} in {path}"
+        return ArraySplit(where, x, y, class_names, groups, others=others)
+
+    if not (present := [split for split in ("all", "train", "test") if find(_X_NAMES, split)]):
+        raise InputError(
+            f"{path} holds the arrays {sorted(members)}. Name them x_train and y_train (and "
+            "x_test and y_test), or x and y."
+        )
+    return {split: functools.partial(read, split) for split in present}
 
 
-def read_npy(path: Path, request: ReadRequest) -> Splits:
+def read_npy(path: Path, request: ReadRequest) -> ArraySplit:
     """Reads one array of records without labels."""
     with refusing_damage(path, *_FAULTS), path.open("rb") as file:
-        x = _with_channels(_read_npy(file, str(path), request.scratch))
-    return {"all": ArraySplit(str(path), x)}
+        return ArraySplit(str(path), _read_array(file, str(path), request.scratch, is_input=True))
 
 
-def _with_channels(x: np.ndarray) -> np.ndarray:
-    """Gives grey images their channel axis: records of two axes that are uint8 or square."""
-    is_grey = x.ndim == 3 and min(x.shape[1:]) >= 8
-    return x[..., None] if is_grey and (x.dtype == np.uint8 or x.shape[1] == x.shape[2]) else x
+def _read_array(
+    file: IO[bytes], where: str, scratch: Path, is_input: bool, header: Any = None
+) -> np.ndarray:
+    """Streams an .npy file through `scratch`, or the rest of another file whose `header` is given.
 
-
-def _read_idx(path: Path, scratch: Path, is_input: bool) -> np.ndarray:
-    with refusing_damage(path, *_FAULTS), unzipped(path) as file:
-        zero, code, rank = struct.unpack(">HBB", file.read(4))
-        if zero != 0 or code not in _IDX_TYPES:
-            raise ValueError("it has no IDX header")
-        shape = struct.unpack(f">{rank}I", file.read(4 * rank))
-        dtype = np.dtype(_IDX_TYPES[code])
-        limits.check_array_size(shape, str(path))
-        stored = stored_dtype(dtype, str(path)) if is_input else dtype.name
-        return storage.collect(_blocks(file, shape, dtype), shape, stored, scratch)
-
-
-def _read_npy(file: IO[bytes], where: str, scratch: Path | None) -> np.ndarray:
-    """Streams records through `scratch`, or with None reads any array as it is."""
-    formats = np.lib.format
-    is_first = formats.read_magic(file) == (1, 0)
-    read_header = formats.read_array_header_1_0 if is_first else formats.read_array_header_2_0
-    shape, is_fortran, dtype = read_header(file)
+    Inputs get their stored type, and a channel axis if they are grey images: records of two axes
+    that are uint8 or square.
+    """
+    if header is None and np.lib.format.read_magic(file) == (1, 0):
+        header = np.lib.format.read_array_header_1_0(file)
+    shape, is_fortran, dtype = header or np.lib.format.read_array_header_2_0(file)
     if dtype.hasobject:
         raise InputError(
             f"{where} holds pickled objects, which are unsafe to load. Save it with "
             ".astype(str) or .astype('float32')."
         )
     limits.check_array_size(shape, where)
-    if scratch is None or is_fortran:
-        file.seek(0)
-        whole = formats.read_array(file)
-        return whole if scratch is None else whole.astype(stored_dtype(dtype, where), order="C")
-    return storage.collect(_blocks(file, shape, dtype), shape, stored_dtype(dtype, where), scratch)
+    stored = stored_dtype(dtype, where) if is_input else dtype.newbyteorder("=").str
+    order = shape[::-1] if is_fortran else shape
+    x = storage.collect(_blocks(file, order, dtype), order, stored, scratch)
+    x = x.T.copy() if is_fortran else x
+    is_grey = is_input and x.ndim == 3 and min(x.shape[1:]) >= 8
+    return x[..., None] if is_grey and (x.dtype == np.uint8 or x.shape[1] == x.shape[2]) else x
 
 
 def _blocks(file: IO[bytes], shape: tuple[int, ...], dtype: np.dtype) -> Iterator[np.ndarray]:
     step = storage.rows_per_block(shape[1:], dtype.itemsize)
     row_bytes = math.prod(shape[1:]) * dtype.itemsize
     for start in range(0, shape[0], step):
-        rows = min(step, shape[0] - start)
-        content = file.read(rows * row_bytes)
-        if len(content) < rows * row_bytes:
+        size = min(step, shape[0] - start) * row_bytes
+        if len(content := file.read(size)) < size:
             ended = start + len(content) // row_bytes
             raise EOFError(f"it ends after {ended:,} of {shape[0]:,} records")
-        yield np.frombuffer(content, dtype).reshape(rows, *shape[1:])
+        yield np.frombuffer(content, dtype)
     # Reading to the end also makes gzip and zip verify their checksums.
     if file.read(1):
         raise ValueError("it is longer than its header says")

@@ -5,12 +5,10 @@ import contextlib
 import dataclasses
 import functools
 import gzip
-import itertools
 import json
 import logging
 import os
 import re
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,16 +16,15 @@ from typing import Any
 import numpy as np
 
 from tfdpsc.data import cells, evidence, limits, storage
-from tfdpsc.data.arrays import ArraySplit, Splits, stored_dtype
-from tfdpsc.data.readers import images, text_files
-from tfdpsc.data.readers.paths import chosen_splits, entries, parts_by_split, refusing_damage
+from tfdpsc.data.arrays import ArraySplit, stored_dtype
+from tfdpsc.data.readers import images, paths
+from tfdpsc.data.readers.paths import Splits, entries, refusing_damage
 from tfdpsc.data.source import ReadRequest
-from tfdpsc.data.tables.table import Table, from_rows, listed, typed_cell
+from tfdpsc.data.tables.table import CELL_BREAK, Table, from_rows, listed, typed_cell
 from tfdpsc.errors import InputError
 
 _LOG = logging.getLogger(__name__)
-# Each call starts the stream again. A feature is a list of values, or an array with a shape.
-Examples = Callable[[], Iterator[Mapping[str, Any]]]
+_Example = Mapping[str, Any]  # A feature is a list of values, or an array with a shape.
 
 TFDS_PREFIX = "tfds:"
 _TFRECORD_NAME = re.compile(r"tfrecord|\.tfrec\b|\.record\b|-\d{5}-of-\d{5}(\.gz)?$", re.I)
@@ -36,25 +33,32 @@ _MOST_KEYS = 50 * limits.MOST_COLUMNS  # Rare ones too, which are left out.
 FACT = "the features that most records have"
 
 
-def _common_keys(
-    records: Iterable[Mapping[str, Any]], where: str, request: ReadRequest
-) -> list[str]:
-    """Returns the keys that most units have, or that are named. A rare one would expose its row."""
+def _survey(
+    examples: Iterable[_Example], where: str, request: ReadRequest
+) -> tuple[int, dict[str, str]]:
+    """Counts the records, and returns the usual `_kind` of each feature that is kept.
+
+    Those are the ones that most units have, or that are named. A rare one would expose its row.
+    """
+    kinds: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
     votes: collections.Counter[str | None] = collections.Counter()  # All units vote for None.
     cast: dict[str, set[str | None]] = collections.defaultdict(set)
-    group = cells.name_key(request.person or "")
-    for record in records:
-        person = group and [v for key, v in record.items() if cells.name_key(key) == group]
-        counted = cast[_person_key(person[0])] if person else set()
-        votes.update({None, *record} - counted)
-        counted.update([None, *record])
-        if len(votes) > _MOST_KEYS:
-            limits.check_table_size(votes[None], len(votes) - 1, where)
+    count, group = 0, cells.name_key(request.person or "")
+    for count, example in enumerate(examples, 1):
+        for name, values in example.items():
+            kinds[name][_kind(values)] += 1
+        person = [example[key] for key in example if group and cells.name_key(key) == group]
+        counted = cast[cells.key_of(" ".join(map(cells.text_of, person[0])))] if person else set()
+        votes.update({None, *example} - counted)
+        counted.update([None, *example])
+        if len(kinds) > _MOST_KEYS or count > limits.MOST_RECORDS:
+            limits.check_table_size(count, len(kinds), where)
+    limits.check_array_size((count,), where)
     named = {*request.columns, *request.drop_columns, request.label, request.person}
     wanted = set(map(cells.name_key, filter(None, named)))
     is_kept = {
         key: cells.name_key(key) in wanted or evidence.is_most(votes[key], votes[None])
-        for key in sorted(key for key in votes if key is not None)
+        for key in sorted(kinds)
     }
     if not request.test_only and (unclear := [key for key in is_kept if is_kept[key] is None]):
         raise InputError(
@@ -63,257 +67,190 @@ def _common_keys(
         )
     if not request.test_only and (rare := [key for key in is_kept if not is_kept[key]]):
         _LOG.warning(
-            "%s: these keys are left out, as too many records lack them: %s. Write null for a "
-            "missing value, or describe them in --schema.",
-            *(where, listed(rare)),
+            f"{where}: these keys are left out, as too many records lack them: {listed(rare)}. "
+            "Write null for a missing value, or describe them in --schema."
         )
-    return [key for key in is_kept if is_kept[key] is not False]
+    return count, {k: kinds[k].most_common(1)[0][0] for k in is_kept if is_kept[k] is not False}
 
 
-def _person_key(value: Any) -> str:
-    is_feature = isinstance(value, list | np.ndarray) and len(value) == 1
-    return cells.key_of(cells.text_of(value[0] if is_feature else value))
-
-
-def _read_split(
-    examples: Examples, where: str, request: ReadRequest, class_names: tuple[str, ...] | None = None
-) -> ArraySplit | Table:
-    """Reads one split. The input is an encoded image, or else a vector, or else all features."""
-    count, kinds = _survey(examples, where, request)
-    label = request.label or next((name for name in _LABEL_NAMES if name in kinds), None)
-    others = (label, request.person, *request.drop_columns)
-    inputs = {name: kind for name, kind in kinds.items() if name not in others}
-    pictures = [name for name in inputs if inputs[name] == "image"]
-    wide = pictures or [name for name in inputs if inputs[name] == "vector"]
-    if not wide or request.columns:
-        limits.check_table_size(count, len(kinds), where)
-        return _table(examples, where, list(kinds), label, class_names, request)
-    if len(pictures or inputs) > 1:
-        raise InputError(
-            f"{where} has the inputs {list(inputs)}. Keep one image, one vector, or single values "
-            "only, and name the others in --drop_columns."
-        )
-    if label not in kinds and not request.test_only:
-        raise InputError(f"{where} has the features {list(kinds)}. Name the label with --label.")
-    if request.person is not None and request.person not in kinds:
-        raise InputError(f"{where} has the features {list(kinds)}. Correct --group_column.")
-
-    def values_of(name: str | None) -> np.ndarray | None:
-        if name is None or name not in kinds:
-            return None
-        values = [_single(e, name, f"{where}, record {i}") for i, e in enumerate(examples(), 1)]
-        if None in values:
-            raise InputError(f"{where}, record {values.index(None) + 1} has no {name!r}. Add it.")
-        return np.array(values)
-
-    y, groups = values_of(label), values_of(request.person)
-    facts = [FACT]
-    if pictures:
-        x = images.decoded(lambda: _pictures(examples, wide[0], where), count, groups, request)
-        facts.append(images.SHAPE_FACT)
-    else:
-        x = _vectors(examples, count, wide[0], where, request)
-    if request.test_only and y is not None and y.dtype.kind == "i" and (y < 0).all():
-        y = None  # A test split whose labels are withheld.
-    return ArraySplit(where, x, y, class_names, groups, facts=tuple(facts))
-
-
-def _survey(examples: Examples, where: str, request: ReadRequest) -> tuple[int, dict[str, str]]:
-    """Counts records, and finds each common feature's kind. Another kind is refused later."""
-    kinds: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
-    count = 0
-
-    def rows() -> Iterator[Mapping[str, Any]]:
-        nonlocal count
-        for count, example in enumerate(examples(), 1):
-            limits.check_array_size((count,), where)
-            for name, values in example.items():
-                is_vector = len(values) > 1 or getattr(values, "ndim", 1) > 1
-                first = values[0] if len(values) == 1 else None
-                is_image = isinstance(first, bytes) and images.MARKS.match(first)
-                kinds[name]["image" if is_image else "vector" if is_vector else "single"] += 1
-            yield example
-
-    common = _common_keys(rows(), where, request)
-    limits.check_array_size((count,), where)
-    return count, {name: kinds[name].most_common(1)[0][0] for name in common}
-
-
-def _single(example: Mapping[str, Any], name: str, place: str) -> Any:
-    values = example.get(name, ())
+def _kind(values: Any) -> str:
     if len(values) > 1 or getattr(values, "ndim", 1) > 1:
-        raise InputError(f"{place}: {name!r} has several values. Keep one, or drop the feature.")
-    value = values[0] if len(values) else None
-    try:
-        return value.decode() if isinstance(value, bytes) else value
-    except UnicodeDecodeError as error:
-        raise InputError(
-            f"{place}: {name!r} holds raw bytes. Store images as PNG or JPEG and arrays as lists "
-            "of numbers, or name the feature in --drop_columns."
-        ) from error
+        return "vector"
+    is_image = len(values) and isinstance(values[0], bytes) and images.MARKS.match(values[0])
+    return "image" if is_image else "single"
 
 
-def _table(
-    examples: Examples,
-    where: str,
-    features: list[str],
-    label: str | None,
-    class_names: tuple[str, ...] | None,
-    request: ReadRequest,
-) -> Table:
-    names = [*features, *(name for name in request.columns if name not in features)]
-    unread = set(request.drop_columns)
-    if request.test_only and request.columns:  # Then features that are no input may hold anything.
-        unread |= set(features) - {label, request.person, *request.columns}
-
-    def cell(example: Mapping[str, Any], name: str, number: int) -> str:
-        if name in unread:
-            return ""
-        value = _single(example, name, f"{where}, record {number}")
-        if name == label and class_names:
-            return class_names[value] if value >= 0 else ""
-        return typed_cell(value)
-
-    rows = ((i, [cell(e, name, i) for name in names]) for i, e in enumerate(examples(), 1))
-    return dataclasses.replace(
-        from_rows(rows, where, request.scratch, names),
-        facts=(FACT,),
-        label=label if request.is_labelled else None,
-        class_names=class_names,
-    )
-
-
-def _pictures(examples: Examples, name: str, where: str) -> Iterator[images.Picture]:
-    for number, example in enumerate(examples(), 1):
-        yield f"{where}, record {number}", next(iter(example.get(name, ())), b"")
-
-
-def _vectors(
-    examples: Examples, count: int, name: str, where: str, request: ReadRequest
-) -> np.ndarray:
-    stream = (np.asarray(example.get(name, ())) for example in examples())
-    first = next(stream)
-    limits.check_array_size((count, *first.shape), f"{name!r} in {where}")
-    dtype = stored_dtype(first.dtype, f"{name!r} in {where}")
-
-    def rows() -> Iterator[np.ndarray]:
-        for number, row in enumerate(itertools.chain([first], stream), 1):
-            if row.shape != first.shape or row.dtype.kind not in "biuf":
-                raise InputError(
-                    f"{where}, record {number}: {name!r} is not numbers of shape {first.shape}, "
-                    "as in the first record. Make them equal."
-                )
-            yield row[None]
-
-    return storage.collect(rows(), (count, *first.shape), dtype, request.scratch)
-
-
-def _read_streams(
-    streams: Mapping[str, tuple[str, Examples]],
-    request: ReadRequest,
-    class_names: tuple[str, ...] | None = None,
-) -> Splits:
-    """Reads named streams by split. Later splits get the first one's image shape or columns."""
-    splits = {}
-    for split, (where, examples) in streams.items():
-        splits[split] = data = _read_split(examples, where, request, class_names)
-        if isinstance(data, ArraySplit):
-            request = dataclasses.replace(request, shape=data.x.shape[1:], test_only=True)
-        else:
-            request = dataclasses.replace(request, columns=data.names)
-    return splits
-
-
-def read_json_lines(path: Path, request: ReadRequest) -> Splits:
+def read_json_lines(path: Path, request: ReadRequest) -> Table:
     """Reads JSON Lines: one object a line. The columns are the keys that most of them have."""
-    records = (record for _, record in _json_objects(path, request.encoding))
-    names = _common_keys(records, str(path), request)
-    rows = (
-        (number, [typed_cell(record.get(name)) for name in names])
-        for number, record in _json_objects(path, request.encoding)
-    )
-    table = from_rows(rows, str(path), request.scratch, names)
-    return {"all": dataclasses.replace(table, facts=("the keys that most records have",))}
+    lines = paths.text_lines(path, request.encoding or "utf-8")
 
-
-def _json_objects(path: Path, encoding: str | None) -> Iterator[tuple[int, dict[str, Any]]]:
-    with text_files.opened_text(path, encoding or "utf-8") as (lines, count):
-        limits.check_array_size((max(count, 1),), str(path))
-        for number, line in enumerate(lines, 1):
-            if not line.strip():
-                continue
+    def objects() -> Iterator[tuple[int, dict[str, Any]]]:
+        for number, line in enumerate(lines(), 1):
             try:
                 record = json.loads(line)
             except (ValueError, RecursionError):
                 record = None
-            if not isinstance(record, dict):
+            if isinstance(record, dict):
+                yield number, record
+            elif line.strip():
                 raise InputError(
                     f"{path}, row {number} is not a whole JSON object. Of JSON, tfdpsc reads only "
                     "JSON Lines: write one object a line, or save the table as CSV or Parquet."
                 )
-            yield number, record
+
+    examples = ({key: [value] for key, value in record.items()} for _, record in objects())
+    _, names = _survey(examples, str(path), request)
+    rows = ((i, CELL_BREAK.join(typed_cell(r.get(name)) for name in names)) for i, r in objects())
+    table = from_rows(rows, str(path), request.scratch, names)
+    return dataclasses.replace(table, facts=("the keys that most records have",))
 
 
-def _is_tfrecord(path: Path) -> bool:
-    """Tells by its name whether a file is a TFRecord file."""
-    is_text = path.suffix.lower() in (".json", ".txt", ".csv")
-    return bool(_TFRECORD_NAME.search(path.name)) and not is_text
+@dataclasses.dataclass(frozen=True)
+class _Features:
+    """One split of TFRecord files or of a TFDS data set.
+
+    Attributes:
+        where: How messages name it.
+        examples: Starts the stream again at each call.
+        label: The label's name, if the data set gives one.
+        class_names: What its numbers stand for, likewise.
+    """
+
+    where: str
+    examples: Callable[[], Iterator[_Example]]
+    label: str | None = None
+    class_names: tuple[str, ...] | None = None
+
+    def read(self, request: ReadRequest) -> ArraySplit | Table:
+        """The input is an encoded image, or else a vector, or else all the features."""
+        request = dataclasses.replace(request, label=request.label or self.label)
+        count, kinds = _survey(self.examples(), self.where, request)
+        label = request.label or next((name for name in _LABEL_NAMES if name in kinds), None)
+        inputs = [n for n in kinds if n not in (label, request.person, *request.drop_columns)]
+        pictures = [name for name in inputs if kinds[name] == "image"]
+        if request.columns or all(kinds[name] == "single" for name in inputs):
+            limits.check_table_size(count, len(kinds), self.where)
+            return self._table(list(kinds), label, request)
+        lacks_label = label not in kinds and not request.test_only
+        if len(pictures or inputs) > 1 or lacks_label or request.person not in (None, *kinds):
+            raise InputError(
+                f"{self.where} has the features {list(kinds)}. Name the label with --label, and "
+                "any person with --group_column. Keep one image, one vector, or single values "
+                "only as the input, and name the others in --drop_columns."
+            )
+        y, groups = (self._column(str(n)) if n in kinds else None for n in (label, request.person))
+        if request.test_only and y is not None and y.dtype.kind == "i" and (y < 0).all():
+            y = None  # A test split whose labels are withheld.
+        if pictures:
+            encoded = functools.partial(self._pictures, pictures[0])
+            x = images.decoded(encoded, count, groups, request)
+        else:
+            x = self._vectors(inputs[0], count, request.scratch)
+        facts = (FACT, images.SHAPE_FACT) if pictures else (FACT,)
+        return ArraySplit(self.where, x, y, self.class_names, groups, facts=facts)
+
+    def _values(self, name: str) -> Iterator[tuple[str, Any]]:
+        """Yields each record's place, and its values of one feature."""
+        for number, example in enumerate(self.examples(), 1):
+            yield f"{self.where}, record {number}", example.get(name, ())
+
+    def _pictures(self, name: str) -> Iterator[images.Picture]:
+        return ((place, next(iter(values), b"")) for place, values in self._values(name))
+
+    def _column(self, name: str) -> np.ndarray:
+        column = [_single(values, name, place) for place, values in self._values(name)]
+        if None in column:
+            number = column.index(None) + 1
+            raise InputError(f"{self.where}, record {number} has no {name!r}. Add it.")
+        return np.array(column)
+
+    def _vectors(self, name: str, count: int, scratch: Path) -> np.ndarray:
+        first, where = np.asarray(next(self._values(name))[1]), f"{name!r} in {self.where}"
+        limits.check_array_size(shape := (count, *first.shape), where)
+
+        def rows() -> Iterator[np.ndarray]:
+            for place, values in self._values(name):
+                if (row := np.asarray(values)).shape != first.shape or row.dtype.kind not in "biuf":
+                    raise InputError(
+                        f"{place}: {name!r} is not numbers of shape {first.shape}, as in the first "
+                        "record. Make them equal."
+                    )
+                yield row
+
+        return storage.collect(rows(), shape, stored_dtype(first.dtype, where), scratch)
+
+    def _table(self, features: list[str], label: str | None, request: ReadRequest) -> Table:
+        names, unread = dict.fromkeys([*features, *request.columns]), set(request.drop_columns)
+        if request.test_only and request.columns:  # Then the other features may hold anything.
+            unread |= set(features) - {label, request.person, *request.columns}
+
+        def cell(example: _Example, name: str, number: int) -> str:
+            values = () if name in unread else example.get(name, ())
+            value = _single(values, name, f"{self.where}, record {number}")
+            if name == label and self.class_names and value is not None:
+                value = self.class_names[value] if value >= 0 else ""
+            return typed_cell(value)
+
+        numbered = enumerate(self.examples(), 1)
+        rows = ((i, CELL_BREAK.join(cell(e, name, i) for name in names)) for i, e in numbered)
+        table = from_rows(rows, self.where, request.scratch, names)
+        label = label if request.is_labelled else None
+        return dataclasses.replace(table, facts=(FACT,), label=label, class_names=self.class_names)
 
 
-def _shards_by_split(path: Path, request: ReadRequest) -> dict[str, list[Path]]:
-    """Returns TFRecord files by split; nothing if `path` has none."""
-    if request.is_protected and (pooled := _example_gen_shards(path)):
-        return {"all": pooled}
-    if path.is_file():
-        return {"all": [path]} if _is_tfrecord(path) else {}
-    inside = chosen_splits((e.name for e in entries(path) if e.is_dir()), request)
-    nested = {split: _shards_in(path / name) for split, name in inside.items()}
-    if nested and all(nested.values()):
-        return nested
-    return parts_by_split({shard: shard.name for shard in _shards_in(path)}, request)
+def _single(values: Any, name: str, place: str) -> Any:
+    value = values[0] if len(values) else None
+    with contextlib.suppress(UnicodeDecodeError):
+        if _kind(values) != "vector":
+            return value.decode() if isinstance(value, bytes) else value
+    raise InputError(
+        f"{place}: {name!r} holds several values or raw bytes. Keep one number or text, store an "
+        "image as PNG or JPEG, or name the feature in --drop_columns."
+    )
 
 
-def read_tfrecords(path: Path, request: ReadRequest) -> Splits:
-    """Reads `tf.Example`s from one file, a folder of shards, or the splits of TFX's ExampleGen."""
-    streams = {
-        split: (
-            str(paths[0]) + " and its shards" * (len(paths) > 1),
-            functools.partial(_tfrecord_examples, paths),
-        )
-        for split, paths in _shards_by_split(path, request).items()
-    }
-    return _read_streams(streams, request)
-
-
-def _example_gen_shards(path: Path) -> list[Path]:
-    """Returns the shards of all of TFX ExampleGen's splits, between which one row moves others."""
-    folder = (path.parent if path.is_file() else path).resolve()
-    if folder.name.startswith("Split-") and (_is_tfrecord(path) or _shards_in(folder)):
+def tfrecord_splits(path: Path, request: ReadRequest) -> Splits:
+    """Finds `tf.Example`s in one file, a folder of shards, or the splits of TFX's ExampleGen."""
+    shards, folder = _shards(path), (path.parent if path.is_file() else path).resolve()
+    if request.is_protected and folder.name.startswith("Split-") and _shards(folder):
         raise InputError(
             f"{path} is one of ExampleGen's splits, and one record can move others between those. "
             f"Give {folder.parent}, which tfdpsc then splits itself."
         )
-    return [s for split in sorted(path.glob("Split-*/")) for s in _shards_in(split)]
+    pooled = [shard for split in sorted(path.glob("Split-*/")) for shard in _shards(split)]
+    inside = [] if path.is_file() else [entry.name for entry in entries(path) if entry.is_dir()]
+    parts = {split: _shards(path / name) for split, name in paths.chosen_splits(inside).items()}
+    if request.is_protected and pooled:
+        parts = {"all": pooled}
+    elif not (parts and all(parts.values())):
+        names = {shard: "" if shard == path else shard.name for shard in shards}
+        parts = paths.parts_by_split(names, request.test_only)
+    return {
+        split: _Features(
+            f"{files[0]}{' and its shards' * (len(files) > 1)}",
+            functools.partial(_tfrecord_examples, files),
+        ).read
+        for split, files in parts.items()
+    }
 
 
-def _shards_in(folder: Path) -> list[Path]:
-    return [Path(e) for e in entries(folder) if e.is_file() and _is_tfrecord(Path(e))]
+def _shards(path: Path) -> list[Path]:
+    """Returns a file, or the files in a folder, that are named like TFRecord files."""
+    files = [path] if path.is_file() else [Path(e) for e in entries(path) if e.is_file()]
+    files = [file for file in files if file.suffix.lower() not in (".json", ".txt", ".csv")]
+    return [file for file in files if _TFRECORD_NAME.search(file.name)]
 
 
-def _tfrecord_examples(paths: Sequence[Path]) -> Iterator[dict[str, Any]]:
+def _tfrecord_examples(files: Sequence[Path]) -> Iterator[_Example]:
     import tensorflow as tf
     from google.protobuf.message import DecodeError
 
-    with contextlib.suppress(
-        tf.errors.OpError, EOFError, OSError, zlib.error
-    ):  # Damage is named below.
-        names = [str(path.resolve()) for path in paths]
-        # To skip records is many times quicker than to parse them.
-        for _ in tf.data.TFRecordDataset(names, _compression(paths[0])).skip(limits.MOST_RECORDS):
-            limits.check_array_size((limits.MOST_RECORDS + 1,), str(paths[0]))
-    for path in paths:
+    for path in files:
         with refusing_damage(path, tf.errors.OpError, DecodeError, kind="TFRecord of tf.Example"):
             dataset = tf.data.TFRecordDataset(str(path.resolve()), _compression(path))
+            # To skip records is many times quicker than to parse them.
+            for _ in dataset.skip(limits.MOST_RECORDS):
+                limits.check_array_size((limits.MOST_RECORDS + 1,), str(path))
             for batch in dataset.batch(64).as_numpy_iterator():
                 for record in batch:
                     features = tf.train.Example.FromString(record).features.feature
@@ -325,9 +262,7 @@ def _compression(path: Path) -> str:
         if file.peek(3)[:3] != b"\x1f\x8b\x08":
             return ""
         # TensorFlow takes some cut-off gzip streams for whole ones.
-        with gzip.GzipFile(fileobj=file) as stream:
-            while stream.read(1 << 24):
-                pass
+        gzip.GzipFile(fileobj=file).seek(0, os.SEEK_END)
     return "GZIP"
 
 
@@ -338,12 +273,11 @@ def _values(feature: Any) -> Any:
     return [] if kind is None else list(getattr(feature, kind).value)
 
 
-def prepared_folder(name: str) -> Path:
-    """Returns a data set's folder under TFDS_DATA_DIR, downloading it only if it is not there."""
+def prepared_folder(source: str) -> Path:
+    """Returns the folder of `tfds:NAME` under TFDS_DATA_DIR, downloading it if it is not there."""
     root = Path(os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets").expanduser()
+    name = source.removeprefix(TFDS_PREFIX)
     path, _, version = name.partition(":")
-    if not path:
-        raise InputError("Name a data set after tfds:, as in tfds:fashion_mnist.")
     local = [p.parent for p in (root / path).glob("*.*.*/dataset_info.json")]
     local = [p for p in local if p.name.replace(".", "").isdecimal() and version in ("", p.name)]
     if local:
@@ -351,47 +285,50 @@ def prepared_folder(name: str) -> Path:
     tfds = _tfds()
     try:
         builder = tfds.builder(name, data_dir=str(root), try_gcs=False)
-        builder.download_and_prepare(
-            download_config=tfds.download.DownloadConfig(try_download_gcs=False)
-        )
+        config = tfds.download.DownloadConfig(try_download_gcs=False)
+        builder.download_and_prepare(download_config=config)
     except Exception as error:  # Each data set's own code runs here, and raises what it likes.
         reason = (str(error).strip() or type(error).__name__).splitlines()[0][:200]
         raise InputError(
-            f"tfds:{name} is not in {root} and could not be prepared ({reason}). Check the name "
-            "and the network, or set TFDS_DATA_DIR."
+            f"{source} is not in {root} and could not be prepared ({reason}). Give a name such as "
+            "tfds:fashion_mnist, and check the network or set TFDS_DATA_DIR."
         ) from error
     return Path(builder.data_dir)
 
 
-def read_tfds(name: str, request: ReadRequest) -> Splits:
-    """Reads the train and test splits, with the data set's own input, label and class names."""
-    folder = prepared_folder(name)
-    tfds = _tfds()
-    try:
+def tfds_splits(source: str, request: ReadRequest) -> Splits:
+    """Finds the train and test splits, with the data set's own input, label and class names."""
+    folder, tfds = prepared_folder(source), _tfds()
+    # Its metadata passes through JSON, protobuf and TFDS's own checks.
+    with refusing_damage(folder, Exception):
         builder = tfds.builder_from_directory(folder)
-    except Exception as error:  # Its metadata passes through JSON, protobuf and TFDS's own checks.
-        raise InputError(f"{folder} is damaged ({error}). Prepare tfds:{name} again.") from error
     features, keys = builder.info.features, builder.info.supervised_keys
     inputs, label = keys[:2] if keys else (None, None)
     label = request.label or (label if isinstance(label, str) else "label")
     if label not in features:
-        raise InputError(f"tfds:{name} has the features {list(features)}. Choose one with --label.")
+        raise InputError(f"{source} has the features {list(features)}. Choose one with --label.")
+    if not (chosen := paths.chosen_splits(map(str, builder.info.splits))):
+        raise InputError(f"{source} has no train or test split. Choose another data set.")
     wanted = [inputs] if isinstance(inputs, str) else list(inputs or features)
     wanted = [key for key in features if key in (*wanted, label, request.person)]
     encoded = [key for key in wanted if isinstance(features[key], tfds.features.Image)]
-    decoders = dict.fromkeys(encoded, tfds.decode.SkipDecoding)
-    streams = {
-        split: (
-            f"tfds:{name} ({alias})",
-            functools.partial(_tfds_examples, builder, alias, wanted, decoders),
-        )
-        for split, alias in chosen_splits(map(str, builder.info.splits), request).items()
-    }
-    if not streams:
-        raise InputError(f"tfds:{name} has no train or test split. Choose another data set.")
+
+    def examples(split: str) -> Iterator[_Example]:
+        import tensorflow as tf
+
+        decoders = {key: tfds.decode.SkipDecoding() for key in encoded}
+        config = tfds.ReadConfig(try_autocache=False)
+        with refusing_damage(folder, tf.errors.OpError, NotImplementedError, kind="TFRecord"):
+            dataset = builder.as_dataset(split=split, decoders=decoders, read_config=config)
+            for example in dataset.as_numpy_iterator():
+                yield dict(_flat({key: example[key] for key in wanted}))
+
     is_class = isinstance(features[label], tfds.features.ClassLabel)
-    class_names = tuple(features[label].names) if is_class else None
-    return _read_streams(streams, dataclasses.replace(request, label=label), class_names)
+    names = tuple(features[label].names) if is_class else None
+    return {
+        split: _Features(f"{source} ({name})", functools.partial(examples, name), label, names).read
+        for split, name in chosen.items()
+    }
 
 
 def _tfds() -> Any:
@@ -404,22 +341,6 @@ def _tfds() -> Any:
     gcs_utils._is_gcs_disabled = True
     visibility.set_availables([visibility.DatasetType.TFDS_PUBLIC])
     return tfds
-
-
-def _tfds_examples(
-    builder: Any, split: str, wanted: list[str], decoders: Mapping[str, Any]
-) -> Iterator[dict[str, Any]]:
-    import tensorflow as tf
-
-    faults = (tf.errors.OpError, NotImplementedError)
-    with refusing_damage(Path(builder.data_dir), *faults, kind="TFRecord"):
-        dataset = builder.as_dataset(
-            split=split,
-            decoders={key: decoder() for key, decoder in decoders.items()},
-            read_config=_tfds().ReadConfig(try_autocache=False),
-        )
-        for example in dataset.as_numpy_iterator():
-            yield dict(_flat({key: example[key] for key in wanted}))
 
 
 def _flat(features: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -35,7 +35,7 @@ def read_split(source: InMemory, schema: Schema | None, scratch: Path) -> ArrayS
         if strings is not None:
             name = schema.columns[0].name if schema else TEXT_COLUMN
             return _table({name: strings}, source, dtype=object)
-    return ArraySplit("x", _numeric_array(x, "x"), source.y, groups=source.groups)
+    return ArraySplit("x", _numeric_array(x), source.y, groups=source.groups)
 
 
 def is_table(x: Any) -> bool:
@@ -81,16 +81,16 @@ def _role(role: Any) -> tuple[str | None, Any]:
     return (str(role), None) if isinstance(role, str | numbers.Integral) else (None, role)
 
 
-def _numeric_array(x: Any, where: str) -> np.ndarray:
+def _numeric_array(x: Any) -> np.ndarray:
     """Returns anything array-like as uint8 or float32 records."""
     try:
         x = np.asarray(x.toarray() if hasattr(x, "toarray") else x)
     except ValueError as error:
-        raise InputError(f"The records of {where} differ in shape. Make them equal.") from error
+        raise InputError("The records of x differ in shape. Make them equal.") from error
     if x.dtype == object and all(isinstance(value, numbers.Real) for value in x.flat):
         x = x.astype(np.float64)
-    dtype = stored_dtype(x.dtype, where)
-    limits.check_array_size(x.shape, where)
+    dtype = stored_dtype(x.dtype, "x")
+    limits.check_array_size(x.shape, "x")
     with np.errstate(over="ignore"):
         return x.astype(dtype, copy=False)
 

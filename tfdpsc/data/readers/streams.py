@@ -24,17 +24,12 @@ _LOG = logging.getLogger(__name__)
 ENDLESS_CURE = (
     "Give each record once: leave out .repeat(), and set the length of training with epochs="
 )
-_STATE_LENGTH = (
-    "If it does end, state its length with "
-    ".apply(tf.data.experimental.assert_cardinality(n)), or give arrays."
-)
 # A stream of unknown length is taken to be endless beyond these.
 _MOST_RECORDS, _MOST_BYTES = 1_000_000, 16 << 30
-# So is one in which each of this many records has come at least that often.
-_RECORDS_TO_JUDGE, _REPEATS = 10_000, 3
 _BATCHES_TO_JUDGE = 100
 _SECONDS_TO_HINT = 20
-_BLOCK_ROWS = 1024
+# An element is held as a flat dict. These keys are those of its labels, and of a lone input.
+_LABELS, _ONLY = ("y",), ("x",)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -69,23 +64,35 @@ def read(stream: Stream, schema: Schema | None, with_labels: bool) -> tuple[Any,
     scratch = Path(tempfile.gettempdir())
     spools: dict[Any, storage.Spool] = collections.defaultdict(lambda: storage.Spool(scratch))
     objects: dict[Any, list[Any]] = collections.defaultdict(list)
-    watch, rows = None if stream.is_finite else _EndWatch(), 0
-    for block in _blocks(stream, schema, with_labels):
-        for key, values in block.items():
+    rows, size, hint_at = 0, 0, time.monotonic() + _SECONDS_TO_HINT
+    for batch in _batches(stream, schema, with_labels):
+        for key, values in batch.items():
+            size += values.nbytes
             if values.dtype == object:
                 objects[key] += map(_decoded, values.flat)
             else:
                 spools[key].write(values.tobytes())
         rows += len(values)
-        if watch:
-            watch.see(block)
+        limits.check_array_size((max(rows, 1),), "The dataset")
+        if not stream.is_finite and (rows > _MOST_RECORDS or size > _MOST_BYTES):
+            raise InputError(
+                f"The dataset seems endless: it has not ended after {rows:,} records. "
+                f"{ENDLESS_CURE}. If it does end, state its length with "
+                ".apply(tf.data.experimental.assert_cardinality(n)), or give arrays."
+            )
+        if not stream.is_finite and time.monotonic() > hint_at:
+            hint_at = math.inf
+            _LOG.warning(
+                f"The dataset is still being read, after {rows} records, and its length is not "
+                f"known. If it never ends, stop now: nothing is spent yet. {ENDLESS_CURE}."
+            )
     if not rows:
         raise InputError("The dataset is empty. Check its source, and any filter or skip in it.")
     arrays = {
         key: np.fromiter(objects[key], object).reshape(rows, *last.shape[1:])
         if last.dtype == object
         else np.ndarray((rows, *last.shape[1:]), last.dtype, spools[key].content())
-        for key, last in block.items()
+        for key, last in batch.items()
     }
     y = arrays.pop(_LABELS, None)
     if _ONLY in arrays:
@@ -93,13 +100,9 @@ def read(stream: Stream, schema: Schema | None, with_labels: bool) -> tuple[Any,
     return tuple(arrays.values()) if all(type(key) is int for key in arrays) else arrays, y
 
 
-# An element is held as a flat dict. These keys are those of its labels, and of a lone input.
-_LABELS, _ONLY = ("y",), ("x",)
-
-
-def _blocks(stream: Stream, schema: Schema | None, with_labels: bool) -> Iterator[dict[Any, Any]]:
+def _batches(stream: Stream, schema: Schema | None, with_labels: bool) -> Iterator[dict[Any, Any]]:
     """Yields flat dicts of equally long arrays, all of one form."""
-    form, is_batched, rows, pending = None, stream.is_batched, 0, []
+    form, is_batched = None, stream.is_batched
     like_one_hot: list[bool] = []
     for element in stream.elements:
         parts = _parts(element, with_labels)
@@ -109,22 +112,15 @@ def _blocks(stream: Stream, schema: Schema | None, with_labels: bool) -> Iterato
             parts = {key: values[None] for key, values in parts.items()}
         elif len(like_one_hot) < _BATCHES_TO_JUDGE:
             like_one_hot.append(_is_one_hot(parts.get(_LABELS)))
-        layout = {key: (values.shape[1:], values.dtype) for key, values in parts.items()}
-        lengths = {values.shape[:1] for values in parts.values()}
-        if layout != (form := form or layout) or len(lengths) > 1:
+        layout = {key: (values.dtype, values.shape[1:]) for key, values in parts.items()}
+        form = form or layout
+        if layout != form or len({values.shape[:1] for values in parts.values()}) > 1:
             raise InputError(
-                f"The dataset's records differ in shape or type: {_described(form)} at first, and "
-                f"{_described(layout)} after {rows:,} records. Pad or resize them all to one fixed "
-                "shape, with one label each."
+                f"The dataset's records differ in shape or type: {list(form.values())} at first, "
+                f"and {list(layout.values())} later. Pad or resize them all to one fixed shape, "
+                "with one label each."
             )
-        pending.append(parts)
-        count = lengths.pop()[0]
-        rows += count
-        limits.check_array_size((max(rows, 1),), "The dataset")
-        size = len(pending) * sum(values.nbytes for values in parts.values())
-        if len(pending) * max(count, 1) >= _BLOCK_ROWS or size >= storage.BLOCK_BYTES:
-            yield _joined(pending)
-            pending = []
+        yield parts
     if len(like_one_hot) >= 10 and all(like_one_hot):
         # To read one record as a batch would count it as several, and so understate ε.
         raise InputError(
@@ -132,8 +128,6 @@ def _blocks(stream: Stream, schema: Schema | None, with_labels: bool) -> Iterato
             "one positive label. Yield batches with one-hot labels of shape [rows, classes], or "
             "give arrays."
         )
-    if pending and rows:
-        yield _joined(pending)
 
 
 def _is_one_hot(labels: np.ndarray | None) -> bool:
@@ -161,18 +155,16 @@ def _parts(element: Any, with_labels: bool) -> dict[Any, np.ndarray]:
 
 
 def _as_array(values: Any) -> np.ndarray:
-    """Copies, as a generator may fill one buffer again and again."""
-    try:
-        array = np.array(values)
-        array = np.array(values, object) if array.dtype.kind in "SUT" else array
-    except ValueError as error:
-        raise InputError("The records of a batch differ in shape. Pad or resize them.") from error
     if isinstance(values, Mapping):
         raise InputError(
             "The dataset's labels, or one of its inputs, are a dict. Yield one label for each "
             "record, and inputs in a single dict."
         )
-    return array
+    try:
+        array = np.asarray(values)
+    except ValueError as error:
+        raise InputError("The records of a batch differ in shape. Pad or resize them.") from error
+    return np.array(values, object) if array.dtype.kind in "SUT" else array
 
 
 def _is_batch(parts: dict[Any, np.ndarray], stated: bool | None, schema: Schema | None) -> bool:
@@ -193,53 +185,5 @@ def _is_batch(parts: dict[Any, np.ndarray], stated: bool | None, schema: Schema 
     return not (_ONLY in parts and parts[_ONLY].ndim == 1 and parts[_ONLY].dtype != object)
 
 
-def _described(form: dict[Any, Any]) -> str:
-    return ", ".join(f"{dtype} {shape}" for shape, dtype in form.values())
-
-
-def _joined(blocks: list[dict[Any, np.ndarray]]) -> dict[Any, np.ndarray]:
-    return {key: np.concatenate([block[key] for block in blocks]) for key in blocks[0]}
-
-
 def _decoded(value: Any) -> Any:
     return value.decode(errors="replace") if isinstance(value, bytes) else value
-
-
-class _EndWatch:
-    """Gives up on a stream of unknown length that goes round in circles, or on and on."""
-
-    def __init__(self) -> None:
-        self._counts: collections.Counter[int] = collections.Counter()
-        self._rows, self._bytes, self._next_look = 0, 0, _RECORDS_TO_JUDGE
-        self._hint_at = time.monotonic() + _SECONDS_TO_HINT
-
-    def see(self, block: dict[Any, np.ndarray]) -> None:
-        hashes = list(map(hash, zip(*map(_contents, block.values()), strict=True)))
-        self._counts.update(hashes)
-        self._rows += len(hashes)
-        self._bytes += sum(values.nbytes for values in block.values())
-        if self._rows >= self._next_look:
-            self._next_look = self._rows + self._rows // 10
-            if min(self._counts.values()) >= _REPEATS:
-                raise InputError(
-                    f"The dataset seems endless: it has yielded the same {len(self._counts):,} "
-                    f"records again and again. {ENDLESS_CURE}. {_STATE_LENGTH}"
-                )
-        if self._rows > _MOST_RECORDS or self._bytes > _MOST_BYTES:
-            raise InputError(
-                f"The dataset seems endless: it has not ended after {self._rows:,} records. "
-                f"{ENDLESS_CURE}. {_STATE_LENGTH}"
-            )
-        if time.monotonic() > self._hint_at:
-            self._hint_at = math.inf
-            _LOG.warning(
-                "The dataset is still being read, after %d records, and its length is not known. "
-                "If it never ends, stop now: nothing is spent yet. %s.",
-                *(self._rows, ENDLESS_CURE),
-            )
-
-
-def _contents(values: np.ndarray) -> Iterator[Any]:
-    if values.dtype == object:
-        return (repr(row.tolist()) for row in values[:, None])
-    return (row.tobytes() for row in values)

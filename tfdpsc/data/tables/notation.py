@@ -14,16 +14,16 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
-from tfdpsc.data import cells, evidence, spelling
-from tfdpsc.data.cells import CellArray, matches
-from tfdpsc.data.spelling import DATE_ORDERS, DECIMALS, NUMBERS, Spelling
+from tfdpsc.data import evidence, spelling
+from tfdpsc.data.cells import CellArray
+from tfdpsc.data.spelling import CHOICES, DATE_ORDERS, DECIMALS, NUMBERS, Spelling
 from tfdpsc.errors import InputError
 
-# The usual cells, which are plain under any convention: whole numbers, and decimals that cannot be
-# groups of thousands.
-_PLAIN = r"^-?(?:\d*|\d+\.(?:\d\d?|\d{4,})|(?:0|\d{4,})\.\d{3})$"
+# The usual cells, which need no rewriting: simple numbers, and ASCII with no digit and no dollar.
+_PLAIN = r"^(?:-?\d+(?:\.\d+)?(?:e[+-]\d+)?|[ -#%-/:-~]*)$"
+# But for these, whose point may part thousands.
+_GROUPED = r"^-?[1-9]\d{0,2}\.\d{3}$"
 _TYPED_FRACTION = "a typed number has a fraction"
 _REPEATED_MDY = "a column has two dates that can only be month first"
 # By choice, the sign of a cell like 1,234 that it reads otherwise than its alternative does.
@@ -52,28 +52,19 @@ class Conventions:
     first_short_year: int = spelling.FIRST_SHORT_YEAR
     is_private: bool = False
 
-    def decimal(self, mark: str = ",") -> str | None:
-        """Returns the decimal mark by which to read 1.234 or 1,234, given its `mark`."""
-        remembered = self.remembered.decimal
-        fallback = remembered or ("point" if _TYPED_FRACTION in self.seen else None)
-        seen = self.seen.keys() & DECIMALS or set(filter(None, [fallback]))
-        if remembered and self.is_private:
-            seen |= {remembered}
-        # Outside semicolon files a point is decimal by default, so evidence may only cast doubt.
-        if mark == "." and (self.separator == "," if remembered else self.separator != ";"):
-            seen |= {"point"}
-        return self.stated.decimal or _only(seen)
-
-    def date_order(self, mark: str = "/") -> str | None:
-        """Returns the order in which to read 01/02/2024 or 01.02.2024, given its `mark`."""
-        remembered = self.remembered.date_order
-        seen = self.seen.keys() & DATE_ORDERS or set(filter(None, [remembered]))
-        if remembered and self.is_private:
-            seen |= {remembered}
-        # Among dots the day comes first by default. One date only casts doubt on that.
-        if mark == "." and not remembered and _REPEATED_MDY not in self.seen:
-            seen |= {"dmy"}
-        return self.stated.date_order or _only(seen)
+    def _chosen(self, name: str, mark: str) -> str | None:
+        """Returns the "decimal" or "date_order" by which to read a cell that has this `mark`."""
+        remembered, seen = getattr(self.remembered, name), self.seen.keys() & CHOICES[name]
+        if remembered and (self.is_private or not seen):
+            seen.add(remembered)
+        if name == "decimal":
+            # Outside semicolon files a point is decimal by default, so evidence only casts doubt.
+            is_usual = self.separator == "," if remembered else self.separator != ";"
+            if (mark == "." and is_usual) or (not seen and _TYPED_FRACTION in self.seen):
+                seen.add("point")
+        elif mark == "." and not remembered and _REPEATED_MDY not in self.seen:
+            seen.add("dmy")  # Among dots the day comes first. One date only casts doubt on that.
+        return getattr(self.stated, name) or (seen.pop() if len(seen) == 1 else None)
 
     def shipped(self) -> Spelling:
         """Returns the notation to ship: what is given or remembered, many show, or the default."""
@@ -91,7 +82,7 @@ class Conventions:
 
         It matters if it sways a cell, or if the spelling `is_shipped` and is close to changing.
         """
-        for name, choices in spelling.CHOICES.items():
+        for name, choices in CHOICES.items():
             for choice in (self.seen.keys() & choices) - {getattr(self.shipped(), name)}:
                 is_close = is_shipped and evidence.is_shown(self._lead(choice, choices)) is None
                 if (is_close or _SWAYS[choice] in self.seen) and not getattr(self.stated, name):
@@ -114,47 +105,42 @@ class Conventions:
             InputError: A cell is ambiguous. The message names it by `place(row)`.
         """
         plain, is_unread = self.rewritten(column)
-        if is_unread.any():
-            row = int(is_unread.argmax())
-            hint = " For free text, give --text_columns." * bool(column.is_prose().any())
-            raise InputError(f"{place(row)}: {self._cure(column[row : row + 1])}{hint}")
-        return plain
+        if not is_unread.any():
+            return plain
+        row = int(is_unread.argmax())
+        is_date = self._normalized(column).matches(spelling.MAYBE_DATE)[row]
+        name, example = ("date_order", "2024-01-31") if is_date else ("decimal", "1234.5")
+        raise InputError(
+            f"{place(row)}: what {column[row]!r} could mean depends on --{name}. Give the right "
+            f"one, {' or '.join(CHOICES[name])}, or write the column like {example}."
+            + " For free text, give --text_columns."
+            * bool(column.is_prose().any())
+        )
 
     def rewritten(self, column: CellArray) -> tuple[CellArray, np.ndarray]:
         """Like `plain`, but leaves the ambiguous cells as they are, and marks them."""
-        is_unread = np.zeros(len(column), bool)
-        if column.is_typed or not (rows := ~matches(column.arrow(), _PLAIN)).any():
-            return column, is_unread
-        written = column[rows].arrow()
-        texts = self._normalized(written)
-        clocks = self.remembered.known(spelling.CLOCK_REWRITES)
-        texts = spelling.rewritten(texts, matches(texts, r"^\d+:"), clocks)
-        fits = {decimal: matches(texts, NUMBERS[decimal]) for decimal in DECIMALS}
-        is_either = fits["point"] & fits["comma"]
-        has_mark = {mark: is_either & matches(texts, f"[{mark}]") for mark in ".,"}
-        if self.stated.decimal == "point":
-            fits["comma"][:] = False
-        is_ambiguous = has_mark["."] | has_mark[","]
-        fits["comma"] &= ~is_either
-        fits["point"] &= ~is_ambiguous
-        for mark, is_marked in has_mark.items():
-            if decimal := self.decimal(mark):
-                fits[decimal] |= is_marked
-                is_ambiguous &= ~is_marked
+        is_plain = column.matches(_PLAIN)
+        if self._chosen("decimal", ".") != "point":
+            is_plain &= ~column.matches(_GROUPED)
+        if column.is_typed or is_plain.all():
+            return column, np.zeros(len(column), bool)
+        texts, clocks = self._normalized(column), self.remembered.known(spelling.CLOCK_REWRITES)
+        texts = spelling.rewritten(texts, texts.matches(r"^\d+:"), clocks)
+        point, comma = (texts.matches(NUMBERS[decimal]) & ~is_plain for decimal in DECIMALS)
+        is_either = point & comma & texts.matches("[.,]")
+        takes_comma = self.stated.decimal != "point"
+        fits = {"point": point & ~is_either, "comma": comma & ~point & takes_comma}
+        for mark in ".,":
+            if decimal := self._chosen("decimal", mark):
+                fits[decimal] |= is_either & texts.matches(f"[{mark}]")
         is_read = fits["point"] | fits["comma"]
-        for decimal in DECIMALS:
-            texts = spelling.rewritten(texts, fits[decimal], spelling.NUMBER_REWRITES[decimal])
-        if (maybe := ~is_read & matches(texts, spelling.MAYBE_DATE)).any():
-            dates = CellArray(texts)[maybe].each(self._date)
-            is_ambiguous[maybe] = [date is None for date in dates]
-            is_read[maybe] = dates.astype(bool)
-            texts = cells.replaced(texts, maybe & is_read, dates[dates.astype(bool)])
-        is_unread[rows] = is_ambiguous
-        new = texts.filter(is_read)
-        if new.equals(written.filter(is_read)):
-            return column, is_unread
-        rows[rows] = is_read
-        return CellArray(cells.replaced(column.arrow(), rows, new)), is_unread
+        is_unread, maybe = is_either & ~is_read, texts.matches(spelling.MAYBE_DATE) & ~is_read
+        dates = texts[maybe].each(self._date)
+        is_read[maybe], is_unread[maybe] = dates.astype(bool), [date is None for date in dates]
+        texts = texts.replaced(maybe & is_read, dates[is_read[maybe]])
+        for decimal, rows in fits.items():
+            texts = spelling.rewritten(texts, rows, spelling.NUMBER_REWRITES[decimal])
+        return column.replaced(is_read, texts[is_read].arrow()), is_unread
 
     def _date(self, cell: str) -> str | None:
         """Returns a plain date, "" for other text, and None for a date that cannot be read."""
@@ -162,36 +148,20 @@ class Conventions:
         dates = set(readings.values())
         if len(dates) > 1 or (self.stated.date_order and readings.keys() & set(DATE_ORDERS)):
             mark = "." if re.match(r"\D*\d\d?\.", cell) else "/"
-            return readings.get(self.date_order(mark) or "")
+            return readings.get(self._chosen("date_order", mark) or "")
         return dates.pop() if dates else ""
 
     def _date_readings(self, cell: str) -> dict[str, str]:
         rewrites = self.remembered.known(spelling.DATE_REWRITES)
         return spelling.date_readings(cell, rewrites, self.first_short_year)
 
-    def _normalized(self, texts: pa.Array) -> pa.Array:
+    def _normalized(self, column: CellArray) -> CellArray:
         """Turns full-width digits, typographic and accountants' minus signs and the like plain."""
-
-        def normalized(cell: str) -> str:
-            return unicodedata.normalize("NFKC", cell).replace("−", "-")
-
-        texts = cells.rewritten(texts, matches(texts, "[^ -~]"), normalized)
+        texts = column.rewritten(
+            "[^ -~]", lambda cell: unicodedata.normalize("NFKC", cell).replace("−", "-")
+        )
         signs = self.remembered.known(spelling.SIGN_REWRITES)
-        return spelling.rewritten(texts, matches(texts, r"[-)] ?\W?$"), signs)
-
-    def _cure(self, cell: CellArray) -> str:
-        """Says what is wrong with an ambiguous cell, and which option settles it."""
-        dates = self._date_readings(self._normalized(cell.arrow())[0].as_py())
-        if len(dates) == 1:
-            return f"{cell[0]!r} is not a date in the order given. Correct it, or --date_order."
-        readings = dates or {
-            decimal: dataclasses.replace(self, stated=Spelling(decimal)).plain(cell, str)[0]
-            for decimal in DECIMALS
-        }
-        flag = "--date_order" if dates else "--decimal"
-        options = " or ".join(f"{value} ({flag}={name})" for name, value in readings.items())
-        plain = "2024-01-31" if dates else "1234.5"
-        return f"{cell[0]!r} could mean {options}. Say which, or write the column like {plain}."
+        return spelling.rewritten(texts, texts.matches(r"[-)] ?\W?$"), signs)
 
     def having_seen(self, columns: Iterable[CellArray], people: np.ndarray | None) -> "Conventions":
         """Fills in `seen`, from all the columns that may hold numbers or dates."""
@@ -208,26 +178,21 @@ class Conventions:
             numbers = column.numbers()
             yield _TYPED_FRACTION, np.floor(numbers) < numbers
             return
-        is_plain = matches(column.arrow(), _PLAIN)
-        yield "point", is_plain & matches(column.arrow(), r"\.")
-        if not is_plain.all():
-            for sign, marks in self._signs_in(self._normalized(column[~is_plain].arrow())):
-                rows = ~is_plain
-                rows[rows] = marks
-                yield sign, rows
-
-    def _signs_in(self, texts: pa.Array) -> Iterator[tuple[str, np.ndarray]]:
-        """Like `_signs`, for the cells that are not plain."""
-        point, comma = (matches(texts, NUMBERS[decimal]) for decimal in DECIMALS)
+        if column.matches(_PLAIN).all():
+            is_grouped = column.matches(_GROUPED)
+            yield from ((_SWAYS[mark], is_grouped) for mark in DECIMALS)
+            yield "point", column.matches(r"\d\.") & ~is_grouped
+            return
+        texts = self._normalized(column)
+        point, comma = (texts.matches(NUMBERS[decimal]) for decimal in DECIMALS)
         yield from (("point", point & ~comma), ("comma", comma & ~point))
-        yield from ((_SWAYS[mark], point & comma & matches(texts, "[.,]")) for mark in DECIMALS)
-        maybe, signs = matches(texts, spelling.MAYBE_DATE), np.full(len(texts), "", object)
-        signs[maybe] = CellArray(texts)[maybe].each(self._date_sign)
-        yield from ((order, signs == order) for order in DATE_ORDERS)
-        yield _REPEATED_MDY, (signs == "mdy") & ((signs == "mdy").sum() > 1)
-        yield _SWAYS["mdy"], signs == "either"
-        # With dots, the day comes first by default.
-        yield _SWAYS["dmy"], (signs == "either") & ~matches(texts, r"^\D*\d+\.")
+        yield from ((_SWAYS[mark], point & comma & texts.matches("[.,]")) for mark in DECIMALS)
+        maybe, signs = texts.matches(spelling.MAYBE_DATE), np.zeros(len(texts), "S6")
+        signs[maybe] = texts[maybe].each(self._date_sign, signs.dtype)
+        dmy, mdy, either = (signs == sign for sign in (b"dmy", b"mdy", b"either"))
+        yield from (("dmy", dmy), ("mdy", mdy), (_REPEATED_MDY, mdy & (mdy.sum() > 1)))
+        yield _SWAYS["mdy"], either
+        yield _SWAYS["dmy"], either & ~texts.matches(r"^\D*\d+\.")  # With dots it is the default.
 
     def _date_sign(self, cell: str) -> str:
         readings = self._date_readings(cell)
@@ -237,7 +202,3 @@ class Conventions:
 def plain_where_clear(column: CellArray) -> CellArray:
     """Rewrites the cells that have exactly one reading, and leaves the others."""
     return Conventions(separator=";").rewritten(column)[0]
-
-
-def _only(choices: set[str]) -> str | None:
-    return next(iter(choices)) if len(choices) == 1 else None

@@ -5,9 +5,9 @@ numbers and dates (`notation`), records (`datasets`). Readers give blocks of row
 step takes one column at a time.
 """
 
+import array
 import dataclasses
 import functools
-import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from pyarrow import compute as pc
 
 from tfdpsc.data import cells, labels, limits, storage
 from tfdpsc.data.cells import TEXT, CellArray
@@ -23,6 +24,8 @@ from tfdpsc.errors import InputError
 # How far down a header, and the evidence for a separator, are looked for.
 HEAD_ROWS = 100
 BLOCK_CELLS = 1 << 20
+# What parts the cells of a row on its way to `from_rows`. No cell holds it.
+CELL_BREAK = "\n"
 _TOTAL = re.compile(r"(grand |sub)?totals?:?|sum|summe|gesamt", re.I)
 
 
@@ -34,7 +37,8 @@ class Table:
         where: How messages name the table.
         columns: Equally long columns. A short row is filled up with empty cells.
         numbers: Each row's number in messages: its line, or its row in the sheet.
-        rows: The indices of the rows that are records, rising.
+        rows: The indices of the rows that are records, rising. A grid starts with all that are
+            not empty.
         names: The header, in which a column may have the name "".
         is_grid: Whether titles and the header are among the rows, as in a text file or a sheet.
             `headers` then finds `names` and `rows`.
@@ -69,31 +73,32 @@ class Table:
     groups: Any = None
     others: dict[str, CellArray] = dataclasses.field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        if not len(self):
+            raise InputError(f"{self.where} has no rows of data. Check that it was saved whole.")
+
     def __len__(self) -> int:
         return len(self.rows)
 
     @functools.cached_property
-    def head_rows(self) -> np.ndarray:
-        """The indices of the first rows that are not empty: enough to find and judge a header."""
-        return np.flatnonzero(self.ends)[: 2 * HEAD_ROWS]
-
-    @functools.cached_property
     def head(self) -> list[list[str]]:
-        """The cells of `head_rows`, row by row."""
-        rows = self.head_rows
-        columns = [column[: rows.max(initial=0) + 1][rows].tolist() for column in self.columns]
-        return [
-            [column[i] for column in columns[: self.lengths[row]]] for i, row in enumerate(rows)
-        ]
+        """The cells of a grid's first rows: enough to find and judge a header."""
+        rows = self.rows[: 2 * HEAD_ROWS]
+        whole = zip(*(column[rows].tolist() for column in self.columns), strict=True)
+        return [list(row[:length]) for row, length in zip(whole, self.lengths[rows], strict=True)]
 
     @property
     def is_unbroken(self) -> bool:
         """Whether no row between the first record and the last is left out."""
-        return len(self) > 0 and self.rows[-1] - self.rows[0] + 1 == len(self)
+        return self.rows[-1] - self.rows[0] + 1 == len(self)
 
     def number(self, row: int) -> int:
         """Returns a record's row number in the file."""
         return int(self.numbers[self.rows[row]])
+
+    def row(self, row: int) -> list[str]:
+        """Returns a record's cells."""
+        return [column[int(self.rows[row])] for column in self.columns]
 
     def find(self, name: str) -> str | None:
         """Returns the table's spelling of a name, whatever its case, spaces or underscores."""
@@ -111,24 +116,16 @@ class Table:
             )
         return match
 
-    def column(self, name: str) -> CellArray:
-        """Returns the cells under one of `names`."""
-        return self.column_at(self.names.index(name))
-
-    def column_at(self, position: int) -> CellArray:
-        """Returns the cells of a column, with no copy if the table `is_unbroken`."""
-        column = self.columns[position]
+    def column(self, key: str | int) -> CellArray:
+        """Returns the cells under one of `names` or at a position. Only a broken table copies."""
+        column = self.columns[self.names.index(key) if isinstance(key, str) else key]
         return column[self.rows[0] : self.rows[-1] + 1] if self.is_unbroken else column[self.rows]
 
     def as_written(self, name: str) -> CellArray:
         """Like `column`, without `typed_cell`'s exponent, for cells that are not to be numbers."""
-        column = self.column(name)
-        if self.separator is not None or column.is_typed:
-            return column
-        is_marked = cells.matches(column.arrow(), r"^-?\d+\.\d{3}e0$")
-        if not is_marked.any():
-            return column
-        return CellArray(cells.rewritten(column.arrow(), is_marked, lambda cell: cell[:-2]))
+        if self.separator is not None:
+            return self.column(name)
+        return self.column(name).rewritten(r"^-?\d+\.\d{3}e0$", lambda cell: cell[:-2])
 
     def declared_type(self, name: str) -> str | None:
         """Returns the type that the file's format gives a column."""
@@ -151,10 +148,10 @@ class Table:
         """Whether the last row is a word like "Total", which no other row has, and numbers."""
         if not self.is_grid or len(self) < 3:
             return False
-        last = [column[int(self.rows[-1])] for column in self.columns]
+        last = self.row(-1)
         word, *rest = [cell for cell in last if cell] or [""]
         is_total = _TOTAL.fullmatch(word) and not any(cell[0].isalpha() for cell in rest)
-        return bool(is_total) and not self.column_at(last.index(word))[:-1].equals(word).any()
+        return bool(is_total) and not self.column(last.index(word))[:-1].equals(word).any()
 
     def people(self) -> np.ndarray | None:
         """Returns each record's person, if the table names any."""
@@ -189,64 +186,50 @@ def named_table(
 
 
 def from_rows(
-    rows: Iterable[tuple[int, Sequence[str]]],
-    where: str,
-    scratch: Path,
-    names: Iterable[str] | None = None,
-    expected: int = 0,
+    rows: Iterable[tuple[int, str]], where: str, scratch: Path, names: Iterable[str] | None = None
 ) -> Table:
-    """Tidies numbered rows of any lengths, but for those of no cells. No `names` makes a grid.
+    """Tidies numbered rows, each of cells that `CELL_BREAK` joins. No `names` makes a grid."""
+    numbers, lengths = array.array("q"), array.array("q")
 
-    With a count of `expected` rows, a table that is too large is refused before it is read.
-    """
-    numbers, lengths = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)]
+    def columns_of(block: list[str]) -> list[pa.Array]:
+        split = pc.split_pattern(pa.array(block, TEXT), CELL_BREAK)
+        counts, starts = np.diff(split.offsets), np.asarray(split.offsets[:-1])
+        lengths.extend(counts.tolist())
+        limits.check_table_size(len(lengths), counts.max(), where)
+        texts = cells.tidied(split.values)
+        return [texts.take(pa.array(starts + i, mask=counts <= i)) for i in range(counts.max())]
 
     def blocks() -> Iterator[list[pa.Array]]:
-        remaining, size = (row for row in rows if row[1]), HEAD_ROWS
-        while block := list(itertools.islice(remaining, size)):
-            numbers.append(np.array([number for number, _ in block]))
-            lengths.append(np.array([len(row) for _, row in block]))
-            width = int(lengths[-1].max())
-            limits.check_table_size(expected, width, where)
-            # The last cell stands in for those that a short row lacks.
-            flat = [*itertools.chain.from_iterable(row for _, row in block), ""]
-            texts = cells.tidied(pa.array(flat, TEXT))
-            starts = np.cumsum(lengths[-1]) - lengths[-1]
-            yield [
-                texts.take(np.where(i < lengths[-1], starts + i, len(texts) - 1))
-                for i in range(width)
-            ]
-            size = max(
-                1, min(BLOCK_CELLS // width, storage.BLOCK_BYTES * len(block) // texts.nbytes)
-            )
+        block, size = [], 0
+        for number, row in rows:
+            limits.check_row_length(len(row), where, number)
+            numbers.append(number)
+            block.append(row)
+            size += max(len(row), 100)  # Short rows may have to be filled up.
+            if size > 4 * BLOCK_CELLS:
+                yield columns_of(block)
+                block, size = [], 0
+        if block:
+            yield columns_of(block)
 
-    columns, all_numbers = joined(blocks(), where, scratch), np.concatenate(numbers)
-    table = Table(where, columns, all_numbers, np.arange(len(all_numbers)))
+    columns = joined(blocks(), where, scratch)
     if names is not None:
-        return dataclasses.replace(table, names=tuple(cells.texts_of(names)))
-    ends = np.zeros(len(table), np.int32)
+        return dataclasses.replace(named_table(columns, names, where), numbers=np.array(numbers))
+    ends = np.zeros(len(numbers), np.int32)
     for end, column in enumerate(columns, 1):
         ends[~column.is_empty()] = end
-    return dataclasses.replace(table, is_grid=True, lengths=np.concatenate(lengths), ends=ends)
+    grid = Table(where, columns, np.array(numbers), np.flatnonzero(ends), is_grid=True)
+    return dataclasses.replace(grid, lengths=np.array(lengths), ends=ends)
 
 
-def joined(blocks: Iterable[list[pa.Array]], where: str, scratch: Path) -> list[CellArray]:
-    """Joins blocks of rows, each a list of columns as `CellArray` takes them."""
-    shapes: list[tuple[int, int]] = []
-
-    def arrays() -> Iterator[pa.Array]:
-        count = width = 0
-        for block in filter(None, blocks):
-            shapes.append((len(block[0]), len(block)))
-            count, width = count + len(block[0]), max(width, len(block))
-            limits.check_table_size(count, width, where)
-            yield from block
-
-    file = storage.spooled(arrays(), scratch)
-    parts = iter(file.arrays)
-    columns: list[list[pa.Array]] = [[] for _ in range(max((w for _, w in shapes), default=0))]
-    for count, width in shapes:
-        empty = [pa.repeat(pa.scalar("", TEXT), count)] if width < len(columns) else []
-        for position, chunks in enumerate(columns):
-            chunks += next(parts).chunks if position < width else empty
-    return [CellArray(pa.chunked_array(chunks), file) for chunks in columns if chunks]
+def joined(blocks: Iterable[Sequence[pa.Array]], where: str, scratch: Path) -> list[CellArray]:
+    """Joins blocks of rows, each of columns as `CellArray` takes them. Some may have fewer."""
+    spool, count, width = storage.Spool(scratch), 0, 0
+    for block in filter(None, blocks):
+        count, width = count + len(block[0]), max(width, len(block))
+        limits.check_table_size(count, width, where)
+        spool.write(storage.serialized({str(i): column for i, column in enumerate(block)}))
+    content = spool.content()
+    tables = list(storage.tables_in(content)) or [pa.table({})]
+    whole = pa.concat_tables(tables, promote_options="default")
+    return [CellArray(column, content) for column in whole.columns]
