@@ -21,7 +21,7 @@ ELSEWHERE = {
     "_compute_rdp_repeat_and_select": {"tfdpsc/privacy/accounting.py"},
     "_gamma_truncated_negative_binomial": {"tfdpsc/privacy/accounting.py"},
     # openpyxl and pandas
-    "_get_source": {"tfdpsc/data/readers/sheets.py"},
+    "_get_source": {"tfdpsc/data/readers/spreadsheets.py"},
     "_lbllist": {"tfdpsc/data/readers/typed_tables.py"},
     "_nobs": {"tfdpsc/data/readers/typed_tables.py"},
     # tensorflow-datasets
