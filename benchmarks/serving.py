@@ -1,19 +1,25 @@
-"""Serving cost of SCTD over 50 checkpoints as a multiple of SR's, with the `scatter` model.
+"""The cost of serving: a table's export beside its bare network, and SCTD's beside SR's.
 
-    python -m benchmarks.serving
+    python -m benchmarks.serving [table] [checkpoints]
 
 The weights are random, as their values do not change the time.
 """
 
 import logging
 import tempfile
+import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import tensorflow as tf
 from absl import app, flags
 
-from tfdpsc.data.schema import Schema
+from tfdpsc.data.schema import Column, Schema
+from tfdpsc.data.spelling import Spelling
 from tfdpsc.models.build import build_network
+from tfdpsc.models.input_spec import checked, input_spec
 from tfdpsc.models.settings import ModelChoice
 from tfdpsc.selection.rules import SingleThreshold
 from tfdpsc.selection.scores import Member, make_method
@@ -30,9 +36,8 @@ _ROWS = (1, 32, signatures.BATCH_ROWS)
 _METHODS = ("sr", "sctd", "sctd_soft")
 
 
-def _selector(shape: tuple[int, ...]) -> Selector:
-    schema = Schema("image", tuple("0123456789"), shape, "uint8")
-    network, generator = build_network(ModelChoice("scatter"), schema), np.random.default_rng(0)
+def _selector(schema: Schema, model: str) -> Selector:
+    network, generator = build_network(ModelChoice(model), schema), np.random.default_rng(0)
     shapes = [variable.shape for variable in network.head.trainable_variables]
     checkpoints = [
         Checkpoint(step, step, [generator.normal(0, 0.02, s).astype(np.float32) for s in shapes])
@@ -50,17 +55,61 @@ def _served(selector: Selector, name: str) -> LocalSession:
         return LocalSession(Path(folder))
 
 
-def main(_: list[str]) -> None:
-    logging.disable(logging.WARNING)
+def _part(function: Callable[[Any], Any], spec: Any) -> LocalSession:
+    """Serves a part of a model as the export is served."""
+    traced = saved_model.traced(lambda x: tf.nest.flatten(function(x)), spec)
+    with tempfile.TemporaryDirectory() as folder:
+        saved_model.save_signatures({signatures.DEFAULT: traced}, Path(folder))
+        return LocalSession(Path(folder))
+
+
+def _cpu_seconds(session: LocalSession, inputs: signatures.Batch) -> float:
+    session.run(signatures.DEFAULT, inputs)  # The first run optimises the graph.
+    start, runs = time.process_time(), 0
+    while time.process_time() < start + _SECONDS.value / 4:
+        session.run(signatures.DEFAULT, inputs)
+        runs += 1
+    return (time.process_time() - start) / runs
+
+
+def _table() -> None:
+    """Times a census-like table of 6 numbers and 8 categories, with the default model and SR."""
+    knots, names = tuple(map(float, range(9))), tuple(f"Kind {n}" for n in range(12))
+    columns = [Column(f"x{n}", f"x{n}", "number", knots=knots) for n in range(6)]
+    columns += [Column(f"c{n}", f"c{n}", "category", categories=names) for n in range(8)]
+    schema = Schema("table", ("no", "yes"), columns=tuple(columns), spelling=Spelling()).completed()
+    selector, spec = _selector(schema, "linear"), input_spec(schema)
+    network = selector.members[0].network
+    head = _part(network.head, tf.TensorSpec(network.head.input_shape, name="inputs"))
+    bare = _part(lambda x: network.head(network.frozen_features(x)), spec)
+    checks, export = _part(lambda x: checked(x, schema), spec), _served(selector, "sr")
+    print("| Rows | Export, rows a CPU second | Export / network | Head, ms | Network, ms ", end="")
+    print("| Checks, ms | Export, ms |\n|---|---|---|---|---|---|---|")
+    for rows in (1, 1000):
+        inputs = signatures.by_name(schema.synthetic_inputs(rows))
+        seconds = [_cpu_seconds(head, {"inputs": network.frozen_features(inputs).numpy()})]
+        seconds += [_cpu_seconds(session, inputs) for session in (bare, checks, export)]
+        parts = " | ".join(f"{each * 1e3:.2f}" for each in seconds)
+        print(f"| {rows} | {rows / seconds[3]:,.0f} | {seconds[3] / seconds[1]:.1f} | {parts} |")
+
+
+def _checkpoints() -> None:
+    """Times SCTD over 50 checkpoints as a multiple of SR, with the `scatter` model."""
     print("| Images | Rows | SR, ms | SCTD / SR | Soft SCTD / SR |\n|---|---|---|---|---|")
     for shape in _SHAPES:
-        selector = _selector(shape)
+        selector = _selector(Schema("image", tuple("0123456789"), shape, "uint8"), "scatter")
         sessions = [_served(selector, name) for name in _METHODS]
         for rows in _ROWS:
             inputs = signatures.by_name(selector.schema.synthetic_inputs(rows))
             sr, *others = thinning.latencies(sessions, inputs, _SECONDS.value)
             ratios = " | ".join(f"{seconds / sr:.2f}" for seconds in others)
             print(f"| {'×'.join(map(str, shape))} | {rows} | {sr * 1e3:.2f} | {ratios} |")
+
+
+def main(arguments: list[str]) -> None:
+    logging.disable(logging.WARNING)
+    for name in arguments[1:] or ["table", "checkpoints"]:
+        {"table": _table, "checkpoints": _checkpoints}[name]()
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """Each gate refuses an export that is broken in its way."""
 
-import contextlib
 import dataclasses
 import shutil
 
@@ -12,42 +11,9 @@ from tensorflow.compiler.tf2xla.python import xla
 from tests.serving.exports import VECTORS
 from tfdpsc.errors import UnmetError
 from tfdpsc.selection import rules
-from tfdpsc.serving import c_api, decoding, saved_model, sessions, signatures, validation
+from tfdpsc.serving import decoding, saved_model, signatures, synthetic
 
 pytestmark = pytest.mark.xdist_group("exports")
-
-
-class SessionInThisProcess(contextlib.AbstractContextManager):
-    """The same C++ loader, without the time that a new process takes to link it."""
-
-    def __init__(self, folder, signatures, library):
-        self.signatures, self._folder = signatures, str(folder)
-
-    def __exit__(self, *_):
-        pass
-
-    def wait_until_loaded(self):
-        self._session = c_api._Session(str(sessions._installed_library()), self._folder)
-
-    def run(self, signature, inputs):
-        known = self.signatures[signature]
-        feeds = {known.inputs[name].name: values for name, values in inputs.items()}
-        try:
-            outputs = self._session.run(feeds, [tensor.name for tensor in known.outputs.values()])
-        except RuntimeError as error:
-            raise sessions.RuntimeRefusal(error) from error
-        return dict(zip(known.outputs, outputs, strict=True))
-
-
-@pytest.fixture(autouse=True)
-def no_new_process(request, monkeypatch):
-    if "new_process" not in request.fixturenames:
-        monkeypatch.setattr(validation, "IsolatedSession", SessionInThisProcess)
-
-
-@pytest.fixture
-def new_process():
-    """For the tests of how the child process reports a failure."""
 
 
 @pytest.fixture
@@ -107,7 +73,7 @@ def test_the_scan_reaches_functions_that_no_probe_runs(altered, monkeypatch, fun
 
 def test_an_output_without_a_batch_axis(altered):
     problems = altered(after=lambda outputs: {"score": tf.reduce_mean(outputs["score"])})
-    assert "score has no batch axis" in problems
+    assert "score has shape ()" in problems
 
 
 def test_an_output_with_too_few_rows(altered):
@@ -162,12 +128,12 @@ def test_the_search_finds_a_side_that_no_probe_is_on():
         score = batch["inputs"].sum(axis=1)
         return {"score": score, "accepted": score <= threshold}
 
-    near = serve(validation.crossing(serve, probes, serve(probes)))
+    near = serve(*synthetic.around_threshold(serve, probes))
     assert near["accepted"].tolist() == [True, True, False, False]
     np.testing.assert_allclose(near["score"], threshold, atol=0.03)
 
 
-def test_a_row_that_fails_its_batch(altered, new_process):
+def test_a_row_that_fails_its_batch(altered):
     assert "fails a whole batch" in altered(before=lambda x: tf.debugging.check_numerics(x, "x"))
 
 
@@ -196,7 +162,7 @@ def test_a_file_that_is_cut_short(copy, path, words):
     assert words in copy.problems()
 
 
-def test_variables_that_are_cut_short(copy, new_process):
+def test_variables_that_are_cut_short(copy):
     path = copy.folder / "variables/variables.data-00000-of-00001"
     path.write_bytes(path.read_bytes()[:30])
     assert "fails to load the export" in copy.problems()
@@ -206,6 +172,6 @@ def test_a_good_export_passes(copy):
     assert copy.problems() == ""
 
 
-def test_a_checker_that_dies_gives_no_verdict(copy, tmp_path, new_process):
+def test_a_checker_that_dies_gives_no_verdict(copy, tmp_path):
     with pytest.raises(UnmetError, match=r"ended with status 1.*absent\.so"):
         copy.problems(tmp_path / "absent.so")

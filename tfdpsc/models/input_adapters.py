@@ -36,19 +36,19 @@ def inputs_to_build(model: keras.Model, schema: Schema) -> Any:
     """Gives the symbolic inputs that a model declares, or else those that suit the data."""
     if (declared := graph.inputs_of(model)) is not None:
         return declared
-    raw = symbolic_inputs(schema)
     if schema.arrays:  # A list or a dict, as the data came.
+        raw = symbolic_inputs(schema)
         by_name = {array.name: raw[array.tensor_name] for array in schema.arrays}
         return list(by_name.values()) if _is_list(schema) else by_name
     if model.built and (shape := (model.get_build_config() or {}).get("input_shape")):
         return keras.Input(tuple(shape[1:]))
     if not schema.columns:
-        return keras.Input(raw.shape[1:])
+        return keras.Input(schema.input_shape)
     if layers_of_type(model, keras.layers.TextVectorization):  # It reads the one text itself.
         return keras.Input((), dtype="string")
     if isinstance(model, keras.Sequential) and layers_of_type(model.layers[0], _SIGNAL_LAYERS):
         return keras.Input((len(schema.columns), 1))
-    return keras.Input(TableEncoder(schema)(raw).shape[1:])
+    return keras.Input((TableEncoder(schema).width,))
 
 
 def taking_named_inputs(model: keras.Model, schema: Schema, choice: ModelChoice) -> keras.Model:
@@ -70,17 +70,29 @@ def to_range(low: float, high: float) -> keras.Layer:
 
 def fitted(x: Any, model: keras.Model) -> Any:
     """Reshapes and casts a symbolic float32 tensor to a single-input model's input."""
-    wanted = graph.inputs_of(model)
-    if wanted is None:
+    if (wanted := graph.inputs_of(model)) is None:
         return x
-    [wanted] = keras.tree.flatten(wanted)
-    shape = fitted_shape(x.shape[1:], wanted.shape[1:])
-    if shape != tuple(x.shape[1:]):
-        x = keras.layers.Reshape(shape, name="fit_shape")(x)
     if vocabulary := _vocabulary_size(model):
         # An id out of range would fail every row of its batch. NaN is not above 0.
         x = keras.ops.minimum(keras.ops.where(x > 0, x, 0.0), vocabulary - 1.0)
-    return x if wanted.dtype.startswith("float") else keras.ops.cast(x, wanted.dtype)
+    return _fitted_to(x, keras.tree.flatten(wanted)[0], "fit_shape")
+
+
+def _fitted_to(x: Any, like: Any, name: str | None = None) -> Any:
+    """Reshapes and casts a symbolic column or array to one of a model's inputs."""
+    if (x.dtype == "string") != (like.dtype == "string"):
+        raise InputError(
+            f"The model takes {like.name} as {like.dtype}, but the data has {x.dtype} there. "
+            "Declare a column's type with --schema, or check the order of a list."
+        )
+    if (shape := fitted_shape(x.shape[1:], like.shape[1:])) != x.shape[1:]:
+        x = keras.layers.Reshape(shape, name=name)(x)
+    if x.dtype == like.dtype:
+        return x
+    if x.dtype == "int64" and "int" in like.dtype:  # A cast would wrap round to a valid id.
+        bounds = np.iinfo(like.dtype)
+        x = keras.ops.minimum(keras.ops.maximum(x, bounds.min), min(bounds.max, 2**63 - 1))
+    return keras.ops.cast(x, like.dtype)
 
 
 def fitted_shape(actual: Sequence[int], wanted: Sequence[int | None]) -> tuple[int, ...]:
@@ -96,8 +108,8 @@ def fitted_shape(actual: Sequence[int], wanted: Sequence[int | None]) -> tuple[i
         return known
     raise InputError(
         f"The model takes rows of shape {tuple(wanted)}, but the data's have shape "
-        f"{tuple(actual)}. Use a model made for this data, or pass --backbone to resize images to "
-        "it and train a new last layer."
+        f"{tuple(actual)}. Use a model made for this data, check the order of a list, or pass "
+        "--backbone to resize images to it and train a new last layer."
     )
 
 
@@ -181,40 +193,36 @@ def _from_columns(columns: dict[str, Any], model: keras.Model, schema: Schema) -
     `model` may name columns in its inputs, take the only column as strings, take one raw number
     for each column, perhaps as a signal, or take the encoded features.
     """
-    features, wanted = TableEncoder(schema)(columns), graph.inputs_of(model)
+    wanted, encoder = graph.inputs_of(model), TableEncoder(schema)
     flat = keras.tree.flatten(wanted)
-    numeric = all(column.type == "number" for column in schema.columns)
     served = {name: c.tensor_name for c in schema.columns for name in (c.name, c.tensor_name)}
     if all(x.name in served for x in flat):
         _require_exact_ids(flat, schema)
-        if unused := [name for name in columns if name not in {served[x.name] for x in flat}]:
+        if unused := sorted(columns.keys() - {served[x.name] for x in flat}):
             raise InputError(
                 f"The model has no input for the columns {', '.join(unused)}. Leave them out with "
                 "--drop_columns."
             )
-        return keras.tree.map_structure(lambda x: _column(columns[served[x.name]], x), wanted)
-    if len(flat) == len(columns) == 1 and flat[0].dtype == "string":
-        return _column(next(iter(columns.values())), flat[0])
-    if len(flat) == 1 and flat[0].shape[1:] == features.shape[1:]:
-        return features
-    if len(flat) == 1 and numeric and flat[0].shape[1:] == (len(columns),):
-        return keras.ops.stack(list(map(_finite, columns.values())), axis=1)
-    if len(flat) == 1 and numeric and len(flat[0].shape) == 3:  # A signal, a column for each value.
-        steps, channels = flat[0].shape[1:]
-        if (steps or len(columns)) * channels == len(columns):
-            values = keras.ops.stack(list(map(_finite, columns.values())), axis=1)
-            return keras.layers.Reshape((-1, channels))(values)
+        fed = [_fitted_to(_finite(columns[served[x.name]]), x) for x in flat]
+        return keras.tree.pack_sequence_as(wanted, fed)
+    shape: Any = flat[0].shape[1:] if len(flat) == 1 else ()
+    count = len(columns)
+    numeric = all(column.type == "number" for column in schema.columns)
+    is_signal = len(shape) == 2 and (shape[0] or count) * shape[1] == count
+    if len(flat) == count == 1 and flat[0].dtype == "string":
+        return _fitted_to(next(iter(columns.values())), flat[0])
+    if shape == (encoder.width,):
+        return encoder(columns)
+    if numeric and (is_signal or shape == (count,)):
+        values = _finite(keras.ops.stack(list(columns.values()), axis=1))
+        return keras.layers.Reshape((-1, shape[1]))(values) if is_signal else values
     takes = ", ".join(f"{x.name} of shape {x.shape[1:]}" for x in flat)
-    if len(flat[0].shape) > 2:
-        raise InputError(
-            f"The model takes {takes}, but the table has {len(columns)} columns"
-            f"{'' if numeric else ', and not all are numbers'}. Give it one column of numbers for "
-            "each of its values, and name the others in --drop_columns."
-        )
     raise InputError(
-        f"The model takes {takes}, but the table has the columns {', '.join(columns)}, which are "
-        f"encoded as {features.shape[1]} features. Leave the Input layer out of the model so that "
-        "it adapts, or name its inputs after the columns."
+        f"The model takes {takes}, but the table has {count} columns"
+        f"{'' if numeric else ', and not all are numbers'}: {', '.join(columns)}. They are encoded "
+        f"as {encoder.width} features. Leave the Input layer out so that the model adapts, name "
+        "its inputs after the columns, or give it one column of numbers for each of its values "
+        "and name the others in --drop_columns."
     )
 
 
@@ -239,20 +247,10 @@ def _on_flat_texts(operation: Any, /, *args: Any, **kwargs: Any) -> Any:
     return operation(*args, **kwargs)
 
 
-def _column(column: Any, like: Any) -> Any:
-    if (column.dtype == "string") != (like.dtype == "string"):
-        raise InputError(
-            f"The model takes {like.name} as {like.dtype}, but that column is {column.dtype}. "
-            "Declare its type with --schema."
-        )
-    if column.dtype != "string":
-        column = keras.ops.cast(_finite(column), like.dtype)
-    return keras.ops.expand_dims(column, 1) if len(like.shape) == 2 else column
-
-
 def _finite(column: Any) -> Any:
     """A missing number becomes 0."""
-    return keras.ops.where(keras.ops.isfinite(column), column, 0.0)
+    is_text = column.dtype == "string"
+    return column if is_text else keras.ops.where(keras.ops.isfinite(column), column, 0.0)
 
 
 def input_names(model: Any) -> list[str] | None:
@@ -297,7 +295,7 @@ def _from_arrays(
             choice.rescale == "yes" or (choice.rescale == "auto" and _wants_fractions(model, like))
         ):
             x = keras.layers.Rescaling(1 / PIXEL_MAX)(x)
-        fed.append(_fitted_array(x, like, array))
+        fed.append(_fitted_to(x, like))
     return keras.tree.pack_sequence_as(wanted, fed)
 
 
@@ -318,27 +316,6 @@ def _arrays_for(model: keras.Model, schema: Schema) -> Sequence[NamedArray]:
         f"The model's inputs are {', '.join(names)}, but the data's are {', '.join(by_name)}. "
         "Give a dict with one array for each keras.Input(name=…), and no other."
     )
-
-
-def _fitted_array(x: Any, like: Any, array: NamedArray) -> Any:
-    """Reshapes and casts a raw array to one of the model's inputs."""
-    try:
-        shape = fitted_shape(array.shape, like.shape[1:])
-    except InputError:
-        shape = None
-    if shape is None or (x.dtype == "string") != (like.dtype == "string"):
-        raise InputError(
-            f"The data has {array}, but the model takes {like.dtype} of shape {like.shape[1:]} "
-            "there. Check that input, and the order of a list."
-        )
-    if shape != array.shape:
-        x = keras.layers.Reshape(shape)(x)
-    if x.dtype == like.dtype:
-        return x
-    if x.dtype == "int64" and "int" in like.dtype:  # A cast would wrap round to a valid id.
-        bounds = np.iinfo(like.dtype)
-        x = keras.ops.minimum(keras.ops.maximum(x, bounds.min), min(bounds.max, 2**63 - 1))
-    return keras.ops.cast(x, like.dtype)
 
 
 def _wants_fractions(model: keras.Model, picture: Any) -> bool:

@@ -1,10 +1,11 @@
 """A model's raw input as tensors: its signature, and the checks that reject a row."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from tfdpsc.data.arrays import is_rescaled
@@ -31,6 +32,32 @@ def _for_each_input(schema: Schema, make: Callable[..., Any]) -> Any:
     return named or make(tuple(schema.input_shape), dtype="float32", name="inputs")
 
 
+def graph_on_inputs(function: Callable[..., Any], schema: Schema, *specs: Any) -> Any:
+    """Returns a function of raw inputs, and of tensors of `specs`, that is traced only once.
+
+    A table's columns enter its graph in a block for each dtype, since every argument of a graph
+    costs time in each trace, call, export and load.
+    """
+    if not schema.columns:
+        return tf.function(function, input_signature=[input_spec(schema), *specs], autograph=False)
+    dtypes = sorted({column.dtype for column in schema.columns})
+    groups = {dtype: [c for c in schema.columns if c.dtype == dtype] for dtype in dtypes}
+    spec = {dtype: tf.TensorSpec([len(groups[dtype]), None], dtype) for dtype in dtypes}
+
+    @tf.function(input_signature=[spec, *specs], autograph=False)
+    def on_blocks(blocks: dict[str, tf.Tensor], *rest: tf.Tensor) -> Any:
+        parts = [cell_parsing.unstacked(blocks[dtype], groups[dtype]) for dtype in dtypes]
+        return function({name: x for part in parts for name, x in part.items()}, *rest)
+
+    def on_columns(inputs: Any, *rest: Any) -> Any:
+        # TensorFlow would convert a list of arrays value by value.
+        stack = np.stack if isinstance(next(iter(inputs.values())), np.ndarray) else tf.stack
+        blocks = {key: stack([inputs[c.tensor_name] for c in groups[key]]) for key in dtypes}
+        return on_blocks(blocks, *rest)
+
+    return on_columns
+
+
 def checked(inputs: Any, schema: Schema) -> tuple[Any, dict[str, tf.Tensor]]:
     """Returns raw inputs as the model takes them, and by its words the rows that have each fault.
 
@@ -50,28 +77,24 @@ def checked(inputs: Any, schema: Schema) -> tuple[Any, dict[str, tf.Tensor]]:
         faults["is not among the schema's values"] = table_encoder.has_unlisted(inputs, closed)
     if schema.dtype == "uint8":
         faults["is not on the scale from 0 to 255"] = is_rescaled(_matrix(inputs), keras.ops)
-    return inputs, faults | dict(_array_faults(inputs, schema))
+    for array in schema.arrays:  # What `arrays.packed` has no room for.
+        x = _matrix(inputs[array.tensor_name])
+        if array.dtype == "uint8":
+            is_no_byte = tf.reduce_any(x != tf.clip_by_value(tf.floor(x), 0.0, 255.0), axis=1)
+            faults[f"has no whole values from 0 to 255 in {array.name}"] = is_no_byte
+        elif array.dtype == "string":
+            is_long = tf.reduce_any(tf.strings.length(x) > array.most_bytes, axis=1)
+            faults[f"has too long a string in {array.name}"] = is_long
+    return inputs, faults
 
 
 def _empty_cells(inputs: Any, columns: Sequence[Column]) -> tf.Tensor:
     """Returns [columns, rows], with the numbers first."""
     marks = []
     for dtype, is_empty in (("float32", tf.math.is_nan), ("string", cell_parsing.is_missing)):
-        if tensors := [inputs[column.tensor_name] for column in columns if column.dtype == dtype]:
-            marks.append(is_empty(tf.stack(tensors)))
+        if alike := [column for column in columns if column.dtype == dtype]:
+            marks.append(is_empty(cell_parsing.stacked(inputs, alike)))
     return tf.concat(marks, axis=0)
-
-
-def _array_faults(inputs: Any, schema: Schema) -> Iterator[tuple[str, tf.Tensor]]:
-    """Marks what `arrays.packed` has no room for."""
-    for array in schema.arrays:
-        x = _matrix(inputs[array.tensor_name])
-        if array.dtype == "uint8":
-            is_no_byte = x != tf.clip_by_value(tf.floor(x), 0.0, 255.0)
-            yield f"has no whole values from 0 to 255 in {array.name}", tf.reduce_any(is_no_byte, 1)
-        elif array.dtype == "string":
-            is_long = tf.strings.length(x) > array.most_bytes
-            yield f"has too long a string in {array.name}", tf.reduce_any(is_long, 1)
 
 
 def _matrix(x: tf.Tensor) -> tf.Tensor:

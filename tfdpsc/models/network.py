@@ -1,9 +1,7 @@
 """A classifier as the trainer sees it: frozen features, and a trainable head that gives logits."""
 
 import dataclasses
-import shutil
 import tempfile
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -14,7 +12,7 @@ import numpy as np
 from tfdpsc import runtime
 from tfdpsc.errors import InputError, require_count
 from tfdpsc.files import atomic_write
-from tfdpsc.models import cloning, graph, input_adapters, loading, rewrites, stored
+from tfdpsc.models import cloning, graph, input_adapters, keras_internals, loading, rewrites, stored
 from tfdpsc.models.frozen_prefix import PACKED, split
 from tfdpsc.models.keras_internals import fresh_names, layers_of_type, refresh_masks, seeded
 
@@ -35,7 +33,7 @@ class Wiring:
             decides which rows are rejected, and a calibration holds only for those.
     """
 
-    input_shape: tuple[int, ...] | None
+    input_shape: Sequence[int] | None
     divide: bool = False
     dropout: float | None = None
     trusted: bool = False
@@ -76,10 +74,8 @@ class Network:
             output = graph.inline(model, x, rewrites.exposing_last_dense, open_frozen=False)
             output = rewrites.without_activation(output)
             if wiring.probabilities is None:
-                probabilities = rewrites.gives_probabilities(
-                    graph.assemble(inputs, output, "whole")
-                )
-                wiring = dataclasses.replace(wiring, probabilities=probabilities)
+                found = rewrites.gives_probabilities(graph.assemble(inputs, output, "whole"))
+                wiring = dataclasses.replace(wiring, probabilities=found)
             output = rewrites.as_logits(output, bool(wiring.probabilities))
             whole = graph.assemble(inputs, output, "whole")
             self.frozen_features, self.head = split(
@@ -105,13 +101,15 @@ class Network:
         inputs, x = _raw_input(self.model, self.wiring)
         return graph.assemble(inputs, self.model(x), f"raw_{self.model.name}")
 
-    def save(self, folder: Path | str) -> None:
-        """Writes all that `load` needs."""
+    def save(self, folder: Path | str, shipped: bool = True) -> None:
+        """Writes all that `load` needs and, if it may be `shipped`, the same in stock layers."""
         folder = Path(folder)
         folder.mkdir(parents=True, exist_ok=True)
-        _save(self.model, folder / stored.MODEL)
-        if (stock := rewrites.in_stock_layers(self.model)) is not None:
-            _save(stock, folder / stored.STOCK_MODEL)
+        stock = rewrites.in_stock_layers(self.model) if shipped else None
+        for name, model in ((stored.MODEL, self.model), (stored.STOCK_MODEL, stock)):
+            if model is not None:
+                with atomic_write(folder / name) as file:
+                    keras_internals.save_model(model, file)
         with atomic_write(folder / "extra_outputs.npz") as file:
             np.savez(file, *(self._extra.get_weights() if self._extra else ()))
         record = {
@@ -134,14 +132,13 @@ class Network:
         folder = Path(folder)
         record = stored.read_record(folder)
         wiring = Wiring(**record["wiring"])
-        if wiring.input_shape is not None:
-            wiring = dataclasses.replace(wiring, input_shape=tuple(wiring.input_shape))
         with seeded(None), fresh_names(), tempfile.TemporaryDirectory() as scratch:
             path = folder / stored.MODEL
             if shipped:
                 path = Path(scratch, path.name)
                 path.write_bytes(stored.shareable_model(folder, stored.MODEL))
-            model = loading.load_keras_file(path, wiring.trusted, record["code"])
+            with keras_internals.quick_weights():
+                model = loading.load_keras_file(path, wiring.trusted, record["code"])
         cloning.set_trainable_flags(model, record["trainable"])
         network = cls(model, wiring, record["extra_outputs"])
         if network._head_shapes() != record["head_shapes"]:
@@ -158,27 +155,14 @@ class Network:
         return [list(variable.shape) for variable in self.head.trainable_variables]
 
 
-def _save(model: keras.Model, path: Path) -> None:
-    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # about lambdas, which the user has trusted
-        staged = Path(folder, stored.MODEL)
-        model.save(staged)
-        with staged.open("rb") as source, atomic_write(path) as file:
-            shutil.copyfileobj(source, file)
-
-
 def _raw_input(model: keras.Model, wiring: Wiring) -> tuple[Any, Any]:
     """Gives symbolic raw inputs, and what the model takes of them."""
     if wiring.input_shape is None:
-        inputs = x = graph.inputs_like(graph.inputs_of(model))
-    else:
-        inputs = x = keras.Input(wiring.input_shape, name="inputs")
-        if wiring.divide:
-            x = keras.layers.Rescaling(1 / input_adapters.PIXEL_MAX, name="divide_by_255")(x)
-        elif wiring.pixel_range:
-            x = input_adapters.to_range(*wiring.pixel_range)(x)
-        x = input_adapters.fitted(x, model)
-    return inputs, x
+        return (graph.inputs_like(graph.inputs_of(model)),) * 2
+    inputs = x = keras.Input(tuple(wiring.input_shape), name="inputs")
+    if ends := (0, 1) if wiring.divide else wiring.pixel_range:
+        x = input_adapters.to_range(*ends)(x)
+    return inputs, input_adapters.fitted(x, model)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -1,10 +1,9 @@
 """Writes a SavedModel that holds the preprocessing, the scoring and the decision rule."""
 
-import contextlib
 import errno
 import gc
 import os
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +12,9 @@ import tensorflow as tf
 from tensorflow.core.protobuf import saved_model_pb2
 
 from tfdpsc import files
-from tfdpsc.models.input_spec import input_spec
+from tfdpsc.models.input_spec import graph_on_inputs, input_spec
 from tfdpsc.models.layers import cell_parsing
+from tfdpsc.models.settings import image_shape
 from tfdpsc.models.tf_internals import handle_of, nodes_of
 from tfdpsc.selection.rules import Rule, accepts
 from tfdpsc.selection.scores import Method
@@ -22,6 +22,10 @@ from tfdpsc.selection.selector import Selector
 from tfdpsc.serving import decoding, signatures, synthetic
 
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+# Keras demands XLA for grouped convolutions, and the server lacks it. Validation shows whether the
+# plain kernels can do the work. The others describe the machine, or repeat a name.
+_DROPPED = (signatures.MUST_COMPILE, "config_proto", "debug_name")
+_Outputs = dict[str, tf.Tensor]
 
 
 def write_saved_model(selector: Selector, method: Method, rule: Rule, folder: Path) -> None:
@@ -30,11 +34,15 @@ def write_saved_model(selector: Selector, method: Method, rule: Rule, folder: Pa
     Raises:
         OSError: With ENOSPC, if the disk is full.
     """
-    with _disk_errors(folder):
+    try:
         save_signatures(_signatures(selector, method, rule), folder)
         (folder / signatures.SCHEMA_PATH).parent.mkdir(exist_ok=True)
         files.write_json(folder / signatures.SCHEMA_PATH, selector.schema.to_json())
         synthetic.write_requests(selector.schema, folder)
+    except tf.errors.OpError as error:
+        if any(os.strerror(code) in error.message for code in _DISK_FULL):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(folder)) from error
+        raise
 
 
 def save_signatures(functions: dict[str, Any], folder: Path) -> None:
@@ -43,9 +51,10 @@ def save_signatures(functions: dict[str, Any], folder: Path) -> None:
     # to fail in the C++ runtime.
     module = tf.Module()
     module.kept = _captured(functions.values())
-    # A server needs no gradients, and tracing them takes time.
+    # Tracing gradients and converting TensorFlow's own wrappers take time, and give nothing.
     options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
-    tf.saved_model.save(module, str(folder), functions, options)
+    save = tf.autograph.experimental.do_not_convert(tf.saved_model.save)
+    save(module, str(folder), functions, options)
     rewrite(folder)
 
 
@@ -57,55 +66,49 @@ def traced(function: Callable[..., Any], *specs: Any) -> Any:
 def _signatures(selector: Selector, method: Method, rule: Rule) -> dict[str, Any]:
     schema, spec = selector.schema, input_spec(selector.schema)
 
-    # Traced once, so that the signatures share one copy of the model's graph.
-    @tf.function(input_signature=[spec, tf.TensorSpec(None, tf.bool)], autograph=False)
-    def decide(inputs: Any, is_readable: tf.Tensor) -> dict[str, tf.Tensor]:
+    def decided(inputs: Any, is_readable: tf.Tensor) -> _Outputs:
         return selector.decide(inputs, method, rule, tf.reshape(is_readable, [-1]))
 
-    def from_raw(inputs: Any) -> dict[str, tf.Tensor]:
-        return decide(inputs, True)
+    # Traced once, so that the signatures share one copy of the model's graph.
+    decide = graph_on_inputs(decided, schema, tf.TensorSpec(None, tf.bool))
+
+    def from_raw(inputs: Any) -> _Outputs:
+        truths = {name: x for name, x in signatures.by_name(inputs).items() if x.dtype == tf.bool}
+        words = {name: tf.where(x, "true", "false") for name, x in truths.items()}
+        return decide(inputs | words if words else inputs, True)
+
+    def from_strings(inputs: Any) -> _Outputs:
+        return decide(cell_parsing.from_texts(inputs, schema), True)
 
     @tf.function(autograph=False)
-    def from_examples(serialized: tf.Tensor) -> dict[str, tf.Tensor]:
-        return decide(*decoding.parse_examples(serialized, schema.columns))
+    def from_bytes(contents: tf.Tensor) -> _Outputs:
+        if schema.columns:
+            return decide(*decoding.parse_examples(contents, schema.columns))
+        shape = image_shape(schema.input_shape)
+        pixels = decoding.decode_pictures(contents, shape, schema.pixel_window)
+        return decide(tf.reshape(pixels, [-1, *schema.input_shape]), True)
 
-    def for_bulk(serialized: tf.Tensor) -> dict[str, tf.Tensor]:
-        answers = from_examples(serialized)
+    def for_bulk(contents: tf.Tensor) -> _Outputs:
+        answers = from_bytes(contents)
         marks = {k: tf.cast(v, tf.int64) for k, v in answers.items() if v.dtype == tf.bool}
         return answers | marks | {"label": answers["label"][:, None]}
 
-    def from_pictures(contents: tf.Tensor) -> dict[str, tf.Tensor]:
-        shape = signatures.picture_shape(schema)
-        assert shape is not None
-        pixels = decoding.decode_pictures(contents, shape, schema.pixel_window)
-        return from_raw(tf.reshape(pixels, [-1, *schema.input_shape]))
-
-    def from_strings(inputs: Any) -> dict[str, tf.Tensor]:
-        return from_raw(cell_parsing.from_texts(inputs, schema))
-
-    def from_booleans(inputs: Any) -> dict[str, tf.Tensor]:
-        return from_raw(cell_parsing.from_booleans(inputs))
-
-    def from_score(score: tf.Tensor) -> dict[str, tf.Tensor]:
+    def from_score(score: tf.Tensor) -> _Outputs:
         return {"accepted": accepts(score, rule.threshold)}
 
     functions = {
         signatures.DEFAULT: traced(from_raw, spec),
         signatures.SCORE: traced(from_score, tf.TensorSpec([None], name=signatures.SCORE)),
     }
-    if schema.columns:
-        functions[signatures.LOGITS] = traced(
-            lambda inputs: {"logits": selector.logits(inputs, method)}, spec
-        )
-    function: Callable[[Any], dict[str, tf.Tensor]]
     if name := signatures.encoded_signature(schema):
-        function = from_examples if name == signatures.EXAMPLES else from_pictures
-        functions[name] = traced(function, tf.TensorSpec([None], tf.string, name))
-    if name == signatures.EXAMPLES:
+        functions[name] = from_bytes.get_concrete_function(tf.TensorSpec([None], tf.string, name))
+    if schema.columns:
         functions[signatures.BULK] = traced(for_bulk, tf.TensorSpec([None], tf.string, name))
+        logits = traced(lambda inputs: {"logits": selector.logits(inputs, method)}, spec)
+        functions[signatures.LOGITS] = logits
     for name, dtypes in signatures.retyped_columns(schema).items():
         retyped = {key: tf.TensorSpec([None], dtype, key) for key, dtype in dtypes.items()}
-        function = from_strings if name == signatures.STRINGS else from_booleans
+        function = from_strings if name == signatures.STRINGS else from_raw
         functions[name] = traced(function, spec | retyped)
     return functions
 
@@ -125,30 +128,23 @@ def _captured(functions: Collection[Any]) -> list[Any]:
     return [owners[key] for key in dict.fromkeys(map(id, handles)) if key in owners]
 
 
-@contextlib.contextmanager
-def _disk_errors(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except tf.errors.OpError as error:
-        if any(os.strerror(code) in error.message for code in _DISK_FULL):
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(folder)) from error
-        raise
-
-
-# Keras demands XLA for grouped convolutions, and the server lacks it. Validation shows whether the
-# plain kernels can do the work. The others describe the machine, or repeat a name.
-_DROPPED = (signatures.MUST_COMPILE, "config_proto", "debug_name")
-
-
 def rewrite(folder: Path) -> None:
-    """Rewrites the SavedModel in `folder`. It computes what it did before."""
+    """Rewrites a SavedModel so that its bytes say nothing of the process that wrote it.
+
+    TensorFlow names functions after a counter of all that the process has done, as in
+    `__inference_decide_2979`, and that counter has counted work on the exact data. Here every
+    function, argument and operation is named by its position instead.
+    """
     path = folder / "saved_model.pb"
     saved = saved_model_pb2.SavedModel.FromString(path.read_bytes())
     (meta_graph,) = saved.meta_graphs
     graph = meta_graph.graph_def
     _name_functions(graph, meta_graph.object_graph_def)
     for function in graph.library.function:
-        put_channels_last(function)
+        for node in list(function.node_def):
+            layout = node.attr["data_format"].s if "data_format" in node.attr else None
+            if node.op in _IMAGE_INPUT and layout in _LAYOUTS:
+                _put_channels_last(function, node)
         _name_contents(function)
         for part in (function, *function.arg_attr.values()):
             _drop_notes(part)
@@ -177,8 +173,9 @@ def _name_functions(graph: Any, objects: Any) -> None:
     def visit(nodes: Any) -> None:
         for node in nodes:
             node.op = renamed(node.op)
-            for reference in _function_references(node):
-                reference.name = renamed(reference.name)
+            for _, value in sorted(node.attr.items()):
+                for reference in [value.func] if value.HasField("func") else value.list.func:
+                    reference.name = renamed(reference.name)
 
     visit(graph.node)
     for node in objects.nodes:
@@ -194,12 +191,6 @@ def _name_functions(graph: Any, objects: Any) -> None:
     for function, name in zip(library.function, names.values(), strict=True):
         function.signature.name = name
     graph.library.CopyFrom(library)
-
-
-def _function_references(node: Any) -> Iterator[Any]:
-    for key in sorted(node.attr):
-        value = node.attr[key]
-        yield from [value.func] if value.HasField("func") else value.list.func
 
 
 def _name_contents(function: Any) -> None:
@@ -246,15 +237,8 @@ _LAYOUTS = {b"NCHW": b"NHWC", b"NCDHW": b"NDHWC"}
 _BY_AXIS = ("strides", "dilations", "ksize", "explicit_paddings")
 
 
-def put_channels_last(function: Any) -> None:
-    """Puts each such operation of a FunctionDef between two transposes, with its channels last."""
-    for node in list(function.node_def):
-        layout = node.attr["data_format"].s if "data_format" in node.attr else None
-        if node.op in _IMAGE_INPUT and layout in _LAYOUTS:
-            _transpose_around(function, node)
-
-
-def _transpose_around(function: Any, node: Any) -> None:
+def _put_channels_last(function: Any, node: Any) -> None:
+    """Puts an operation between two transposes, since a stock CPU kernel has no channels first."""
     first = node.attr["data_format"].s
     order = [first.index(axis) for axis in _LAYOUTS[first]]
     dtype = node.attr["T"].type if "T" in node.attr else tf.float32.as_datatype_enum

@@ -1,13 +1,12 @@
 """An export loaded as a server loads it: in this process, or in one with only the C++ runtime."""
 
 import contextlib
-import importlib.util
+import multiprocessing
 import os
-import pickle
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +17,12 @@ from tensorflow.core.protobuf import saved_model_pb2
 
 from tfdpsc import runtime
 from tfdpsc.errors import InputError, UnmetError
+from tfdpsc.serving import c_api
+from tfdpsc.serving.signatures import Batch
 
+# It has no GPU and no XLA, and oneDNN is off unless the CPU is a recent one of Intel's.
+_STOCK_SERVER = {"CUDA_VISIBLE_DEVICES": "-1", "TF_XLA_FLAGS": "", "TF_ENABLE_ONEDNN_OPTS": "0"}
+Run = Callable[[str, Batch], Batch]  # From a signature's name and its inputs to all its outputs.
 # TensorFlow calls its session loader deprecated, but that is the one that the server uses.
 tf.get_logger().addFilter(lambda record: "saved_model.loader_impl" not in record.getMessage())
 
@@ -52,11 +56,6 @@ class LocalSession:
         )
 
 
-Tensors = Mapping[str, np.ndarray]
-# It has no GPU and no XLA, and oneDNN is off unless the CPU is a recent one of Intel's.
-_STOCK_SERVER = {"CUDA_VISIBLE_DEVICES": "-1", "TF_XLA_FLAGS": "", "TF_ENABLE_ONEDNN_OPTS": "0"}
-
-
 class RuntimeRefusal(RuntimeError):
     """The runtime could not load the export, or could not run a request."""
 
@@ -67,69 +66,35 @@ def read_meta_graph(folder: Path) -> Any:
     return saved.meta_graphs[0]
 
 
-class IsolatedSession:
-    """A SavedModel run by a child process that has only the C++ runtime, as a server has.
-
-    It starts loading at once, so that the caller can do other work meanwhile. Use it in `with`.
+@contextlib.contextmanager
+def isolated(folder: Path, library: Path | None = None) -> Iterator[Run]:
+    """Loads a SavedModel in a child process that has only the C++ runtime, as a server has.
 
     Args:
         folder: A SavedModel.
-        signatures: Its SignatureDefs, by name.
         library: A build of TensorFlow's C library. By default the installed TensorFlow's own.
+
+    Raises:
+        RuntimeRefusal: From the loading, and from what is yielded.
+        UnmetError: The process died. That is no verdict, since the fault may be the machine's.
     """
+    known, (ours, theirs) = read_meta_graph(folder).signature_def, multiprocessing.Pipe()
+    # Where the installed library lies outside the package, the Python extension is linked to it.
+    home = Path(tf.__file__).parent
+    found = [*home.glob("libtensorflow_cc.*"), *home.glob("python/_pywrap_tensorflow_internal.*")]
+    command = [sys.executable, "-S", c_api.__file__, str(library or found[0]), str(folder)]
+    environment = {**os.environ, **_STOCK_SERVER}
+    if library:  # Its own OpenSSL must be found before Python loads the system's.
+        environment["LD_LIBRARY_PATH"] = str(library.parent)
 
-    def __init__(
-        self, folder: Path, signatures: Mapping[str, Any], library: Path | None = None
-    ) -> None:
-        self.signatures, self._is_loaded = signatures, False
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed by __exit__)
-        script = Path(__file__).with_name("c_api.py")
-        environment = {**os.environ, **_STOCK_SERVER}
-        if library:  # Its own OpenSSL must be found before Python loads the system's.
-            environment["LD_LIBRARY_PATH"] = str(library.parent)
-        self._process = subprocess.Popen(
-            [sys.executable, script, library or _installed_library(), folder],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._log,
-            env=environment,
-        )
-
-    def __enter__(self) -> "IsolatedSession":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._process.kill()
-        with self._log, contextlib.suppress(BrokenPipeError), self._process:
-            pass  # Leaving the block closes the pipes and reaps the process.
-
-    def wait_until_loaded(self) -> None:
-        """Raises `RuntimeRefusal` if the export does not load."""
-        if not self._is_loaded:
-            self._receive()
-            self._is_loaded = True
-
-    def run(self, signature: str, inputs: Tensors) -> dict[str, np.ndarray]:
-        """Returns all of a signature's outputs. Strings come back as bytes."""
-        self.wait_until_loaded()
-        known, pipe = self.signatures[signature], self._process.stdin
-        feeds = {known.inputs[name].name: values for name, values in inputs.items()}
-        names = list(known.outputs)
-        assert pipe is not None
-        with contextlib.suppress(BrokenPipeError):  # `_receive` says what happened.
-            pickle.dump((feeds, [known.outputs[name].name for name in names]), pipe)
-            pipe.flush()
-        return dict(zip(names, self._receive(), strict=True))
-
-    def _receive(self) -> list[np.ndarray]:
-        assert self._process.stdout is not None
+    def answer_to(request: Any) -> list[c_api.Tensor]:
         try:
-            answer = pickle.load(self._process.stdout)
-        except (EOFError, pickle.UnpicklingError):
-            status = self._process.wait()
-            self._log.seek(0)
-            last_line = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
-            # Raised, and not recorded as a verdict: the fault may be the machine's.
+            if request:
+                ours.send(request)
+            answer = ours.recv()
+        except (EOFError, OSError):
+            status, _ = process.wait(), log.seek(0)
+            last_line = log.read().decode(errors="replace").strip().rpartition("\n")[2]
             raise UnmetError(
                 f"The process that checks the export ended with status {status} "
                 f"({last_line or 'no message'}). If memory ran out, free some and run this again."
@@ -138,10 +103,32 @@ class IsolatedSession:
             raise MemoryError(answer) if "OOM when allocating" in answer else RuntimeRefusal(answer)
         return answer
 
+    def run(name: str, inputs: Batch) -> Batch:
+        if name not in known or set(inputs) != set(known[name].inputs):
+            raise RuntimeRefusal(f"it has no signature {name} that takes {sorted(inputs)}")
+        feeds = {known[name].inputs[key].name: _sent(values) for key, values in inputs.items()}
+        fetches = {key: tensor.name for key, tensor in known[name].outputs.items()}
+        tensors = answer_to((feeds, list(fetches.values())))
+        return {key: _received(*tensor) for key, tensor in zip(fetches, tensors, strict=True)}
 
-def _installed_library() -> Path:
-    spec = importlib.util.find_spec("tensorflow")
-    assert spec is not None and spec.origin is not None
-    home = Path(spec.origin).parent
-    # Where the library lies outside the package, the Python extension is linked to it.
-    return [*home.glob("libtensorflow_cc.*"), *home.glob("python/_pywrap_tensorflow_internal.*")][0]
+    with ours, theirs, tempfile.TemporaryFile() as log:
+        options: Any = {"stdout": log, "stderr": log, "pass_fds": [theirs.fileno()]}
+        process = subprocess.Popen([*command, str(theirs.fileno())], env=environment, **options)
+        try:
+            theirs.close()  # Or the child's end would go unnoticed.
+            answer_to(None)
+            yield run
+        finally:
+            process.kill()
+            process.wait()
+
+
+def _sent(values: np.ndarray) -> c_api.Tensor:
+    is_text = values.dtype == object
+    content = list(map(tf.compat.as_bytes, values.flat)) if is_text else values.tobytes()
+    return tf.as_dtype(values.dtype).as_datatype_enum, list(values.shape), content
+
+
+def _received(code: int, shape: list[int], content: Any) -> np.ndarray:
+    read = np.array if code == tf.string else np.frombuffer
+    return read(content, tf.as_dtype(code).as_numpy_dtype).reshape(shape)

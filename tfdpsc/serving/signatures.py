@@ -37,17 +37,13 @@ MUST_COMPILE = "_XlaMustCompile"
 Batch = dict[str, np.ndarray]  # A signature's inputs or outputs by name, with rows on axis 0.
 
 
-def picture_shape(schema: Schema) -> tuple[int, int, int] | None:
-    """Returns (height, width, channels) if decoded pictures are on the model's own scale."""
-    shape = image_shape(schema.input_shape) if schema.dtype == "uint8" else None
-    return shape if shape and shape[2] in (1, 3) else None
-
-
 def encoded_signature(schema: Schema) -> str | None:
     """Names the signature that takes one byte string a row, if this kind of input has one."""
     if schema.kind == "table":
         return EXAMPLES
-    return IMAGE_BYTES if picture_shape(schema) else None
+    # Decoded pictures must be on the model's own scale.
+    shape = image_shape(schema.input_shape) if schema.dtype == "uint8" else None
+    return IMAGE_BYTES if shape and shape[2] in (1, 3) else None
 
 
 def retyped_columns(schema: Schema) -> dict[str, dict[str, str]]:

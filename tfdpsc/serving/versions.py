@@ -1,9 +1,8 @@
 """The folder that TensorFlow Serving reads, with its versions and config files, and that server."""
 
 import contextlib
-import errno
+import itertools
 import json
-import secrets
 import shutil
 import signal
 import subprocess
@@ -20,7 +19,20 @@ from tfdpsc.errors import InputError, UnmetError
 from tfdpsc.privacy import report
 from tfdpsc.serving import signatures
 
+PROGRAM = "tensorflow_model_server"
 _STAGING = ".staging-"
+MODELS_FILE, BATCHING_FILE = "models.config", "batching.config"
+# The server needs an absolute path. This is where its Docker image expects the folder.
+_CONTAINER_PATH = f"/models/{signatures.MODEL_NAME}"
+_NEWEST = "latest { num_versions: 1 }"
+_BATCHING = f"""\
+# For --batching_parameters_file. tfdpsc never overwrites this file.
+enable_large_batch_splitting {{ value: true }}
+max_batch_size {{ value: {signatures.MOST_ROWS} }}
+max_execution_batch_size {{ value: {signatures.BATCH_ROWS} }}
+batch_timeout_micros {{ value: 1000 }}
+max_enqueued_batches {{ value: 256 }}
+"""
 
 
 def list_versions(base: Path) -> list[Path]:
@@ -70,7 +82,7 @@ def push(export: Path, base: Path) -> Path:
     with filelock.FileLock(base / ".lock"):
         for stale in base.glob(f"{_STAGING}*"):
             shutil.rmtree(stale, ignore_errors=True)
-        write_missing(base)
+        _write_missing_configs(base)
         existing = list_versions(base)
         if existing and files.hash_tree(existing[-1]) == hashes:
             return existing[-1]
@@ -80,57 +92,24 @@ def push(export: Path, base: Path) -> Path:
                 f"This model has no privacy, and would be served in place of the private "
                 f"{reported[-1]}. Export a baseline to another folder. Nothing was pushed."
             )
-        staged = base / f"{_STAGING}{secrets.token_hex(4)}"
+        numbers = itertools.count(int(existing[-1].name) + 1 if existing else 1)
+        pushed = next(base / str(n) for n in numbers if not (base / str(n)).exists())
+        staged = base / f"{_STAGING}{pushed.name}"
         try:
-            _copy(export, staged)
-            if files.hash_tree(staged) != hashes:
-                raise OSError(errno.EIO, "The export changed as it was copied", str(staged))
-            pushed = _rename_to_free_number(staged, int(existing[-1].name) + 1 if existing else 1)
+            for name in hashes:  # `shutil.copytree` would hide a full disk's errno.
+                (staged / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(export / name, staged / name)
+            for path in [*staged.rglob("*"), staged]:
+                files.sync(path)
+            files.require_intact(staged, hashes, "export again")
+            staged.rename(pushed)
         finally:
             shutil.rmtree(staged, ignore_errors=True)
         files.sync(base)
     return pushed
 
 
-def _copy(export: Path, staged: Path) -> None:
-    """Unlike `shutil.copytree`, lets a full disk's error through with its errno."""
-    staged.mkdir()
-    for path in sorted(export.rglob("*")):
-        if path.is_dir():
-            (staged / path.relative_to(export)).mkdir()
-        else:
-            shutil.copyfile(path, staged / path.relative_to(export))
-    for path in [*staged.rglob("*"), staged]:
-        files.sync(path)
-
-
-def _rename_to_free_number(staged: Path, number: int) -> Path:
-    while True:
-        try:
-            return staged.rename(staged.with_name(str(number)))
-        except OSError as error:
-            if error.errno not in (errno.EEXIST, errno.ENOTEMPTY, errno.ENOTDIR):
-                raise
-            number += 1  # Something other than tfdpsc has taken it.
-
-
-MODELS_FILE = "models.config"
-BATCHING_FILE = "batching.config"
-# The server needs an absolute path. This is where its Docker image expects the folder.
-_CONTAINER_PATH = f"/models/{signatures.MODEL_NAME}"
-_NEWEST = "latest { num_versions: 1 }"
-
-_BATCHING = f"""\
-# For --batching_parameters_file. tfdpsc never overwrites this file.
-enable_large_batch_splitting {{ value: true }}
-max_batch_size {{ value: {signatures.MOST_ROWS} }}
-max_execution_batch_size {{ value: {signatures.BATCH_ROWS} }}
-batch_timeout_micros {{ value: 1000 }}
-max_enqueued_batches {{ value: 256 }}
-"""
-
-
-def models_text(base_path: str, policy: str) -> str:
+def _models_text(base_path: str, policy: str) -> str:
     """Returns a ModelServerConfig with this `model_version_policy`."""
     return f"""\
 model_config_list {{
@@ -144,20 +123,17 @@ model_config_list {{
 """
 
 
-def write_missing(base: Path) -> None:
+def _write_missing_configs(base: Path) -> None:
     """Writes both files beside the versions. One that exists may hold a rollback, and is kept."""
     note = (
         "# For --model_config_file. tfdpsc never overwrites this file.\n"
         f"# To roll back, replace `{_NEWEST}` with `specific {{ versions: N }}`.\n"
     )
-    texts = {MODELS_FILE: note + models_text(_CONTAINER_PATH, _NEWEST), BATCHING_FILE: _BATCHING}
+    texts = {MODELS_FILE: note + _models_text(_CONTAINER_PATH, _NEWEST), BATCHING_FILE: _BATCHING}
     for name, text in texts.items():
         if not (base / name).exists():
             with files.atomic_write(base / name) as file:
                 file.write(text.encode())
-
-
-PROGRAM = "tensorflow_model_server"
 
 
 def is_installed() -> bool:
@@ -174,7 +150,7 @@ def running(base: Path, port: int, version: int | None = None) -> Iterator[subpr
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
         models = Path(scratch, MODELS_FILE)
         policy = "all {}" if version is None else f"specific {{ versions: {version} }}"
-        models.write_text(models_text(str(base.resolve()), policy), encoding="utf-8")
+        models.write_text(_models_text(str(base.resolve()), policy), encoding="utf-8")
         command = [
             PROGRAM,
             f"--rest_api_port={port}",

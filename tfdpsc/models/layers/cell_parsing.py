@@ -4,8 +4,10 @@ The patterns are the very ones that the readers use. Every operation is one that
 Serving has, no value makes one fail, and no row affects another.
 """
 
+import functools
 import re
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -15,65 +17,90 @@ from tfdpsc.data.schema import Column, Schema
 from tfdpsc.data.spelling import Spelling
 
 _NO_DATE = "0000-00-00"
-HASHES = 1 << 62  # So many buckets that a hash stands for its text.
+_HASHES = 1 << 62  # So many buckets that a hash stands for its text.
 Columns = dict[str, tf.Tensor]
+_Rule = Callable[..., tf.Tensor]
+
+
+def stacked(inputs: Mapping[str, Any], columns: Sequence[Column]) -> tf.Tensor:
+    """Returns the block [columns, rows]. Work on blocks does not grow the graph with the table."""
+    return tf.stack([tf.convert_to_tensor(inputs[column.tensor_name]) for column in columns])
+
+
+def unstacked(block: tf.Tensor, columns: Sequence[Column]) -> Columns:
+    """Undoes `stacked`."""
+    parts = tf.unstack(block, len(columns))
+    return {column.tensor_name: part for column, part in zip(columns, parts, strict=True)}
+
+
+def hashed(texts: Any) -> tf.Tensor:
+    """Returns an int64 that stands for each text."""
+    return tf.strings.to_hash_bucket_fast(texts, _HASHES)
+
+
+def find(table: Any, wanted: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """Returns a place in a sorted table for each value, and whether the value is there."""
+    table = tf.convert_to_tensor(table)
+    places = tf.reshape(tf.searchsorted(table[:-1], tf.reshape(wanted, [-1])), tf.shape(wanted))
+    return places, tf.gather(table, places) == wanted
+
+
+def index_in(texts: tf.Tensor, known: Sequence[str]) -> tf.Tensor:
+    """Returns each text's index among the known ones, or −1. It needs no lookup table."""
+    with tf.init_scope():  # The −1 is no text's hash, and keeps the table from being empty.
+        hashes = np.append(hashed(list(known)), -1)
+    places, is_known = find(np.sort(hashes), hashed(texts))
+    return tf.where(is_known, tf.gather(np.argsort(hashes).astype(np.int32), places), -1)
+
+
+def _once_for_each_text(rule: _Rule) -> _Rule:
+    """Has a rule that takes each text alone run on the distinct ones only, since cells repeat."""
+
+    @functools.wraps(rule)
+    def on_distinct(texts: tf.Tensor, *arguments: Any) -> tf.Tensor:
+        distinct, places = tf.unique(tf.reshape(texts, [-1]))
+        return tf.reshape(tf.gather(rule(distinct, *arguments), places), tf.shape(texts))
+
+    return on_distinct
 
 
 def plain_inputs(inputs: Mapping[str, tf.Tensor], schema: Schema) -> tuple[Columns, tf.Tensor]:
     """Returns served columns as the model was trained on them, and which rows could be read.
 
-    A row cannot be read if a number or a date in it is present and is not one. Columns of one type
-    are handled together, so the graph does not grow with their number.
+    A row cannot be read if a number or a date in it is present and is not one.
     """
-    notation = schema.spelling
-    assert notation is not None
     plain, is_readable = dict(inputs), tf.constant(True)
-    for kind in ("number", "date", "category", "text"):
+    for kind in ("number", "date", "category"):
         if not (columns := [column for column in schema.columns if column.type == kind]):
             continue
-        values = _stacked(inputs, columns)
+        block = stacked(inputs, columns)
         if kind == "number":
-            is_readable &= tf.reduce_all(values != spelling.UNREADABLE, axis=1)
-            continue
-        texts = tidy(values)
-        if kind == "text":
-            values = texts
+            is_readable &= tf.reduce_all(block != spelling.UNREADABLE, axis=0)
         elif kind == "date":
-            values = _each_distinct(lambda distinct: _plain_dates(distinct, notation), texts)
-            is_known = _each_distinct(lambda d: is_missing(d) | ~tf.math.is_nan(days(d)), values)
-            is_readable &= tf.reduce_all(is_known, axis=1)
+            dates = _plain_dates(tidy(block), schema.spelling)
+            is_readable &= tf.reduce_all(is_missing(dates) | ~tf.math.is_nan(days(dates)), axis=0)
+            plain |= unstacked(dates, columns)
         else:
-            values = _plain_categories(texts, columns, notation)
-        plain |= _unstacked(values, columns)
-    return plain, is_readable
+            plain |= unstacked(_plain_categories(tidy(block), columns, schema.spelling), columns)
+    texts = [column.tensor_name for column in schema.columns if column.type == "text"]
+    return plain | {name: tidy(inputs[name]) for name in texts}, is_readable
 
 
 def from_texts(inputs: Mapping[str, tf.Tensor], schema: Schema) -> Columns:
-    """Returns served columns from columns that are all strings."""
-    notation, columns = schema.spelling, [c for c in schema.columns if c.type == "number"]
-    assert notation is not None
-    if not columns:
-        return dict(inputs)
-    values = _each_distinct(
-        lambda texts: _numbers(tidy(texts), notation), _stacked(inputs, columns)
-    )
-    return {**inputs, **_unstacked(values, columns)}
+    """Returns served columns from ones in which the numbers are strings."""
+    columns = [column for column in schema.columns if column.type == "number"]
+    numbers = _numbers(tidy(stacked(inputs, columns)), schema.spelling)
+    return {**inputs, **unstacked(numbers, columns)}
 
 
-def from_booleans(inputs: Mapping[str, tf.Tensor]) -> Columns:
-    """Returns served columns from ones in which a boolean column is a tensor of booleans."""
-    return {
-        name: tf.where(values, "true", "false") if values.dtype == tf.bool else values
-        for name, values in inputs.items()
-    }
-
-
+@_once_for_each_text
 def tidy(texts: tf.Tensor) -> tf.Tensor:
     """Like `cells.tidy`, but leaves accents as they are."""
     valid = tf.strings.unicode_transcode(texts, "UTF-8", "UTF-8", errors="replace")
     return tf.strings.strip(tf.strings.regex_replace(valid, cells.SPACES, " "))
 
 
+@_once_for_each_text
 def keys(texts: tf.Tensor) -> tf.Tensor:
     """Like `cells.key_of` for tidy texts, but leaves a missing value's spelling."""
     lower = tf.strings.lower(texts, encoding="utf-8")
@@ -82,9 +109,10 @@ def keys(texts: tf.Tensor) -> tf.Tensor:
 
 def is_missing(texts: tf.Tensor) -> tf.Tensor:
     """Like `cells.is_missing`."""
-    return _is_in(tf.strings.lower(texts), cells.MISSING)
+    return index_in(tf.strings.lower(texts), cells.MISSING) >= 0
 
 
+@_once_for_each_text
 def days(texts: tf.Tensor) -> tf.Tensor:
     """Returns ISO dates as days since 1970, and NaN for anything else, like `cells.day_of`."""
     # Only digits may reach `to_number`, which fails the whole batch on anything else.
@@ -109,30 +137,31 @@ def _first_of_month(year: tf.Tensor, month: tf.Tensor) -> tf.Tensor:
     return 365 * year + year // 4 - year // 100 + year // 400 + (153 * month + 2) // 5 - 719468
 
 
-def _plain_categories(texts: tf.Tensor, columns: Sequence[Column], notation: Spelling) -> tf.Tensor:
+def _plain_categories(texts: tf.Tensor, columns: Sequence[Column], notation: Any) -> tf.Tensor:
     """A known category stays. Another cell becomes what training would have made of it."""
-    places = [f"{place} " for place in range(len(columns))]
+    places = [[f"{place} "] for place in range(len(columns))]
     known = [
         place + cells.key_of(category)
-        for place, column in zip(places, columns, strict=True)
+        for [place], column in zip(places, columns, strict=True)
         for category in column.categories or ()
     ]
-
-    def is_known(values: tf.Tensor) -> tf.Tensor:
-        return _is_in(places + keys(values), known)
-
-    plain = _each_distinct(
-        lambda cells: _plain_dates(_plain_numbers(cells, notation), notation), texts
-    )
-    was_plain = np.array([column.name not in notation.as_written for column in columns])
-    plain = tf.where(~is_known(texts) & (is_known(plain) | was_plain), plain, texts)
+    text_keys = keys(texts)
+    is_other = index_in(places + text_keys, known) < 0
+    plain = _plain_cells(tf.where(is_other, texts, ""), notation)
+    is_plain_known = index_in(places + keys(plain), known) >= 0
+    was_plain = np.array([[column.name not in notation.as_written] for column in columns])
+    plain = tf.where(is_other & (is_plain_known | was_plain), plain, texts)
     words = [spelling.truth_words(column.categories) or ("", "") for column in columns]
     if any(map(all, words)):
-        text_keys = keys(texts)
-        pairs = zip(zip(*spelling.TRUTH_WORDS, strict=True), zip(*words, strict=True), strict=True)
-        for synonyms, word in pairs:
-            plain = tf.where(_is_in(text_keys, synonyms) & (np.array(word) != ""), word, plain)
+        synonyms = index_in(text_keys, [word for pair in spelling.TRUTH_WORDS for word in pair])
+        word = tf.gather(words, synonyms % 2, batch_dims=1)
+        plain = tf.where((synonyms >= 0) & (word != ""), word, plain)
     return plain
+
+
+@_once_for_each_text
+def _plain_cells(texts: tf.Tensor, notation: Spelling) -> tf.Tensor:
+    return _plain_dates(_plain_numbers(texts, notation), notation)
 
 
 def _plain_numbers(texts: tf.Tensor, notation: Spelling) -> tf.Tensor:
@@ -144,6 +173,7 @@ def _plain_numbers(texts: tf.Tensor, notation: Spelling) -> tf.Tensor:
     return plain
 
 
+@_once_for_each_text
 def _numbers(texts: tf.Tensor, notation: Spelling) -> tf.Tensor:
     words = [(f"(?i)^{word}$", str(int(n))) for word, n in spelling.TRUTH_NUMBERS.items()]
     plain = _plain_numbers(_replaced(texts, [(spelling.BOUND, ""), *words]), notation)
@@ -155,6 +185,7 @@ def _numbers(texts: tf.Tensor, notation: Spelling) -> tf.Tensor:
     return tf.where(is_number, tf.cast(numbers, tf.float32), others)
 
 
+@_once_for_each_text
 def _plain_dates(texts: tf.Tensor, notation: Spelling) -> tf.Tensor:
     """Rewrites the dates that have one reading, like `spelling.date_readings`."""
     lower = _replaced(tf.strings.lower(texts), notation.known(spelling.DATE_REWRITES))
@@ -203,30 +234,3 @@ def _replaced(texts: tf.Tensor, rewrites: spelling.Rewrites) -> tf.Tensor:
     for pattern, replacement in rewrites:
         texts = tf.strings.regex_replace(texts, pattern, replacement)
     return texts
-
-
-def _each_distinct(rule: Callable[[tf.Tensor], tf.Tensor], texts: tf.Tensor) -> tf.Tensor:
-    """Applies a rule, which takes each text alone, once for each distinct one."""
-    distinct, places = tf.unique(tf.reshape(texts, [-1]))
-    return tf.reshape(tf.gather(rule(distinct), places), tf.shape(texts))
-
-
-def _is_in(texts: tf.Tensor, known: Sequence[str]) -> tf.Tensor:
-    """Looks texts up by their sorted hashes, which needs no table."""
-    if not known:
-        return tf.zeros_like(texts, tf.bool)
-    with tf.init_scope():
-        hashes = tf.strings.to_hash_bucket_fast(list(known), HASHES).numpy()
-    order, flat = np.argsort(hashes), tf.reshape(texts, [-1])
-    places = tf.searchsorted(hashes[order], tf.strings.to_hash_bucket_fast(flat, HASHES))
-    nearest = tf.gather([known[i] for i in order], tf.minimum(places, len(known) - 1))
-    return tf.reshape(nearest == flat, tf.shape(texts))
-
-
-def _stacked(inputs: Mapping[str, tf.Tensor], columns: Sequence[Column]) -> tf.Tensor:
-    return tf.stack([inputs[column.tensor_name] for column in columns], axis=1)
-
-
-def _unstacked(values: tf.Tensor, columns: Sequence[Column]) -> Columns:
-    parts = tf.unstack(tf.reshape(values, [-1, len(columns)]), axis=1)
-    return {column.tensor_name: part for column, part in zip(columns, parts, strict=True)}

@@ -26,16 +26,19 @@ class PillowResizing(keras.layers.Layer):
         self.height, self.width, self.interpolation = height, width, interpolation
         self.input_spec = keras.layers.InputSpec(ndim=4)
 
-    def compute_output_shape(self, input_shape: tuple[Any, ...]) -> tuple[Any, ...]:
-        return input_shape[0], self.height, self.width, input_shape[3]
-
     def call(self, inputs: tf.Tensor) -> tf.Tensor:
-        x = _rounded(inputs * _LEVELS)
-        for size in ((inputs.shape[1], self.width), (self.height, self.width)):
-            # With `antialias`, TensorFlow's filters are Pillow's, for enlarging too.
-            x = _rounded(tf.image.resize(x, size, self.interpolation, antialias=True))
-        return x / _LEVELS
+        size = self.height, self.width
+        return resized(rounded(inputs * _LEVELS), size, self.interpolation) / _LEVELS
 
 
-def _rounded(x: tf.Tensor) -> tf.Tensor:
-    return tf.clip_by_value(tf.floor(x + 0.5), 0.0, _LEVELS)
+def resized(pixels: tf.Tensor, size: tuple[int, int], method: str = "bilinear") -> tf.Tensor:
+    """Resizes one picture or a batch of them, from 0 to 255."""
+    for step in ((pixels.shape[-3] or tf.shape(pixels)[-3], size[1]), size):
+        # With `antialias`, TensorFlow's filters are Pillow's, for enlarging too.
+        pixels = rounded(tf.image.resize(pixels, step, method, antialias=True))
+    return pixels
+
+
+def rounded(pixels: tf.Tensor) -> tf.Tensor:
+    """Gives the nearest of the 256 levels."""
+    return tf.clip_by_value(tf.floor(pixels + 0.5), 0.0, _LEVELS)

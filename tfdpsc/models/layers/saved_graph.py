@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.core.protobuf import saved_model_pb2
 
+from tfdpsc import runtime
 from tfdpsc.errors import InputError
 from tfdpsc.models import probing
 from tfdpsc.models.tf_internals import definition_of, nodes_of, with_constant_variables
@@ -21,13 +22,8 @@ _FOR_LOADING = (
     *("RestoreV2", "SaveV2", "MergeV2Checkpoints", "DisableCopyOnRead", "ShardedFilename"),
 )
 _IN_MEMORY = (
-    "Assign",
-    "Random",
-    "Truncated",
-    "Cudnn",
-    "IteratorGetNext",
-    "HashTable",
-    "LookupTable",
+    *("Assign", "Random", "Truncated", "Cudnn"),
+    *("IteratorGetNext", "HashTable", "LookupTable"),
 )
 _REACH_OUTSIDE = ("PyFunc", "File", "Print", "Debug", "ImmutableConst", "Save", "Restore")
 _KERNEL_OPS = ("Conv2D", "DepthwiseConv2dNative", "MatMul", "BatchMatMulV2", "Einsum")
@@ -59,10 +55,10 @@ class SavedGraph(keras.layers.Layer):
             for index, (_, shape, dtype, trainable) in enumerate(slots)
         ]
         names = [source, *(slot[0] for slot in slots)]
-        self._compute = functools.partial(_function(definition, names, target))
+        self._compute = _function(definition, names, target)
         kernels = [node for node in definition.node if node.op in _KERNEL_OPS]
         before = _tensor_name(kernels[0].input[0]) if kernels else source
-        self._before_kernel = functools.partial(_function(definition, names, before))
+        self._before_kernel = _function(definition, names, before)
         self.built = True
 
     def call(self, inputs: tf.Tensor) -> tf.Tensor:
@@ -113,7 +109,7 @@ def load_saved_graph(folder: Path) -> keras.Model:
     used = {node.name: variables[node.name] for node in definition.node if node.name in variables}
     layer = SavedGraph(
         base64.b64encode(definition.SerializeToString()).decode(),
-        _tensor_name(source),
+        f"{source}:0",
         _tensor_name(target),
         [[f"{name}:0", list(v.shape), v.dtype.name, v.trainable] for name, v in used.items()],
         name="saved_graph",
@@ -126,9 +122,8 @@ def load_saved_graph(folder: Path) -> keras.Model:
         dense.set_weights([variable.numpy() for variable in dense_variables])
 
     rows = probing.probe_rows(inputs, 4)
-    [expected] = tf.nest.flatten(
-        function(**{next(iter(function.structured_input_signature[1])): rows})
-    )
+    [name] = function.structured_input_signature[1]
+    [expected] = function(**{name: rows}).values()
     if not probing.agree(probing.run(model, rows), np.asarray(expected)):
         raise InputError(
             f"{folder} predicts differently once it is converted. Save it as a .keras file."
@@ -175,15 +170,8 @@ def _needed_part(definition: Any, source: str, target: str, variables: dict[str,
             node.op = "Placeholder"
             del node.attr["value"]
             node.attr["shape"].shape.CopyFrom(variables[node.name].shape.as_proto())
-    nodes = {node.name: node for node in definition.node}
-    needed, pending = set(), [source, target]
-    while pending:
-        if (name := pending.pop().split(":")[0]) not in needed:
-            needed.add(name)
-            pending.extend(nodes[name].input)
-    part = tf.compat.v1.GraphDef(library=definition.library, versions=definition.versions)
-    part.node.extend(node for node in definition.node if node.name in needed)
-    return part
+    with runtime.logger_silenced("tensorflow"):  # It calls this deprecated, and has no successor.
+        return tf.compat.v1.graph_util.extract_sub_graph(definition, [source, target.split(":")[0]])
 
 
 def _function(definition: Any, inputs: list[str], output: str) -> Any:
@@ -193,7 +181,8 @@ def _function(definition: Any, inputs: list[str], output: str) -> Any:
             return mapping[output]
         return tf.graph_util.import_graph_def(definition, mapping, [output])[0]
 
-    return tf.function(compute, autograph=False, reduce_retracing=True)
+    # A plain callable, which Keras does not track.
+    return functools.partial(tf.function(compute, autograph=False, reduce_retracing=True))
 
 
 def _tensor_name(name: str) -> str:

@@ -7,7 +7,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfdpsc.models.layers.text_encoder import Tokenizer
+from tfdpsc.models.layers.text_encoder import Tokenizer, until_none_left
 
 WORD_START = "▁"
 _SPACES = rf"[\s\v\x{{85}}\p{{Z}}{WORD_START}]+"
@@ -33,11 +33,7 @@ class SentencePiece(Tokenizer):
 
     @classmethod
     def of(
-        cls,
-        vocabulary: Mapping[str, int],
-        scores: Sequence[float],
-        rules: bytes,
-        **settings: Any,
+        cls, vocabulary: Mapping[str, int], scores: Sequence[float], rules: bytes, **settings: Any
     ) -> "SentencePiece":
         """Makes the tokenizer for a vocabulary.
 
@@ -76,10 +72,8 @@ class SentencePiece(Tokenizer):
         ends = tf.gather(zeros, tf.searchsorted(zeros, starts))
         # Each byte gives a range of the replacements, or itself, or nothing if a match covers it.
         unchanged = self.replacements.shape[0] + places
-        starts, ends = (
-            tf.where(sizes > 0, starts, unchanged),
-            tf.where(sizes > 0, ends, unchanged + 1),
-        )
+        starts = tf.where(sizes > 0, starts, unchanged)
+        ends = tf.where(sizes > 0, ends, unchanged + 1)
         covered = tf.ragged.range(places + 1, places + tf.maximum(sizes, 1)).values
         is_dropped = tf.scatter_nd(covered[:, None], tf.ones_like(covered), tf.shape(places)) > 0
         taken = tf.ragged.range(starts, tf.where(is_dropped | (written == 0), starts, ends))
@@ -94,7 +88,7 @@ class SentencePiece(Tokenizer):
         def children(units: tf.Tensor) -> tf.Tensor:
             return units // 1024 * tf.where(units // 512 % 2 == 1, np.int64(256), np.int64(1))
 
-        def descend(depth: Any, places: Any, nodes: Any, matches: Any) -> tuple[Any, ...]:
+        def descend(places: Any, depth: Any, nodes: Any, matches: Any) -> tuple[Any, ...]:
             byte = tf.gather(written, places + depth)
             nodes = tf.bitwise.bitwise_xor(nodes, byte)
             units = tf.gather(self.trie.value, nodes)
@@ -105,16 +99,11 @@ class SentencePiece(Tokenizer):
             starts = tf.cast(tf.gather(self.trie.value, nodes[has_leaf]) % 2**31, tf.int32)
             longer = tf.stack([tf.ones_like(starts) + depth, starts], axis=1)
             matches = tf.tensor_scatter_nd_update(matches, places[has_leaf][:, None], longer)
-            return depth + 1, places, nodes, matches
+            return places, depth + 1, nodes, matches
 
         count = tf.size(written)
-        roots = tf.fill([count], children(self.trie.value[0]))
-        *_, matches = tf.while_loop(
-            lambda _, places, *__: tf.size(places) > 0,
-            descend,
-            (0, tf.range(count), roots, tf.zeros([count, 2], tf.int32)),
-            shape_invariants=tuple(map(tf.TensorShape, ([], [None], [None], [None, 2]))),
-        )
+        roots, none = tf.fill([count], children(self.trie.value[0])), tf.zeros([count, 2], tf.int32)
+        *_, matches = until_none_left(descend, tf.range(count), tf.constant([0]), roots, none)
         return matches[:, 0], matches[:, 1]
 
     def _split(self, words: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
@@ -126,13 +115,8 @@ class SentencePiece(Tokenizer):
             goes_on = earlier >= firsts
             return earlier[goes_on], firsts[goes_on], tf.concat([chosen, ends], 0)
 
-        *_, chosen = tf.while_loop(
-            lambda ends, *_: tf.size(ends) > 0,
-            step_back,
-            (characters.row_limits() - 1, characters.row_starts(), tf.zeros([0], tf.int32)),
-            shape_invariants=(tf.TensorShape([None]),) * 3,
-        )
-        chosen = tf.sort(chosen)
+        lasts, none = characters.row_limits() - 1, tf.zeros([0], tf.int32)
+        chosen = tf.sort(until_none_left(step_back, lasts, characters.row_starts(), none)[-1])
         owners, ids = tf.gather(characters.value_rowids(), chosen), tf.gather(ids, chosen)
         # A run of unknown characters is one token. A word's start is known, and so ends a run.
         is_kept = (ids != self.unknown) | (tf.pad(ids, [[1, 0]], constant_values=-1)[:-1] != ids)
@@ -169,11 +153,6 @@ class SentencePiece(Tokenizer):
         shape = [tf.size(limits), width]
         totals = tf.broadcast_to(np.where(is_single, 0.0, -np.inf), shape)
         pieces = tf.zeros([tf.size(characters.values), 2], tf.int32)
-        shapes = ([None], [None], [None, width], [None, width], [None, 2])
-        *_, pieces = tf.while_loop(
-            lambda places, *_: tf.size(places) > 0,
-            advance,
-            (characters.row_starts(), limits, tf.fill(shape, ""), totals, pieces),
-            shape_invariants=tuple(map(tf.TensorShape, shapes)),
-        )
+        starts, endings = characters.row_starts(), tf.fill(shape, "")
+        *_, pieces = until_none_left(advance, starts, limits, endings, totals, pieces)
         return pieces[:, 0], pieces[:, 1]

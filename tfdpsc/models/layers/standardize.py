@@ -16,9 +16,6 @@ def standardized(x: Any, name: str | None = None) -> Any:
 class Standardize(keras.layers.Layer):
     """`standardized` as a layer that needs no shape. Stored models name this class."""
 
-    def compute_output_shape(self, input_shape: tuple[Any, ...]) -> tuple[Any, ...]:
-        return input_shape
-
     def call(self, inputs: tf.Tensor) -> tf.Tensor:
         axes = list(range(1, len(inputs.shape)))
         centred = inputs - tf.reduce_mean(inputs, axes, keepdims=True)

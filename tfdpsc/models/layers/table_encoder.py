@@ -14,7 +14,6 @@ from keras import ops
 
 from tfdpsc import upgrade
 from tfdpsc.data import cells
-from tfdpsc.data.cells import MOST_CHARACTERS
 from tfdpsc.data.schema import MISSING, OTHER, Column, Schema
 from tfdpsc.models.layers import cell_parsing
 
@@ -35,6 +34,8 @@ _CLUSTER = (
     r"[\x{E40}-\x{E44}\x{EC0}-\x{EC4}]?[\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
     r"(?:[\x{17D2}\x{1039}]\pL|[\pM\x{E30}\x{E32}\x{E33}\x{EB0}\x{EB2}\x{EB3}])*"
 )
+# Over the root of a column's pieces. It makes a number weigh about as much as a category.
+_RAMP_SCALE = 2.5
 _PRIME, _BASE = (1 << 31) - 1, 1_103_515_245
 # The hash of each term, and the row that it is in.
 _Terms = tuple[tf.Tensor, tf.Tensor]
@@ -46,11 +47,13 @@ def hashed_ngrams(texts: tf.Tensor, edition: int = TEXT_EDITION) -> tf.Tensor:
     The terms of a text are its words, its pairs of adjacent words, and each word's runs of four
     characters, whatever their case and accents. Each term adds or subtracts one in a hashed slot,
     and a pair a quarter. A feature is the signed square root of its slot, so that repeats count
-    for less. Only the first `MOST_CHARACTERS` are read.
+    for less. Only the first `MOST_CHARACTERS` are read. This is the hashing trick (Weinberger et
+    al., 2009). Stored weights belong to exactly these features, so a change needs a new edition.
     """
     lone = _LONE if edition == 1 else f"{_CLUSTER}|{_LONE}"
     spaced = tf.strings.regex_replace(_folded(texts), lone, r" \0 ")
-    words = _words(spaced)
+    split = tf.strings.split(spaced)
+    words = tf.strings.to_hash_bucket_fast(split.values, _PRIME), split.value_rowids()
     kinds = [(words, 1.0), (_pairs(*words), _PAIR_COUNT), (_grams(spaced), 1.0)]
     slots = [rows * TEXT_WIDTH + hashes % TEXT_WIDTH for (hashes, rows), _ in kinds]
     counts = [
@@ -64,11 +67,10 @@ def hashed_ngrams(texts: tf.Tensor, edition: int = TEXT_EDITION) -> tf.Tensor:
 
 def _folded(texts: tf.Tensor) -> tf.Tensor:
     """Returns valid, shortened texts in lower case, without accents."""
-    short = tf.strings.substr(cell_parsing.tidy(texts), 0, MOST_CHARACTERS, unit="UTF8_CHAR")
+    short = tf.strings.substr(cell_parsing.tidy(texts), 0, cells.MOST_CHARACTERS, unit="UTF8_CHAR")
     points = tf.strings.unicode_decode(tf.strings.lower(short, "utf-8"), "UTF-8")
     variants, plain = _foldings()
-    places = tf.searchsorted(variants[:-1], points.values)
-    is_variant = tf.gather(variants, places) == points.values
+    places, is_variant = cell_parsing.find(variants, points.values)
     points = points.with_values(tf.where(is_variant, tf.gather(plain, places), points.values))
     return tf.strings.regex_replace(tf.strings.unicode_encode(points, "UTF-8"), _ACCENTS, "")
 
@@ -85,15 +87,9 @@ def _foldings() -> np.ndarray:
     return np.array([[ord(a), ord(b)] for a, b in sorted(plain_forms.items())], np.int32).T
 
 
-def _words(spaced: tf.Tensor) -> _Terms:
-    words = tf.strings.split(spaced)
-    return tf.strings.to_hash_bucket_fast(words.values, _PRIME), words.value_rowids()
-
-
 def _pairs(hashes: tf.Tensor, rows: tf.Tensor) -> _Terms:
-    return _kept(
-        _extended(hashes[:-1] * _BASE % _PRIME, hashes[1:]), rows[1:], rows[:-1] == rows[1:]
-    )
+    is_pair = rows[:-1] == rows[1:]
+    return _extended(hashes[:-1] * _BASE % _PRIME, hashes[1:])[is_pair], rows[1:][is_pair]
 
 
 def _grams(spaced: tf.Tensor) -> _Terms:
@@ -105,21 +101,11 @@ def _grams(spaced: tf.Tensor) -> _Terms:
     # Two spaces part the rows, so this also leaves out every run that would span two of them.
     is_in_a_word = tf.reduce_all([inner != ord(" ") for inner in windows[1:-1]], axis=0)
     hashes = functools.reduce(_extended, windows, tf.constant(0, tf.int64))
-    return _kept(hashes, points.value_rowids()[_GRAM - 1 :], is_in_a_word)
+    return hashes[is_in_a_word], points.value_rowids()[_GRAM - 1 :][is_in_a_word]
 
 
 def _extended(hashes: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
     return (hashes + values) * _BASE % _PRIME
-
-
-def _kept(hashes: tf.Tensor, rows: tf.Tensor, is_kept: tf.Tensor) -> _Terms:
-    return tf.boolean_mask(hashes, is_kept), tf.boolean_mask(rows, is_kept)
-
-
-# Over the root of a column's pieces. It makes a number weigh about as much as a category.
-_RAMP_SCALE = 2.5
-# Features [features, rows], and the index of the column that each belongs to.
-_Block = tuple[tf.Tensor, np.ndarray]
 
 
 @keras.saving.register_keras_serializable(package="tfdpsc")
@@ -157,25 +143,18 @@ class TableEncoder(keras.layers.Layer):
 
     def call(self, inputs: Mapping[str, Any]) -> tf.Tensor:
         """Returns the features."""
-        texts = [inputs[c.tensor_name] for c in self.schema.columns if c.type == "text"]
-        parts = [hashed_ngrams(_flat(column), self.text_edition) for column in texts]
-        if len(texts) < len(self.schema.columns):
-            parts.insert(0, self._all_but_text(inputs))
-        return tf.ensure_shape(tf.concat(parts, axis=1), [None, self.width])
-
-    def _all_but_text(self, inputs: Mapping[str, Any]) -> tf.Tensor:
-        features, owners = [], []
+        blocks, owners = [], []
         for kind in ("number", "category", "date"):
             places = [i for i, column in enumerate(self.schema.columns) if column.type == kind]
-            if not (columns := [self.schema.columns[i] for i in places]):
-                continue
-            values = _stacked([inputs[column.tensor_name] for column in columns], kind)
-            encode = _one_hot if kind == "category" else _ramps
-            for block, columns_of_block in encode(values, columns):
-                features.append(block)
-                owners.append(np.take(places, columns_of_block))
-        in_order = np.argsort(np.concatenate(owners), kind="stable")
-        return tf.transpose(tf.gather(tf.concat(features, axis=0), in_order))
+            if columns := [self.schema.columns[i] for i in places]:
+                blocks.append(_encoded(cell_parsing.stacked(inputs, columns), columns))
+                owners.append(np.take(places, _owners(columns)))
+        texts = [inputs[c.tensor_name] for c in self.schema.columns if c.type == "text"]
+        parts = [hashed_ngrams(column, self.text_edition) for column in texts]
+        if blocks:
+            in_order = np.argsort(np.concatenate(owners), kind="stable")
+            parts.insert(0, tf.transpose(tf.gather(tf.concat(blocks, axis=0), in_order)))
+        return tf.ensure_shape(tf.concat(parts, axis=1), [None, self.width])
 
     @property
     def stock_call(self) -> Any:
@@ -184,9 +163,7 @@ class TableEncoder(keras.layers.Layer):
 
         def call(inputs: Mapping[str, Any]) -> Any:
             values = ops.stack([inputs[column.tensor_name] for column in columns])
-            features, owners = zip(*_ramps(values, columns), strict=True)
-            in_order = np.argsort(np.concatenate(owners), kind="stable")
-            return ops.transpose(ops.take(ops.concatenate(features), in_order, axis=0))
+            return ops.transpose(_ramps(values, columns))
 
         return call if all(column.type == "number" for column in columns) else None
 
@@ -207,8 +184,7 @@ class TableEncoder(keras.layers.Layer):
 
 def has_unlisted(inputs: Mapping[str, Any], columns: Sequence[Column]) -> tf.Tensor:
     """Marks the rows in which one of these categories has a value that is not among its own."""
-    keys = _stacked([inputs[column.tensor_name] for column in columns], "category")
-    return tf.reduce_any(_matched(keys, columns)[2], axis=0)
+    return tf.reduce_any(_matched(_keys(cell_parsing.stacked(inputs, columns)), columns)[2], axis=0)
 
 
 def _width(column: Column) -> int:
@@ -219,97 +195,84 @@ def _width(column: Column) -> int:
     return len(column.knots or ())
 
 
-def _flat(column: Any) -> tf.Tensor:
-    x = tf.convert_to_tensor(column)
-    return x if x.shape.rank == 1 else tf.reshape(x, [-1])
+def _owners(columns: Sequence[Column]) -> np.ndarray:
+    """Returns the index of the column that each feature belongs to."""
+    return np.repeat(np.arange(len(columns)), list(map(_width, columns)))
 
 
-def _stacked(columns: Sequence[Any], kind: str) -> tf.Tensor:
-    """Returns [columns, rows] of numbers, days or category keys."""
-    tensors = [_flat(column) for column in columns]
-    if kind == "number":
-        return tf.stack([tf.cast(x, tf.float32) for x in tensors])
-    parse = cell_parsing.days if kind == "date" else cell_parsing.keys
-    return parse(cell_parsing.tidy(tf.stack(tensors)))
+def _encoded(block: tf.Tensor, columns: Sequence[Column]) -> tf.Tensor:
+    """Returns [features, rows] for a block of columns of one type."""
+    if columns[0].type == "category":
+        return _one_hot(_keys(block), columns)
+    if columns[0].type == "date":
+        block = cell_parsing.days(cell_parsing.tidy(block))
+    return _ramps(tf.cast(block, tf.float32), columns)
 
 
-def _owners(counts: Sequence[int]) -> np.ndarray:
-    return np.repeat(np.arange(len(counts)), counts)
-
-
-def _by_feature(values: Sequence[Sequence[float] | np.ndarray]) -> np.ndarray:
-    return np.concatenate(values).astype(np.float32)[:, None]
-
-
-def _heeds(columns: Sequence[Column], kind: str) -> np.ndarray:
-    """Returns [columns, 1]: 0 for a column that ignores this kind of cell, and 1 for another."""
-    return _by_feature([[not column.ignores(kind) for column in columns]])
-
-
-def _ramps(values: tf.Tensor, columns: Sequence[Column]) -> list[_Block]:
-    knots = [column.knots or () for column in columns]
-    owners = _owners([len(each) - 1 for each in knots])
-    low, high = (
-        _by_feature([each[:-1] for each in knots]),
-        _by_feature([each[1:] for each in knots]),
-    )
-    means, scales = zip(*map(_ramp_means_and_scale, columns), strict=True)
-    is_missing = ops.isnan(values)
-    filled = ops.take(ops.where(is_missing, 0.0, values), owners, axis=0)
-    inside = ops.maximum(ops.minimum(filled, high), low)
+def _ramps(values: Any, columns: Sequence[Column]) -> Any:
+    """Returns [features, rows]. The flag for missing is a ramp of no length, which stays at 0."""
+    constants = np.concatenate(list(map(_ramp_constants, columns)), axis=1)
+    low, high, means, factors, if_missing = constants[..., None]
+    values = ops.take(values, _owners(columns), axis=0)
+    inside = ops.maximum(ops.minimum(values, high), low)
     ramps = ops.clip(ops.divide_no_nan(inside - low, high - low), 0.0, 1.0)
-    factors = (_by_feature([scales]) * _heeds(columns, OTHER))[owners]
-    ramps = (ramps - _by_feature([each[:-1] for each in means])) * factors
-    flags = ops.cast(is_missing, "float32") - _by_feature([each[-1:] for each in means])
-    ramps = ops.where(ops.take(is_missing, owners, axis=0), 0.0, ramps)
-    return [(ramps, owners), (flags * _heeds(columns, MISSING), np.arange(len(columns)))]
+    return ops.where(ops.isnan(values), if_missing, (ramps - means) * factors)
 
 
-def _ramp_means_and_scale(column: Column) -> tuple[np.ndarray, float]:
-    pieces = len(column.knots or ()) - 1
-    if column.means is None:
-        # Centred on the middle knot, a typical row has small features and loses less to clipping.
-        return np.arange(pieces + 1) < pieces // 2, 1.0
-    return np.array(column.means), _RAMP_SCALE / math.sqrt(pieces)
+def _ramp_constants(column: Column) -> np.ndarray:
+    """Returns each feature's two knots, its mean, its factor, and its value for a missing cell."""
+    knots = column.knots or ()
+    pieces, heeds_missing = len(knots) - 1, not column.ignores(MISSING)
+    # With no means, it is centred on the middle knot. A typical row then loses less to clipping.
+    means = np.array(column.means or np.arange(pieces + 1) < pieces // 2, np.float32)
+    scale = _RAMP_SCALE / math.sqrt(pieces) if column.means else 1
+    factors = [scale * (not column.ignores(OTHER))] * pieces + [heeds_missing]
+    if_missing = [0] * pieces + [(np.float32(1) - means[-1]) * heeds_missing]
+    return np.array([[*knots[:-1], 0], [*knots[1:], 0], means, factors, if_missing], np.float32)
+
+
+def _keys(texts: tf.Tensor) -> tf.Tensor:
+    return cell_parsing.keys(cell_parsing.tidy(texts))
 
 
 def _matched(keys: tf.Tensor, columns: Sequence[Column]) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-    """Returns the known values' one-hot rows, and which cells are missing or are something else."""
-    known = [cells.key_of(category) for column in columns for category in column.categories or ()]
-    owners = _owners([len(column.categories or ()) for column in columns])
-    hashes = tf.gather(tf.strings.to_hash_bucket_fast(keys, cell_parsing.HASHES), owners)
-
-    def is_spelled(spellings: list[str]) -> tf.Tensor:
-        wanted = tf.strings.to_hash_bucket_fast(
-            tf.constant(spellings, tf.string), cell_parsing.HASHES
-        )
-        return hashes == wanted[:, None]
-
+    """Marks the features of known values, the cells that are missing, and those of other values."""
+    known, owners = [], _owners(columns)
+    for column in columns:  # A space is no cell's key, and stands for the remaining features.
+        known += [*map(cells.key_of, column.categories or ()), *" " * (1 + column.buckets)]
     # The graph cannot normalise Unicode, so it knows both spellings of an accent.
-    decomposed = [unicodedata.normalize("NFD", key) for key in known]
-    matches = tf.cast(is_spelled(known) | is_spelled(decomposed), tf.float32)
-    is_missing = tf.reduce_any(keys[..., None] == tf.constant(cells.MISSING), axis=-1)
-    is_other = ~is_missing & (tf.math.unsorted_segment_sum(matches, owners, len(columns)) == 0)
-    return matches, is_missing, is_other
+    spellings = cell_parsing.hashed([known, [unicodedata.normalize("NFD", key) for key in known]])
+    hashes = tf.gather(cell_parsing.hashed(keys), owners)
+    matches = (hashes == spellings[0, :, None]) | (hashes == spellings[1, :, None])
+    is_missing = cell_parsing.index_in(keys, cells.MISSING) >= 0
+    counts = tf.math.segment_sum(tf.cast(matches, tf.float32), owners)
+    return matches, is_missing, ~is_missing & (counts == 0)
 
 
-def _one_hot(keys: tf.Tensor, columns: Sequence[Column]) -> list[_Block]:
-    owners = _owners([len(column.categories or ()) for column in columns])
+def _one_hot(keys: tf.Tensor, columns: Sequence[Column]) -> tf.Tensor:
+    """Returns [features, rows]: for each column its known values, missing, and the hashed slots."""
     matches, is_missing, is_other = _matched(keys, columns)
-    heeds_missing, heeds_other = _heeds(columns, MISSING), _heeds(columns, OTHER)
-    heeded = tf.where(is_missing, heeds_missing, tf.where(is_other, heeds_other, 1.0))
-    means = [c.means or (0.0,) * (len(c.categories or ()) + 1) for c in columns]
-    known = matches - _by_feature([each[:-1] for each in means])
-    flags = tf.cast(is_missing, tf.float32) - _by_feature([each[-1:] for each in means])
-    blocks = [(known * tf.gather(heeded, owners), owners)]
-    blocks.append((flags * heeded * heeds_missing, np.arange(len(columns))))
+    slots = tf.cast(is_missing, tf.int64) - 1  # Counted from the one for missing. −1 is none.
+    buckets = np.array([[column.buckets] for column in columns])
+    for count in np.unique(buckets).tolist():
+        hashed_slots = 1 + tf.strings.to_hash_bucket_fast(keys, count)
+        slots = tf.where(is_other & (buckets == count), hashed_slots, slots)
+    constants = np.concatenate(list(map(_slot_constants, columns)), axis=1)
+    own_slots, means, averages, factors = constants[..., None]
+    owners = _owners(columns)
+    ones = matches | (tf.gather(slots, owners) == own_slots.astype(np.int64))
+    is_ignored = is_missing & np.array([[column.ignores(MISSING)] for column in columns])
+    is_ignored |= is_other & np.array([[column.ignores(OTHER)] for column in columns])
+    centred = tf.cast(ones, tf.float32) - means
+    return tf.where(tf.gather(is_ignored, owners), averages, centred) * factors
+
+
+def _slot_constants(column: Column) -> np.ndarray:
+    """Returns each feature's slot, its mean, its value for an ignored cell, and its factor."""
+    known, buckets = len(column.categories or ()), column.buckets
+    means = column.means or (0.0,) * (known + 1)
     # The hashed slots are not centred, so an ignored cell gives each its mean.
-    averages = (1 - heeded) * _by_feature([[max(0, 1 - sum(each)) for each in means]])
-    for count in sorted({column.buckets for column in columns}):
-        places = np.flatnonzero([column.buckets == count for column in columns])
-        slots = tf.strings.to_hash_bucket_fast(tf.gather(keys, places), count)
-        slots = tf.where(tf.gather(is_other, places), slots, tf.constant(-1, tf.int64))
-        others = tf.one_hot(slots, count, axis=1) + tf.gather(averages, places)[:, None] / count
-        others = tf.reshape(others * heeds_other[places, None], [len(places) * count, -1])
-        blocks.append((others, np.repeat(places, count)))
-    return blocks
+    averages = [0] * (known + 1) + [np.float32(max(0, 1 - sum(means))) / buckets] * buckets
+    factors = [1] * known + [not column.ignores(MISSING)] + [not column.ignores(OTHER)] * buckets
+    slots = [-2] * known + list(range(1 + buckets))
+    return np.array([slots, [*means, *[0] * buckets], averages, factors], np.float32)

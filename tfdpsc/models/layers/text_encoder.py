@@ -1,6 +1,6 @@
 """What the tokenizers share. They use only core operations, so an export needs no extra library."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -10,6 +10,12 @@ import tensorflow as tf
 from tfdpsc.data.cells import MOST_CHARACTERS
 from tfdpsc.models.layers import cell_parsing
 from tfdpsc.models.layers.transformer import TransformerBlock, layer_norm
+
+
+def until_none_left(step: Callable[..., Any], *state: tf.Tensor) -> Any:
+    """Repeats a step until its first tensor is empty. Each tensor's first axis may change."""
+    shapes = tuple(tf.TensorShape([None, *x.shape[1:]]) for x in state)
+    return tf.while_loop(lambda left, *_: tf.size(left) > 0, step, state, shapes, 1)  # in turn
 
 
 class Tokenizer(keras.layers.Layer):
@@ -46,9 +52,8 @@ class Tokenizer(keras.layers.Layer):
         words = self._truncated(self._words(texts))  # Each gives a token at least.
         owners, ids = self._split(words.values)
         rows = tf.gather(words.value_rowids(), owners)
-        return self._truncated(
-            tf.RaggedTensor.from_value_rowids(ids, rows, words.nrows(), validate=False)
-        )
+        by_row = tf.RaggedTensor.from_value_rowids(ids, rows, words.nrows(), validate=False)
+        return self._truncated(by_row)
 
     def _words(self, texts: tf.Tensor) -> tf.RaggedTensor:
         """Returns each text's normalized words, across which no piece reaches."""
@@ -63,15 +68,14 @@ class Tokenizer(keras.layers.Layer):
 
     def store(self, vocabulary: Mapping[str, int]) -> None:
         """Keeps the vocabulary as sorted hashes."""
-        hashes = tf.strings.to_hash_bucket_fast(list(vocabulary), cell_parsing.HASHES).numpy()
+        hashes = cell_parsing.hashed(list(vocabulary)).numpy()
         order = np.argsort(hashes)
         self.hashes.assign(hashes[order])
         self.ids.assign(np.array(list(vocabulary.values()))[order])
 
     def _look_up(self, pieces: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """Returns an id for each string, and whether it is a piece at all."""
-        hashes = tf.strings.to_hash_bucket_fast(pieces, cell_parsing.HASHES)
-        places, is_known = find(self.hashes, hashes)
+        places, is_known = cell_parsing.find(self.hashes, cell_parsing.hashed(pieces))
         return tf.cast(tf.gather(self.ids.value, places), tf.int32), is_known
 
     def _shortened(self, texts: tf.Tensor, length: int) -> tf.Tensor:
@@ -81,14 +85,6 @@ class Tokenizer(keras.layers.Layer):
 
     def _truncated(self, rows: tf.RaggedTensor) -> tf.RaggedTensor:
         return rows[:, -self.most_tokens :] if self.keeps_end else rows[:, : self.most_tokens]
-
-
-def find(table: Any, keys: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """Returns a place in a sorted table for each key, and whether the key is there."""
-    table = tf.convert_to_tensor(table)
-    places = tf.reshape(tf.searchsorted(table, tf.reshape(keys, [-1])), tf.shape(keys))
-    places = tf.minimum(places, table.shape[0] - 1)
-    return places, tf.gather(table, places) == keys
 
 
 # Each takes [rows, tokens, width].
@@ -132,9 +128,8 @@ class TextEncoder(keras.layers.Layer):
         self.tokenizer, self.blocks, self.prompt = tokenizer, list(blocks), prompt
         self.vocabulary, self.width, self.ends, self.pooling = vocabulary, width, ends, pooling
         self.tokens = self.add_weight((vocabulary, width), "zeros", name="tokens")
-        self.positions = self.add_weight(
-            (tokenizer.most_tokens + 2, width), "zeros", name="positions"
-        )
+        longest = tokenizer.most_tokens + 2
+        self.positions = self.add_weight((longest, width), "zeros", name="positions")
         self.norm = [self.add_weight((width,), "zeros", name=name) for name in ("scale", "offset")]
         for block in self.blocks:
             if not block.built:
@@ -160,14 +155,8 @@ class TextEncoder(keras.layers.Layer):
             embeddings = tf.tensor_scatter_nd_update(embeddings, rows[:, None], self._embed(tokens))
             return waiting[tf.size(rows) :], embeddings
 
-        _, embeddings = tf.while_loop(
-            lambda waiting, _: tf.size(waiting) > 0,
-            embed_shortest,
-            (tf.argsort(counts, stable=True), tf.zeros([tf.size(counts), self.width])),
-            shape_invariants=(tf.TensorShape([None]), tf.TensorShape([None, self.width])),
-            parallel_iterations=1,
-        )
-        return tf.math.l2_normalize(embeddings, axis=1)
+        order, zeros = tf.argsort(counts, stable=True), tf.zeros([tf.size(counts), self.width])
+        return tf.math.l2_normalize(until_none_left(embed_shortest, order, zeros)[1], axis=1)
 
     def _embed(self, ids: tf.Tensor) -> tf.Tensor:
         ids = tf.pad(ids, [[0, 0], [1, 0]], constant_values=self.ends[0])
@@ -180,16 +169,9 @@ class TextEncoder(keras.layers.Layer):
 
     def get_config(self) -> dict[str, Any]:
         """Returns the arguments that rebuild the layer."""
-        return {
-            **super().get_config(),
-            "tokenizer": keras.saving.serialize_keras_object(self.tokenizer),
-            "blocks": list(map(keras.saving.serialize_keras_object, self.blocks)),
-            "vocabulary": self.vocabulary,
-            "width": self.width,
-            "ends": list(self.ends),
-            "pooling": self.pooling,
-            "prompt": self.prompt,
-        }
+        parts = {"tokenizer": self.tokenizer, "blocks": list(self.blocks), "ends": list(self.ends)}
+        plain = {key: getattr(self, key) for key in ("vocabulary", "width", "pooling", "prompt")}
+        return {**super().get_config(), **keras.saving.serialize_keras_object(parts), **plain}
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "TextEncoder":

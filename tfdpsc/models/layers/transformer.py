@@ -60,15 +60,12 @@ class TransformerBlock(keras.layers.Layer):
         tokens, width = inputs.shape[1] or tf.shape(inputs)[1], inputs.shape[2]
         # One large product is much faster than one for each row.
         x = tf.reshape(inputs, [-1, width])
-        for norm, branch in (
-            ("attention_norm", lambda x: self._attention(x, tokens)),
-            ("perceptron_norm", self._perceptron),
-        ):
-            x = (
-                x + branch(self._norm(norm, x))
-                if self.norm_first
-                else self._norm(norm, x + branch(x))
-            )
+        if self.norm_first:
+            x += self._attention(self._norm("attention_norm", x), tokens)
+            x += self._perceptron(self._norm("perceptron_norm", x))
+        else:
+            x = self._norm("attention_norm", x + self._attention(x, tokens))
+            x = self._norm("perceptron_norm", x + self._perceptron(x))
         return tf.reshape(x, [-1, tokens, width])
 
     def _attention(self, x: tf.Tensor, tokens: Any) -> tf.Tensor:
@@ -100,9 +97,6 @@ class PositionEmbedding(keras.layers.Layer):
 
     def build(self, input_shape: tuple[Any, ...]) -> None:
         self.positions = self.add_weight(input_shape[1:], "zeros", name="positions")
-
-    def compute_output_shape(self, input_shape: tuple[Any, ...]) -> tuple[Any, ...]:
-        return input_shape
 
     def call(self, inputs: tf.Tensor) -> tf.Tensor:
         return inputs + self.positions

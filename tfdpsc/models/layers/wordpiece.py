@@ -10,7 +10,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfdpsc.models.layers.text_encoder import Tokenizer, find
+from tfdpsc.models.layers.cell_parsing import find
+from tfdpsc.models.layers.text_encoder import Tokenizer, until_none_left
 
 CONTINUATION = "##"
 _DROPPED = r"[\p{Cc}\p{Cf}\p{Co}\x{FFFD}]"
@@ -87,16 +88,10 @@ class WordPiece(Tokenizer):
             )
 
         every, none = tf.range(tf.size(words)), tf.zeros([0], tf.int32)
-        _, _, owners, ids = tf.while_loop(
-            lambda unfinished, *_: tf.size(unfinished) > 0,
-            take_pieces,
-            (every, tf.zeros_like(every), none, none),
-            shape_invariants=(tf.TensorShape([None]),) * 4,
-        )
+        _, _, owners, ids = until_none_left(take_pieces, every, tf.zeros_like(every), none, none)
         # A word that fails anywhere becomes one unknown token. The first pieces were taken first.
-        has_failed = tf.gather(
-            tf.math.unsorted_segment_min(ids, owners, tf.size(words)) < 0, owners
-        )
+        least_ids = tf.math.unsorted_segment_min(ids, owners, tf.size(words))
+        has_failed = tf.gather(least_ids, owners) < 0
         is_kept = ~has_failed | (tf.range(tf.size(ids)) < tf.size(words))
         owners, ids = owners[is_kept], tf.where(has_failed, self.unknown, ids)[is_kept]
         order = tf.argsort(owners, stable=True)
