@@ -167,7 +167,7 @@ class Trainer(StandardComponent):
         if not (folder / "network.json").exists():
             run.source.to_train(
                 schema.schema, run.training.method.training, self.member, schema.statistics
-            ).save(folder)
+            ).save(folder, shipped=False)
         # A loaded model saves other bytes than a new one, which would mark a search's first trial.
         return Network.load(folder)
 

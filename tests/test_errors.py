@@ -16,8 +16,7 @@ from tfdpsc import files
 from tfdpsc.data.records import Records, load_records, save_records
 from tfdpsc.errors import InputError, cause_of
 from tfdpsc.models import loading
-from tfdpsc.serving import saved_model
-from tfdpsc.serving.sessions import IsolatedSession, read_meta_graph
+from tfdpsc.serving import saved_model, sessions
 from tfdpsc.training.checkpoints import Checkpoint, CheckpointManager
 
 pytestmark = pytest.mark.unchecked
@@ -100,9 +99,9 @@ def test_a_validator_short_of_memory_gives_no_verdict(tmp_path):
 
     function = saved_model.traced(enormous, tf.TensorSpec([1], tf.int64, "size"))
     saved_model.save_signatures({"enormous": function}, tmp_path)
-    session = IsolatedSession(tmp_path, read_meta_graph(tmp_path).signature_def)
-    with session, pytest.raises(MemoryError):  # More than any address space holds.
-        session.run("enormous", {"size": np.array([1 << 58])})
+    # More than any address space holds.
+    with sessions.isolated(tmp_path) as run, pytest.raises(MemoryError):
+        run("enormous", {"size": np.array([1 << 58])})
 
 
 def test_an_error_in_a_graph_is_quoted_without_its_stack():

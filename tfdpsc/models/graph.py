@@ -136,10 +136,12 @@ def assemble(inputs: Any, output: Any, name: str) -> keras.Model:
 
 
 def inputs_like(inputs: Any) -> Any:
-    """Makes new inputs of the same structure, for any number of rows."""
-    return keras.tree.map_structure(
-        lambda x: keras.Input(x.shape[1:], dtype=x.dtype, name=x.name), inputs
-    )
+    """Gives inputs of the same structure for any number of rows. Those that are so stay."""
+
+    def like(x: Any) -> Any:
+        return x if x.shape[0] is None else keras.Input(x.shape[1:], dtype=x.dtype, name=x.name)
+
+    return keras.tree.map_structure(like, inputs)
 
 
 def inputs_of(model: keras.Model) -> Any:

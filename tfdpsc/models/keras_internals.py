@@ -9,16 +9,17 @@ import io
 import json
 import random
 import secrets
+import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import h5py
 import keras
 from keras.src.backend.common import global_state
 from keras.src.legacy.saving import legacy_h5_format
 from keras.src.random import seed_generator
-from keras.src.saving import serialization_lib
+from keras.src.saving import saving_lib, serialization_lib
 from keras.src.utils import python_utils
 
 
@@ -187,3 +188,25 @@ def load_h5(path: Path, config: dict[str, Any], trusted: bool) -> keras.Model:
     with h5py.File(io.BytesIO(path.read_bytes()), "r+") as copy, knowing:
         copy.attrs["model_config"] = json.dumps(config)
         return legacy_h5_format.load_model_from_hdf5(copy, compile=False, safe_mode=not trusted)
+
+
+def quick_weights() -> contextlib.AbstractContextManager[None]:
+    """Inside, saving and loading pass over inputs, which have no weights and may be hundreds."""
+
+    def skipping(visit: Callable[..., None], saveable: Any, *args: Any, **kwargs: Any) -> None:
+        if not isinstance(saveable, keras.layers.InputLayer):
+            visit(saveable, *args, **kwargs)
+
+    return replaced(
+        saving_lib,
+        _save_state=functools.partial(skipping, saving_lib._save_state),
+        _load_state=functools.partial(skipping, saving_lib._load_state),
+        get_attr_skipset=functools.cache(saving_lib.get_attr_skipset),  # Its own cache never hits.
+    )
+
+
+def save_model(model: keras.Model, file: IO[bytes]) -> None:
+    """Writes a .keras archive to an open file."""
+    with quick_weights(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # about lambdas, which the user has trusted
+        saving_lib.save_model(model, file)

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from tfdpsc.data.records import Records
 from tfdpsc.data.schema import ModelInputs, Schema
-from tfdpsc.models.input_spec import checked, frozen_fingerprint, input_spec, valid_ids
+from tfdpsc.models.input_spec import checked, frozen_fingerprint, graph_on_inputs, valid_ids
 from tfdpsc.selection import noisy_counts
 from tfdpsc.selection.rules import Rule
 from tfdpsc.selection.scores import Member, Method, ModelOutputs, disagreements, make_method
@@ -98,7 +98,7 @@ class Selector:
     def disagreement_rates(self, records: Records) -> list[list[float]]:
         """Returns, for each member and checkpoint, how often its label is not the final one."""
 
-        @tf.function(input_signature=[input_spec(self.schema)], autograph=False)
+        @functools.partial(graph_on_inputs, schema=self.schema)
         def graph(inputs: Any) -> list[tf.Tensor]:
             outputs, _ = self._outputs(inputs)
             return [disagreements(one, np.arange(len(one.member.positions))) for one in outputs]
@@ -131,8 +131,7 @@ class Selector:
                 results.append((logits, tf.where(is_valid & is_finite, score, 2 * bound)))
             return results
 
-        function = tf.function(graph, input_signature=[input_spec(self.schema)], autograph=False)
-        return self._graphs.setdefault(methods, function)
+        return self._graphs.setdefault(methods, graph_on_inputs(graph, self.schema))
 
     def _outputs(self, inputs: Any) -> tuple[list[ModelOutputs], tf.Tensor]:
         inputs, faults = checked(inputs, self.schema)
