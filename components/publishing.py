@@ -194,7 +194,7 @@ def _summary(run: Run, sealed: dict[str, Any], manifest: dict[str, Any]) -> Summ
     how = {
         "count": first["replicas"],
         "engine": first["engine"],
-        "xla": first.properties.get("uses_xla"),
+        "xla": first.get("uses_xla"),
     }
     return {
         "format_version": 1,
