@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import tempfile
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -28,7 +28,7 @@ from tfdpsc.privacy import sampling
 from tfdpsc.privacy.budget import Budget, plan_pate, within_grant
 from tfdpsc.privacy.charge import Reason, free
 from tfdpsc.privacy.events import Spend
-from tfdpsc.privacy.pate import ABSTAINS, Aggregator
+from tfdpsc.privacy.pate import ABSTAINS, Aggregation, Aggregator, data_dependent_epsilon
 from tfdpsc.privacy.randomness import Randomness, seed_for
 from tfdpsc.privacy.settings import PrivacySettings, Voting
 from tfdpsc.selection import candidates
@@ -101,7 +101,7 @@ class Voters(Trainer):
 
     def plan(self, run: Run) -> Any:
         def make(job: Job) -> Properties:
-            charge = run.begin(job, run.budget.vote.aggregation, "votes")
+            charge = run.begin(job, _vote(run), "votes")
             teachers = self._teachers(run, Path(tempfile.gettempdir()))
             charge.meter.advance(0, 1)
             self.made = teachers, charge.aggregator()
@@ -121,7 +121,7 @@ class Voters(Trainer):
         """Through anything that was learned from all the shards, one unit would sway every vote."""
         exact = run.examples.exact_schema()
         prototype = self.teacher.prototype(exact)
-        prototype.require_usable(exact, run.budget.vote.aggregation.teachers)
+        prototype.require_usable(exact, _vote(run).teachers)
         if upgrade.was_checked(run.examples):
             model_check.check_provenance(prototype.network, self.teacher.model, run.examples, exact)
 
@@ -130,7 +130,7 @@ class Voters(Trainer):
         from tfdpsc.pate.teachers import Teachers
 
         examples, schema = run.examples, run.schema.schema
-        prototype, count = self.teacher.prototype(schema), run.budget.vote.aggregation.teachers
+        prototype, count = self.teacher.prototype(schema), _vote(run).teachers
         shards = sampling.shard_of(examples.train_positions, examples.part("train"), count)
         rows = examples.nominal_size("train") / count
         return Teachers(prototype, schema, examples.split("train"), shards, count, rows, scratch)
@@ -173,7 +173,7 @@ class Student(Voters):
         records = public_data.unlabelled(self.public, schema, run.root)
         frozen = run.source.build(schema).frozen_features
         points = student.embedding(compute_features(frozen, records, schema, run.root))
-        count = run.budget.vote.aggregation.max_queries
+        count = _vote(run).max_queries
         save_records(records, np.arange(len(records)), folder / "Split-public")
         np.save(folder / "embedding.npy", points)
         np.save(folder / "order.npy", student.query_order(points, count))
@@ -222,17 +222,18 @@ def _labelled(queries: Path, labels: Path, schema: Schema) -> Records:
     return dataclasses.replace(load_records(queries / "Split-public"), labels=names)
 
 
+def _vote(run: Run) -> Aggregation:
+    return cast(Aggregation, run.budget.budget.aggregation)
+
+
 def _labelling(run: Run) -> Spend:
     """Returns the cost of all the answers that the teachers may give."""
-    budget = run.budget.vote
-    return budget.spend("labelling", budget.aggregation, run.examples.part("train"))
+    return run.budget.budget.spend("labelling", _vote(run), run.examples.part("train"))
 
 
 def _label(run: Run, counted: Artifact, job: Job) -> Properties:
     """Releases one answer for each query, in order, until a cap is reached."""
-    from tfdpsc.privacy import pate
-
-    plan, delta = run.budget.vote.aggregation, run.budget.vote.delta
+    plan, delta = _vote(run), run.budget.budget.delta
     votes, path = np.load(counted.path / "votes.npy"), job.folders["labels"] / "labels.json"
     charge = run.begin(job, plan, "votes")
 
@@ -245,6 +246,6 @@ def _label(run: Run, counted: Artifact, job: Job) -> Properties:
     for_owner = {
         "queries": len(answers),
         "answered": int(np.sum(answers != ABSTAINS)),
-        "data_dependent_epsilon": pate.data_dependent_epsilon(plan, votes, answers, delta),
+        "data_dependent_epsilon": data_dependent_epsilon(plan, votes, answers, delta),
     }
     return {"labels": {"for_owner": for_owner, **counted.properties}}

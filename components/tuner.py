@@ -25,7 +25,7 @@ from tfdpsc.data.noisy_schema import discover_schema
 from tfdpsc.data.schema import Schema
 from tfdpsc.data.source import Fractions, Source
 from tfdpsc.errors import InputError, UnmetError
-from tfdpsc.privacy.budget import SearchBudget, candidate_plans
+from tfdpsc.privacy.budget import candidate_plans
 from tfdpsc.privacy.charge import Charge, Reason, exact_counts, free
 from tfdpsc.privacy.events import BestOf, Part, Plan
 from tfdpsc.privacy.randomness import Randomness
@@ -46,7 +46,8 @@ class Tuner(Trainer):
 
     def plan(self, run: Run) -> Model:
         budget = run.budget.budget
-        spend = budget.spend("tuning", budget.learning, run.examples.part("train"))
+        assert budget.search is not None
+        spend = budget.spend("tuning", budget.search, run.examples.part("train"))
         key = {**self._key(run), "learning_rates": self.space.learning_rates}
         return run.cached(keys.SEARCH, functools.partial(self._train, run), spend, **key)
 
@@ -58,9 +59,9 @@ class Tuner(Trainer):
     def _train(self, run: Run, job: Job) -> Properties:
         from tfdpsc.training import released_means
 
-        folder, budget = job.folders["model"], run.budget.budget
-        assert isinstance(budget, SearchBudget)
-        charge = run.begin(job, budget.search, "search")
+        folder, search = job.folders["model"], run.budget.budget.search
+        assert search is not None
+        charge = run.begin(job, search, "search")
         charge.release_once(folder / "best.json", lambda: self._search(run, job, charge))
         shutil.rmtree(folder / "trials", ignore_errors=True)
         if (best := files.read_json(folder / "best.json")["model"]) is None:
@@ -105,7 +106,6 @@ class Tuner(Trainer):
         from tfdpsc.training import loop, trials
 
         network, data, budget = self._initial_network(run, job), self._data(run), run.budget.budget
-        assert isinstance(budget, SearchBudget)
         training, validation = trials.parts(charge.part)
         plan, task = trials.draw_candidate(
             budget.candidates, self.space.learning_rates, self._task(run), network, draws

@@ -33,14 +33,14 @@ class BudgetFlags:
 
 def _act(flags: BudgetFlags, _: Options) -> None:
     from tfdpsc.privacy.budget import largest_next_epsilon
-    from tfdpsc.privacy.ledger import FolderLedger, Ledger
+    from tfdpsc.privacy.ledger import Ledger
     from tfdpsc.privacy.report import finite_or_none, renyi_fallback
     from tfdpsc.privacy.report_text import name_accountant
 
     if (flags.ledger is None) == (flags.output_dir is None):
         raise InputError("Give either --ledger=FILE or --output_dir=FOLDER.")
     path = Path(flags.ledger or str(flags.output_dir)).expanduser()
-    ledger = Ledger(path) if flags.ledger else FolderLedger(path)
+    ledger = Ledger(path) if flags.ledger else Ledger.of(path)
     if flags.output_dir and (shared := ledger.read().shared):
         ledger = Ledger(Path(shared))
     if not (ledger.read().entries or ledger.path.is_file()):
@@ -62,8 +62,7 @@ def _act(flags: BudgetFlags, _: Options) -> None:
         return
     at_delta = ""
     if state.delta:
-        spends = [entry.spend for entry in state.entries.values()]
-        falls_back = renyi_fallback(spends, [], state.delta, state.accountant)
+        falls_back = renyi_fallback(state.spends, [], state.delta, state.accountant)
         at_delta = f" at δ = {state.delta:g} ({name_accountant(state.accountant, falls_back)})"
     print(f"Spent: ε = {spent:g}{at_delta}")
     if limit is None:

@@ -27,20 +27,10 @@ class VerifyFlags:
 
 
 def _act(flags: VerifyFlags, _: Options) -> None:
-    from tfdpsc.privacy import report_text, verification
+    from tfdpsc.privacy.verification import verdict
 
-    folder = Path(flags.model_dir).expanduser()
     keras_file = Path(flags.keras_file).expanduser() if flags.keras_file else None
-    report = verification.verify(folder, keras_file)
-    shipment = verification.locate(folder, keras_file)
-    say(report_text.render_text(report))
-    say(f"VERIFIED: {'; '.join(verification.checked(report, shipment))}.")
-    for warning in verification.warnings(report):
-        say(f"WARNING: {warning}")
-    say(f"Checksum, to compare with the owner's privacy.json: {report['checksum']}")
-    say("\nThis cannot check:")
-    for point in verification.unchecked(report, shipment):
-        say(f"  - {point}")
+    say(verdict(Path(flags.model_dir).expanduser(), keras_file))
 
 
 COMMAND = Command("verify", __doc__, [Group(VerifyFlags)], _act)

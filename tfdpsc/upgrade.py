@@ -86,7 +86,7 @@ def is_private_model(path: Path) -> bool:
     return path.name == "model.keras" and is_same and report["privacy"]["private"]
 
 
-# Privacy and training: ledgers, reports and checkpoints.
+# Privacy and training: ledgers and checkpoints.
 
 
 def ledger_from_results(folder: Path, all_steps: int) -> dict[str, Any]:
@@ -115,72 +115,6 @@ def ledger_from_results(folder: Path, all_steps: int) -> dict[str, Any]:
 def checkpoint_means(means: Mapping[str, Any], state: Mapping[str, Any]) -> dict[str, Any]:
     """Returns arrays that include a checkpoint's means, which were once stored in its state."""
     return {**state, **means}
-
-
-def first_report_wording(report: Mapping[str, Any]) -> dict[str, Any] | None:
-    """Returns the passages of privacy.txt that format 1 words otherwise, if the report has it.
-
-    A shipped text is verified to the byte, so these words never change.
-    """
-    if report["format_version"] != 1:
-        return None
-    rejection = []
-    if (selection := report["selection"]) is not None:
-        draw = "a random row of a new person" if report["unit"] == "person" else "a new record"
-        rejection = [
-            f"Method {selection['method']}; accepts a score up to {selection['threshold']:.6g}.",
-            f"Aimed at coverage {selection['target_coverage']:g}; no certified risk."
-            if selection["target_risk"] is None
-            else f"Certified with confidence {selection['confidence']:g}: for {draw} from the "
-            "calibration data's distribution, an accepted answer is wrong with probability at most "
-            f"{selection['target_risk']:g}.",
-        ]
-    return {
-        "opening": "",
-        "exclusions": [],
-        "neighbours": [],
-        "fallback": "",
-        "rejection": rejection,
-        "preface": "tensorflow-privacy's statement on the training steps alone. Batches here are "
-        "true\nPoisson samples, so its Poisson line is the one that applies.",
-    }
-
-
-def adjacency_words(report: Mapping[str, Any], today: str) -> str:
-    """Returns an adjacency as the report's format names it."""
-    return today.replace("zero out", "add or remove") if report["format_version"] == 1 else today
-
-
-def required_limits(report: Mapping[str, Any], today: Sequence[str]) -> Sequence[str]:
-    """Returns what the report's format must list as not covered."""
-    second = (
-        "summary.json, report.html, ledger.json, pipeline/ and the terminal's output, which hold "
-        "exact figures, times or paths, and are for the data's owner only",
-        "the dates that the file system gives to files",
-        "settings, models or data chosen by hand after looking at the data or at test results",
-        "uses of the same data that are not in this ledger",
-        "whether a training or a calibration was refused before it began, since its input was "
-        "malformed or too poor to learn or certify from, and how long the run took",
-        "the gap between floating-point noise and the ideal Gaussian",
-    )
-    return {1: (), 2: second}.get(report["format_version"], today)
-
-
-def report_warnings(report: Mapping[str, Any]) -> list[str]:
-    """Lists where a private model's report promises less than it says, owing to its format."""
-    if report["format_version"] != 1:
-        return []
-    warnings = [
-        "This report has format 1. The bytes of such an export can hold counters and dates "
-        "that the claim does not cover. CHANGELOG.md says how to export it again for free."
-    ]
-    if report["sampler"] != "fixed":
-        warnings.append(
-            f"N is public, so the claim holds for zeroing out one {report['unit']}'s "
-            "contribution, and not for adding or removing one. Of tensorflow-privacy's "
-            "statement, if there is one, only the Poisson line applies."
-        )
-    return warnings
 
 
 # Selection and serving: calibration releases, rules and exports.

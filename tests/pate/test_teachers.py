@@ -57,6 +57,16 @@ def test_a_wild_record_moves_one_vote(teacher, tmp_path, monkeypatch):
     assert np.abs(after - before).sum(axis=1).max() == 2
 
 
+def test_teachers_leave_their_prototype_as_it_was(tmp_path):
+    model = with_batch_norm()
+    model.add(keras.layers.Dropout(0.1))
+    model.add(keras.layers.Dense(3))
+    made = prototype(model)
+    before = [variable.numpy() for variable in made.network.head.variables]
+    assert (votes(made, *blobs(120), tmp_path).sum(axis=1) == COUNT).all()
+    assert all(map(np.array_equal, before, made.network.head.variables))
+
+
 class Guesser:
     """Draws once for each of its rows, from NumPy's global generator."""
 

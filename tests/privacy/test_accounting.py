@@ -8,7 +8,7 @@ from tfdpsc.errors import InputError
 from tfdpsc.privacy import accounting, tf_privacy
 from tfdpsc.privacy.accounting import epsilon_of, total_epsilon
 from tfdpsc.privacy.budget import split_budget
-from tfdpsc.privacy.comparison import rule_of_thumb
+from tfdpsc.privacy.comparison import ensembles
 from tfdpsc.privacy.events import Gaussian, Part, Spend
 from tfdpsc.privacy.histograms import GaussianBudget, noisy_prefix_sums
 from tfdpsc.privacy.randomness import Randomness
@@ -97,7 +97,7 @@ def test_ensemble_splits():
     assert (composed.plan.sampling_prob, partitioned.plan.sampling_prob) == (0.01, 0.05)
     assert 2.99 < epsilon_of([Gaussian(composed.plan.noise_multiplier, 0.01, 1500)], DELTA) <= 3
     assert 2.99 < epsilon_of([partitioned.plan.event], DELTA) <= 3
-    noise, spent = rule_of_thumb(composed)
+    _, noise, _, _, spent = ensembles(settings, 50_000, "imported", 5)[-1]
     assert epsilon_of([Gaussian(noise, 0.01, 300)], DELTA / 5) == pytest.approx(3 / 5**0.5, 1e-2)
     assert spent == epsilon_of([Gaussian(noise, 0.01, 1500)], DELTA)
 

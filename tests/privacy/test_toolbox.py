@@ -161,7 +161,8 @@ def test_the_number_of_trials_is_logarithmic():
 @pytest.mark.slow
 def test_every_candidate_is_inside_the_charged_event():
     space = SearchSpace(5, batch_sizes=(50, 400), step_counts=(10, 80))
-    budget = plan_search(PrivacySettings(epsilon=2), space, 5000, 0.8, "linear", 30.0)
+    data = {"num_units": 5000, "train_fraction": 0.8, "family": "linear", "discovery_noise": 30.0}
+    budget = plan_search(PrivacySettings(epsilon=2), space, **data)
     assert 1.99 < budget.epsilon <= 2
     assert {plan.event for plan in budget.candidates} == set(budget.search.candidates[:-1])
     assert {round(plan.sampling_prob * 3600, 6) for plan in budget.candidates} == {50, 400}

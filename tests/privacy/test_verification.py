@@ -108,6 +108,7 @@ def test_a_contradiction_is_refused(shipped, capsys, version, name, change, word
     ("change", "words"),
     [
         (lambda r: r.update(replace_one_epsilon=3.0), "replace_one_epsilon is given"),
+        (section("privacy", sampling_prob=0.0), "cannot be recomputed"),
         (lambda r: r.update(pld_falls_back=True), "falls back"),
         (lambda r: r["not_covered"].pop(0), "shortened"),
         (lambda r: r.update(format_version=2), "shortened"),

@@ -5,14 +5,11 @@ composes privacy loss distributions, and `moments` is the accountant of Abadi et
 """
 
 import collections
-import contextlib
-import dataclasses
 import decimal
 import functools
 import itertools
-import logging
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import dp_accounting
 import numpy as np
@@ -24,6 +21,7 @@ from tfdpsc.privacy import tf_privacy
 from tfdpsc.privacy.events import BestOf, Event, Gaussian, Pure, Spend
 from tfdpsc.privacy.settings import ACCOUNTANTS
 
+_Orders = tuple[float, ...]
 # `compute_dp_sgd_privacy` takes one kind of step only. Mixed events are composed on its orders.
 _RDP_ORDERS = (1.25, 1.5, 1.75, 2.0, 2.25, 2.5, 3.0, 3.5, 4.0, 4.5, *range(5, 64), 128, 256, 512)
 _MOMENTS_ORDERS = (*(1 + tenths / 10 for tenths in range(1, 100)), *range(12, 64))
@@ -33,24 +31,26 @@ _LARGEST_PLD_EPSILON = 200
 _REACH = 14.0  # Standard deviations. What lies further from both peaks is below 2^order · 1e-44.
 
 
-def epsilon_of(events: Iterable[Event], delta: float, accountant: str = "rdp") -> float:
+def epsilon_of(events: Sequence[Event], delta: float, accountant: str = "rdp") -> float:
     """Returns the ε of events that all read the same unit, rounded up to six digits."""
     require_fraction("delta", delta)
     require_choice("accountant", accountant, ACCOUNTANTS)
-    events = list(events)
     if not events:
         return 0.0
-    require_one_adjacency(events)
     delta -= sum(event.delta for event in events)
     if delta <= 0 or any(map(_lacks_noise, events)):
         return math.inf
     return round_up(_epsilon(_merged(events), delta, accountant))
 
 
-def total_epsilon(spends: Iterable[Spend], delta: float, accountant: str = "rdp") -> float:
+def total_epsilon(spends: Collection[Spend], delta: float, accountant: str = "rdp") -> float:
     """Returns the ε of the unit that fares worst, wherever each partition has put it."""
-    spends = list(spends)
-    require_common_total(spends)
+    if len({(spend.part.unit, spend.event.replace_one) for spend in spends}) > 1:
+        raise InputError(
+            "Spends that protect a person (--group_column) and those that protect a record have "
+            "no common total, nor have spends with --sampling=fixed and those without. Keep to "
+            "what the ledger began with, or use another output folder and ledger."
+        )
     if any(_lacks_noise(spend.event) for spend in spends):
         return math.inf
     if combinations := _combinations(spends):
@@ -100,25 +100,6 @@ def replace_one_epsilon(spends: Sequence[Spend], delta: float, accountant: str =
     return math.inf
 
 
-def require_common_total(spends: Sequence[Spend]) -> None:
-    require_one_adjacency(spend.event for spend in spends)
-    if len({spend.part.unit for spend in spends}) > 1:
-        raise InputError(
-            "Spends that protect a record and spends that protect a person (--group_column) have "
-            "no common total. Keep to the unit that the ledger began with, or use another output "
-            "folder and ledger."
-        )
-
-
-def require_one_adjacency(events: Iterable[Event]) -> None:
-    if len({event.replace_one for event in events}) > 1:
-        raise InputError(
-            "Spends under zero-out adjacency (--sampling=poisson or shuffle) and under "
-            "replace-one adjacency (--sampling=fixed) have no common total. Keep to the sampling "
-            "that the ledger began with, or use another output folder and ledger."
-        )
-
-
 def statement_epsilon(event: Gaussian, delta: float) -> float:
     """Returns the ε of tensorflow-privacy's statement, which takes dp-accounting's own orders."""
     orders = tuple(rdp_privacy_accountant.DEFAULT_RDP_ORDERS)
@@ -130,35 +111,32 @@ def logarithmic_parameter(mean: float) -> float:
     return 1 - rdp_privacy_accountant._gamma_truncated_negative_binomial(0, mean)
 
 
-def _exposures_by_partition(spends: Sequence[Spend]) -> list[set[tuple[Event, ...]]]:
-    by_partition = collections.defaultdict(list)
-    for spend in spends:
-        by_partition[spend.part.partition].append(spend)
-    return [_exposures(group) for group in by_partition.values()]
+def _exposures(spends: Collection[Spend]) -> list[set[tuple[Event, ...]]]:
+    """Lists, for each partition, the sets of events that one unit can meet in it.
+
+    The worst lie where a part begins.
+    """
+    exposures = collections.defaultdict(set)
+    for key, start in dict.fromkeys((spend.part.partition, spend.part.low) for spend in spends):
+        met = [s.event for s in spends if s.part.partition == key and s.part.holds(start)]
+        exposures[key].add(tuple(sorted(met, key=repr)))
+    return list(exposures.values())
 
 
-def _combinations(spends: Sequence[Spend]) -> list[tuple[Event, ...]]:
+def _combinations(spends: Collection[Spend]) -> list[tuple[Event, ...]]:
     """Lists all that one unit can meet under all split keys, or nothing if that is too much."""
-    partitions = _exposures_by_partition(spends)
+    partitions = _exposures(spends)
     if len(partitions) > 1 and math.prod(map(len, partitions)) > _MOST_COMBINATIONS:
         return []
     return [tuple(itertools.chain(*combination)) for combination in itertools.product(*partitions)]
 
 
-def _worst_curve(spends: Sequence[Spend], orders: tuple[float, ...]) -> tuple[np.ndarray, float]:
+def _worst_curve(spends: Collection[Spend], orders: _Orders) -> tuple[np.ndarray, float]:
     """Sums each partition's worst Rényi divergence at every order, and its worst own δ."""
-    partitions = _exposures_by_partition(spends)
+    partitions = _exposures(spends)
     curves = [np.max([_curve(events, orders) for events in group], 0) for group in partitions]
     deltas = [max(sum(event.delta for event in events) for events in group) for group in partitions]
     return np.sum(curves, 0), sum(deltas)
-
-
-def _exposures(spends: Sequence[Spend]) -> set[tuple[Event, ...]]:
-    """Lists the sets of events that one unit can meet. The worst lie where a part begins."""
-    return {
-        tuple(sorted((s.event for s in spends if s.part.holds(position)), key=repr))
-        for position in {spend.part.low for spend in spends}
-    }
 
 
 def _lacks_noise(event: Event) -> bool:
@@ -169,19 +147,18 @@ def _lacks_noise(event: Event) -> bool:
 
 
 def _merged(events: Iterable[Event]) -> tuple[Event, ...]:
-    steps: collections.Counter[Gaussian] = collections.Counter()
-    others = []
+    """Joins Gaussian events that differ only in their steps and their own δ."""
+    steps: collections.Counter[tuple[float, float, bool]] = collections.Counter()
+    merged: list[Event] = []
     for event in events:
         if isinstance(event, Gaussian):
             # Counting less noise than there is errs on the safe side, and keeps the sums stable.
             noise = min(event.noise_multiplier, MOST_NOISE)
-            steps[Gaussian(noise, event.sampling_prob, replace_one=event.replace_one)] += (
-                event.steps
-            )
+            steps[noise, event.sampling_prob, event.replace_one] += event.steps
         else:
-            others.append(event)
-    merged = (dataclasses.replace(step, steps=count) for step, count in steps.items())
-    return tuple(sorted([*merged, *others], key=repr))
+            merged.append(event)
+    merged += [Gaussian(noise, q, n, replace_one=fixed) for (noise, q, fixed), n in steps.items()]
+    return tuple(sorted(merged, key=repr))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -202,31 +179,13 @@ def _tensorflow_privacy_epsilon(event: Gaussian, delta: float) -> float:
     """Returns `compute_dp_sgd_privacy`'s ε, or 0 if it is missing or huge noise defeats it."""
     if not tf_privacy.is_installed():
         return 0.0
-    library = tf_privacy.load("analysis.compute_dp_sgd_privacy_lib")
+    compute = tf_privacy.load("analysis.compute_dp_sgd_privacy_lib").compute_dp_sgd_privacy
     # It rounds epochs up to whole steps, so half a step less gives the exact count.
     epochs = (event.steps - 0.5) * event.sampling_prob
-    with _without_deprecation_notice(), contextlib.suppress(ValueError):
-        return float(
-            library.compute_dp_sgd_privacy(
-                1, event.sampling_prob, event.noise_multiplier, epochs, delta
-            )[0]
-        )
-    return 0.0
-
-
-@contextlib.contextmanager
-def _without_deprecation_notice() -> Iterator[None]:
-    """The notice warns of microbatches and of shuffling, and this trainer uses neither."""
-
-    def keep(record: logging.LogRecord) -> bool:
-        return "is deprecated" not in str(record.msg)
-
-    logger = logging.getLogger("absl")
-    logger.addFilter(keep)
     try:
-        yield
-    finally:
-        logger.removeFilter(keep)
+        return float(compute(1, event.sampling_prob, event.noise_multiplier, epochs, delta)[0])
+    except ValueError:
+        return 0.0
 
 
 def _dp_event(event: Gaussian) -> dp_accounting.DpEvent:
@@ -240,7 +199,7 @@ def _dp_event(event: Gaussian) -> dp_accounting.DpEvent:
 
 
 @functools.lru_cache(maxsize=1024)
-def _divergences(event: Event, orders: tuple[float, ...]) -> np.ndarray:
+def _divergences(event: Event, orders: _Orders) -> np.ndarray:
     if isinstance(event, Pure):
         return event.steps * np.minimum(event.epsilon, np.array(orders) * event.epsilon**2 / 2)
     if isinstance(event, BestOf):
@@ -260,11 +219,11 @@ def _divergences(event: Event, orders: tuple[float, ...]) -> np.ndarray:
     return np.maximum(curve, 0)
 
 
-def _curve(events: Iterable[Event], orders: tuple[float, ...]) -> np.ndarray:
+def _curve(events: Iterable[Event], orders: _Orders) -> np.ndarray:
     return np.sum([_divergences(event, orders) for event in _merged(events)], axis=0)
 
 
-def _convert(curve: np.ndarray, orders: tuple[float, ...], delta: float) -> float:
+def _convert(curve: np.ndarray, orders: _Orders, delta: float) -> float:
     """Turns Rényi divergences into ε: the classic way on the classic orders, else Balle's."""
     alpha = np.array(orders)
     if orders is _MOMENTS_ORDERS:

@@ -1,4 +1,7 @@
-"""A model's budget: one (ε, δ), turned into the noise of everything that reads the data."""
+"""A model's budget: one (ε, δ), turned into the noise of everything that reads the data.
+
+Every budget follows from public values alone. What is chosen here is charged, and so checked.
+"""
 
 import bisect
 import dataclasses
@@ -6,13 +9,11 @@ import itertools
 import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, cast
+from typing import Any
 
 from tfdpsc.errors import InputError, UnmetError, require_choice, require_count, require_positive
-from tfdpsc.privacy import accounting
-from tfdpsc.privacy import settings as families
-from tfdpsc.privacy.accounting import MOST_NOISE, epsilon_of
-from tfdpsc.privacy.charge import event_of
+from tfdpsc.privacy.accounting import MOST_NOISE, epsilon_of, total_epsilon
+from tfdpsc.privacy.charge import Mechanism, event_of
 from tfdpsc.privacy.events import BestOf, Event, Gaussian, Part, Plan, Spend, event_from_json
 from tfdpsc.privacy.ledger import LedgerState
 from tfdpsc.privacy.pate import Aggregation
@@ -22,30 +23,45 @@ from tfdpsc.privacy.settings import (
     MOST_STEPS,
     PrivacySettings,
     SearchSpace,
+    defaults_of,
+    usual_clip_norm,
 )
 
+_LOG = logging.getLogger(__name__)
 MOST_MEMBERS = 100
 _MOST_DISCOVERY_SHARE = 0.25  # of 1/σ²
 _DISCOVERY_DELTA_SHARE = 1 / 200
 _CLIP_COUNT_SHARE = 0.02
 _LEAST_NOISE = 0.05
+VALIDATION_SHARE = 0.1  # Of the training split, on which a private search scores its trials.
+_SCORE_NOISE_FACTOR = 2.0  # More than a trial's budget allows, so that it is never the worst.
+_MOST_QUERIES = 5000
+_FEWEST_USEFUL_ANSWERS = 20
+# The default noise, as a share of the teachers. It seldom overturns a near-unanimous vote.
+_NOISE_PER_TEACHER = {"confident": 1 / 6, "gnmax": 1 / 6, "lnmax": 1 / 8, "sparse_vector": 1 / 320}
+_CHECKS_PER_ANSWER, _CHECK_NOISE_RATIO, _THRESHOLD_SHARE = 1.5, 3.0, 0.5
+_UNSTABLE_DELTA_SHARE = 0.5
+_TRIM, _MOST_TRIMS = 0.95, 60
 
 
 @dataclasses.dataclass(frozen=True)
 class Budget:
-    """How a model's budget is spent, where it is trained by DP-SGD.
+    """How a model's budget is spent.
 
     Discovery and training read the training split and compose in sequence. Calibration reads a
     split of its own, so it gets the whole ε again.
 
     Attributes:
-        plan: What each member runs.
+        plan: What each member runs. Under PATE it is the student's, which reads no private data.
         members: How many models are trained.
         partitioned: Whether each member has a shard of its own.
         discovery: The release that finds undeclared classes and columns, if there is one.
         calibration: The release that thresholds are chosen from.
         target_epsilon: What was asked for; None where the noise was given or there is none.
         insecure_seed: Set where the randomness is seeded, which voids the guarantee.
+        search: For a private search, the one event that is charged in place of the plan's.
+        candidates: The plans that its trials are drawn from.
+        aggregation: For PATE, the teachers' noisy vote, which is charged in place of the plan.
     """
 
     plan: Plan
@@ -57,11 +73,9 @@ class Budget:
     accountant: str
     target_epsilon: float | None
     insecure_seed: int | None
-
-    @property
-    def learning(self) -> Plan | BestOf | Aggregation:
-        """The mechanism that each member's weights are paid for by."""
-        return self.plan
+    search: BestOf | None = None
+    candidates: tuple[Plan, ...] = ()
+    aggregation: Aggregation | None = None
 
     @property
     def private(self) -> bool:
@@ -76,72 +90,33 @@ class Budget:
     @property
     def training_events(self) -> list[Event]:
         """All that a unit in the training split meets, as the ledger records it."""
-        discovery = [event_of(self.discovery, self.private)] if self.discovery else []
-        return [event_of(self.learning, self.private)] * self.runs + discovery
+        mechanisms = [self.search or self.aggregation or self.plan] * self.runs
+        return [event_of(one, self.private) for one in [*mechanisms, self.discovery] if one]
 
     @property
     def epsilon(self) -> float:
         """The ε of a unit in the training split. Calibration never costs more."""
-        return accounting.epsilon_of(self.training_events, self.delta, self.accountant)
+        return epsilon_of(self.training_events, self.delta, self.accountant)
 
-    def spend(
-        self, purpose: str, mechanism: Plan | Gaussian | BestOf | Aggregation, part: Part
-    ) -> Spend:
+    def spend(self, purpose: str, mechanism: Mechanism, part: Part) -> Spend:
         """Returns the ledger's record of one of this budget's mechanisms."""
         return Spend(purpose, event_of(mechanism, self.private), part)
 
     def to_json(self) -> dict[str, Any]:
-        """Returns one form for all three kinds of budget."""
-        return {"search": None, "candidates": [], "aggregation": None, **dataclasses.asdict(self)}
+        return dataclasses.asdict(self)
 
-    @staticmethod
-    def from_json(stored: Mapping[str, Any]) -> "Budget":
-        """Reads what `to_json` returned."""
-        common: dict[str, Any] = {f.name: stored[f.name] for f in dataclasses.fields(Budget)}
-        common |= {
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> "Budget":
+        search = stored["search"]
+        parts = {
             "plan": Plan(**stored["plan"]),
             "discovery": stored["discovery"] and Gaussian(**stored["discovery"]),
             "calibration": Gaussian(**stored["calibration"]),
+            "search": search and event_from_json(**{"kind": BestOf.KIND, **search}),
+            "candidates": tuple(Plan(**plan) for plan in stored["candidates"]),
+            "aggregation": stored["aggregation"] and Aggregation(**stored["aggregation"]),
         }
-        if stored["search"]:
-            search = cast(BestOf, event_from_json({"kind": BestOf.KIND, **stored["search"]}))
-            candidates = tuple(Plan(**plan) for plan in stored["candidates"])
-            return SearchBudget(**common, search=search, candidates=candidates)
-        if stored["aggregation"]:
-            return VoteBudget(**common, aggregation=Aggregation(**stored["aggregation"]))
-        return Budget(**common)
-
-
-@dataclasses.dataclass(frozen=True)
-class SearchBudget(Budget):
-    """The budget of a private search.
-
-    Attributes:
-        search: The one event that is charged in place of the plan's.
-        candidates: The plans that its trials are drawn from.
-    """
-
-    search: BestOf
-    candidates: tuple[Plan, ...]
-
-    @property
-    def learning(self) -> BestOf:
-        return self.search
-
-
-@dataclasses.dataclass(frozen=True)
-class VoteBudget(Budget):
-    """The budget of PATE. Its plan is the student's, which reads no private data.
-
-    Attributes:
-        aggregation: The teachers' noisy vote.
-    """
-
-    aggregation: Aggregation
-
-    @property
-    def learning(self) -> Aggregation:
-        return self.aggregation
+        return cls(**{**stored, **parts})
 
 
 def split_budget(
@@ -156,7 +131,7 @@ def split_budget(
     statistic_share: float = 0.0,
     columns: float = 0,
 ) -> Budget:
-    """Plans a model from public values alone.
+    """Plans a model that is trained by DP-SGD.
 
     Args:
         settings: What the user asked for.
@@ -180,32 +155,30 @@ def split_budget(
     target = settings.target_epsilon
     noisy = target != math.inf
 
-    def one_release(epsilon: float) -> Gaussian:
-        return release_for(epsilon, delta, accountant, settings.replace_one)
-
-    one_run = one_release(target or DEFAULT_EPSILON).noise_multiplier * math.sqrt(runs)
-    shape = _noiseless_plan(settings, units, family, one_run, statistic_share, columns)
+    one_run = _release(target or DEFAULT_EPSILON, delta, settings).noise_multiplier
+    shape = _shape(settings, units, family, one_run * math.sqrt(runs), columns)
 
     def training(noise: float) -> list[Gaussian]:
         return [dataclasses.replace(shape.event, noise_multiplier=noise)] * runs
 
     noise = settings.noise_multiplier or 0.0
-    scale = target or accounting.epsilon_of(training(noise), delta, accountant)
+    scale = target or epsilon_of(training(noise), delta, accountant)
     if noisy and scale == math.inf:
         raise InputError(
             f"noise_multiplier = {noise:g} gives no finite epsilon. Raise it, or train without "
             "privacy with --epsilon=inf."
         )
-    discovery = discovery_for(discovery_noise, one_release(scale), delta)
+    discovery = _discovery(discovery_noise, _release(scale, delta, settings), delta)
     others = [discovery] if discovery else []
     if noisy and target is not None:
         noise = calibrate_noise(lambda s: training(s) + others, target, delta, accountant)
+    spent = epsilon_of(training(noise) + others, delta, accountant)
     return Budget(
-        plan=dataclasses.replace(shape, noise_multiplier=noise),
+        plan=dataclasses.replace(shape, noise_multiplier=noise, statistic_share=statistic_share),
         members=members,
         partitioned=partitioned,
         discovery=discovery,
-        calibration=one_release(accounting.epsilon_of(training(noise) + others, delta, accountant)),
+        calibration=_release(spent, delta, settings),
         delta=delta,
         accountant=accountant,
         target_epsilon=target if noisy else None,
@@ -213,18 +186,18 @@ def split_budget(
     )
 
 
-def release_for(epsilon: float, delta: float, accountant: str, replace_one: bool) -> Gaussian:
+def _release(epsilon: float, delta: float, settings: PrivacySettings) -> Gaussian:
     """Returns the one Gaussian release that costs this whole budget."""
 
     def event(noise: float) -> Gaussian:
-        return Gaussian(noise, replace_one=replace_one)
+        return Gaussian(noise, replace_one=settings.replace_one)
 
     if epsilon == math.inf:
         return event(0.0)
-    return event(calibrate_noise(lambda s: [event(s)], epsilon, delta, accountant))
+    return event(calibrate_noise(lambda s: [event(s)], epsilon, delta, settings.accountant))
 
 
-def discovery_for(wanted_noise: float | None, whole: Gaussian, delta: float) -> Gaussian | None:
+def _discovery(wanted_noise: float | None, whole: Gaussian, delta: float) -> Gaussian | None:
     """Gives schema discovery the noise that it wants, unless that takes too much of `whole`."""
     if wanted_noise is None:
         return None
@@ -233,41 +206,33 @@ def discovery_for(wanted_noise: float | None, whole: Gaussian, delta: float) -> 
     return dataclasses.replace(whole, noise_multiplier=noise, delta=delta * _DISCOVERY_DELTA_SHARE)
 
 
-def _noiseless_plan(
-    settings: PrivacySettings,
-    units: float,
-    family: str,
-    run_noise: float,
-    statistic_share: float,
-    columns: float,
-) -> Plan:
-    """Fixes everything but σ. `run_noise` is that of one release with a run's whole budget."""
-    if settings.sampling == "fixed":
+def _shape(asked: PrivacySettings, units: float, family: str, noise: float, columns: float) -> Plan:
+    """Fixes everything but σ. `noise` is that of one release with a run's whole budget."""
+    defaults, is_shuffled = defaults_of(family), asked.sampling == "shuffle"
+    if asked.sampling == "fixed":
         # These splits go by rank, so a part has at least this many.
         units = math.floor(units + 1e-6)
-    batch = settings.batch_size or min(units, families.batch_size(family, units, run_noise > 0))
+    batch = asked.batch_size or defaults.batch_for(units, noise)
     if not 0 < batch <= units * (1 + 1e-9):
         raise InputError(
             f"batch_size = {batch} is more than the {units:,.0f} records that one model is "
             f"expected to train on. Use --batch_size={max(1, math.floor(units))} or less."
         )
     q = min(1.0, batch / units)
-    if settings.sampling == "shuffle":
+    if is_shuffled:
         q = 1 / round(1 / q)
         batch = q * units
-    epochs = settings.epochs
-    if settings.sampling == "shuffle" and epochs is None and settings.steps is None:
-        epochs = families.shuffled_epochs(family, units, batch, run_noise)
-    if epochs is not None:
+    steps, epochs = asked.steps or defaults.steps_for(units, batch, noise), asked.epochs
+    if is_shuffled and not (epochs or asked.steps):
+        epochs = max(1, round(steps * batch / units))  # A part of one is charged as all of it.
+    if epochs:
         steps = max(1, math.ceil(min(epochs / q - 1e-9, MOST_STEPS + 1)))
         require_count("The number of steps that --epochs comes to", steps, MOST_STEPS)
-    else:
-        steps = settings.steps or families.steps(family, units, batch, run_noise)
-    adapts = settings.clip_quantile is not None
-    usual_clip = families.l2_norm_clip(family, units, run_noise, columns)
-    clip = settings.l2_norm_clip or (usual_clip if run_noise or adapts else None)
-    shares = (settings.sampling, settings.clip_quantile, _CLIP_COUNT_SHARE if adapts else 0.0)
-    return Plan(q, steps, clip, 0.0, batch, statistic_share, *shares)
+    quantile, clip = asked.clip_quantile, asked.l2_norm_clip
+    if clip is None and (noise or quantile):
+        clip = usual_clip_norm(family, units, noise, columns)
+    share = _CLIP_COUNT_SHARE if quantile else 0.0
+    return Plan(q, steps, clip, 0.0, batch, 0.0, asked.sampling, quantile, share)
 
 
 def calibrate_noise(
@@ -275,7 +240,7 @@ def calibrate_noise(
 ) -> float:
     """Returns the least σ at which the reported ε of `events_for(σ)` is in target."""
     require_positive("epsilon", epsilon)
-    noise = least_noise(lambda s: epsilon_of(events_for(s), delta, accountant) <= epsilon)
+    noise = _least_noise(lambda s: epsilon_of(events_for(s), delta, accountant) <= epsilon)
     if noise is None:
         raise InputError(
             f"No amount of noise reaches epsilon = {epsilon:g} under the {accountant} accountant. "
@@ -284,7 +249,7 @@ def calibrate_noise(
     return noise
 
 
-def least_noise(suffices: Callable[[float], bool]) -> float | None:
+def _least_noise(suffices: Callable[[float], bool]) -> float | None:
     """Returns a σ that was seen to suffice and is within 0.02% of the least, if there is one."""
     high = 4.0
     while not suffices(high):
@@ -298,18 +263,6 @@ def least_noise(suffices: Callable[[float], bool]) -> float | None:
         middle = math.sqrt(low * high)
         low, high = (low, middle) if suffices(middle) else (middle, high)
     return high
-
-
-VALIDATION_SHARE = 0.1  # Of the training split, on which a private search scores its trials.
-_SCORE_NOISE_FACTOR = 2.0  # More than a trial's budget allows, so that it is never the worst.
-# The default noise, as a share of the teachers. It seldom overturns a near-unanimous vote.
-_NOISE_PER_TEACHER = {"confident": 1 / 6, "gnmax": 1 / 6, "lnmax": 1 / 8, "sparse_vector": 1 / 320}
-_CHECKS_PER_ANSWER, _CHECK_NOISE_RATIO, _THRESHOLD_SHARE = 1.5, 3.0, 0.5
-_UNSTABLE_DELTA_SHARE = 0.5
-_MOST_QUERIES = 5000
-_FEWEST_USEFUL_ANSWERS = 20
-_LOG = logging.getLogger(__name__)
-_TRIM, _MOST_TRIMS = 0.95, 60
 
 
 def candidate_plans(settings: PrivacySettings, space: SearchSpace, **data: Any) -> list[Plan]:
@@ -328,53 +281,37 @@ def candidate_plans(settings: PrivacySettings, space: SearchSpace, **data: Any) 
     return [split_budget(variant, **data).plan for variant in variants]
 
 
-def plan_search(
-    settings: PrivacySettings,
-    space: SearchSpace,
-    num_units: int,
-    train_fraction: float,
-    family: str,
-    discovery_noise: float | None,
-    columns: float = 0,
-) -> SearchBudget:
-    """Scales all candidates' noise together until the whole search costs the target ε."""
+def plan_search(settings: PrivacySettings, space: SearchSpace, **data: Any) -> Budget:
+    """Scales all candidates' noise together until the whole search costs the target ε.
+
+    `data` holds the other arguments of `split_budget`.
+    """
     target = settings.target_epsilon
     if target is None or target == math.inf or settings.accountant == "pld":
         raise InputError(
             "A private search needs a finite --epsilon and the rdp or moments accountant. To "
             "search without privacy, give the data as --public_data."
         )
-    data: dict[str, Any] = {"num_units": num_units, "family": family, "columns": columns}
-    whole = split_budget(
-        settings, train_fraction=train_fraction, discovery_noise=discovery_noise, **data
-    )
+    whole = split_budget(settings, **data)
     # A search costs about twice one trial, so start from plans for half the budget.
     half = dataclasses.replace(settings, epsilon=target / 2)
-    plans = candidate_plans(
-        half, space, train_fraction=train_fraction * (1 - VALIDATION_SHARE), **data
-    )
-    score = release_for(target / 2, whole.delta, whole.accountant, settings.replace_one)
+    data["train_fraction"] *= 1 - VALIDATION_SHARE
+    plans = candidate_plans(half, space, **data | {"discovery_noise": None})
+    score = _release(target / 2, whole.delta, settings).noise_multiplier
 
-    def scaled(factor: float) -> tuple[tuple[Plan, ...], BestOf]:
+    def scaled(factor: float) -> Budget:
         noisier = tuple(
             dataclasses.replace(plan, noise_multiplier=plan.noise_multiplier * factor)
             for plan in plans
         )
-        score_noise = score.noise_multiplier * factor * _SCORE_NOISE_FACTOR
-        events = (
-            *dict.fromkeys(p.event for p in noisier),
-            dataclasses.replace(score, noise_multiplier=score_noise),
-        )
-        return noisier, BestOf(events, space.trials)
+        scoring = Gaussian(score * factor * _SCORE_NOISE_FACTOR, replace_one=settings.replace_one)
+        search = BestOf((*dict.fromkeys(plan.event for plan in noisier), scoring), space.trials)
+        return dataclasses.replace(whole, plan=noisier[-1], search=search, candidates=noisier)
 
-    others = [whole.discovery] if whole.discovery else []
-    factor = calibrate_noise(
-        lambda f: [scaled(f)[1], *others], target, whole.delta, whole.accountant
-    )
-    candidates, search = scaled(factor)
-    return SearchBudget(
-        **{**vars(whole), "plan": candidates[-1]}, search=search, candidates=candidates
-    )
+    def events(factor: float) -> list[Event]:
+        return [event for event in (scaled(factor).search, whole.discovery) if event]
+
+    return scaled(calibrate_noise(events, target, whole.delta, whole.accountant))
 
 
 def plan_pate(
@@ -386,11 +323,8 @@ def plan_pate(
     num_units: int,
     num_public: int | None,
     discovery_noise: float | None,
-) -> VoteBudget:
-    """Returns a budget whose `plan` is the student's, which reads no private data.
-
-    `num_public` is the number of rows to label, or None where queries come one by one.
-    """
+) -> Budget:
+    """Plans a vote. `num_public` counts the rows to label, unless queries come one by one."""
     target, accountant = settings.target_epsilon, settings.accountant
     if target is None or settings.sampling != "poisson" or settings.clip_quantile:
         raise InputError(
@@ -398,12 +332,12 @@ def plan_pate(
             "Leave those out."
         )
     delta = settings.delta_for(num_units)
-    whole = release_for(target, delta, accountant, replace_one=False)
-    discovery = discovery_for(discovery_noise, whole, delta)
+    whole = _release(target, delta, settings)
+    discovery = _discovery(discovery_noise, whole, delta)
     others = [discovery] if discovery else []
     most = num_public or max(_MOST_QUERIES, math.ceil(_CHECKS_PER_ANSWER * (max_answers or 0)))
 
-    def plan(answers: int, noise: float) -> Aggregation:
+    def vote(answers: int, noise: float) -> Aggregation:
         if mechanism == "sparse_vector":
             queries, event_delta = min(most, _MOST_QUERIES), delta * _UNSTABLE_DELTA_SHARE
             return Aggregation(mechanism, teachers, queries, answers, noise, delta=event_delta)
@@ -414,8 +348,8 @@ def plan_pate(
         return Aggregation(mechanism, teachers, checks, answers, noise, *check)
 
     def overspends(answers: int) -> bool:
-        event = plan(answers, _NOISE_PER_TEACHER[mechanism] * teachers).event
-        return accounting.epsilon_of([event, *others], delta, accountant) > target
+        event = vote(answers, _NOISE_PER_TEACHER[mechanism] * teachers).event
+        return epsilon_of([event, *others], delta, accountant) > target
 
     affordable = bisect.bisect_left(range(1, min(most, _MOST_QUERIES) + 1), True, key=overspends)
     answers, noise = min(max_answers or max(affordable, 1), most), 0.0
@@ -423,11 +357,10 @@ def plan_pate(
         # Calibrated as a multiple, since the search takes σ to be near 1.
         scale = 1.0 if mechanism == "sparse_vector" else math.sqrt(answers)
         noise = scale * calibrate_noise(
-            lambda s: [plan(answers, scale * s).event, *others], target, delta, accountant
+            lambda s: [vote(answers, scale * s).event, *others], target, delta, accountant
         )
-    aggregation = plan(answers, noise)
     if mechanism == "sparse_vector":
-        is_hopeless = aggregation.least_distance >= teachers / 2
+        is_hopeless = vote(answers, noise).least_distance >= teachers / 2
     else:
         is_hopeless = max_answers is None and affordable < min(_FEWEST_USEFUL_ANSWERS, most)
     if is_hopeless:
@@ -437,41 +370,31 @@ def plan_pate(
             "records: raise --teachers or --epsilon, or use `tfdpsc run`."
         )
     plain = dataclasses.replace(settings, epsilon=math.inf, delta=None, l2_norm_clip=None)
-    return VoteBudget(
-        plan=split_budget(plain, num_public or num_units).plan,
-        members=1,
-        partitioned=False,
+    return dataclasses.replace(
+        split_budget(plain, num_public or num_units),
         discovery=discovery,
         calibration=whole,
         delta=delta,
-        accountant=accountant,
         target_epsilon=target if target < math.inf else None,
-        insecure_seed=settings.insecure_seed,
-        aggregation=aggregation,
+        aggregation=vote(answers, noise),
     )
 
 
-def largest_next_epsilon(state: LedgerState) -> float:
+def largest_next_epsilon(ledger: LedgerState) -> float:
     """Returns the largest --epsilon that `within_grant` is sure to fit, for a run on new splits."""
-    limit = state.limit
-    if limit == math.inf or not state.entries or state.delta is None:
+    limit, delta, accountant = ledger.limit, ledger.delta, ledger.accountant
+    if limit == math.inf or not ledger.entries or delta is None:
         return limit
-    if state.epsilon >= limit:
-        return 0.0
-    spends, delta = [entry.spend for entry in state.entries.values()], state.delta
 
-    def release(noise: float) -> Gaussian:
-        return Gaussian(noise, replace_one=spends[0].event.replace_one)
+    def release(noise: float) -> list[Event]:
+        return [Gaussian(noise, replace_one=ledger.spends[0].event.replace_one)]
 
     def fits(noise: float) -> bool:
-        extra = Spend("next", release(noise), Part("next", unit=spends[0].part.unit))
-        return accounting.total_epsilon([*spends, extra], delta, state.accountant) <= limit
+        return total_epsilon(_with_run(ledger, release(noise)), delta, accountant) <= limit
 
-    noise = least_noise(fits)
-    if noise is None:
-        return 0.0
+    noise = _least_noise(fits) if ledger.epsilon < limit else None
     # A run's events are not one Gaussian, so leave a little room.
-    return 0.97 * accounting.epsilon_of([release(noise)], delta, state.accountant)
+    return 0.97 * epsilon_of(release(noise), delta, accountant) if noise else 0.0
 
 
 def within_grant(
@@ -482,29 +405,28 @@ def within_grant(
     Two runs of one ε can add different amounts to a total, as their Rényi curves differ. A run
     that asks for more than was promised is left as it is, for the ledger to refuse.
     """
+
+    def fits(run: Budget) -> bool:
+        spends = _with_run(ledger, run.training_events, [run.calibration])
+        accountants = (run.accountant, ledger.accountant)
+        return any(total_epsilon(spends, run.delta, one) <= ledger.limit for one in accountants)
+
     ledger.drop_orphans()
     budget, asked = plan(settings), settings.target_epsilon
-    if asked is None or _fits(budget, ledger) or asked > largest_next_epsilon(ledger):
+    is_limited = ledger.entries and ledger.limit < math.inf and budget.private
+    if not (is_limited and asked) or fits(budget) or asked > largest_next_epsilon(ledger):
         return budget
     for trims in range(1, _MOST_TRIMS):
-        trimmed = plan(dataclasses.replace(settings, epsilon=asked * _TRIM**trims))
-        if _fits(trimmed, ledger):
-            _LOG.warning(
-                "This run takes ε = %.3g, and not %g, to fit its ledger.", trimmed.epsilon, asked
-            )
-            return trimmed
+        if fits(less := plan(dataclasses.replace(settings, epsilon=asked * _TRIM**trims))):
+            _LOG.warning("This run takes ε = %.3g, not %g, to fit its ledger.", less.epsilon, asked)
+            return less
     return budget
 
 
-def _fits(budget: Budget, ledger: LedgerState) -> bool:
-    spends = [entry.spend for entry in ledger.entries.values()]
-    if ledger.limit == math.inf or not spends or not budget.private:
-        return True
-    train, calibration = (Part("next", unit=spends[0].part.unit).shard(n, 2) for n in (0, 1))
-    spends += [Spend("next", event, train) for event in budget.training_events]
-    spends.append(Spend("next", budget.calibration, calibration))
-    totals = (
-        accounting.total_epsilon(spends, budget.delta, a)
-        for a in {budget.accountant, ledger.accountant}
-    )
-    return min(totals) <= ledger.limit
+def _with_run(ledger: LedgerState, *splits: Sequence[Event]) -> list[Spend]:
+    """Returns a ledger's spends and those of a run under a new key, given split by split."""
+    spends = ledger.spends
+    whole = Part("next", unit=spends[0].part.unit)
+    for index, events in enumerate(splits):
+        spends += [Spend("next", event, whole.shard(index, len(splits))) for event in events]
+    return spends

@@ -10,7 +10,7 @@ import enum
 import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
@@ -34,20 +34,14 @@ class Reason(enum.Enum):
     CHIEF_PAYS = "the chief's ledger holds this run, and the noise is the chief's"
 
 
-class Meter(Protocol):
-    """The durable count of an entry's steps whose results may have been seen."""
+class Meter:
+    """The count of the steps whose results may have been seen. A ledger's meter is durable."""
 
-    def released(self) -> int: ...
-
-    def advance(self, before: int, after: int) -> None: ...
-
-
-@dataclasses.dataclass(frozen=True)
-class _Unmetered:
-    start: int = 0
+    def __init__(self, start: int = 0) -> None:
+        self._start = start
 
     def released(self) -> int:
-        return self.start
+        return self._start
 
     def advance(self, before: int, after: int) -> None:
         """Records nothing."""
@@ -84,7 +78,7 @@ class Charge(Generic[Mechanism]):
         """Returns the charge for one trial of a search, which must be among its candidates."""
         if plan.event not in self.mechanism.candidates:
             raise ValueError(f"{plan.event} is none of the search's candidates.")
-        return Charge(plan, part, _Unmetered(), self.randomness)
+        return Charge(plan, part, Meter(), self.randomness)
 
     def release_once(self, path: Path, release: Callable[[], Mapping[str, Any]]) -> None:
         """Writes a release as JSON, unless an interrupted attempt has already written it."""
@@ -123,7 +117,7 @@ def free(
         released: The steps of a run that are done already.
     """
     part = part or Part(reason.name)
-    return Charge(mechanism, part, _Unmetered(released), randomness or Randomness())
+    return Charge(mechanism, part, Meter(released), randomness or Randomness())
 
 
 def exact_counts(reason: Reason) -> GaussianBudget:

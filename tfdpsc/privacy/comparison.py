@@ -1,34 +1,30 @@
 """What `plan` compares: one noise level's ε by scheme and accountant, and a rule of thumb."""
 
 import dataclasses
+import functools
 import math
+from typing import Any
 
 import numpy as np
 
-from tfdpsc.privacy import accounting
-from tfdpsc.privacy.budget import Budget, calibrate_noise
-from tfdpsc.privacy.events import Gaussian
-from tfdpsc.privacy.settings import SAMPLERS
+from tfdpsc.privacy.accounting import epsilon_of, round_up
+from tfdpsc.privacy.budget import Budget, calibrate_noise, split_budget
+from tfdpsc.privacy.events import Plan
+from tfdpsc.privacy.settings import SAMPLERS, PrivacySettings
 
 COLUMNS = ("pld", "rdp", "moments", "advanced composition")
 
 
-def advanced_composition(event: Gaussian, delta: float) -> float:
-    """Returns ε by the advanced composition theorem, for comparison with the accountants."""
-    step = dataclasses.replace(event, steps=1)
-    each = accounting.epsilon_of([step], delta / 2 / event.steps, "pld")
-    spread = each * math.sqrt(2 * event.steps * math.log(2 / delta))
-    return accounting.round_up(spread + event.steps * each * math.expm1(min(each, 500)))
-
-
 def _epsilon(budget: Budget, sampling: str, column: str, steps: int) -> float | None:
     event = dataclasses.replace(budget.plan, sampling=sampling, steps=steps).event
-    event = dataclasses.replace(event, steps=event.steps * budget.runs)
+    count, delta = event.steps * budget.runs, budget.delta
     if column == "advanced composition":
-        return advanced_composition(event, budget.delta)
-    epsilon = accounting.epsilon_of([event], budget.delta, column)
-    is_renyi = column == "pld" and epsilon == accounting.epsilon_of([event], budget.delta, "rdp")
-    return None if is_renyi else epsilon
+        each = epsilon_of([dataclasses.replace(event, steps=1)], delta / 2 / count, "pld")
+        spread = each * math.sqrt(2 * count * math.log(2 / delta))
+        return round_up(spread + count * each * math.expm1(min(each, 500)))
+    events = [event] * budget.runs
+    epsilon = epsilon_of(events, delta, column)
+    return None if column == "pld" and epsilon == epsilon_of(events, delta, "rdp") else epsilon
 
 
 def table(budget: Budget) -> dict[str, list[float | None]]:
@@ -46,14 +42,22 @@ def growth(budget: Budget) -> tuple[list[int], dict[str, list[float]]]:
     return steps, {name: [e or np.nan for e in curve] for name, curve in curves.items() if curve[0]}
 
 
-def rule_of_thumb(composed: Budget) -> tuple[float, float]:
-    """Returns the σ of the (ε/√M, δ/M) rule, and the ε that M such runs really spend at δ."""
-    members, event = composed.members, composed.plan.event
+def ensembles(settings: PrivacySettings, rows: int, family: str, members: int) -> list[list[Any]]:
+    """Returns the name, σ, q, steps and real ε of each way to share a budget among M members."""
+    split = functools.partial(split_budget, num_units=rows, family=family, members=members)
+    batch = settings.batch_size and max(1, min(settings.batch_size, rows // members))
+    composed = split(settings)
+    partitioned = split(dataclasses.replace(settings, batch_size=batch), mode="partitioned")
 
-    def one_member(noise: float) -> list[Gaussian]:
-        return [dataclasses.replace(event, noise_multiplier=noise)]
+    def by_rule(noise: float) -> Plan:
+        return dataclasses.replace(composed.plan, noise_multiplier=noise)
 
-    epsilon = (composed.target_epsilon or composed.epsilon) / math.sqrt(members)
-    noise = calibrate_noise(one_member, epsilon, composed.delta / members, composed.accountant)
-    events = one_member(noise) * members
-    return noise, accounting.epsilon_of(events, composed.delta, composed.accountant)
+    epsilon, delta = composed.target_epsilon or composed.epsilon, composed.delta
+    each = (epsilon / math.sqrt(members), delta / members)
+    noise = calibrate_noise(lambda s: [by_rule(s).event], *each, composed.accountant)
+    rule = dataclasses.replace(composed, plan=by_rule(noise))
+    ways = {"composed": composed, "partitioned": partitioned, "(ε/√M, δ/M) rule": rule}
+    return [
+        [name, way.plan.noise_multiplier, way.plan.sampling_prob, way.plan.steps, way.epsilon]
+        for name, way in ways.items()
+    ]

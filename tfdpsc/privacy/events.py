@@ -1,9 +1,10 @@
 """What was done with the data, as immutable records. ε is always computed from these."""
 
 import dataclasses
+import json
 import math
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, get_args
 
 from tfdpsc.errors import (
     InputError,
@@ -15,6 +16,9 @@ from tfdpsc.errors import (
 from tfdpsc.privacy.settings import SAMPLERS
 
 COHORT_STRIDE = 4  # The units of an update's j-th file lie in [4j, 4j + 1).
+# The means that a step may release in place of a gradient, by their names in stored files.
+MEANS = ("class_shares", "feature_mean", "accuracy_of_class_names")
+CLASS_SHARES, FEATURE_MEAN, NAMES_ACCURACY = MEANS
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,16 +96,9 @@ class BestOf:
 
     def __post_init__(self) -> None:
         if not 1 < self.mean_trials <= 1000:
-            raise InputError(
-                f"trials must be above 1 and at most 1,000, but is {self.mean_trials}."
-            )
-        if (
-            len({(c.replace_one, c.delta) for c in self.candidates}) != 1
-            or self.candidates[0].delta
-        ):
-            raise InputError(
-                "The candidates of a search need one adjacency, and no δ of their own."
-            )
+            raise InputError(f"trials must be above 1 and at most 1,000, not {self.mean_trials}.")
+        if {(one.replace_one, one.delta) for one in self.candidates} != {(self.replace_one, 0)}:
+            raise InputError("A search's candidates need one adjacency, and no δ of their own.")
 
     @property
     def replace_one(self) -> bool:
@@ -115,26 +112,16 @@ class BestOf:
 
 
 Event = Gaussian | Pure | BestOf
+_KINDS = {kind.KIND: kind for kind in get_args(Event)}
 
 
-def event_to_json(event: Event) -> dict[str, Any]:
-    stored = {"kind": event.KIND, **dataclasses.asdict(event)}
-    if isinstance(event, BestOf):
-        stored["candidates"] = list(stored["candidates"])
-    return stored
-
-
-def event_from_json(stored: Mapping[str, Any]) -> Event:
+def event_from_json(kind: str, **fields: Any) -> Any:
     """Refuses an event that it does not know, rather than count it as free."""
-    fields = {name: value for name, value in stored.items() if name != "kind"}
-    match stored["kind"]:
-        case Gaussian.KIND:
-            return Gaussian(**fields)
-        case Pure.KIND:
-            return Pure(**fields)
-        case BestOf.KIND:
-            return BestOf(tuple(Gaussian(**c) for c in fields["candidates"]), fields["mean_trials"])
-    raise InputError(f"Cannot account for an event of kind {stored['kind']!r}. Upgrade tfdpsc.")
+    if kind not in _KINDS:
+        raise InputError(f"Cannot account for an event of kind {kind!r}. Upgrade tfdpsc.")
+    if kind == BestOf.KIND:
+        fields["candidates"] = tuple(Gaussian(**one) for one in fields["candidates"])
+    return _KINDS[kind](**fields)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -178,15 +165,12 @@ class Spend:
     part: Part
 
     def to_json(self) -> dict[str, Any]:
-        return {
-            "purpose": self.purpose,
-            "event": event_to_json(self.event),
-            "part": dataclasses.asdict(self.part),
-        }
+        stored = json.loads(json.dumps(dataclasses.asdict(self)))  # With lists for tuples.
+        return stored | {"event": {"kind": self.event.KIND, **stored["event"]}}
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "Spend":
-        return cls(stored["purpose"], event_from_json(stored["event"]), Part(**stored["part"]))
+        return cls(stored["purpose"], event_from_json(**stored["event"]), Part(**stored["part"]))
 
 
 def is_same(one: Event, other: Event) -> bool:
@@ -196,11 +180,6 @@ def is_same(one: Event, other: Event) -> bool:
         if math.isclose(one.noise_multiplier, sigma, rel_tol=1e-14):
             one = dataclasses.replace(one, noise_multiplier=sigma)
     return one == other
-
-
-# The means that a step may release in place of a gradient, by their names in stored files.
-MEANS = ("class_shares", "feature_mean", "accuracy_of_class_names")
-CLASS_SHARES, FEATURE_MEAN, NAMES_ACCURACY = MEANS
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,14 +10,13 @@ import dataclasses
 import math
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import filelock
 
 from tfdpsc import files, upgrade
-from tfdpsc.errors import InputError, UnmetError
+from tfdpsc.errors import InputError, UnmetError, refusing
 from tfdpsc.privacy import accounting
-from tfdpsc.privacy.charge import Charge, Mechanism, event_of
+from tfdpsc.privacy.charge import Charge, Mechanism, Meter, event_of
 from tfdpsc.privacy.events import Spend, is_same
 from tfdpsc.privacy.randomness import Randomness
 from tfdpsc.privacy.settings import MOST_STEPS
@@ -55,7 +54,7 @@ class Terms:
 
 @dataclasses.dataclass
 class LedgerState:
-    """A ledger's content.
+    """A ledger's content. `entries` is replaced and never changed, so a shallow copy stays as is.
 
     Attributes:
         delta: Fixed by the first spend.
@@ -73,11 +72,14 @@ class LedgerState:
     first_epsilon: float | None = None
 
     @property
+    def spends(self) -> list[Spend]:
+        return [entry.spend for entry in self.entries.values()]
+
+    @property
     def epsilon(self) -> float:
         if not self.entries or self.delta is None:
             return 0.0
-        spends = [entry.spend for entry in self.entries.values()]
-        return accounting.total_epsilon(spends, self.delta, self.accountant)
+        return accounting.total_epsilon(self.spends, self.delta, self.accountant)
 
     @property
     def limit(self) -> float:
@@ -86,55 +88,56 @@ class LedgerState:
             return self.total_epsilon
         return max(self.first_epsilon or 0, self.epsilon) if self.entries else math.inf
 
+    def take_back(self, ids: Collection[str]) -> None:
+        """Removes those of these entries that never started."""
+        self.entries = {key: e for key, e in self.entries.items() if e.started or key not in ids}
+
     def drop_orphans(self) -> None:
         """Takes back the reservations that never started and whose folder is gone."""
-        entries = self.entries.values()
-        _drop_unstarted(self, [e.id for e in entries if not Path(e.folder).exists()])
-
-
-def _state_from(stored: dict[str, Any]) -> LedgerState:
-    entries = [Entry(**e | {"spend": Spend.from_json(e["spend"])}) for e in stored.pop("entries")]
-    return LedgerState({entry.id: entry for entry in entries}, **stored)
+        self.take_back([e.id for e in self.entries.values() if not Path(e.folder).exists()])
 
 
 class Ledger:
     """A `LedgerState` on disk. Every change is made under a lock and written atomically.
 
-    A shared ledger keeps a hidden copy beside it, by which its deletion is noticed.
+    Deleting the file forgets nothing. A shared ledger keeps a hidden copy beside it, by which that
+    is noticed. An output folder's has a spare, and failing that the folder's results still count.
     """
 
-    def __init__(self, path: Path, is_shared: bool = False) -> None:
+    def __init__(self, path: Path, folder: Path | None = None) -> None:
         self.path = path.resolve()  # A link must lead to the same lock, and survive a rewrite.
-        self._copy, self._is_shared = self.path.with_name(f".{self.path.name}.copy"), is_shared
+        self._folder, self._copy = folder, self.path.with_name(f".{self.path.name}.copy")
+
+    @classmethod
+    def of(cls, folder: Path) -> "Ledger":
+        """Returns an output folder's own ledger."""
+        return cls(folder / "ledger.json", folder)
+
+    def _files(self) -> list[Path]:
+        """Lists where the state is written. A folder's ledger may serve as a shared one too."""
+        paths = [self.path, self._copy] if not self._folder or self._copy.exists() else [self.path]
+        if self._folder and (self._folder / "pipeline").is_dir():
+            paths.append(self._folder / "pipeline" / "ledger.json")
+        return paths
 
     def read(self) -> LedgerState:
-        if self.path.exists():
-            return self._load(self.path)
-        if self._copy.exists():
+        path = next(filter(Path.exists, self._files()), None)
+        if path == self._copy:
             raise InputError(
                 f"The ledger {self.path} is gone, and a new one would forget what was spent. "
                 f"If it has moved, give its place with --ledger. Otherwise restore it from "
                 f"{self._copy}, or delete that too to start from nothing."
             )
-        return self._without_file()
-
-    def _without_file(self) -> LedgerState:
-        return LedgerState()
-
-    def _files(self) -> list[Path]:
-        return [self.path, self._copy] if self._is_shared or self._copy.exists() else [self.path]
-
-    @staticmethod
-    def _load(path: Path) -> LedgerState:
-        stored = files.read_json(path, _VERSION)
-        del stored["format_version"]
-        try:
-            return _state_from(stored)
-        except (KeyError, TypeError) as error:
-            raise InputError(
-                f"{path} is not a ledger, or is damaged. Check the path, or restore the "
-                "file from a backup."
-            ) from error
+        if path:
+            stored = files.read_json(path, _VERSION)
+        elif self._folder:
+            stored = upgrade.ledger_from_results(self._folder, MOST_STEPS)
+        else:
+            return LedgerState()
+        stored.pop("format_version", None)
+        with refusing(f"{path} is no ledger.", "Check the path, or restore it from a backup."):
+            entries = [e | {"spend": Spend.from_json(e["spend"])} for e in stored.pop("entries")]
+            return LedgerState({entry["id"]: Entry(**entry) for entry in entries}, **stored)
 
     @contextlib.contextmanager
     def editing(self) -> Iterator[LedgerState]:
@@ -142,7 +145,7 @@ class Ledger:
         self.path.parent.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(self.path.with_name(f".{self.path.name}.lock")):
             state = self.read()
-            before = dataclasses.replace(state, entries=dict(state.entries))
+            before = dataclasses.replace(state)
             yield state
             if state != before or (state.entries and not all(map(Path.exists, self._files()))):
                 entries = [{**vars(e), "spend": e.spend.to_json()} for e in state.entries.values()]
@@ -150,20 +153,17 @@ class Ledger:
                     content = {**vars(state), "entries": entries}
                     files.write_json(path, content, version=_VERSION, crc=True)
 
-    def admit(
-        self, state: LedgerState, entries: Sequence[Entry], terms: Terms, limit: float
-    ) -> None:
+    def admit(self, state: LedgerState, new: Sequence[Entry], terms: Terms, limit: float) -> None:
         """Adds to `state` the entries that it lacks, or raises if they take it past `limit`."""
         if state.entries and state.delta not in (None, terms.delta):
             raise InputError(
                 f"The ledger {self.path} counts at delta = {state.delta:g}, not {terms.delta:g}. "
                 "Leave --delta out, or use another output folder and ledger."
             )
-        before = dataclasses.replace(state, entries=dict(state.entries))
-        state.entries |= {entry.id: entry for entry in entries if entry.id not in before.entries}
+        before = dataclasses.replace(state)
+        state.entries = before.entries | {e.id: e for e in new if e.id not in before.entries}
         if state.entries == before.entries:
             return
-        accounting.require_common_total([entry.spend for entry in state.entries.values()])
         state.delta, state.accountant = terms.delta, terms.accountant
         if not before.entries:
             first = limit if limit < math.inf else terms.epsilon or state.epsilon
@@ -183,26 +183,10 @@ class Ledger:
         if state.epsilon == math.inf:
             return "No total covers a run without privacy. Give it a folder and ledger of its own."
         needed = math.ceil(state.epsilon * 100) / 100
-        if self._is_shared and state.total_epsilon is not None:
+        if not self._folder and state.total_epsilon is not None:
             command = f"tfdpsc budget --ledger={self.path} --set_total_epsilon={needed}"
             return f"Lower --epsilon or, if the grant has changed, run `{command}`."
         return f"To allow it, give --total_epsilon={needed}."
-
-
-class FolderLedger(Ledger):
-    """An output folder's own ledger. If its file is deleted, the folder's results still count."""
-
-    def __init__(self, folder: Path) -> None:
-        super().__init__(folder / "ledger.json")
-        self._folder, self._spare = folder, folder / "pipeline" / "ledger.json"
-
-    def _files(self) -> list[Path]:
-        return super()._files() + ([self._spare] if self._spare.parent.is_dir() else [])
-
-    def _without_file(self) -> LedgerState:
-        if self._spare.exists():
-            return self._load(self._spare)
-        return _state_from(upgrade.ledger_from_results(self._folder, MOST_STEPS))
 
 
 class Account:
@@ -219,36 +203,30 @@ class Account:
     def __init__(
         self, folder: Path, shared: Path | None = None, total_epsilon: float | None = None
     ) -> None:
-        self._folder_ledger = FolderLedger(folder)
-        self._total_epsilon = total_epsilon
-        self._ledgers: list[Ledger] = [self._folder_ledger]
-        if shared is None and (remembered := self._folder_ledger.read().shared):
-            shared = Path(remembered)
-        if shared is not None and Ledger(shared).path != self._folder_ledger.path:
-            self._ledgers.insert(0, Ledger(shared, is_shared=True))
-            self._require_same_grant(folder)
-
-    def _require_same_grant(self, folder: Path) -> None:
-        """A folder keeps to its shared ledger, unless that has moved or been copied."""
-        local, named = self._folder_ledger.read(), self._ledgers[0]
-        held = named.read().entries.keys()
-        if local.shared is None or not local.entries:
+        self._ledgers = [Ledger.of(folder)]
+        self._total_epsilon, local = total_epsilon, self.of_folder()
+        earlier = Path(local.shared) if local.shared else None
+        path = shared or earlier
+        if path is None or path.resolve() == self._ledgers[0].path:
             return
-        if not Path(local.shared).exists():
-            if not named.path.exists():
+        self._ledgers.insert(0, named := Ledger(path))
+        lacks_entries = not local.entries.keys() <= named.read().entries.keys()
+        # A folder keeps to its shared ledger, unless that has moved or been copied.
+        if earlier and lacks_entries:
+            if not (earlier.exists() or named.path.exists()):
                 raise InputError(
-                    f"{folder} charges the ledger {local.shared}, which is gone. Give its new "
-                    "place with --ledger, or restore it from a backup."
+                    f"{folder} charges the ledger {earlier}, which is gone. Give its new place "
+                    "with --ledger, or restore it from a backup."
                 )
-        elif Path(local.shared) != named.path and not local.entries.keys() <= held:
-            raise InputError(
-                f"{folder} charges the ledger {local.shared}, and --ledger names another one, "
-                f"{named.path}. Leave --ledger out, or use another output folder."
-            )
+            if earlier.exists() and earlier != named.path:
+                raise InputError(
+                    f"{folder} charges the ledger {earlier}, and --ledger names another one, "
+                    f"{named.path}. Leave --ledger out, or use another output folder."
+                )
 
     def of_folder(self) -> LedgerState:
         """Returns the folder's spends."""
-        return self._folder_ledger.read()
+        return self._ledgers[-1].read()
 
     def widest(self) -> LedgerState:
         """Returns the shared ledger where there is one, or else the folder's."""
@@ -287,44 +265,39 @@ class Account:
         limiting = widest if widest.entries or widest.total_epsilon else local
         # Where no limit is recorded, what was planned may be finished.
         was_planned = terms.is_under_way and not (limiting.first_epsilon or limiting.total_epsilon)
-        limit = math.inf if was_planned else limiting.limit
         entries = [*entries, *local.entries.values()]
-        self._ledgers[0].admit(widest, entries, terms, limit)
+        self._ledgers[0].admit(widest, entries, terms, math.inf if was_planned else limiting.limit)
         if widest is not local:
-            self._folder_ledger.admit(local, entries, terms, math.inf)
+            self._ledgers[-1].admit(local, entries, terms, math.inf)
             local.shared = str(self._ledgers[0].path)
 
     def cancel_unstarted(self) -> None:
         """Takes back this folder's reservations whose steps never touched the data."""
-        unstarted = [entry.id for entry in self.of_folder().entries.values() if not entry.started]
-        if unstarted:
+        if unstarted := [e.id for e in self.of_folder().entries.values() if not e.started]:
             for ledger in self._ledgers:
                 with ledger.editing() as state:
-                    _drop_unstarted(state, unstarted)
+                    state.take_back(unstarted)
 
-    def begin(
-        self, entry_id: str, mechanism: Mechanism, seed: str | None = None
-    ) -> Charge[Mechanism]:
+    def begin(self, entry: str, mechanism: Mechanism, seed: str | None = None) -> Charge[Mechanism]:
         """Returns the charge for a reserved entry, if `mechanism` is just what it records.
 
         Args:
-            entry_id: The entry.
+            entry: The entry's id.
             mechanism: What is about to run.
             seed: Makes the randomness repeatable. The entry must then record no privacy.
         """
+        meter = _EntryMeter(self._ledgers, entry)
+        allowed = [event_of(mechanism, False), event_of(mechanism, seed is None)]
         for ledger in self._ledgers:
-            if (entry := ledger.read().entries.get(entry_id)) is None:
-                raise _changed(ledger)
-            allowed = [event_of(mechanism, False), event_of(mechanism, seed is None)]
-            if not any(is_same(entry.spend.event, event) for event in allowed):
-                raise ValueError(f"{allowed[1]} is to run, but {entry.spend.event} was charged.")
-            part = entry.spend.part
-        return Charge(mechanism, part, _EntryMeter(self._ledgers, entry_id), Randomness(seed))
+            spend = meter.entry_in(ledger, ledger.read()).spend
+            if not any(is_same(spend.event, event) for event in allowed):
+                raise ValueError(f"{allowed[1]} is to run, but {spend.event} was charged.")
+        return Charge(mechanism, spend.part, meter, Randomness(seed))
 
 
 @dataclasses.dataclass(frozen=True)
-class _EntryMeter:
-    """The `Meter` of one entry, in each ledger that holds it."""
+class _EntryMeter(Meter):
+    """The meter of one entry, in each ledger that holds it."""
 
     ledgers: Sequence[Ledger]
     entry_id: str
@@ -334,28 +307,19 @@ class _EntryMeter:
         return max((entry.steps_released for entry in entries if entry), default=0)
 
     def advance(self, before: int, after: int) -> None:
-        """Marks the entry as started, and its steps up to `after` as released.
-
-        Raises:
-            UnmetError: Somebody else has gone past `before`, as a copy of the folder would.
-        """
+        """Marks the entry as started, and its steps up to `after` as released."""
         for ledger in self.ledgers:
             with ledger.editing() as state:
-                entry = state.entries.get(self.entry_id)
-                if entry is None or entry.steps_released > before:
-                    raise _changed(ledger)
+                entry = self.entry_in(ledger, state, before)
                 advanced = dataclasses.replace(entry, started=True, steps_released=after)
-                state.entries[self.entry_id] = advanced
+                state.entries = state.entries | {self.entry_id: advanced}
 
-
-def _changed(ledger: Ledger) -> UnmetError:
-    return UnmetError(
-        f"Another process has changed this run's entry in {ledger.path}. Stop any copy of this "
-        "output folder, and run the command again."
-    )
-
-
-def _drop_unstarted(state: LedgerState, entry_ids: Collection[str]) -> None:
-    for entry_id in entry_ids:
-        if entry_id in state.entries and not state.entries[entry_id].started:
-            del state.entries[entry_id]
+    def entry_in(self, ledger: Ledger, state: LedgerState, most: float = math.inf) -> Entry:
+        """Returns the entry, unless somebody else has removed it or released over `most` steps."""
+        entry = state.entries.get(self.entry_id)
+        if entry is None or entry.steps_released > most:
+            raise UnmetError(
+                f"Another process has changed this run's entry in {ledger.path}. Stop any copy of "
+                "this output folder, and run the command again."
+            )
+        return entry

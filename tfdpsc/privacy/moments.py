@@ -37,18 +37,7 @@ def noisy_moments(
     Where the noise hides a feature, the variance errs on the large side: a feature that is scaled
     down is lost, but one that is scaled up would drown all the others.
     """
-    zooms = _ZOOMS if budget.stddev(1.0, math.sqrt(features)) < _ZOOM_BELOW * nominal_units else 0
-    share = _RANGE_SHARE / (1 + zooms)
-    full = _full_bins(
-        blocks, lambda x: np.searchsorted(_EDGES, x) - 1, len(_EDGES) - 1, features, budget, share
-    )
-    is_found = np.delete(full, _AT_ZERO, axis=1).any(axis=1)
-    low, high = (_EDGES[end] for end in _ends(full))
-    widest = np.maximum(-low, high)[is_found].max() if is_found.any() else 1.0
-    low, high = np.where(is_found, low, -widest), np.where(is_found, high, widest)
-    for _ in range(zooms):
-        low, high = _narrowed(blocks, low, high, nominal_units, budget, share)
-
+    low, high, is_found = _ranges(blocks, features, nominal_units, budget)
     centre, radius = (low + high) / 2, (high - low) / 2
     sums = np.zeros(2 * features + 1)
     for block in blocks():
@@ -60,56 +49,44 @@ def noisy_moments(
     first, second = np.clip(sums[:-1] / count, -1, 1).reshape(2, -1)
     spread = np.maximum((second + 1) / 2 - first**2, 0) + budget.stddev(*paid) / count + 1e-4
     mean, variance = centre + radius * first, radius**2 * spread
-    return np.where(is_found, mean, 0.0), np.where(is_found, variance, widest**2)
+    return np.where(is_found, mean, 0.0), np.where(is_found, variance, radius**2)
 
 
-def _narrowed(
-    blocks: Blocks,
-    low: np.ndarray,
-    high: np.ndarray,
-    nominal_units: float,
-    budget: GaussianBudget,
-    share: float,
-) -> tuple[np.ndarray, np.ndarray]:
-    """Shrinks each range to its full parts and a margin, if those hold most of the units."""
-    width = (high - low) / _PARTS
-    full = _full_bins(
-        blocks,
-        lambda x: np.clip((x - low) // width, 0, _PARTS - 1),
-        _PARTS,
-        len(low),
-        budget,
-        share,
-    )
-    first, last = _ends(full)
-    # Around zero, the bulk may be the zeros of a sparse feature, whose other values matter most.
-    holds_most = (full.sum(axis=1) > 0.8 * nominal_units) & (low * high > 0)
-    first, last = np.maximum(first - 1, 0), np.minimum(last + 1, _PARTS)
-    return np.where(holds_most, low + first * width, low), np.where(
-        holds_most, low + last * width, high
-    )
-
-
-def _full_bins(
-    blocks: Blocks,
-    bin_of: Callable[[np.ndarray], np.ndarray],
-    bins: int,
-    features: int,
-    budget: GaussianBudget,
-    share: float,
-) -> np.ndarray:
-    """Releases a histogram of each feature, with zeros where no count stands out from the noise."""
-    counts = np.zeros(features * bins)
-    for block in blocks():
-        index = bin_of(block)
-        cells = (index + bins * np.arange(features))[(index >= 0) & (index < bins)]
-        counts += np.bincount(cells.astype(np.int64), minlength=len(counts))
+def _ranges(
+    blocks: Blocks, features: int, nominal_units: float, budget: GaussianBudget
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Returns each feature's ends, and whether they were found. Any other gets the widest."""
     sensitivity = math.sqrt(features)  # A unit is in at most one bin of each feature.
-    noisy = budget.noisy(counts, share, sensitivity).reshape(features, bins)
-    stddev = budget.stddev(share, sensitivity)
-    is_full = np.pad(noisy > _FULL * stddev, [(0, 0), (1, 1)])
-    is_beside = (is_full[:, :-2] | is_full[:, 2:]) & (noisy > _FULL_BESIDE * stddev)
-    return np.where(is_full[:, 1:-1] | is_beside, noisy, 0.0)
+    zooms = _ZOOMS if budget.stddev(1.0, sensitivity) < _ZOOM_BELOW * nominal_units else 0
+    share = _RANGE_SHARE / (1 + zooms)
+
+    def full_bins(indices: Iterable[np.ndarray], bins: int) -> np.ndarray:
+        """Releases each feature's histogram, with zeros where no count stands out of the noise."""
+        counts = np.zeros(features * bins)
+        for index in indices:
+            cells = (index + bins * np.arange(features))[(index >= 0) & (index < bins)]
+            counts += np.bincount(cells.astype(np.int64), minlength=len(counts))
+        noisy = budget.noisy(counts, share, sensitivity).reshape(features, bins)
+        stddev = budget.stddev(share, sensitivity)
+        is_full = np.pad(noisy > _FULL * stddev, [(0, 0), (1, 1)])
+        is_beside = (is_full[:, :-2] | is_full[:, 2:]) & (noisy > _FULL_BESIDE * stddev)
+        return np.where(is_full[:, 1:-1] | is_beside, noisy, 0.0)
+
+    full = full_bins((np.searchsorted(_EDGES, x) - 1 for x in blocks()), len(_EDGES) - 1)
+    is_found = np.delete(full, _AT_ZERO, axis=1).any(axis=1)
+    low, high = (_EDGES[end] for end in _ends(full))
+    widest = np.maximum(-low, high)[is_found].max() if is_found.any() else 1.0
+    low, high = np.where(is_found, low, -widest), np.where(is_found, high, widest)
+    for _ in range(zooms):
+        # Shrinks each range to its full parts and a margin, if those hold most of the units.
+        width = (high - low) / _PARTS
+        full = full_bins((np.clip((x - low) // width, 0, _PARTS - 1) for x in blocks()), _PARTS)
+        first, last = _ends(full)
+        # Around zero, the bulk may be a sparse feature's zeros, whose other values matter most.
+        holds_most = (full.sum(axis=1) > 0.8 * nominal_units) & (low * high > 0)
+        narrower = low + np.clip([first - 1, last + 1], 0, _PARTS) * width
+        low, high = np.where(holds_most, narrower, [low, high])
+    return low, high, is_found
 
 
 def _ends(full: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -20,6 +20,7 @@ from tfdpsc.privacy.randomness import Randomness
 from tfdpsc.privacy.settings import AGGREGATORS
 
 ABSTAINS = -1
+_ORDERS = np.array([*np.arange(1.5, 20, 0.5), *range(20, 257, 4)])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -145,13 +146,13 @@ class Aggregator:
         return ABSTAINS
 
 
-_ORDERS = np.array([*np.arange(1.5, 20, 0.5), *range(20, 257, 4)])
-
-
 def data_dependent_epsilon(
     plan: Aggregation, votes: np.ndarray, answers: np.ndarray, delta: float
 ) -> float | None:
-    """Returns the labelling's ε for the queries that were asked, where the analysis applies."""
+    """Returns the ε of these very votes, where Papernot et al. (2018, section 4) give one.
+
+    It is computed without noise. So it is private itself, and is no guarantee to publish.
+    """
     if plan.noise == 0 or plan.mechanism == "sparse_vector":
         return None
     curve = np.zeros(len(_ORDERS))

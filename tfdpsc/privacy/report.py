@@ -2,26 +2,27 @@
 
 import dataclasses
 import hashlib
-import importlib.metadata
 import json
 import math
 import platform
 from collections.abc import Mapping, Sequence
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import tfdpsc
 from tfdpsc import files
 from tfdpsc.privacy import accounting, tf_privacy
-from tfdpsc.privacy.budget import Budget, VoteBudget
-from tfdpsc.privacy.events import BestOf, Spend
-from tfdpsc.privacy.report_text import name_accountant, render_text
+from tfdpsc.privacy.budget import Budget
+from tfdpsc.privacy.events import BestOf, Part, Spend
+from tfdpsc.privacy.report_text import UNITS, Report, name_accountant, render_text
 from tfdpsc.privacy.settings import ACCOUNTANTS
 
 FORMAT_VERSION = 3
 REPORT_PATH = "assets.extra/privacy.json"
 TEXT_PATH = "assets.extra/privacy.txt"
 _PACKAGES = ("tensorflow", "keras", tf_privacy.NAME, "dp-accounting", "numpy", "cryptography")
+PLAN_FIGURES = ("noise_multiplier", "sampling_prob", "steps", "l2_norm_clip", "expected_batch_size")
 TEST_FILE_FACT = "the form of the test file, and that it shares no unit with the other splits"
 # Verification requires these of the present format, so a change needs a new format version.
 NOT_COVERED = (
@@ -36,6 +37,7 @@ NOT_COVERED = (
     "the rounding of float32 in clipping and summing, and the tiny distance of the noise's "
     "samplers from the ideal distribution",
 )
+_SEVERAL_RECORDS = "a person with several records, whose loss grows with their number"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,22 +70,17 @@ class Privacy:
 
     @classmethod
     def of(cls, budget: Budget, epsilon: float, ledger_epsilon: float) -> "Privacy":
-        plan = None if isinstance(budget, VoteBudget) else budget.plan
+        plan: dict[str, Any] = {name: getattr(budget.plan, name) for name in PLAN_FIGURES}
+        spends = [Spend("", event, Part("")) for event in budget.training_events]
         return cls(
             private=math.isfinite(epsilon),
             epsilon=finite_or_none(epsilon),
             ledger_epsilon=finite_or_none(ledger_epsilon),
             delta=budget.delta,
             accountant=budget.accountant,
-            noise_multiplier=plan.noise_multiplier if plan else None,
-            sampling_prob=plan.sampling_prob if plan else None,
-            steps=plan.steps if plan else 0,
-            l2_norm_clip=plan.l2_norm_clip if plan else None,
-            expected_batch_size=plan.expected_batch_size if plan else None,
             runs=budget.runs,
-            renyi_fallback=budget.accountant == "pld"
-            and budget.private
-            and budget.epsilon == dataclasses.replace(budget, accountant="rdp").epsilon,
+            renyi_fallback=renyi_fallback(spends, [], budget.delta, budget.accountant),
+            **(dict.fromkeys(plan, None) | {"steps": 0} if budget.aggregation else plan),
         )
 
     def __str__(self) -> str:
@@ -136,10 +133,12 @@ def build_report(
         renyi_fallback=renyi_fallback(spends, other_spends, budget.delta, budget.accountant),
     )
     replace_one = accounting.replace_one_epsilon(spends, budget.delta, budget.accountant)
-    sampler = None if isinstance(budget, VoteBudget) else budget.plan.sampling
-    not_covered = list(NOT_COVERED)
-    if unit == "record":
-        not_covered.append("a person with several records, whose loss grows with their number")
+    sampler = None if budget.aggregation else budget.plan.sampling
+    has_library = tf_privacy.is_installed()
+    versions = {"tfdpsc": tfdpsc.__version__, "python": platform.python_version()} | {
+        name: None if name == tf_privacy.NAME and not has_library else metadata.version(name)
+        for name in _PACKAGES
+    }
     return {
         "privacy": dataclasses.asdict(privacy),
         "target_epsilon": budget.target_epsilon,
@@ -158,7 +157,7 @@ def build_report(
             "clip_share": budget.plan.clip_share,
             "insecure_seed": budget.insecure_seed is not None,
         },
-        "pate": dataclasses.asdict(budget.aggregation) if isinstance(budget, VoteBudget) else None,
+        "pate": budget.aggregation and dataclasses.asdict(budget.aggregation),
         "spends": [spend.to_json() for spend in spends],
         "other_spends": [spend.to_json() for spend in other_spends],
         "epsilon_by_accountant": {name: finite_or_none(e) for name, e in epsilons.items()},
@@ -166,22 +165,13 @@ def build_report(
         "tensorflow_privacy_statement": excerpt(statement(privacy, sampler, spends), unit),
         "selection": selection,
         "public": [size_fact(num_units, unit), *public],
-        "not_covered": not_covered,
+        "not_covered": [*NOT_COVERED, *[_SEVERAL_RECORDS] * (unit == "record")],
         "libraries": {
             "optimizer": " and ".join(sorted(set(optimizers))),
-            "accounting": tf_privacy.NAME if tf_privacy.is_installed() else "dp-accounting",
+            "accounting": tf_privacy.NAME if has_library else "dp-accounting",
         },
-        "versions": {
-            "tfdpsc": tfdpsc.__version__,
-            "python": platform.python_version(),
-            **{name: _version(name) for name in _PACKAGES},
-        },
+        "versions": versions,
     }
-
-
-def _version(package: str) -> str | None:
-    is_missing = package == tf_privacy.NAME and not tf_privacy.is_installed()
-    return None if is_missing else importlib.metadata.version(package)
 
 
 def adjacency(unit: str, replace_one: bool) -> str:
@@ -191,7 +181,7 @@ def adjacency(unit: str, replace_one: bool) -> str:
 
 def size_fact(num_units: int, unit: str) -> str:
     """Returns the sentence that declares N public."""
-    return f"N = {num_units}, the number of {'people' if unit == 'person' else 'records'}"
+    return f"N = {num_units}, the number of {UNITS[unit]}"
 
 
 def renyi_fallback(
@@ -201,6 +191,29 @@ def renyi_fallback(
     return accountant == "pld" and any(
         accounting.pld_falls_back(group, delta) for group in (spends, [*spends, *other_spends])
     )
+
+
+def statement(privacy: Privacy, sampler: str | None, spends: Sequence[Spend]) -> str | None:
+    """Returns tensorflow-privacy's own statement, which covers the training steps alone."""
+    # For the winner of a search, it would leave out the cost of winning.
+    is_tuned = any(isinstance(spend.event, BestOf) for spend in spends)
+    q, batch = privacy.sampling_prob, privacy.expected_batch_size
+    applies = privacy.private and sampler == "poisson" and not is_tuned
+    if not (applies and q and batch and tf_privacy.is_installed()):
+        return None
+    library = tf_privacy.load("analysis.compute_dp_sgd_privacy_lib")
+    try:
+        return library.compute_dp_sgd_privacy_statement(
+            number_of_examples=max(batch, float(f"{batch / q:.12g}")),
+            batch_size=batch,
+            # It rounds epochs up to whole steps, so stay just under the exact count.
+            num_epochs=float(f"{(privacy.steps * privacy.runs - 0.01) * q:.10g}"),
+            noise_multiplier=privacy.noise_multiplier,
+            delta=privacy.delta,
+            used_microbatching=False,
+        )
+    except ValueError:  # Its sums cancel under huge noise.
+        return None
 
 
 def excerpt(whole: str | None, unit: str) -> str | None:
@@ -216,30 +229,7 @@ def excerpt(whole: str | None, unit: str) -> str | None:
     return "\n\n".join([scope, poisson] if unit == "person" else [opening, scope, poisson]) + "\n"
 
 
-def statement(privacy: Privacy, sampler: str | None, spends: Sequence[Spend]) -> str | None:
-    """Returns tensorflow-privacy's own statement, which covers the training steps alone."""
-    # For the winner of a search, it would leave out the cost of winning.
-    is_tuned = any(isinstance(spend.event, BestOf) for spend in spends)
-    if not privacy.private or sampler != "poisson" or is_tuned or not tf_privacy.is_installed():
-        return None
-    library = tf_privacy.load("analysis.compute_dp_sgd_privacy_lib")
-    q, batch = privacy.sampling_prob, privacy.expected_batch_size
-    assert q and batch
-    try:
-        return library.compute_dp_sgd_privacy_statement(
-            number_of_examples=max(batch, float(f"{batch / q:.12g}")),
-            batch_size=batch,
-            # It rounds epochs up to whole steps, so stay just under the exact count.
-            num_epochs=float(f"{(privacy.steps * privacy.runs - 0.01) * q:.10g}"),
-            noise_multiplier=privacy.noise_multiplier,
-            delta=privacy.delta,
-            used_microbatching=False,
-        )
-    except ValueError:  # Its sums cancel under huge noise.
-        return None
-
-
-def checksum(report: Mapping[str, Any]) -> str:
+def checksum(report: Report) -> str:
     """Hashes all of a report but the checksum itself."""
     content = {key: value for key, value in report.items() if key != "checksum"}
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
@@ -249,7 +239,7 @@ def shipped_hashes(model_dir: Path) -> dict[str, str]:
     return {path: sha for path, sha in files.hash_tree(model_dir).items() if path != REPORT_PATH}
 
 
-def seal(report: Mapping[str, Any], model_dir: Path | None = None) -> dict[str, Any]:
+def seal(report: Report, model_dir: Path | None = None) -> dict[str, Any]:
     """Adds the checksum. Given a SavedModel, also hashes its files and writes the report in it."""
     sealed = {"format_version": FORMAT_VERSION, **report, "files": {}}
     if model_dir is not None:

@@ -1,18 +1,26 @@
-"""The privacy report as plain text.
+"""The privacy report as plain text, and the promises in its `selection`.
 
 Verification renders a shipped report again and compares the bytes. So the text of a shipped
 format never changes: new words need a new key in the report, or a new format version.
 """
 
+import functools
 import math
 import textwrap
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from tfdpsc import upgrade
 from tfdpsc.privacy.events import Spend
 from tfdpsc.privacy.pate import Aggregation
 
+Report = Mapping[str, Any]
+FLOORS = ("precision", "set_coverage")  # The other kinds of certificate have a ceiling as bound.
+UNITS = {"person": "people", "record": "records"}
+_SHARES = {
+    None: "",
+    "calibration": " That needs the classes to be as common as in the calibration data.",
+    "declared": " That needs the classes to be as common as was declared.",
+}
 _SAMPLERS = {
     "poisson": "Poisson sampling",
     "fixed": "Batches of one size, without replacement,",
@@ -23,6 +31,16 @@ _RULES = {
     "rule_out": "A class is ruled out where its lead is below its threshold, and an input is "
     "rejected where several are left.",
 }
+_PREFACE = (
+    "From tensorflow-privacy's statement on the training steps alone. Each of its examples is\n"
+    "one {}, and its assumption (*) holds: batches are true Poisson samples."
+)
+_FIRST_PREFACE = (
+    "tensorflow-privacy's statement on the training steps alone. Batches here are true\n"
+    "Poisson samples, so its Poisson line is the one that applies."
+)
+_AIMED = "Aimed at coverage {:g}; no certified risk."
+_DRAWS = {"person": "a random row of a new person", "record": "a new record"}
 # The fact that a random part of the private file was declared public.
 _UNPROTECTED = "the {} split: its records have NO protection"
 
@@ -32,7 +50,7 @@ def name_accountant(accountant: str, renyi_fallback: bool) -> str:
     return f"{accountant} accountant" + (", falling back on rdp" if renyi_fallback else "")
 
 
-def exclusions(report: Mapping[str, Any]) -> list[str]:
+def exclusions(report: Report) -> list[str]:
     """Returns a sentence for each split whose protection was taken off."""
     return [
         f"The stated ε does NOT cover the records of the {split} split, which was declared "
@@ -42,55 +60,34 @@ def exclusions(report: Mapping[str, Any]) -> list[str]:
     ]
 
 
-def render_text(report: Mapping[str, Any]) -> str:
+def render_text(report: Report) -> str:
     """Says in words what a sealed `privacy.json` holds."""
-    is_private = report["privacy"]["private"]
-    wording = upgrade.first_report_wording(report) or _wording(report)
+    is_first, selection = report["format_version"] == 1, report["selection"]
     sections = {
-        "Guarantee": _guarantee(report, wording),
+        "Guarantee": _guarantee(report, is_first),
         "Training": _training(report),
-        "Spends in this model": _spends(report["spends"]),
-        "Other spends in the ledger": _spends(report["other_spends"]),
-        "Rejection": wording["rejection"],
-        "Gate": _gate(report),
-        "Updates": _updates(report),
+        "Spends in this model": map(_spend, report["spends"]),
+        "Other spends in the ledger": map(_spend, report["other_spends"]),
+        "Rejection": () if selection is None else _rejection(selection, report["unit"], is_first),
+        "Gate": _gate(report.get("gate")),
+        "Updates": _updates(report) if "history" in report else (),
         "Taken as public": report["public"],
         "Not covered": report["not_covered"],
         "Versions": _versions(report),
     }
-    blocks = ["PRIVACY REPORT" if is_private else "PRIVACY REPORT: NOT PRIVATE"]
-    if wording["opening"]:
-        blocks.append(textwrap.fill(wording["opening"], 96, break_on_hyphens=False))
+    fill = functools.partial(textwrap.fill, width=96, break_on_hyphens=False)
+    blocks = ["PRIVACY REPORT" if report["privacy"]["private"] else "PRIVACY REPORT: NOT PRIVATE"]
+    blocks += [] if is_first else [fill(in_plain_words(report))]
     for title, lines in sections.items():
-        bullets = [
-            textwrap.fill(
-                line, 96, break_on_hyphens=False, initial_indent="  - ", subsequent_indent="    "
-            )
-            for line in lines
-        ]
-        if bullets:
+        if bullets := [fill(x, initial_indent="  - ", subsequent_indent="    ") for x in lines]:
             blocks.append("\n".join([title, *bullets]))
     if statement := report["tensorflow_privacy_statement"]:
-        blocks.append(f"{wording['preface']}\n\n{textwrap.indent(statement.rstrip(), '    ')}")
+        blocks.append(_FIRST_PREFACE if is_first else _PREFACE.format(report["unit"]))
+        blocks.append(textwrap.indent(statement.rstrip(), "    "))
     return "\n\n".join(blocks) + "\n"
 
 
-def _wording(report: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the passages whose words depend on the report's format."""
-    fallback = " pld cannot count all of these spends, and falls back on rdp for those."
-    return {
-        "opening": in_plain_words(report),
-        "exclusions": exclusions(report),
-        "neighbours": _neighbours(report),
-        "fallback": fallback if report["pld_falls_back"] else "",
-        "rejection": _selection(report),
-        "preface": "From tensorflow-privacy's statement on the training steps alone. Each of its "
-        f"examples is\none {report['unit']}, and its assumption (*) holds: batches are true "
-        "Poisson samples.",
-    }
-
-
-def in_plain_words(report: Mapping[str, Any]) -> str:
+def in_plain_words(report: Report) -> str:
     """The opening paragraph, for a reader who knows nothing of differential privacy."""
     privacy, unit, selection = report["privacy"], report["unit"], report["selection"]
     if not privacy["private"]:
@@ -100,7 +97,7 @@ def in_plain_words(report: Mapping[str, Any]) -> str:
         change = "replaced by another" if report["sampler"] == "fixed" else "left unused"
         parts = [
             f"This model was made from {report['num_examples']:,} "
-            f"{'people' if unit == 'person' else 'records'}, with random noise that limits what it "
+            f"{UNITS[unit]}, with random noise that limits what it "
             f"can reveal about any one of them. Had one {unit} been {change}, any conclusion "
             f"drawn from the model would be at most a factor of about {factor} more or less "
             f"likely, give or take a chance of {privacy['delta']:g}. The nearer that factor is to "
@@ -126,182 +123,147 @@ def in_plain_words(report: Mapping[str, Any]) -> str:
     return " ".join(["In plain words:", *parts])
 
 
-def _versions(report: Mapping[str, Any]) -> list[str]:
-    lines = [", ".join(f"{name} {v}" for name, v in report["versions"].items() if v)]
+def _versions(report: Report) -> Iterator[str]:
+    yield ", ".join(f"{name} {v}" for name, v in report["versions"].items() if v)
     if used := report.get("libraries"):
-        lines.append(
+        yield (
             f"The optimizer was from {used['optimizer']}, and the accounting from "
             f"{used['accounting']}. The noise and ε are the same with and without "
             "tensorflow-privacy."
         )
-    return lines
 
 
 def _epsilon(value: float | None) -> str:
     return "unbounded" if value is None else f"{value:g}"
 
 
-def _guarantee(report: Mapping[str, Any], wording: Mapping[str, Any]) -> list[str]:
-    privacy = report["privacy"]
+def _guarantee(report: Report, is_first: bool) -> Iterator[str]:
+    privacy, unit = report["privacy"], report["unit"]
     if not privacy["private"]:
         cause = "a seeded generator" if report["training"]["insecure_seed"] else "no noise"
-        return [f"None. This model was trained with {cause}, and may reveal its training data."]
+        yield f"None. This model was trained with {cause}, and may reveal its training data."
+        return
     accountant = name_accountant(privacy["accountant"], privacy.get("renyi_fallback", False))
-    figures = [f"{name} {_epsilon(e)}" for name, e in report["epsilon_by_accountant"].items()]
-    return [
-        f"This model is differentially private with ε = {privacy['epsilon']:g} and "
-        f"δ = {privacy['delta']:g} ({accountant}).",
-        *wording["exclusions"],
-        f"Unit of privacy: one {report['unit']}. Adjacency: {report['adjacency']}.",
-        *wording["neighbours"],
-        f"With all other spends in its ledger, ε is {_epsilon(privacy['ledger_epsilon'])}.",
-        f"ε by accountant: {', '.join(figures)}.{wording['fallback']}",
-    ]
+    headline = f"ε = {privacy['epsilon']:g} and δ = {privacy['delta']:g} ({accountant})"
+    yield f"This model is differentially private with {headline}."
+    yield from [] if is_first else exclusions(report)
+    yield f"Unit of privacy: one {unit}. Adjacency: {report['adjacency']}."
+    if not is_first and report["sampler"] != "fixed":
+        epsilon = report["replace_one_epsilon"]
+        bound = "no ε was found" if epsilon is None else f"ε is at most {epsilon:g}"
+        yield (
+            f"N is public. The claim compares this data with the same data in which one {unit} "
+            "still counts in N and contributes nothing else."
+        )
+        yield (
+            f"For replacing one {unit} by any other, {bound} at the same δ (by group privacy, "
+            "from the Rényi curves)."
+        )
+    yield f"With all other spends in its ledger, ε is {_epsilon(privacy['ledger_epsilon'])}."
+    figures = ", ".join(f"{n} {_epsilon(e)}" for n, e in report["epsilon_by_accountant"].items())
+    fallback = " pld cannot count all of these spends, and falls back on rdp for those."
+    yield f"ε by accountant: {figures}." + fallback * (not is_first and report["pld_falls_back"])
 
 
-def _neighbours(report: Mapping[str, Any]) -> list[str]:
-    if report["sampler"] == "fixed":
-        return []
-    unit, epsilon = report["unit"], report["replace_one_epsilon"]
-    bound = "no ε was found" if epsilon is None else f"ε is at most {epsilon:g}"
-    return [
-        f"N is public. The claim compares this data with the same data in which one {unit} still "
-        "counts in N and contributes nothing else.",
-        f"For replacing one {unit} by any other, {bound} at the same δ (by group privacy, from "
-        "the Rényi curves).",
-    ]
-
-
-def _training(report: Mapping[str, Any]) -> list[str]:
+def _training(report: Report) -> Iterator[str]:
     if report["pate"]:
-        return [
-            f"PATE: {Aggregation(**report['pate'])}.",
+        yield f"PATE: {Aggregation(**report['pate'])}."
+        yield (
             "These caps are charged in full, and the bound does not depend on the data. The "
-            "student saw only public inputs and the noisy answers. No teacher is shipped.",
-        ]
+            "student saw only public inputs and the noisy answers. No teacher is shipped."
+        )
+        return
     privacy, training = report["privacy"], report["training"]
     clip = privacy["l2_norm_clip"]
-    lines = [
+    yield (
         f"{_SAMPLERS[report['sampler']]} with q = {privacy['sampling_prob']:.6g} (expected batch "
         f"{privacy['expected_batch_size']:g}), noise multiplier σ = "
-        f"{privacy['noise_multiplier']:.6g}, clip norm {'none' if clip is None else f'{clip:g}'}.",
+        f"{privacy['noise_multiplier']:.6g}, clip norm {'none' if clip is None else f'{clip:g}'}."
+    )
+    yield (
         f"Steps charged per run: {training['steps_charged']}. Updates made: "
-        f"{', '.join(map(str, training['updates']))}. Runs on the same data: {privacy['runs']}.",
-    ]
-    lines += [
-        f"{steps} of those steps released the {name.replace('_', ' ')} in place of a gradient, "
-        "with the same sampling, clipping and noise."
-        for name, steps in training.get("means", {}).items()
-    ]
+        f"{', '.join(map(str, training['updates']))}. Runs on the same data: {privacy['runs']}."
+    )
+    for name, steps in training.get("means", {}).items():
+        released = f"{steps} of those steps released the {name.replace('_', ' ')}"
+        yield f"{released} in place of a gradient, with the same sampling, clipping and noise."
     if share := training["statistic_share"]:
-        lines.append(f"{share:.0%} of 1/σ² pays for a coverage count from each step's batch.")
+        yield f"{share:.0%} of 1/σ² pays for a coverage count from each step's batch."
     if quantile := training["clip_quantile"]:
-        lines.append(
+        yield (
             f"Gradients are rescaled so that a share of {quantile:g} stays under the clip norm. "
             f"{training['clip_share']:.0%} of 1/σ² pays for that count."
         )
-    return lines
 
 
-def _gate(report: Mapping[str, Any]) -> list[str]:
-    if (gate := report.get("gate")) is None:
+def _gate(gate: Mapping[str, Any] | None) -> list[str]:
+    if gate is None:
         return []
     if not gate["problems"]:
         return ["Passed, on noisy or public figures alone."]
     return ["FAILED" + ", and pushed anyway" * gate["pushed_anyway"] + ".", *gate["problems"]]
 
 
-def _updates(report: Mapping[str, Any]) -> list[str]:
-    if "history" not in report:
-        return []
+def _updates(report: Report) -> Iterator[str]:
     kinds = {"run": "Trained on", "update": "Updated from", "thresholds": "Calibrated anew on"}
-    units = "people" if report["unit"] == "person" else "records"
-    return [
-        *(
-            f"{kinds[one['kind']]} a file of {one['num_units']:,} {units}."
-            for one in report["history"]
-        ),
+    for one in report["history"]:
+        yield f"{kinds[one['kind']]} a file of {one['num_units']:,} {UNITS[report['unit']]}."
+    yield (
         f"A {report['unit']} that an earlier file held counts in N and is otherwise left out, so "
-        "each pays once. The training above is the last, and ε covers them all.",
-    ]
+        "each pays once. The training above is the last, and ε covers them all."
+    )
 
 
-def _spends(stored: Iterable[Mapping[str, Any]]) -> list[str]:
-    return [
-        f"{spend.purpose}: {spend.event}, on [{spend.part.low:.4g}, {spend.part.high:.4g}) of "
-        f"split key {spend.part.partition[:8]}"
-        for spend in map(Spend.from_json, stored)
-    ]
+def _spend(stored: Mapping[str, Any]) -> str:
+    spend = Spend.from_json(stored)
+    where = f"[{spend.part.low:.4g}, {spend.part.high:.4g}) of split key {spend.part.partition[:8]}"
+    return f"{spend.purpose}: {spend.event}, on {where}"
 
 
-def _selection(report: Mapping[str, Any]) -> list[str]:
-    if (selection := report["selection"]) is None:
-        return []
-    lines = [f"Method {selection['method']}; accepts a score up to {selection['threshold']:.6g}."]
+def _rejection(selection: Mapping[str, Any], unit: str, is_first: bool) -> Iterator[str]:
+    yield f"Method {selection['method']}; accepts a score up to {selection['threshold']:.6g}."
+    if is_first:
+        yield (
+            _AIMED.format(selection["target_coverage"])
+            if selection["target_risk"] is None
+            else f"Certified with confidence {selection['confidence']:g}: for {_DRAWS[unit]} from "
+            "the calibration data's distribution, an accepted answer is wrong with probability at "
+            f"most {selection['target_risk']:g}."
+        )
+        return
     if thresholds := selection["class_thresholds"]:
-        lines.append(
+        yield (
             f"{_RULES[selection['rule']]} A class's lead is its logit less the largest other. The "
             f"thresholds, in the order of the classes: {', '.join(f'{t:.4g}' for t in thresholds)}."
         )
     if selection["recalibration"]:
-        lines.append(
+        yield (
             "The log-odds are recalibrated with slope {:.4g} and intercept {:.4g}, from the same "
             "noisy release. That changes no decision.".format(*selection["recalibration"])
         )
-    lines += conditions(selection)
+    yield from conditions(selection)
     if selection["target_coverage"] is not None:
-        lines.append(f"Aimed at coverage {selection['target_coverage']:g}; no certified risk.")
-    if not (promises := selection["certificates"]):
-        return lines
-    lines.append(
-        f"Certified with confidence {selection['confidence']:g}, all together, for inputs from "
-        "the calibration data's distribution:"
-    )
-    lines += [sentence(promise, report["unit"]) for promise in promises]
-    if any(promise["subgroup"] for promise in promises):
-        lines.append("An input that is in none of these subgroups has no certificate.")
-    return lines
-
-
-KINDS = ("risk", "class_risk", "precision", "set_coverage")
-FLOORS = ("precision", "set_coverage")  # The others' bounds are ceilings.
-_SHARES = {
-    None: "",
-    "calibration": " That needs the classes to be as common as in the calibration data.",
-    "declared": " That needs the classes to be as common as was declared.",
-}
+        yield _AIMED.format(selection["target_coverage"])
+    if promises := selection["certificates"]:
+        yield (
+            f"Certified with confidence {selection['confidence']:g}, all together, for inputs from "
+            "the calibration data's distribution:"
+        )
+        yield from (sentence(promise, unit) for promise in promises)
+        if any(promise["subgroup"] for promise in promises):
+            yield "An input that is in none of these subgroups has no certificate."
 
 
 def certificate(
     kind: str, bound: float, name: str | None = None, subgroup: Mapping[str, str] | None = None
 ) -> dict[str, Any]:
-    """Returns a certificate as it is stored. `name` is its class."""
+    """Returns a certificate as it is stored. `sentence` says what each kind promises.
+
+    `name` is its class. With a `subgroup`, `{"column", "value"}`, it speaks of those inputs alone.
+    With `rows_per_person`, it speaks of rows, of which so many at most count for one person.
+    With `shares`, it depends on how common the classes are: `declared` or as in `calibration`.
+    """
     return {"kind": kind, "class": name, "subgroup": subgroup, "bound": bound}
-
-
-def problems(selection: Mapping[str, Any]) -> Iterator[str]:
-    """Yields the points on which a selection's certificates contradict it, or each other."""
-    promises = selection["certificates"]
-    of_answers = [one for one in promises if one["kind"] != "set_coverage"]
-    has_stakes = selection.get("costs") or selection.get("class_shares")
-    if bool(of_answers or selection.get("costs")) == (selection["target_coverage"] is not None):
-        yield "it aims at both a coverage and a certificate, or at neither"
-    if (of_answers == promises) != (selection.get("set_threshold") is None):
-        yield "there are candidates without a certificate, or the reverse"
-    if promises and not 0 < (selection["confidence"] or 0) < 1:
-        yield "the certificates' confidence is not a probability"
-    for one in promises:
-        needs_class = one["kind"] in ("class_risk", "precision")
-        is_whole = one["kind"] in KINDS and needs_class == (one["class"] is not None)
-        if not (is_whole and 0 < one["bound"] < 1):
-            yield "a certificate has an unknown kind, the wrong class or an impossible bound"
-    if {p["bound"] for p in promises if p["kind"] == "risk"} != {selection["target_risk"]} - {None}:
-        yield "the certified risk is not the target risk"
-    by_class = any(one["class"] is not None or one["subgroup"] for one in of_answers)
-    has_thresholds = selection["rule"] in ("rule_in", "rule_out")
-    is_suited = by_class == has_thresholds or (has_thresholds and has_stakes)
-    if not is_suited or has_thresholds != bool(selection["class_thresholds"]):
-        yield "the certificates are not of the kind that the stated rule gives"
 
 
 def conditions(selection: Mapping[str, Any]) -> Iterator[str]:
@@ -320,7 +282,7 @@ def conditions(selection: Mapping[str, Any]) -> Iterator[str]:
 
 def sentence(promise: Mapping[str, Any], unit: str) -> str:
     """Says what one certificate promises. `unit` is the report's: `record` or `person`."""
-    draw = "a random row of a new person" if unit == "person" else "a new record"
+    draw = _DRAWS[unit]
     if cap := promise.get("rows_per_person"):
         draw = f"a new row (counting at most {cap} for one person)"
     if subgroup := promise["subgroup"]:

@@ -1,7 +1,8 @@
-"""What the user asks of privacy. Light to import, so that `--help` is quick."""
+"""What the user asks of privacy, and the defaults. Light to import, so that `--help` is quick."""
 
 import dataclasses
 import math
+from collections.abc import Callable
 
 from tfdpsc.errors import (
     InputError,
@@ -17,6 +18,17 @@ AGGREGATORS = ("confident", "gnmax", "lnmax", "sparse_vector")
 ENSEMBLE_MODES = ("composed", "partitioned")
 DEFAULT_EPSILON = 3.0
 MOST_STEPS = 10_000_000
+_MOST_TEACHERS = 5000
+_MOST_USUAL_STEPS = 3000
+_AMPLE_SIGNAL = 600  # Over the root of a table's columns.
+_PLAIN_BATCH_SIZE, _PLAIN_EPOCHS, _PLAIN_LEAST_STEPS = 256, 12, 600
+
+
+def _check(settings: object, require: Callable[..., None], *names: str, **bounds: int) -> None:
+    """Checks those of these fields that are set."""
+    for name in names:
+        if (value := getattr(settings, name)) is not None:
+            require(name, value, **bounds)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,18 +70,13 @@ class PrivacySettings:
             raise InputError(
                 f"epsilon must be above 0, or inf for no privacy, but is {self.epsilon!r}."
             )
-        for name in ("noise_multiplier", "epochs", "l2_norm_clip"):
-            if getattr(self, name) is not None:
-                require_positive(name, getattr(self, name))
+        _check(self, require_positive, "noise_multiplier", "epochs", "l2_norm_clip")
+        _check(self, require_fraction, "delta", "clip_quantile")
+        _check(self, require_count, "batch_size")
+        _check(self, require_count, "steps", most=MOST_STEPS)
         # Outside this range float32 cannot hold the squared norms or the noise.
         if self.l2_norm_clip is not None and not 1e-6 <= self.l2_norm_clip <= 1e6:
             raise InputError(f"l2_norm_clip must be from 1e-6 to 1e6, but is {self.l2_norm_clip}.")
-        if self.batch_size is not None:
-            require_count("batch_size", self.batch_size)
-        if self.steps is not None:
-            require_count("steps", self.steps, MOST_STEPS)
-        if self.delta is not None:
-            require_fraction("delta", self.delta)
         require_choice("accountant", self.accountant, ACCOUNTANTS)
         if self.sampling == "replacement":
             raise InputError(
@@ -80,8 +87,6 @@ class PrivacySettings:
         require_choice("sampling", self.sampling, SAMPLERS)
         if (self.sampling, self.accountant) == ("fixed", "pld"):
             raise InputError("The pld accountant cannot count fixed-size batches. Use rdp.")
-        if self.clip_quantile is not None:
-            require_fraction("clip_quantile", self.clip_quantile)
 
     @property
     def target_epsilon(self) -> float | None:
@@ -134,14 +139,52 @@ class SearchSpace:
                 require_positive(f"Each of {name}", value)
 
 
-_MOST_STEPS = 3000
-_AMPLE_SIGNAL = 600  # Over the root of a table's columns.
-_PLAIN_BATCH_SIZE, _PLAIN_EPOCHS, _PLAIN_LEAST_STEPS = 256, 12, 600
+@dataclasses.dataclass(frozen=True)
+class Voting:
+    """The teachers and their vote.
+
+    Attributes:
+        teacher: What --model takes, or a module:function that returns an object with `fit` and
+            `predict`. By default the same as the student.
+        teachers: How many. By default one for every 100 records, and at most 250.
+        aggregator: confident (Confident-GNMax), gnmax, lnmax or sparse_vector.
+        max_answers: The cap on noisy answers or, for sparse_vector, on unstable queries. The noise
+            then follows. By default the noise follows the number of teachers, and the cap from it.
+        teacher_steps: A Keras teacher's training steps. By default 20 passes over its shard.
+        teacher_learning_rate: A Keras teacher's first rate, for Adam.
+    """
+
+    teacher: str | None = None
+    teachers: int | None = None
+    aggregator: str = "confident"
+    max_answers: int | None = None
+    teacher_steps: int | None = None
+    teacher_learning_rate: float | None = None
+
+    def __post_init__(self) -> None:
+        require_choice("aggregator", self.aggregator, AGGREGATORS)
+        _check(self, require_count, "teachers", most=_MOST_TEACHERS)
+        _check(self, require_count, "max_answers", "teacher_steps", most=MOST_STEPS)
+        _check(self, require_positive, "teacher_learning_rate")
+        if self.teachers == 1:
+            raise InputError("One teacher cannot hide in a vote. Use many more --teachers.")
+
+    def count_for(self, nominal_units: float) -> int:
+        """Returns how many teachers to train on about this many records or people."""
+        most = 1000 if self.aggregator == "sparse_vector" else 250  # It needs wide leads.
+        if self.teachers is not None and self.teachers > nominal_units:
+            raise InputError(
+                f"There are more teachers than the {nominal_units:,.0f} records to train them on. "
+                "Lower --teachers."
+            )
+        return self.teachers or min(max(round(nominal_units / 100), 2), most)
 
 
 @dataclasses.dataclass(frozen=True)
 class FamilyDefaults:
-    """One family's row of the table. The values given here are those of a deep network.
+    """The defaults of a family of models. The values given here are those of a deep network.
+
+    Its methods take the σ of one Gaussian release that costs a run's whole budget, as `noise`.
 
     Attributes:
         batch_size: The most that an expected batch holds.
@@ -179,6 +222,17 @@ class FamilyDefaults:
     linear_adam_rate: float | None = None
     plain_rate_factor: float = 1.0
 
+    def batch_for(self, units: float, noise: float) -> float:
+        usual = self if noise else FamilyDefaults(_PLAIN_BATCH_SIZE)
+        most = min(usual.batch_size, round(units * usual.batch_share), int(units))
+        return min(units, max(1, most))
+
+    def steps_for(self, units: float, batch: float, noise: float) -> int:
+        if not noise:
+            return max(_PLAIN_LEAST_STEPS, math.ceil(_PLAIN_EPOCHS * units / batch))
+        wanted = max(self.steps_per_root_signal * math.sqrt(units / noise), self.least_steps)
+        return max(round(min(wanted, _MOST_USUAL_STEPS)), math.ceil(units / batch))
+
 
 _LINEAR = FamilyDefaults(2048, 4.0, drift=0.28, largest_step=6.0, linear_adam_rate=0.1)
 _FROZEN = FamilyDefaults(
@@ -206,29 +260,7 @@ def defaults_of(family: str) -> FamilyDefaults:
     return _FAMILIES.get(family, FamilyDefaults())
 
 
-def batch_size(family: str, num_units: float, noisy: bool) -> int:
-    """Returns the expected batch size."""
-    defaults = defaults_of(family) if noisy else FamilyDefaults(_PLAIN_BATCH_SIZE)
-    return max(1, min(defaults.batch_size, round(num_units * defaults.batch_share), int(num_units)))
-
-
-def steps(family: str, num_units: float, batch: float, release_noise: float) -> int:
-    """Returns the steps, given the σ of one Gaussian release that costs a run's whole budget."""
-    if release_noise == 0:
-        return max(_PLAIN_LEAST_STEPS, math.ceil(_PLAIN_EPOCHS * num_units / batch))
-    defaults = defaults_of(family)
-    wanted = defaults.steps_per_root_signal * math.sqrt(num_units / release_noise)
-    return max(
-        round(min(max(wanted, defaults.least_steps), _MOST_STEPS)), math.ceil(num_units / batch)
-    )
-
-
-def shuffled_epochs(family: str, num_units: float, batch: float, release_noise: float) -> int:
-    """Returns whole epochs, since a part of one is charged as all of it."""
-    return max(1, round(steps(family, num_units, batch, release_noise) * batch / num_units))
-
-
-def l2_norm_clip(family: str, num_units: float, release_noise: float, columns: float) -> float:
+def usual_clip_norm(family: str, units: float, noise: float, columns: float) -> float:
     """Returns the clip norm. For `table` and `text` it follows the number of columns.
 
     An encoded row's norm grows with the root of that number. Clipping below it shrinks the large
@@ -241,7 +273,7 @@ def l2_norm_clip(family: str, num_units: float, release_noise: float, columns: f
     if family != "table":
         return clip
     root = math.sqrt(columns + 1)
-    signal = num_units / release_noise / root if release_noise else math.inf
+    signal = units / noise / root if noise else math.inf
     return round(clip * root * min(max((signal / _AMPLE_SIGNAL) ** 0.2, 0.5), 1.0), 2)
 
 
@@ -250,51 +282,3 @@ def family_of(model: str, columns: float, has_text: bool = False) -> str:
     if model == "backbone" and columns:
         return "text_encoder"
     return ("text" if has_text else "table") if model == "linear" and columns else model
-
-
-_MOST_TEACHERS = 5000
-
-
-@dataclasses.dataclass(frozen=True)
-class Voting:
-    """The teachers and their vote.
-
-    Attributes:
-        teacher: What --model takes, or a module:function that returns an object with `fit` and
-            `predict`. By default the same as the student.
-        teachers: How many. By default one for every 100 records, and at most 250.
-        aggregator: confident (Confident-GNMax), gnmax, lnmax or sparse_vector.
-        max_answers: The cap on noisy answers or, for sparse_vector, on unstable queries. The noise
-            then follows. By default the noise follows the number of teachers, and the cap from it.
-        teacher_steps: A Keras teacher's training steps. By default 20 passes over its shard.
-        teacher_learning_rate: A Keras teacher's first rate, for Adam.
-    """
-
-    teacher: str | None = None
-    teachers: int | None = None
-    aggregator: str = "confident"
-    max_answers: int | None = None
-    teacher_steps: int | None = None
-    teacher_learning_rate: float | None = None
-
-    def __post_init__(self) -> None:
-        require_choice("aggregator", self.aggregator, AGGREGATORS)
-        if self.teachers is not None:
-            require_count("teachers", self.teachers, _MOST_TEACHERS)
-            if self.teachers == 1:
-                raise InputError("One teacher cannot hide in a vote. Use many more --teachers.")
-        for name in ("max_answers", "teacher_steps"):
-            if getattr(self, name) is not None:
-                require_count(name, getattr(self, name), MOST_STEPS)
-        if self.teacher_learning_rate is not None:
-            require_positive("teacher_learning_rate", self.teacher_learning_rate)
-
-    def count_for(self, nominal_units: float) -> int:
-        """Returns how many teachers to train on about this many records or people."""
-        most = 1000 if self.aggregator == "sparse_vector" else 250  # It needs wide leads.
-        if self.teachers is not None and self.teachers > nominal_units:
-            raise InputError(
-                f"There are more teachers than the {nominal_units:,.0f} records to train them on. "
-                "Lower --teachers."
-            )
-        return self.teachers or min(max(round(nominal_units / 100), 2), most)

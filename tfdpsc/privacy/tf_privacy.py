@@ -5,6 +5,7 @@ Its top-level package needs Estimators, which TensorFlow no longer has. Its own 
 
 import functools
 import importlib.util
+import logging
 import sys
 from types import ModuleType
 
@@ -14,7 +15,14 @@ NAME = "tensorflow-privacy"
 def load(submodule: str) -> ModuleType:
     """Imports `tensorflow_privacy.privacy.<submodule>`."""
     sys.skip_tf_privacy_import = True  # type: ignore[attr-defined]
-    return importlib.import_module(f"tensorflow_privacy.privacy.{submodule}")
+    module = importlib.import_module(f"tensorflow_privacy.privacy.{submodule}")
+    logging.getLogger("absl").addFilter(_is_relevant)
+    return module
+
+
+def _is_relevant(record: logging.LogRecord) -> bool:
+    """The notice warns of microbatches and of shuffling, and this trainer uses neither."""
+    return "`compute_dp_sgd_privacy` is deprecated" not in str(record.msg)
 
 
 @functools.cache
