@@ -14,7 +14,7 @@ from tfdpsc.data.noisy_schema import exact_schema
 from tfdpsc.data.records import Records, load_records
 from tfdpsc.data.schema import FORMAT_VERSION, ExactSchema, Schema
 from tfdpsc.errors import InputError
-from tfdpsc.privacy.budget import Budget, VoteBudget
+from tfdpsc.privacy.budget import Budget
 from tfdpsc.privacy.events import Part
 from tfdpsc.selection.candidates import logits_of
 from tfdpsc.selection.release import Release
@@ -127,13 +127,6 @@ class PlannedBudget(Artifact):
     @property
     def budget(self) -> Budget:
         return Budget.from_json(self["budget"])
-
-    @property
-    def vote(self) -> VoteBudget:
-        """The same, where it is known to be PATE's."""
-        budget = self.budget
-        assert isinstance(budget, VoteBudget)
-        return budget
 
 
 class ReleasedSchema(Artifact):

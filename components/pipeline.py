@@ -33,7 +33,7 @@ from tfdpsc.components.update import Update, Updater, changes_in_the_world
 from tfdpsc.components.workers import Chief
 from tfdpsc.data.source import Source
 from tfdpsc.errors import InputError, UnmetError
-from tfdpsc.privacy.ledger import FolderLedger
+from tfdpsc.privacy.ledger import Ledger
 from tfdpsc.privacy.report import Privacy
 from tfdpsc.privacy.settings import SearchSpace
 from tfdpsc.training.settings import TrainingSettings
@@ -265,9 +265,7 @@ class Pipeline:
 
     def forecast(self, observer: Observer) -> Forecast:
         """Plans and checks, and says what the run would do. It leaves no new folder."""
-        is_new = not (
-            (self.folder / "pipeline").exists() or FolderLedger(self.folder).read().entries
-        )
+        is_new = not ((self.folder / "pipeline").exists() or Ledger.of(self.folder).read().entries)
         with (
             tempfile.TemporaryDirectory() as scratch,
             Run(Path(scratch) if is_new else self.folder, self.settings, observer).locked() as run,

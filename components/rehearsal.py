@@ -27,7 +27,7 @@ from tfdpsc.data.records import Dataset, Records
 from tfdpsc.data.schema import Column, Schema
 from tfdpsc.data.source import Fractions, InMemory
 from tfdpsc.errors import InputError, UnmetError, cause_of, reraise_shortage
-from tfdpsc.privacy.budget import Budget, SearchBudget, VoteBudget
+from tfdpsc.privacy.budget import Budget
 from tfdpsc.privacy.charge import Reason, StepNoise, free
 from tfdpsc.privacy.events import BestOf, Gaussian
 from tfdpsc.privacy.ledger import Terms
@@ -169,9 +169,9 @@ def _budget_like(real: Budget) -> Budget:
         calibration=release,
         insecure_seed=0,
     )
-    if isinstance(short, SearchBudget):
+    if short.search:
         return dataclasses.replace(short, search=BestOf((plan.event,), 1.01), candidates=(plan,))
-    if isinstance(short, VoteBudget):  # Teachers of random labels would never be confident.
+    if short.aggregation:  # Teachers of random labels would never be confident.
         vote = Aggregation("gnmax", _TEACHERS, _ROWS, _ROWS, noise=1.0)
         return dataclasses.replace(short, aggregation=vote)
     return short

@@ -108,7 +108,6 @@ def _act(flags: AuditFlags, options: Options) -> None:
 def _finished_run(folder: Path) -> "tuple[Budget, Subject]":
     """Returns the budget, with the plan that was really run, and what the first member trained."""
     from tfdpsc.components.run import Run
-    from tfdpsc.privacy.budget import VoteBudget
     from tfdpsc.privacy.events import Plan
     from tfdpsc.selection.losses import make_objective
     from tfdpsc.training.audit import Subject
@@ -116,7 +115,7 @@ def _finished_run(folder: Path) -> "tuple[Budget, Subject]":
     run = Run.load(folder)
     examples, planned, model, settings = run.examples, run.budget, run.models[0], run.settings
     budget = dataclasses.replace(planned.budget, plan=Plan(**model["plan"]))
-    if isinstance(budget, VoteBudget):
+    if budget.aggregation:
         raise InputError("The audit tests DP-SGD, and this run used PATE. Give another run.")
     network, recipe = model.network(), fill(TrainingSettings, model["recipe"])
     training = settings.method.training

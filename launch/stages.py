@@ -20,7 +20,7 @@ from tfdpsc.errors import InputError, UnmetError
 from tfdpsc.evaluation import tables
 from tfdpsc.launch.command import Options, Output
 from tfdpsc.launch.terminal import command_line, say, show_answers, show_table, show_tables, suggest
-from tfdpsc.privacy.ledger import FolderLedger
+from tfdpsc.privacy.ledger import Ledger
 from tfdpsc.privacy.report import Privacy
 from tfdpsc.privacy.settings import SearchSpace, Voting
 
@@ -148,7 +148,7 @@ def _inherited_reading(run: Run) -> Options:
 
 def _require_demo(folder: Path, settings: Settings) -> None:
     """Refuses to spend a real budget on the digits only because --data was forgotten."""
-    ledger, last = FolderLedger(folder).read(), Run.find(folder)
+    ledger, last = Ledger.of(folder).read(), Run.find(folder)
     is_granted = any(vars(settings.allowance).values()) or ledger.shared or ledger.total_epsilon
     was_demo = last is None or (last.flags and last.flags.get("data", _DEMO) == _DEMO)
     if is_granted or not was_demo:

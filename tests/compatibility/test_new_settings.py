@@ -12,7 +12,7 @@ from tfdpsc.data import source
 from tfdpsc.data.source import Source
 from tfdpsc.launch.main import main
 from tfdpsc.models.settings import ModelChoice
-from tfdpsc.privacy import settings as families
+from tfdpsc.privacy.settings import FamilyDefaults
 from tfdpsc.selection import candidates
 
 pytestmark = pytest.mark.unchecked
@@ -29,8 +29,8 @@ def change_the_defaults(monkeypatch):
     monkeypatch.setattr(candidates, "FREE_METHODS", ("sr", "sctd"))
     monkeypatch.setattr(ModelChoice, "family", lambda *_: "mlp")
     monkeypatch.setattr(source, "_WANTED_CALIBRATION_UNITS", 1)
-    monkeypatch.setattr(families, "batch_size", lambda *_: 7)
-    monkeypatch.setattr(families, "_FAMILIES", {})
+    monkeypatch.setattr(FamilyDefaults, "batch_for", lambda *_: 7)
+    monkeypatch.setattr("tfdpsc.privacy.settings._FAMILIES", {})
 
 
 @pytest.mark.slow
