@@ -15,29 +15,24 @@ from absl import flags
 from docstring_parser import google
 
 from tfdpsc import runtime
-from tfdpsc.components.settings import Allowance, HeldOut, PublicData, Reporting, Settings
-from tfdpsc.data.source import Fractions, Source
+from tfdpsc.components.settings import Settings
+from tfdpsc.data.source import Source
 from tfdpsc.errors import InputError, UnmetError, naming_flags, require_choice, shortage_behind
 from tfdpsc.launch.terminal import WIDTH, flag_text, say
-from tfdpsc.models.settings import ModelChoice
-from tfdpsc.privacy.settings import PrivacySettings, SearchSpace, Voting
-from tfdpsc.selection.settings import Limits, LossSettings, MethodChoice, ScoreSettings, Target
-from tfdpsc.study.settings import Study
 from tfdpsc.training.devices import Distribution
-from tfdpsc.training.settings import TrainingSettings
 
-# What `--help=TOPIC` shows: a line about it, and its settings classes.
-TOPICS: dict[str, tuple[str, tuple[type, ...]]] = {
-    "search": ("The values to try", (SearchSpace,)),
-    "teachers": ("The teachers and their vote", (Voting,)),
-    "study": ("The grid, and the side experiments", (Study,)),
-    "data": ("How the data is read and split", (Source, Fractions, HeldOut, PublicData)),
-    "model": ("Built-in, imported and pretrained models", (ModelChoice,)),
-    "privacy": ("The budget, the noise and the steps", (PrivacySettings, Allowance)),
-    "training": ("The optimizer, class weights and the loss", (TrainingSettings, LossSettings)),
-    "selection": ("The score by which inputs are rejected", (MethodChoice, ScoreSettings)),
-    "target": ("What to certify, to require and to report", (Target, Limits, Reporting)),
-    "devices": ("Where to train", (Distribution,)),
+# What `--help=TOPIC` shows: a line about it, and the names of its settings classes.
+TOPICS = {
+    "search": ("The values to try", "SearchSpace"),
+    "teachers": ("The teachers and their vote", "Voting"),
+    "study": ("The grid, and the side experiments", "Study"),
+    "data": ("How the data is read and split", "Source", "Fractions", "HeldOut", "PublicData"),
+    "model": ("Built-in, imported and pretrained models", "ModelChoice"),
+    "privacy": ("The budget, the noise and the steps", "PrivacySettings", "Allowance"),
+    "training": ("The optimizer, class weights and the loss", "TrainingSettings", "LossSettings"),
+    "selection": ("The score by which inputs are rejected", "MethodChoice", "ScoreSettings"),
+    "target": ("What to certify, to require and to report", "Target", "Limits", "Reporting"),
+    "devices": ("Where to train", "Distribution"),
 }
 
 
@@ -89,7 +84,6 @@ class Output:
 FOLDER = Group(Output, only=("output_dir",))
 DEVICE = Group(Distribution, only=("device",))  # For the commands that train on a single one.
 ON_ONE_DEVICE = (Source, *(kind for kind in Settings.groups().values() if kind is not Distribution))
-PIPELINE = tuple(map(Group, (Output, *ON_ONE_DEVICE, Distribution)))
 
 # The flags of a first run.
 DATA_FLAGS = ("output_dir", "data", "label", "drop_columns", "group_column", "model", "epsilon")
@@ -162,14 +156,13 @@ class Command:
             return
         if self.name not in _WITHOUT_KERAS:
             runtime.require_tensorflow_backend()
-        options, first = self._parse(arguments), {}
-        for field in self.groups[0].fields():
-            if field.name in options:
-                first[field.name] = options.pop(field.name)
-            elif field.default is dataclasses.MISSING:
+        options, first = self._parse(arguments), self.groups[0]
+        for field in first.fields():
+            if field.name not in options and field.default is dataclasses.MISSING:
                 example = self.about.splitlines()[-1].strip()
                 raise InputError(f"--{field.name} is missing. Give it, as in `{example}`.")
-        self.act(self.groups[0].settings(**first), options)
+        own = {f.name: options.pop(f.name) for f in first.fields() if f.name in options}
+        self.act(first.settings(**own), options)
 
     def _parse(self, arguments: Sequence[str]) -> Options:
         values, kinds = flags.FlagValues(), self._kinds()
@@ -188,8 +181,8 @@ class Command:
         usage = f"usage: tfdpsc {self.name} [--flags] [--flagfile=FILE]\n\n{self.about.strip()}"
         topics = {
             name: groups
-            for name, (_, kinds) in TOPICS.items()
-            if (groups := [group for group in self.groups if group.settings in kinds])
+            for name, (_, *kinds) in TOPICS.items()
+            if (groups := [group for group in self.groups if group.settings.__name__ in kinds])
         }
         if topic is None and self.first_flags:
             meanings = {k: v for group in self.groups for k, v in group.meanings().items()}
@@ -209,7 +202,8 @@ def stage_command(name: str, about: str, first_flags: Sequence[str]) -> Command:
 
         stages.perform(name, output, options)
 
-    return Command(name, about, PIPELINE, act, first_flags)
+    groups = [Group(kind) for kind in (Output, *ON_ONE_DEVICE, Distribution)]
+    return Command(name, about, groups, act, first_flags)
 
 
 def _columns(meanings: Mapping[str, str]) -> str:

@@ -32,12 +32,12 @@ def _act(table: Source, options: Options) -> None:
     path = Path(options["schema"]).expanduser() if "schema" in options else None
     if path and path.exists():
         raise InputError(f"{path} exists, and may hold your edits. Give another --schema.")
-    text = json.dumps(draft_schema(table), indent=2, ensure_ascii=False) + "\n"
+    draft = draft_schema(table)
     if path is None:
-        print(files.json_text(json.loads(text)))
+        print(files.json_text(draft))
     else:
         with files.atomic_write(path, files.OWNER_ONLY) as file:
-            file.write(text.encode())
+            file.write(f"{json.dumps(draft, indent=2, ensure_ascii=False)}\n".encode())
     print(
         "This draft comes from the data, and is NOT private. Replace its ranges, categories and "
         'classes with ones that you know without looking at the records. Then delete its "note", '
@@ -46,10 +46,8 @@ def _act(table: Source, options: Options) -> None:
     )
 
 
-_TABLE = Group(
-    Source, without=("schema", "test_data", "image_size", "image_column", "pixel_window")
-)
-COMMAND = Command("schema", __doc__, [_TABLE, Group(SchemaFlags)], _act)
+_UNFIT = ("schema", "test_data", "image_size", "image_column", "pixel_window")
+COMMAND = Command("schema", __doc__, [Group(Source, without=_UNFIT), Group(SchemaFlags)], _act)
 
 if __name__ == "__main__":
     raise SystemExit(COMMAND.main())

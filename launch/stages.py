@@ -44,8 +44,9 @@ def perform(
         pipeline = _continuing(folder, stage, flags)
     else:
         pipeline = _training(folder, stage, flags, space, voting)
+    data, settings = pipeline.reader.data, pipeline.settings
     if output.dry_run:
-        pipeline.settings.distribution.select_device()
+        settings.distribution.select_device()
         with Progress() as progress:
             forecast = pipeline.forecast(progress)
         say(forecast_text(dataclasses.replace(forecast, problems=[])))
@@ -53,7 +54,6 @@ def perform(
             raise UnmetError(" ".join(forecast.problems))
         suggest("to do it", command, output_dir=folder, **flags)
         return
-    data, settings = pipeline.reader.data, pipeline.settings
     group = settings.distribution.group()
     if group.size > 1:
         workers.require_agreement(group, data, settings)
@@ -68,7 +68,8 @@ def perform(
     if not pipeline.is_idle:
         _show_verdict(summary, folder, settings)
         _show_details(summary, folder)
-        _require_met(summary, settings.limits.strict and stage != "train")
+        if stage != "train":
+            _require_met(summary, settings.limits.strict)
 
 
 def parsed(flags: Options) -> tuple[Source, Settings]:

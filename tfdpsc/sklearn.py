@@ -166,9 +166,6 @@ class PrivateClassifier(ClassifierMixin, BaseEstimator):
             )
         return folder / "ledger.json"
 
-    def __sklearn_is_fitted__(self) -> bool:
-        return hasattr(self, "_model")
-
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = tags.non_deterministic = True
@@ -181,7 +178,7 @@ class PrivateClassifier(ClassifierMixin, BaseEstimator):
 
     def __getstate__(self) -> dict[str, Any]:
         """Returns the parameters, which a worker process needs, or once fitted what may ship."""
-        if not self.__sklearn_is_fitted__():
+        if not hasattr(self, "_model"):
             state = {**vars(self), "_budget": self._budget}
             return {name: value for name, value in state.items() if name != "_folder"}
         with tempfile.TemporaryDirectory() as scratch:

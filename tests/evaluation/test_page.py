@@ -145,7 +145,7 @@ def pictures_in(html):
 def test_the_study_page(tmp_path):
     plot = plots.Plot(NAME, plots.Axis(NAME), plots.Axis(ticks={0: "\x1b<"})).add(0, 0, NAME)
     parts = [NAME, plot, TextTable([NAME], [[NAME]]), [{"epsilon": 3.0, "variant": f"={NAME}"}]]
-    report.write([report.Section(NAME, parts)], tmp_path, NAME)
+    report.write([report.Section(NAME, parts, parts[-1])], tmp_path, NAME)
     html = (tmp_path / "study.html").read_text()
     assert "<script>" not in html and html.count(ESCAPED) == 7
     (picture,) = pictures_in(html)

@@ -30,6 +30,8 @@ _LOW_RATE_FACTOR = 10
 # The settings that are lists, for which one item or a dict by class may stand.
 _LISTS = {f.name for kind in (Target, TrainingSettings) for f in fields(kind) if f.default == ()}
 _NAMES = {field.name for kind in Settings.groups().values() for field in fields(kind)}
+_NAMES -= {"model", "public_data"}  # As arguments, these are no plain settings.
+_READING = {field.name for field in fields(Source)} - {"data"} | {"groups"}
 _INSTEAD = {
     "validation_split": "A part of x is private, and to watch it would spend privacy. Give "
     'validation_data that needs no protection, with public="validation".',
@@ -44,8 +46,7 @@ _INSTEAD = {
 
 def options_in(arguments: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the settings that a function's `locals()` hold, by name or in its `options`."""
-    names = _NAMES - {"model", "public_data"} | {"classes", "schema", "groups"}
-    named = {name: value for name, value in arguments.items() if name in names}
+    named = {name: value for name, value in arguments.items() if name in _NAMES | _READING}
     return {k: v for k, v in (named | arguments.get("options", {})).items() if v is not None}
 
 
@@ -59,13 +60,11 @@ def pipeline_of(
     public_x: Any = None,
 ) -> Pipeline:
     """Returns the training that these arguments ask for. Its folder is still to be set."""
-    options = dict(options)
-    classes, schema, groups = (options.pop(name, None) for name in ("classes", "schema", "groups"))
-    names = {field.name for field in fields(Source)} - {"data"}
-    reading = {name: options.pop(name) for name in names & options.keys()}
+    reading = {name: value for name, value in options.items() if name in _READING}
+    others = {name: value for name, value in options.items() if name not in _READING}
     # Teachers with no student are the only model that there is.
-    source, settings = prepared(None if teacher and public_x is None else model, options)
-    data = data_to_train_on(model, x, y, classes, schema, groups, reading)
+    source, settings = prepared(None if teacher and public_x is None else model, others)
+    data = data_to_train_on(model, x, y, reading)
     teachers = teacher and TeacherSource.of(teacher[0], source, teacher[1])
     queries = None if public_x is None else public_inputs(public_x, data)
     pipeline = Pipeline.standard(

@@ -66,16 +66,15 @@ class Validation:
     def records(self, schema: Schema) -> Records:
         """Returns the labelled rows."""
         try:
-            records = labelled_records(self.x, self.y, schema, self.groups)
+            return labelled_records(self.x, self.y, schema, self.groups)
         except InputError as error:
             raise InputError(f"{self.name} cannot be read. {error}") from error
-        return records.take(records.has_label)
 
     def require_public(self, run: Run) -> None:
         """Refuses data that repeats protected records, or that the model cannot be measured on."""
         schema = run.examples.exact_schema()
         records = self.records(schema)
-        if not len(records) or (_class_indices(records, schema) < 0).all():
+        if (_class_indices(records, schema) < 0).all():
             raise InputError(f"{self.name} has no labels that are classes of the training data.")
         public_data.require_unprotected(self.name, records, run)
 

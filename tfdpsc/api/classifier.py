@@ -1,6 +1,5 @@
 """A trained classifier. It runs the same pipeline as the commands."""
 
-import dataclasses
 import functools
 import logging
 import math
@@ -8,8 +7,9 @@ import os
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import pandas
 import tensorflow as tf
 from scipy import special
 
@@ -21,7 +21,7 @@ from tfdpsc.components.pipeline import Forecast, Pipeline
 from tfdpsc.components.progress import Progress
 from tfdpsc.components.publishing import Summary
 from tfdpsc.components.run import Observer, Run
-from tfdpsc.components.settings import Allowance, HeldOut, fill
+from tfdpsc.components.settings import Settings
 from tfdpsc.components.update import Update
 from tfdpsc.data.records import Dataset, Records
 from tfdpsc.errors import InputError, UnmetError
@@ -34,9 +34,6 @@ from tfdpsc.selection.rules import Decision, rule_of
 from tfdpsc.selection.settings import Target
 from tfdpsc.serving import reasons
 from tfdpsc.serving.predictions import Predictions, answer_all, with_rejected_rows
-
-if TYPE_CHECKING:
-    import pandas
 
 _LOG = logging.getLogger(__name__)
 Location = str | os.PathLike[str]
@@ -173,23 +170,16 @@ class Classifier:
             UnmetError: The target cannot be certified, or the limit would be passed. The
                 classifier stays as it was.
         """
-        target = fill(Target, arguments.as_options(arguments.options_in(locals())))
+        options = vars(Target()) | arguments.as_options(arguments.options_in(locals()))
+        options.pop("groups", None)
         if x is None and y is not None:
             raise InputError("There are labels, but no x. Give both, or neither.")
-        old = self._run.settings
-        declared = {*old.public.public} - {"calibration"} | ({"calibration"} if public else set())
-        if x is None and self._run.release is not None:
-            # The records are the last ones, and so is their protection.
-            if public and "calibration" not in old.public.public:
-                public_data.warn_still_protected("calibration")
-            declared = {*old.public.public}
-        pipeline = self._pipeline(
-            "evaluate",
-            total_epsilon,
-            target=target,
-            method=dataclasses.replace(old.method, method=method or old.method.method),
-            public=dataclasses.replace(old.public, public=tuple(sorted(declared))),
-        )
+        declared = {*self._run.settings.public.public}
+        if x is not None or self._run.release is None:
+            declared = declared | {"calibration"} if public else declared - {"calibration"}
+        elif public and "calibration" not in declared:  # The last records keep their protection.
+            public_data.warn_still_protected("calibration")
+        pipeline = self._pipeline("evaluate", **options | {"public": sorted(declared)})
         if x is not None:
             pipeline.reader.held_out = data.held_out(x, y, self._schema, groups)
             pipeline.extra_checks.append(callbacks.check_calibration_data)
@@ -260,7 +250,7 @@ class Classifier:
         return self._answers(data.prediction_rows(x, self._schema))
 
     @for_python
-    def explain(self, x: Any) -> "pandas.DataFrame":
+    def explain(self, x: Any) -> pandas.DataFrame:
         """Gives the reasons for what `predict` does with each row. It spends nothing.
 
         Returns:
@@ -269,8 +259,6 @@ class Classifier:
             up to the log-odds of the served probabilities. With two classes `for` is always the
             second; with more it is the answer, and `against` the runner-up.
         """
-        import pandas
-
         rows, rule = data.prediction_rows(x, self._schema), rule_of(self._calibrated())
         columns = reasons.explain(rows, self._answers(rows), rule, self._functions[1])
         return pandas.DataFrame(columns, x.index if isinstance(x, pandas.DataFrame) else None)
@@ -294,11 +282,7 @@ class Classifier:
             What summary.json has under `test`, such as `accuracy`, `coverage` and
             `selective_accuracy`, beside its `per_class`, `subgroups` and `warnings`.
         """
-        schema = self._schema
-        records = data.labelled_records(x, y, schema, groups)
-        if not records.has_label.any():
-            raise InputError("There are no labels to measure against. Give y, or use `predict`.")
-        records = records.take(records.has_label)
+        schema, records = self._schema, data.labelled_records(x, y, self._schema, groups)
         if decision := self._decision:
             answers = answer_all(self._functions[0], records, schema)
             decided = answers.probabilities, answers.prediction, answers.candidates
@@ -309,10 +293,8 @@ class Classifier:
             decided = special.softmax(logits, axis=1), logits.argmax(axis=1), None
         outcomes = measurement.outcomes_of(records, schema, *decided, decision)
         columns = [report_by] if isinstance(report_by, str) else report_by
-        unit = self._run.examples["unit"]
-        found = measurement.measure(
-            outcomes, records, schema, decision, unit, columns, "On this data"
-        )
+        unit, where = self._run.examples["unit"], "On this data"
+        found = measurement.measure(outcomes, records, schema, decision, unit, columns, where)
         return found.pop("test") | found
 
     def _network(self) -> Network:
@@ -346,17 +328,16 @@ class Classifier:
             UnmetError: A limit is not met or, without `push_anyway`, the gate stopped the model.
         """
         self._calibrated()
-        limits = dataclasses.replace(self._run.settings.limits, push_anyway=push_anyway)
-        pipeline = self._pipeline("export", limits=limits)
+        pipeline = self._pipeline("export", push_anyway=push_anyway)
         pipeline.calibrates, pipeline.pusher.destination = False, Path(directory).expanduser()
         _require_met(_perform(pipeline), "Nothing was pushed.")
         assert pipeline.pushed is not None
         return pipeline.pushed
 
-    def _pipeline(self, stage: str, total_epsilon: float | None = None, **changes: Any) -> Pipeline:
+    def _pipeline(self, stage: str, **changes: Any) -> Pipeline:
         # The folder knows its shared ledger, and holds any calibration file's records.
-        changes |= {"allowance": Allowance(total_epsilon=total_epsilon), "held_out": HeldOut()}
-        settings = dataclasses.replace(self._run.settings, **changes)
+        dropped = dict.fromkeys(("ledger", "total_epsilon", "calibration_data"))
+        settings = Settings.of(self._run.settings.options() | dropped | changes)
         return Pipeline.continuing(self._run, settings, stage)
 
     def _calibrated(self) -> Decision:

@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -25,16 +25,10 @@ from tfdpsc.models.tf_internals import stream_of
 _LOG = logging.getLogger(__name__)
 
 
-def data_to_train_on(
-    model: Any,
-    x: Any,
-    y: Any,
-    classes: Sequence[Any] | None,
-    schema: Any,
-    groups: Any,
-    reading: Mapping[str, Any],
-) -> MemoryData | Source:
-    """Takes `fit`'s arguments. `reading` holds its options that are fields of `Source`."""
+def data_to_train_on(model: Any, x: Any, y: Any, options: Mapping[str, Any]) -> MemoryData | Source:
+    """Takes `fit`'s data, with those of its options that are in `_READING`."""
+    reading = dict(options)
+    classes, schema, groups = (reading.pop(name, None) for name in ("classes", "schema", "groups"))
     if isinstance(x, str | os.PathLike):
         if isinstance(schema, Mapping):
             raise InputError("With a path for x, `schema` is a path too. Save it as a JSON file.")
@@ -64,28 +58,35 @@ def data_to_train_on(
     return MemoryData(dataset, _is_separate(groups))
 
 
-def labelled_records(x: Any, y: Any, schema: Schema, groups: Any = None) -> Records:
-    """Reads labelled records for a trained model. Of data that has splits, the test split."""
-    if _is_path(x, schema, is_labelled=True):
-        return read(_source(x, y, groups, {}), schema, labelled=True, private=True).records
-    x, y, groups, _ = _in_memory(x, y, groups, schema)
-    records = _records(x, y, groups, schema)
-    if records.labels is None:
-        raise InputError("The data has no labels. Give y, or a dataset of (x, y).")
-    return records
-
-
 def held_out(x: Any, y: Any, schema: Schema, groups: Any) -> tuple[Records | RecordFile, bool]:
-    """Takes calibration data, and says whether each row is declared a different person's."""
-    if _is_path(x, schema, is_labelled=True):
+    """Takes labelled data for a trained model, and says whether each row is another person's."""
+    if isinstance(x, str | os.PathLike):
         file = _source(x, y, groups, {})
         return RecordFile(file.data, file), file.is_separate
-    return labelled_records(x, y, schema, groups), _is_separate(groups)
+    x, y, people, _ = _in_memory(x, y, groups, schema)
+    records = _records(x, y, people, schema)
+    if records.labels is None:
+        raise InputError("The data has no labels. Give y, or a dataset of (x, y).")
+    return records, _is_separate(groups)
+
+
+def labelled_records(x: Any, y: Any, schema: Schema, groups: Any = None) -> Records:
+    """Reads the rows that have a label. Of data that has splits, those of the test split."""
+    records, _ = held_out(x, y, schema, groups)
+    if isinstance(records, RecordFile):
+        records = read(records.flags, schema, labelled=True, private=True).records
+    if not records.has_label.any():
+        raise InputError("The data has no labels to measure against. Give y.")
+    return records.take(records.has_label)
 
 
 def prediction_rows(x: Any, schema: Schema) -> Dataset:
     """Reads inputs for a trained model, in their order. Labels are passed over."""
-    if _is_path(x, schema, is_labelled=False):
+    # To a model of one text, a lone string is that text: a user's message must open no file.
+    if isinstance(x, str) and len(schema.columns) == 1 and schema.has_text:
+        if os.path.isfile(x):  # noqa: PTH113 (Path's raises on a long text)
+            _LOG.warning("The string is classified as a text. To read that file, give a Path.")
+    elif isinstance(x, str | os.PathLike):
         return read(Source(os.fspath(x)), schema)
     if stream := stream_of(x):
         if stream.is_shuffled:
@@ -111,15 +112,6 @@ def public_inputs(x: Any, data: MemoryData | Source) -> MemoryInputs | Source:
 
 def _is_separate(groups: Any) -> bool:
     return isinstance(groups, str) and groups == source.NO_GROUPS
-
-
-def _is_path(x: Any, schema: Schema, is_labelled: bool) -> bool:
-    """To a model of one text, a lone string is that text: a user's message must open no file."""
-    if isinstance(x, str) and not is_labelled and len(schema.columns) == 1 and schema.has_text:
-        if os.path.isfile(x):  # noqa: PTH113 (Path's raises on a long text)
-            _LOG.warning("The string is classified as a text. To read that file, give a Path.")
-        return False
-    return isinstance(x, str | os.PathLike)
 
 
 def _source(path: Any, y: Any, groups: Any, options: Mapping[str, Any]) -> Source:

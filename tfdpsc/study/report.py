@@ -3,9 +3,9 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas
@@ -33,18 +33,12 @@ _TABLES = {
 }
 
 
-class Section:
-    """The results of one data set's comparison, or of one experiment.
+class Section(NamedTuple):
+    """One data set's comparison, or one experiment: what the page shows, and the CSV's rows."""
 
-    Attributes:
-        title: Its heading on the page, and its `section` in the CSV file.
-        parts: The paragraphs, plots and tables that the page shows.
-        rows: Its lines in the CSV file. By default, those among the parts.
-    """
-
-    def __init__(self, title: str, parts: Iterable[Any], rows: Rows | None = None) -> None:
-        self.title, self.parts = title, list(parts)
-        self.rows = rows or [row for part in self.parts if isinstance(part, list) for row in part]
+    title: str
+    parts: list[Any]
+    rows: Rows
 
 
 def perform(study: Study, training: Training, reading: Source, folder: Path, command: str) -> Rows:
@@ -55,10 +49,12 @@ def perform(study: Study, training: Training, reading: Source, folder: Path, com
         grid = itertools.product(study.epsilons, study.methods)
         curves = {pair: _curves(workspace, study, *pair) for pair in grid}
         rows = list(_rows(curves, reference))
-        comparisons.append(Section(name, _shown(workspace, study, curves, rows, reference), rows))
+        parts = list(_shown(workspace, study, curves, rows, reference))
+        comparisons.append(Section(name, parts, rows))
         for experiment, title in EXPERIMENTS.items():
             if len(comparisons) == 1 and {experiment, "all"} & set(study.experiments):
-                sides.append(Section(title, getattr(Experiments(workspace, study), experiment)()))
+                parts = list(getattr(Experiments(workspace, study), experiment)())
+                sides.append(Section(title, parts, next((p for p in parts if type(p) is list), [])))
         write([*comparisons, *sides], folder, command)
     return [{"section": section.title, **row} for section in comparisons for row in section.rows]
 
