@@ -25,7 +25,7 @@ slices = tf.data.Dataset.from_tensor_slices
 
 
 def given(x, y=None, classes=None, groups=None, model=None, **options):
-    return data.data_to_train_on(model, x, y, classes, None, groups, options)
+    return data.data_to_train_on(model, x, y, {"classes": classes, "groups": groups, **options})
 
 
 def generated(make, *shapes):

@@ -23,7 +23,7 @@ IDS = np.arange(ROWS) % 5
 
 
 def given(model, x, y=Y, groups=None):
-    return data.data_to_train_on(model, x, y, [0, 1], None, groups, {})
+    return data.data_to_train_on(model, x, y, {"classes": [0, 1], "groups": groups})
 
 
 def built(model, x, **choice):
