@@ -17,8 +17,8 @@ from sklearn.utils import check_consistent_length, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from tfdpsc.api.arguments import prediction_rows
 from tfdpsc.api.classifier import Classifier, Location
-from tfdpsc.api.data import prediction_rows
 from tfdpsc.api.fitting import Model, fit
 from tfdpsc.data import cells
 from tfdpsc.errors import InputError, UnmetError

@@ -17,7 +17,7 @@ import tensorflow as tf
 from keras import callbacks as stock
 
 from tfdpsc import files
-from tfdpsc.api.data import labelled_records
+from tfdpsc.api.arguments import labelled_records
 from tfdpsc.components import public_data
 from tfdpsc.components.example_gen import save_all
 from tfdpsc.components.progress import Progress

@@ -13,7 +13,7 @@ import pandas
 import tensorflow as tf
 from scipy import special
 
-from tfdpsc.api import arguments, callbacks, data
+from tfdpsc.api import arguments, callbacks
 from tfdpsc.components import gate, public_data, publishing
 from tfdpsc.components.for_python import for_python
 from tfdpsc.components.inputs import MemoryRecords
@@ -181,7 +181,7 @@ class Classifier:
             public_data.warn_still_protected("calibration")
         pipeline = self._pipeline("evaluate", **options | {"public": sorted(declared)})
         if x is not None:
-            pipeline.reader.held_out = data.held_out(x, y, self._schema, groups)
+            pipeline.reader.held_out = arguments.held_out(x, y, self._schema, groups)
             pipeline.extra_checks.append(callbacks.check_calibration_data)
         pipeline.keeps_rule = self._decision is not None
         _perform(pipeline)
@@ -222,7 +222,7 @@ class Classifier:
             UnmetError: The result is of no use, or clearly worse. The classifier stays as it was,
                 and the same call with `push_anyway=True` takes the result for free.
         """
-        records, is_separate = data.held_out(x, y, self._schema, groups)
+        records, is_separate = arguments.held_out(x, y, self._schema, groups)
         is_stopped = (verdict := gate.verdict(self._run)) and verdict.problems
         parent = (self._run.served if is_stopped else None) or self._run
         source = MemoryRecords(records) if isinstance(records, Records) else records
@@ -247,7 +247,7 @@ class Classifier:
     @for_python
     def predict(self, x: Any) -> Predictions:
         """Decides on raw inputs, exactly as the exported model does."""
-        return self._answers(data.prediction_rows(x, self._schema))
+        return self._answers(arguments.prediction_rows(x, self._schema))
 
     @for_python
     def explain(self, x: Any) -> pandas.DataFrame:
@@ -259,7 +259,7 @@ class Classifier:
             up to the log-odds of the served probabilities. With two classes `for` is always the
             second; with more it is the answer, and `against` the runner-up.
         """
-        rows, rule = data.prediction_rows(x, self._schema), rule_of(self._calibrated())
+        rows, rule = arguments.prediction_rows(x, self._schema), rule_of(self._calibrated())
         columns = reasons.explain(rows, self._answers(rows), rule, self._functions[1])
         return pandas.DataFrame(columns, x.index if isinstance(x, pandas.DataFrame) else None)
 
@@ -282,7 +282,7 @@ class Classifier:
             What summary.json has under `test`, such as `accuracy`, `coverage` and
             `selective_accuracy`, beside its `per_class`, `subgroups` and `warnings`.
         """
-        schema, records = self._schema, data.labelled_records(x, y, self._schema, groups)
+        schema, records = self._schema, arguments.labelled_records(x, y, self._schema, groups)
         if decision := self._decision:
             answers = answer_all(self._functions[0], records, schema)
             decided = answers.probabilities, answers.prediction, answers.candidates

@@ -12,10 +12,9 @@ from typing import Any, Literal, TypeAlias, overload
 import keras
 import numpy as np
 
-from tfdpsc.api.arguments import options_in, pipeline_of, warn_of_low_rate
+from tfdpsc.api.arguments import options_in, pipeline_of, prediction_rows, warn_of_low_rate
 from tfdpsc.api.callbacks import Session, Validation
 from tfdpsc.api.classifier import Classifier, Location
-from tfdpsc.api.data import prediction_rows
 from tfdpsc.components import tuner
 from tfdpsc.components.for_python import ARGUMENTS, for_python
 from tfdpsc.components.pate import Voters
