@@ -11,7 +11,7 @@ import tensorflow as tf
 from PIL import Image
 
 from tests.support import blobs
-from tfdpsc.api import data
+from tfdpsc.api import arguments
 from tfdpsc.components.inputs import MemoryInputs
 from tfdpsc.data import arrays, storage
 from tfdpsc.data.readers import streams
@@ -25,7 +25,9 @@ slices = tf.data.Dataset.from_tensor_slices
 
 
 def given(x, y=None, classes=None, groups=None, model=None, **options):
-    return data.data_to_train_on(model, x, y, {"classes": classes, "groups": groups, **options})
+    return arguments.data_to_train_on(
+        model, x, y, {"classes": classes, "groups": groups, **options}
+    )
 
 
 def generated(make, *shapes):
@@ -69,7 +71,7 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS)
 def test_a_stream_is_the_same_data_as_its_arrays(form):
     assert given(FORMS[form]()).fingerprint() == given(X, Y).fingerprint()
-    records = data.labelled_records(FORMS[form](), None, SCHEMA)
+    records = arguments.labelled_records(FORMS[form](), None, SCHEMA)
     order = np.argsort(records.x[:, 0])
     assert records.labels[order].tolist() == Y[np.argsort(X[:, 0])].astype(str).tolist()
 
@@ -86,9 +88,9 @@ def test_one_hot_labels_are_told_from_batches(size, width):
 def test_predictions_keep_their_order_or_say_so(caplog):
     fixed = slices(X).batch(7, drop_remainder=True)
     for dataset in (slices(X), fixed, slices((X, Y, Y)).batch(4), Batches(), [X]):
-        assert np.array_equal(data.prediction_rows(dataset, SCHEMA).records.x, X)
+        assert np.array_equal(arguments.prediction_rows(dataset, SCHEMA).records.x, X)
     assert not caplog.text
-    data.prediction_rows(slices(X).shuffle(9).batch(4), SCHEMA)
+    arguments.prediction_rows(slices(X).shuffle(9).batch(4), SCHEMA)
     assert "shuffle=False" in caplog.text
 
 

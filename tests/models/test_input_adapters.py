@@ -7,7 +7,7 @@ import tensorflow as tf
 from keras import layers
 
 from tests.models.checks import assert_usable, outputs
-from tfdpsc.api import data
+from tfdpsc.api import arguments
 from tfdpsc.data import splits
 from tfdpsc.data.schema import Column, ExactSchema, Schema
 from tfdpsc.errors import InputError
@@ -23,7 +23,7 @@ IDS = np.arange(ROWS) % 5
 
 
 def given(model, x, y=Y, groups=None):
-    return data.data_to_train_on(model, x, y, {"classes": [0, 1], "groups": groups})
+    return arguments.data_to_train_on(model, x, y, {"classes": [0, 1], "groups": groups})
 
 
 def built(model, x, **choice):
@@ -94,7 +94,7 @@ def test_a_subclassed_model_takes_a_dict(tmp_path):
     expected = model(x)
     network, schema, records = built(model, x)
     np.testing.assert_allclose(outputs(network, schema.model_inputs(records)), expected, atol=1e-5)
-    records = data.prediction_rows({**x, "ids": IDS + 1}, schema).records
+    records = arguments.prediction_rows({**x, "ids": IDS + 1}, schema).records
     features = compute_features(network.frozen_features, records, schema, tmp_path)
     assert np.isnan(features).any(axis=1).tolist() == (IDS == 4).tolist()
 
@@ -174,6 +174,6 @@ def test_mistakes_in_prediction_are_named():
         ("digits", "is one array"),
     ):
         with pytest.raises(InputError, match=message):
-            data.prediction_rows(x, schema)
+            arguments.prediction_rows(x, schema)
     with pytest.raises(InputError, match="built-in model takes one array"):
         build_network(ModelChoice(), schema)
