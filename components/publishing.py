@@ -203,7 +203,7 @@ def _summary(run: Run, sealed: dict[str, Any], manifest: dict[str, Any]) -> Summ
         "score": score,
         "threshold": (sealed["selection"] or {}).get("threshold"),
         "classes": list(run.schema.schema.classes),
-        "keras_pixel_range": stored_network.pixel_range(first.path / "network"),
+        "keras_pixel_range": stored_network.pixel_range(models[0].path / "network"),
         "unit": sealed["unit"],
         "privacy": sealed["privacy"],
         "training": {
