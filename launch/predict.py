@@ -14,7 +14,6 @@ from pathlib import Path
 
 from tfdpsc import files
 from tfdpsc.data.reading import read
-from tfdpsc.data.records import Dataset
 from tfdpsc.data.source import READING_OPTIONS, Source
 from tfdpsc.errors import InputError
 from tfdpsc.evaluation.tables import escape_formula
@@ -58,13 +57,18 @@ def _act(flags: PredictFlags, notation: Options) -> None:
     model = PushedVersion(Path(flags.output_dir).expanduser() / "serving", flags.version)
     with tempfile.TemporaryDirectory() as scratch:
         rows = read(Source(flags.data, **notation), model.schema, scratch=Path(scratch))
-        records, kept = rows.records, _kept_columns(rows, flags.keep_columns)
-        answers = with_rejected_rows(model.predict(records), rows.is_blank)
+        table, kept = rows.table, {}
+        for wanted in flags.keep_columns:
+            if table is None:
+                raise InputError("--keep_columns is for tables, and --data is not one. Remove it.")
+            name = table.require(wanted, "Correct --keep_columns.")
+            kept[name] = table.as_written(name).each(escape_formula).tolist()
+        answers = with_rejected_rows(model.predict(rows.records), rows.is_blank)
         texts = reasons.of_version(model, rows, answers) if flags.explain else None
-    if rows.table is not None and rows.is_blank.any():
-        first, count = rows.table.number(int(rows.is_blank.argmax())), rows.is_blank.sum()
+    if table is not None and rows.is_blank.any():
+        first, count = table.number(int(rows.is_blank.argmax())), rows.is_blank.sum()
         message = "%s, row %d has only empty cells. Such rows are rejected: %d in all."
-        _LOG.warning(message, rows.table.where, first, count)
+        _LOG.warning(message, table.where, first, count)
 
     columns = {
         "prediction": answers.prediction,
@@ -75,8 +79,8 @@ def _act(flags: PredictFlags, notation: Options) -> None:
     }
     if answers.candidates is not None:
         columns["candidates"] = [escape_formula(names) for names in answers.candidate_names()]
-    if records.names is not None:
-        columns["file"] = [escape_formula(name) for name in records.names]
+    if rows.records.names is not None:
+        columns["file"] = [escape_formula(name) for name in rows.records.names]
     chances = zip(model.schema.classes, answers.probabilities.T, strict=True)
     last = {f"p_{name}": p.tolist() for name, p in chances} if flags.probabilities else {}
     if texts is not None:
@@ -98,17 +102,6 @@ def _act(flags: PredictFlags, notation: Options) -> None:
         f"{len(answers.accepted):,} rows. {model.privacy}",
         sys.stdout if target else sys.stderr,
     )
-
-
-def _kept_columns(rows: Dataset, names: tuple[str, ...]) -> dict[str, list[str]]:
-    """Returns input columns, with nothing in them that a spreadsheet would run."""
-    table, kept = rows.table, {}
-    for wanted in names:
-        if table is None:
-            raise InputError("--keep_columns is for tables, and --data is not one. Remove it.")
-        name = table.require(wanted, "Correct --keep_columns.")
-        kept[name] = table.as_written(name).each(escape_formula).tolist()
-    return kept
 
 
 _GROUPS = [Group(PredictFlags), Group(Source, only=READING_OPTIONS)]

@@ -6,11 +6,13 @@ Example:
 
 import contextlib
 import dataclasses
+import functools
 import signal
 import socket
+from collections.abc import Callable
 from pathlib import Path
 
-from tfdpsc.errors import InputError, require_choice, require_count
+from tfdpsc.errors import InputError, refusing, require_choice, require_count
 from tfdpsc.launch.command import Command, Group, Options
 from tfdpsc.launch.terminal import say
 from tfdpsc.serving import signatures, versions
@@ -48,49 +50,42 @@ class Service:
         if not 0 <= self.port <= 65535:
             raise InputError(f"--port must be from 0 to 65535, but is {self.port}.")
 
-    @property
-    def base(self) -> Path:
-        return Path(self.output_dir).expanduser() / "serving"
-
-    def uses_model_server(self) -> bool:
-        can_bind, is_installed = self.host in (None, _EVERYWHERE), versions.is_installed()
-        if self.server == "tensorflow" and not is_installed:
-            raise InputError(
-                f"{versions.PROGRAM} is not on PATH. Install it, or use --server=preview."
-            )
-        if self.server == "tensorflow" and not can_bind:
-            raise InputError(
-                f"{versions.PROGRAM} always listens on every address, so it cannot keep to "
-                f"{self.host}. Leave --host out, or use --server=preview."
-            )
-        return self.server != "preview" and is_installed and can_bind
-
 
 def _act(service: Service, _: Options) -> None:
-    serve = _model_server if service.uses_model_server() else _preview
-    described = versions.require_versions(service.base, service.version)
-    for folder in described:
-        _describe(folder)
+    can_run = versions.is_installed() and service.host in (None, _EVERYWHERE)
+    if service.server == "tensorflow" and not can_run:
+        fault = f"cannot keep to {service.host}" if versions.is_installed() else "is not on PATH"
+        raise InputError(f"{versions.PROGRAM} {fault}. Use --server=preview.")
+
+    @functools.cache  # The preview announces versions again as it loads them.
+    def announce(folder: Path) -> None:
+        say(f"Version {folder.name}: {versions.privacy_of(folder)}")
+
+    base = Path(service.output_dir).expanduser() / "serving"
+    for folder in versions.require_versions(base, service.version):
+        announce(folder)
     # Both signals unwind the stack, which stops a child server too.
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with contextlib.suppress(KeyboardInterrupt):
-            serve(service, described)
+            if can_run and service.server != "preview":
+                _model_server(service, base)
+            else:
+                _preview(service, base, announce)
     finally:
         signal.signal(signal.SIGTERM, previous)
 
 
-def _describe(folder: Path) -> None:
-    say(f"Version {folder.name}: {versions.privacy_of(folder)}")
-
-
-def _model_server(service: Service, _: list[Path]) -> None:
-    port = _free_port(service.port)
+def _model_server(service: Service, base: Path) -> None:
+    # Given a port that is taken, the real server would only log that and run on.
+    taken = refusing(f"Cannot listen on port {service.port}.", "Give another --port.")
+    with taken, socket.create_server((_LOOPBACK, service.port)) as probe:
+        port = probe.getsockname()[1]
     say(
         f"Starting {versions.PROGRAM} at {_address(_LOOPBACK, port)}\nIt listens on EVERY "
         "network address, with no authentication. --server=preview keeps to this machine."
     )
-    with versions.running(service.base, port, service.version) as process:
+    with versions.running(base, port, service.version) as process:
         if status := process.wait():
             raise InputError(
                 f"{versions.PROGRAM} stopped with status {status}. Its log above says why; "
@@ -98,16 +93,11 @@ def _model_server(service: Service, _: list[Path]) -> None:
             )
 
 
-def _preview(service: Service, described: list[Path]) -> None:
+def _preview(service: Service, base: Path, announce: Callable[[Path], None]) -> None:
     from tfdpsc.serving.preview import Preview
 
-    def announce(folder: Path) -> None:
-        if folder not in described:
-            _describe(folder)
-
-    host = service.host or _LOOPBACK
-    preview = Preview(service.base, service.version, service.max_request_mb << 20, announce)
-    with contextlib.closing(preview.listen(host, service.port)) as server:
+    preview = Preview(base, service.version, service.max_request_mb << 20, announce)
+    with contextlib.closing(preview.listen(service.host or _LOOPBACK, service.port)) as server:
         # A name such as localhost may stand for several addresses.
         bound = getattr(server, "effective_listen", None)
         host, port = bound[0] if bound else (server.effective_host, server.effective_port)
@@ -116,15 +106,6 @@ def _preview(service: Service, described: list[Path]) -> None:
             "authentication. Use TensorFlow Serving in production. Ctrl-C stops it."
         )
         server.run()
-
-
-def _free_port(port: int) -> int:
-    """Tries the port first: given a taken one, the real server only logs it and runs on."""
-    try:
-        with socket.create_server((_LOOPBACK, port)) as probe:
-            return probe.getsockname()[1]
-    except OSError as error:
-        raise InputError(f"Cannot listen on port {port}: {error}. Give another --port.") from error
 
 
 def _address(host: str, port: int) -> str:

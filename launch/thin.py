@@ -5,9 +5,13 @@ Example:
 """
 
 import dataclasses
+import tempfile
+import timeit
 from pathlib import Path
+from typing import Any
 
 from tfdpsc.errors import InputError, require_count
+from tfdpsc.evaluation.performance import Curve
 from tfdpsc.launch.command import Command, Group, Options
 from tfdpsc.launch.terminal import say, show_table
 from tfdpsc.serving import signatures
@@ -44,50 +48,53 @@ class ThinFlags:
 
 def _act(flags: ThinFlags, _: Options) -> None:
     from tfdpsc.components.run import Run
+    from tfdpsc.selection.scores import make_method
 
     run = Run.load(Path(flags.output_dir).expanduser())
-    settings = run.settings
+    settings, rates = run.settings, run.methods["rates"] if run.methods else None
     in_use = run.decision["score"] if run.decision else settings.method.method
-    name = _method_name(flags.method, in_use, run.names)
-    rates = run.methods["rates"] if run.methods else None
+    offered = [name for name in _READ_CHECKPOINTS if name in run.names]
+    if not offered:
+        raise InputError(f"There is nothing to thin: {in_use} reads no checkpoints, as SCTD does.")
+    name = flags.method or (in_use if in_use in offered else offered[0])
+    if name not in offered:
+        raise InputError(f"For this run --method must be {' or '.join(offered)}, not {name!r}.")
     if settings.scoring.sctd_weighting == "empirical" and not rates:
         raise InputError("Empirical weights are not known yet. Run `tfdpsc evaluate` first.")
+    if not len(test := run.examples.split("test")):
+        raise InputError("The run has no test split. Train with --test_data or --test_fraction.")
 
-    test = run.examples.split("test")
-    if not len(test):
-        raise InputError(
-            "The run has no test split to score the choices on. Train with --test_data, or with "
-            "--test_fraction above 0."
-        )
-    from tfdpsc.selection.scores import make_method
-    from tfdpsc.serving import thinning
-
-    selector = run.selector()
+    selector, methods = run.selector(), {}
     most = max(len(member.positions) for member in selector.members)
-    methods = {}
     for count in sorted({most, *(min(count, most) for count in flags.keep)}):
         scoring = dataclasses.replace(settings.scoring, serve_checkpoints=count)
-        methods[count] = make_method(name, selector.members, settings.loss, scoring, rates)
-
+        methods[str(count)] = make_method(name, selector.members, settings.loss, scoring, rates)
+    labels, scores = selector.score_records(test.take(test.has_label), methods)
+    rows = []
+    for key, method in methods.items():
+        quality = Curve.of(scores[key].score, scores[key].top_class == labels).metrics()
+        costs = _costs(selector, method, flags.rows)
+        rows.append([int(key), *costs, quality["normalized_score"], quality["aurc"]])
     say(f"{name}, with requests of {flags.rows} rows on this machine:")
-    rows = (
-        [c.checkpoints, f"{c.size / 1e6:.2f}", f"{c.latency * 1e3:.2f}", c.normalized_score, c.aurc]
-        for c in thinning.compare(selector, methods, test, flags.rows)
-    )
     show_table(["Checkpoints", "Size (MB)", "Latency (ms)", "Normalized score", "AURC"], rows)
     print(f"\n{_CAVEAT}")
 
 
-def _method_name(asked: str | None, in_use: str, names: tuple[str, ...]) -> str:
-    offered = [name for name in _READ_CHECKPOINTS if name in names]
-    if not offered:
-        raise InputError(
-            f"The run's method, {in_use}, reads no checkpoints, so there is nothing to thin. "
-            f"Thinning applies to {', '.join(_READ_CHECKPOINTS)}."
-        )
-    if asked not in (None, *offered):
-        raise InputError(f"For this run --method must be {' or '.join(offered)}, not {asked!r}.")
-    return asked or (in_use if in_use in offered else offered[0])
+def _costs(selector: Any, method: Any, rows: int) -> tuple[str, str]:
+    """Returns the megabytes of the method's export, and its milliseconds for one request."""
+    from tfdpsc.selection.rules import SingleThreshold
+    from tfdpsc.serving.saved_model import write_saved_model
+    from tfdpsc.serving.sessions import LocalSession
+
+    with tempfile.TemporaryDirectory() as scratch:
+        write_saved_model(selector, method, SingleThreshold(method.bound), Path(scratch))
+        size = sum(path.stat().st_size for path in Path(scratch).rglob("*") if path.is_file())
+        session = LocalSession(Path(scratch))
+    request = signatures.by_name(selector.schema.synthetic_inputs(rows))
+    timer = timeit.Timer(lambda: session.run(signatures.DEFAULT, request))
+    timer.timeit(1)  # The first run optimises the graph.
+    count, seconds = timer.autorange()
+    return f"{size / 1e6:.2f}", f"{seconds / count * 1e3:.2f}"
 
 
 COMMAND = Command("thin", __doc__, [Group(ThinFlags)], _act)

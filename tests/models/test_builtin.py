@@ -10,6 +10,7 @@ from sklearn.datasets import load_sample_image
 from tests.models.checks import assert_usable, names, outputs, raw_rows
 from tfdpsc.data.schema import Schema
 from tfdpsc.errors import InputError
+from tfdpsc.models import probing
 from tfdpsc.models.build import build_network
 from tfdpsc.models.layers.scattering import Scattering, scatter
 from tfdpsc.models.settings import ModelChoice
@@ -30,6 +31,16 @@ def test_built_in_models_are_usable(name, shape, tmp_path):
     x = raw_rows(schema)
     np.testing.assert_allclose(outputs(network, x), network.model(x / 255), atol=1e-4)
     assert_usable(network, schema, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [("mlp", (5,)), ("cnn", (9, 13, 3)), ("scatter", (17, 22)), ("signal", (32, 2))],
+)
+def test_the_probes_that_a_run_skips_find_nothing(name, shape, monkeypatch):
+    monkeypatch.setattr(probing, "is_row_wise", lambda model: False)
+    model = build_network(ModelChoice(name), Schema("array", DIGITS, shape)).model
+    assert probing.find_problems(model) == []
 
 
 def test_a_table_is_encoded_in_the_frozen_features(table, tmp_path):

@@ -75,6 +75,15 @@ def test_augmentation_that_blends_records_is_refused(name):
     assert f"({name}) blends two records" in problem
 
 
+def test_known_layers_are_run_once_and_still_judged(monkeypatch):
+    monkeypatch.setattr(probing, "_note_mixing", None)
+    recurrent = layers.LSTM(4, activity_regularizer="l2", name="active")
+    [problem] = find_problems(around(layers.Reshape((3, 2)), recurrent))
+    assert problem.startswith("active (LSTM) adds a loss")
+    with pytest.raises(InputError, match="fails on made-up rows"):
+        find_problems(around(layers.Embedding(1, 2)))
+
+
 def test_safe_layers_pass():
     model = around(
         layers.BatchNormalization(trainable=False),

@@ -132,10 +132,10 @@ def test_pictures_in_chunks_get_what_they_would_get_alone(tiny_hub, monkeypatch)
 
 
 @pytest.mark.parametrize(("name", "schema"), [("bert", TEXT), ("dinov2", PICTURES)])
-def test_the_probes_that_a_run_skips_find_nothing(name, schema, tiny_hub):
-    assert (
-        probing.find_problems(build_network(ModelChoice(f"hf://tiny/{name}"), schema).model) == []
-    )
+def test_the_probes_that_a_run_skips_find_nothing(name, schema, tiny_hub, monkeypatch):
+    monkeypatch.setattr(probing, "is_row_wise", lambda model: False)
+    model = build_network(ModelChoice(f"hf://tiny/{name}"), schema).model
+    assert probing.find_problems(model) == []
 
 
 @pytest.mark.slow
@@ -164,8 +164,8 @@ CATEGORY = Schema(
     [
         ("bert", PICTURES, {}, {}, "reads text, and the data holds images"),
         ("bert", CATEGORY, {}, {}, "--text_columns"),
-        ("vit", TEXT, {}, {}, "reads images"),
-        ("vit", Schema("array", ("a", "b"), (6,)), {}, {}, "needs grey or RGB images"),
+        ("vit", TEXT, {}, {}, "images, and the data is a table"),
+        ("vit", Schema("array", ("a", "b"), (6,)), {}, {}, "reads grey or RGB images"),
         ("vit", PICTURES, {"backbone_size": 30}, {}, "such as 28 or 32"),
         ("bert", TEXT, {"unfreeze": 1}, {}, "--unfreeze is for image encoders"),
         ("bert", TEXT, {}, {"config.json": {"model_type": "gpt2"}}, "is a gpt2 model"),

@@ -11,29 +11,29 @@ from keras import layers
 from tfdpsc.data.schema import Schema
 from tfdpsc.errors import InputError
 from tfdpsc.models import graph, input_adapters, pretrained, probing, rewrites
-from tfdpsc.models.hub import Snapshot, missing_extra
+from tfdpsc.models.hub import Snapshot, import_extra
 from tfdpsc.models.input_spec import symbolic_inputs
-from tfdpsc.models.keras_internals import layers_in
+from tfdpsc.models.keras_internals import layers_in, layers_of_type
 from tfdpsc.models.layers.scattering import Scattering
 from tfdpsc.models.layers.signal_features import SignalFeatures
 from tfdpsc.models.layers.standardize import standardized
 from tfdpsc.models.layers.table_encoder import TableEncoder
-from tfdpsc.models.pretrained import FAMILIES
 from tfdpsc.models.settings import LEAST_SIGNAL_ASPECT, ModelChoice, image_shape
 
 _SMALL_SIDE = 16
 _SMALLEST_SIDE = 4
 _LARGEST_GRID = 4  # of the maps that a CNN flattens
+SIDE = 128  # images are resized to this for a backbone that takes any size
 
 
 def built_in_model(name: str, schema: Schema) -> keras.Model:
     """Builds one of `settings.BUILT_IN` for the data."""
     is_table, image = schema.kind == "table", image_shape(schema.input_shape)
-    if name in _IMAGE_BODIES and (image is None or min(image[:2]) < _SMALLEST_SIDE):
-        data = "a table" if is_table else f"of shape {tuple(schema.input_shape)}"
+    takes_images = name in ("scatter", "cnn", "resnet18")
+    if takes_images and (image is None or min(image[:2]) < _SMALLEST_SIDE):
         raise InputError(
             f"--model={name} needs images of at least 4 by 4 pixels with up to 4 channels, last, "
-            f"but the data is {data}. Use --model=linear or --model=mlp."
+            f"but the data is {_described(schema)}. Use --model=linear or --model=mlp."
         )
     inputs = symbolic_inputs(schema)
     x = TableEncoder(schema)(inputs) if is_table else inputs
@@ -42,10 +42,11 @@ def built_in_model(name: str, schema: Schema) -> keras.Model:
         x = SignalFeatures(name="signal_features")(_as_signals(inputs, schema))
     elif is_small or name == "cnn":
         x = standardized(x, "standardize")
-    if name in _IMAGE_BODIES:
-        x = _IMAGE_BODIES[name](x if len(x.shape) == 4 else layers.Reshape(image)(x))
-    else:
-        x = x if len(x.shape) == 2 else layers.Flatten()(x)
+    if takes_images:
+        body = {"cnn": _tanh_cnn, "resnet18": _resnet18}.get(name) or Scattering(name="scattering")
+        x = body(x if len(x.shape) == 4 else layers.Reshape(image)(x))
+    elif len(x.shape) != 2:
+        x = layers.Flatten()(x)
     if name == "mlp":
         x = layers.Dense(128, activation="tanh", name="hidden")(x)
     near_zero = name == "signal" or (name == "linear" and is_table)
@@ -59,8 +60,8 @@ def _as_signals(inputs: Any, schema: Schema) -> Any:
     if schema.kind == "table" or len(shape) > 2 or steps < max(2, channels / LEAST_SIGNAL_ASPECT):
         raise InputError(
             "--model=signal needs records of shape (steps, channels) or (steps,), but the data is "
-            f"{'a table' if schema.kind == 'table' else f'of shape {shape}'}. If the channels come "
-            "first, put them last: np.moveaxis(x, 1, -1). Otherwise drop --model."
+            f"{_described(schema)}. If the channels come first, put them last: "
+            "np.moveaxis(x, 1, -1). Otherwise drop --model."
         )
     return inputs if len(shape) == 2 else layers.Reshape((steps, 1))(inputs)
 
@@ -74,10 +75,6 @@ def logits_layer(classes: int, near_zero: bool = False) -> keras.Layer:
     return layers.Dense(classes, kernel_initializer=first, name="logits")
 
 
-def _scatter(x: Any) -> Any:
-    return Scattering(name="scattering")(x)
-
-
 def _tanh_cnn(x: Any) -> Any:
     """The two networks of Papernot et al. (2021), with more pooling for larger images."""
     _, height, width, colours = x.shape
@@ -87,7 +84,8 @@ def _tanh_cnn(x: Any) -> Any:
         x = layers.Conv2D(32, 4, strides=2, **hidden_options())(x)
         x = layers.MaxPooling2D(2, strides=1)(x)
         return layers.Dense(32, **hidden_options())(layers.Flatten()(x))
-    x = _shrunk(x, 64)
+    if max(height, width) > 64:
+        x = layers.AveragePooling2D((math.ceil(height / 64), math.ceil(width / 64)))(x)
     for filters in (32, 64, 128, 128):
         for _ in range(2):
             x = layers.Conv2D(filters, 3, padding="same", **hidden_options())(x)
@@ -101,11 +99,6 @@ def hidden_options(activation: str = "tanh") -> dict[str, Any]:
     """Small first weights keep tanh off its flat ends, which trains better under noise."""
     small = keras.initializers.VarianceScaling(1 / 3, distribution="uniform")
     return {"activation": activation, "kernel_initializer": small}
-
-
-def _shrunk(x: Any, side: int) -> Any:
-    pool = tuple(math.ceil(size / side) for size in x.shape[1:3])
-    return x if pool == (1, 1) else layers.AveragePooling2D(pool)(x)
 
 
 def _resnet18(x: Any) -> Any:
@@ -131,38 +124,20 @@ def _normalized_convolution(x: Any, filters: int, size: int, stride: int) -> Any
     return layers.GroupNormalization(32)(convolution(x))
 
 
-_IMAGE_BODIES = {"scatter": _scatter, "cnn": _tanh_cnn, "resnet18": _resnet18}
-
-
-SIDE = 128  # images are resized to this for a backbone that takes any size
-_NAME = "backbone"
-
-
-def is_transformer(snapshot: Snapshot, schema: Schema) -> bool:
-    """Whether a hub model is one for `transformer_classifier`, and not for `load_with_keras_hub`.
-
-    Raises:
-        InputError: It is for neither, or it does not take this kind of data.
-    """
-    kind = snapshot.config.get("model_type")  # timm's and keras-hub's own models have none
-    if kind is not None and kind not in FAMILIES:
-        raise snapshot.refusal(f"it is a {kind} model, which is not supported")
-    if kind is not None and FAMILIES[kind].takes == "text":
-        if schema.kind != "table":
-            raise snapshot.refusal("it reads text, and the data holds images or arrays")
+def require_suited(snapshot: Snapshot, schema: Schema) -> None:
+    """Refuses a hub model that is not supported, or that does not take this kind of data."""
+    if snapshot.family in pretrained.TEXT_FAMILIES:
         if not schema.has_text:
-            raise InputError(
-                f"{snapshot.name} reads text, but no column is known to hold text. Name those "
-                "that do with --text_columns, or drop --model."
-            )
-    elif schema.kind == "table":
-        raise snapshot.refusal("it reads images, and the data is a table or text")
-    elif (shape := image_shape(schema.input_shape)) is None or shape[2] not in (1, 3):
-        raise InputError(
-            f"--model={snapshot.name} needs grey or RGB images, but a record has shape "
-            f"{tuple(schema.input_shape)}. Use --model=linear or mlp."
-        )
-    return kind is not None
+            data = "no column is known to hold text" if schema.columns else "the data holds images"
+            raise snapshot.refusal(f"it reads text, and {data}. Name any with --text_columns")
+    elif snapshot.family not in (None, *pretrained.IMAGE_FAMILIES):
+        raise snapshot.refusal(f"it is a {snapshot.family} model, which is not supported")
+    elif schema.columns or (image_shape(schema.input_shape) or (0, 0, 0))[2] not in (1, 3):
+        raise snapshot.refusal(f"it reads grey or RGB images, and the data is {_described(schema)}")
+
+
+def _described(schema: Schema) -> str:
+    return "a table" if schema.columns else f"of shape {tuple(schema.input_shape)}"
 
 
 def transformer_classifier(snapshot: Snapshot, schema: Schema, choice: ModelChoice) -> keras.Model:
@@ -181,12 +156,9 @@ def transformer_classifier(snapshot: Snapshot, schema: Schema, choice: ModelChoi
     return _with_logits(inputs, x, schema, choice.unfreeze)
 
 
-def load_with_keras_hub(snapshot: Snapshot) -> keras.Model:
+def hub_backbone(snapshot: Snapshot) -> keras.Model:
     """Loads an image backbone of timm or keras-hub, behind its scaling of pixels from 0 to 1."""
-    try:
-        import keras_hub
-    except ImportError as error:
-        raise missing_extra(snapshot.name) from error
+    keras_hub = import_extra("keras_hub", snapshot.name)
     snapshot.fetch("model.safetensors", "*.weights.h5")
     with snapshot.reading():
         backbone = keras_hub.models.Backbone.from_preset(str(snapshot.folder))
@@ -206,8 +178,11 @@ def with_new_head(
     """Freezes a backbone, less its classifier if it has one, and adds a Dense layer of logits."""
     inputs = symbolic_inputs(schema)
     x = _resized(inputs, graph.inputs_of(backbone).shape[1:], side)
-    x = graph.inline(backbone, input_adapters.fitted(x, backbone), _skipping_dropout)
-    x = _without_classifier(x)
+    dropouts = {layer: lambda x: x for layer in layers_of_type(backbone, layers.Dropout)}
+    x = graph.inline(backbone, input_adapters.fitted(x, backbone), graph.substituting(dropouts))
+    last, sources = graph.origin_of(rewrites.without_activation(x))
+    if type(last) is layers.Dense and last.activation is keras.activations.linear:
+        x = sources[0]
     if len(x.shape) in (3, 4):
         x = (layers.GlobalAveragePooling1D, layers.GlobalAveragePooling2D)[len(x.shape) - 3]()(x)
     elif len(x.shape) != 2:
@@ -216,20 +191,25 @@ def with_new_head(
 
 
 def _with_logits(inputs: Any, features: Any, schema: Schema, unfreeze: int) -> keras.Model:
-    _freeze(graph.assemble(inputs, features, "features"), unfreeze)
+    backbone = graph.assemble(inputs, features, "features")
+    backbone.trainable = False
+    with_kernel = [x for x in backbone.layers if any(map(probing.has_kernel, layers_in(x)))]
+    if unfreeze > len(with_kernel):
+        raise InputError(
+            f"--unfreeze={unfreeze}, but the backbone has only {len(with_kernel)} layers with a "
+            "kernel. Give at most that number."
+        )
+    for layer in with_kernel[len(with_kernel) - unfreeze :]:
+        layer.trainable = True
+        rewrites.freeze_batch_norm(layer)
     # On one scale, every backbone suits the same learning rate.
     x = standardized(features, "standardize_features")
-    return graph.assemble(inputs, logits_layer(len(schema.classes), near_zero=True)(x), _NAME)
-
-
-def mark_revision(model: keras.Model, snapshot: Snapshot) -> None:
-    """Names a model after its encoder's revision, so that every saved copy tells which it is."""
-    model.name = f"{_NAME}_{snapshot.revision}"
+    return graph.assemble(inputs, logits_layer(len(schema.classes), near_zero=True)(x), "backbone")
 
 
 def revision_of(model: keras.Model) -> str | None:
-    """Returns the revision that `mark_revision` noted, if any."""
-    match = re.fullmatch(f"{_NAME}_([0-9a-f]{{40}})", model.name)
+    """Returns an encoder's revision. It ends the model's name, and so is in every saved copy."""
+    match = re.fullmatch("backbone_([0-9a-f]{40})", model.name)
     return match[1] if match else None
 
 
@@ -257,30 +237,3 @@ def _in_colours(x: Any, colours: int | None) -> Any:
     if x.shape[3] == 3 and colours == 1:
         return keras.ops.mean(x, axis=-1, keepdims=True)
     return x
-
-
-def _skipping_dropout(operation: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if isinstance(operation, layers.Dropout):
-        return args[0]
-    return operation(*args, **kwargs)
-
-
-def _without_classifier(output: Any) -> Any:
-    """Drops a final Dense layer that gives logits or probabilities."""
-    operation, sources = graph.origin_of(rewrites.without_activation(output))
-    if type(operation) is layers.Dense and operation.activation is keras.activations.linear:
-        return sources[0]
-    return output
-
-
-def _freeze(features: keras.Model, unfreeze: int) -> None:
-    features.trainable = False
-    with_kernel = [x for x in features.layers if any(map(probing.has_kernel, layers_in(x)))]
-    if unfreeze > len(with_kernel):
-        raise InputError(
-            f"--unfreeze={unfreeze}, but the backbone has only {len(with_kernel)} layers with a "
-            "kernel. Give at most that number."
-        )
-    for layer in with_kernel[len(with_kernel) - unfreeze :]:
-        layer.trainable = True
-        rewrites.freeze_batch_norm(layer)

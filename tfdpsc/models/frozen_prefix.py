@@ -8,7 +8,7 @@ uses only operations that `row_wise.py` knows.
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import keras
@@ -17,12 +17,7 @@ from keras import layers, ops
 
 from tfdpsc.errors import InputError, tolerating_errors
 from tfdpsc.models import graph, probing
-from tfdpsc.models.keras_internals import (
-    layers_of_type,
-    patched,
-    seed_states,
-    takes_training_argument,
-)
+from tfdpsc.models.keras_internals import patched, seed_states, takes_training_argument
 from tfdpsc.models.rewrites import TWO_LOGITS, layers_run_by
 
 _MOST_CACHED_FEATURES = 1 << 16  # a row, unless the input is larger
@@ -30,7 +25,8 @@ PACKED = "packed_features"  # The name of the head's input.
 EXACT_INTEGERS = 1 << 24  # float32 holds every integer below this.
 _PROBE_ROWS = 24
 # By the `id` of a symbolic tensor: the size of the smallest Embedding that reads it.
-IdLimits = Mapping[int, int]
+_IdLimits = dict[int, int]
+_Steps = list[graph.GraphStep]
 
 
 def split(
@@ -42,7 +38,7 @@ def split(
         whole: A flat functional model from raw input to logits.
         dropout: A rate at which to add Dropout to the head.
         extra: A layer on the penultimate features, whose outputs follow the logits.
-        may_pack: Otherwise features are packed only where no single tensor can be cut at.
+        may_pack: Otherwise ids are packed only where no single tensor can be cut at.
     """
     if not whole.trainable_weights:
         raise InputError(
@@ -52,8 +48,8 @@ def split(
     steps = graph.steps_of(whole)
     inputs = graph.inputs_like(graph.inputs_of(whole))
     known = dict(zip(map(id, whole.inputs), keras.tree.flatten(inputs), strict=True))
-    single = single_cut(whole, steps)
-    if single and not (may_pack and _has_ids_apart(whole, steps, *single)):
+    single, limits = single_cut(whole, steps), _id_limits(steps)
+    if single and not (may_pack and limits):
         cut, features = single
         graph.replay(steps[:cut], known)
         output = known[id(features)] if cut else layers.Identity()(known[id(features)])
@@ -61,7 +57,6 @@ def split(
         rest, known = steps[cut:], {id(features): row}
     else:
         front, rest, crossing = _cut_across(whole, steps)
-        limits = _id_limits(steps)
         output = _packed(front, known, crossing, limits)
         row = keras.Input(output.shape[1:], name=PACKED)
         known = _unpacked(row, crossing, limits)
@@ -70,36 +65,21 @@ def split(
     return frozen, graph.assemble(row, logits, "head")
 
 
-def single_cut(whole: keras.Model, steps: list[graph.GraphStep]) -> tuple[int, Any] | None:
+def single_cut(whole: keras.Model, steps: _Steps) -> tuple[int, Any] | None:
     """Finds the last point, before anything trained or random, that one float tensor crosses."""
     last_use = {id(x): index for index, step in enumerate(steps) for x in step.inputs}
-    most = _most_features(whole)
-    live, best = list(whole.inputs), None
+    live, best, most = list(whole.inputs), None, _most_features(whole)
     for index, step in enumerate(steps):
-        live = [x for x in live if last_use.get(id(x), -1) >= index]
-        if len(live) == 1 and _can_be_cached(live[0]) and (not best or _size_of(live[0]) <= most):
-            best = index, live[0]
+        x, *others = live = [x for x in live if last_use.get(id(x), -1) >= index]
+        if not others and x.dtype == "float32" and len(x.shape) > 1 and _has_rows(x):
+            best = (index, x) if not best or _size_of(x) <= most else best
         if not _is_fixed(step.operation):
             break
         live += step.outputs
     return best
 
 
-def _has_ids_apart(
-    whole: keras.Model, steps: list[graph.GraphStep], cut: int, features: Any
-) -> bool:
-    """Whether ids need ranges of their own: `valid_ids` holds all features to one Embedding's."""
-    if len(whole.inputs) > 1:
-        return bool(_id_limits(steps))
-    limits = _id_limits(steps[cut:])
-    ids = [x for step in steps[cut:] for x in step.inputs if id(x) in limits]
-    is_hidden = not layers_of_type(whole, layers.Embedding)
-    return any(is_hidden or _size_of(x) != _size_of(features) for x in ids)
-
-
-def _cut_across(
-    whole: keras.Model, steps: list[graph.GraphStep]
-) -> tuple[list[graph.GraphStep], list[graph.GraphStep], list[Any]]:
+def _cut_across(whole: keras.Model, steps: _Steps) -> tuple[_Steps, _Steps, list[Any]]:
     """Cuts each branch as late as it can be cut.
 
     Returns the frozen steps, the head's steps, and the tensors that pass from those to these.
@@ -130,10 +110,6 @@ def _most_features(whole: keras.Model) -> int:
     return max(_MOST_CACHED_FEATURES, *map(_size_of, whole.inputs))
 
 
-def _can_be_cached(x: Any) -> bool:
-    return x.dtype == "float32" and len(x.shape) > 1 and _has_rows(x)
-
-
 def _has_rows(x: Any) -> bool:
     """Whether each row is a fixed count of numbers, with no mask that would be left behind."""
     is_fixed = len(x.shape) > 0 and None not in x.shape[1:]
@@ -143,27 +119,18 @@ def _has_rows(x: Any) -> bool:
 def _is_fixed(operation: Any) -> bool:
     if not isinstance(operation, keras.Layer):
         return True
-    if operation.trainable_weights:
-        return False
     if isinstance(operation, keras.Model) and operation.weights:
-        return True  # a frozen backbone runs as in inference
-    if type(operation).__module__.startswith("keras."):
-        return not seed_states(operation)
-    return not (seed_states(operation) or takes_training_argument(operation))
+        return not operation.trainable_weights  # a frozen backbone runs as in inference
+    is_stock = type(operation).__module__.startswith("keras.")
+    may_be_random = seed_states(operation) or (takes_training_argument(operation) and not is_stock)
+    return not (operation.trainable_weights or may_be_random)
 
 
 def _head_output(
-    steps: list[graph.GraphStep],
-    known: dict[int, Any],
-    logits: Any,
-    dropout: float | None,
-    extra: keras.Layer | None,
+    steps: _Steps, known: dict[int, Any], logits: Any, dropout: float | None, extra: Any
 ) -> Any:
-    weighted = [
-        step
-        for step in steps
-        if getattr(step.operation, "weights", None) and step.operation.name != TWO_LOGITS
-    ]
+    weighted = [step for step in steps if getattr(step.operation, "weights", None)]
+    weighted = [step for step in weighted if step.operation.name != TWO_LOGITS]
     dense = [step for step in weighted[1:] if isinstance(step.operation, layers.Dense)]
     dropped = (dense or weighted[-1:]) if dropout else []
     for step in steps:
@@ -181,7 +148,7 @@ def _head_output(
     return output
 
 
-def _id_limits(steps: Sequence[graph.GraphStep]) -> IdLimits:
+def _id_limits(steps: _Steps) -> _IdLimits:
     """Finds the tensors that go straight into an Embedding, also one inside a custom layer."""
     limits: dict[int, int] = {}
     for step in steps:
@@ -195,26 +162,19 @@ def _id_limits(steps: Sequence[graph.GraphStep]) -> IdLimits:
     return limits
 
 
-def _packed(
-    steps: Sequence[graph.GraphStep],
-    known: dict[int, Any],
-    crossing: Sequence[Any],
-    limits: IdLimits,
-) -> Any:
+def _packed(steps: _Steps, known: dict[int, Any], crossing: list[Any], limits: _IdLimits) -> Any:
     """Replays the frozen steps on `known`, and gives the `crossing` tensors side by side."""
     marked = {}
 
-    def guard(key: int) -> None:
-        if key in limits:
-            marked[key] = _marked(known[key], -1, limits[key])
-            known[key] = _without_marks(marked[key], known[key].dtype)
+    def guard(keys: Iterable[int]) -> None:
+        for key in filter(limits.get, keys):
+            marked[key] = x = _marked(known[key], -1, limits[key])
+            known[key] = ops.cast(ops.where(ops.isfinite(x), x, 0.0), known[key].dtype)
 
-    for key in list(known):
-        guard(key)
+    guard(list(known))
     for step in steps:
         graph.replay([step], known)
-        for x in step.outputs:
-            guard(id(x))
+        guard(map(id, step.outputs))
 
     parts = []
     for x in crossing:
@@ -230,7 +190,7 @@ def _packed(
     return ops.concatenate(parts, axis=1)
 
 
-def _unpacked(row: Any, crossing: Sequence[Any], limits: IdLimits) -> dict[int, Any]:
+def _unpacked(row: Any, crossing: list[Any], limits: _IdLimits) -> dict[int, Any]:
     """Undoes `_packed`, by each tensor's `id`. No value in `row` can make an Embedding fail."""
     ends = [end for end in itertools.accumulate(map(_size_of, crossing)) if end < row.shape[1]]
     known = {}
@@ -253,10 +213,6 @@ def _marked(x: Any, below: int, above: int) -> Any:
     return ops.where(x > float(below), ops.where(ops.greater(float(above), x), x, np.nan), np.nan)
 
 
-def _without_marks(x: Any, dtype: str) -> Any:
-    return ops.cast(ops.where(ops.isfinite(x), x, 0.0), dtype)
-
-
 def _lookups(step: graph.GraphStep) -> list[tuple[Any, Any]]:
     """Pairs a step's inputs with the Embeddings that read them unchanged."""
     if isinstance(step.operation, layers.Embedding):
@@ -266,9 +222,7 @@ def _lookups(step: graph.GraphStep) -> list[tuple[Any, Any]]:
     numeric = [x for x in step.inputs if x.dtype not in ("string", "bool")]
     if not (tables and numeric):
         return []
-    rows = dict(
-        zip(map(id, step.inputs), probing.probe_rows(step.inputs, _PROBE_ROWS), strict=True)
-    )
+    rows = {id(x): probing.probe_rows(x, _PROBE_ROWS, n) for n, x in enumerate(step.inputs)}
     pairs: list[tuple[Any, Any]] = []
 
     def note(table: Any, call: Any, /, inputs: Any) -> Any:

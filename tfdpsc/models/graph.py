@@ -7,13 +7,14 @@ private parts of Keras's functional models are reached from here alone.
 import dataclasses
 import inspect
 import operator
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import keras
 import tensorflow as tf
 from keras.src import backend, ops
 from keras.src.models.functional import Functional, operation_fn
+from keras.tree import flatten, map_structure
 
 from tfdpsc.errors import tolerating_errors
 
@@ -24,6 +25,16 @@ Call = Callable[..., Any]
 def plain_call(operation: Any, /, *args: Any, **kwargs: Any) -> Any:
     """The `Call` that changes nothing."""
     return operation(*args, **kwargs)
+
+
+def substituting(substitutes: Mapping[keras.Layer, Callable[[Any], Any]]) -> Call:
+    """The `Call` that hands the first argument of each of these layers to its substitute."""
+
+    def call(operation: Any, /, *args: Any, **kwargs: Any) -> Any:
+        substitute = substitutes.get(operation)
+        return substitute(args[0]) if substitute else operation(*args, **kwargs)
+
+    return call
 
 
 def inference_call(operation: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -112,14 +123,14 @@ def replay(steps: Iterable[GraphStep], known: dict[int, Any], call: Call = plain
         args, kwargs = step.arguments.fill_in(known)
         if "training" in kwargs:
             kwargs["training"] = False  # augmentation defaults to True; a caller's True still wins
-        outputs = keras.tree.flatten(call(step.operation, *args, **kwargs))
+        outputs = flatten(call(step.operation, *args, **kwargs))
         known.update(zip(map(id, step.outputs), outputs, strict=True))
 
 
 def assemble(inputs: Any, output: Any, name: str) -> keras.Model:
     """Makes a functional model, renaming layers whose names clash once nesting is gone."""
-    owners = {layer.name: layer for layer, _ in map(origin_of, _flat(inputs))}
-    operations, seen, pending = [], set(), _flat(output)
+    owners = {layer.name: layer for layer, _ in map(origin_of, flatten(inputs))}
+    operations, seen, pending = [], set(), flatten(output)
     while pending:
         node = _node_of(pending.pop())
         if id(node) not in seen:
@@ -141,7 +152,7 @@ def inputs_like(inputs: Any) -> Any:
     def like(x: Any) -> Any:
         return x if x.shape[0] is None else keras.Input(x.shape[1:], dtype=x.dtype, name=x.name)
 
-    return keras.tree.map_structure(like, inputs)
+    return map_structure(like, inputs)
 
 
 def inputs_of(model: keras.Model) -> Any:
@@ -179,55 +190,52 @@ def inline(model: Any, inputs: Any, call: Call = plain_call, *, open_frozen: boo
         return call(operation, *args, **kwargs)
 
     graph = _traced(model, inputs) if is_subclassed(model) else functional_of(model)
-    ranks = [len(x.shape) for x in _flat(inputs)]
+    ranks = [len(x.shape) for x in flatten(inputs)]
     if graph is None or ranks != [len(x.shape) for x in graph.inputs]:
         return _single(call(model, inputs))
     return _single(graph._run_through_graph(inputs, call_fn=expand))
 
 
 def rebuilt(
-    model: keras.Model,
-    targets: Collection[keras.Layer] = (),
-    call: Call = plain_call,
-    *,
-    like: Any = None,
-    open_frozen: bool = False,
+    model: keras.Model, substitutes: Any = None, *, like: Any = None, open_frozen: bool = False
 ) -> keras.Model:
     """Makes a flat model of the same name and the same layers, on new inputs.
 
     Args:
         model: A built model.
-        targets: The layers to rewrite.
-        call: Gives what takes the place of each call of a target.
+        substitutes: As for `substituting`.
         like: Symbolic inputs, for a model that declares none.
         open_frozen: As for `inline`.
     """
-
-    def rewrite(operation: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return (call if operation in targets else plain_call)(operation, *args, **kwargs)
-
     inputs = inputs_like(inputs_of(model) if like is None else like)
-    return assemble(inputs, inline(model, inputs, rewrite, open_frozen=open_frozen), model.name)
+    output = inline(model, inputs, substituting(substitutes or {}), open_frozen=open_frozen)
+    return assemble(inputs, output, model.name)
 
 
 def _traced(model: keras.Model, like: Any) -> keras.Model | None:
     """Turns a subclassed model into a graph, if its `call` only joins layers and `keras.ops`."""
     takes_mode = "training" in inspect.signature(model.call).parameters
-    graphs = []
     with tolerating_errors():  # The user's code gets tensors that it was not written for.
+        outlines = []
         for training in (True, False):
-            inputs = keras.tree.map_structure(
-                lambda x: keras.Input(x.shape[1:], dtype=x.dtype), like
-            )
+            inputs = map_structure(lambda x: keras.Input(x.shape[1:], dtype=x.dtype), like)
             output = model.call(inputs, **({"training": training} if takes_mode else {}))
-            graphs.append(assemble(inputs, output, model.name))
-    if len(graphs) < 2:
-        return None
-    in_training, in_inference = map(_outline, graphs)
-    constants = [x for s in steps_of(graphs[1]) for x in _arguments(s) if tf.is_tensor(x)]
-    same_weights = set(map(id, graphs[1].weights)) == set(map(id, model.weights))
-    faithful = in_training == in_inference and same_weights and not constants
-    return graphs[1] if faithful and not model._losses else None  # A graph would lose `add_loss`.
+            graph = assemble(inputs, output, model.name)
+            outlines.append(list(map(_outline, steps_of(graph))))
+        same_weights = set(map(id, graph.weights)) == set(map(id, model.weights))
+        # A graph would lose what `add_loss` adds.
+        if outlines[0] == outlines[1] and same_weights and not model._losses:
+            return graph
+    return None
+
+
+def _outline(step: GraphStep) -> Any:
+    """Describes a step, so that two traces can be compared. One that holds a tensor equals none."""
+    arguments = flatten([step.arguments.args, step.arguments.kwargs])
+    if any(map(tf.is_tensor, arguments)):
+        return object()
+    kind = step.operation if isinstance(step.operation, keras.Layer) else type(step.operation)
+    return kind, [x for x in arguments if type(x) in (int, float)]
 
 
 def _node_of(tensor: Any) -> Any:
@@ -235,24 +243,6 @@ def _node_of(tensor: Any) -> Any:
     return operation._inbound_nodes[index]
 
 
-def _outline(graph: keras.Model) -> list[Any]:
-    return [
-        (
-            id(step.operation) if isinstance(step.operation, keras.Layer) else type(step.operation),
-            [x for x in _arguments(step) if type(x) in (int, float)],
-        )
-        for step in steps_of(graph)
-    ]
-
-
-def _arguments(step: GraphStep) -> list[Any]:
-    return _flat([step.arguments.args, step.arguments.kwargs])
-
-
-def _flat(structure: Any) -> list[Any]:
-    return list(keras.tree.flatten(structure))
-
-
 def _single(structure: Any) -> Any:
-    flat = _flat(structure)
+    flat = flatten(structure)
     return flat[0] if len(flat) == 1 else structure

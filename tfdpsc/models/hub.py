@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
+import importlib
 import json
 import logging
 from collections.abc import Sequence
@@ -44,16 +45,26 @@ class Snapshot:
         """The content of config.json."""
         return self.read("config.json")
 
-    def has(self, file: str) -> bool:
+    @property
+    def family(self) -> str | None:
+        """A transformer's `model_type`. The models of timm and keras-hub have none."""
+        return self.config.get("model_type")
+
+    def has(self, file: str, must: bool = False) -> bool:
         """Whether the model has a file that describes it.
 
         Raises:
-            InputError: The hub's cache lacks it, and cannot tell whether the model does.
+            InputError: This copy lacks it, but it `must` be there or may be on the hub.
         """
         if (self.folder / file).exists():
             return True
-        if self.name.startswith(PREFIX) and not _is_known_absent(self.name, file, self.revision):
-            raise self.incomplete(file)
+        is_cached = self.name.startswith(PREFIX)
+        if must or (is_cached and not _is_known_absent(self.name, file, self.revision)):
+            raise InputError(
+                f"The copy of {self.name} on this machine has no {file}, without which it may give "
+                "other features than the model does. Where there is a network, run `hf download "
+                "OWNER/NAME --local-dir=FOLDER`, and give that whole folder as --model."
+            )
         return False
 
     def read(self, file: str, default: Any = None) -> Any:
@@ -82,14 +93,6 @@ class Snapshot:
     def refusal(self, reason: str) -> InputError:
         """Returns the error for a model that is there, but cannot be used."""
         return InputError(f"Cannot use {self.name}: {reason}. {_SUGGESTIONS}")
-
-    def incomplete(self, file: str) -> InputError:
-        """Returns the error for a copy that lacks a file, and so could give other features."""
-        return InputError(
-            f"The copy of {self.name} on this machine has no {file}, without which it may give "
-            "other features than the model does. Where there is a network, run `hf download "
-            "OWNER/NAME --local-dir=FOLDER`, and give that whole folder as --model."
-        )
 
 
 def is_folder(name: str) -> bool:
@@ -131,16 +134,15 @@ def _looked_up(name: str) -> Snapshot:
 
 
 def _download(name: str, patterns: Sequence[str], revision: str | None) -> Path:
-    try:
-        import huggingface_hub.utils
-    except ImportError as error:
-        raise missing_extra(name) from error
+    utilities = import_extra("huggingface_hub.utils", name)
+    import huggingface_hub
+
     cure = (
         "Check the name, which is hf://owner/name or hf://owner/name@revision, and the connection. "
         "A gated model needs `hf auth login`. With no network, give a copy's folder as --model."
     )
     # The hub's progress bars would tear our own.
-    with refusing(f"Cannot download {name}.", cure), huggingface_hub.utils.disable_progress_bars():
+    with refusing(f"Cannot download {name}.", cure), utilities.disable_progress_bars():
         folder = huggingface_hub.snapshot_download(
             _repository(name), revision=revision, allow_patterns=list(patterns)
         )
@@ -162,6 +164,7 @@ def _repository(name: str) -> str:
     return name.removeprefix(PREFIX).partition("@")[0]
 
 
-def missing_extra(name: str) -> InputError:
-    """Returns the error for an install that lacks the hub's libraries."""
-    return InputError(f"--model={name} needs the hub extra. Install it: pip install 'tfdpsc[hub]'.")
+def import_extra(module: str, name: str) -> Any:
+    """Imports one of the hub's libraries, for the model of this name."""
+    with refusing(f"--model={name} needs the hub extra.", "Install it: pip install 'tfdpsc[hub]'."):
+        return importlib.import_module(module)

@@ -1,6 +1,7 @@
 """The conversion of a Keras 2 model, layer by layer, to Keras 3."""
 
 import inspect
+import json
 from pathlib import Path
 from typing import Any
 
@@ -8,9 +9,10 @@ import keras
 import tensorflow as tf
 import tf_keras
 from keras import ops
+from tf_keras.protobuf.saved_metadata_pb2 import SavedMetadata
 
 from tfdpsc.errors import InputError
-from tfdpsc.models import graph, loading, probing
+from tfdpsc.models import graph, probing
 from tfdpsc.models.stored import objects_in
 
 _MODELS = ("Sequential", "Functional", "Model")
@@ -18,20 +20,16 @@ _PARTS = (keras.layers, keras.initializers, keras.regularizers, keras.constraint
 _CONFIG_ONLY = ("TensorShape", "TFOpLambda", "Policy", "__tuple__", "__numpy__", "function")
 
 
-def _reduction(reduce: Any) -> Any:
-    return lambda x, axis=None, keepdims=False: reduce(x, axis=axis, keepdims=keepdims)
-
-
 # TensorFlow functions that were applied directly to a layer's output.
-_OPERATIONS = {
+_OPERATIONS: dict[str, Any] = {
     "__operators__.add": lambda x, y: ops.add(x, y),
     "math.add": lambda x, y: ops.add(x, y),
     "math.subtract": lambda x, y: ops.subtract(x, y),
     "math.multiply": lambda x, y: ops.multiply(x, y),
     "math.truediv": lambda x, y: ops.divide(x, y),
-    "math.reduce_mean": _reduction(ops.mean),
-    "math.reduce_max": _reduction(ops.max),
-    "math.reduce_sum": _reduction(ops.sum),
+    "math.reduce_mean": ops.mean,
+    "math.reduce_max": ops.max,
+    "math.reduce_sum": ops.sum,
     "math.sigmoid": ops.sigmoid,
     "math.tanh": ops.tanh,
     "nn.relu": ops.relu,
@@ -40,6 +38,13 @@ _OPERATIONS = {
     "concat": lambda values, axis: ops.concatenate(values, axis),
     "expand_dims": lambda x, axis: ops.expand_dims(x, axis),
 }
+
+
+def saved_config(metadata: Path) -> list[dict[str, Any]]:
+    """Reads the layers' configs from a SavedModel's keras_metadata.pb."""
+    nodes = SavedMetadata.FromString(metadata.read_bytes()).nodes
+    parts = [json.loads(node.metadata) for node in nodes if node.identifier != "_tf_keras_metric"]
+    return [{key: part.get(key) for key in ("class_name", "config")} for part in parts]
 
 
 def unconvertible(config: Any) -> list[str]:
@@ -54,76 +59,56 @@ def unconvertible(config: Any) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def load_keras2(path: Path, config: Any, trusted: bool) -> keras.Model:
+def load(path: Path, config: Any, trusted: bool) -> keras.Model:
     """Loads a .h5 file, a .keras file or a SavedModel, and checks the converted predictions."""
+    cure = "Save it as a SavedModel with tf.saved_model.save(), or pass --model=module:function."
     if names := unconvertible(config):
-        raise InputError(
-            f"{path} is a Keras 2 model with parts that Keras 3 lacks: {', '.join(names)}. Save "
-            "it as a SavedModel and pass that folder, or build it in Keras 3 and pass "
-            "--model=module:function."
-        )
-    with loading.guarded(config, path, trusted):
-        with tf_keras.utils.custom_object_scope({"tf": tf}):  # for lambdas
-            old = tf_keras.models.load_model(str(path), compile=False, safe_mode=not trusted)
-        new = _convert(old, {})
-        if old.inputs:
-            rows = probing.probe_rows(list(new.inputs), old.inputs[0].shape[0] or 4)
-            expected = tf.nest.flatten(old(rows if len(rows) > 1 else rows[0], training=False))
-            structured = keras.tree.pack_sequence_as(graph.inputs_of(new), rows)
-            actual = keras.tree.flatten(probing.run(new, structured))
-            if not all(map(probing.agree, actual, expected)):
-                raise InputError(
-                    f"{path} predicts differently once it is converted to Keras 3. Save it as a "
-                    "SavedModel with tf.saved_model.save(), or pass --model=module:function."
-                )
+        raise InputError(f"{path} has parts that Keras 3 lacks: {', '.join(names)}. {cure}")
+    with tf_keras.utils.custom_object_scope({"tf": tf}):  # for lambdas
+        old = tf_keras.models.load_model(str(path), compile=False, safe_mode=not trusted)
+    done: dict[Any, Any] = {}
+    new = _convert(old, done)
+    for pair in done.items():
+        _copy_weights(*pair)
+    if old.inputs:
+        rows = probing.probe_rows(list(new.inputs), old.inputs[0].shape[0] or 4)
+        expected = tf.nest.flatten(old(rows if len(rows) > 1 else rows[0], training=False))
+        actual = probing.run(new, keras.tree.pack_sequence_as(graph.inputs_of(new), rows))
+        if not all(map(probing.agree, keras.tree.flatten(actual), expected)):
+            raise InputError(f"{path} predicts differently in Keras 3. {cure}")
     return new
 
 
-def _convert(old: Any, done: dict[int, Any]) -> Any:
-    if id(old) not in done:
+def _convert(old: Any, done: dict[Any, Any]) -> Any:
+    """Gives the counterpart of a layer or a model. `done` keeps it, for one that is used twice."""
+    if old not in done:
         if isinstance(old, tf_keras.Sequential):
-            done[id(old)] = _sequential(old, done)
-        elif isinstance(old, tf_keras.Model):
-            done[id(old)] = _functional(old, done)
+            first = [_input(x) for x in old.inputs or ()]
+            rest = [_convert(x, done) for x in old.layers if type(x).__name__ != "InputLayer"]
+            done[old] = keras.Sequential(first + rest, name=_name(old))
         else:
-            done[id(old)] = _layer(old)
-    return done[id(old)]
+            done[old] = _functional(old, done) if isinstance(old, tf_keras.Model) else _layer(old)
+    return done[old]
 
 
 def _input(old: Any, name: str | None = None) -> Any:
     return keras.Input(batch_shape=tuple(old.shape), dtype=old.dtype.name, name=name)
 
 
-def _sequential(old: Any, done: dict[int, Any]) -> keras.Model:
-    layers = [layer for layer in old.layers if not isinstance(layer, tf_keras.layers.InputLayer)]
-    first = [_input(old.inputs[0])] if old.inputs else []
-    new = keras.Sequential(first + [_convert(x, done) for x in layers], name=_name(old))
-    for layer in layers:
-        _copy_weights(layer, done[id(layer)])
-    return new
-
-
-def _functional(old: Any, done: dict[int, Any]) -> keras.Model:
+def _functional(old: Any, done: dict[Any, Any]) -> keras.Model:
     inputs = [_input(x, name) for x, name in zip(old.inputs, old.input_names, strict=True)]
     known = dict(zip(map(id, old.inputs), inputs, strict=True))
     for node in graph.nodes_in_order(old):
-        args, kwargs = tf.nest.map_structure(
-            lambda x: known.get(id(x), x), (node.call_args, node.call_kwargs)
-        )
+        arguments = node.call_args, node.call_kwargs
+        args, kwargs = tf.nest.map_structure(lambda x: known.get(id(x), x), arguments)
         kwargs.pop("name", None)
-        if type(node.layer).__name__ == "TFOpLambda":
-            outputs = _OPERATIONS[node.layer.symbol](*args, **kwargs)
-        else:
-            outputs = _convert(node.layer, done)(*args, **kwargs)
-            _copy_weights(node.layer, done[id(node.layer)])
-        flat = zip(tf.nest.flatten(node.outputs), keras.tree.flatten(outputs), strict=True)
-        known.update({id(before): after for before, after in flat})
+        is_bare = type(node.layer).__name__ == "TFOpLambda"
+        operation = _OPERATIONS[node.layer.symbol] if is_bare else _convert(node.layer, done)
+        results = keras.tree.flatten(operation(*args, **kwargs))
+        known.update(zip(map(id, tf.nest.flatten(node.outputs)), results, strict=True))
     outputs = [known[id(x)] for x in old.outputs]
-    return graph.assemble(
-        inputs[0] if len(inputs) == 1 else {x.name: x for x in inputs},
-        outputs[0] if len(outputs) == 1 else outputs,
-        _name(old),
-    )
+    named = inputs[0] if len(inputs) == 1 else {x.name: x for x in inputs}
+    return graph.assemble(named, outputs[0] if len(outputs) == 1 else outputs, _name(old))
 
 
 def _name(old: Any) -> str:
@@ -141,8 +126,8 @@ def _layer(old: Any) -> keras.Layer:
     for key, value in old.get_config().items():
         if key not in accepted or key in ("dtype", "name"):
             continue
-        attribute = getattr(old, "forward_layer" if key == "layer" else key, None)
-        attribute = getattr(old, key, None) if attribute is None else attribute
+        is_forward = key == "layer" and hasattr(old, "forward_layer")
+        attribute = getattr(old, "forward_layer" if is_forward else key, None)
         if isinstance(attribute, tf_keras.layers.Layer):
             value = _convert(attribute, {})
         elif isinstance(value, dict) and "class_name" in value:

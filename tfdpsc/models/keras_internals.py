@@ -22,6 +22,9 @@ from keras.src.random import seed_generator
 from keras.src.saving import saving_lib, serialization_lib
 from keras.src.utils import python_utils
 
+from tfdpsc.models import graph
+from tfdpsc.models.stored import objects_in
+
 
 def layers_in(model: keras.Layer) -> list[Any]:
     """Lists the model or layer itself, and then every layer inside it at any depth, once each."""
@@ -64,10 +67,13 @@ def has_vocabulary_in_config(lookup: keras.Layer) -> bool:
     return bool(lookup._has_input_vocabulary)
 
 
-def share_weights(source: keras.layers.Dense, target: keras.layers.Dense) -> None:
-    """Builds `target` on the very kernel and bias variables of `source`."""
-    target._kernel, target.bias = source._kernel, source.bias
-    target.built = True
+def linear_twin(dense: keras.layers.Dense) -> keras.Layer:
+    """Makes a Dense layer on the very same variables, with no activation."""
+    twin = keras.layers.Dense(
+        dense.units, use_bias=dense.use_bias, name=dense.name, trainable=dense.trainable
+    )
+    twin._kernel, twin.bias, twin.built = dense._kernel, dense.bias, True
+    return twin
 
 
 @contextlib.contextmanager
@@ -159,30 +165,46 @@ def undecayed_in(optimizer: Any) -> tuple[bool, str | None]:
     return bool(getattr(optimizer, "_exclude_from_weight_decay", None)), pattern and pattern.pattern
 
 
-def safe_mode(is_on: bool) -> contextlib.AbstractContextManager[Any]:
-    """Inside, Keras refuses or allows saved lambdas, whatever each loader's own default is."""
-    return serialization_lib.SafeModeScope(is_on)
+def config_of(model: keras.Model) -> dict[str, Any]:
+    """Serializes a model without how it was compiled. A layer that is used twice is one object."""
+    with warnings.catch_warnings(), serialization_lib.ObjectSharingScope():
+        warnings.simplefilter("ignore")
+        config = keras.saving.serialize_keras_object(model)
+    for entry in objects_in(config):
+        entry.pop("compile_config", None)
+    return config
 
 
-def sharing_objects() -> contextlib.AbstractContextManager[Any]:
-    """Inside, a layer that is used twice is serialized as one object."""
-    return serialization_lib.ObjectSharingScope()
+@contextlib.contextmanager
+def deserializing(
+    objects: dict[str, Any], names: dict[str, Any], swap: Callable[[Any], Any], trusted: bool
+) -> Iterator[None]:
+    """Steers all of Keras's loaders inside, whatever each one's own defaults are.
 
-
-def lambda_globals(names: dict[str, Any]) -> contextlib.AbstractContextManager[None]:
-    """Inside, each lambda that Keras loads gets these global names."""
-    load = python_utils.func_load
-    return replaced(python_utils, func_load=lambda *a, **k: load(*a, **{**k, "globs": names}))
-
-
-def substituting(swap: Callable[[Any], Any]) -> contextlib.AbstractContextManager[None]:
-    """Inside, each class or function that Keras finds for a config goes through `swap`."""
-    find = serialization_lib._retrieve_class_or_fn
-    return replaced(serialization_lib, _retrieve_class_or_fn=lambda *a, **k: swap(find(*a, **k)))
+    Args:
+        objects: Custom classes and functions.
+        names: The global names of each lambda.
+        swap: Is given each class or function that Keras finds, and gives the one to use.
+        trusted: Whether lambdas are allowed.
+    """
+    find, load = serialization_lib._retrieve_class_or_fn, python_utils.func_load
+    with (
+        keras.saving.custom_object_scope(objects),
+        serialization_lib.SafeModeScope(not trusted),
+        replaced(serialization_lib, _retrieve_class_or_fn=lambda *a, **k: swap(find(*a, **k))),
+        replaced(python_utils, func_load=lambda *a, **k: load(*a, **{**k, "globs": names})),
+    ):
+        yield
 
 
 def load_h5(path: Path, config: dict[str, Any], trusted: bool) -> keras.Model:
-    """Loads the weights of a Keras 3 model in HDF5 into the model that `config` describes."""
+    """Loads a Keras 3 model in HDF5, whose config this is."""
+    # The format names a bare operation, such as one of `preprocess_input`, as if it were a layer.
+    # Only a layer's settings say whether it trains.
+    for entry in objects_in(config):
+        is_step = "inbound_nodes" in entry and "trainable" not in entry["config"]
+        if is_step and (module := graph.module_of_operation(entry["class_name"])):
+            entry["module"] = module
     # This loader decodes the `...` of a slice, and then does not know it for a plain value.
     knowing = replaced(serialization_lib, PLAIN_TYPES=(*serialization_lib.PLAIN_TYPES, type(...)))
     with h5py.File(io.BytesIO(path.read_bytes()), "r+") as copy, knowing:

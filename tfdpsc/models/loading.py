@@ -1,11 +1,9 @@
-"""The loading of a user's model from a file, a function or a config, and of its Python code.
+"""A user's model: loaded from a file or a function, and copied with or without what it learned.
 
-That code runs only if it is trusted. It is remembered, so that the model can be rebuilt.
+Its Python code runs only if it is trusted, and is remembered, so that the model can be rebuilt.
 """
 
-import contextlib
 import functools
-import importlib
 import importlib.util
 import inspect
 import json
@@ -14,7 +12,7 @@ import sys
 import types
 import warnings
 import zipfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -24,9 +22,9 @@ import numpy as np
 import tensorflow as tf
 
 from tfdpsc import upgrade
-from tfdpsc.errors import InputError, refusing
-from tfdpsc.models import graph, keras_internals
-from tfdpsc.models.keras_internals import is_library_code, layers_in
+from tfdpsc.errors import InputError, refusing, tolerating_errors
+from tfdpsc.models import graph, keras_internals, probing
+from tfdpsc.models.keras_internals import config_of, direct_variables, is_library_code, layers_in
 from tfdpsc.models.layers import registration, saved_graph
 from tfdpsc.models.settings import ModelChoice, find_module_file
 from tfdpsc.models.stored import objects_in
@@ -34,46 +32,26 @@ from tfdpsc.models.stored import objects_in
 _RUNS_CODE = ("Lambda", "__lambda__", "TFSMLayer", "TorchModuleWrapper", "FlaxLayer", "JaxLayer")
 _STOCK_PACKAGES = ("keras", "tf_keras", "builtins")
 _ALIASES = {"softmax_v2": keras.activations.softmax}  # tf.nn.softmax as an activation
+_OTHER_PRECISIONS = ("mixed_float16", "mixed_bfloat16", "float16", "bfloat16", "float64")
+VALUE_LOOKUPS = (keras.layers.StringLookup, keras.layers.IntegerLookup)
+LOOKUPS = (*VALUE_LOOKUPS, keras.layers.TextVectorization)
+# The layers that Keras's `adapt` fills from data.
+ADAPTABLE = (keras.layers.Normalization, keras.layers.Discretization, *LOOKUPS)
 
-# Classes and functions of models that this process was handed, by (module, name). Those defined
-# in a notebook or inside a function cannot be imported again.
-_seen: dict[tuple[str, str], Any] = {}
-# A saved lambda loses its module's names. These are the usual ones; `remember` adds the real ones.
-_lambda_names: dict[str, Any] = {
-    "tf": tf,
-    "keras": keras,
-    "ops": keras.ops,
-    "np": np,
-    "math": math,
-}
+# Classes and functions of models that this process was handed: those of a notebook or a function
+# cannot be imported again. A class goes by (module, name), and a function by its name alone.
+_seen: dict[Any, Any] = {}
+# A saved lambda loses its module's names. These are the usual ones; `_remember` adds others.
+_lambda_names = {"tf": tf, "keras": keras, "ops": keras.ops, "np": np, "math": math}
 
 
+@keras_internals.fresh_names()
 def load(choice: ModelChoice) -> keras.Model:
     """Loads the chosen file, or calls the chosen function."""
-    if choice.source() == "file":
-        return load_file(Path(str(choice.model)).expanduser(), choice.trust_code)
-    model = call(str(choice.model))
-    require_keras_model(model, f"What {choice.model} returns")
-    return model
-
-
-def load_file(path: Path, trusted: bool) -> keras.Model:
-    """Loads a .keras file, a .h5 file or a SavedModel, told apart by content."""
-    if path.name == "saved_model.pb":
-        path = path.parent
-    with refusing(
-        f"Cannot read the model in {path}.", "If it is cut off or damaged, save it again."
-    ):
-        if (path / "saved_model.pb").is_file():
-            return _load_saved_model(path, trusted)
-        if path.is_file() and h5py.is_hdf5(path):
-            return _load_h5(path, trusted)
-        if path.is_file() and zipfile.is_zipfile(path):
-            return _load_archive(path, trusted)
-    raise InputError(
-        f"{path} is not a whole .keras file, a .h5 file or a folder with saved_model.pb. Save "
-        "the model again with model.save(), or pass --model=module:function."
-    )
+    with keras_internals.seeded(choice.seed):
+        if choice.source() == "file":
+            return load_file(Path(str(choice.model)).expanduser(), choice.trust_code)
+        return require_keras_model(call(str(choice.model)), f"What {choice.model} returns")
 
 
 def call(reference: str) -> Any:
@@ -82,70 +60,80 @@ def call(reference: str) -> Any:
     file = find_module_file(module)
     cure = "It must name a function that takes no arguments and returns a Keras model."
     with refusing(f"--model={reference} failed.", cure):
-        loaded = _import_file(file.stem if module.endswith(".py") else module, file)
-        return getattr(loaded, name)()
+        return getattr(_import_file(file.stem if module.endswith(".py") else module, file), name)()
 
 
-def require_keras_model(model: Any, what: str) -> None:
-    """Refuses anything but a Keras 3 model."""
+def require_keras_model(model: Any, what: str = "The model") -> keras.Model:
+    """Returns a Keras 3 model, and refuses anything else."""
     if not isinstance(model, keras.Model):
-        kind = f"{type(model).__module__}.{type(model).__name__}"
         raise InputError(
-            f"{what} must be a Keras 3 model, but is a {kind}. Build it with `import keras`, or "
-            "save a Keras 2 model to a file and pass that."
+            f"{what} must be a Keras 3 model, but is a {type(model)}. Build it with `import "
+            "keras`, or save a Keras 2 model to a file and pass that."
         )
+    return model
 
 
-def _load_archive(path: Path, trusted: bool) -> keras.Model:
-    with zipfile.ZipFile(path) as archive:
-        if json.loads(archive.read("metadata.json"))["keras_version"].startswith("2"):
-            return _load_keras2(path, json.loads(archive.read("config.json")), trusted)
-    return load_keras_file(path, trusted)
+def load_file(path: Path, trusted: bool, files: Mapping[str, str] | None = None) -> keras.Model:
+    """Loads a .keras file, a .h5 file or a SavedModel, after reading its config for code.
+
+    Args:
+        path: The file or folder. Its content tells the format.
+        trusted: Whether its code may run.
+        files: Where its modules were, for those that cannot be imported by name.
+    """
+    path = path.parent if path.name == "saved_model.pb" else path
+    cure = (
+        "It must be a whole .keras file, .h5 file or SavedModel, and not weights alone. Save it "
+        "again with model.save(), or build it in Python and pass --model=module:function."
+    )
+    with refusing(f"Cannot load the model in {path}.", cure), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        if (path / "saved_model.pb").is_file():
+            if not trusted:
+                saved_graph.require_harmless(path)
+            config, version = _saved_layers(path), "2"
+            if config is None:
+                return saved_graph.load_saved_graph(path)
+        else:
+            config, version = _config_and_version(path)
+        if not trusted and (code := code_in(config)):
+            raise InputError(
+                f"Loading {path} would run its author's Python code: {', '.join(code)}. Pass "
+                "--trust_code if you trust the author."
+            )
+        with _deserializing(config, trusted, files or {}):
+            if version < "3":
+                from tfdpsc.models import keras2  # tf_keras takes a second to import
+
+                return keras2.load(path, config, trusted)
+            if h5py.is_hdf5(path):
+                return keras_internals.load_h5(path, config, trusted)
+            return keras.saving.load_model(path, compile=False, safe_mode=not trusted)
 
 
-def _load_h5(path: Path, trusted: bool) -> keras.Model:
-    with h5py.File(path, "r") as file:
-        text, version = file.attrs.get("model_config"), file.attrs.get("keras_version", "2")
-    if text is None:
-        raise InputError(
-            f"{path} holds weights but no model. Save it with model.save(), or load the weights "
-            "in a function and pass --model=module:function."
-        )
-    config = json.loads(text)
-    if not (version.decode() if isinstance(version, bytes) else version).startswith("3"):
-        return _load_keras2(path, config, trusted)
-    # The format names a bare operation, such as one of `preprocess_input`, as if it were a layer.
-    # Only a layer's settings say whether it trains.
-    for entry in objects_in(config):
-        is_step = "inbound_nodes" in entry and "trainable" not in entry["config"]
-        if is_step and (module := graph.module_of_operation(entry["class_name"])):
-            entry["module"] = module
-    with guarded(config, path, trusted):
-        return keras_internals.load_h5(path, config, trusted)
+def _config_and_version(path: Path) -> tuple[Any, str]:
+    """Reads a file's config, and the version of Keras that wrote it."""
+    if h5py.is_hdf5(path):
+        with h5py.File(path, "r") as file:
+            config, version = file.attrs["model_config"], file.attrs.get("keras_version", "2")
+    else:
+        with zipfile.ZipFile(path) as archive:
+            config = archive.read("config.json")
+            version = json.loads(archive.read("metadata.json"))["keras_version"]
+    return json.loads(config), tf.compat.as_str(version)
 
 
-def _load_keras2(path: Path, config: Any, trusted: bool) -> keras.Model:
-    from tfdpsc.models.keras2 import load_keras2  # tf_keras takes a second to import
+def _saved_layers(folder: Path) -> Any:
+    """Returns the configs of a SavedModel's Keras 2 layers, if it can be rebuilt from those.
 
-    return load_keras2(path, config, trusted)
+    Otherwise its graph serves, which holds what custom layers and lambdas do without their code.
+    """
+    if not (metadata := folder / "keras_metadata.pb").is_file():
+        return None
+    from tfdpsc.models import keras2
 
-
-def _load_saved_model(folder: Path, trusted: bool) -> keras.Model:
-    if not trusted:
-        saved_graph.require_harmless(folder)
-    metadata = folder / "keras_metadata.pb"
-    if metadata.is_file():
-        from tf_keras.protobuf.saved_metadata_pb2 import SavedMetadata
-
-        from tfdpsc.models.keras2 import unconvertible
-
-        nodes = SavedMetadata.FromString(metadata.read_bytes()).nodes
-        parts = [json.loads(n.metadata) for n in nodes if n.identifier != "_tf_keras_metric"]
-        config = [{key: part.get(key) for key in ("class_name", "config")} for part in parts]
-        # The graph holds what custom layers and lambdas do, without their Python code.
-        if not unconvertible(config) and not code_in(config):
-            return _load_keras2(folder, config, trusted)
-    return saved_graph.load_saved_graph(folder)
+    config = keras2.saved_config(metadata)
+    return None if keras2.unconvertible(config) or code_in(config) else config
 
 
 def code_in(config: Any) -> list[str]:
@@ -153,93 +141,31 @@ def code_in(config: Any) -> list[str]:
     names = []
     for entry in objects_in(config):
         kind, inner = entry["class_name"], entry.get("config")
-        if kind in _RUNS_CODE or _is_user_function(entry) or _is_custom(entry):
+        if kind in _RUNS_CODE or _is_users(entry):
             name = inner.get("name") if isinstance(inner, dict) else inner
             names.append(f"{name} ({kind})" if name else kind)
-    return [name for name in dict.fromkeys(names) if name != "__lambda__" or len(names) == 1]
+    return list(dict.fromkeys(names))
 
 
-def load_keras_file(
-    path: Path, trusted: bool, files: Mapping[str, str] | None = None
-) -> keras.Model:
-    """Loads a .keras file, after reading its config for code.
-
-    Args:
-        path: The file.
-        trusted: Whether its code may run.
-        files: Where its modules were, for those that cannot be imported by name.
-    """
-    try:
-        with zipfile.ZipFile(path) as archive:
-            config = json.loads(archive.read("config.json"))
-    except (OSError, zipfile.BadZipFile, KeyError, ValueError) as error:
-        raise InputError(
-            f"{path} is missing, cut off or not a .keras file. Save it again with model.save()."
-        ) from error
-    with guarded(config, path, trusted, files):
-        return keras.saving.load_model(path, compile=False, safe_mode=not trusted)
-
-
-@contextlib.contextmanager
-def guarded(
-    config: Any, path: Path, trusted: bool, files: Mapping[str, str] | None = None
-) -> Iterator[None]:
-    """Guards a block that loads the model of `config`, and turns its failures into InputErrors."""
-    if not trusted and (code := code_in(config)):
-        raise InputError(
-            f"Loading {path} would run its author's Python code: {', '.join(code)}. Pass "
-            "--trust_code if you trust the author."
-        )
-    registration.register_layers()
-    cure = "Save it again as a .keras file, or build it in Python and pass --model=module:function."
-    with refusing(f"Cannot load the model in {path}.", cure), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        with _deserializing(config, trusted, files or {}):
-            yield
-
-
-def revived(config: dict[str, Any]) -> keras.Model:
-    """Builds a new model from the config of one that `remember` has seen."""
+def _revived(config: dict[str, Any]) -> keras.Model:
+    """Builds a new model from the config of one that `_remember` has seen."""
     with _deserializing(config, trusted=True, files={}):
         return keras.saving.deserialize_keras_object(config, safe_mode=False)
 
 
-@contextlib.contextmanager
-def _deserializing(config: Any, trusted: bool, files: Mapping[str, str]) -> Iterator[None]:
+def _deserializing(config: Any, trusted: bool, files: Mapping[str, str]) -> Any:
     """Inside, Keras can rebuild the config, with the user's code in it only if that is trusted."""
-    with (
-        keras.saving.custom_object_scope(_ALIASES | (_user_code(config, files) if trusted else {})),
-        keras_internals.substituting(_revivable),
-        keras_internals.lambda_globals(_lambda_names),
-        keras_internals.safe_mode(not trusted),
-    ):
-        yield
+    registration.register_layers()
+    objects = _ALIASES | (_user_code(config, files) if trusted else {})
+    return keras_internals.deserializing(objects, _lambda_names, _revivable, trusted)
 
 
-def _user_code(config: Any, files: Mapping[str, str]) -> dict[str, Any]:
-    """Finds the user's classes and functions that a config names."""
-    objects = {}
-    for entry in filter(_is_user_function, objects_in(config)):
-        for module in sorted(_function_modules(entry) or files):
-            if definition := _find(module, entry["config"], files):
-                objects[entry["config"]] = definition
-    for entry in filter(_is_custom, objects_in(config)):
-        is_function = entry["class_name"] == "function"
-        registered = entry["config"] if is_function else entry.get("registered_name")
-        name = str(registered).rpartition(">")[2] if is_function else entry["class_name"]
-        if definition := _find(_module_of(entry), name, files):
-            objects[registered or name] = definition
-    return objects
-
-
-def remember(model: keras.Model) -> None:
+def _remember(model: keras.Model) -> None:
     """Notes a live model's own classes and functions, so that its config can be rebuilt."""
     for layer in layers_in(model):
         for value in (layer, *vars(layer).values()):
             if isinstance(value, types.FunctionType):
-                for key in [key for key in _seen if key[1] == value.__name__]:
-                    del _seen[key]  # a config names a function without its module
-                _seen[value.__module__, value.__name__] = value
+                _seen[value.__name__] = value
                 if value.__name__ == "<lambda>":
                     used = set(value.__code__.co_names) & set(value.__globals__)
                     _lambda_names.update({name: value.__globals__[name] for name in used})
@@ -249,22 +175,39 @@ def remember(model: keras.Model) -> None:
 
 def source_files(model: keras.Model) -> dict[str, str]:
     """Gives the file of each of the user's modules that a model needs."""
-    config = config_of(model)
-    names = {_module_of(entry) for entry in objects_in(config) if _is_custom(entry)}
-    names |= _function_modules(config)
+    entries = filter(_is_users, objects_in(config_of(model)))
+    names = {getattr(_seen.get(str(e["config"])), "__module__", _module_of(e)) for e in entries}
     files = {name: getattr(sys.modules.get(name), "__file__", None) for name in sorted(names)}
     # Importing a script again would run it again.
     return {name: file for name, file in files.items() if file and name != "__main__"}
 
 
-def config_of(model: keras.Model) -> dict[str, Any]:
-    """Serializes a model's architecture, without how it was compiled."""
-    with warnings.catch_warnings(), keras_internals.sharing_objects():
-        warnings.simplefilter("ignore")
-        config = keras.saving.serialize_keras_object(model)
-    for entry in objects_in(config):
-        entry.pop("compile_config", None)
-    return config
+def _user_code(config: Any, files: Mapping[str, str]) -> dict[str, Any]:
+    """Finds the user's classes and functions, by the names under which a config has them."""
+    objects = {}
+    for entry in filter(_is_users, objects_in(config)):
+        module, name = _module_of(entry), entry["class_name"]
+        if name == "function":  # A config may name one without its module.
+            key, name = entry["config"], entry["config"].rpartition(">")[2]
+            seen, modules = _seen.get(name), sorted(files) if module == "builtins" else [module]
+        else:
+            key = entry.get("registered_name") or name
+            seen, modules = _seen.get((module, name)), [module]
+        found = (getattr(_module(each, files), name, None) for each in modules)
+        if definition := seen or next(filter(None, found), None):
+            objects[key] = definition
+    return objects
+
+
+def _module(name: str, files: Mapping[str, str]) -> types.ModuleType | None:
+    if name in sys.modules:
+        return sys.modules[name]
+    try:
+        is_known = name in files and Path(files[name]).is_file()
+        file = Path(files[name]) if is_known else find_module_file(name)
+    except InputError:
+        return None  # Its classes may be registered all the same. If not, Keras names them.
+    return _import_file(name, file)
 
 
 def _import_file(name: str, file: Path) -> types.ModuleType:
@@ -279,9 +222,7 @@ def _import_file(name: str, file: Path) -> types.ModuleType:
         return importlib.import_module(name)
     if loaded is not None:
         name = f"{name}_of_user"  # never displace a module of the same name
-    spec = importlib.util.spec_from_file_location(name, file)
-    if spec is None or spec.loader is None:
-        raise InputError(f"{file} is not a Python module. Give a .py file.")
+    spec: Any = importlib.util.spec_from_file_location(name, file)
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     try:
         spec.loader.exec_module(module)
@@ -296,85 +237,180 @@ def _module_of(entry: dict[str, Any]) -> str:
     return str(entry.get("module") or ("__main__" if entry.get("registered_name") else "keras"))
 
 
-def _is_custom(entry: dict[str, Any]) -> bool:
-    module = _module_of(entry)
+def _is_users(entry: dict[str, Any]) -> bool:
+    """Whether a serialized class or function is neither Keras's nor ours."""
+    module, name = _module_of(entry), str(entry.get("config"))
     if module.split(".")[0] in _STOCK_PACKAGES:
-        return False
+        # Functions are saved by bare name, and activations are the only ones that Keras needs.
+        is_activation = hasattr(keras.activations, name) or name in _ALIASES
+        return entry["class_name"] == "function" and not is_activation
     ours = registration.LAYER_MODULES.get(entry["class_name"])
     return ours is None or module not in (ours, upgrade.first_layer_module(ours))
 
 
-def _is_user_function(entry: dict[str, Any]) -> bool:
-    """Functions are saved by bare name, and activations are the only ones that Keras needs."""
-    name = str(entry.get("config"))
-    is_stock = hasattr(keras.activations, name) or name in _ALIASES
-    return entry["class_name"] == "function" and not is_stock
-
-
-def _function_modules(config: Any) -> set[str]:
-    names = {entry["config"] for entry in filter(_is_user_function, objects_in(config))}
-    return {module for module, name in _seen if name in names}
-
-
-def _find(module: str, name: str, files: Mapping[str, str]) -> Any:
-    if (module, name) in _seen:
-        return _seen[module, name]
-    if module in sys.modules:
-        return getattr(sys.modules[module], name, None)
-    try:
-        known = module in files and Path(files[module]).is_file()
-        file = Path(files[module]) if known else find_module_file(module)
-    except InputError:
-        return None  # it may be registered all the same; if not, Keras names what is missing
-    return getattr(_import_file(module, file), name, None)
-
-
 def _revivable(kind: Any) -> Any:
     """Gives a stand-in for a layer class that may need one, and anything else as it is."""
-    if kind is keras.layers.RandomShear:
-        return types.SimpleNamespace(from_config=functools.partial(_mended, kind, _as_shear_takes))
-    is_layer = inspect.isclass(kind) and issubclass(kind, keras.Layer)
-    if not is_layer or is_library_code(kind) or not is_library_code(kind.from_config):
+    is_users = inspect.isclass(kind) and issubclass(kind, keras.Layer) and not is_library_code(kind)
+    if not (kind is keras.layers.RandomShear or (is_users and is_library_code(kind.from_config))):
         return kind
-    if kind.call is keras.Sequential.call and not _takes_any_keyword(kind):
+    if kind.call is keras.Sequential.call and not inspect.getfullargspec(kind.__init__).varkw:
         return keras.Sequential  # The config lists the layers that the constructor would add again.
-    return types.SimpleNamespace(from_config=functools.partial(_user_layer, kind))
+    return types.SimpleNamespace(from_config=functools.partial(_revived_layer, kind))
 
 
-def _user_layer(kind: Any, config: dict[str, Any]) -> keras.Layer:
-    """Rebuilds a layer that may have no `**kwargs` in its constructor, or no `build`.
-
-    The Keras examples are written that way, but Keras cannot always load them. It puts `trainable`
-    and `dtype` into every config and passes all of it to the constructor. And it marks a layer
-    without a `build` as built while its sublayers have no weights yet.
-    """
-    if _takes_any_keyword(kind) or "input_layers" in config:  # A graph needs no constructor.
-        layer = kind.from_config(config)
-    else:
-        names = inspect.signature(kind.__init__).parameters
-        layer = _mended(kind, lambda whole: {k: v for k, v in whole.items() if k in names}, config)
-        if not config.get("trainable", True):
-            layer.trainable = False
-    if kind.build is keras.Layer.build and is_library_code(kind.build_from_config):
-        # A model is built by calling it, which builds its sublayers.
+def _revived_layer(kind: Any, config: dict[str, Any]) -> keras.Layer:
+    """Rebuilds a layer that Keras could not, such as those of the Keras examples."""
+    layer = kind.from_config(_accepted(kind, config))
+    if layer.trainable and not config.get("trainable", True):
+        layer.trainable = False
+    # What it saves is mended too, so plain Keras loads it. `wraps` keeps the mark by which Keras
+    # knows to list the constructor's arguments itself.
+    whole = layer.get_config
+    layer.get_config = functools.wraps(whole)(lambda: _accepted(kind, whole()))
+    has_no_build = kind.build is keras.Layer.build and is_library_code(kind.build_from_config)
+    if has_no_build and not is_library_code(kind):
+        # Keras would leave its sublayers with no weights. A model is built by calling it.
         layer.build_from_config = functools.partial(keras.Model.build_from_config, layer)
     return layer
 
 
-def _mended(kind: Any, mend: Callable[[Any], Any], config: dict[str, Any]) -> keras.Layer:
-    """Makes a layer from a mended config. What it saves is mended too, so plain Keras loads it."""
-    layer = kind.from_config(mend(config))
-    whole = layer.get_config
-    # `wraps` keeps the mark by which Keras knows to list the constructor's arguments itself.
-    layer.get_config = functools.wraps(whole)(lambda: mend(whole()))
-    return layer
+def _accepted(kind: Any, config: dict[str, Any]) -> dict[str, Any]:
+    """Mends a config for the class's constructor."""
+    if kind is keras.layers.RandomShear:  # It writes a factor f as (−f, f), and refuses that.
+        spans = {key: keras.tree.flatten(config[key]) for key in ("x_factor", "y_factor")}
+        return config | {key: span[1] for key, span in spans.items() if span[0] < 0}
+    if inspect.getfullargspec(kind.__init__).varkw or "input_layers" in config:
+        return config  # A graph needs no constructor.
+    # Keras puts `trainable` and `dtype` into every config.
+    names = inspect.signature(kind.__init__).parameters
+    return {key: value for key, value in config.items() if key in names}
 
 
-def _as_shear_takes(config: dict[str, Any]) -> dict[str, Any]:
-    """RandomShear's config gives a factor f as (−f, f), which its constructor refuses."""
-    spans = {key: keras.tree.flatten(config[key]) for key in ("x_factor", "y_factor")}
-    return config | {key: span[1] for key, span in spans.items() if span[0] < 0}
+def copy_model(model: keras.Model, inputs: Any, reset: bool) -> keras.Model:
+    """Makes an uncompiled float32 copy, and checks that it predicts the same.
+
+    Args:
+        model: Left as it is. It need not be built.
+        inputs: Symbolic inputs to build the copy for.
+        reset: Whether to draw new weights, forget adapted statistics and unfreeze all layers.
+    """
+    model = graph.as_stock_graph(model)
+    _require_public_state(model, reset)
+    _remember(model)
+    with refusing(
+        f"Cannot rebuild the model {model.name} from its config for rows of this shape.",
+        "Check its input shape, and give each class of your own a get_config() that returns all "
+        "its constructor's arguments.",
+    ):
+        config = config_of(model)
+        tolerance = 5e-2 if _to_float32(config) else 1e-3
+        for entry in objects_in(config) if reset else ():
+            if entry["class_name"] == "Normalization":
+                entry["config"].update(mean=None, variance=None)
+        copy = _revived(config)
+        _copy_vocabularies(model, copy)
+        if graph.inputs_of(copy) is None:
+            copy(probing.probe_rows(inputs, 2))
+        # Even an unbuilt model may hold pretrained parts.
+        if not reset and (model.built or any(layer.weights for layer in layers_in(model))):
+            _copy_state(model, copy)
+        if not reset and model.built and _predicts_differently(model, copy, inputs, tolerance):
+            raise ValueError("The copy predicts differently")
+    for layer in layers_in(copy) if reset else ():
+        if not layer.trainable and not isinstance(layer, keras.layers.BatchNormalization):
+            layer.trainable = True  # frozen random weights would be of no use
+    return copy
 
 
-def _takes_any_keyword(kind: Any) -> bool:
-    return inspect.getfullargspec(kind.__init__).varkw is not None
+def with_fresh_layers(model: keras.Model) -> list[tuple[keras.Layer, keras.Layer]]:
+    """Pairs each layer with one that is newly built from its config. `copy_model` comes first."""
+    model = graph.as_stock_graph(model)
+    return list(zip(_layers(model), _layers(_revived(config_of(model))), strict=False))
+
+
+def trainable_flags(model: keras.Model) -> list[list[bool]]:
+    """Says which layers and weights train. A config omits those inside custom layers."""
+    return [[bool(x.trainable) for x in group] for group in (_layers(model), model.weights)]
+
+
+def set_trainable_flags(model: keras.Model, flags: list[list[bool]]) -> None:
+    """Restores `trainable_flags`. Parents come first, as they overwrite their children."""
+    for group, values in zip((_layers(model), model.weights), flags, strict=True):
+        for each, value in zip(group, values, strict=False):
+            if each.trainable != value:
+                each.trainable = value
+
+
+def _layers(model: keras.Layer) -> list[keras.Layer]:
+    return [x for x in layers_in(model) if not isinstance(x, keras.layers.InputLayer)]
+
+
+def _copy_state(model: keras.Model, copy: keras.Model) -> None:
+    for old, new in zip(_layers(model), _layers(copy), strict=False):
+        if new.trainable != old.trainable:
+            new.trainable = old.trainable
+        if weights := direct_variables(old):  # Other numbers or shapes of them raise.
+            for source, target in zip(weights, direct_variables(new), strict=True):
+                target.assign(keras.ops.cast(source.value, target.dtype))
+                target.trainable = source.trainable
+        if isinstance(old, keras.layers.Normalization) and old.built:
+            new.finalize_state()
+
+
+def _copy_vocabularies(model: keras.Model, copy: keras.Model) -> None:
+    """What `adapt` found is not in a config. Even a model that is not built may hold it."""
+    lookups = (keras_internals.layers_of_type(each, VALUE_LOOKUPS) for each in (model, copy))
+    for old, new in zip(*lookups, strict=False):
+        if not keras_internals.has_vocabulary_in_config(old):
+            weights = old.idf_weights.numpy() if old.output_mode == "tf_idf" else None
+            new.set_vocabulary(old.get_vocabulary(), idf_weights=weights)
+
+
+def _predicts_differently(
+    model: keras.Model, copy: keras.Model, inputs: Any, tolerance: float
+) -> bool:
+    """Whether the copy differs from a model that agrees with itself."""
+    rows = probing.probe_rows(inputs, keras.tree.flatten(inputs)[0].shape[0] or 4)
+    outputs = (keras.tree.flatten(probing.run(each, rows))[0] for each in (model, copy, model))
+    with tolerating_errors():  # The safety check comes next, and reports a failure with its cause.
+        expected = next(outputs)
+        if not probing.agree(next(outputs), expected, tolerance):
+            is_stateful = any(getattr(layer, "stateful", False) for layer in _layers(model))
+            return probing.agree(next(outputs), expected) and not is_stateful
+    return False
+
+
+def _to_float32(config: dict[str, Any]) -> bool:
+    """Clipping and noise are in float32. Says whether anything was in another precision."""
+    changed = False
+    for entry in objects_in(config):
+        settings = entry.get("config")
+        key = "name" if entry["class_name"].endswith("DTypePolicy") else "dtype"
+        if isinstance(settings, dict) and settings.get(key) in _OTHER_PRECISIONS:
+            settings[key], changed = "float32", True
+    return changed
+
+
+def _require_public_state(model: keras.Model, reset: bool) -> None:
+    """Refuses a lookup that is yet to be adapted, and what a reset would leave behind."""
+    kept = []
+    for layer in _layers(model):
+        constants = [v for v in vars(layer).values() if isinstance(v, keras.initializers.Constant)]
+        if isinstance(layer, (*LOOKUPS, keras.layers.Discretization)):
+            kept.append(f"{layer.name} holds a vocabulary or bins")
+        elif any(np.size(constant.value) > 1 for constant in constants):
+            kept.append(f"{layer.name} starts from stored values")
+        elif type(layer).__name__ in ("TableEncoder", "SavedGraph"):
+            kept.append(f"{layer.name} cannot be drawn anew")
+    if reset and kept:
+        raise InputError(
+            "--weights=reset cannot clear all that this model may have learned: "
+            f"{'; '.join(kept)}. Remove or replace those layers (Hashing needs no "
+            "vocabulary), or pass --weights=public if no private data went into the model."
+        )
+    for layer in keras_internals.layers_of_type(model, LOOKUPS):
+        if not layer.get_vocabulary(include_special_tokens=False):
+            raise InputError(
+                f"The layer {layer.name} has no vocabulary. A vocabulary is shipped, so give it a "
+                "public one, or leave the layer out: the inputs are then encoded privately."
+            )

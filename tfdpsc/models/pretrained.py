@@ -4,6 +4,7 @@ import base64
 import dataclasses
 import functools
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -12,7 +13,7 @@ from keras import layers
 
 from tfdpsc.data.schema import Schema
 from tfdpsc.errors import InputError
-from tfdpsc.models.hub import Snapshot, missing_extra
+from tfdpsc.models.hub import Snapshot, import_extra
 from tfdpsc.models.input_adapters import PIXEL_MAX
 from tfdpsc.models.layers.pillow_resizing import PillowResizing
 from tfdpsc.models.layers.sentencepiece import WORD_START, SentencePiece
@@ -23,76 +24,23 @@ from tfdpsc.models.layers.wordpiece import CONTINUATION, WordPiece
 
 _WEIGHTS, _SHARDS = "model.safetensors", "model.safetensors.index.json"
 _PILLOW_FILTERS = {0: "nearest", 1: "lanczos3", 2: "bilinear", 3: "bicubic"}
-
-
-@dataclasses.dataclass(frozen=True)
-class Family:
-    """An architecture, by what `transformers` calls the parts of its blocks.
-
-    Attributes:
-        takes: `text` or `images`.
-        blocks: What precedes a block's number.
-        projections: The query, key or value, with `{}` for that word.
-        merge: With the next four, the parts of `TransformerBlock` that have these names.
-        scales: LayerScale factors, by the part whose output they multiply.
-    """
-
-    takes: str
-    blocks: str
-    projections: str
-    merge: str
-    attention_norm: str
-    expand: str
-    contract: str
-    perceptron_norm: str
-    scales: dict[str, str] = dataclasses.field(default_factory=dict)
-
-    def name_of(self, part: str) -> str:
-        """Returns the checkpoint's name for a part of a block."""
-        return getattr(self, part, None) or self.projections.format(part)
-
-
-FAMILIES = {
-    "bert": Family(
-        takes="text",
-        blocks="encoder.layer",
-        projections="attention.self.{}",
-        merge="attention.output.dense",
-        attention_norm="attention.output.LayerNorm",
-        expand="intermediate.dense",
-        contract="output.dense",
-        perceptron_norm="output.LayerNorm",
-    ),
-    "distilbert": Family(
-        takes="text",
-        blocks="transformer.layer",
-        projections="attention.{:.1}_lin",
-        merge="attention.out_lin",
-        attention_norm="sa_layer_norm",
-        expand="ffn.lin1",
-        contract="ffn.lin2",
-        perceptron_norm="output_layer_norm",
-    ),
-    "vit": Family(
-        takes="images",
-        blocks="encoder.layer",
-        projections="attention.attention.{}",
-        merge="attention.output.dense",
-        attention_norm="layernorm_before",
-        expand="intermediate.dense",
-        contract="output.dense",
-        perceptron_norm="layernorm_after",
-    ),
+_SENTENCE_FILES = ("modules.json", "sentence_bert_config.json")
+_SIGNS_OF_SENTENCES = (*_SENTENCE_FILES, "config_sentence_transformers.json", "1_Pooling")
+_UNSUPPORTED = "its tokenizer is not BERT's WordPiece or XLM-RoBERTa's SentencePiece"
+TEXT_FAMILIES, IMAGE_FAMILIES = ("bert", "distilbert", "xlm-roberta"), ("vit", "dinov2")
+# What the families' checkpoints call each part of a `TransformerBlock`.
+_PART_NAMES = {
+    "query": ("attention.self.query", "attention.q_lin", "attention.attention.query"),
+    "key": ("attention.self.key", "attention.k_lin", "attention.attention.key"),
+    "value": ("attention.self.value", "attention.v_lin", "attention.attention.value"),
+    "merge": ("attention.output.dense", "attention.out_lin"),
+    "attention_norm": ("attention.output.LayerNorm", "sa_layer_norm", "layernorm_before", "norm1"),
+    "expand": ("intermediate.dense", "ffn.lin1", "mlp.fc1"),
+    "contract": ("output.dense", "ffn.lin2", "mlp.fc2"),
+    "perceptron_norm": ("output.LayerNorm", "output_layer_norm", "layernorm_after", "norm2"),
 }
-FAMILIES["xlm-roberta"] = FAMILIES["bert"]
-FAMILIES["dinov2"] = dataclasses.replace(
-    FAMILIES["vit"],
-    attention_norm="norm1",
-    expand="mlp.fc1",
-    contract="mlp.fc2",
-    perceptron_norm="norm2",
-    scales={"merge": "layer_scale1.lambda1", "contract": "layer_scale2.lambda1"},
-)
+# DINOv2's LayerScale factors, by the part whose output they multiply.
+_SCALES = {"merge": "layer_scale1.lambda1", "contract": "layer_scale2.lambda1"}
 # Settings that would change the arithmetic, each with the one value that the blocks implement.
 _FIXED = {
     "hidden_act": "gelu",
@@ -109,10 +57,7 @@ class HubWeights:
     """A model's weights as float32 arrays, by their names without the model's prefix."""
 
     def __init__(self, snapshot: Snapshot) -> None:
-        try:
-            import safetensors
-        except ImportError as error:
-            raise missing_extra(snapshot.name) from error
+        safetensors = import_extra("safetensors", snapshot.name)
         self._snapshot, config = snapshot, snapshot.config
         for key, value in _FIXED.items():
             if config.get(key, value) != value:
@@ -121,56 +66,49 @@ class HubWeights:
         shards = {_WEIGHTS}
         if not (snapshot.folder / _WEIGHTS).exists() and (snapshot.folder / _SHARDS).exists():
             shards = set(snapshot.read(_SHARDS)["weight_map"].values())
-        self._keys: dict[str, tuple[Any, str]] = {}
+        self.keys: dict[str, tuple[Any, str]] = {}
         for shard in sorted(shards):
             snapshot.fetch(shard)
             file = safetensors.safe_open(snapshot.path(shard), "numpy")
-            # BERT's first checkpoints name a norm's weights as TensorFlow did.
-            self._keys |= {
-                key.removeprefix(f"{config['model_type'].removeprefix('xlm-')}.")
-                .replace("LayerNorm.gamma", "LayerNorm.weight")
-                .replace("LayerNorm.beta", "LayerNorm.bias"): (file, key)
-                for key in file.keys()  # noqa: SIM118 (not a dict)
-            }
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._keys
+            for key in file.keys():  # noqa: SIM118 (not a dict)
+                name = key.removeprefix(f"{config['model_type'].removeprefix('xlm-')}.")
+                # BERT's first checkpoints name a norm's weights as TensorFlow did.
+                name = name.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
+                self.keys[name] = file, key
 
     def __getitem__(self, name: str) -> np.ndarray:
-        if name not in self:
+        if name not in self.keys:
             raise self._snapshot.refusal(f"its weights lack {name}")
-        file, key = self._keys[name]
+        file, key = self.keys[name]
         return np.asarray(file.get_tensor(key), np.float32)
 
-    def pair(self, name: str) -> list[np.ndarray]:
-        """Returns a layer's kernel or scale, and its bias, as Keras holds them."""
+    def pair(self, *names: str) -> list[np.ndarray]:
+        """Returns the kernel or scale, and the bias, of the layer that has one of these names."""
+        name = next((name for name in names if f"{name}.weight" in self.keys), names[0])
         return [self[f"{name}.weight"].T, self[f"{name}.bias"]]
 
-    def blocks(self) -> list[TransformerBlock]:
-        """Returns the transformer's blocks, with their weights."""
-        config = self._snapshot.config
-        count = config.get("num_hidden_layers") or config["n_layers"]
-        return [self._block(number) for number in range(count)]
-
-    def _block(self, number: int) -> TransformerBlock:
-        config = self._snapshot.config
-        family = FAMILIES[config["model_type"]]
-        prefix = f"{family.blocks}.{number}."
-        hidden, width = self[f"{prefix}{family.expand}.weight"].shape
-        block = TransformerBlock(
-            heads=config.get("num_attention_heads") or config["n_heads"],
-            hidden=hidden,
-            epsilon=config.get("layer_norm_eps", 1e-12),
-            norm_first=family.takes == "images",
-            name=f"block_{number}",
-        )
-        block.build((None, None, width))
-        for part, variables in block.parts.items():
-            scale = self[prefix + family.scales[part]] if part in family.scales else 1
-            values = self.pair(prefix + family.name_of(part))
-            for variable, value in zip(variables, values, strict=True):
-                variable.assign(value * scale)
-        return block
+    def blocks(self) -> Iterator[TransformerBlock]:
+        """Yields the transformer's blocks, with their weights."""
+        config, family = self._snapshot.config, self._snapshot.family
+        for number in range(config.get("num_hidden_layers") or config["n_layers"]):
+            prefix = f"{'transformer' if family == 'distilbert' else 'encoder'}.layer.{number}."
+            pairs = {p: self.pair(*(prefix + n for n in names)) for p, names in _PART_NAMES.items()}
+            width, hidden = pairs["expand"][0].shape
+            block = TransformerBlock(
+                heads=config.get("num_attention_heads") or config["n_heads"],
+                hidden=hidden,
+                epsilon=config.get("layer_norm_eps", 1e-12),
+                norm_first=family in IMAGE_FAMILIES,
+                name=f"block_{number}",
+            )
+            block.build((None, None, width))
+            for part, variables in block.parts.items():
+                scale = (
+                    self[prefix + _SCALES[part]] if family == "dinov2" and part in _SCALES else 1
+                )
+                for variable, value in zip(variables, pairs[part], strict=True):
+                    variable.assign(value * scale)
+            yield block
 
 
 def embedded_images(snapshot: Snapshot, images: Any, side: int | None, is_8_bit: bool) -> Any:
@@ -211,19 +149,17 @@ def embedded_images(snapshot: Snapshot, images: Any, side: int | None, is_8_bit:
 def _preprocessed(snapshot: Snapshot, x: Any, side: int | None, is_8_bit: bool) -> Any:
     """Resizes, crops and normalises. Another `side` scales the resizing and the crop alike."""
     config = snapshot.read("preprocessor_config.json")
-    size = config.get("size", 224)
-    crop = _side_of(config["crop_size"]) if config.get("do_center_crop") else _side_of(size)
+    size = config.get("size", 224)  # Each size is a number, or a dict of them.
+    crop = min(keras.tree.flatten(config["crop_size"] if config.get("do_center_crop") else size))
     side = side or crop
-    short = max(side, round(_side_of(size) * side / crop))
+    short = max(side, round(min(keras.tree.flatten(size)) * side / crop))
     shape = [short, short]
     if isinstance(size, dict) and "shortest_edge" in size:
         shape = [short * length // min(x.shape[1:3]) for length in x.shape[1:3]]
     if shape != list(x.shape[1:3]):
         method = _PILLOW_FILTERS.get(config.get("resample"), "bilinear")
-        resizing = (
-            PillowResizing if is_8_bit else functools.partial(layers.Resizing, antialias=True)
-        )
-        x = resizing(shape[0], shape[1], method)(x)
+        smooth = functools.partial(layers.Resizing, antialias=True)
+        x = (PillowResizing if is_8_bit else smooth)(shape[0], shape[1], method)(x)
     if shape != [side, side]:
         x = layers.Cropping2D([((n - side) // 2, (n - side + 1) // 2) for n in shape])(x)
     factor = config.get("rescale_factor", 1 / PIXEL_MAX) if config.get("do_rescale", True) else 1
@@ -234,18 +170,13 @@ def _preprocessed(snapshot: Snapshot, x: Any, side: int | None, is_8_bit: bool) 
     return layers.Rescaling(scale.tolist(), offset.tolist(), name="pretraining_scale")(x)
 
 
-def _side_of(size: int | dict[str, int]) -> int:
-    return min(keras.tree.flatten(size))
-
-
 def _positions(weights: HubWeights, grid: tuple[int, int]) -> np.ndarray:
     """Returns [1 + patches, width], with the pretraining's grid of positions resized to ours."""
     [known] = weights["embeddings.position_embeddings"]
     side = math.isqrt(len(known) - 1)
     down, across = (_bicubic(side, length) for length in grid)
-    patches = np.einsum(
-        "yi,xj,ijc->yxc", down, across, known[1:].reshape(side, side, -1), optimize=True
-    )
+    square = known[1:].reshape(side, side, -1)
+    patches = np.einsum("yi,xj,ijc->yxc", down, across, square, optimize=True)
     first = known[:1] + weights["embeddings.cls_token"][0]
     return np.concatenate([first, patches.reshape(math.prod(grid), -1)])
 
@@ -262,12 +193,6 @@ def _bicubic(old: int, new: int) -> np.ndarray:
     matrix = np.zeros((new, old))
     np.add.at(matrix, (np.arange(new)[:, None], taps.clip(0, old - 1)), shares)
     return matrix
-
-
-_SENTENCE_FILES = ("modules.json", "sentence_bert_config.json")
-_SIGNS_OF_SENTENCES = (*_SENTENCE_FILES, "config_sentence_transformers.json", "1_Pooling")
-_BERT_TOKENIZERS = ("BertTokenizer", "DistilBertTokenizer")
-_UNSUPPORTED = "its tokenizer is not BERT's WordPiece or XLM-RoBERTa's SentencePiece"
 
 
 def embedded_table(snapshot: Snapshot, schema: Schema, inputs: dict[str, Any]) -> Any:
@@ -287,24 +212,20 @@ def text_encoder(snapshot: Snapshot) -> TextEncoder:
     """Returns the frozen encoder."""
     if any((snapshot.folder / name).exists() for name in _SIGNS_OF_SENTENCES):
         for file in _SENTENCE_FILES:
-            if not snapshot.has(file):
-                raise snapshot.incomplete(file)
-    prompt, first = _prompt(snapshot), _first_position(snapshot)
+            snapshot.has(file, must=True)
+    config = _sentence_settings(snapshot, "config_sentence_transformers.json")
+    prompt = config["prompts"][name] if (name := config.get("default_prompt_name")) else ""
     pooling, (tokenizer, ends) = _pooling(snapshot, prompt), tokenizer_of(snapshot)
     weights = HubWeights(snapshot)
     tokens = weights["embeddings.word_embeddings.weight"]
-    positions = weights["embeddings.position_embeddings.weight"]
-    positions = positions[first : first + tokenizer.most_tokens + 2]
-    if (segments := "embeddings.token_type_embeddings.weight") in weights:
+    positions = weights["embeddings.position_embeddings.weight"][_first_position(snapshot) :]
+    if (segments := "embeddings.token_type_embeddings.weight") in weights.keys:
         positions = positions + weights[segments][0]  # A lone text is all of the first segment.
-    size, width = tokens.shape
-    encoder = TextEncoder(
-        tokenizer, weights.blocks(), size, width, ends, pooling, prompt, name="encoder"
-    )
-    values = [tokens, positions, *weights.pair("embeddings.LayerNorm")]
-    for variable, value in zip(
-        [encoder.tokens, encoder.positions, *encoder.norm], values, strict=True
-    ):
+    (size, width), blocks = tokens.shape, list(weights.blocks())
+    encoder = TextEncoder(tokenizer, blocks, size, width, ends, pooling, prompt, name="encoder")
+    variables = [encoder.tokens, encoder.positions, *encoder.norm]
+    values = [tokens, positions[: tokenizer.most_tokens + 2], *weights.pair("embeddings.LayerNorm")]
+    for variable, value in zip(variables, values, strict=True):
         variable.assign(value)
     encoder.trainable = False
     return encoder
@@ -312,8 +233,7 @@ def text_encoder(snapshot: Snapshot) -> TextEncoder:
 
 def _first_position(snapshot: Snapshot) -> int:
     """RoBERTa numbers its positions from after the id of its padding."""
-    config = snapshot.config
-    return config.get("pad_token_id", 1) + 1 if config["model_type"] == "xlm-roberta" else 0
+    return snapshot.config.get("pad_token_id", 1) + 1 if snapshot.family == "xlm-roberta" else 0
 
 
 def tokenizer_of(snapshot: Snapshot) -> tuple[Tokenizer, list[int]]:
@@ -326,19 +246,34 @@ def tokenizer_of(snapshot: Snapshot) -> tuple[Tokenizer, list[int]]:
     wanted = sentences.get("max_seq_length") or settings.get("model_max_length") or positions
     side = settings.get("truncation_side") or (described.get("truncation") or {}).get("direction")
     limits = {"most_tokens": min(wanted, positions) - 2, "keeps_end": side in ("left", "Left")}
-    if "unk_id" not in described["model"]:
-        return _wordpiece(snapshot, described, settings, sentences, limits)
-    if sentences.get("do_lower_case"):
-        raise snapshot.refusal("it lowers the case before SentencePiece, which is not supported")
-    return _sentencepiece(snapshot, described, limits)
+    model, normalizer = described["model"], described["normalizer"] or {}
+    if "unk_id" in model and not sentences.get("do_lower_case"):
+        return _sentencepiece(snapshot, described, limits)
+    if not (
+        model.get("continuing_subword_prefix", CONTINUATION) == CONTINUATION
+        and described["pre_tokenizer"] == {"type": "BertPreTokenizer"}
+        and normalizer.get("clean_text")
+    ):
+        raise snapshot.refusal(_UNSUPPORTED)
+    lowercase = settings.get("do_lower_case", normalizer.get("lowercase", True))
+    strip_accents = settings.get("strip_accents", normalizer.get("strip_accents"))
+    splits_chinese = normalizer.get("handle_chinese_chars", True)
+    tokenizer = WordPiece.of(
+        model["vocab"],
+        lowercase=lowercase or sentences.get("do_lower_case", False),
+        strip_accents=lowercase if strip_accents is None else strip_accents,
+        splits_chinese=settings.get("tokenize_chinese_chars", splits_chinese),
+        longest_word=model.get("max_input_chars_per_word", 100),
+        unknown=model["vocab"][model.get("unk_token", "[UNK]")],
+        **limits,
+    )
+    return tokenizer, [model["vocab"]["[CLS]"], model["vocab"]["[SEP]"]]
 
 
 def _from_vocabulary(snapshot: Snapshot, settings: dict[str, Any]) -> dict[str, Any]:
     """Returns the tokenizer.json that `transformers` makes of BERT's vocab.txt."""
-    if (
-        settings.get("tokenizer_class", "BertTokenizer").removesuffix("Fast")
-        not in _BERT_TOKENIZERS
-    ):
+    kind = settings.get("tokenizer_class", "BertTokenizer").removesuffix("Fast")
+    if kind not in ("BertTokenizer", "DistilBertTokenizer"):
         raise snapshot.refusal(f"it has no tokenizer.json, and {_UNSUPPORTED}")
     snapshot.fetch("vocab.txt")
     pieces = snapshot.path("vocab.txt").read_text("utf-8").removesuffix("\n").split("\n")
@@ -349,50 +284,16 @@ def _from_vocabulary(snapshot: Snapshot, settings: dict[str, Any]) -> dict[str, 
     }
 
 
-def _wordpiece(
-    snapshot: Snapshot,
-    described: dict[str, Any],
-    settings: dict[str, Any],
-    sentences: dict[str, Any],
-    limits: dict[str, Any],
-) -> tuple[Tokenizer, list[int]]:
-    model, normalizer = described["model"], described["normalizer"] or {}
-    if not (
-        model.get("continuing_subword_prefix", CONTINUATION) == CONTINUATION
-        and described["pre_tokenizer"] == {"type": "BertPreTokenizer"}
-        and normalizer.get("clean_text")
-    ):
-        raise snapshot.refusal(_UNSUPPORTED)
-    lowercase = settings.get("do_lower_case", normalizer.get("lowercase", True))
-    strip_accents = settings.get("strip_accents", normalizer.get("strip_accents"))
-    tokenizer = WordPiece.of(
-        model["vocab"],
-        lowercase=lowercase or sentences.get("do_lower_case", False),
-        strip_accents=lowercase if strip_accents is None else strip_accents,
-        splits_chinese=settings.get(
-            "tokenize_chinese_chars", normalizer.get("handle_chinese_chars", True)
-        ),
-        longest_word=model.get("max_input_chars_per_word", 100),
-        unknown=model["vocab"][model.get("unk_token", "[UNK]")],
-        **limits,
-    )
-    return tokenizer, [model["vocab"]["[CLS]"], model["vocab"]["[SEP]"]]
-
-
 def _sentencepiece(
     snapshot: Snapshot, described: dict[str, Any], limits: dict[str, Any]
 ) -> tuple[Tokenizer, list[int]]:
-    model, normalizer, splitter = (
-        described[part] or {} for part in ("model", "normalizer", "pre_tokenizer")
-    )
-    # Steps that only tidy white space change nothing here, as every text is tidied.
-    steps = [
-        step
-        for step in normalizer.get("normalizers", [normalizer])
-        + splitter.get("pretokenizers", [splitter])
-        if step.get("type") not in ("Strip", "WhitespaceSplit")
-        and step.get("pattern") != {"Regex": " {2,}"}
-    ]
+    model, steps = described["model"], []
+    for part, inner in (("normalizer", "normalizers"), ("pre_tokenizer", "pretokenizers")):
+        for step in (described[part] or {}).get(inner, [described[part] or {}]):
+            # Steps that only tidy white space change nothing here, as every text is tidied.
+            is_strip = step.get("type") in ("Strip", "WhitespaceSplit")
+            if not is_strip and step.get("pattern") != {"Regex": " {2,}"}:
+                steps.append(step)
     if (
         [step.get("type") for step in steps] != ["Precompiled", "Metaspace"]
         or steps[1]["replacement"] != WORD_START
@@ -418,12 +319,6 @@ def _sentence_settings(snapshot: Snapshot, file: str) -> dict[str, Any]:
     return snapshot.read(file, {}) if snapshot.has("modules.json") else {}
 
 
-def _prompt(snapshot: Snapshot) -> str:
-    """Returns what sentence-transformers puts before every text."""
-    config = _sentence_settings(snapshot, "config_sentence_transformers.json")
-    return config["prompts"][name] if (name := config.get("default_prompt_name")) else ""
-
-
 def _pooling(snapshot: Snapshot, prompt: str) -> str:
     """Follows sentence-transformers, which takes the mean where a model names no pooling."""
     modes = ["mean"]
@@ -433,11 +328,11 @@ def _pooling(snapshot: Snapshot, prompt: str) -> str:
             config = snapshot.read(f"{module['path']}/config.json")
             if prompt and not config.get("include_prompt", True):
                 raise snapshot.refusal("it pools without its prompt, which is not supported")
-            chosen = [key for key, on in config.items() if key.startswith("pooling_mode_") and on]
             # Newer files name the mode. Older ones have a switch such as pooling_mode_cls_token.
-            modes = keras.tree.flatten(
-                config.get("pooling_mode") or [key.split("_")[2] for key in chosen]
-            )
+            chosen = [
+                k.split("_")[2] for k in config if k.startswith("pooling_mode_") and config[k]
+            ]
+            modes = keras.tree.flatten(config.get("pooling_mode") or chosen)
         elif kind not in ("Transformer", "Normalize"):
             raise snapshot.refusal(f"its {kind} module is not supported")
     if len(modes) != 1 or modes[0] not in POOLINGS:

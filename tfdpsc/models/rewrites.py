@@ -3,6 +3,8 @@
 Each gives a model that shares all other layers, and their variables, with the original.
 """
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -10,15 +12,8 @@ import numpy as np
 import tensorflow as tf
 
 from tfdpsc.errors import InputError
-from tfdpsc.models import graph, probing
-from tfdpsc.models.keras_internals import (
-    fresh_names,
-    layers_in,
-    layers_of_type,
-    patched,
-    seed_generators,
-    share_weights,
-)
+from tfdpsc.models import graph, keras_internals, probing
+from tfdpsc.models.keras_internals import fresh_names, layers_in, layers_of_type
 from tfdpsc.models.tf_internals import nodes_of
 
 _MOST_GROUPS = 32
@@ -37,15 +32,10 @@ def freeze_batch_norm(model: keras.Model) -> None:
 
 def group_batch_norm(model: keras.Model) -> keras.Model:
     """Gives a flat model with GroupNormalization for each trainable BatchNormalization."""
-    swaps: dict[keras.Layer, keras.Layer] = {}
-
-    def swap(layer: keras.Layer, /, inputs: Any, *_: Any, **__: Any) -> Any:
-        if layer not in swaps:
-            swaps[layer] = _group_norm_for(layer, inputs.shape)
-        return swaps[layer](inputs)
-
-    repaired = graph.rebuilt(model, _trained_batch_norms(model), swap, open_frozen=True)
-    if hidden := [layer.name for layer in _trained_batch_norms(repaired)]:
+    norms = layers_of_type(model, keras.layers.BatchNormalization)
+    swaps = {norm: _group_norm_for(norm) for norm in norms if norm.trainable and norm.built}
+    repaired = graph.rebuilt(model, swaps, open_frozen=True)
+    if hidden := [layer.name for layer in layers_in(repaired) if layer in swaps]:
         raise InputError(
             f"--batch_norm=group cannot reach {', '.join(hidden)}, inside a custom layer or "
             "model. Pass --batch_norm=freeze, or use GroupNormalization in that code."
@@ -53,23 +43,16 @@ def group_batch_norm(model: keras.Model) -> keras.Model:
     return repaired
 
 
-def _trained_batch_norms(model: keras.Model) -> list[keras.Layer]:
-    return [x for x in layers_of_type(model, keras.layers.BatchNormalization) if x.trainable]
-
-
-def _group_norm_for(old: keras.Layer, shape: tuple[Any, ...]) -> keras.Layer:
+def _group_norm_for(old: keras.Layer) -> keras.Layer:
+    shape = tuple(old.get_build_config()["input_shape"])
     channels = shape[old.axis]
     # Without positions to average over, a group of one unit would always give zero.
     most = _MOST_GROUPS if len(shape) > 2 else min(_MOST_GROUPS, channels // _FEWEST_FLAT_UNITS)
+    shared = ("epsilon", "center", "scale", "beta_regularizer", "gamma_regularizer", "name")
     new = keras.layers.GroupNormalization(
         groups=max(n for n in range(1, max(most, 1) + 1) if channels % n == 0),
         axis=-1 if old.axis == len(shape) - 1 else old.axis,
-        epsilon=old.epsilon,
-        center=old.center,
-        scale=old.scale,
-        beta_regularizer=old.beta_regularizer,
-        gamma_regularizer=old.gamma_regularizer,
-        name=old.name,
+        **{setting: getattr(old, setting) for setting in shared},
     )
     new.build(shape)
     new.set_weights([v.numpy() for v in (old.gamma, old.beta) if v is not None])
@@ -82,30 +65,23 @@ def without_grouped_convolutions(model: keras.Model) -> keras.Model:
     Keras runs a grouped one only with XLA, and TensorFlow Serving cannot.
     """
     grouped = [x for x in layers_in(model) if type(x) in _CONVOLUTIONS and x.groups > 1]
-    parts: dict[keras.Layer, list[keras.Layer]] = {}
-
-    def split(layer: keras.Layer, /, inputs: Any, **_: Any) -> Any:
-        axis = -1 if layer.data_format == "channels_last" else 1
-        slices = keras.ops.split(inputs, layer.groups, axis)
-        if layer not in parts:
-            parts[layer] = _one_for_each_group(layer, slices[0].shape)
-        outputs = [part(x) for part, x in zip(parts[layer], slices, strict=True)]
-        joined = keras.layers.Concatenate(axis)(outputs)
-        return keras.layers.Activation(layer.activation)(joined)
-
-    return graph.rebuilt(model, grouped, split, open_frozen=True) if grouped else model
+    splits = {layer: _by_group(layer) for layer in grouped}
+    return graph.rebuilt(model, splits, open_frozen=True) if splits else model
 
 
-def _one_for_each_group(layer: keras.Layer, shape: tuple[Any, ...]) -> list[keras.Layer]:
-    settings = {"groups": 1, "filters": layer.filters // layer.groups, "activation": None}
-    parts = []
-    for index in range(layer.groups):
-        name = f"{layer.name}_group_{index}"
-        part = type(layer).from_config({**layer.get_config(), **settings, "name": name})
-        part.build(shape)
-        part.set_weights([np.split(w, layer.groups, -1)[index] for w in layer.get_weights()])
-        parts.append(part)
-    return parts
+def _by_group(layer: keras.Layer) -> Callable[[Any], Any]:
+    count, axis = layer.groups, -1 if layer.data_format == "channels_last" else 1
+    config = dict(layer.get_config(), groups=1, filters=layer.filters // count, activation=None)
+    parts = [layer.from_config(config | {"name": f"{layer.name}_group_{n}"}) for n in range(count)]
+
+    def convolve(inputs: Any) -> Any:
+        outputs = []
+        for index, x in enumerate(keras.ops.split(inputs, count, axis)):
+            outputs.append(parts[index](x))
+            parts[index].set_weights([np.split(w, count, -1)[index] for w in layer.get_weights()])
+        return keras.layers.Activation(layer.activation)(keras.layers.Concatenate(axis)(outputs))
+
+    return convolve
 
 
 def with_centre_crops(model: keras.Model) -> keras.Model:
@@ -113,13 +89,12 @@ def with_centre_crops(model: keras.Model) -> keras.Model:
 
     In Keras 3.15 a RandomCrop does not crop in inference, so its images would have two sizes.
     """
-    crops = layers_of_type(model, keras.layers.RandomCrop)
 
-    def crop(layer: keras.Layer, /, *args: Any, **kwargs: Any) -> Any:
-        centre = keras.layers.CenterCrop(layer.height, layer.width, data_format=layer.data_format)
-        return centre(layer(*args, **kwargs))
+    def crop(layer: keras.Layer, x: Any) -> Any:
+        return keras.layers.CenterCrop(layer.height, layer.width, layer.data_format)(layer(x))
 
-    return graph.rebuilt(model, crops, crop) if crops else model
+    crops = {x: functools.partial(crop, x) for x in layers_of_type(model, keras.layers.RandomCrop)}
+    return graph.rebuilt(model, crops) if crops else model
 
 
 @fresh_names()
@@ -133,11 +108,10 @@ def in_stock_layers(model: keras.Model) -> keras.Model | None:
     ours = [layer for layer in layers_in(model) if type(layer).__module__.startswith("tfdpsc.")]
     if not ours or not all(getattr(x, "stock_call", None) and x in model.layers for x in ours):
         return None
+    return graph.rebuilt(model, {layer: functools.partial(_spelled_out, layer) for layer in ours})
 
-    return graph.rebuilt(model, ours, _spelled_out)
 
-
-def _spelled_out(layer: keras.Layer, /, argument: Any, **_: Any) -> Any:
+def _spelled_out(layer: keras.Layer, argument: Any) -> Any:
     tensors = keras.tree.flatten(argument)
     inputs = [keras.Input(x.shape[1:], dtype=x.dtype) for x in tensors]
     output = layer.stock_call(keras.tree.pack_sequence_as(argument, inputs))
@@ -151,17 +125,12 @@ def _spelled_out(layer: keras.Layer, /, argument: Any, **_: Any) -> Any:
 def without_activation(output: Any) -> Any:
     """Gives the symbolic tensor before a final softmax or sigmoid, where the graph shows one."""
     operation, sources = graph.origin_of(output)
-    if len(sources) != 1:
-        return output
+    kind = type(operation).__name__ if type(operation).__module__.startswith("keras.") else None
     squashes = getattr(operation, "activation", None) in _SQUASHING
-    if type(operation) is keras.layers.Dense and squashes and not operation.lora_enabled:
-        return _linear_twin(operation)(sources[0])
-    if type(operation) is keras.layers.Activation and squashes:
-        return sources[0]
-    is_stock = type(operation).__module__.startswith("keras.")
-    if is_stock and type(operation).__name__ in ("Softmax", "LogSoftmax", "Sigmoid"):
-        return sources[0]
-    return output
+    if kind == "Dense" and squashes and not operation.lora_enabled:
+        return keras_internals.linear_twin(operation)(sources[0])
+    is_squash = kind in ("Softmax", "LogSoftmax", "Sigmoid") or (kind == "Activation" and squashes)
+    return sources[0] if is_squash and len(sources) == 1 else output
 
 
 def gives_probabilities(model: keras.Model) -> bool:
@@ -212,7 +181,7 @@ def exposing_last_dense(operation: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def layers_run_by(layer: keras.Layer) -> list[Any]:
     """Like `layers_in`, but also sees into a model that `exposing_last_dense` has hidden."""
-    return layers_in(layer.whole_model() if isinstance(layer, _BeforeDense) else layer)
+    return layers_in(layer.parts()[0] if isinstance(layer, _BeforeDense) else layer)
 
 
 class _BeforeDense(keras.layers.Layer):
@@ -221,26 +190,15 @@ class _BeforeDense(keras.layers.Layer):
     def __init__(self, model: keras.Model, dense: keras.Layer, width: int) -> None:
         super().__init__(name=model.name)
         self._width = width
-        self._parts = lambda: (model, dense)  # hidden, or Keras would count `dense` as ours
+        self.parts = lambda: (model, dense)  # hidden, or Keras would count `dense` as ours
         self.other_weights = [v for v in model.weights if all(v is not w for w in dense.weights)]
-        self.generators = seed_generators(model)
+        self.generators = keras_internals.seed_generators(model)
         self.built = True
-
-    def whole_model(self) -> keras.Model:
-        return self._parts()[0]
 
     def compute_output_spec(self, inputs: Any, training: bool | None = None) -> Any:
         return keras.KerasTensor((None, self._width))
 
     def call(self, inputs: Any, training: bool | None = None) -> tf.Tensor:
-        model, dense = self._parts()
-        with patched([dense], lambda _layer, _call, features, **_: features):
+        model, dense = self.parts()
+        with keras_internals.patched([dense], lambda _layer, _call, features, **_: features):
             return model(inputs, training=training)
-
-
-def _linear_twin(dense: keras.Layer) -> keras.Layer:
-    """Makes a Dense layer with the same variables and no activation."""
-    twin = keras.layers.Dense(dense.units, use_bias=dense.use_bias, name=dense.name)
-    twin.trainable = dense.trainable
-    share_weights(dense, twin)
-    return twin

@@ -78,11 +78,6 @@ class ModelChoice:
             require_count("--backbone_size", self.backbone_size, _LARGEST_BACKBONE_SIDE)
         if self.model in (None, *BUILT_IN):  # A stored run's folder may be gone by now.
             self._check_backbone_flags()
-        if self.backbone and self.model in BUILT_IN:
-            raise InputError(
-                f"--backbone needs a pretrained model, and {self.model} is built in. Drop "
-                "--backbone, or give a model file."
-            )
         if self.is_backbone and (self.weights == "reset" or self.batch_norm == "group"):
             raise InputError(
                 "A backbone keeps its pretrained weights, which --weights=reset and "
@@ -90,11 +85,13 @@ class ModelChoice:
             )
 
     def _check_backbone_flags(self) -> None:
-        if (self.unfreeze or self.backbone_size) and not self.is_backbone:
-            raise InputError(
-                f"{'--unfreeze' if self.unfreeze else '--backbone_size'} applies to a backbone "
-                "only. Drop it, or give --model=hf://… or a model file with --backbone."
-            )
+        is_backbone = self.is_backbone and self.model not in BUILT_IN
+        for flag in ("backbone", "unfreeze", "backbone_size"):
+            if getattr(self, flag) and not is_backbone:
+                raise InputError(
+                    f"--{flag} applies to a backbone only. Drop it, or give --model=hf://… or a "
+                    "model file with --backbone."
+                )
 
     def _check_pixel_range(self) -> None:
         ends = self.pixel_range if isinstance(self.pixel_range, tuple) else ()
@@ -124,24 +121,21 @@ class ModelChoice:
             return "built_in"
         if self.model.startswith(hub.PREFIX):
             return "hub"
-        if Path(self.model).expanduser().exists():
-            self._check_backbone_flags()
-            is_encoder = hub.is_folder(self.model)
-            if self.weights is None:
-                other = "" if is_encoder else ", or --weights=reset to draw new ones"
-                raise InputError(
-                    f"The weights in {self.model} may have been learned from private data. Pass "
-                    f"--weights=public if they were not{other}."
-                )
-            return "hub" if is_encoder else "file"
         module, _, function = self.model.rpartition(":")
-        if module and function.isidentifier():
-            self._check_backbone_flags()
-            return "function"
-        raise InputError(
-            f"--model={self.model} is neither a file that exists nor a known model. Give one of "
-            f"{', '.join(BUILT_IN)}, a model file, module:function or hf://owner/name."
-        )
+        exists, is_encoder = Path(self.model).expanduser().exists(), hub.is_folder(self.model)
+        if not (exists or (module and function.isidentifier())):
+            raise InputError(
+                f"--model={self.model} is neither a file that exists nor a known model. Give one "
+                f"of {', '.join(BUILT_IN)}, a model file, module:function or hf://owner/name."
+            )
+        self._check_backbone_flags()
+        if exists and self.weights is None:
+            other = "" if is_encoder else ", or --weights=reset to draw new ones"
+            raise InputError(
+                f"The weights in {self.model} may have been learned from private data. Pass "
+                f"--weights=public if they were not{other}."
+            )
+        return "hub" if is_encoder else "file" if exists else "function"
 
     def family(self, kind: str, input_shape: Sequence[int] | None) -> str:
         """Gives a built-in's name, `backbone` or `imported`.
@@ -173,28 +167,22 @@ class ModelChoice:
         return fingerprints.of_settings(self, _FIRST_FIELDS, model=content)
 
     def public_facts(self, revision: str | None = None) -> tuple[str, ...]:
-        """Names what the privacy guarantee takes as public about the model.
-
-        Args:
-            revision: That of a hub model's `Snapshot`.
-        """
-        source = self.source()
-        if source == "hub":
+        """Names what the guarantee takes as public about the model, at a hub model's `revision`."""
+        if self.source() == "hub":
             at = f" at revision {revision}" if revision else ""
             name = self.model if str(self.model).startswith(hub.PREFIX) else "a local encoder"
             return (f"the pretrained weights of {name}{at}",)
-        if source == "built_in":
-            return ()
-        if self.weights == "reset":
-            return ("the imported model's architecture",)
-        return ("the imported model's architecture and initial weights",)
+        weights = "" if self.weights == "reset" else " and initial weights"
+        return (
+            () if self.source() == "built_in" else (f"the imported model's architecture{weights}",)
+        )
 
 
 def image_shape(shape: Sequence[int] | None) -> tuple[int, int, int] | None:
     """Reads one row's shape as (height, width, colours), if it can be that of an image."""
     if shape is not None and len(shape) == 2:
         return shape[0], shape[1], 1
-    if shape is not None and len(shape) == 3 and shape[2] <= _MOST_COLOURS:
+    if shape is not None and len(shape) == 3 and shape[2] in range(_MOST_COLOURS + 1):
         return shape[0], shape[1], shape[2]
     return None
 

@@ -12,7 +12,7 @@ from typing import Any
 import h5py
 
 from tfdpsc import files, upgrade
-from tfdpsc.errors import InputError
+from tfdpsc.errors import refusing
 
 MODEL = "model.keras"
 STOCK_MODEL = "stock.keras"  # The same without our own layers, where that can be had.
@@ -40,19 +40,36 @@ def pixel_range(folder: Path) -> list[float] | None:
 
 
 def shareable_model(folder: Path, name: str | None = None) -> bytes:
-    """Returns the content of the model.keras that may be given to anybody.
+    """Returns a saved network's model.keras, in bytes that say nothing of the process behind it.
+
+    Keras stores the time, memory addresses, and names such as `dense_7` that count all the layers
+    made before. Any of them can tell how much work the exact data took, or how many trials ran.
+    A private model also carries what its weights have cost.
 
     Args:
-        folder: A saved network's.
+        folder: The network's.
         name: The file to take it from. By default, the one without our own layers if there is one.
     """
     path = folder / (name or (STOCK_MODEL if (folder / STOCK_MODEL).exists() else MODEL))
     record = read_record(folder)
-    renumber = not record["wiring"].get("public_names")
-    try:
-        return _canonical_bytes(path, renumber, record.get("spends"))
-    except (FileNotFoundError, zipfile.BadZipFile) as error:
-        raise InputError(f"{path} is missing or damaged. Restore it from a backup.") from error
+    damaged = refusing(f"{path} is missing or damaged.", "Restore it from a backup.")
+    with damaged, zipfile.ZipFile(path) as archive:
+        parts = {name: archive.read(name) for name in sorted(archive.namelist())}
+    config = json.loads(parts["config.json"])
+    names = {} if record["wiring"].get("public_names") else _renumbered(config)
+    if spends := record.get("spends"):
+        title = config["config"]["name"]
+        names[title] = names.get(title, title).removesuffix(PRIVATE_MARK) + PRIVATE_MARK
+        parts["spends.json"] = json.dumps(spends).encode()
+    parts["config.json"] = json.dumps(_rewritten(config, "", names, {})).encode()
+    metadata = {**json.loads(parts["metadata.json"]), "date_saved": _NO_DATE}
+    parts["metadata.json"] = json.dumps(metadata).encode()
+    parts["model.weights.h5"] = _weights(parts["model.weights.h5"], names)
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w") as archive:
+        for name, part in parts.items():
+            archive.writestr(zipfile.ZipInfo(name), part)
+    return content.getvalue()
 
 
 def objects_in(config: Any) -> Iterator[dict[str, Any]]:
@@ -64,36 +81,6 @@ def objects_in(config: Any) -> Iterator[dict[str, Any]]:
     if isinstance(config, list | tuple):
         for value in config:
             yield from objects_in(value)
-
-
-def _canonical_bytes(path: Path, renumber: bool, spends: list[Any] | None) -> bytes:
-    """Rewrites a .keras file so that its bytes say nothing of the process that saved it.
-
-    Keras stores the time, memory addresses, and names such as `dense_7` that count all the layers
-    made before. Any of them can tell how much work the exact data took, or how many trials ran.
-
-    Args:
-        path: A .keras file.
-        renumber: Whether to number automatic names afresh. Names that a person chose stay.
-        spends: What a private model's weights have cost, which the file then carries.
-    """
-    with zipfile.ZipFile(path) as archive:
-        parts = {name: archive.read(name) for name in sorted(archive.namelist())}
-    config = json.loads(parts["config.json"])
-    names = _renumbered(config) if renumber else {}
-    if spends:
-        name = config["config"]["name"]
-        names[name] = names.get(name, name).removesuffix(PRIVATE_MARK) + PRIVATE_MARK
-        parts["spends.json"] = json.dumps(spends).encode()
-    parts["config.json"] = json.dumps(_rewritten(config, "", names, {})).encode()
-    metadata = {**json.loads(parts["metadata.json"]), "date_saved": _NO_DATE}
-    parts["metadata.json"] = json.dumps(metadata).encode()
-    parts["model.weights.h5"] = _weights(parts["model.weights.h5"], names)
-    content = io.BytesIO()
-    with zipfile.ZipFile(content, "w") as archive:
-        for name, part in parts.items():
-            archive.writestr(zipfile.ZipInfo(name), part)
-    return content.getvalue()
 
 
 def _renumbered(config: Any) -> dict[str, str]:

@@ -18,7 +18,7 @@ from tensorflow.python.ops.parallel_for import pfor
 
 from tfdpsc import runtime
 from tfdpsc.data.readers.streams import ENDLESS_CURE, Stream
-from tfdpsc.errors import InputError, cause_of
+from tfdpsc.errors import InputError, refusing
 
 USE_KERAS_DRAWS = "Use keras.layers.Dropout, or keras.random with a SeedGenerator of the layer."
 _GENERATORS = ("Rng", "StatefulRandom", "StatefulStandard", "StatefulTruncated", "StatefulUniform")
@@ -146,7 +146,8 @@ def stream_of(x: Any) -> Stream | None:
 
 
 def _from_dataset(dataset: tf.data.Dataset) -> Stream:
-    if _is_endless(dataset):
+    lengths = [int(each.cardinality()) for each in _lineage(dataset, _ends_with_inputs)]
+    if tf.data.INFINITE_CARDINALITY in lengths:
         raise InputError(f"The dataset is endless. {ENDLESS_CURE}.")
     specs = tf.nest.flatten(dataset.element_spec)
     if not all(isinstance(spec, tf.TensorSpec) for spec in specs):
@@ -159,31 +160,38 @@ def _from_dataset(dataset: tf.data.Dataset) -> Stream:
     if any(shape.rank == 0 for shape in shapes) and all(s.is_fully_defined() for s in shapes):
         rows = max(1, min(_BATCH_ROWS, (1 << 22) // max(1, sum(s.num_elements() for s in shapes))))
         elements, is_batched = dataset.batch(rows), True  # Far faster than one by one.
+    is_shuffled = any(_is_a(each, "Shuffle") for each in _lineage(dataset, lambda _: True))
+    # A `map` may have changed the labels, so the names from before it do not count.
+    same_labels = _lineage(dataset, lambda each: _is_a(each, *_KEEP_RECORDS, "Take", "Filter"))
+    names = next(filter(None, (getattr(each, "class_names", None) for each in same_labels)), ())
     return Stream(
         _arrays_of(elements),
         is_batched,
-        is_finite=int(dataset.cardinality()) >= 0,
-        is_shuffled=_is_shuffled(dataset),
-        class_names=_class_names(dataset),
+        is_finite=lengths[0] >= 0,
+        is_shuffled=is_shuffled,
+        class_names=tuple(map(str, names)) or None,
     )
 
 
 def _arrays_of(dataset: tf.data.Dataset) -> Iterator[Any]:
-    try:
+    with refusing(
+        "The dataset fails as it is read:", "Check that a plain `for` loop over it works."
+    ):
         yield from dataset.as_numpy_iterator()
-    except tf.errors.OpError as error:
-        raise InputError(
-            f"The dataset fails as it is read: {cause_of(error)} Check that a plain `for` loop "
-            "over it works."
-        ) from error
 
 
-def _is_endless(dataset: tf.data.Dataset) -> bool:
-    length, ends_with_input = int(dataset.cardinality()), _is_a(dataset, *_ENDLESS_WITH_INPUT)
-    if length != tf.data.UNKNOWN_CARDINALITY or not ends_with_input:
-        return length == tf.data.INFINITE_CARDINALITY
+def _lineage(dataset: tf.data.Dataset, passes: Callable[[Any], bool]) -> Iterator[tf.data.Dataset]:
+    """Yields a dataset and those that it was made from, as far as each step `passes`."""
+    yield dataset
+    for earlier in dataset._inputs() if passes(dataset) else ():
+        yield from _lineage(earlier, passes)
+
+
+def _ends_with_inputs(dataset: tf.data.Dataset) -> bool:
+    is_unknown = int(dataset.cardinality()) == tf.data.UNKNOWN_CARDINALITY
     # Random sampling from several datasets has an endless chooser, but ends with them.
-    return not _is_a(dataset, "DirectedInterleave") and any(map(_is_endless, dataset._inputs()))
+    is_sampled = _is_a(dataset, "DirectedInterleave")
+    return is_unknown and _is_a(dataset, *_ENDLESS_WITH_INPUT) and not is_sampled
 
 
 def _batches(dataset: tf.data.Dataset) -> bool | None:
@@ -196,18 +204,6 @@ def _batches(dataset: tf.data.Dataset) -> bool | None:
         return None
     earlier = set(map(_batches, dataset._inputs()))
     return earlier.pop() if len(earlier) == 1 else None
-
-
-def _is_shuffled(dataset: tf.data.Dataset) -> bool:
-    return _is_a(dataset, "Shuffle") or any(map(_is_shuffled, dataset._inputs()))
-
-
-def _class_names(dataset: tf.data.Dataset) -> tuple[str, ...] | None:
-    """A `map` may have changed the labels, so the names from before it do not count."""
-    if names := getattr(dataset, "class_names", None):
-        return tuple(map(str, names))
-    keeps_labels = _is_a(dataset, *_KEEP_RECORDS, "Take", "Filter")
-    return _class_names(dataset._inputs()[0]) if keeps_labels else None
 
 
 def _is_a(dataset: tf.data.Dataset, *kinds: str) -> bool:

@@ -3,7 +3,7 @@
 import dataclasses
 import re
 import string
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from tfdpsc.data import cells
 from tfdpsc.data.records import Dataset
-from tfdpsc.data.schema import Column, ModelInputs, Schema
+from tfdpsc.data.schema import ModelInputs, Schema
 from tfdpsc.errors import InputError
 from tfdpsc.evaluation.effects import Effects, Inputs
 from tfdpsc.models.input_spec import checked
@@ -71,9 +71,20 @@ def explain(
         rows, start, x = places[block], block.stop, data.records.take(block).x
         written = {name: np.asarray(x[name]) for name in x} if isinstance(x, dict) else {}
         faults[rows] = _faults(inputs, written, schema)
-        if effects and isinstance(inputs, dict):
-            split = _Split(effects, rule, inputs, first[rows], second[rows])
-            shares[rows], reasons[rows] = split.shares, split.reasons(schema, written)
+        if effects is None or not isinstance(inputs, dict):
+            continue
+        signs = np.subtract(*np.eye(len(schema.classes))[[first[rows], second[rows]]])
+        shares[rows], weights = _split(effects, rule, inputs, signs)
+        entries: list[list[tuple[str, float]]] = [[] for _ in rows]
+        for column, values in zip(schema.columns, shares[rows].T, strict=False):
+            if column.type == "text":  # Its words stand in its place.
+                prefix = f"{column.name} " * (len(schema.columns) > 1)
+                for row, word, move in _word_moves(effects, inputs, column.tensor_name):
+                    entries[row].append((f'{prefix}"{_shown(word)}"', move @ weights[row]))
+            else:
+                for row, cell in enumerate(written[column.name]):
+                    entries[row].append((f"{column.name} {_shown(cell)}", values[row]))
+        reasons[rows] = list(map(_in_words, entries))
 
     names = np.array(schema.classes, object)
     for row, (one, other) in enumerate(zip(first, second, strict=True)):
@@ -95,65 +106,49 @@ def explain(
     }
 
 
-class _Split:
-    """Some rows' log-odds of one class against another, split among the columns.
+def _split(
+    effects: Effects, rule: Rule, inputs: Inputs, signs: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Splits some rows' served log-odds, of the class whose sign is 1 against that whose is −1.
 
-    Attributes:
-        shares: [rows, columns + 1], with the baseline last. They add up to the served log-odds.
+    Returns:
+        The shares [rows, columns + 1], with the baseline last. And the weights [rows, classes] that
+        turn a move of the logits into a share.
     """
 
-    def __init__(
-        self, effects: Effects, rule: Rule, inputs: Inputs, first: np.ndarray, second: np.ndarray
-    ) -> None:
-        self._effects, self._inputs = effects, inputs
-        self._signs = np.subtract(*np.eye(len(effects.baseline))[[first, second]])
+    def served(logits: np.ndarray) -> np.ndarray:
+        chances = rule.apply(logits, np.zeros(len(logits)))["probabilities"]
+        return np.sum(signs * np.log(np.maximum(chances, 1e-37), dtype=float), axis=1)
 
-        def served(logits: np.ndarray) -> np.ndarray:
-            chances = rule.apply(logits, np.zeros(len(logits)))["probabilities"]
-            return np.sum(self._signs * np.log(np.maximum(chances, 1e-37), dtype=float), axis=1)
+    steps = effects.of_rows(inputs)
+    moves = steps.sum(axis=1)
+    moves += signs * _LEAST_MOVE * (np.abs(np.sum(moves * signs, axis=1)) < _LEAST_MOVE)[:, None]
+    # Recalibration stretches the log-odds, and with them every share.
+    baseline = served(np.tile(effects.baseline, (len(signs), 1)))
+    slopes = (served(effects.baseline + moves) - baseline) / np.sum(moves * signs, axis=1)
+    weights = signs * slopes[:, None]
+    return np.column_stack([np.einsum("rck,rk->rc", steps, weights), baseline]), weights
 
-        steps = effects.of_rows(inputs)
-        raw, moves = np.einsum("rck,rk->rc", steps, self._signs), steps.sum(axis=1)
-        moves += self._signs * _LEAST_MOVE * (np.abs(raw.sum(axis=1)) < _LEAST_MOVE)[:, None]
-        # Recalibration stretches the log-odds, and with them every share.
-        baseline = served(np.tile(effects.baseline, (len(first), 1)))
-        self._slopes = (served(effects.baseline + moves) - baseline) / (moves * self._signs).sum(1)
-        self.shares = np.column_stack([raw * self._slopes[:, None], baseline])
 
-    def reasons(self, schema: Schema, written: Inputs) -> list[str]:
-        """Writes each row's largest shares, with a text's words in place of its column."""
-        entries: list[list[tuple[str, float]]] = [[] for _ in self.shares]
-        for column, shares in zip(schema.columns, self.shares.T, strict=False):
-            if column.type == "text":
-                prefix = f"{column.name} " * (len(schema.columns) > 1)
-                for row, word, share in self._words(column):
-                    entries[row].append((f'{prefix}"{_shown(word)}"', share))
-            else:
-                for row, cell in enumerate(written[column.name]):
-                    entries[row].append((f"{column.name} {_shown(cell)}", shares[row]))
-        ranked = (sorted(row, key=lambda entry: -abs(entry[1]))[:_MOST_REASONS] for row in entries)
-        return [
-            "; ".join(f"{name} ({share:+.1f})" for name, share in row if abs(share) >= _LEAST_SHARE)
-            or "nothing stands out"
-            for row in ranked
-        ]
+def _word_moves(effects: Effects, inputs: Inputs, name: str) -> Iterator[tuple[int, str, Any]]:
+    """Yields each row's words, with how far the logits fall when that word is left out."""
+    texts, whole = inputs[name], effects.logits(inputs)
+    pairs = [
+        (row, word)
+        for row, text in enumerate(texts)
+        for word in list(dict.fromkeys(map(str.lower, _WORD.findall(text))))[:_MOST_WORDS]
+    ]
+    for start in range(0, len(pairs), _TEXTS_AT_ONCE):
+        rows, words = map(list, zip(*pairs[start : start + _TEXTS_AT_ONCE], strict=True))
+        shortened = np.array(list(map(_without, texts[rows], words)), object)
+        logits = effects.logits(signatures.taken(inputs, rows) | {name: shortened})
+        yield from zip(rows, words, whole[rows] - logits, strict=True)
 
-    def _words(self, column: Column) -> list[tuple[int, str, float]]:
-        """Returns each row's words, with how far the log-odds fall when that word is left out."""
-        texts, whole = self._inputs[column.tensor_name], self._effects.logits(self._inputs)
-        pairs = [
-            (row, word)
-            for row, text in enumerate(texts)
-            for word in list(dict.fromkeys(map(str.lower, _WORD.findall(text))))[:_MOST_WORDS]
-        ]
-        falls: list[float] = []
-        for start in range(0, len(pairs), _TEXTS_AT_ONCE):
-            rows, words = zip(*pairs[start : start + _TEXTS_AT_ONCE], strict=True)
-            picks, inputs = list(rows), signatures.taken(self._inputs, list(rows))
-            inputs[column.tensor_name] = np.array(list(map(_without, texts[picks], words)), object)
-            moves = whole[picks] - self._effects.logits(inputs)
-            falls.extend(np.sum(moves * self._signs[picks], axis=1) * self._slopes[picks])
-        return [(row, word, fall) for (row, word), fall in zip(pairs, falls, strict=True)]
+
+def _in_words(entries: list[tuple[str, float]]) -> str:
+    largest = sorted(entries, key=lambda entry: -abs(entry[1]))[:_MOST_REASONS]
+    listed = (f"{name} ({share:+.1f})" for name, share in largest if abs(share) >= _LEAST_SHARE)
+    return "; ".join(listed) or "nothing stands out"
 
 
 def _without(text: str, word: str) -> str:
