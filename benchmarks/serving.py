@@ -25,7 +25,7 @@ from tfdpsc.selection.rules import SingleThreshold
 from tfdpsc.selection.scores import Member, make_method
 from tfdpsc.selection.selector import Selector
 from tfdpsc.selection.settings import LossSettings, ScoreSettings
-from tfdpsc.serving import saved_model, signatures, thinning
+from tfdpsc.serving import saved_model, signatures
 from tfdpsc.serving.sessions import LocalSession
 from tfdpsc.training.checkpoints import Checkpoint
 
@@ -101,7 +101,7 @@ def _checkpoints() -> None:
         sessions = [_served(selector, name) for name in _METHODS]
         for rows in _ROWS:
             inputs = signatures.by_name(selector.schema.synthetic_inputs(rows))
-            sr, *others = thinning.latencies(sessions, inputs, _SECONDS.value)
+            sr, *others = (_cpu_seconds(session, inputs) for session in sessions)
             ratios = " | ".join(f"{seconds / sr:.2f}" for seconds in others)
             print(f"| {'×'.join(map(str, shape))} | {rows} | {sr * 1e3:.2f} | {ratios} |")
 

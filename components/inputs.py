@@ -160,7 +160,7 @@ class ModelSource:
         model = model or loading.load(choice)
         return any(layer.name.endswith(PRIVATE_MARK) for layer in (model, *layers_in(model)))
 
-    def build(self, schema: Schema, member: int = 0, teacher: bool = False) -> "Network":
+    def build(self, schema: Schema, member: int = 0, **checks: bool) -> "Network":
         from tfdpsc.models import build
 
         seed = None if self.choice.seed is None else self.choice.seed + member
@@ -168,8 +168,8 @@ class ModelSource:
             self.choice, model=self.choice.model or self.default, seed=seed
         )
         if self.keras_model is None:
-            return build.build_network(choice, schema, teacher=teacher)
-        return build.network_from_model(self.keras_model, schema, choice, teacher=teacher)
+            return build.build_network(choice, schema, **checks)
+        return build.network_from_model(self.keras_model, schema, choice, **checks)
 
     def to_train(
         self, schema: Schema, training: str, member: int = 0, statistics: list[Any] | None = None
@@ -178,7 +178,7 @@ class ModelSource:
         from tfdpsc.selection import losses
         from tfdpsc.training import adaptation
 
-        network = self.build(schema, member)
+        network = self.build(schema, member, probe=False)  # The model check has probed it.
         if statistics:
             adaptation.assign(network, statistics)
         count = losses.extra_outputs(training, network.num_classes)

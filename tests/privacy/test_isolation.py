@@ -10,7 +10,7 @@ import tfdpsc
 from tests.serving.exports import member
 from tests.support import blobs, units_of
 from tfdpsc.data.schema import Schema
-from tfdpsc.models import build, row_wise
+from tfdpsc.models import build, probing, row_wise
 from tfdpsc.models.network import Network
 from tfdpsc.models.settings import ModelChoice
 from tfdpsc.privacy.randomness import Randomness
@@ -31,7 +31,7 @@ VECTORS = Schema("array", ("a", "b", "c"), (6,))
 
 @pytest.fixture(autouse=True)
 def no_probe(monkeypatch):
-    monkeypatch.setattr(build, "require_safe", lambda *_, **__: None)
+    monkeypatch.setattr(probing, "find_problems", lambda model: [])
     keras.utils.set_random_seed(0)
 
 

@@ -24,7 +24,7 @@ from tests.support import blobs, dense, read, trajectory, units_of
 from tfdpsc.components.calibrator import Calibrator
 from tfdpsc.data import splits
 from tfdpsc.data.records import load_records
-from tfdpsc.models import build
+from tfdpsc.models import probing
 from tfdpsc.privacy import accounting, sampling, tf_privacy
 from tfdpsc.privacy.events import Plan
 from tfdpsc.privacy.histograms import GaussianBudget
@@ -279,7 +279,7 @@ SABOTAGES = {
         "one key": replaced(Randomness, "key", lambda self: hashlib.sha256(b"").digest()),
     },
     speed_changes_nothing: {"chunk means": scaled_engine(lambda engine: 4 / engine.chunk_size)},
-    mixing_layers_refused: {"no check": replaced(build, "require_safe", lambda *a, **k: None)},
+    mixing_layers_refused: {"no check": replaced(probing, "find_problems", lambda model: [])},
     all_else_is_paid_for: {
         "exact counts": replaced(GaussianBudget, "noisy", lambda self, values, *_: values),
         "exact classes": replaced(GaussianBudget, "frequent", lambda self, counts, _: counts),

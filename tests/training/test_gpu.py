@@ -132,7 +132,7 @@ def test_tensor_float_32_is_off_on_every_way_to_a_model(way_in, tmp_path):
     tf.config.experimental.enable_tensor_float_32_execution(True)
     {
         "training": Distribution().group,
-        "safety check": lambda: probing.require_safe(dense(6, 3)),
+        "safety check": lambda: probing.find_problems(dense(6, 3)),
         "stored model": lambda: Network.load(tmp_path),
         "export": lambda: LocalSession(tmp_path),
     }[way_in]()

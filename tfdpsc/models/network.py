@@ -12,7 +12,7 @@ import numpy as np
 from tfdpsc import runtime
 from tfdpsc.errors import InputError, require_count
 from tfdpsc.files import atomic_write
-from tfdpsc.models import cloning, graph, input_adapters, keras_internals, loading, rewrites, stored
+from tfdpsc.models import graph, input_adapters, keras_internals, loading, rewrites, stored
 from tfdpsc.models.frozen_prefix import PACKED, split
 from tfdpsc.models.keras_internals import fresh_names, layers_of_type, refresh_masks, seeded
 
@@ -115,7 +115,7 @@ class Network:
         record = {
             "wiring": dataclasses.asdict(self.wiring),
             "extra_outputs": self.extra_outputs,
-            "trainable": cloning.trainable_flags(self.model),
+            "trainable": loading.trainable_flags(self.model),
             "head_shapes": self._head_shapes(),
             "code": loading.source_files(self.model) if self.wiring.trusted else {},
         }
@@ -138,8 +138,8 @@ class Network:
                 path = Path(scratch, path.name)
                 path.write_bytes(stored.shareable_model(folder, stored.MODEL))
             with keras_internals.quick_weights():
-                model = loading.load_keras_file(path, wiring.trusted, record["code"])
-        cloning.set_trainable_flags(model, record["trainable"])
+                model = loading.load_file(path, wiring.trusted, record["code"])
+        loading.set_trainable_flags(model, record["trainable"])
         network = cls(model, wiring, record["extra_outputs"])
         if network._head_shapes() != record["head_shapes"]:
             raise InputError(
@@ -207,7 +207,7 @@ class Adaptable:
 
 def adaptable_layers(network: Network) -> list[Adaptable]:
     """Lists the layers that `adapt` fills from data, in the model's order."""
-    layers = layers_of_type(network.model, cloning.ADAPTABLE)
+    layers = layers_of_type(network.model, loading.ADAPTABLE)
     if not layers:
         return []
     inputs = graph.inputs_like(graph.inputs_of(network.frozen_features))

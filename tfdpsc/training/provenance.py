@@ -21,7 +21,7 @@ from tfdpsc.data.findings import FEWEST_HOLDERS, MOST_JOINT_FEATURES, is_nearer_
 from tfdpsc.data.records import Records
 from tfdpsc.data.schema import Schema
 from tfdpsc.errors import InputError
-from tfdpsc.models import cloning
+from tfdpsc.models import loading
 from tfdpsc.models.frozen_prefix import PACKED
 from tfdpsc.models.input_spec import input_spec, made_finite
 from tfdpsc.models.keras_internals import direct_variables, has_vocabulary_in_config, layers_in
@@ -65,7 +65,7 @@ def rare_values(
 ) -> Iterator[str]:
     """Finds a listed value that only a few records hold, as a list that was made from them has."""
     for adaptable in layers:
-        if adaptable.feed is not None and isinstance(adaptable.layer, cloning.VALUE_LOOKUPS):
+        if adaptable.feed is not None and isinstance(adaptable.layer, loading.VALUE_LOOKUPS):
             counts = _counts(np.concatenate(list(_inputs(adaptable.feed, records, schema))))
             for value in adaptable.layer.get_vocabulary(include_special_tokens=False):
                 if 0 < counts[str(value)] < FEWEST_HOLDERS:
@@ -162,10 +162,10 @@ def _has_their_words(layer: keras.Layer, vocabulary: set[str], texts: np.ndarray
 
 def layers_that_learned(model: keras.Model) -> Iterator[str]:
     """Names each layer that holds more than random draws and figures that a person typed."""
-    fresh = functools.cache(lambda: dict(cloning.with_fresh_layers(model)))
+    fresh = functools.cache(lambda: dict(loading.with_fresh_layers(model)))
     for layer in layers_in(model):
         variables = direct_variables(layer)
-        if isinstance(layer, cloning.ADAPTABLE):
+        if isinstance(layer, loading.ADAPTABLE):
             if not _has_typed_content(layer):
                 yield f"{layer.name} has statistics, bins or a vocabulary"
         elif isinstance(layer, keras.layers.Rescaling):
