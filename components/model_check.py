@@ -1,7 +1,6 @@
 """Tries a model on the data, and refuses it if it cannot be trained privately."""
 
 import dataclasses
-import logging
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -19,8 +18,6 @@ from tfdpsc.selection import candidates
 
 if TYPE_CHECKING:
     from tfdpsc.models.network import Network
-
-_LOG = logging.getLogger(__name__)
 
 
 def describe_model(run: Run) -> ModelDescription:
@@ -75,24 +72,15 @@ def check_provenance(
     network: "Network", model: ModelSource, examples: Examples, schema: Schema
 ) -> None:
     """Refuses weights, statistics and vocabularies that come from this data, or may."""
-    from tfdpsc.models.network import adaptable_layers
     from tfdpsc.training import provenance
 
-    layers = adaptable_layers(network)
-    records = [examples.split(name) for name in examples.hashed_splits if layers]
-    provenance.require_public(layers, records, schema, model.choice.weights == "public")
-    if (undeclared := model.undeclared()) is not None:
-        learned = provenance.layers_that_learned(undeclared)
-        if traces := [*learned, *provenance.rare_values(layers, records, schema)]:
-            raise InputError(
-                f"The model holds what it learned or was given before: {'; '.join(traces[:4])}. "
-                "That would ship with no protection. Give a new model that was never fitted or "
-                "adapted, or --weights=reset to draw new weights. If no private data went into it, "
-                "declare that with --weights=public."
-            )
-    if idle := [each.layer.name for each in layers if each.is_blank and each.feed is None]:
-        _LOG.warning(
-            "%s: never adapted, and so does nothing. To have it adapted privately, put it before "
-            "the first trained layer and outside any layer of your own.",
-            ", ".join(idle),
+    splits = map(examples.split, examples.hashed_splits)
+    traces = provenance.require_public(network, splits, schema, model.choice.weights == "public")
+    if (own := model.undeclared()) is None:
+        return
+    if traces := [*provenance.layers_that_learned(own), *traces]:
+        raise InputError(
+            f"The model holds what it learned or was given before: {'; '.join(traces[:4])}. That "
+            "would ship with no protection. Give a new model, or --weights=reset to draw new "
+            "weights. If no private data went into it, declare that with --weights=public."
         )

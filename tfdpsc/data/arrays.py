@@ -176,23 +176,18 @@ def positional_names(count: int) -> list[str]:
     return [f"input_{n + 1}" for n in range(count)]
 
 
-def as_arrays(x: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    """Returns equally long arrays, of numbers or else of objects."""
-    arrays = {str(name): _as_array(values, f"x[{name!r}]") for name, values in x.items()}
-    if len({len(values) for values in arrays.values()}) > 1:
-        lengths = ", ".join(f"{name} has {len(values):,}" for name, values in arrays.items())
-        raise InputError(f"The inputs differ in length: {lengths}. Give one row for each record.")
-    return arrays
-
-
 def by_name(x: Any, known: tuple[NamedArray, ...]) -> dict[str, np.ndarray]:
-    """Picks a model's arrays from a dict, or from a list in their order."""
-    names = [array.name for array in known]
+    """Returns equally long arrays: any `known` ones of a dict or a list, or else all of a dict."""
+    names = [array.name for array in known] or list(x)
     if isinstance(x, list | tuple) and len(x) == len(known):
         x = dict(zip(names, x, strict=True))
     if not hasattr(x, "keys") or not all(name in x for name in names):
         raise InputError(f"The model takes {', '.join(names)}. Give them all, as a dict or a list.")
-    return as_arrays({name: x[name] for name in names})
+    arrays = {str(name): _as_array(x[name], f"x[{name!r}]") for name in names}
+    if len({len(values) for values in arrays.values()}) > 1:
+        lengths = ", ".join(f"{name} has {len(values):,}" for name, values in arrays.items())
+        raise InputError(f"The inputs differ in length: {lengths}. Give one row for each record.")
+    return arrays
 
 
 def described(x: Mapping[str, np.ndarray], keys: Collection[str] = ()) -> tuple[NamedArray, ...]:

@@ -10,12 +10,11 @@ import functools
 import itertools
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator
-from typing import Any
 
 import numpy as np
 from scipy import special
 
-from tfdpsc.data import cells, repeats, storage
+from tfdpsc.data import cells, evidence, repeats, storage
 from tfdpsc.data.records import Dataset, Records
 from tfdpsc.data.schema import Schema
 from tfdpsc.errors import InputError
@@ -49,8 +48,8 @@ def of_dataset(dataset: Dataset, declarations: Collection[str]) -> Iterator[str]
     if rare := rare_names(records, np.asarray(records.labels), named, cells.label_key):
         yield (
             f"The names of the classes come from the data and would ship, but fewer than "
-            f"{FEWEST_HOLDERS} people are in {rare[:5]}. Merge or remove such a class. If "
-            "you would have listed it without the data, name all the classes in --classes."
+            f"{FEWEST_HOLDERS} people are in {', '.join(map(repr, rare[:5]))}. Merge or remove "
+            "those or, if you would have listed them without the data, name all in --classes."
         )
     if rare := _rare_indicators(records, {cells.name_key(c.name) for c in stated.columns}):
         yield (
@@ -81,15 +80,11 @@ def rare_names(
     records: Records, values: Iterable[str], names: Iterable[str], key: Callable[[str], str]
 ) -> list[str]:
     """Returns the names that only a few units have as their row's value, compared by `key`."""
-    counts = _holders(records, cells.each(key, values))
+    keys: Iterable[str] = cells.each(key, values)
+    if records.groups is not None:
+        keys = (held for held, _ in set(zip(keys, records.groups, strict=True)))
+    counts = collections.Counter(keys)
     return [name for name in names if 0 < counts[key(name)] < FEWEST_HOLDERS]
-
-
-def _holders(records: Records, values: np.ndarray) -> collections.Counter[Any]:
-    """Counts the units that hold each value, given one value for each row."""
-    if records.groups is None:
-        return collections.Counter(values.tolist())
-    return collections.Counter(value for value, _ in set(zip(values, records.groups, strict=True)))
 
 
 def _rare_indicators(records: Records, declared: Collection[str]) -> list[str]:
@@ -101,7 +96,7 @@ def _rare_indicators(records: Records, declared: Collection[str]) -> list[str]:
     for name, column in (records.x | records.dropped).items():  # A dropped column's name ships too.
         if np.mean([cell.lower() in zeros + ones for cell in column[:50]]) >= 0.8:
             marks[name] = column.each(lambda cell: cell.lower() not in (*zeros, ""), bool)
-    rare = [name for name, rows in marks.items() if _holders(records, rows)[True] < FEWEST_HOLDERS]
+    rare = [name for name in marks if evidence.votes(marks[name], records.groups) < FEWEST_HOLDERS]
     rare = [name for name in rare if cells.name_key(name) not in declared]
     # So many are counts of words. Numbered columns, such as pixels, are named after no value.
     if not rare or len({re.sub(r"\d+", "", name) for name in rare}) >= _MOST_RARE_FLAGS:
@@ -267,23 +262,19 @@ def _features(records: Records, declared: Schema) -> Iterator[_Feature]:
         for name, values in itertools.islice(fractional, most):
             yield _Feature(name, values, values**2, values, values)
     elif declared.dtype != "uint8":
-        blocks = [_summaries(block, declared, most) for block in storage.blocks_of(records.x)]
-        for name in blocks[0]:
-            summary = np.concatenate([block[name] for block in blocks], axis=1)
-            yield _Feature(name, *summary[:, np.isfinite(summary).all(axis=0)])
+        summaries = collections.defaultdict(list)
+        for block in storage.blocks_of(records.x):
+            for name, v in _channels(repeats.numeric_arrays(block, declared), most):
+                with np.errstate(all="ignore"):
+                    rows = np.array([v.mean(1, float), (v * v).mean(1, float), v.min(1), v.max(1)])
+                summaries[name].append(rows[:, np.isfinite(rows).all(axis=0)])
+        yield from (_Feature(name, *np.hstack(parts)) for name, parts in summaries.items())
 
 
-def _summaries(x: np.ndarray, declared: Schema, most: int) -> dict[str, np.ndarray]:
-    """Returns [4, rows] for each numeric array as a whole, and for each index of its last axis."""
-    parts = {}
-    for name, array in (declared.unpacked(x) or {"x": x}).items():
-        if array.dtype != object:
-            parts[name] = array.reshape(len(array), -1)
-            channels = array.shape[-1] if array.ndim > 1 and array.shape[-1] > 1 else 0
-            for index in range(min(most, channels)):
-                parts[f"{name}[…, {index}]"] = array[..., index].reshape(len(array), -1)
-    with np.errstate(all="ignore"):
-        return {
-            name: np.array([v.mean(1, float), np.square(v).mean(1, float), v.min(1), v.max(1)])
-            for name, v in parts.items()
-        }
+def _channels(arrays: dict[str, np.ndarray], most: int) -> Iterator[tuple[str, np.ndarray]]:
+    """Yields [rows, values] for each array as a whole, and for each index of its last axis."""
+    for name, array in arrays.items():
+        yield name, array.reshape(len(array), -1)
+        if array.ndim > 1 and array.shape[-1] > 1:
+            for index in range(min(most, array.shape[-1])):
+                yield f"{name}[…, {index}]", array[..., index].reshape(len(array), -1)

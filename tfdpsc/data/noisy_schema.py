@@ -276,11 +276,10 @@ class _Survey:
                 return dataclasses.replace(column, type=kind, knots=knots)
             empty = [0.0] * (len(knots) - 1) + [1.0]  # Nothing moves it.
             return _found(column, empty, False, False, type=kind, knots=knots)
-        sketch = sketch.with_tail() if kind == "number" else sketch
-        ramps, variances = sketch.ramps()
+        knots, ramps, variances = quantiles.ramps(kind, sketch)
         is_spread = self._is_left_over(count - look.bins[kind].max(), look.stddev)
         means, varies = [*ramps, missing / units], is_spread or variances.max() >= _FLAT**2
-        return _found(column, means, missing > 0, varies, type=kind, knots=sketch.knots)
+        return _found(column, means, missing > 0, varies, type=kind, knots=knots)
 
     def _category(self, column: Column, missing: float, share: float) -> Column:
         """Releases the counts of the common keys and, if it is common, that of prose, as one."""

@@ -10,7 +10,6 @@ A first histogram has fixed bins, one per sign and power of four. From there one
   disagree most. A record moves each answer by at most 1, and later ones outweigh a misleading one.
 """
 
-import dataclasses
 from collections.abc import Iterator
 
 import numpy as np
@@ -37,34 +36,21 @@ _POINTS, _MOST_KEPT, _DRAWN = 20, 2000, 100
 _MOST_QUESTIONS, _MOST_PIECES = 6, 4
 _CUT_LEVELS, _BULK = np.linspace(0.06, 0.94, 15), (0.08, 0.92)
 
+# What the noisy releases say of a column: the ends of about equally full pieces, values that stand
+# for the column's, and the share of each of those.
+Sketch = tuple[tuple[float, ...], np.ndarray, np.ndarray]
 
-@dataclasses.dataclass(frozen=True)
-class Sketch:
-    """What the noisy releases say of a column's values.
 
-    Attributes:
-        knots: The ends of about equally full pieces.
-        points: Values that stand for the column's.
-        weights: Their shares, which add up to 1.
-    """
-
-    knots: tuple[float, ...]
-    points: np.ndarray
-    weights: np.ndarray
-
-    def with_tail(self) -> "Sketch":
-        """Adds a piece for large values that are too few to stand out, and often matter most."""
-        first, (before, last) = self.knots[0], self.knots[-2:]
-        if self.weights[self.points > last - (last - before) / 10].sum() > _SPIKE:
-            return self
-        end = _rounded(np.array([last, last + _TAIL * (last - first)]))[1]
-        return dataclasses.replace(self, knots=(*self.knots, end))
-
-    def ramps(self) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the mean and variance of each ramp, which rises from 0 to 1 between two knots."""
-        ramps = ((self.points[:, None] - self.knots[:-1]) / np.diff(self.knots)).clip(0, 1)
-        means = self.weights @ ramps
-        return means, self.weights @ (ramps - means) ** 2
+def ramps(kind: str, sketch: Sketch) -> tuple[tuple[float, ...], np.ndarray, np.ndarray]:
+    """Returns the knots, and the mean and variance of the ramp from 0 to 1 between each two."""
+    knots, points, weights = sketch
+    before, last = knots[-2:]
+    if kind == "number" and weights[points > last - (last - before) / 10].sum() <= _SPIKE:
+        # One more piece is for large values that are too few to stand out, and often matter most.
+        knots += _rounded(np.array([last, last + _TAIL * (last - knots[0])]))[1:]
+    heights = ((points[:, None] - knots[:-1]) / np.diff(knots)).clip(0, 1)
+    means = weights @ heights
+    return knots, means, weights @ (heights - means) ** 2
 
 
 def first_counts(kind: str, values: np.ndarray) -> np.ndarray:
@@ -94,7 +80,7 @@ def zoomed(
         more = _quantiles(bins[:, is_rest], np.linspace(0.02, 0.98, pieces // 2 + 1))
         knots = np.sort(np.concatenate([knots, more]))
     points = low[:, None] + (high - low)[:, None] * np.arange(1, 8, 2) / 8
-    return Sketch(_distinct(knots, low, high), points.ravel(), (mass / mass.sum() / 4).repeat(4))
+    return _distinct(knots, low, high), points.ravel(), (mass / mass.sum() / 4).repeat(4)
 
 
 def _stand_out(counts: np.ndarray, alone: float, beside: float) -> np.ndarray:
@@ -214,13 +200,13 @@ class Candidates:
         # Gaps must also survive float32.
         is_apart = np.diff(knots) > np.maximum(np.ptp(knots) / 50, 1e-3 * abs(knots[1:]))
         ends = knots[1:][is_apart] if is_apart.any() else knots[0] + (abs(knots[0]) or 1)
-        return Sketch(_rounded(np.append(knots[0], ends)), mixture, weights)
+        return _rounded(np.append(knots[0], ends)), mixture, weights
 
 
 def _likely(points: np.ndarray, log_weights: np.ndarray) -> np.ndarray:
     """Returns a few columns of `points`, each about as often as its weight says."""
     ends = np.cumsum(np.exp(log_weights - log_weights.max()))
-    return points[:, np.searchsorted(ends, (np.arange(_DRAWN) + 0.5) / _DRAWN * ends[-1])]
+    return points.take(np.searchsorted(ends, (np.arange(_DRAWN) + 0.5) / _DRAWN * ends[-1]), axis=1)
 
 
 def _normal(size: int = _POINTS) -> np.ndarray:

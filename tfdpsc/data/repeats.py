@@ -62,12 +62,12 @@ def within(records: Records, declared: Schema) -> Iterator[str]:
     if not isinstance(records.x, dict):
         copies += [_near_copies(records.x), _overlapping_windows(records.x, declared)]
     # A person's rows are often equal too, and then the first cure is the right one.
-    if found := next(itertools.chain(*people), None):
+    if found := " ".join(filter(None, (next(check, "") for check in people))):
         yield (
             f"{found} Such a person loses many times ε, and error rates would not hold for new "
             f"people. To drop or hide their names is no cure. {_OR_DECLARE}"
         )
-    elif found := next(itertools.chain(*copies), None):
+    elif found := next(itertools.chain(*copies), ""):
         yield (
             f"{found} A source loses ε for each record that was made from it. Give it once: for "
             "more passes raise --epochs, and for a rare class give --class_weights=balanced. Or "
@@ -121,6 +121,11 @@ def names_people(name: str) -> bool:
     return _is(_PERSON, name)
 
 
+def numeric_arrays(x: np.ndarray, declared: Schema) -> dict[str, np.ndarray]:
+    """Returns the numeric arrays in rows of `Records.x`, by name."""
+    return {name: a for name, a in (declared.unpacked(x) or {"x": x}).items() if a.dtype != object}
+
+
 def _is(pattern: str, name: str) -> bool:
     return bool(re.fullmatch(pattern, _key_of(name)))
 
@@ -137,8 +142,8 @@ def _vector_columns(x: np.ndarray, declared: Schema) -> dict[str, CellArray]:
     """Returns the columns of the numeric arrays that give each record a number or a vector."""
     return {
         name if array[0].size == 1 else f"{name}[:, {index}]": CellArray(pa.array(values))
-        for name, array in (declared.unpacked(x) or {"x": x}).items()
-        if array.ndim <= 2 and array.dtype != object
+        for name, array in numeric_arrays(x, declared).items()
+        if array.ndim <= 2
         for index, values in enumerate(array.reshape(len(array), -1).T)
     }
 

@@ -8,6 +8,7 @@ import collections
 import contextlib
 import functools
 import itertools
+import logging
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -25,9 +26,10 @@ from tfdpsc.models import loading
 from tfdpsc.models.frozen_prefix import PACKED
 from tfdpsc.models.input_spec import input_spec, made_finite
 from tfdpsc.models.keras_internals import direct_variables, has_vocabulary_in_config, layers_in
-from tfdpsc.models.network import Adaptable, Network
+from tfdpsc.models.network import Adaptable, Network, adaptable_layers
 from tfdpsc.training.features import input_blocks
 
+_LOG = logging.getLogger(__name__)
 _FORGOTTEN = {"vocabulary": None, "idf_weights": None, "vocabulary_size": None}
 _FEWEST_LONE_VALUES, _FEWEST_PAIRS, _MOST_TIES = 10, 100, 10
 _LONGEST_TYPED_LIST = 60
@@ -36,44 +38,48 @@ _MOST_VALUES, _FEWEST_ROWS = 1 << 19, 32
 
 
 def require_public(
-    layers: Iterable[Adaptable], records: Sequence[Records], schema: Schema, declared: bool = False
-) -> None:
+    network: Network, splits: Iterable[Records], schema: Schema, declared: bool = False
+) -> list[str]:
     """Refuses the layers that hold what `adapt` would find on these records, all taken together.
 
     A vocabulary that is `declared` public passes, unless other data could hardly have given it.
+    Returns the weaker traces: listed values that few records hold, as a list made from them has.
     """
+    layers = adaptable_layers(network)
+    records, traces = list(splits) if layers else [], []
     for adaptable in layers:
+        layer = adaptable.layer
+        if adaptable.feed is None and adaptable.is_blank:
+            _LOG.warning(
+                "%s: never adapted, and so does nothing. To have it adapted privately, put it "
+                "before the first trained layer and outside any layer of your own.",
+                layer.name,
+            )
         if adaptable.feed is None or adaptable.is_blank:
             continue
-        layer, inputs = adaptable.layer, _inputs(adaptable.feed, records, schema)
+        blocks = _inputs(adaptable.feed, records, schema)
         if isinstance(layer, keras.layers.Normalization):
-            if _has_their_means(adaptable, inputs):
+            if _has_their_means(adaptable, blocks):
                 raise InputError(
                     f"{layer.name} holds this data's mean and variance, which would ship with no "
                     "protection. Leave `adapt` out, and the layer is adapted privately, within ε."
                 )
-        elif _has_their_values(layer, np.concatenate(list(inputs)), declared):
+        elif _has_their_values(layer, inputs := np.concatenate(list(blocks)), declared):
             raise InputError(
                 f"{layer.name} holds this data's own vocabulary or bins, which would ship with no "
                 "protection. List values that you know without the records, or use Hashing, or "
                 "leave the layer out, and the raw column's encoding is found privately."
             )
+        elif isinstance(layer, loading.VALUE_LOOKUPS):
+            rare = (v for v, n in _held(layer, inputs).items() if 0 < n < FEWEST_HOLDERS)
+            traces += [f"{layer.name} lists {value!r}, which few records have" for value in rare]
+    return traces
 
 
-def rare_values(
-    layers: Iterable[Adaptable], records: Sequence[Records], schema: Schema
-) -> Iterator[str]:
-    """Finds a listed value that only a few records hold, as a list that was made from them has."""
-    for adaptable in layers:
-        if adaptable.feed is not None and isinstance(adaptable.layer, loading.VALUE_LOOKUPS):
-            counts = _counts(np.concatenate(list(_inputs(adaptable.feed, records, schema))))
-            for value in adaptable.layer.get_vocabulary(include_special_tokens=False):
-                if 0 < counts[str(value)] < FEWEST_HOLDERS:
-                    yield f"{adaptable.layer.name} lists {str(value)!r}, which few records have"
-
-
-def _counts(inputs: np.ndarray) -> collections.Counter[str]:
-    return collections.Counter(map(tf.compat.as_str_any, inputs.ravel().tolist()))
+def _held(lookup: keras.Layer, inputs: np.ndarray) -> dict[str, int]:
+    """Counts each value of a lookup layer's vocabulary in its inputs."""
+    counts = collections.Counter(map(tf.compat.as_str_any, inputs.ravel().tolist()))
+    return {str(v): counts[str(v)] for v in lookup.get_vocabulary(include_special_tokens=False)}
 
 
 def _inputs(feed: keras.Model, records: Sequence[Records], schema: Schema) -> Iterator[np.ndarray]:
@@ -91,9 +97,8 @@ def _has_their_means(adaptable: Adaptable, inputs: Iterable[np.ndarray]) -> bool
     Another sample's mean differs from this one's by at least this one's standard error, whereas a
     part of the data, or a larger set that holds it, can come much nearer.
     """
-    held, variance = (
-        np.ravel(v).astype(float) for v in (adaptable.layer.mean, adaptable.layer.variance)
-    )
+    layer = adaptable.layer
+    held, variance = np.ravel(layer.mean).astype(float), np.ravel(layer.variance).astype(float)
     scale, joint = np.sqrt(np.maximum(variance, 1e-14)), slice(MOST_JOINT_FEATURES)
     count, sums, squares, products = 0, 0.0, 0.0, 0.0
     for block in inputs:
@@ -128,8 +133,7 @@ def _has_their_values(layer: keras.Layer, inputs: np.ndarray, declared: bool) ->
         in_order = len(pairs.intersection(itertools.pairwise(adapted)))
         is_same |= in_order > max(_FEWEST_PAIRS, 0.8 * len(pairs))
         return is_same or _has_their_words(layer, set(stored), inputs)
-    counts = _counts(inputs)
-    held = [counts[str(value)] for value in stored]
+    held = list(_held(layer, inputs).values())
     # Any sample has the common values, and in this order but for those of about equal counts.
     ties = sum(more - less < math.sqrt(more + less) for more, less in itertools.pairwise(held))
     if is_same and not (declared and min(held) >= FEWEST_HOLDERS and ties < _MOST_TIES):
