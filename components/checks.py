@@ -112,12 +112,10 @@ def unchecked_model_is_sound(run: Run) -> None:
                 "those records. Calibrate on records that training has not seen."
             )
         if run.budget["family"] in ("imported", "backbone"):
-            from tfdpsc.models.network import adaptable_layers
             from tfdpsc.training import provenance
 
-            layers = adaptable_layers(run.models[0].network())
-            records = [examples.split(name) for name in examples.hashed_splits if layers]
-            provenance.require_public(layers, records, run.schema.schema)
+            splits = map(examples.split, examples.hashed_splits)
+            provenance.require_public(run.models[0].network(), splits, run.schema.schema)
     except InputError as error:
         if not all(end.is_done for end in run.ends):
             raise

@@ -9,7 +9,6 @@ from tfdpsc.data.reading import read
 from tfdpsc.data.source import InMemory
 from tfdpsc.errors import InputError
 from tfdpsc.models.build import network_from_model
-from tfdpsc.models.network import adaptable_layers
 from tfdpsc.models.settings import ModelChoice
 from tfdpsc.serving.predictions import PushedVersion
 from tfdpsc.training import provenance
@@ -40,7 +39,7 @@ def model_of(shape=(1,), texts=PUBLIC, mode="int", **options):
 
 def checked(model):
     network = network_from_model(model, SCHEMA, ModelChoice(weights="public"))
-    provenance.require_public(adaptable_layers(network), [DATASET.records], SCHEMA)
+    provenance.require_public(network, [DATASET.records], SCHEMA)
     return network
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tfdpsc.data import cells, limits
-from tfdpsc.data.arrays import ArraySplit, as_arrays, by_name, described, packed, stored_dtype
+from tfdpsc.data.arrays import ArraySplit, by_name, described, packed, stored_dtype
 from tfdpsc.data.cells import CellArray
 from tfdpsc.data.readers import typed_tables
 from tfdpsc.data.schema import Schema
@@ -24,7 +24,7 @@ def read_split(source: InMemory, schema: Schema | None, scratch: Path) -> ArrayS
     """Returns the data as a table or as arrays, in the form of `schema` if there is one."""
     x = source.x
     if source.is_named_arrays or (schema and schema.arrays):
-        x = by_name(x, schema.arrays) if schema else as_arrays(x)
+        x = by_name(x, schema.arrays if schema else ())
         arrays = schema.arrays if schema else described(x, source.lookups)
         rows = packed(x, arrays, scratch)
         return ArraySplit("x", rows, source.y, groups=source.groups, arrays=arrays)
