@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from tfdpsc import files, upgrade
+from tfdpsc import files
 from tfdpsc.components import example_gen, keys
 from tfdpsc.components.artifacts import Examples, Model
 from tfdpsc.components.budget_splitter import privacy_of
@@ -158,7 +158,8 @@ def search_in_public(
     key = {"examples": examples, "model": run.source, "privacy": privacy, "recipe": settings.recipe}
     searched = functools.partial(run.cached, keys.PUBLIC_SEARCH, make, **key, space=space, **sizes)
     plain = searched(loss=None)
-    has_entropy = settings.loss.entropy_weight and not upgrade.ignored_loss(plain)
+    # A search from when trials had no entropy term stands, or another winner would be paid for.
+    has_entropy = settings.loss.entropy_weight and (not plain.is_done or plain["heeds_loss"])
     trials = searched(loss=settings.loss) if settings.loss.loss or has_entropy else plain
     if require_public and not trials.is_done:
         require_public(run)

@@ -8,16 +8,8 @@ Example:
 
 from tfdpsc.components.settings import peel
 from tfdpsc.errors import InputError
-from tfdpsc.launch.command import (
-    DATA_FLAGS,
-    DEVICE,
-    FOLDER,
-    ON_ONE_DEVICE,
-    Command,
-    Group,
-    Options,
-    Output,
-)
+from tfdpsc.launch import command
+from tfdpsc.launch.command import Command, Group, Options, Output
 from tfdpsc.privacy.settings import Voting
 
 _NOT_FOR_PATE = (
@@ -35,8 +27,9 @@ def _act(output: Output, options: Options) -> None:
     stages.perform("run", output, others, voting=voting)
 
 
-_GROUPS = [FOLDER, Group(Voting), *(Group(k, without=_NOT_FOR_PATE) for k in ON_ONE_DEVICE), DEVICE]
-COMMAND = Command("pate", __doc__, _GROUPS, _act, (*DATA_FLAGS, "public_data", "teachers"))
+_STUDENT = [Group(kind, without=_NOT_FOR_PATE) for kind in command.ON_ONE_DEVICE]
+_GROUPS = [command.FOLDER, Group(Voting), *_STUDENT, command.DEVICE]
+COMMAND = Command("pate", __doc__, _GROUPS, _act, (*command.DATA_FLAGS, "public_data", "teachers"))
 
 if __name__ == "__main__":
     raise SystemExit(COMMAND.main())

@@ -11,16 +11,8 @@ from pathlib import Path
 
 from tfdpsc.components.settings import Settings, peel
 from tfdpsc.data.source import Source
-from tfdpsc.launch.command import (
-    DATA_FLAGS,
-    DEVICE,
-    FOLDER,
-    ON_ONE_DEVICE,
-    Command,
-    Group,
-    Options,
-    Output,
-)
+from tfdpsc.launch import command
+from tfdpsc.launch.command import Command, Group, Options, Output
 from tfdpsc.launch.terminal import say, show_table, suggest
 from tfdpsc.privacy.settings import SearchSpace
 
@@ -76,8 +68,8 @@ def _search_in_public(
         return tuner.search_in_public(run, public, space, require_public if has_private else None)
 
 
-_GROUPS = [FOLDER, Group(SearchSpace), *map(Group, ON_ONE_DEVICE), DEVICE]
-COMMAND = Command("tune", __doc__, _GROUPS, _act, (*DATA_FLAGS, "public_data", "trials"))
+_GROUPS = [command.FOLDER, Group(SearchSpace), *map(Group, command.ON_ONE_DEVICE), command.DEVICE]
+COMMAND = Command("tune", __doc__, _GROUPS, _act, (*command.DATA_FLAGS, "public_data", "trials"))
 
 if __name__ == "__main__":
     raise SystemExit(COMMAND.main())

@@ -117,7 +117,7 @@ def checkpoint_means(means: Mapping[str, Any], state: Mapping[str, Any]) -> dict
     return {**state, **means}
 
 
-# Selection and serving: calibration releases, rules and exports.
+# Selection: rules.
 
 
 def decision(stored: Mapping[str, Any]) -> dict[str, Any]:
@@ -173,14 +173,6 @@ def complete_description(
         first = ("sr", "sctd", "sctd_soft", "mcdo")[: 3 + stored["has_dropout"]]
         default = "scatter" if image and min(image[:2]) >= 16 else "linear"
         stored |= {"family": family or default, "scores": first if "sr" in scores else scores}
-
-
-def ignored_loss(search: Any) -> bool:
-    """Whether a public search is stored from when trials had no entropy term.
-
-    It then stands for a search that has one, or another winner would be paid for.
-    """
-    return search.is_done and not search["heeds_loss"]
 
 
 def manifest(stored: dict[str, Any], root: Path) -> dict[str, Any]:

@@ -210,18 +210,13 @@ class Account:
         if path is None or path.resolve() == self._ledgers[0].path:
             return
         self._ledgers.insert(0, named := Ledger(path))
-        lacks_entries = not local.entries.keys() <= named.read().entries.keys()
         # A folder keeps to its shared ledger, unless that has moved or been copied.
-        if earlier and lacks_entries:
-            if not (earlier.exists() or named.path.exists()):
+        if not local.entries.keys() <= named.read().entries.keys() and earlier:
+            is_same_grant = earlier == named.path if earlier.exists() else named.path.exists()
+            if not is_same_grant:
                 raise InputError(
-                    f"{folder} charges the ledger {earlier}, which is gone. Give its new place "
-                    "with --ledger, or restore it from a backup."
-                )
-            if earlier.exists() and earlier != named.path:
-                raise InputError(
-                    f"{folder} charges the ledger {earlier}, and --ledger names another one, "
-                    f"{named.path}. Leave --ledger out, or use another output folder."
+                    f"{folder} charges the ledger {earlier}, and {path} lacks its entries. Leave "
+                    "--ledger out or, if that ledger is gone, restore it or give its new place."
                 )
 
     def of_folder(self) -> LedgerState:
