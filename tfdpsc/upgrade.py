@@ -4,7 +4,6 @@ Each function takes stored content and returns it in today's form. That happens 
 folder may be read-only, so the rest of the code knows only one form of everything.
 """
 
-import json
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -16,12 +15,6 @@ from tfdpsc import files
 from tfdpsc.errors import InputError
 
 # Data: records and schemas.
-
-
-def table_cells(folder: Path) -> list[list[str]]:
-    """Returns the columns of records of format 1, which kept each as a JSON list on one line."""
-    with (folder / "cells.jsonl").open("rb") as file:
-        return [json.loads(line) for line in file]
 
 
 def was_checked(examples: Any) -> bool:
@@ -60,16 +53,6 @@ def require_other_frame(stored: Any, columns: Sequence[Any], examples: Any, fold
 
 
 # Models: networks and layers.
-
-
-def network_record(record: dict[str, Any]) -> dict[str, Any]:
-    """Completes network.json. Before version 3 there was no pixel range, and no head was packed."""
-    return {**record, "wiring": {"pixel_range": None, "packed": False, **record["wiring"]}}
-
-
-def table_encoder(config: dict[str, Any]) -> dict[str, Any]:
-    """Completes a TableEncoder's config. The first edition of hashed text had no number."""
-    return {"text_edition": 1, **config}
 
 
 def first_layer_module(module: str) -> str:

@@ -1,13 +1,14 @@
 """Private records, what is public about them, and their form on disk."""
 
 import dataclasses
+import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from tfdpsc import files, upgrade
+from tfdpsc import files
 from tfdpsc.data import cells, storage
 from tfdpsc.data.cells import CellArray
 from tfdpsc.data.schema import Schema
@@ -167,8 +168,9 @@ def load_records(folder: Path) -> Records:
             is_large = (folder / "x.npy").stat().st_size > storage.IN_MEMORY_BYTES
             x = np.load(folder / "x.npy", mmap_mode="r" if is_large else None)
         else:
-            if content["format_version"] == 1:
-                columns = list(map(CellArray.of, upgrade.table_cells(folder)))
+            if content["format_version"] == 1:  # It kept each column as a JSON list on one line.
+                lines = (folder / "cells.jsonl").read_bytes().splitlines()
+                columns = [CellArray.of(json.loads(line)) for line in lines]
             else:
                 columns = cells.columns_in(storage.mapped((folder / "cells.arrows").open("rb")))
             x = dict(zip(content["cells"] + content.get("dropped", []), columns, strict=True))

@@ -11,7 +11,7 @@ from typing import Any
 
 import h5py
 
-from tfdpsc import files, upgrade
+from tfdpsc import files
 from tfdpsc.errors import refusing
 
 MODEL = "model.keras"
@@ -25,7 +25,9 @@ _SUFFIXES = r"(?:_\d+|CLONE|_again|_group_\d+)*"
 
 def read_record(folder: Path) -> dict[str, Any]:
     """Returns what `Network.save` wrote beside the Keras model."""
-    return upgrade.network_record(files.read_json(folder / _RECORD, _VERSION))
+    record = files.read_json(folder / _RECORD, _VERSION)
+    # Before version 3 there was no pixel range, and no head was packed.
+    return record | {"wiring": {"pixel_range": None, "packed": False, **record["wiring"]}}
 
 
 def write_record(folder: Path, record: dict[str, Any]) -> None:

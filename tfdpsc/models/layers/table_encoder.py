@@ -12,7 +12,6 @@ import numpy as np
 import tensorflow as tf
 from keras import ops
 
-from tfdpsc import upgrade
 from tfdpsc.data import cells
 from tfdpsc.data.schema import MISSING, OTHER, Column, Schema
 from tfdpsc.models.layers import cell_parsing
@@ -174,7 +173,7 @@ class TableEncoder(keras.layers.Layer):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "TableEncoder":
         """Reads what `get_config` returned, in this version or an earlier one."""
-        return cls(**upgrade.table_encoder(config))
+        return cls(**{"text_edition": 1, **config})  # The first edition had no number.
 
     def get_config(self) -> dict[str, Any]:
         """Returns the arguments that rebuild the layer."""
