@@ -180,3 +180,12 @@ def test_reading_a_callers_copy_on_write_map_keeps_their_changes(files):
     x[:] = 7
     read(InMemory(x, Y)).records.take([1])
     assert (x == 7).all()
+
+
+def test_arrays_in_fortran_order_keep_their_rows(files):
+    x = np.arange(48, dtype=np.float32).reshape(4, 3, 4)
+    y = np.asfortranarray(np.eye(2)[[0, 1, 1, 1]])
+    np.savez(files.folder / "a.npz", x=np.asfortranarray(x), y=y)
+    records = files.read(files.folder / "a.npz").records
+    np.testing.assert_array_equal(records.x, x)
+    assert "".join(records.labels) == "0111"

@@ -9,8 +9,7 @@ import tensorflow as tf
 from tfdpsc.data.cells import CellArray
 from tfdpsc.data.records import Records
 from tfdpsc.data.schema import Column, Schema
-from tfdpsc.data.spelling import UNREADABLE, Spelling
-from tfdpsc.data.tables.notation import Conventions
+from tfdpsc.data.spelling import UNREADABLE, Conventions, Spelling
 from tfdpsc.models.layers import cell_parsing
 
 FORMS = ("{d}/{m}/{y}", "{m}-{d}-{y}", "{d}.{m}.{y}", "{y}/{m}/{d}", "{d}-{b}-{y}", "{b} {d}, {y}")

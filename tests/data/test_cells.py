@@ -13,6 +13,7 @@ import pytest
 from tfdpsc.data import cells, storage
 from tfdpsc.data.cells import CellArray
 from tfdpsc.data.records import load_records, save_records
+from tfdpsc.data.spelling import Conventions
 from tfdpsc.data.tables import table
 from tfdpsc.errors import InputError
 
@@ -32,8 +33,24 @@ def test_texts_follow_the_rules_for_one_cell():
     np.testing.assert_array_equal(column.numbers(), list(map(cells.number_of, texts)))
     np.testing.assert_array_equal(column.days(), list(map(cells.day_of, texts)))
     assert column.is_missing().tolist() == list(map(cells.is_missing, texts))
+    assert CellArray.of(raw).keys().tolist() == list(map(cells.key_of, raw))
+    for part in (slice(7, 900), np.arange(len(raw))[::-3]):  # These inherit the column's shapes.
+        np.testing.assert_array_equal(column[part].numbers(), column.numbers()[part])
     rows = [json.dumps([text, text]).encode() for text in texts]
     assert list(cells.json_rows([column, column])) == rows
+
+
+@pytest.mark.parametrize("separator", ",;")
+def test_a_cell_reads_the_same_among_usual_cells_as_beside_an_odd_one(separator):
+    usual = ["7", "-0.5", "1.234", "0.234", "1234.567", "1.5e-05", "NA", "-", "", "(none)"]
+
+    def reading(*more):
+        column = CellArray.of([*usual, *more])
+        conventions = Conventions(separator=separator).having_seen([column], None)
+        plain, is_unread = conventions.rewritten(column)
+        return conventions.seen, plain.tolist()[: len(usual)], is_unread.tolist()[: len(usual)]
+
+    assert reading() == reading("room 5")
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

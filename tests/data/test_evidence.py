@@ -17,7 +17,7 @@ from tfdpsc.data import splits
 from tfdpsc.data.reading import read
 from tfdpsc.data.records import save_records
 from tfdpsc.data.source import InMemory, Source
-from tfdpsc.data.tables.notation import Conventions
+from tfdpsc.data.spelling import Conventions
 from tfdpsc.errors import InputError
 
 pytestmark = pytest.mark.unchecked

@@ -7,13 +7,12 @@ import openpyxl
 import pandas as pd
 import pytest
 
-from tfdpsc.data import limits
+from tfdpsc.data import limits, spelling
 from tfdpsc.data.cells import CellArray
 from tfdpsc.data.draft import draft_schema
 from tfdpsc.data.reading import read
 from tfdpsc.data.records import load_records, save_records
 from tfdpsc.data.source import InMemory, Source
-from tfdpsc.data.tables import notation
 from tfdpsc.errors import InputError
 
 HEADER = ["age", "net pay", "seen", "city", "outcome"]
@@ -173,7 +172,7 @@ def test_ambiguous_cells_need_an_option(files, cell, option, value):
 
 @pytest.mark.parametrize("cell", ["1.2.3", "10-20", "1,2,3", "31/02/2024", "5 Apples 20", "1_000"])
 def test_other_text_is_left_alone(cell):
-    conventions = notation.Conventions()
+    conventions = spelling.Conventions()
     assert conventions.plain(CellArray.of([cell]), str)[0] == cell
 
 

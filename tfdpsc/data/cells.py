@@ -66,6 +66,11 @@ def tidy(text: str) -> str:
     return unicodedata.normalize("NFC", _SPACES.sub(" ", text).strip(" "))
 
 
+def narrowed(text: str) -> str:
+    """Turns full-width characters, typographic minus signs and the like plain."""
+    return unicodedata.normalize("NFKC", text).replace("−", "-")
+
+
 def text_of(value: Any) -> str:
     """Writes a Python, NumPy or pandas value as a cell."""
     if isinstance(value, str):
@@ -117,7 +122,7 @@ def label_of(cell: str) -> str:
 
 def label_key(label: str) -> str:
     """Returns the form in which labels are compared, in which +1 is 1 and 0.50 is 0.5."""
-    key = label_of(unicodedata.normalize("NFKC", label).replace("−", "-")).casefold()
+    key = label_of(narrowed(label)).casefold()
     return _SIGNED_LABEL.sub(r"\1\2", key)
 
 

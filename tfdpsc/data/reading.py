@@ -126,15 +126,13 @@ def _training_dataset(split: ArraySplit | Table, request: ReadRequest) -> Datase
 
 
 def _dataset_like(split: ArraySplit | Table, schema: Schema, request: ReadRequest) -> Dataset:
-    if isinstance(split, Table) != bool(schema.columns):
-        takes = "a table" if schema.columns else f"{schema.kind}s of shape {schema.input_shape}"
-        raise InputError(
-            f"The model takes {takes}, but {split.where} is "
-            f"{'an array' if schema.columns else 'a table'}. Give data of the training data's kind."
-        )
-    if isinstance(split, Table):
+    if isinstance(split, Table) and schema.columns:
         return datasets.dataset_like(split, schema, request)
-    return arrays.dataset_like(split, schema, request)
+    if isinstance(split, ArraySplit) and not schema.columns:
+        return arrays.dataset_like(split, schema, request)
+    takes = "a table" if schema.columns else f"{schema.kind}s of shape {schema.input_shape}"
+    given = "an array" if schema.columns else "a table"
+    raise InputError(f"The model takes {takes}, but {split.where} is {given}. Give it that kind.")
 
 
 def _training_from_files(request: ReadRequest) -> Dataset:
@@ -150,12 +148,10 @@ def _training_from_files(request: ReadRequest) -> Dataset:
     known = dataset.stated or dataset.declared
     known = dataclasses.replace(known, spelling=dataset.declared.spelling)
     later = dataclasses.replace(request.like(known), is_private=True)  # The gate counts it.
-    if request.test_data is not None:
-        test = _read_split(request.test_data, "test", later)
-    else:
-        test = _read_split(request.data, "test", later, splits)
+    name, found = (request.data, splits) if request.test_data is None else (request.test_data, {})
+    test = _read_split(name, "test", later, found)
     if isinstance(test, ArraySplit) and isinstance(train, ArraySplit):
-        if test.y is None and request.test_data is None:
+        if test.y is None and found:
             _LOG.warning("%s has no labels and is not used.", test.where)
             return dataset
         names = test.class_names or train.label_names(request.schema_file.classes)
@@ -185,7 +181,7 @@ def _check_options(train: ArraySplit | Table, request: ReadRequest) -> None:
             "image_column": train.table is not None,
         }
     for name in is_used:
-        if getattr(request, name) not in (None, ()) and not is_used[name]:
+        if getattr(request, name) not in (None, (), []) and not is_used[name]:
             raise InputError(f"--{name} does not apply to data like {request.data}. Remove it.")
 
 
@@ -193,34 +189,28 @@ def _training_from_memory(source: InMemory, request: ReadRequest) -> Dataset:
     """A finished run on such data is found by its records, and so by the version that read them."""
     split = memory.read_split(source, None, request.scratch)
     if isinstance(split, ArraySplit):
-        return _memory_dataset(source, split, request)
+        if request.columns or request.drop_columns:
+            raise InputError("The schema describes columns, but x is an array. Give a DataFrame.")
+        lists = () if source.is_named_arrays else (source.x, source.y)
+        return _training_dataset(split, request).doubting(*memory.doubts(*lists))
+    as_dataset = _training_dataset if memory.is_table(source.x) else _text_dataset
 
     def earlier() -> Dataset | None:
         logger = logging.getLogger("tfdpsc.data")
         logger.setLevel(logging.ERROR)  # The warnings have been given.
         try:
-            return _memory_dataset(source, split, dataclasses.replace(request, version=1))
+            return as_dataset(split, dataclasses.replace(request, version=1))
         except InputError:
             return None
         finally:
             logger.setLevel(logging.NOTSET)
 
     try:
-        return dataclasses.replace(_memory_dataset(source, split, request), earlier=earlier)
+        return dataclasses.replace(as_dataset(split, request), earlier=earlier)
     except InputError as error:
         if (dataset := earlier()) is None:
             raise
         return dataset.doubting(str(error))
-
-
-def _memory_dataset(source: InMemory, split: ArraySplit | Table, request: ReadRequest) -> Dataset:
-    if memory.is_table(source.x):
-        return _training_dataset(split, request)
-    if isinstance(split, Table):
-        return _text_dataset(split, request).doubting(*memory.doubts(source.y))
-    if request.columns or request.drop_columns:
-        raise InputError("The schema describes columns, but x is an array. Give a DataFrame.")
-    return _training_dataset(split, request).doubting(*memory.doubts(source.x, source.y))
 
 
 def _text_dataset(table: Table, request: ReadRequest) -> Dataset:
@@ -241,7 +231,8 @@ def _text_dataset(table: Table, request: ReadRequest) -> Dataset:
         dataset.declared, indexed_labels=are_indices, spelling=Spelling()
     )
     facts = (*dataset.public_facts, *[arrays.LABEL_TYPE_FACT] * (not declared.classes))
-    return dataclasses.replace(dataset, declared=declared, stated=None, public_facts=facts)
+    dataset = dataclasses.replace(dataset, declared=declared, stated=None, public_facts=facts)
+    return dataset.doubting(*memory.doubts(table.y))
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ from tfdpsc import fingerprints
 from tfdpsc.data import cells, limits
 from tfdpsc.data.schema import Schema, check_classes
 from tfdpsc.data.schema_file import SchemaFile
-from tfdpsc.data.spelling import CHOICES, VERSION, Spelling
+from tfdpsc.data.spelling import VERSION, Spelling
 from tfdpsc.errors import InputError, require_choice, require_count, require_fraction
 
 # The fields of `Source` that say how to read a file for a trained model.
@@ -82,16 +82,14 @@ class Source:
         window = self.pixel_window
         if window is not None and not (len(window) == 2 and window[0] < window[1]):
             raise InputError("--pixel_window takes two rising values, such as 1000,1200.")
-        for name, choices in {"header": ("yes", "no"), **CHOICES}.items():
-            if getattr(self, name) is not None:
-                require_choice(f"--{name}", getattr(self, name), choices)
+        if self.header is not None:
+            require_choice("--header", self.header, ("yes", "no"))
+        Spelling(self.decimal, self.date_order)  # It checks them.
         try:
             "".encode(self.encoding or "utf-8")
         except (LookupError, ValueError) as error:
-            raise InputError(
-                f"--encoding={self.encoding} is not known. Give one such as utf-8, cp1250, gbk or "
-                "shift_jis."
-            ) from error
+            cure = "Give one such as utf-8, cp1250, gbk or shift_jis."
+            raise InputError(f"--encoding={self.encoding} is not known. {cure}") from error
 
     @property
     def is_separate(self) -> bool:

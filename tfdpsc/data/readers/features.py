@@ -247,7 +247,11 @@ def _tfrecord_examples(files: Sequence[Path]) -> Iterator[_Example]:
 
     for path in files:
         with refusing_damage(path, tf.errors.OpError, DecodeError, kind="TFRecord of tf.Example"):
-            dataset = tf.data.TFRecordDataset(str(path.resolve()), _compression(path))
+            with path.open("rb") as file:
+                is_gzip = file.peek(3)[:3] == b"\x1f\x8b\x08"
+                if is_gzip:  # TensorFlow takes some cut-off gzip streams for whole ones.
+                    gzip.GzipFile(fileobj=file).seek(0, os.SEEK_END)
+            dataset = tf.data.TFRecordDataset(str(path.resolve()), "GZIP" if is_gzip else "")
             # To skip records is many times quicker than to parse them.
             for _ in dataset.skip(limits.MOST_RECORDS):
                 limits.check_array_size((limits.MOST_RECORDS + 1,), str(path))
@@ -255,15 +259,6 @@ def _tfrecord_examples(files: Sequence[Path]) -> Iterator[_Example]:
                 for record in batch:
                     features = tf.train.Example.FromString(record).features.feature
                     yield {name: _values(feature) for name, feature in features.items()}
-
-
-def _compression(path: Path) -> str:
-    with path.open("rb") as file:
-        if file.peek(3)[:3] != b"\x1f\x8b\x08":
-            return ""
-        # TensorFlow takes some cut-off gzip streams for whole ones.
-        gzip.GzipFile(fileobj=file).seek(0, os.SEEK_END)
-    return "GZIP"
 
 
 def _values(feature: Any) -> Any:

@@ -1,5 +1,6 @@
 """The reader of data in memory: an array, named arrays, a DataFrame or strings."""
 
+import dataclasses
 import numbers
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,7 +14,7 @@ from tfdpsc.data.cells import CellArray
 from tfdpsc.data.readers import typed_tables
 from tfdpsc.data.schema import Schema
 from tfdpsc.data.source import InMemory
-from tfdpsc.data.tables.table import Table
+from tfdpsc.data.tables.table import Table, named_table
 from tfdpsc.errors import InputError
 
 # The column that strings become.
@@ -57,23 +58,24 @@ def doubts(*lists: Any) -> tuple[str, ...]:
 
 
 def _table(x: Any, source: InMemory, dtype: Any = None) -> Table:
+    """Reads a DataFrame. The named levels of its index are no inputs, but may name people."""
     import pandas
 
     try:
         frame = pandas.DataFrame(dict(x), dtype=dtype) if isinstance(x, Mapping) else x
     except ValueError as error:
         raise InputError(f"x is not a table ({error}). Give equally long columns.") from error
-    # The named levels of a DataFrame's index are no inputs, but may name people.
-    index = getattr(x, "index", None)
-    names = (n for n in getattr(index, "names", ()) if isinstance(n, str) and n not in x)
-    levels = {name: x.index.get_level_values(name) for name in names}
-    groups = source.groups
+    limits.check_table_size(len(frame), len(frame.columns), "x")
+    names = [n for n in x.index.names if isinstance(n, str) and n not in x] if frame is x else []
+    levels, groups = {name: x.index.get_level_values(name) for name in names}, source.groups
     person, groups = _role(levels.get(groups, groups) if isinstance(groups, str) else groups)
     label, y = _role(source.y)
     others = {name: CellArray.of(cells.texts_of(values)) for name, values in levels.items()}
-    return typed_tables.from_frame(
-        frame, label=label, y=y, person=person, groups=groups, others=others
-    )
+    columns = [CellArray(typed_tables.from_pandas(column)) for _, column in frame.items()]
+    # pandas infers its other types from the values, so those are no more public than the values.
+    types = tuple("category" if dtype.name == "category" else None for dtype in frame.dtypes)
+    table = named_table(columns, frame.columns, "x", types)
+    return dataclasses.replace(table, label=label, y=y, person=person, groups=groups, others=others)
 
 
 def _role(role: Any) -> tuple[str | None, Any]:

@@ -41,16 +41,7 @@ _LOGS = {
 }
 
 
-def from_frame(frame: Any, **fields: Any) -> Table:
-    """Reads a pandas DataFrame, whose index is not a column. `fields` are those of `Table`."""
-    limits.check_table_size(len(frame), len(frame.columns), "x")
-    columns = [CellArray(_from_pandas(column)) for _, column in frame.items()]
-    # pandas infers its other types from the values, so those are no more public than the values.
-    types = tuple("category" if dtype.name == "category" else None for dtype in frame.dtypes)
-    return named_table(columns, frame.columns, "x", types=types, **fields)
-
-
-def _from_pandas(column: Any) -> pa.Array:
+def from_pandas(column: Any) -> pa.Array:
     """Returns a pandas column of any type as `CellArray` takes it."""
     import pandas
 
@@ -103,7 +94,7 @@ def _read_chunks(
         if names:
             return pa.array((typed_cell(names.get(c, c)) for c in column.astype(object)), TEXT)
         # pandas turns integers into floats in just the chunks that lack a value.
-        return _from_pandas(column.astype(float) if column.dtype.kind == "i" else column)
+        return from_pandas(column.astype(float) if column.dtype.kind == "i" else column)
 
     chunks = (reader.read(size) if start else first for start in (0, *range(1, count, size)))
     blocks = ([as_cells(c[name], labels.get(i)) for i, name in enumerate(c)] for c in chunks)
@@ -111,7 +102,7 @@ def _read_chunks(
     if len(columns[0]) < count:
         raise EOFError
     types = tuple(None if i in labels else _TYPES.get(t.kind) for i, t in enumerate(first.dtypes))
-    return named_table(columns, first.columns, str(path), types=types)
+    return named_table(columns, first.columns, str(path), types)
 
 
 def parquet_splits(folder: Path, request: ReadRequest) -> Splits:
@@ -177,7 +168,7 @@ def read_parquet(root: Path, request: ReadRequest, parts: Sequence[Path] = ()) -
                     yield list(map(_from_arrow, block.values()))
 
     columns = joined(blocks(), str(root), request.scratch)
-    table = named_table(columns, layout, str(root), types=tuple(map(_type_of, layout.values())))
+    table = named_table(columns, layout, str(root), tuple(map(_type_of, layout.values())))
     return table if request.version == 1 else _with_class_names(table, footers[0], request)
 
 
@@ -234,12 +225,12 @@ def _from_arrow(array: pa.Array) -> pa.Array:
         try:
             array.validate(full=True)
         except pa.ArrowInvalid:  # Parquet's readers do not check that strings are UTF-8.
-            return _from_pandas(array.cast(pa.large_binary()).to_pandas())
+            return from_pandas(array.cast(pa.large_binary()).to_pandas())
         return cells.tidied(array)
     values = array.to_pandas(integer_object_nulls=True)
     if pa.types.is_struct(array.type) or array.type in (pa.binary(), pa.large_binary()):
         return pa.array((typed_cell(_unpacked(value)) for value in values), TEXT)
-    return _from_pandas(values)
+    return from_pandas(values)
 
 
 def _unpacked(value: Any) -> Any:

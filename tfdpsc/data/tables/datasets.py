@@ -18,9 +18,8 @@ from tfdpsc.data.cells import CellArray
 from tfdpsc.data.records import Dataset, Records
 from tfdpsc.data.schema import Column, Schema, columns_named
 from tfdpsc.data.source import ReadRequest
-from tfdpsc.data.spelling import FIRST_SHORT_YEAR, NUMBERS, Spelling
+from tfdpsc.data.spelling import FIRST_SHORT_YEAR, NUMBERS, Conventions, Spelling
 from tfdpsc.data.tables import headers
-from tfdpsc.data.tables.notation import Conventions
 from tfdpsc.data.tables.table import Table, listed
 from tfdpsc.errors import InputError
 

@@ -1,7 +1,7 @@
 """A table's cells, as every reader of tables hands them over.
 
 A table is read in a straight line: cells (here), header and roles (`headers`), the conventions for
-numbers and dates (`notation`), records (`datasets`). Readers give blocks of rows, and every later
+numbers and dates (`spelling`), records (`datasets`). Readers give blocks of rows, and every later
 step takes one column at a time.
 """
 
@@ -109,8 +109,7 @@ class Table:
 
     def require(self, name: str, cure: str) -> str:
         """Like `find`, but refuses a name that is not there."""
-        match = self.find(name)
-        if match is None:
+        if (match := self.find(name)) is None:
             raise InputError(
                 f"{self.where} has no column {name!r}. Its columns are {listed(self.names)}. {cure}"
             )
@@ -178,11 +177,11 @@ def typed_cell(value: Any) -> str:
 
 
 def named_table(
-    columns: Sequence[CellArray], names: Iterable[Any], where: str, **fields: Any
+    columns: Sequence[CellArray], names: Iterable[Any], where: str, types: tuple[str | None, ...]
 ) -> Table:
-    """Returns a table in which every row is a record. `fields` are any others of `Table`."""
+    """Returns a table in which every row is a record."""
     rows = np.arange(len(columns[0]) if columns else 0)
-    return Table(where, columns, rows + 1, rows, tuple(cells.texts_of(names)), **fields)
+    return Table(where, columns, rows + 1, rows, tuple(cells.texts_of(names)), types=types)
 
 
 def from_rows(
@@ -214,7 +213,8 @@ def from_rows(
 
     columns = joined(blocks(), where, scratch)
     if names is not None:
-        return dataclasses.replace(named_table(columns, names, where), numbers=np.array(numbers))
+        header = tuple(cells.texts_of(names))
+        return Table(where, columns, np.array(numbers), np.arange(len(numbers)), header)
     ends = np.zeros(len(numbers), np.int32)
     for end, column in enumerate(columns, 1):
         ends[~column.is_empty()] = end
