@@ -100,7 +100,7 @@ SUPPORT = {
     "models/settings models/build",
     "reads or encodes one record at a time": "data/source data/records data/cell data/storage "
     "data/read selection/selector selection/scores "
-    "data/spelling data/tables/notation models/input_spec models/layers/",
+    "data/spelling models/input_spec models/layers/",
     "sees one unit at a time, and is clipped after": "models/network "
     "models/graph models/tf_internals "
     "training/clipping/engines training/class_names selection/losses",

@@ -11,10 +11,9 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from tfdpsc.data import cells, storage
+from tfdpsc.data import cells, spelling, storage
 from tfdpsc.data.cells import CellArray
 from tfdpsc.data.records import Records
-from tfdpsc.data.tables import notation
 
 _MOST_TWINS, _TWINS_MARGIN = 0.2, 2  # The share of records that equal another, and ± records.
 _MOST_MISSING = 0.01  # Of an earlier file, in one that holds it whole.
@@ -129,7 +128,7 @@ def _table_hashes(x: dict[str, CellArray]) -> np.ndarray:
 
 def _value_hashes(column: CellArray) -> np.ndarray:
     """Hashes each cell as a number at the model's precision, as a day, or else as a category."""
-    column = notation.plain_where_clear(column)
+    column = spelling.plain_where_clear(column)
     numbers = column.numbers()
     is_text = np.isnan(numbers)
     numbers[is_text] = column[is_text].each(lambda c: _TRUTH_VALUES.get(c.lower(), np.nan), float)

@@ -11,8 +11,7 @@ from tfdpsc.data import cells
 from tfdpsc.data.cells import CellArray
 from tfdpsc.data.records import Records
 from tfdpsc.data.schema import Schema
-from tfdpsc.data.spelling import Spelling
-from tfdpsc.data.tables.notation import Conventions
+from tfdpsc.data.spelling import Conventions, Spelling
 from tfdpsc.errors import InputError
 
 OTHER = "other"
