@@ -120,3 +120,19 @@ def test_local_tfds_data_needs_no_connection(files, monkeypatch, discover):
     )
     assert Source("tfds:tiny_shapes").fingerprint() == before
     assert not attempts
+
+
+def test_a_test_split_is_read_like_the_training_split(files):
+    rows = [{"v": [i], "ward": [b"a"], "label": [i % 2]} for i in range(6)]
+    write(files.folder / "table/train.tfrecord", rows)
+    write(files.folder / "table/test.tfrecord", [{"v": [9], "label": [1], "new": [1, 2]}])
+    test = files.read(files.folder / "table").test
+    assert ({n: list(c) for n, c in test.x.items()}, *test.labels) == (
+        {"v": ["9"], "ward": [""]},
+        "1",
+    )
+    for split, side in (("train", 8), ("test", 4)):
+        pictures = [tf.io.encode_png(pixels[:side, :side]).numpy() for pixels in PIXELS]
+        rows = [{"image": [content], "label": [i % 2]} for i, content in enumerate(pictures)]
+        write(files.folder / f"pictures/{split}.tfrecord", rows)
+    assert files.read(files.folder / "pictures").test.x.shape == PIXELS.shape
