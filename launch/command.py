@@ -105,7 +105,8 @@ _FAILURES = {
     InputError: (2, "error: {}"),
     UnmetError: (3, "not met: {}"),
     ConnectionAbortedError: (1, "error: {}"),
-    OSError: (2, "error: {}. Check the path, its permissions and its disk."),
+    PermissionError: (2, "error: {}. Check the path and its permissions."),
+    OSError: (2, "error: {}. Check the path and its disk."),
 }
 
 
