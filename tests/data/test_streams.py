@@ -14,7 +14,7 @@ from tests.support import blobs
 from tfdpsc.api import arguments
 from tfdpsc.components.inputs import MemoryInputs
 from tfdpsc.data import arrays, storage
-from tfdpsc.data.readers import streams
+from tfdpsc.data.readers import memory
 from tfdpsc.data.schema import Schema
 from tfdpsc.data.source import Source
 from tfdpsc.errors import InputError
@@ -126,7 +126,7 @@ def test_a_dataset_of_dicts_may_name_its_labels_and_people():
 def test_a_large_stream_goes_to_disk(monkeypatch):
     expected = given(X, Y).fingerprint()
     monkeypatch.setattr(storage, "IN_MEMORY_BYTES", 500)
-    x, _ = streams.read(streams.Stream(FORMS["generator"]()), None, with_labels=True)
+    x, _ = memory.read_stream(memory.Stream(FORMS["generator"]()), None, with_labels=True)
     assert isinstance(x.base, mmap.mmap) and np.array_equal(x, X)
     assert given(FORMS["batches"]()).fingerprint() == expected
 
@@ -161,7 +161,7 @@ def test_a_large_stream_goes_to_disk(monkeypatch):
     ],
 )
 def test_mistakes_are_named(make, message, monkeypatch):
-    monkeypatch.setattr(streams, "_MOST_RECORDS", 20_000)
+    monkeypatch.setattr(memory, "_MOST_RECORDS", 20_000)
     with pytest.raises(InputError, match=message):
         given(make())
 

@@ -120,8 +120,6 @@ def _training_dataset(split: ArraySplit | Table, request: ReadRequest) -> Datase
         dataset = datasets.training_dataset(split, request)
     else:
         dataset = arrays.training_dataset(split, request)
-        declared = dataclasses.replace(dataset.declared, pixel_window=request.pixel_window)
-        dataset = dataclasses.replace(dataset, declared=declared)
     return dataclasses.replace(dataset, schema_file=request.schema_file)
 
 
