@@ -26,7 +26,7 @@ from tfdpsc.components.public_data import source_like
 from tfdpsc.components.run import Run
 from tfdpsc.components.settings import Settings, fill
 from tfdpsc.data import arrays, cells, labels
-from tfdpsc.data.readers import streams
+from tfdpsc.data.readers import memory
 from tfdpsc.data.reading import read
 from tfdpsc.data.records import Dataset, Records
 from tfdpsc.data.schema import Schema
@@ -240,7 +240,7 @@ def prediction_rows(x: Any, schema: Schema) -> Dataset:
                 "The dataset shuffles, so the predictions come in an order that reading it again "
                 "will not give. Make it with shuffle=False, or use `evaluate`."
             )
-        x = streams.read(stream, schema, with_labels=False)[0]
+        x = memory.read_stream(stream, schema, with_labels=False)[0]
     return Dataset(_records(x, None, None, schema), None, schema)
 
 
@@ -250,7 +250,7 @@ def public_inputs(x: Any, data: MemoryData | Source) -> MemoryInputs | Source:
         return source_like(data, os.fspath(x))
     declared = data.dataset.declared if isinstance(data, MemoryData) else None
     if stream := stream_of(x):
-        x = streams.read(stream, declared, with_labels=False)[0]
+        x = memory.read_stream(stream, declared, with_labels=False)[0]
     if declared and declared.arrays:
         x = arrays.by_name(x, declared.arrays)
     return MemoryInputs(x)
@@ -274,7 +274,7 @@ def _in_memory(
     groups = None if _is_separate(groups) else groups
     if (stream := stream_of(x)) is None:
         return x, y, groups, None
-    x, found = streams.read(stream, schema, with_labels=y is None)
+    x, found = memory.read_stream(stream, schema, with_labels=y is None)
     if not all(role is None or _is_key(role, x) for role in (y, groups)):
         # Shuffled apart from their records, groups would protect the wrong rows together.
         raise InputError(

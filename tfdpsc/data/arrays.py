@@ -67,10 +67,6 @@ class ArraySplit:
         return self.class_names or labels.names_for_indices(classes)
 
 
-# What a reader returns, by split: "train" and "test", or "all" for data that has no splits.
-Splits = Mapping[str, ArraySplit | Table]
-
-
 def stored_dtype(dtype: np.dtype, where: str) -> str:
     """Returns the type in which records are kept. It never depends on their values."""
     if dtype.kind not in "biuf":
@@ -105,6 +101,7 @@ def training_dataset(split: ArraySplit, request: ReadRequest) -> Dataset:
         label=split.label,
         indexed_labels=y.dtype.kind in "iuf",
         arrays=split.arrays,
+        pixel_window=request.pixel_window,
     )
     records = _records(split, declared, names, least_classes=2)
     facts = [f"the {'names, ' * bool(split.arrays)}shape and type of the inputs", *split.facts]

@@ -17,7 +17,7 @@ from tensorflow.python.framework import convert_to_constants, op_def_registry
 from tensorflow.python.ops.parallel_for import pfor
 
 from tfdpsc import runtime
-from tfdpsc.data.readers.streams import ENDLESS_CURE, Stream
+from tfdpsc.data.readers.memory import ENDLESS_CURE, Stream
 from tfdpsc.errors import InputError, refusing
 
 USE_KERAS_DRAWS = "Use keras.layers.Dropout, or keras.random with a SeedGenerator of the layer."
