@@ -168,6 +168,14 @@ def test_text_of_any_length_is_refused_with_the_cure():
         Network(model, Wiring(None))
 
 
+def test_text_of_any_length_is_pooled_by_a_frozen_embedding():
+    text = keras.Input((), dtype="string", name="text")
+    ids = layers.TextVectorization(vocabulary=["a", "b"])(text)
+    pooled = layers.GlobalMaxPooling1D()(layers.Embedding(4, 2, trainable=False)(ids))
+    network = Network(keras.Model(text, layers.Dense(CLASSES)(pooled)), Wiring(None))
+    assert network.head.input_shape == (None, 2) and not network.wiring.packed
+
+
 def test_one_record_moves_the_sum_by_at_most_the_clip_norm():
     model, x = picture_and_ids()
     network, clip = Network(model, Wiring(None)), 0.01

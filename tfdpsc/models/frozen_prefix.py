@@ -48,15 +48,17 @@ def split(
     steps = graph.steps_of(whole)
     inputs = graph.inputs_like(graph.inputs_of(whole))
     known = dict(zip(map(id, whole.inputs), keras.tree.flatten(inputs), strict=True))
-    single, limits = single_cut(whole, steps), _id_limits(steps)
-    if single and not (may_pack and limits):
-        cut, features = single
+    cut, features = single_cut(whole, steps) or (0, None)
+    # Ids need ranges of their own, unless a lone input's are all read before the cut.
+    has_ids = may_pack and _id_limits(steps if len(whole.inputs) > 1 else steps[cut:])
+    if features is not None and not has_ids:
         graph.replay(steps[:cut], known)
         output = known[id(features)] if cut else layers.Identity()(known[id(features)])
         row = keras.Input(features.shape[1:], name="features")
         rest, known = steps[cut:], {id(features): row}
     else:
         front, rest, crossing = _cut_across(whole, steps)
+        limits = _id_limits(steps)
         output = _packed(front, known, crossing, limits)
         row = keras.Input(output.shape[1:], name=PACKED)
         known = _unpacked(row, crossing, limits)

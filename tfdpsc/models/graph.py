@@ -22,11 +22,6 @@ from tfdpsc.errors import tolerating_errors
 Call = Callable[..., Any]
 
 
-def plain_call(operation: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """The `Call` that changes nothing."""
-    return operation(*args, **kwargs)
-
-
 def substituting(substitutes: Mapping[keras.Layer, Callable[[Any], Any]]) -> Call:
     """The `Call` that hands the first argument of each of these layers to its substitute."""
 
@@ -35,6 +30,9 @@ def substituting(substitutes: Mapping[keras.Layer, Callable[[Any], Any]]) -> Cal
         return substitute(args[0]) if substitute else operation(*args, **kwargs)
 
     return call
+
+
+_PLAIN = substituting({})
 
 
 def inference_call(operation: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -117,7 +115,7 @@ def module_of_operation(name: str) -> str | None:
     return None
 
 
-def replay(steps: Iterable[GraphStep], known: dict[int, Any], call: Call = plain_call) -> None:
+def replay(steps: Iterable[GraphStep], known: dict[int, Any], call: Call = _PLAIN) -> None:
     """Runs steps. `known` maps the id of each old tensor to its new value, and grows."""
     for step in steps:
         args, kwargs = step.arguments.fill_in(known)
@@ -169,7 +167,7 @@ def is_subclassed(layer: Any) -> bool:
     return isinstance(layer, keras.Model) and type(layer).call not in plain
 
 
-def inline(model: Any, inputs: Any, call: Call = plain_call, *, open_frozen: bool = True) -> Any:
+def inline(model: Any, inputs: Any, call: Call = _PLAIN, *, open_frozen: bool = True) -> Any:
     """Applies a model layer by layer, opening every model inside it that can be opened.
 
     Args:
