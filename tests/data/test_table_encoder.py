@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from tfdpsc.data import cells
 from tfdpsc.data.schema import Column, Schema, columns_named
-from tfdpsc.models.input_spec import symbolic_inputs
+from tfdpsc.models.input_spec import graph_on_inputs, symbolic_inputs
 from tfdpsc.models.layers.table_encoder import TableEncoder
 
 
@@ -57,6 +57,22 @@ def test_more_columns_add_no_operations_but_their_inputs():
         return len(call.get_concrete_function(specs).graph.get_operations())
 
     assert operations(40) - operations(4) == 36
+
+
+def test_a_shared_graph_takes_a_block_for_each_dtype_and_is_traced_once():
+    kinds = [{"type": "number", "knots": (0, 1)}, {"type": "category", "categories": ("a",)}]
+    columns = tuple(Column(f"c{i}", f"c{i}", **kinds[i % 2]) for i in range(12))
+    schema, graphs = Schema("table", ("a", "b"), columns=columns), []
+
+    def features(inputs):
+        graphs.append(tf.compat.v1.get_default_graph())
+        return TableEncoder(schema)(inputs)
+
+    shared = graph_on_inputs(features, schema)
+    for rows in (3, 0, 1):
+        inputs = schema.synthetic_inputs(rows)
+        np.testing.assert_array_equal(shared(inputs), TableEncoder(schema)(inputs))
+    assert [len(graph.inputs) for graph in graphs] == [2]
 
 
 def test_categories_match_whatever_their_case_spaces_and_accents():

@@ -4,7 +4,7 @@ import tensorflow as tf
 
 from tests.serving.exports import TABLE
 from tfdpsc.serving import decoding, saved_model
-from tfdpsc.serving.sessions import LocalSession
+from tfdpsc.serving.predictions import LocalSession
 
 pytestmark = pytest.mark.xdist_group("exports")
 

@@ -13,7 +13,7 @@ from tfdpsc.selection.rules import SingleThreshold
 from tfdpsc.selection.scores import Member, Method, softmax_response
 from tfdpsc.selection.selector import Selector
 from tfdpsc.serving import saved_model, signatures
-from tfdpsc.serving.sessions import LocalSession
+from tfdpsc.serving.predictions import LocalSession
 from tfdpsc.training.checkpoints import Checkpoint
 
 pytestmark = pytest.mark.xdist_group("exports")

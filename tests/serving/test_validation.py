@@ -63,12 +63,15 @@ def in_a_branch(function):
     [
         (lambda x: tf.numpy_function(np.abs, [x], tf.float32), "calls back into Python"),
         (lambda x: xla.sort(x), "XLA operations (XlaSort)"),
-        (tf.function(tf.abs, jit_compile=True), "must be compiled"),
     ],
 )
-def test_the_scan_reaches_functions_that_no_probe_runs(altered, monkeypatch, function, words):
-    monkeypatch.setattr(saved_model, "_DROPPED", ())
+def test_the_scan_reaches_functions_that_no_probe_runs(altered, function, words):
     assert words in altered(before=in_a_branch(function))
+
+
+def test_no_function_is_left_that_must_be_compiled(altered, tmp_path):
+    assert altered(before=in_a_branch(tf.function(tf.abs, jit_compile=True))) == ""
+    assert b"_XlaMustCompile" not in (tmp_path / "saved_model.pb").read_bytes()
 
 
 def test_an_output_without_a_batch_axis(altered):

@@ -1,6 +1,5 @@
 """The layers that bring raw inputs (an array, a table or named arrays) to what a model takes."""
 
-import itertools
 import math
 import re
 from collections.abc import Sequence
@@ -63,9 +62,12 @@ def taking_named_inputs(model: keras.Model, schema: Schema, choice: ModelChoice)
     return graph.assemble(raw, output, model.name)
 
 
-def to_range(low: float, high: float) -> keras.Layer:
-    """Makes the layer that brings pixels from 0 to 255 into another range."""
-    return keras.layers.Rescaling((high - low) / PIXEL_MAX, low, name="to_pixel_range")
+def scaled(x: Any, divides: bool, pixel_range: Sequence[float] | None) -> Any:
+    """Brings symbolic pixels from 0 to 255 into a range if there is one, or else may divide."""
+    if not (pixel_range or divides):
+        return x
+    low, high = pixel_range or (0, 1)
+    return keras.layers.Rescaling((high - low) / PIXEL_MAX, low, name="to_pixel_range")(x)
 
 
 def fitted(x: Any, model: keras.Model) -> Any:
@@ -99,13 +101,10 @@ def fitted_shape(actual: Sequence[int], wanted: Sequence[int | None]) -> tuple[i
     """Gives the shape in which rows reach a model, if a reshape can keep their meaning."""
     core = tuple(size for size in actual if size != 1)
     for shape in (tuple(actual), (*actual, 1), core, (1, *core), (math.prod(actual),)):
-        if len(shape) == len(wanted) and all(
-            w in (None, size) for size, w in zip(shape, wanted, strict=True)
-        ):
+        if tf.TensorShape(wanted).is_compatible_with(shape):
             return shape
-    known = tuple(size for size in wanted if size is not None)
-    if len(known) == len(wanted) and len(core) <= 1 and math.prod(known) == math.prod(actual):
-        return known
+    if len(core) <= 1 and tf.TensorShape(wanted).num_elements() == math.prod(actual):
+        return tuple(tf.TensorShape(wanted))
     raise InputError(
         f"The model takes rows of shape {tuple(wanted)}, but the data's have shape "
         f"{tuple(actual)}. Use a model made for this data, check the order of a list, or pass "
@@ -115,17 +114,13 @@ def fitted_shape(actual: Sequence[int], wanted: Sequence[int | None]) -> tuple[i
 
 def takes_raw_pixels(model: keras.Model) -> bool:
     """Whether a model expects 0 to 255, judged by what reaches its first layer with a kernel."""
-    inputs = graph.inputs_of(model)
-    [wanted] = keras.tree.flatten(inputs)
-    if _vocabulary_size(model) or not wanted.dtype.startswith("float"):
+    if _vocabulary_size(model) or not model.inputs[0].dtype.startswith("float"):
         return True
-    unit = keras.tree.map_structure(lambda x: x / 2, probing.probe_rows(inputs, 2))
-    raw = keras.tree.map_structure(lambda x: x * PIXEL_MAX, unit)
-    from_unit = from_raw = None
-    with tolerating_errors():  # The safety check comes next, and reports a failure with its cause.
-        from_unit, from_raw = (_first_kernel_input(model, rows) for rows in (unit, raw))
-    if from_unit is None or from_raw is None:
+    ends = [_up_to_a_kernel(model, 0, white)[-1:] for white in (1, PIXEL_MAX)]
+    reached = [x for end in ends for layer, x in end if probing.has_kernel(layer)]
+    if len(reached) < 2 or not tf.is_tensor(reached[0]):
         return False
+    from_unit, from_raw = (np.asarray(x, np.float32) for x in reached)
     # Layers that standardise each example give the same for both, and want no exception.
     shrinks = np.abs(from_raw).max() < 16 and np.ptp(from_unit, 0).max() < 0.1
     subtracts_pixel_mean = from_unit.mean() < -30
@@ -142,12 +137,8 @@ def range_problems(model: keras.Model, low: float, high: float) -> list[str]:
     """
     if not any(hasattr(layer, "value_range") for layer in layers_in(model)):
         return []
-    rows = probing.probe_rows(graph.inputs_of(model), 4, scale=0.5)
-    rows = keras.tree.map_structure(lambda x: low + (high - low) * tf.cast(x, tf.float32), rows)
-    calls, problems = [], []
-    with tolerating_errors():  # The safety check reports a failure with its cause.
-        calls = probing.calls_made(model, rows)
-    for layer, pixels, _ in itertools.takewhile(lambda c: not probing.has_kernel(c[0]), calls):
+    problems = []
+    for layer, pixels in _up_to_a_kernel(model, low, high):
         if not (hasattr(layer, "value_range") and type(layer).__module__.startswith("keras.")):
             continue
         (bottom, top), least, most = layer.value_range, np.min(pixels), np.max(pixels)
@@ -162,29 +153,32 @@ def range_problems(model: keras.Model, low: float, high: float) -> list[str]:
     return problems
 
 
-def _first_kernel_input(model: keras.Model, rows: Any) -> np.ndarray | None:
-    for layer, argument, _ in probing.calls_made(model, rows):
-        if isinstance(layer, SavedGraph):
-            argument = layer.first_kernel_input(argument)
-        if probing.has_kernel(layer):
-            return np.asarray(argument, np.float32) if tf.is_tensor(argument) else None
-    return None
+def _up_to_a_kernel(model: keras.Model, low: float, high: float) -> list[tuple[Any, Any]]:
+    """Lists each layer with what it gets of such pixels, up to the first that has a kernel."""
+    rows = probing.probe_rows(graph.inputs_of(model), 4, scale=0.5)
+    rows = keras.tree.map_structure(lambda x: low + (high - low) * tf.cast(x, tf.float32), rows)
+    calls = []
+    with tolerating_errors():  # The safety check comes next, and reports a failure with its cause.
+        for layer, x, _ in probing.calls_made(model, rows):
+            calls.append((layer, layer.first_kernel_input(x) if type(layer) is SavedGraph else x))
+            if probing.has_kernel(layer):
+                break
+    return calls
 
 
 def _vocabulary_size(model: keras.Model) -> int | None:
     """Gives the size of the Embedding that reads the model's input, if one does."""
-    inputs = graph.inputs_like(graph.inputs_of(model))
-    [tensor] = keras.tree.flatten(inputs)
-    sizes = []
+    if not layers_of_type(model, keras.layers.Embedding):
+        return None
+    flat = graph.rebuilt(model, open_frozen=True)
+    tables = _readers(flat, flat.inputs[0], keras.layers.Embedding)
+    return min((table.input_dim for table in tables), default=None)
 
-    def note(operation: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(operation, keras.layers.Embedding) and args and args[0] is tensor:
-            sizes.append(operation.input_dim)
-        return operation(*args, **kwargs)
 
-    if layers_of_type(model, keras.layers.Embedding):
-        graph.inline(model, inputs, note)
-    return min(sizes, default=None)
+def _readers(model: keras.Model, x: Any, kinds: Any) -> list[keras.Layer]:
+    """Lists the model's layers of these kinds that read a symbolic tensor as it is."""
+    steps = [step for step in graph.steps_of(model) if isinstance(step.operation, kinds)]
+    return [step.operation for step in steps if any(each is x for each in step.inputs)]
 
 
 def _from_columns(columns: dict[str, Any], model: keras.Model, schema: Schema) -> Any:
@@ -255,8 +249,7 @@ def _finite(column: Any) -> Any:
 
 def input_names(model: Any) -> list[str] | None:
     """Names the inputs of a functional model, by position where its author gave no names."""
-    inputs = graph.inputs_of(model) if isinstance(model, keras.Model) else None
-    if inputs is None:
+    if (inputs := graph.inputs_of(model)) is None:
         return None
     if isinstance(inputs, dict):
         return list(inputs)
@@ -270,9 +263,7 @@ def looked_up(model: Any) -> set[str]:
         return set()
     inputs, lookups = graph.inputs_of(model), (keras.layers.StringLookup, keras.layers.Hashing)
     tensors = inputs.values() if isinstance(inputs, dict) else keras.tree.flatten(inputs)
-    steps = graph.steps_of(model)
-    keys = {id(x) for step in steps if isinstance(step.operation, lookups) for x in step.inputs}
-    return {name for name, x in zip(names, tensors, strict=True) if id(x) in keys}
+    return {name for name, x in zip(names, tensors, strict=True) if _readers(model, x, lookups)}
 
 
 def trains_before_joining(model: keras.Model) -> bool:
@@ -288,13 +279,10 @@ def _from_arrays(
     wanted, fed = graph.inputs_of(model), []
     for like, array in zip(keras.tree.flatten(wanted), _arrays_for(model, schema), strict=True):
         x = raw[array.tensor_name]
-        is_picture = array.dtype == "uint8" and len(array.shape) > 1
-        if is_picture and choice.pixel_range:
-            x = to_range(*choice.pixel_range)(x)
-        elif is_picture and (
-            choice.rescale == "yes" or (choice.rescale == "auto" and _wants_fractions(model, like))
-        ):
-            x = keras.layers.Rescaling(1 / PIXEL_MAX)(x)
+        if array.dtype == "uint8" and len(array.shape) > 1:
+            is_unsaid = choice.rescale == "auto" and not choice.pixel_range
+            divides = not _takes_raw(model, like) if is_unsaid else choice.rescale == "yes"
+            x = scaled(x, divides, choice.pixel_range)
         fed.append(_fitted_to(x, like))
     return keras.tree.pack_sequence_as(wanted, fed)
 
@@ -318,7 +306,7 @@ def _arrays_for(model: keras.Model, schema: Schema) -> Sequence[NamedArray]:
     )
 
 
-def _wants_fractions(model: keras.Model, picture: Any) -> bool:
+def _takes_raw(model: keras.Model, picture: Any) -> bool:
     """Judges the layers that read only this picture, as a model of one input is judged."""
     end, branch_ids = picture, {id(picture)}
     for step in graph.steps_of(model):
@@ -329,6 +317,5 @@ def _wants_fractions(model: keras.Model, picture: Any) -> bool:
             if is_layer and any(map(probing.has_kernel, layers_in(step.operation))):
                 break
     # The branch may have no kernel of its own before it is joined to the others.
-    reader = keras.layers.Dense(1, kernel_initializer="zeros")
-    branch = graph.assemble(picture, reader(end), "branch")
-    return not takes_raw_pixels(branch)
+    end = keras.layers.Dense(1, kernel_initializer="zeros")(end)
+    return takes_raw_pixels(graph.assemble(picture, end, "branch"))

@@ -107,18 +107,17 @@ def made_finite(inputs: Any, schema: Schema) -> tuple[Any, tf.Tensor]:
     In a table NaN means a missing value, which the encoder handles.
     """
     if not isinstance(inputs, dict):
-        return _finite(inputs)
+        return _kept(inputs, tf.math.is_finite(inputs))
     inputs, is_valid = dict(inputs), tf.ones(tf.shape(next(iter(inputs.values())))[:1], tf.bool)
-    for array in schema.arrays:
-        if array.served_dtype == "float32":
-            inputs[array.tensor_name], is_finite = _finite(inputs[array.tensor_name])
-            is_valid &= is_finite
+    for name in (array.tensor_name for array in schema.arrays if array.served_dtype == "float32"):
+        inputs[name], is_finite = _kept(inputs[name], tf.math.is_finite(inputs[name]))
+        is_valid &= is_finite
     return inputs, is_valid
 
 
-def _finite(x: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    is_finite = tf.math.is_finite(x)
-    return tf.where(is_finite, x, 0.0), tf.reduce_all(is_finite, list(range(1, x.shape.rank)))
+def _kept(x: tf.Tensor, is_sound: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """Returns zeros in place of the values that are not sound, and which rows had none."""
+    return tf.where(is_sound, x, 0.0), tf.reduce_all(is_sound, list(range(1, x.shape.rank)))
 
 
 def valid_ids(features: tf.Tensor, head: keras.Model) -> tuple[tf.Tensor, tf.Tensor]:
@@ -127,13 +126,11 @@ def valid_ids(features: tf.Tensor, head: keras.Model) -> tuple[tf.Tensor, tf.Ten
     Returns the features, and which rows were in range.
     """
     if head.inputs[0].name == PACKED:  # Packing has marked them already.
-        return _finite(features)
+        return _kept(features, tf.math.is_finite(features))
     first = next((x for x in layers_in(head)[1:] if x.weights and len(layers_in(x)) == 1), None)
     if not isinstance(first, keras.layers.Embedding):
         return features, tf.constant(True)
-    is_known = (features >= 0) & (features < first.input_dim)
-    is_valid = tf.reduce_all(is_known, axis=list(range(1, features.shape.rank)))
-    return tf.where(is_known, features, 0.0), is_valid
+    return _kept(features, (features >= 0) & (features < first.input_dim))
 
 
 def frozen_fingerprint(frozen_features: keras.Model) -> str:

@@ -10,7 +10,7 @@ import keras
 import numpy as np
 
 from tfdpsc import runtime
-from tfdpsc.errors import InputError, require_count
+from tfdpsc.errors import InputError
 from tfdpsc.files import atomic_write
 from tfdpsc.models import graph, input_adapters, keras_internals, loading, rewrites, stored
 from tfdpsc.models.frozen_prefix import PACKED, split
@@ -64,10 +64,8 @@ class Network:
         # them wherever it sees a GPU, and forgets this setting in every copy.
         for layer in layers_of_type(model, (keras.layers.LSTM, keras.layers.GRU)):
             layer.use_cudnn = False
-        self.model = model
-        self.extra_outputs = extra_outputs
+        self.model, self.extra_outputs, self._extra = model, extra_outputs, None
         with seeded(seed), fresh_names():
-            self._extra = None
             if extra_outputs:
                 self._extra = keras.layers.Dense(extra_outputs, name="extra_outputs")
             inputs, x = _raw_input(model, wiring)
@@ -78,9 +76,8 @@ class Network:
                 wiring = dataclasses.replace(wiring, probabilities=found)
             output = rewrites.as_logits(output, bool(wiring.probabilities))
             whole = graph.assemble(inputs, output, "whole")
-            self.frozen_features, self.head = split(
-                whole, wiring.dropout, self._extra, wiring.packed is not False
-            )
+            may_pack = wiring.packed is not False
+            self.frozen_features, self.head = split(whole, wiring.dropout, self._extra, may_pack)
         self.wiring = dataclasses.replace(wiring, packed=self.head.inputs[0].name == PACKED)
         self.num_classes = int(output.shape[1])
         refresh_masks(self.head)
@@ -90,7 +87,6 @@ class Network:
 
         The result shares the model's variables with this one.
         """
-        require_count("The number of extra outputs", count)
         return Network(self.model, self.wiring, count, seed)
 
     @fresh_names()
@@ -159,9 +155,8 @@ def _raw_input(model: keras.Model, wiring: Wiring) -> tuple[Any, Any]:
     """Gives symbolic raw inputs, and what the model takes of them."""
     if wiring.input_shape is None:
         return (graph.inputs_like(graph.inputs_of(model)),) * 2
-    inputs = x = keras.Input(tuple(wiring.input_shape), name="inputs")
-    if ends := (0, 1) if wiring.divide else wiring.pixel_range:
-        x = input_adapters.to_range(*ends)(x)
+    inputs = keras.Input(tuple(wiring.input_shape), name="inputs")
+    x = input_adapters.scaled(inputs, wiring.divide, wiring.pixel_range)
     return inputs, input_adapters.fitted(x, model)
 
 
@@ -210,22 +205,11 @@ def adaptable_layers(network: Network) -> list[Adaptable]:
     layers = layers_of_type(network.model, loading.ADAPTABLE)
     if not layers:
         return []
-    inputs = graph.inputs_like(graph.inputs_of(network.frozen_features))
-    arguments: dict[int, Any] = {}
-
-    def note(operation: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if args:
-            arguments.setdefault(id(operation), args[0])
-        if "training" in kwargs:
-            kwargs["training"] = False
-        return operation(*args, **kwargs)
-
-    graph.inline(network.head, graph.inline(network.frozen_features, inputs, note), note)
-
-    def feed_of(layer: keras.Layer) -> keras.Model | None:
-        if id(layer) not in arguments:
-            return None
-        feed = graph.assemble(inputs, keras.layers.Identity()(arguments[id(layer)]), "feed")
-        return None if feed.trainable_weights else feed
-
-    return [Adaptable(layer, feed_of(layer)) for layer in layers]
+    inputs = graph.inputs_of(network.frozen_features)
+    output = graph.inline(network.head, graph.inline(network.frozen_features, inputs))
+    feeds: dict[keras.Layer, keras.Model | None] = {}
+    for step in graph.steps_of(graph.assemble(inputs, output, "flat")):
+        if step.operation in layers and step.operation not in feeds:
+            feed = graph.assemble(inputs, keras.layers.Identity()(step.inputs[0]), "feed")
+            feeds[step.operation] = None if feed.trainable_weights else feed
+    return [Adaptable(layer, feeds.get(layer)) for layer in layers]

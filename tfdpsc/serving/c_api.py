@@ -1,7 +1,7 @@
 """Runs a SavedModel through TensorFlow's C++ session loader, the one that TensorFlow Serving uses.
 
-A script that `sessions.isolated` starts. It imports only the standard library, so it starts quickly
-and nothing in Python can make up for what an export lacks.
+A script that `validation.isolated` starts. It imports only the standard library, so it starts
+quickly and nothing in Python can make up for what an export lacks.
 
     python c_api.py LIBRARY FOLDER DESCRIPTOR
 

@@ -205,9 +205,6 @@ class _Bytes:
         powers = 256 ** np.arange(count)
         return tf.reduce_sum(digits * tf.where(is_little, powers, powers[::-1]), axis=-1)
 
-    def starts_with(self, prefix: bytes) -> tf.Tensor:
-        return tf.strings.substr(self.content, 0, len(prefix)) == prefix
-
 
 def _fits(height: tf.Tensor, width: tf.Tensor, ratio: tf.Tensor | int = 1) -> tf.Tensor:
     sides, count = tf.stack([height, width]), height * width
@@ -217,9 +214,9 @@ def _fits(height: tf.Tensor, width: tf.Tensor, ratio: tf.Tensor | int = 1) -> tf
 
 def _is_png(data: _Bytes) -> tf.Tensor:
     is_known = tf.reduce_any(data.number(24, 2) == np.array(_PNG_KINDS))
+    has_start = tf.strings.substr(data.content, 0, len(_PNG_START)) == _PNG_START
     has_end = tf.strings.regex_full_match(data.content, r"\C*IDAT\C*\x00{4}IEND\C{4,}")
-    fits = _fits(data.number(20, 4), data.number(16, 4))
-    return data.starts_with(_PNG_START) & is_known & has_end & fits
+    return has_start & is_known & has_end & _fits(data.number(20, 4), data.number(16, 4))
 
 
 def _is_bmp(data: _Bytes) -> tf.Tensor:
@@ -229,7 +226,7 @@ def _is_bmp(data: _Bytes) -> tf.Tensor:
     height = tf.minimum(height, 2**32 - height)  # Top-down files give it as negative.
     spare = data.size - offset - height * ((3 * width + 3) // 4 * 4)
     is_plain = (layout == (24 << 16 | 1)) & (compression == 0) & (spare >= 0) & (spare < 4)
-    return data.starts_with(b"BM") & is_plain & _fits(height, width)
+    return (data.number(0, 2) == int.from_bytes(b"BM", "big")) & is_plain & _fits(height, width)
 
 
 def _jpeg_header(data: _Bytes, side: int) -> tuple[tf.Tensor, tf.Tensor]:
@@ -248,7 +245,7 @@ def _jpeg_header(data: _Bytes, side: int) -> tuple[tf.Tensor, tf.Tensor]:
             tf.where(is_exif & (exif == data.size), place + 10, exif),
         )
 
-    is_jpeg, start = data.starts_with(b"\xff\xd8\xff"), (np.int64(2), data.size, data.size)
+    is_jpeg, start = data.number(0, 3) == 0xFFD8FF, (np.int64(2), data.size, data.size)
     scan, frame, exif = tf.while_loop(goes_on, step, start, maximum_iterations=_MOST_SEGMENTS)
     height, width = data.number(frame + 5, 2), data.number(frame + 7, 2)
     # Like Pillow's `draft`, decode a large JPEG at a fraction of its size.

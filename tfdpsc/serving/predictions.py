@@ -1,22 +1,54 @@
-"""Batch prediction: runs a model, in memory or pushed, over records and gathers its decisions."""
+"""Prediction: runs a model, in memory or pushed, over records and gathers its decisions."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+import pandas as pd
+import tensorflow as tf
+from google.protobuf.message import DecodeError
 
-from tfdpsc import files
+from tfdpsc import files, runtime
 from tfdpsc.data.records import Records
 from tfdpsc.data.schema import FORMAT_VERSION, ModelInputs, Schema
+from tfdpsc.errors import InputError
 from tfdpsc.privacy import report
 from tfdpsc.serving import signatures, versions
-from tfdpsc.serving.sessions import LocalSession
 from tfdpsc.training.features import input_blocks
 
-if TYPE_CHECKING:
-    import pandas
+# TensorFlow calls its session loader deprecated, but that is the one that the server uses.
+tf.get_logger().addFilter(lambda record: "saved_model.loader_impl" not in record.getMessage())
+
+
+class LocalSession:
+    """A loaded SavedModel whose signatures can be run, from many threads at once.
+
+    Attributes:
+        signatures: The SignatureDefs, by name.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        runtime.use_full_precision()
+        with tf.Graph().as_default():
+            self._session = tf.compat.v1.Session()
+            try:
+                meta_graph = tf.compat.v1.saved_model.load(self._session, ["serve"], str(folder))
+            except (OSError, RuntimeError, ValueError, DecodeError, tf.errors.OpError) as error:
+                raise InputError(
+                    f"{folder} cannot be loaded as a SavedModel. `tfdpsc verify "
+                    f"--model_dir={folder}` shows what is damaged."
+                ) from error
+        self.signatures: dict[str, Any] = dict(meta_graph.signature_def)
+
+    def run(self, signature: str, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """Returns all of a signature's outputs. Strings come back as bytes."""
+        known = self.signatures[signature]
+        return self._session.run(
+            {name: known.outputs[name].name for name in sorted(known.outputs)},
+            {known.inputs[name].name: values for name, values in inputs.items()},
+        )
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -55,29 +87,20 @@ class Predictions:
             for order, is_listed in zip(orders, self.candidates, strict=True)
         ]
 
-    def to_frame(self) -> "pandas.DataFrame":
+    def to_frame(self) -> pd.DataFrame:
         """Returns a row for each input: the decision, and `p_CLASS` for each class."""
-        import pandas
-
         names = self.classes or range(self.probabilities.shape[1])
         columns = {n: getattr(self, n) for n in ("prediction", "label", "accepted", "score")}
         if self.candidates is not None:
             columns["candidates"] = self.candidate_names()
         by_class = {f"p_{name}": p for name, p in zip(names, self.probabilities.T, strict=True)}
-        return pandas.DataFrame(columns | by_class)
+        return pd.DataFrame(columns | by_class)
 
 
 def with_rejected_rows(answers: Predictions, is_blank: np.ndarray) -> Predictions:
     """Spreads answers over the rows that are not blank. Those that are get an infinite score."""
-    even = 1 / answers.probabilities.shape[1]
-    fills = {
-        "prediction": -1,
-        "accepted": False,
-        "score": np.inf,
-        "label": "",
-        "probabilities": even,
-        "candidates": True,
-    }
+    fills = {"prediction": -1, "accepted": False, "score": np.inf, "label": "", "candidates": True}
+    fills["probabilities"] = 1 / answers.probabilities.shape[1]
     spread = {}
     for name, fill in fills.items():
         if (values := getattr(answers, name)) is not None:
@@ -108,9 +131,8 @@ class PushedVersion:
     def __init__(self, base: Path, version: int | None = None) -> None:
         self.folder = versions.require_versions(base, version)[-1]
         self.report = versions.intact_report(self.folder)
-        self.schema = Schema.from_json(
-            files.read_json(self.folder / signatures.SCHEMA_PATH, FORMAT_VERSION)
-        )
+        schema = files.read_json(self.folder / signatures.SCHEMA_PATH, FORMAT_VERSION)
+        self.schema = Schema.from_json(schema)
         self.privacy = report.Privacy(**self.report["privacy"])
         self.session = LocalSession(self.folder)
 

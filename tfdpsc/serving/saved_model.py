@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.core.framework.attr_value_pb2 import AttrValue
 from tensorflow.core.protobuf import saved_model_pb2
 
 from tfdpsc import files
@@ -24,7 +25,16 @@ from tfdpsc.serving import decoding, signatures, synthetic
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 # Keras demands XLA for grouped convolutions, and the server lacks it. Validation shows whether the
 # plain kernels can do the work. The others describe the machine, or repeat a name.
-_DROPPED = (signatures.MUST_COMPILE, "config_proto", "debug_name")
+_DROPPED = ("_XlaMustCompile", "config_proto", "debug_name")
+# Each operation, with the position of its input that holds the images.
+_IMAGE_INPUT = {
+    **dict.fromkeys(("Conv2D", "Conv3D", "DepthwiseConv2dNative"), 0),
+    **dict.fromkeys(("MaxPool", "MaxPool3D", "AvgPool", "AvgPool3D"), 0),
+    **dict.fromkeys(("DepthToSpace", "SpaceToDepth"), 0),
+    **dict.fromkeys(("Conv2DBackpropInput", "Conv3DBackpropInputV2"), 2),  # Input 0 is a shape.
+}
+_LAYOUTS = {b"NCHW": b"NHWC", b"NCDHW": b"NDHWC"}
+_BY_AXIS = ("strides", "dilations", "ksize", "explicit_paddings")
 _Outputs = dict[str, tf.Tensor]
 
 
@@ -51,10 +61,9 @@ def save_signatures(functions: dict[str, Any], folder: Path) -> None:
     # to fail in the C++ runtime.
     module = tf.Module()
     module.kept = _captured(functions.values())
-    # Tracing gradients and converting TensorFlow's own wrappers take time, and give nothing.
+    # A server needs no gradients, and tracing them takes time.
     options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
-    save = tf.autograph.experimental.do_not_convert(tf.saved_model.save)
-    save(module, str(folder), functions, options)
+    tf.saved_model.save(module, str(folder), functions, options)
     rewrite(folder)
 
 
@@ -226,52 +235,29 @@ def _drop_notes(part: Any) -> None:
             del part.attr[key]
 
 
-# Each operation, with the position of its input that holds the images.
-_IMAGE_INPUT = {
-    **dict.fromkeys(("Conv2D", "Conv3D", "DepthwiseConv2dNative"), 0),
-    **dict.fromkeys(("MaxPool", "MaxPool3D", "AvgPool", "AvgPool3D"), 0),
-    **dict.fromkeys(("DepthToSpace", "SpaceToDepth"), 0),
-    **dict.fromkeys(("Conv2DBackpropInput", "Conv3DBackpropInputV2"), 2),  # Input 0 is a shape.
-}
-_LAYOUTS = {b"NCHW": b"NHWC", b"NCDHW": b"NDHWC"}
-_BY_AXIS = ("strides", "dilations", "ksize", "explicit_paddings")
-
-
 def _put_channels_last(function: Any, node: Any) -> None:
     """Puts an operation between two transposes, since a stock CPU kernel has no channels first."""
-    first = node.attr["data_format"].s
+    first, position, inputs = node.attr["data_format"].s, _IMAGE_INPUT[node.op], list(node.input)
     order = [first.index(axis) for axis in _LAYOUTS[first]]
-    dtype = node.attr["T"].type if "T" in node.attr else tf.float32.as_datatype_enum
-    int32 = tf.int32.as_datatype_enum
+    int32, float32 = (AttrValue(type=dtype.as_datatype_enum) for dtype in (tf.int32, tf.float32))
+    dtype = node.attr.get("T", float32)
 
-    def add(name: str, op: str, inputs: list[str], **types: int) -> Any:
-        added = function.node_def.add(name=f"{node.name}/{name}", op=op, input=inputs)
-        for key, value in types.items():
-            added.attr[key].type = value
-        return added
+    def add(name: str, op: str, *inputs: str, **attr: Any) -> str:
+        function.node_def.add(name=f"{node.name}/{name}", op=op, input=inputs, attr=attr)
+        return f"{node.name}/{name}:{'y' if op == 'Transpose' else 'output'}:0"
 
     def constant(name: str, axes: Any) -> str:
-        added = add(name, "Const", [], dtype=int32)
-        added.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(axes, tf.int32))
-        return f"{added.name}:output:0"
+        value = AttrValue(tensor=tf.make_tensor_proto(np.int32(axes)))
+        return add(name, "Const", dtype=int32, value=value)
 
-    inputs, position = list(node.input), _IMAGE_INPUT[node.op]
-    to_last, to_first = constant("to_last", order), constant("to_first", np.argsort(order).tolist())
-    inputs[position] = add("in", "Transpose", [inputs[position], to_last], T=dtype).name + ":y:0"
+    to_last, to_first = constant("to_last", order), constant("to_first", np.argsort(order))
+    inputs[position] = add("in", "Transpose", inputs[position], to_last, T=dtype)
     if position:
-        shape = add("shape", "Gather", [inputs[0], to_last], Tparams=int32, Tindices=int32)
-        inputs[0] = f"{shape.name}:output:0"
-
-    moved = add("channels_last", node.op, inputs)
-    for key in node.attr.keys() - {"_output_shapes"}:
-        moved.attr[key].CopyFrom(node.attr[key])
-    moved.attr["data_format"].s = _LAYOUTS[first]
-    for key in moved.attr.keys() & _BY_AXIS:
-        values = moved.attr[key].list.i
+        inputs[0] = add("shape", "Gather", inputs[0], to_last, Tparams=int32, Tindices=int32)
+    node.attr.pop("_output_shapes", None)
+    node.attr["data_format"].s = _LAYOUTS[first]
+    for values in (node.attr[key].list.i for key in _BY_AXIS if key in node.attr):
         values[:] = np.reshape(values, (len(order), len(values) // len(order)))[order].ravel()
-    back = add("out", "Transpose", [f"{moved.name}:output:0", to_first], T=dtype)
-
+    back = add("out", "Transpose", add("last", node.op, *inputs, **node.attr), to_first, T=dtype)
     # The node keeps its name, and Identity's output has the same name too, so its readers stay.
-    node.op, node.input[:] = "Identity", [f"{back.name}:y:0"]
-    node.ClearField("attr")
-    node.attr["T"].type = dtype
+    node.CopyFrom(type(node)(name=node.name, op="Identity", input=[back], attr={"T": dtype}))

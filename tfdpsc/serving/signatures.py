@@ -31,9 +31,6 @@ BY_CLASS = ("probabilities", CANDIDATES)  # The outputs of [rows, classes].
 MOST_ROWS = 4096  # in one request
 BATCH_ROWS = 128  # in one run of the graph
 
-# The attribute that makes a function need XLA, which the stock server lacks.
-MUST_COMPILE = "_XlaMustCompile"
-
 Batch = dict[str, np.ndarray]  # A signature's inputs or outputs by name, with rows on axis 0.
 
 

@@ -20,13 +20,10 @@ _CLIMBS, _POINTS = 10, 7
 _ROUNDS = 7  # Each narrows the gap eightfold, so together they reach float32's last digits.
 
 
-def _affordable(schema: Schema, rows: int) -> int:
-    return min(rows, _MOST_VALUES // math.prod(schema.input_shape))
-
-
 def varied_inputs(schema: Schema, rows: int) -> Batch:
     """Returns noise of many grains and densities, as a model scores all even noise alike."""
-    inputs = schema.synthetic_inputs(max(4, _affordable(schema, rows)))
+    most = max(4, _MOST_VALUES // math.prod(schema.input_shape))
+    inputs = schema.synthetic_inputs(min(rows, most))
     if isinstance(inputs, dict):
         return inputs
     generator = np.random.default_rng(0)
@@ -141,7 +138,7 @@ def _example(names: Batch, row: tuple[str | float, ...]) -> bytes:
 def write_requests(schema: Schema, folder: Path) -> None:
     """Writes the warm-up: one row, and a small batch, for each signature that runs the model."""
     with tf.io.TFRecordWriter(str(folder / signatures.WARMUP_PATH)) as writer:
-        for rows in sorted({1, _affordable(schema, 8) or 1}):
+        for rows in sorted({1, min(8, _MOST_VALUES // math.prod(schema.input_shape)) or 1}):
             inputs = schema.synthetic_inputs(rows)
             writer.write(_logged(signatures.DEFAULT, by_name(inputs)))
             if name := signatures.encoded_signature(schema):

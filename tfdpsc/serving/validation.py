@@ -1,21 +1,27 @@
 """Checks an export before it is pushed. It reads no record, so its verdict says nothing of them."""
 
-from collections.abc import Iterator
+import contextlib
+import multiprocessing
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 from google.protobuf.message import DecodeError
+from tensorflow.core.protobuf import saved_model_pb2
 
-from tfdpsc.errors import reraise_shortage
+from tfdpsc.errors import UnmetError, reraise_shortage
 from tfdpsc.models.tf_internals import nodes_of
 from tfdpsc.selection.rules import Rule
 from tfdpsc.selection.scores import Method
 from tfdpsc.selection.selector import Selector
-from tfdpsc.serving import sessions, signatures, synthetic
-from tfdpsc.serving.sessions import RuntimeRefusal
-from tfdpsc.serving.signatures import MUST_COMPILE, Batch, joined, taken
+from tfdpsc.serving import c_api, signatures, synthetic
+from tfdpsc.serving.signatures import Batch, joined, taken
 
 _PROBES = 24
 _TOLERANCE = 2e-3
@@ -29,6 +35,13 @@ _LACKING = {
     ("Cudnn",): "uses cuDNN operations ({}), which a server without a GPU cannot run. Give its "
     "recurrent layers use_cudnn=False, or use --device=cpu.",
 }
+# It has no GPU and no XLA, and oneDNN is off unless the CPU is a recent one of Intel's.
+_STOCK_SERVER = {"CUDA_VISIBLE_DEVICES": "-1", "TF_XLA_FLAGS": "", "TF_ENABLE_ONEDNN_OPTS": "0"}
+Run = Callable[[str, Batch], Batch]  # From a signature's name and its inputs to all its outputs.
+
+
+class RuntimeRefusal(RuntimeError):
+    """The runtime could not load the export, or could not run a request."""
 
 
 def find_problems(
@@ -45,7 +58,7 @@ def find_problems(
         UnmetError: The checking process died, which is no verdict on the export.
     """
     try:
-        problems = graph_problems(sessions.read_meta_graph(folder))
+        problems = graph_problems(read_meta_graph(folder))
     except (OSError, DecodeError, IndexError) as error:
         reraise_shortage(error)
         return [f"The export has no readable saved_model.pb. Delete {folder.parent} to redo it."]
@@ -53,7 +66,7 @@ def find_problems(
         return problems
     stage = "to load the export"
     try:
-        with sessions.isolated(folder, library) as run:
+        with isolated(folder, library) as run:
             for stage, found in _Checks(run, selector, method, rule).by_stage(folder).items():  # noqa: B007
                 problems.extend(found)
     except RuntimeRefusal as error:
@@ -68,16 +81,13 @@ def graph_problems(meta_graph: Any) -> list[str]:
     for starts, problem in _LACKING.items():
         if names := sorted({node.op for node in nodes if node.op.startswith(starts)}):
             problems.append(f"The model {problem.format(', '.join(names))}")
-    parts = (*nodes, *meta_graph.graph_def.library.function)
-    if any(MUST_COMPILE in part.attr and part.attr[MUST_COMPILE].b for part in parts):
-        problems.append("A function in the export must be compiled. Remove its jit_compile=True.")
     return problems
 
 
 class _Checks:
     """The checks that run the export. Each yields its problems."""
 
-    def __init__(self, run: sessions.Run, selector: Selector, method: Method, rule: Rule) -> None:
+    def __init__(self, run: Run, selector: Selector, method: Method, rule: Rule) -> None:
         self._run, self._selector, self._method, self._rule = run, selector, method, rule
         self._schema, self._threshold = selector.schema, np.float32(rule.threshold)
         self._probes = synthetic.varied_inputs(self._schema, _PROBES)
@@ -122,10 +132,8 @@ class _Checks:
         offline = self._rule.apply(scored.logits, scored.score)
         differs = ~self._close(served["score"], offline["score"])
         is_clear = ~self._close(offline["score"], self._threshold)
-        differs |= is_clear & (served["accepted"] != (offline["accepted"]))
-        if signatures.CANDIDATES in offline:
-            is_other = served[signatures.CANDIDATES] != offline[signatures.CANDIDATES]
-            differs |= is_clear & is_other.any(axis=1)
+        for name in offline.keys() & {"accepted", signatures.CANDIDATES}:
+            differs |= is_clear & (served[name] != offline[name]).reshape(len(differs), -1).any(1)
         # Where a checkpoint is undecided, rounding alone moves SCTD's score by a whole step.
         if differs.sum() > len(differs) // 16:
             yield f"The export's scores differ from the offline ones on {differs.sum()} inputs."
@@ -191,3 +199,77 @@ class _Checks:
     def _close(self, one: np.ndarray, other: np.ndarray | np.float32) -> np.ndarray:
         # Confident scores are tiny and their order matters, so the comparison is relative.
         return np.isclose(one, other, rtol=5 * _TOLERANCE, atol=1e-3 * abs(float(self._threshold)))
+
+
+def read_meta_graph(folder: Path) -> Any:
+    """Returns an export's MetaGraphDef, without loading it."""
+    saved = saved_model_pb2.SavedModel.FromString((folder / "saved_model.pb").read_bytes())
+    return saved.meta_graphs[0]
+
+
+@contextlib.contextmanager
+def isolated(folder: Path, library: Path | None = None) -> Iterator[Run]:
+    """Loads a SavedModel in a child process that has only the C++ runtime, as a server has.
+
+    Args:
+        folder: A SavedModel.
+        library: A build of TensorFlow's C library. By default the installed TensorFlow's own.
+
+    Raises:
+        RuntimeRefusal: From the loading, and from what is yielded.
+        UnmetError: The process died. That is no verdict, since the fault may be the machine's.
+    """
+    known, (ours, theirs) = read_meta_graph(folder).signature_def, multiprocessing.Pipe()
+    # Where the installed library lies outside the package, the Python extension is linked to it.
+    home = Path(tf.__file__).parent
+    found = [*home.glob("libtensorflow_cc.*"), *home.glob("python/_pywrap_tensorflow_internal.*")]
+    command = [sys.executable, "-S", c_api.__file__, str(library or found[0]), str(folder)]
+    environment = {**os.environ, **_STOCK_SERVER}
+    if library:  # Its own OpenSSL must be found before Python loads the system's.
+        environment["LD_LIBRARY_PATH"] = str(library.parent)
+
+    def answer_to(request: Any) -> list[c_api.Tensor]:
+        try:
+            if request:
+                ours.send(request)
+            answer = ours.recv()
+        except (EOFError, OSError):
+            status, _ = process.wait(), log.seek(0)
+            last_line = log.read().decode(errors="replace").strip().rpartition("\n")[2]
+            raise UnmetError(
+                f"The process that checks the export ended with status {status} "
+                f"({last_line or 'no message'}). If memory ran out, free some and run this again."
+            ) from None
+        if isinstance(answer, str):
+            raise MemoryError(answer) if "OOM when allocating" in answer else RuntimeRefusal(answer)
+        return answer
+
+    def run(name: str, inputs: Batch) -> Batch:
+        if name not in known or set(inputs) != set(known[name].inputs):
+            raise RuntimeRefusal(f"it has no signature {name} that takes {sorted(inputs)}")
+        feeds = {known[name].inputs[key].name: _sent(values) for key, values in inputs.items()}
+        fetches = {key: tensor.name for key, tensor in known[name].outputs.items()}
+        tensors = answer_to((feeds, list(fetches.values())))
+        return {key: _received(*tensor) for key, tensor in zip(fetches, tensors, strict=True)}
+
+    with ours, theirs, tempfile.TemporaryFile() as log:
+        options: Any = {"stdout": log, "stderr": log, "pass_fds": [theirs.fileno()]}
+        process = subprocess.Popen([*command, str(theirs.fileno())], env=environment, **options)
+        try:
+            theirs.close()  # Or the child's end would go unnoticed.
+            answer_to(None)
+            yield run
+        finally:
+            process.kill()
+            process.wait()
+
+
+def _sent(values: np.ndarray) -> c_api.Tensor:
+    is_text = values.dtype == object
+    content = list(map(tf.compat.as_bytes, values.flat)) if is_text else values.tobytes()
+    return tf.as_dtype(values.dtype).as_datatype_enum, list(values.shape), content
+
+
+def _received(code: int, shape: list[int], content: Any) -> np.ndarray:
+    read = np.array if code == tf.string else np.frombuffer
+    return read(content, tf.as_dtype(code).as_numpy_dtype).reshape(shape)

@@ -94,8 +94,8 @@ def push(export: Path, base: Path) -> Path:
             )
         numbers = itertools.count(int(existing[-1].name) + 1 if existing else 1)
         pushed = next(base / str(n) for n in numbers if not (base / str(n)).exists())
-        staged = base / f"{_STAGING}{pushed.name}"
-        try:
+        with tempfile.TemporaryDirectory(prefix=_STAGING, dir=base) as scratch:
+            staged = Path(scratch, "export")
             for name in hashes:  # `shutil.copytree` would hide a full disk's errno.
                 (staged / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(export / name, staged / name)
@@ -103,8 +103,6 @@ def push(export: Path, base: Path) -> Path:
                 files.sync(path)
             files.require_intact(staged, hashes, "export again")
             staged.rename(pushed)
-        finally:
-            shutil.rmtree(staged, ignore_errors=True)
         files.sync(base)
     return pushed
 

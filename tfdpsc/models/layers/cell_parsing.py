@@ -81,7 +81,7 @@ def plain_inputs(inputs: Mapping[str, tf.Tensor], schema: Schema) -> tuple[Colum
             is_readable &= tf.reduce_all(is_missing(dates) | ~tf.math.is_nan(days(dates)), axis=0)
             plain |= unstacked(dates, columns)
         else:
-            plain |= unstacked(_plain_categories(tidy(block), columns, schema.spelling), columns)
+            plain |= unstacked(_plain_categories(block, columns, schema.spelling), columns)
     texts = [column.tensor_name for column in schema.columns if column.type == "text"]
     return plain | {name: tidy(inputs[name]) for name in texts}, is_readable
 
@@ -89,11 +89,10 @@ def plain_inputs(inputs: Mapping[str, tf.Tensor], schema: Schema) -> tuple[Colum
 def from_texts(inputs: Mapping[str, tf.Tensor], schema: Schema) -> Columns:
     """Returns served columns from ones in which the numbers are strings."""
     columns = [column for column in schema.columns if column.type == "number"]
-    numbers = _numbers(tidy(stacked(inputs, columns)), schema.spelling)
+    numbers = _numbers(stacked(inputs, columns), schema.spelling)
     return {**inputs, **unstacked(numbers, columns)}
 
 
-@_once_for_each_text
 def tidy(texts: tf.Tensor) -> tf.Tensor:
     """Like `cells.tidy`, but leaves accents as they are."""
     valid = tf.strings.unicode_transcode(texts, "UTF-8", "UTF-8", errors="replace")
@@ -102,8 +101,8 @@ def tidy(texts: tf.Tensor) -> tf.Tensor:
 
 @_once_for_each_text
 def keys(texts: tf.Tensor) -> tf.Tensor:
-    """Like `cells.key_of` for tidy texts, but leaves a missing value's spelling."""
-    lower = tf.strings.lower(texts, encoding="utf-8")
+    """Like `cells.key_of`, but leaves a missing value's spelling."""
+    lower = tf.strings.lower(tidy(texts), encoding="utf-8")
     return tf.strings.regex_replace(lower, cells.WHOLE_NUMBER, r"\1")
 
 
@@ -117,12 +116,8 @@ def days(texts: tf.Tensor) -> tf.Tensor:
     """Returns ISO dates as days since 1970, and NaN for anything else, like `cells.day_of`."""
     # Only digits may reach `to_number`, which fails the whole batch on anything else.
     dates = tf.where(tf.strings.regex_full_match(texts, cells.ISO_DATE), texts, _NO_DATE)
-    year, month, day, hour, minute = (
-        tf.strings.to_number(
-            tf.strings.regex_replace(dates, f"^{cells.ISO_DATE}$", f"0\\{group}"), tf.int32
-        )
-        for group in range(1, 6)
-    )
+    parts = (tf.strings.regex_replace(dates, f"^{cells.ISO_DATE}$", f"0\\{n}") for n in range(1, 6))
+    year, month, day, hour, minute = (tf.strings.to_number(part, tf.int32) for part in parts)
     first = _first_of_month(year, month)
     is_valid = (year >= 1) & (month >= 1) & (month <= 12) & (hour < 24) & (minute < 60)
     is_valid &= (day >= 1) & (day <= _first_of_month(year, month + 1) - first)
@@ -137,7 +132,7 @@ def _first_of_month(year: tf.Tensor, month: tf.Tensor) -> tf.Tensor:
     return 365 * year + year // 4 - year // 100 + year // 400 + (153 * month + 2) // 5 - 719468
 
 
-def _plain_categories(texts: tf.Tensor, columns: Sequence[Column], notation: Any) -> tf.Tensor:
+def _plain_categories(block: tf.Tensor, columns: Sequence[Column], notation: Any) -> tf.Tensor:
     """A known category stays. Another cell becomes what training would have made of it."""
     places = [[f"{place} "] for place in range(len(columns))]
     known = [
@@ -145,9 +140,9 @@ def _plain_categories(texts: tf.Tensor, columns: Sequence[Column], notation: Any
         for [place], column in zip(places, columns, strict=True)
         for category in column.categories or ()
     ]
-    text_keys = keys(texts)
+    texts, text_keys = _once_for_each_text(tidy)(block), keys(block)
     is_other = index_in(places + text_keys, known) < 0
-    plain = _plain_cells(tf.where(is_other, texts, ""), notation)
+    plain = _plain_dates(_plain_numbers(tf.where(is_other, texts, ""), notation), notation)
     is_plain_known = index_in(places + keys(plain), known) >= 0
     was_plain = np.array([[column.name not in notation.as_written] for column in columns])
     plain = tf.where(is_other & (is_plain_known | was_plain), plain, texts)
@@ -160,10 +155,6 @@ def _plain_categories(texts: tf.Tensor, columns: Sequence[Column], notation: Any
 
 
 @_once_for_each_text
-def _plain_cells(texts: tf.Tensor, notation: Spelling) -> tf.Tensor:
-    return _plain_dates(_plain_numbers(texts, notation), notation)
-
-
 def _plain_numbers(texts: tf.Tensor, notation: Spelling) -> tf.Tensor:
     rewrites = notation.known((*spelling.SIGN_REWRITES, *spelling.CLOCK_REWRITES))
     plain, signed = texts, _replaced(texts, [("−", "-"), *rewrites])
@@ -175,6 +166,7 @@ def _plain_numbers(texts: tf.Tensor, notation: Spelling) -> tf.Tensor:
 
 @_once_for_each_text
 def _numbers(texts: tf.Tensor, notation: Spelling) -> tf.Tensor:
+    texts = tidy(texts)
     words = [(f"(?i)^{word}$", str(int(n))) for word, n in spelling.TRUTH_NUMBERS.items()]
     plain = _plain_numbers(_replaced(texts, [(spelling.BOUND, ""), *words]), notation)
     # `to_number` fails the whole batch on anything but a number, and on a very long one.
@@ -189,10 +181,8 @@ def _numbers(texts: tf.Tensor, notation: Spelling) -> tf.Tensor:
 def _plain_dates(texts: tf.Tensor, notation: Spelling) -> tf.Tensor:
     """Rewrites the dates that have one reading, like `spelling.date_readings`."""
     lower = _replaced(tf.strings.lower(texts), notation.known(spelling.DATE_REWRITES))
-    day, hour, minute, half = (
-        tf.strings.regex_replace(lower, spelling.TIMED, group)
-        for group in (r"\1", r"0\2", r"0\3", r"\4")
-    )
+    groups = r"\1", r"0\2", r"0\3", r"\4"
+    day, hour, minute, half = (tf.strings.regex_replace(lower, spelling.TIMED, g) for g in groups)
     day = _replaced(day, spelling.MONTH_REWRITES)
     hour, minute = (tf.strings.to_number(part, tf.int32) for part in (hour, minute))
     hour = tf.where(half == "", hour, hour % 12 + 12 * tf.cast(half == "pm", tf.int32))
@@ -205,9 +195,8 @@ def _plain_dates(texts: tf.Tensor, notation: Spelling) -> tf.Tensor:
     is_date &= ~tf.math.is_nan(days(dates))
     # With no order known, the day comes first among dots, and otherwise only one order may fit.
     is_clear = ~is_date[-1] | (dates[0] == dates[-1]) | tf.strings.regex_full_match(day, r"[\d.]+")
-    return tf.where(
-        is_date[0], tf.where(is_clear, dates[0], texts), tf.where(is_date[-1], dates[-1], texts)
-    )
+    by_last_order = tf.where(is_date[-1], dates[-1], texts)
+    return tf.where(is_date[0], tf.where(is_clear, dates[0], texts), by_last_order)
 
 
 def _to_iso(order: str) -> list[tuple[str, str]]:

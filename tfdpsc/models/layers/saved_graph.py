@@ -2,6 +2,7 @@
 
 import base64
 import functools
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,7 @@ _IN_MEMORY = (
     *("Assign", "Random", "Truncated", "Cudnn"),
     *("IteratorGetNext", "HashTable", "LookupTable"),
 )
-_REACH_OUTSIDE = ("PyFunc", "File", "Print", "Debug", "ImmutableConst", "Save", "Restore")
+_REACHES_OUTSIDE = re.compile("PyFunc|File|Print|Debug|ImmutableConst|Save|Restore")
 _KERNEL_OPS = ("Conv2D", "DepthwiseConv2dNative", "MatMul", "BatchMatMulV2", "Einsum")
 
 
@@ -55,10 +56,9 @@ class SavedGraph(keras.layers.Layer):
             for index, (_, shape, dtype, trainable) in enumerate(slots)
         ]
         names = [source, *(slot[0] for slot in slots)]
+        before = next((n.input[0] for n in definition.node if n.op in _KERNEL_OPS), source)
         self._compute = _function(definition, names, target)
-        kernels = [node for node in definition.node if node.op in _KERNEL_OPS]
-        before = _tensor_name(kernels[0].input[0]) if kernels else source
-        self._before_kernel = _function(definition, names, before)
+        self._before_kernel = _function(definition, names, _tensor_name(before))
         self.built = True
 
     def call(self, inputs: tf.Tensor) -> tf.Tensor:
@@ -191,9 +191,5 @@ def _tensor_name(name: str) -> str:
 
 def _impure(nodes: Iterable[Any], allowed: tuple[str, ...]) -> list[str]:
     """Names the operations with state or side effects, but for those that start as `allowed`."""
-
-    def is_impure(name: str) -> bool:
-        known = definition_of(name)
-        return known is not None and (known.is_stateful or any(w in name for w in _REACH_OUTSIDE))
-
-    return sorted(filter(is_impure, {n.op for n in nodes if not n.op.startswith(allowed)}))
+    known = filter(None, map(definition_of, {n.op for n in nodes if not n.op.startswith(allowed)}))
+    return sorted(op.name for op in known if op.is_stateful or _REACHES_OUTSIDE.search(op.name))

@@ -35,7 +35,7 @@ class Scattering(keras.layers.Layer):
         _, height, width, colours = input_shape
         fine = min(height, LARGEST_SIDE), min(width, LARGEST_SIDE)
         self.whitening = self.add_weight(
-            (_maps(colours), _maps(colours)),
+            (sum(_maps(colours)),) * 2,
             lambda *_, **__: _whitening(*fine, colours),
             trainable=False,
             name="whitening",
@@ -43,7 +43,7 @@ class Scattering(keras.layers.Layer):
 
     def compute_output_shape(self, input_shape: tuple[Any, ...]) -> tuple[Any, ...]:
         rows, height, width, colours = input_shape
-        return rows, _maps(colours) * _grid(height) * _grid(width)
+        return rows, sum(_maps(colours)) * _grid(height) * _grid(width)
 
     def call(self, images: Any) -> Any:
         return _features(images, self.whitening)
@@ -78,22 +78,18 @@ def scatter(images: Any) -> Any:
     coarser = _wavelet_modulus(_resample(planes, coarse, _RADIUS))
     second = _wavelet_modulus(_resample(textured, coarse, _RADIUS))
 
-    counts = colours, colours * ANGLES, colours * ANGLES, _second_order_maps(colours)
     parts = [
         ops.reshape(_resample(maps, grid), [-1, count, grid[0] * grid[1]])
-        for maps, count in zip((planes, first, coarser, second), counts, strict=True)
+        for maps, count in zip((planes, first, coarser, second), _maps(colours), strict=True)
     ]
     values = ops.concatenate(parts, axis=1)
     return values * ops.rsqrt(ops.abs(values) + 1e-7)  # a finite gradient at zero
 
 
-def _second_order_maps(colours: int) -> int:
-    """Those of RGB's two colour differences would double the cost, and lower the accuracy."""
-    return ANGLES**2 * (1 if colours == 3 else colours)
-
-
-def _maps(colours: int) -> int:
-    return colours * (1 + 2 * ANGLES) + _second_order_maps(colours)
+def _maps(colours: int) -> tuple[int, ...]:
+    """Counts the maps of order zero, of the first at both scales, and of the second."""
+    # A second order of RGB's two colour differences would double the cost, and lower the accuracy.
+    return colours, colours * ANGLES, colours * ANGLES, ANGLES**2 * (1 if colours == 3 else colours)
 
 
 @functools.cache

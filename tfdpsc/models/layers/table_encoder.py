@@ -36,8 +36,6 @@ _CLUSTER = (
 # Over the root of a column's pieces. It makes a number weigh about as much as a category.
 _RAMP_SCALE = 2.5
 _PRIME, _BASE = (1 << 31) - 1, 1_103_515_245
-# The hash of each term, and the row that it is in.
-_Terms = tuple[tf.Tensor, tf.Tensor]
 
 
 def hashed_ngrams(texts: tf.Tensor, edition: int = TEXT_EDITION) -> tf.Tensor:
@@ -52,8 +50,10 @@ def hashed_ngrams(texts: tf.Tensor, edition: int = TEXT_EDITION) -> tf.Tensor:
     lone = _LONE if edition == 1 else f"{_CLUSTER}|{_LONE}"
     spaced = tf.strings.regex_replace(_folded(texts), lone, r" \0 ")
     split = tf.strings.split(spaced)
-    words = tf.strings.to_hash_bucket_fast(split.values, _PRIME), split.value_rowids()
-    kinds = [(words, 1.0), (_pairs(*words), _PAIR_COUNT), (_grams(spaced), 1.0)]
+    words, rows = tf.strings.to_hash_bucket_fast(split.values, _PRIME), split.value_rowids()
+    is_pair = rows[:-1] == rows[1:]
+    pairs = _extended(words[:-1] * _BASE % _PRIME, words[1:])[is_pair], rows[1:][is_pair]
+    kinds = [((words, rows), 1.0), (pairs, _PAIR_COUNT), (_grams(spaced), 1.0)]
     slots = [rows * TEXT_WIDTH + hashes % TEXT_WIDTH for (hashes, rows), _ in kinds]
     counts = [
         tf.where(hashes // TEXT_WIDTH % 2 == 0, count, -count) for (hashes, _), count in kinds
@@ -86,13 +86,8 @@ def _foldings() -> np.ndarray:
     return np.array([[ord(a), ord(b)] for a, b in sorted(plain_forms.items())], np.int32).T
 
 
-def _pairs(hashes: tf.Tensor, rows: tf.Tensor) -> _Terms:
-    is_pair = rows[:-1] == rows[1:]
-    return _extended(hashes[:-1] * _BASE % _PRIME, hashes[1:])[is_pair], rows[1:][is_pair]
-
-
-def _grams(spaced: tf.Tensor) -> _Terms:
-    """The spaces around a word count as its characters. All digits count as the same one."""
+def _grams(spaced: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """Returns each run's hash and row. A word includes its spaces, and all digits are alike."""
     padded = " " + tf.strings.regex_replace(spaced, "[1-9]", "0") + " "
     points = tf.strings.unicode_decode(padded, "UTF-8")
     characters = tf.cast(points.values, tf.int64)
@@ -161,8 +156,8 @@ class TableEncoder(keras.layers.Layer):
         columns = self.schema.columns
 
         def call(inputs: Mapping[str, Any]) -> Any:
-            values = ops.stack([inputs[column.tensor_name] for column in columns])
-            return ops.transpose(_ramps(values, columns))
+            values = ops.stack([inputs[column.tensor_name] for column in columns], axis=1)
+            return _ramps(ops.take(values, _owners(columns), axis=1), *_constants(columns))
 
         return call if all(column.type == "number" for column in columns) else None
 
@@ -183,7 +178,8 @@ class TableEncoder(keras.layers.Layer):
 
 def has_unlisted(inputs: Mapping[str, Any], columns: Sequence[Column]) -> tf.Tensor:
     """Marks the rows in which one of these categories has a value that is not among its own."""
-    return tf.reduce_any(_matched(_keys(cell_parsing.stacked(inputs, columns)), columns)[2], axis=0)
+    keys = cell_parsing.keys(cell_parsing.stacked(inputs, columns))
+    return tf.reduce_any(_matched(keys, columns)[2], axis=0)
 
 
 def _width(column: Column) -> int:
@@ -201,18 +197,23 @@ def _owners(columns: Sequence[Column]) -> np.ndarray:
 
 def _encoded(block: tf.Tensor, columns: Sequence[Column]) -> tf.Tensor:
     """Returns [features, rows] for a block of columns of one type."""
+    constants = _constants(columns)[..., None]
     if columns[0].type == "category":
-        return _one_hot(_keys(block), columns)
+        return _one_hot(cell_parsing.keys(block), columns, *constants)
     if columns[0].type == "date":
         block = cell_parsing.days(cell_parsing.tidy(block))
-    return _ramps(tf.cast(block, tf.float32), columns)
+    return _ramps(tf.gather(tf.cast(block, tf.float32), _owners(columns)), *constants)
 
 
-def _ramps(values: Any, columns: Sequence[Column]) -> Any:
-    """Returns [features, rows]. The flag for missing is a ramp of no length, which stays at 0."""
-    constants = np.concatenate(list(map(_ramp_constants, columns)), axis=1)
-    low, high, means, factors, if_missing = constants[..., None]
-    values = ops.take(values, _owners(columns), axis=0)
+def _constants(columns: Sequence[Column]) -> np.ndarray:
+    """Returns [constants, features] for columns of one type."""
+    of_column = _slot_constants if columns[0].type == "category" else _ramp_constants
+    return np.concatenate(list(map(of_column, columns)), axis=1, dtype=np.float32)
+
+
+def _ramps(values: Any, *constants: np.ndarray) -> Any:
+    """Takes each feature's cell. The flag for missing is a ramp of no length, which stays at 0."""
+    low, high, means, factors, if_missing = constants
     inside = ops.maximum(ops.minimum(values, high), low)
     ramps = ops.clip(ops.divide_no_nan(inside - low, high - low), 0.0, 1.0)
     return ops.where(ops.isnan(values), if_missing, (ramps - means) * factors)
@@ -227,11 +228,7 @@ def _ramp_constants(column: Column) -> np.ndarray:
     scale = _RAMP_SCALE / math.sqrt(pieces) if column.means else 1
     factors = [scale * (not column.ignores(OTHER))] * pieces + [heeds_missing]
     if_missing = [0] * pieces + [(np.float32(1) - means[-1]) * heeds_missing]
-    return np.array([[*knots[:-1], 0], [*knots[1:], 0], means, factors, if_missing], np.float32)
-
-
-def _keys(texts: tf.Tensor) -> tf.Tensor:
-    return cell_parsing.keys(cell_parsing.tidy(texts))
+    return np.array([[*knots[:-1], 0], [*knots[1:], 0], means, factors, if_missing])
 
 
 def _matched(keys: tf.Tensor, columns: Sequence[Column]) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
@@ -248,7 +245,7 @@ def _matched(keys: tf.Tensor, columns: Sequence[Column]) -> tuple[tf.Tensor, tf.
     return matches, is_missing, ~is_missing & (counts == 0)
 
 
-def _one_hot(keys: tf.Tensor, columns: Sequence[Column]) -> tf.Tensor:
+def _one_hot(keys: tf.Tensor, columns: Sequence[Column], *constants: np.ndarray) -> tf.Tensor:
     """Returns [features, rows]: for each column its known values, missing, and the hashed slots."""
     matches, is_missing, is_other = _matched(keys, columns)
     slots = tf.cast(is_missing, tf.int64) - 1  # Counted from the one for missing. −1 is none.
@@ -256,9 +253,7 @@ def _one_hot(keys: tf.Tensor, columns: Sequence[Column]) -> tf.Tensor:
     for count in np.unique(buckets).tolist():
         hashed_slots = 1 + tf.strings.to_hash_bucket_fast(keys, count)
         slots = tf.where(is_other & (buckets == count), hashed_slots, slots)
-    constants = np.concatenate(list(map(_slot_constants, columns)), axis=1)
-    own_slots, means, averages, factors = constants[..., None]
-    owners = _owners(columns)
+    (own_slots, means, averages, factors), owners = constants, _owners(columns)
     ones = matches | (tf.gather(slots, owners) == own_slots.astype(np.int64))
     is_ignored = is_missing & np.array([[column.ignores(MISSING)] for column in columns])
     is_ignored |= is_other & np.array([[column.ignores(OTHER)] for column in columns])
@@ -274,4 +269,4 @@ def _slot_constants(column: Column) -> np.ndarray:
     averages = [0] * (known + 1) + [np.float32(max(0, 1 - sum(means))) / buckets] * buckets
     factors = [1] * known + [not column.ignores(MISSING)] + [not column.ignores(OTHER)] * buckets
     slots = [-2] * known + list(range(1 + buckets))
-    return np.array([slots, [*means, *[0] * buckets], averages, factors], np.float32)
+    return np.array([slots, [*means, *[0] * buckets], averages, factors])

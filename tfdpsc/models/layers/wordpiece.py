@@ -63,11 +63,8 @@ class WordPiece(Tokenizer):
         places, is_folded = find(self.characters, written)
         unchanged = tf.pad(written[:, None], [[0, 0], [0, _LONGEST_FOLDING - 1]])
         folded = tf.where(is_folded[:, None], tf.gather(self.folded, places), unchanged)
-        texts = tf.raw_ops.UnicodeEncode(
-            input_values=tf.cast(tf.reshape(folded, [-1]), tf.int32),
-            input_splits=points.row_splits * _LONGEST_FOLDING,
-            output_encoding="UTF-8",
-        )
+        points = points.with_values(tf.cast(folded, tf.int32)).merge_dims(1, 2)
+        texts = tf.strings.unicode_encode(points, "UTF-8")
         texts = tf.strings.regex_replace(texts, r"\x00+", "")  # what padded the foldings
         texts = tf.strings.regex_replace(texts, r"\p{Z}", " ")
         alone = f"[{_SIGNS}{_CHINESE * self.splits_chinese}]"
