@@ -26,7 +26,7 @@ from tfdpsc.selection.scores import Member, make_method
 from tfdpsc.selection.selector import Selector
 from tfdpsc.selection.settings import LossSettings, ScoreSettings
 from tfdpsc.serving import saved_model, signatures
-from tfdpsc.serving.sessions import LocalSession
+from tfdpsc.serving.predictions import LocalSession
 from tfdpsc.training.checkpoints import Checkpoint
 
 _SECONDS = flags.DEFINE_float("seconds", 3.0, "How long to time each row of the table.")

@@ -83,8 +83,8 @@ def _act(flags: ThinFlags, _: Options) -> None:
 def _costs(selector: Any, method: Any, rows: int) -> tuple[str, str]:
     """Returns the megabytes of the method's export, and its milliseconds for one request."""
     from tfdpsc.selection.rules import SingleThreshold
+    from tfdpsc.serving.predictions import LocalSession
     from tfdpsc.serving.saved_model import write_saved_model
-    from tfdpsc.serving.sessions import LocalSession
 
     with tempfile.TemporaryDirectory() as scratch:
         write_saved_model(selector, method, SingleThreshold(method.bound), Path(scratch))

@@ -16,7 +16,7 @@ from tfdpsc import files
 from tfdpsc.data.records import Records, load_records, save_records
 from tfdpsc.errors import InputError, cause_of
 from tfdpsc.models import loading
-from tfdpsc.serving import saved_model, sessions
+from tfdpsc.serving import saved_model, validation
 from tfdpsc.training.checkpoints import Checkpoint, CheckpointManager
 
 pytestmark = pytest.mark.unchecked
@@ -100,7 +100,7 @@ def test_a_validator_short_of_memory_gives_no_verdict(tmp_path):
     function = saved_model.traced(enormous, tf.TensorSpec([1], tf.int64, "size"))
     saved_model.save_signatures({"enormous": function}, tmp_path)
     # More than any address space holds.
-    with sessions.isolated(tmp_path) as run, pytest.raises(MemoryError):
+    with validation.isolated(tmp_path) as run, pytest.raises(MemoryError):
         run("enormous", {"size": np.array([1 << 58])})
 
 

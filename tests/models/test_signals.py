@@ -13,7 +13,7 @@ from tfdpsc.models import row_wise
 from tfdpsc.models.build import build_network
 from tfdpsc.models.layers.signal_features import SignalFeatures
 from tfdpsc.models.settings import ModelChoice
-from tfdpsc.serving.sessions import LocalSession
+from tfdpsc.serving.predictions import LocalSession
 
 CLASSES = ("plain", "fast", "high", "opposed", "falling", "rising")
 

@@ -13,7 +13,7 @@ from tfdpsc.data.schema import Schema
 from tfdpsc.models import hub
 from tfdpsc.models.layers.text_encoder import TextEncoder
 from tfdpsc.models.network import Network
-from tfdpsc.serving.sessions import LocalSession
+from tfdpsc.serving.predictions import LocalSession
 from tfdpsc.training import extraction, features
 
 pytestmark = pytest.mark.unchecked

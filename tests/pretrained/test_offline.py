@@ -14,7 +14,7 @@ from tests.support import read, tfdpsc
 from tfdpsc.errors import InputError
 from tfdpsc.models import hub, pretrained
 from tfdpsc.models.settings import ModelChoice
-from tfdpsc.serving.sessions import LocalSession
+from tfdpsc.serving.predictions import LocalSession
 
 constants = pytest.importorskip("huggingface_hub.constants", reason="needs the hub extra")
 

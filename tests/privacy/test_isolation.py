@@ -19,7 +19,7 @@ from tfdpsc.selection.scores import make_method
 from tfdpsc.selection.selector import Selector
 from tfdpsc.selection.settings import LossSettings, ScoreSettings
 from tfdpsc.serving import saved_model, signatures, validation
-from tfdpsc.serving.sessions import LocalSession
+from tfdpsc.serving.predictions import LocalSession
 from tfdpsc.training import loop, trials
 from tfdpsc.training.clipping.engines import make_engine
 from tfdpsc.training.isolation import isolated_call

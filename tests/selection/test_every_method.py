@@ -17,7 +17,7 @@ from tfdpsc.privacy.events import Plan
 from tfdpsc.privacy.verification import verify
 from tfdpsc.selection import losses
 from tfdpsc.selection.settings import METHODS, LossSettings, MethodChoice
-from tfdpsc.serving.sessions import read_meta_graph
+from tfdpsc.serving.validation import read_meta_graph
 
 EPSILON = 8
 FLAGS = {

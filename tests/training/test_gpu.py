@@ -20,7 +20,8 @@ from tfdpsc.models import probing
 from tfdpsc.models.network import Network
 from tfdpsc.models.tf_internals import nodes_of
 from tfdpsc.serving import saved_model, validation
-from tfdpsc.serving.sessions import LocalSession, read_meta_graph
+from tfdpsc.serving.predictions import LocalSession
+from tfdpsc.serving.validation import read_meta_graph
 from tfdpsc.training.devices import Distribution
 
 pytestmark = [

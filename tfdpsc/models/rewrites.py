@@ -112,14 +112,11 @@ def in_stock_layers(model: keras.Model) -> keras.Model | None:
 
 
 def _spelled_out(layer: keras.Layer, argument: Any) -> Any:
-    tensors = keras.tree.flatten(argument)
-    inputs = [keras.Input(x.shape[1:], dtype=x.dtype) for x in tensors]
-    output = layer.stock_call(keras.tree.pack_sequence_as(argument, inputs))
-    part = keras.Model(inputs if len(inputs) > 1 else inputs[0], output, name=layer.name)
+    output = layer.stock_call(argument)
     # Automatic names would be numbered together with the user's, and show how those count.
-    for index, step in enumerate(part.operations):
-        step.name = f"step_{index}"
-    return part(tensors if len(tensors) > 1 else tensors[0])
+    for index, step in enumerate(graph.steps_of(keras.Model(argument, output))):
+        step.operation.name = f"{layer.name}_step_{index}"
+    return output
 
 
 def without_activation(output: Any) -> Any:

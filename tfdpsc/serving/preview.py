@@ -21,7 +21,7 @@ from werkzeug.exceptions import BadRequest, HTTPException
 
 from tfdpsc.errors import InputError, refusing
 from tfdpsc.serving import signatures, versions
-from tfdpsc.serving.sessions import LocalSession
+from tfdpsc.serving.predictions import LocalSession
 
 _LOADED_VERSIONS = 4
 # A body up to this many times the limit is read to its end, so that the client sees the answer.
