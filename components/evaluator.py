@@ -29,24 +29,16 @@ class Evaluator(StandardComponent):
     Args:
         scores: Those of the test split.
         decision: The Calibrator's.
-        min_accuracy: The least accuracy on accepted inputs.
-        min_coverage: The least share of inputs that are answered.
-        **options: `strict`, `push_anyway` and `report_by`.
+        **options: `min_accuracy`, `min_coverage`, `strict`, `push_anyway` and `report_by`.
     """
 
     OUTPUTS = {"evaluation": Evaluation, "blessing": ModelBlessing}
     SETTINGS = (Limits, Reporting)
 
     def __init__(
-        self,
-        *,
-        scores: Channel[Scores],
-        decision: Channel[ChosenRule],
-        min_accuracy: float | None = None,
-        min_coverage: float | None = None,
-        **options: Any,
+        self, *, scores: Channel[Scores], decision: Channel[ChosenRule], **options: Any
     ) -> None:
-        super().__init__(min_accuracy=min_accuracy, min_coverage=min_coverage, **options)
+        super().__init__(**options)
         reason = "only records that the model and its rule never saw can test them"
         self.scores = self._wired("scores", scores, Scores)
         self.scorer = scorer_behind(self, scores, "test", reason)

@@ -31,7 +31,7 @@ GRID_SIZE = 1024
 PILOT_FRACTION = 0.06
 STEPS = 510
 TOTAL = STEPS  # The index of a whole row's count.
-_VALUES_AT_ONCE = 1 << 21
+_VALUES_AT_ONCE = 1 << 20
 
 # A weight, a row, and the index of a running total in it. An array stands for many sums at once.
 Term = tuple[float, int, Any]
