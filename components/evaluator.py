@@ -13,7 +13,7 @@ from tfdpsc.components.component import Channel, StandardComponent
 from tfdpsc.components.run import Job, Run
 from tfdpsc.components.scorer import scorer_behind
 from tfdpsc.components.settings import Reporting
-from tfdpsc.evaluation import effects, measurement, performance, usefulness
+from tfdpsc.evaluation import effects, measurement, performance
 from tfdpsc.selection import candidates
 from tfdpsc.selection.settings import Limits
 
@@ -86,7 +86,7 @@ class Evaluator(StandardComponent):
             where = "by the calibration release, with its noise allowed for"
             problems += _misses(limits, accuracy, decision.estimated_coverage, where)
             if limits.strict or not test["count"]:
-                noisy = usefulness.of_release(run.release.read(), decision)
+                noisy = measurement.noisy_warnings(run.release.read(), decision)
                 problems += noisy if limits.strict else []
                 found["warnings"] = (found["warnings"] or noisy) if test["count"] else stops + noisy
         return {"evaluation": found, "blessing": bless(job.folders["blessing"], problems)}

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 from tests.evaluation.samples import answering, rare_outcome
-from tfdpsc.evaluation import measurement, monitoring, performance, usefulness
+from tfdpsc.evaluation import measurement, monitoring, performance
 from tfdpsc.evaluation.performance import Share
 
 
 def warnings(outcomes, target=None):
-    return " ".join(usefulness.of_outcomes(outcomes, target, "Here"))
+    return " ".join(measurement.warnings_of(outcomes, target, "Here"))
 
 
 def test_a_rare_outcome_rule_may_be_less_accurate_than_the_largest_class():
@@ -59,7 +59,9 @@ def test_noise_is_allowed_for():
     sizes = [300, 20, 15, 25]
     outcomes = answering(np.repeat([0, 0, 1, 1], sizes), np.repeat([0, 1, 0, 1], sizes))
     for noise, is_told in ((1, False), (15, True)):
-        assert ("not clearly better" in " ".join(usefulness.of_answers(outcomes, noise))) == is_told
+        assert (
+            "not clearly better" in " ".join(measurement.faults_of_answers(outcomes, noise))
+        ) == is_told
 
 
 def contradicted(kind, bound, outcomes, false_alarm=0.05):

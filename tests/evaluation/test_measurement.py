@@ -7,7 +7,7 @@ from tests.evaluation.samples import CLASSES, answering
 from tests.selection import worlds
 from tfdpsc.data.records import Records
 from tfdpsc.data.schema import Column, Schema
-from tfdpsc.evaluation import measurement, usefulness
+from tfdpsc.evaluation import measurement
 from tfdpsc.privacy.report_text import certificate
 from tfdpsc.selection.rules import Decision
 from tfdpsc.selection.settings import Target
@@ -31,7 +31,8 @@ BY_CLASS = {"rule": "rule_in", "class_thresholds": [3.2, -1.8]}
 def test_the_release_of_two_classes_tells_the_useful_from_the_useless(world, rule, expected):
     decision = Decision("sr", "sr", 0.5, 0.8, None, None, 0.8, 0.9, 0.01, [], **rule)
     found = [
-        usefulness.of_release(world.release(Target(), 6000, 4.0, s), decision) for s in range(20)
+        measurement.noisy_warnings(world.release(Target(), 6000, 4.0, s), decision)
+        for s in range(20)
     ]
     assert [bool(own) for own in found] == [bool(expected)] * 20
     for words in expected:
