@@ -16,7 +16,7 @@ import tensorflow as tf
 from tfdpsc.data.records import Records
 from tfdpsc.data.schema import ModelInputs, Schema
 from tfdpsc.models import tf_internals
-from tfdpsc.models.input_spec import frozen_fingerprint, input_spec, made_finite
+from tfdpsc.models.input_spec import frozen_fingerprint, graph_on_inputs, made_finite
 from tfdpsc.training import extraction
 from tfdpsc.training.clipping.chunks import RowSource
 from tfdpsc.training.isolation import isolated_call
@@ -73,7 +73,7 @@ def compute_features(
     model carries on where an earlier attempt stopped.
     """
 
-    @tf.function(input_signature=[input_spec(schema)], autograph=False)
+    @functools.partial(graph_on_inputs, schema=schema)
     def features_of(inputs: ModelInputs) -> tf.Tensor:
         inputs, is_valid = made_finite(inputs, schema)
         features = isolated_call(frozen, inputs)
