@@ -31,13 +31,7 @@ from tfdpsc.privacy import sampling
 from tfdpsc.privacy.charge import Reason, free
 from tfdpsc.privacy.events import Part, Plan
 from tfdpsc.privacy.randomness import Randomness, seed_for
-from tfdpsc.training.checkpoints import (
-    Checkpoint,
-    CheckpointManager,
-    means_in,
-    numbered,
-    unnumbered,
-)
+from tfdpsc.training.checkpoints import Checkpoint, CheckpointManager
 from tfdpsc.training.devices import ReplicaGroup
 
 # These may differ between machines. The content behind the paths is compared instead.
@@ -46,7 +40,6 @@ _LOCAL_FLAGS = (
     *("calibration_data", "ledger", "total_epsilon"),  # Only the chief reads these.
     *("join_timeout", "device"),
 )
-_ERRORS: dict[str, type[Exception]] = {"InputError": InputError, "UnmetError": UnmetError}
 
 
 def digest_of(positions: np.ndarray) -> str:
@@ -64,24 +57,18 @@ def require_agreement(group: ReplicaGroup, data: Source, settings: Settings) -> 
     except InputError as error:
         view["error"] = str(error)
     views = [json.loads(message) for message in group.exchange(json.dumps(view).encode())]
-    if objection := _objection(views, settings):
-        _wait_until_all_have_heard(group)
-        raise InputError(objection)
-
-
-def _objection(views: list[dict[str, str]], settings: Settings) -> str | None:
-    for index, view in enumerate(views):
-        if "error" in view:
-            return f"On worker {index}: {view['error']}"
-    for index, view in enumerate(views):
-        if names := sorted(n for n in {*view, *views[0]} if view.get(n) != views[0].get(n)):
-            return (
+    problems = [f"On worker {n}: {own['error']}" for n, own in enumerate(views) if "error" in own]
+    for index, own in enumerate(views):
+        if names := sorted({name for name, _ in own.items() ^ views[0].items()}):
+            problems.append(
                 f"Worker {index} and the chief disagree on {', '.join(names)}. Nothing was spent. "
                 "Give every worker the same flags and the same files."
             )
     if settings.privacy.sampling != "poisson":
-        return "Several workers can only sample by Poisson. Leave --sampling out."
-    return None
+        problems.append("Several workers can only sample by Poisson. Leave --sampling out.")
+    if problems:
+        _wait_until_all_have_heard(group)
+        raise InputError(problems[0])
 
 
 def _wait_until_all_have_heard(group: ReplicaGroup) -> None:
@@ -102,13 +89,12 @@ class Chief:
         self, assignment: Callable[[], Mapping[str, Any]], network: Path
     ) -> Iterator[None]:
         """Has the others train beside this block. If it fails, they find out by losing us."""
-        if self.group.size == 1:
-            yield
-            return
-        self._send({"train": assignment()}, {p.name: p.read_bytes() for p in network.glob("[!.]*")})
+        if self.group.size > 1:
+            attached = {path.name: np.fromfile(path, np.uint8) for path in network.glob("[!.]*")}
+            _exchange(self.group, {"assignment": json.dumps(assignment()), **attached})
         self._others_listen = False
         yield
-        self._others_listen = True
+        self._others_listen = self.group.size > 1
 
     @contextlib.contextmanager
     def leading(self) -> Iterator[None]:
@@ -123,26 +109,23 @@ class Chief:
     def dismiss(self, error: Exception | None = None) -> None:
         if self._others_listen:
             self._others_listen = False
-            self._send({"error": [type(error).__name__, str(error)]} if error else {}, {})
-
-    def _send(self, content: Mapping[str, Any], attached: Mapping[str, bytes]) -> None:
-        parts = {"content": json.dumps(content).encode(), **attached}
-        self.group.exchange(_packed({k: np.frombuffer(v, np.uint8) for k, v in parts.items()}))
-        if "train" not in content:
+            kind = "unmet" if isinstance(error, UnmetError) else "refused"
+            _exchange(self.group, {kind: f"The chief says: {error}"} if error else {})
             _wait_until_all_have_heard(self.group)
 
 
 def _next_assignment(group: ReplicaGroup, folder: Path) -> dict[str, Any] | None:
     """Waits for the chief, and writes the initial network to `folder`. None is the dismissal."""
-    parts = _unpacked(group.exchange(b"")[0])
-    content = json.loads(parts.pop("content").tobytes())
-    for name, values in parts.items():
-        (folder / Path(name).name).write_bytes(values.tobytes())
-    if "train" not in content:
+    message = _exchange(group, {})[0]
+    if "assignment" not in message:
         _wait_until_all_have_heard(group)
-    if "error" in content:
-        raise _ERRORS[content["error"][0]](f"The chief says: {content['error'][1]}")
-    return content.get("train")
+        for kind, words in message.items():
+            raise (UnmetError if kind == "unmet" else InputError)(words.item())
+        return None
+    assignment = json.loads(message.pop("assignment").item())
+    for name, content in message.items():
+        content.tofile(folder / Path(name).name)
+    return assignment
 
 
 def assist(
@@ -158,12 +141,7 @@ def assist(
         scratch = Path(name)
         while assignment := _next_assignment(group, scratch):
             announce(f"Training as worker {group.index} of {group.size}")
-            if share is None:
-                schema = Schema.from_json(assignment["schema"])
-                version = (schema.spelling or Spelling()).version
-                records = read(data, scratch=scratch, version=version).records
-                records, positions = _share(group, records, assignment)
-                share = loop.TrainingData(records, schema, scratch, positions)
+            share = share or loop.TrainingData(*_share(group, data, assignment, scratch))
             member, training = assignment["member"], settings.method.training
             objective = functools.partial(make_objective, training, settings.loss, member)
             seed = seed_for(settings.privacy.insecure_seed, f"worker {group.index}/{member}")
@@ -182,14 +160,16 @@ def assist(
 
 
 def _share(
-    group: ReplicaGroup, records: Records, assignment: Mapping[str, Any]
-) -> tuple[Records, np.ndarray]:
-    """Returns this worker's rows of the training split, with their positions."""
+    group: ReplicaGroup, data: Source, assignment: Mapping[str, Any], scratch: Path
+) -> tuple[Records, Schema, Path, np.ndarray]:
+    """Reads this worker's rows of the training split. Returns the arguments of `TrainingData`."""
+    schema = Schema.from_json(assignment["schema"])
+    records = read(data, scratch=scratch, version=(schema.spelling or Spelling()).version).records
     positions = splits.unit_positions(records, bytes.fromhex(assignment["key"]))
     for rows in upgrade.training_rows(positions < assignment["train_edge"], records.has_label):
         if digest_of(positions[rows]) == assignment["positions"]:
             is_dealt = rows & (sampling.worker_of(positions, group.size) == group.index)
-            return records.take(is_dealt), positions[is_dealt]
+            return records.take(is_dealt), schema, scratch, positions[is_dealt]
     raise InputError(
         "This worker reads other records from the files than the chief does, so a record could be "
         "counted twice. Install the same versions of all packages on every worker."
@@ -205,51 +185,29 @@ class SharedCheckpoints(CheckpointManager):
 
     def __init__(self, folder: Path, group: ReplicaGroup) -> None:
         super().__init__(folder)
-        self._group = group
+        self._group, self._suffix = group, f"@{group.index} of {group.size}"
 
     def save(self, checkpoint: Checkpoint, state: Mapping[str, np.ndarray]) -> None:
-        local = {name + self._suffix: values for name, values in state.items() if _by_row(name)}
-        merged = {name: values for name, values in state.items() if not _by_row(name)}
-        for message in self._group.exchange(_packed(local)) if local else ():
-            merged |= _unpacked(message)
+        merged = {name: values for name, values in state.items() if not name.startswith("by_row_")}
+        own = {name + self._suffix: state[name] for name in state.keys() - merged.keys()}
+        for arrays in _exchange(self._group, own) if own else ():
+            merged |= arrays
         if self._group.index == 0:
             super().save(checkpoint, merged)
 
     def latest(self) -> tuple[Checkpoint, dict[str, np.ndarray] | None] | None:
-        message = b""
-        if self._group.index == 0 and (latest := super().latest()):
-            saved, state = latest
-            counts = np.array([saved.step, saved.updates, state is not None])
-            weights = numbered("weight", saved.weights)
-            message = _packed({**(state or {}), **saved.means, **weights, "at": counts})
-        if not (message := self._group.exchange(message)[0]):
+        found = super().latest() if self._group.index == 0 else None
+        sent = {**(found[1] or {}), **found[0].arrays(), "step": found[0].step} if found else {}
+        if not (arrays := _exchange(self._group, sent)[0]):
             return None
-        arrays = _unpacked(message)
-        step, updates, has_state = arrays["at"].tolist()
-        state = {n: v for n, v in arrays.items() if not _by_row(n)}
-        state |= {
-            name.removesuffix(self._suffix): values
-            for name, values in arrays.items()
-            if name.endswith(self._suffix)
-        }
-        checkpoint = Checkpoint(step, updates, unnumbered("weight", arrays), means_in(arrays))
-        return checkpoint, state if has_state else None
-
-    @property
-    def _suffix(self) -> str:
-        return f"@{self._group.index} of {self._group.size}"
+        state = {name: values for name, values in arrays.items() if not name.startswith("by_row_")}
+        own = (name for name in arrays if name.endswith(self._suffix))
+        state |= {name.removesuffix(self._suffix): arrays[name] for name in own}
+        has_state = "format_version" in state
+        return Checkpoint.of(int(arrays["step"]), arrays), state if has_state else None
 
 
-def _by_row(name: str) -> bool:
-    return name.startswith("by_row_")
-
-
-def _packed(arrays: Mapping[str, np.ndarray]) -> bytes:
-    buffer = io.BytesIO()
-    np.savez(buffer, **arrays)
-    return buffer.getvalue()
-
-
-def _unpacked(message: bytes) -> dict[str, np.ndarray]:
-    with np.load(io.BytesIO(message)) as arrays:
-        return dict(arrays)
+def _exchange(group: ReplicaGroup, arrays: Mapping[str, Any]) -> list[dict[str, np.ndarray]]:
+    """Returns every worker's arrays, by index."""
+    np.savez(buffer := io.BytesIO(), **arrays)
+    return [dict(np.load(io.BytesIO(message))) for message in group.exchange(buffer.getvalue())]

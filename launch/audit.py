@@ -59,46 +59,25 @@ def _act(flags: AuditFlags, options: Options) -> None:
         subject = audit.stand_in(fill(TrainingSettings, options))
     else:
         budget, subject = _finished_run(Path(flags.output_dir).expanduser())
-    plan, claim, engine = budget.plan, budget.epsilon, subject.settings.engine
-    noise = bits = clip = None
+    plan, engine, randomness = budget.plan, subject.settings.engine, Randomness()
+    findings = []
     if plan.noise_multiplier > 0:
-        noise = audit.measure_noise(subject, plan, Randomness())
-        bits = audit.read_low_bits(plan, engine, Randomness())
+        findings.append(audit.measure_noise(subject, plan, randomness))
+        findings.append(audit.read_low_bits(plan, engine, randomness))
     if plan.l2_norm_clip is not None:
-        clip = audit.measure_clipping(subject, plan, Randomness())
-    attack = audit.audit_canaries(plan, budget.delta, flags.canaries, flags.confidence, engine)
-    problems = [measured.problem for measured in (noise, clip) if measured and measured.problem]
-    problems += bits.problems if bits else []
-    if attack.epsilon_lower_bound > claim:
-        problems.append("the canaries show more leakage than is claimed")
-
+        findings.append(audit.measure_clipping(subject, plan, randomness))
+    findings += [audit.audit_canaries(budget, flags.canaries, flags.confidence, engine, randomness)]
+    problems = [problem for finding in findings for problem in finding.problems]
     if flags.json:
-        result = {
-            **dataclasses.asdict(attack),
-            "claimed_epsilon": finite_or_none(claim),
-            "noise_ratio": noise and finite_or_none(noise.ratio),
-            "clip_ratio": clip and finite_or_none(clip.ratio),
-            "low_bits": bits and dataclasses.asdict(bits),
-            "problems": problems,
-        }
-        print(json_text({"format_version": 1, **result}))
+        result: dict[str, object] = {"format_version": 1, "problems": problems}
+        result |= dict.fromkeys(["noise_ratio", "clip_ratio", "low_bits"])
+        result["claimed_epsilon"] = finite_or_none(budget.epsilon)
+        print(json_text(result | {k: v for each in findings for k, v in each.figures.items()}))
     else:
-        network = f"the network of {flags.output_dir}" if flags.output_dir else "a stand-in network"
-        if noise:
-            say(
-                f"Noise in {network}: {noise.ratio:.3f} times the claim, from {noise.samples:,} "
-                f"samples (chance of a false alarm: {audit.FALSE_ALARM:g})"
-            )
-        if bits:
-            say(
-                f"Low bits: {sum(bits.off_grid):,} values are off the grid. {bits.off_rays[0]:,} "
-                f"pairs are off the 32-bit rays without a unit, and {bits.off_rays[1]:,} with it"
-            )
-        if clip:
-            say(f"Clipping in {network}: one unit adds at most {clip.ratio:.4f} clip norms")
-        say(f"Guessed {attack.correct:,} of {attack.guesses:,} canaries' membership right.")
-        say(f"Lower bound: ε ≥ {attack.epsilon_lower_bound:.3f} (confidence {flags.confidence:g})")
-        say(f"Claim: ε ≤ {claim:g}" if budget.private else "Claim: none, NOT PRIVATE")
+        say(f"Network: that of {flags.output_dir}" if flags.output_dir else "Network: a stand-in")
+        for finding in findings:
+            say(finding.text)
+        say(f"Claim: ε ≤ {budget.epsilon:g}" if budget.private else "Claim: none, NOT PRIVATE")
     if problems:
         raise UnmetError(
             f"The trainer FAILED the audit: {'; '.join(problems)}. Do not use it; report this."

@@ -3,6 +3,7 @@
 import json
 import shutil
 import tarfile
+import types
 
 import keras
 import pytest
@@ -34,7 +35,7 @@ def scale_noise(monkeypatch, factor):
 def scale_clip(monkeypatch, factor):
     make = loop.make_engine
     monkeypatch.setattr(
-        loop, "make_engine", lambda n, m, f, c, **k: make(n, m, f, factor and c * factor, **k)
+        loop, "make_engine", lambda n, unit, c, size: make(n, unit, factor and c * factor, size)
     )
 
 
@@ -47,21 +48,21 @@ def scale_clip(monkeypatch, factor):
 )
 def test_the_right_noise_passes(plan):
     found = noise(plan)
-    assert (found.problem, found.ratio) == (None, pytest.approx(1, abs=0.03))
+    assert (found.problems, found.figures["noise_ratio"]) == ([], pytest.approx(1, abs=0.03))
 
 
 @pytest.mark.parametrize("factor", [0.9, 0.5])
 def test_too_little_noise_fails(monkeypatch, factor):
     scale_noise(monkeypatch, factor)
     found = noise()
-    assert found.ratio == pytest.approx(factor, abs=0.03)
-    assert "noise on the weights" in found.problem
+    assert found.figures["noise_ratio"] == pytest.approx(factor, abs=0.03)
+    assert "noise on the weights" in found.problems[0]
 
 
 def test_noise_that_repeats_fails(monkeypatch):
     filling = Randomness.filling
     monkeypatch.setattr(Randomness, "filling", lambda _, memory: filling(Randomness("1"), memory))
-    assert noise().problem
+    assert noise().problems
 
 
 def test_one_small_variable_without_noise_fails(monkeypatch):
@@ -69,10 +70,10 @@ def test_one_small_variable_without_noise_fails(monkeypatch):
 
     def spare_last_bias(self, *arguments):
         step(self, *arguments)
-        self._model.trainable_variables[-1].assign([0.0] * 10)
+        self._variables[-1].assign([0.0] * 10)
 
     monkeypatch.setattr(PrivateOptimizer, "step", spare_last_bias)
-    assert "bias is 0.000 times" in noise().problem
+    assert "bias is 0.000 times" in noise().problems[0]
 
 
 @pytest.mark.parametrize(
@@ -84,24 +85,28 @@ def test_one_small_variable_without_noise_fails(monkeypatch):
 )
 def test_the_low_bits_pass_on_the_grid_and_fail_without_it(plan, engine):
     found = audit.read_low_bits(plan, engine, Randomness("0"))
-    assert found.problems == [] and min(found.off_rays) > 0
+    assert found.problems == [] and min(found.figures["low_bits"]["off_rays"]) > 0
     with plain_noise():
         found = audit.read_low_bits(plan, engine, Randomness("0"))
-    assert min(found.off_grid) > 60_000 and len(found.problems) == 2
-    assert found.off_rays[0] == 0 and found.off_rays[1] > 100
+    assert min(found.figures["low_bits"]["off_grid"]) > 60_000 and len(found.problems) == 2
+    assert (
+        found.figures["low_bits"]["off_rays"][0] == 0
+        and found.figures["low_bits"]["off_rays"][1] > 100
+    )
 
 
 @pytest.mark.parametrize(("factor", "least"), [(1.02, 1.019), (None, 1000)])
 def test_a_loose_or_missing_clip_fails(monkeypatch, factor, least):
     scale_clip(monkeypatch, factor)
     found = audit.measure_clipping(stand_in(TrainingSettings()), PLAN, Randomness("0"))
-    assert found.ratio > least
-    assert "moved the summed gradient" in found.problem
+    assert found.figures["clip_ratio"] > least
+    assert "moved the summed gradient" in found.problems[0]
 
 
 def test_canaries_are_found_in_fixed_batches_that_were_planned_for_more_units():
     plan = Plan(0.5, 10, 1.0, 0.1, 5000.0, sampling="fixed")
-    assert audit_canaries(plan, 1e-5, 400, 0.95, "auto", Randomness("0")).epsilon_lower_bound > 2
+    budget = types.SimpleNamespace(plan=plan, delta=1e-5, epsilon=2)
+    assert audit_canaries(budget, 400, 0.95, "auto", Randomness("0")).problems
 
 
 @pytest.mark.slow
@@ -115,7 +120,7 @@ def test_tokens_dropout_and_constraints_raise_no_false_alarm(precision):
     recipe = TrainingSettings(precision=precision)
     subject = audit.Subject(model, 3, lambda rows: CrossEntropy(3), recipe, 3)
     for measure in (audit.measure_noise, audit.measure_clipping):
-        assert measure(subject, PLAN, Randomness("0")).problem is None
+        assert measure(subject, PLAN, Randomness("0")).problems == []
 
 
 @pytest.mark.slow

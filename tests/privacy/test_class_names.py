@@ -24,9 +24,9 @@ from tfdpsc.privacy.settings import PrivacySettings, SearchSpace
 from tfdpsc.training.batches import TrainingData
 from tfdpsc.training.checkpoints import CheckpointManager
 from tfdpsc.training.devices import ReplicaGroup
-from tfdpsc.training.loop import NoisyMeans
+from tfdpsc.training.loop import Steps
 from tfdpsc.training.settings import TrainingSettings
-from tfdpsc.training.task import Task
+from tfdpsc.training.task import Start, Task
 
 pytestmark = pytest.mark.unchecked
 
@@ -57,11 +57,11 @@ def check(tmp_path, texts, labels, names=NAMES, people=None, plan=WHOLE):
     records = read_data(InMemory(list(texts), np.take(names, labels))).records
     records = dataclasses.replace(records, groups=people and np.array(people, object))
     units = TrainingData(records, schema, tmp_path).units(network, TrainingSettings(), Part(""))
-    weights = Task(TrainingSettings(), "text", None).name_weights(plan, network, schema)
+    weights = Task(TrainingSettings(), "text", None).start(plan, network, schema).names
     weights.kernel.assign(0 * weights.weights)
-    source = NoisyMeans(units, made_up(plan), 0, "00", ReplicaGroup())
-    accuracy = source.completed({}, False, None, weights)[NAMES_ACCURACY].item()
-    assert source.taken == 1
+    source = Steps(units, made_up(plan), 0, "00", ReplicaGroup())
+    accuracy = source.means({}, False, Start(names=weights))[NAMES_ACCURACY].item()
+    assert source.last == 1
     return accuracy, weights.kernel.numpy()
 
 
@@ -112,7 +112,7 @@ def test_other_columns_and_extra_outputs_get_nothing_from_the_names():
     age = Column("age", "age", "number", knots=(0.0, 50.0, 99.0))
     schema = dataclasses.replace(schema, columns=(age, *schema.columns))
     network = build.build_network(ModelChoice(), schema).with_extra_outputs(len(NAMES))
-    names = Task(TrainingSettings(), "text", None).name_weights(WHOLE, network, schema)
+    names = Task(TrainingSettings(), "text", None).start(WHOLE, network, schema).names
     np.testing.assert_allclose(names.weights[:3], 0, atol=1e-4)
     before = network.head(np.ones((1, len(names.weights))))
     names.start_head(1.0, 0.0)

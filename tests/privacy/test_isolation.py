@@ -22,6 +22,7 @@ from tfdpsc.serving import saved_model, signatures, validation
 from tfdpsc.serving.predictions import LocalSession
 from tfdpsc.training import loop, trials
 from tfdpsc.training.clipping.engines import make_engine
+from tfdpsc.training.clipping.unit_loss import UnitLoss
 from tfdpsc.training.isolation import isolated_call
 
 pytestmark = pytest.mark.unchecked
@@ -60,7 +61,7 @@ def test_one_record_moves_the_clipped_sum_by_the_clip_norm_at_most(monkeypatch):
         pass
 
     def summed(head, units, objective, *_, **__):
-        engine = make_engine("auto", head, objective.loss, 0.1, rows_per_unit=1, target_width=3)
+        engine = make_engine("auto", UnitLoss(head, objective.loss, 1, 3), 0.1, 256)
         batch = units.batch(np.arange(len(units)), objective, 0.0, Randomness())
         gradients = engine.clipped_sum(units.features, batch).gradients
         sums.append(np.concatenate([np.ravel(g) for g in gradients]))

@@ -11,7 +11,7 @@ from tfdpsc.privacy.histograms import frequent_threshold
 from tfdpsc.privacy.randomness import Randomness, grid_step, snapped
 from tfdpsc.training import trials
 from tfdpsc.training.devices import ReplicaGroup
-from tfdpsc.training.loop import NoisyMeans
+from tfdpsc.training.loop import Steps
 
 EXACT = np.random.default_rng(0).random(200) / 20
 PLAN = Plan(1.0, 25, 1.0, 1.5, 1.0, 0.25, "poisson", 0.5, 0.0625 * 4)
@@ -23,8 +23,8 @@ def charge(mechanism):
 
 def mean():
     units = units_of(EXACT[None], [0])
-    source = NoisyMeans(units, charge(PLAN), 0, "00", ReplicaGroup())
-    return source.release(FEATURE_MEAN, lambda rows: units.features[rows], len(EXACT))
+    source = Steps(units, charge(PLAN), 0, "00", ReplicaGroup())
+    return source.release(FEATURE_MEAN, lambda rows: units.features[rows])
 
 
 # Each with the step of its grid.

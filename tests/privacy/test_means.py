@@ -14,7 +14,7 @@ from tfdpsc.privacy.events import FEATURE_MEAN, Plan
 from tfdpsc.training import released_means, trials
 from tfdpsc.training.checkpoints import CheckpointManager
 from tfdpsc.training.devices import ReplicaGroup
-from tfdpsc.training.loop import NoisyMeans
+from tfdpsc.training.loop import Steps
 from tfdpsc.training.optimizer import PrivateOptimizer
 
 pytestmark = pytest.mark.unchecked
@@ -25,8 +25,8 @@ SEEDED = {"seed": 0, "insecure_seed": 0}
 
 def mean_of(x, plan=WHOLE, **options):
     units = units_of(x, np.zeros(len(x)), **options)
-    source = NoisyMeans(units, made_up(plan), 0, "00", ReplicaGroup())
-    return source.release(FEATURE_MEAN, lambda rows: units.features[rows], x.shape[1]), source
+    source = Steps(units, made_up(plan), 0, "00", ReplicaGroup())
+    return source.release(FEATURE_MEAN, lambda rows: units.features[rows]), source
 
 
 @pytest.mark.parametrize("value", [1e30, -7.0, np.inf, np.nan])
@@ -42,7 +42,7 @@ def test_one_unit_moves_the_sum_by_at_most_the_clip_norm(value, rows):
 def test_the_noise_is_the_plans():
     plan = Plan(0.5, 100, 0.3, 2.0, 10)
     mean, source = mean_of(np.zeros((20, 20_000)), plan)
-    assert source.taken == 4
+    assert source.last == 4
     assert mean.std() == pytest.approx(2.0 / 10 / 2, rel=0.03)
     assert source.stddev(FEATURE_MEAN) == pytest.approx(2.0 / 10 / 2)
 
@@ -83,8 +83,8 @@ def test_no_step_of_the_plan_is_used_twice(tmp_path, monkeypatch, lost):
     x, y = shifted_rows()
     drawn, draw, save = [], sampling.draw_batch, CheckpointManager.save
 
-    released, release = [], NoisyMeans.release
-    monkeypatch.setattr(NoisyMeans, "release", lambda *a: released.append(a) or release(*a))
+    released, release = [], Steps.release
+    monkeypatch.setattr(Steps, "release", lambda *a: released.append(a) or release(*a))
 
     def note(plan, units, step, *more):
         drawn.append(step)

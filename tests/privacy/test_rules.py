@@ -129,9 +129,7 @@ def speed_changes_nothing(tmp_path):
     for engine, chunk in engines + [("tfp", 3)] * tf_privacy.is_installed():
         with pytest.MonkeyPatch.context() as patch:
             make = loop.make_engine
-            patch.setattr(
-                loop, "make_engine", lambda *a, c=chunk, m=make, **k: m(*a, chunk_size=c, **k)
-            )
+            patch.setattr(loop, "make_engine", lambda *a, c=chunk, m=make: m(*a, size=c))
             units = units_of(*blobs(100))
             results.append(
                 trajectory(model, units, plan, randomness=Randomness("0"), engine=engine)
@@ -257,6 +255,10 @@ def divide_by_drawn_size(init, self, model, settings, noise):
     init(self, model, settings, noise)
 
 
+def first_bits(take, self):
+    return vars(self).setdefault("kept", take(self))
+
+
 HALF_NOISE = wrapped(optimizer, "standard_normal", lambda normal, *a: normal(*a) / 2)
 SABOTAGES = {
     one_plan: {
@@ -275,10 +277,10 @@ SABOTAGES = {
     },
     fresh_randomness: {
         "global seed": replaced(Randomness, "key", lambda self: random.randbytes(32)),
-        "bits kept": replaced(optimizer.GradientNoise, "take_bits", lambda s: s._next.result()),
+        "bits kept": wrapped(optimizer.GradientNoise, "take_bits", first_bits),
         "one key": replaced(Randomness, "key", lambda self: hashlib.sha256(b"").digest()),
     },
-    speed_changes_nothing: {"chunk means": scaled_engine(lambda engine: 4 / engine.chunk_size)},
+    speed_changes_nothing: {"chunk means": scaled_engine(lambda engine: 4 / engine.chunking.size)},
     mixing_layers_refused: {"no check": replaced(probing, "find_problems", lambda model: [])},
     all_else_is_paid_for: {
         "exact counts": replaced(GaussianBudget, "noisy", lambda self, values, *_: values),

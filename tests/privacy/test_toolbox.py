@@ -17,8 +17,7 @@ from tfdpsc.privacy.events import BestOf, Gaussian, Plan
 from tfdpsc.privacy.randomness import Randomness
 from tfdpsc.privacy.settings import PrivacySettings, SearchSpace
 from tfdpsc.training import loop, trials
-from tfdpsc.training.adaptive_clip import AdaptiveClip
-from tfdpsc.training.clipping.chunks import ClippedSum
+from tfdpsc.training.optimizer import AdaptiveClip
 
 pytestmark = pytest.mark.unchecked
 
@@ -137,7 +136,7 @@ def test_the_clip_count_and_the_gradient_are_one_gaussian_mechanism():
     clip, counts = AdaptiveClip(StepNoise(made_up(plan, Randomness("0")))), []
     for _ in range(600):
         clip.state["clip_ratio"] = np.array(1.0, np.float32)
-        clip.update(ClippedSum([], lambda: (np.zeros(0), np.zeros(0))))
+        clip.update(np.zeros(0))
         counts.append(np.log(clip.state["clip_ratio"]) / 0.2 * 100)
     precision = (0.5 / np.std(counts)) ** 2 + (2.0 / plan.gradient_stddev) ** 2
     assert precision**-0.5 == pytest.approx(3.0, rel=0.01)

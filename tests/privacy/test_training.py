@@ -189,14 +189,14 @@ def test_audit_bound_matches_the_papers_examples(canaries, delta, bound):
 
 def audited(epsilon=2.0):
     budget = split_budget(PrivacySettings(epsilon=epsilon, steps=30, batch_size=300), 1000)
-    return audit.audit_canaries(budget.plan, budget.delta, 10_000, 0.95, "auto", Randomness("0"))
+    return audit.audit_canaries(budget, 10_000, 0.95, "auto", Randomness("0")).figures
 
 
 def test_the_audit_finds_some_leakage_but_less_than_the_claim():
-    assert 0.3 < audited().epsilon_lower_bound < 2.0
+    assert 0.3 < audited()["epsilon_lower_bound"] < 2.0
 
 
 def test_the_audit_catches_too_little_noise(monkeypatch):
     normal = optimizer.standard_normal
     monkeypatch.setattr(optimizer, "standard_normal", lambda *a: normal(*a) / 10)
-    assert audited().epsilon_lower_bound > 2.0
+    assert audited()["epsilon_lower_bound"] > 2.0

@@ -10,9 +10,7 @@ from tfdpsc.privacy import tf_privacy
 from tfdpsc.privacy.charge import StepNoise
 from tfdpsc.privacy.events import Plan
 from tfdpsc.privacy.randomness import Randomness
-from tfdpsc.training.adaptive_clip import AdaptiveClip
-from tfdpsc.training.clipping.chunks import ClippedSum
-from tfdpsc.training.optimizer import PrivateOptimizer
+from tfdpsc.training.optimizer import AdaptiveClip, PrivateOptimizer
 from tfdpsc.training.settings import TrainingSettings
 
 pytestmark = pytest.mark.unchecked
@@ -68,7 +66,7 @@ def test_state_saved_by_one_resumes_on_the_other(name):
 def test_the_clip_norm_moves_as_the_librarys_estimator_does():
     plan = Plan(0.3, 1, 0.5, 0.0, 30.0, clip_quantile=0.3, clip_share=0.1)
     clip, norms = AdaptiveClip(StepNoise(made_up(plan))), np.linspace(0, 0.7, 20, dtype="f4")
-    clip.update(ClippedSum([], lambda: (np.zeros(0), norms)))
+    clip.update(norms)
     library = tf_privacy.load("dp_query.quantile_estimator_query")
     query = library.QuantileEstimatorQuery(0.5, 0.3, 0.2, 0.0, 30.0, geometric_update=True)
     state = query.initial_global_state()

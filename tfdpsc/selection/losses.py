@@ -11,26 +11,41 @@ import numpy as np
 import tensorflow as tf
 from scipy import special
 
-from tfdpsc.errors import InputError, cause_of, reraise_shortage
+from tfdpsc.errors import InputError, cause_of, refusing, reraise_shortage
 from tfdpsc.models.probing import mixes_rows
 from tfdpsc.models.tf_internals import definition_of, nodes_of
 from tfdpsc.selection.settings import LossSettings
 from tfdpsc.training import settings, user_objects
 from tfdpsc.training.task import Objective
 
+_DG_REWARD, _SAT_MOMENTUM, _SN_PENALTY, _SN_SMOOTHING = 2.2, 0.9, 32.0, 0.5
+SELECTOR_SCALE = 0.3  # Leaves most of the clip norm to the classifier.
+# From logits to each thing that a model may output.
+ACTIVATIONS: dict[str, Callable[[tf.Tensor], tf.Tensor]] = {
+    "logits": tf.identity,
+    "softmax": keras.activations.softmax,
+    "sigmoid": keras.activations.sigmoid,
+    "log_softmax": tf.nn.log_softmax,
+}
+_CONTRACT = "It gets (y_true, y_pred), and must give one value for each example."
+_LAST_AXIS = "Reduce over axis=-1 only."
+_PYTHON_CALLS = ("PyFunc", "PyFuncStateless", "EagerPyFunc")
+_READS = ("ReadVariableOp", "ResourceGather", "Assert")
+_CALLS = ("If", "Case", "While", "StatefulPartitionedCall")  # What they call is checked too.
 
+
+@dataclasses.dataclass
 class CrossEntropy(Objective):
     """Cross-entropy, plus `entropy_weight` times the entropy of the class probabilities."""
 
-    def __init__(self, num_classes: int, entropy_weight: float = 0.0) -> None:
-        super().__init__()
-        self.num_classes, self._entropy_weight = num_classes, entropy_weight
+    num_classes: int
+    entropy_weight: float = 0.0
 
     def loss(self, outputs: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
         loss = self._main_loss(outputs, targets)
-        if self._entropy_weight:
+        if self.entropy_weight:
             log_p = tf.nn.log_softmax(outputs[:, : self.num_classes])
-            loss -= self._entropy_weight * tf.reduce_sum(tf.exp(log_p) * log_p, axis=1)
+            loss -= self.entropy_weight * tf.reduce_sum(tf.exp(log_p) * log_p, axis=1)
         return loss
 
     def _main_loss(self, outputs: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
@@ -43,6 +58,7 @@ def label_log_probability(logits: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
     return tf.reduce_sum(is_label * tf.nn.log_softmax(logits), axis=1)
 
 
+@dataclasses.dataclass
 class DeepGamblers(CrossEntropy):
     """The gambler's loss, which trains an extra output ⊥ for abstaining (Liu et al., 2019).
 
@@ -50,27 +66,21 @@ class DeepGamblers(CrossEntropy):
     """
 
     target_width = 2
-
-    def __init__(
-        self, num_classes: int, entropy_weight: float, reward: float, warmup: float
-    ) -> None:
-        super().__init__(num_classes, entropy_weight)
-        self._reward, self._warmup = reward, warmup
+    reward: float = _DG_REWARD
+    warmup: float = 0.0
 
     def targets(self, rows: np.ndarray, labels: np.ndarray, progress: float) -> np.ndarray:
-        return np.stack([labels, np.full(labels.shape, progress >= self._warmup)], axis=-1)
+        return np.stack([labels, np.full(labels.shape, progress >= self.warmup)], axis=-1)
 
     def _main_loss(self, outputs: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
-        hedge = tf.nn.log_softmax(outputs)[:, -1] - math.log(self._reward)
+        hedge = tf.nn.log_softmax(outputs)[:, -1] - math.log(self.reward)
         bet = label_log_probability(outputs, targets)
         gamble = tf.reduce_logsumexp(tf.stack([bet, hedge], axis=1), axis=1)
         plain = label_log_probability(outputs[:, :-1], targets)
         return -tf.where(targets[:, 1] > 0, gamble, plain)
 
 
-_MOMENTUM = 0.9
-
-
+@dataclasses.dataclass
 class SelfAdaptiveTraining(CrossEntropy):
     """The loss of Self-Adaptive Training, with a moving target for each row (Huang et al., 2020).
 
@@ -79,13 +89,11 @@ class SelfAdaptiveTraining(CrossEntropy):
     """
 
     target_width = 2
+    num_rows: int = 0
+    warmup: float = 0.0
 
-    def __init__(
-        self, num_classes: int, entropy_weight: float, num_rows: int, warmup: float
-    ) -> None:
-        super().__init__(num_classes, entropy_weight)
-        self._warmup = warmup
-        self.state["by_row_sat_targets"] = np.ones(num_rows, np.float32)
+    def __post_init__(self) -> None:
+        self.state["by_row_sat_targets"] = np.ones(self.num_rows, np.float32)
 
     def targets(self, rows: np.ndarray, labels: np.ndarray, progress: float) -> np.ndarray:
         return np.stack([labels, self.state["by_row_sat_targets"][rows]], axis=-1)
@@ -93,23 +101,19 @@ class SelfAdaptiveTraining(CrossEntropy):
     def observe(
         self, rows: np.ndarray, labels: np.ndarray, outputs: np.ndarray, progress: float
     ) -> None:
-        if progress < self._warmup:
+        if progress < self.warmup:
             return
         logits = np.nan_to_num(outputs[:, :-1]).astype(np.float64)
         p_y = special.softmax(logits, axis=1)[np.arange(len(rows)), labels] if len(rows) else 0
         table = self.state["by_row_sat_targets"]
-        table[rows] = _MOMENTUM * table[rows] + (1 - _MOMENTUM) * p_y
+        table[rows] = _SAT_MOMENTUM * table[rows] + (1 - _SAT_MOMENTUM) * p_y
 
     def _main_loss(self, outputs: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
         t, log_abstain = targets[:, 1], tf.nn.log_softmax(outputs)[:, -1]
         return -t * label_log_probability(outputs, targets) - (1 - t) * log_abstain
 
 
-_PENALTY = 32.0
-_SMOOTHING = 0.5
-SELECTOR_SCALE = 0.3  # Leaves most of the clip norm to the classifier.
-
-
+@dataclasses.dataclass
 class SelectiveNet(CrossEntropy):
     """SelectiveNet's loss, which trains a selector for one coverage (Geifman and El-Yaniv, 2019).
 
@@ -123,45 +127,29 @@ class SelectiveNet(CrossEntropy):
     """
 
     target_width = 2
+    coverage: float = 1.0
 
-    def __init__(self, num_classes: int, entropy_weight: float, coverage: float) -> None:
-        super().__init__(num_classes, entropy_weight)
-        self._coverage = coverage
-        self.state["sn_coverage"] = np.array(coverage)  # No shortfall until one is released.
+    def __post_init__(self) -> None:
+        self.state["sn_coverage"] = np.array(self.coverage, float)  # No shortfall until a release.
 
     def targets(self, rows: np.ndarray, labels: np.ndarray, progress: float) -> np.ndarray:
-        shortfall = max(0.0, self._coverage - float(self.state["sn_coverage"]))
+        shortfall = max(0.0, self.coverage - float(self.state["sn_coverage"]))
         return np.stack([labels, np.full(labels.shape, shortfall)], axis=-1)
 
     def statistic(self, outputs: np.ndarray) -> np.ndarray:
         return special.expit(SELECTOR_SCALE * outputs[..., self.num_classes])
 
     def receive(self, noisy_mean: float) -> None:
-        smoothed = _SMOOTHING * self.state["sn_coverage"] + (1 - _SMOOTHING) * noisy_mean
-        self.state["sn_coverage"] = np.array(smoothed)
+        self.state["sn_coverage"] += (1 - _SN_SMOOTHING) * (noisy_mean - self.state["sn_coverage"])
 
     def _main_loss(self, outputs: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
         classes = self.num_classes
         selector = SELECTOR_SCALE * outputs[:, classes]
         main = -label_log_probability(outputs[:, :classes], targets)
         auxiliary = -label_log_probability(outputs[:, classes + 1 :], targets)
-        cost = tf.stop_gradient(main - 2 * _PENALTY * targets[:, 1])
+        cost = tf.stop_gradient(main - 2 * _SN_PENALTY * targets[:, 1])
         steering = tf.abs(cost) * tf.math.softplus(tf.sign(cost) * selector)
         return (tf.stop_gradient(tf.sigmoid(selector)) * main + steering + auxiliary) / 2
-
-
-# From logits to each thing that a model may output.
-ACTIVATIONS: dict[str, Callable[[tf.Tensor], tf.Tensor]] = {
-    "logits": tf.identity,
-    "softmax": keras.activations.softmax,
-    "sigmoid": keras.activations.sigmoid,
-    "log_softmax": tf.nn.log_softmax,
-}
-_CONTRACT = "It gets (y_true, y_pred), and must give one value for each example."
-_LAST_AXIS = "Reduce over axis=-1 only."
-_PYTHON_CALLS = ("PyFunc", "PyFuncStateless", "EagerPyFunc")
-_READS = ("ReadVariableOp", "ResourceGather", "Assert")
-_CALLS = ("If", "Case", "While", "StatefulPartitionedCall")  # What they call is checked too.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -189,6 +177,7 @@ class UserLoss:
     outputs: Form = Form()
 
 
+@dataclasses.dataclass
 class CustomLoss(CrossEntropy):
     """A user's per-example loss, called as Keras would call it.
 
@@ -196,26 +185,24 @@ class CustomLoss(CrossEntropy):
     the sensitivity, unless it keeps state or calls out to Python, which `make_loss` refuses. Its
     other checks only keep a budget from going on a loss that cannot teach anything.
 
-    Args:
+    Attributes:
         function: (y_true, y_pred) to one value for each row.
         form: Of y_pred.
         labels: The form of y_true: `float` or `int` class indices, or `one_hot`.
     """
 
-    def __init__(
-        self, num_classes: int, entropy_weight: float, function: Any, form: Form, labels: str
-    ) -> None:
-        super().__init__(num_classes, entropy_weight)
-        self._function, self._form, self._labels = function, form, labels
+    function: Any = None
+    form: Form = Form()
+    labels: str = "float"
 
     def values(self, outputs: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
         """Returns what the function gives, in whatever shape."""
-        y_true = targets[:, :1] if self._form.is_lone else targets[:, 0]
-        if self._labels != "float":
+        y_true = targets[:, :1] if self.form.is_lone else targets[:, 0]
+        if self.labels != "float":
             y_true = tf.cast(y_true, tf.int32)
-        if self._labels == "one_hot":
+        if self.labels == "one_hot":
             y_true = tf.one_hot(y_true, self.num_classes)
-        return tf.cast(self._function(y_true, self._form.of(outputs)), tf.float32)
+        return tf.cast(self.function(y_true, self.form.of(outputs)), tf.float32)
 
     def _main_loss(self, outputs: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
         return tf.reshape(self.values(outputs, targets), [-1])
@@ -239,7 +226,13 @@ def make_loss(setting: str, num_classes: int, entropy_weight: float) -> CustomLo
     """Returns the objective, with y_true in the first form that the loss works on."""
     user = settings.object_of(setting) if settings.is_object(setting) else UserLoss(_named(setting))
     function = user.loss.call if isinstance(user.loss, keras.Loss) else user.loss
-    form, label_forms = _forms(user)
+    form, label_forms = user.outputs, ("float", "int", "one_hot")[: 3 - user.outputs.is_lone]
+    if is_stock(user.loss):  # Keras's own losses say what they take.
+        name = getattr(user.loss, "__name__", type(user.loss).__name__).lower()
+        is_lone = "binary" in name
+        takes_logits = getattr(user.loss, "from_logits", False) or "hinge" in name
+        form = Form("logits" if takes_logits else "sigmoid" if is_lone else "softmax", is_lone)
+        label_forms = ("float" if is_lone or "sparse" in name else "one_hot",)
     if form.is_lone and num_classes != 2:
         raise InputError(
             f"The loss is a binary one, but there are {num_classes} classes. Use a categorical one."
@@ -265,24 +258,8 @@ def is_stock(loss: Any) -> bool:
 
 
 def _named(name: str) -> Any:
-    try:
+    with refusing("loss must name a Keras loss.", "One is categorical_focal_crossentropy."):
         return keras.losses.get(name)
-    except ValueError:
-        raise InputError(
-            f"loss must name a Keras loss, such as categorical_focal_crossentropy, but is {name!r}."
-        ) from None
-
-
-def _forms(user: UserLoss) -> tuple[Form, tuple[str, ...]]:
-    """Keras's own losses say what they take. Any other gets what the model gives."""
-    loss = user.loss
-    if not is_stock(loss):
-        return user.outputs, ("float", "int", "one_hot")[: 2 if user.outputs.is_lone else 3]
-    name = getattr(loss, "__name__", type(loss).__name__).lower()
-    is_lone = "binary" in name
-    takes_logits = getattr(loss, "from_logits", False) or "hinge" in name
-    form = Form("logits" if takes_logits else "sigmoid" if is_lone else "softmax", is_lone)
-    return form, ("float" if is_lone or "sparse" in name else "one_hot",)
 
 
 def _fault_of(objective: CustomLoss) -> tuple[int, str] | None:
@@ -294,7 +271,9 @@ def _fault_of(objective: CustomLoss) -> tuple[int, str] | None:
     logits = tf.constant(np.random.default_rng(0).normal(size=(rows, classes)), tf.float32)
 
     traced = tf.function(objective.values, autograph=False).get_concrete_function(logits, targets)
-    if foreign := ", ".join(sorted(_state_in(traced.graph))):
+    names = {node.op for node in nodes_of(traced.graph.as_graph_def())} - {*_READS, *_CALLS}
+    stateful = {name for name in names if getattr(definition_of(name), "is_stateful", False)}
+    if foreign := ", ".join(sorted(stateful | names.intersection(_PYTHON_CALLS))):
         return 1, (
             f"keeps state, draws random numbers or calls out to Python, with {foreign}. That could "
             "carry one record's data past the clipping. Use only pure keras.ops or tf ones."
@@ -320,16 +299,6 @@ def _fault_of(objective: CustomLoss) -> tuple[int, str] | None:
             "Check its sign, and that it has a gradient."
         )
     return None
-
-
-def _state_in(graph: tf.Graph) -> set[str]:
-    """Names the operations with an effect or a memory, in the graph and all that it calls."""
-    names = {node.op for node in nodes_of(graph.as_graph_def())} - {*_READS, *_CALLS}
-    stateful = {name for name in names if getattr(definition_of(name), "is_stateful", False)}
-    return stateful | names.intersection(_PYTHON_CALLS)
-
-
-_DG_REWARD = 2.2
 
 
 def extra_outputs(training: str, num_classes: int) -> int:

@@ -11,15 +11,18 @@ import math
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 from scipy import optimize, special, stats
 
+from tfdpsc.privacy.budget import Budget
 from tfdpsc.privacy.charge import Reason, free
 from tfdpsc.privacy.events import Plan
 from tfdpsc.privacy.randomness import Randomness, grid_step
+from tfdpsc.privacy.report import finite_or_none
 from tfdpsc.training import loop
 from tfdpsc.training.batches import Units
 from tfdpsc.training.checkpoints import CheckpointManager
@@ -63,33 +66,28 @@ class Subject:
     rows_per_unit: int = 1
 
     def train(
-        self,
-        units: Units,
-        plan: Plan,
-        rate: float,
-        randomness: Randomness,
-        on_step: Callable[[int], None] = lambda step: None,
+        self, units: Units, plan: Plan, rate: float, randomness: Randomness, *on_step: Any
     ) -> None:
         """Runs the real loop, with plain SGD at a constant rate."""
-        sgd = dataclasses.replace(self.settings, optimizer="sgd", momentum=0.0, num_checkpoints=1)
-        settings = dataclasses.replace(sgd, learning_rate=rate, schedule="constant")
+        kept: Any = {"engine": self.settings.engine, "precision": self.settings.precision}
+        settings = TrainingSettings("sgd", rate, momentum=0.0, num_checkpoints=1, **kept)
         objective = self.objective(len(units.labels))
         charge = free(plan, Reason.SYNTHETIC_ROWS, randomness)
         with tempfile.TemporaryDirectory() as folder:
             checkpoints = CheckpointManager(Path(folder))
-            loop.take_steps(self.model, units, objective, settings, charge, checkpoints, on_step)
+            loop.take_steps(self.model, units, objective, settings, charge, checkpoints, *on_step)
 
 
 @dataclasses.dataclass(frozen=True)
-class SizeRatio:
-    """A measured size as a share of the claimed one, and what is wrong with it, if anything."""
+class Finding:
+    """What one test found: its figures by name, the same in words, and what is wrong."""
 
-    ratio: float
-    samples: int
-    problem: str | None
+    figures: dict[str, Any]
+    text: str
+    problems: list[str]
 
 
-def measure_noise(subject: Subject, plan: Plan, randomness: Randomness) -> SizeRatio:
+def measure_noise(subject: Subject, plan: Plan, randomness: Randomness) -> Finding:
     """Compares the noise in steps to which no unit contributes with the noise that is charged.
 
     Under the right noise, the squared differences sum to a χ² variable. That is tested on both
@@ -114,15 +112,16 @@ def measure_noise(subject: Subject, plan: Plan, randomness: Randomness) -> SizeR
     squares, samples = np.r_[squares.sum(), squares], pairs * np.r_[sizes.sum(), sizes]
     ratios = np.sqrt(squares / samples)
     tails = np.minimum(stats.chi2.cdf(squares, samples), stats.chi2.sf(squares, samples))
-    problems = (
+    problems = [
         f"the noise on {name} is {ratio:.3f} times what is claimed"
         for name, ratio, tail, size in zip(names, ratios, tails, samples, strict=True)
         if size and not tail > FALSE_ALARM / (2 * len(names))
-    )
-    return SizeRatio(float(ratios[0]), int(samples[0]), next(problems, None))
+    ]
+    text = f"Noise: {ratios[0]:.3f} times the claim, from {samples[0]:,} samples"
+    return Finding({"noise_ratio": finite_or_none(float(ratios[0]))}, text, problems[:1])
 
 
-def measure_clipping(subject: Subject, plan: Plan, randomness: Randomness) -> SizeRatio:
+def measure_clipping(subject: Subject, plan: Plan, randomness: Randomness) -> Finding:
     """Compares the most that zeroing one unit out moves the summed gradient with the clip norm.
 
     The steps take every unit and add no noise, so the result is exact up to rounding. The gains
@@ -132,12 +131,13 @@ def measure_clipping(subject: Subject, plan: Plan, randomness: Randomness) -> Si
     exact = Plan(1.0, 1, plan.l2_norm_clip, 0.0, plan.expected_batch_size, plan.statistic_share)
     units = _Neighbours(subject, plan.l2_norm_clip)
     squares = _paired_squares(subject, units, exact, len(_GAINS), randomness)
-    ratio, problem = math.sqrt(squares.sum(axis=1).max()) / plan.l2_norm_clip, None
+    ratio, problems = math.sqrt(squares.sum(axis=1).max()) / plan.l2_norm_clip, []
     if not ratio <= 1 + _CLIP_TOLERANCE:
-        problem = f"one unit moved the summed gradient by {ratio:.4g} times the clip norm"
+        problems = [f"one unit moved the summed gradient by {ratio:.4g} times the clip norm"]
     elif ratio < 0.9:
-        problem = f"no unit got past {ratio:.3g} times the clip norm, so the clip went untested"
-    return SizeRatio(ratio, len(_GAINS), problem)
+        problems = [f"no unit got past {ratio:.3g} times the clip norm, so the clip went untested"]
+    text = f"Clipping: one unit adds at most {ratio:.4f} clip norms"
+    return Finding({"clip_ratio": finite_or_none(ratio)}, text, problems)
 
 
 class _Neighbours(Units):
@@ -149,22 +149,19 @@ class _Neighbours(Units):
         labels, classes = np.zeros(count, np.int64), np.ones(subject.num_classes)
         super().__init__(self._values, labels, classes, np.arange(count) // rows, rows)
         self._gains = (gain * clip_norm for gain in _GAINS)
-        self._twin: Batch | None = None
+        self._twins: list[Batch] = []
 
     def batch(
         self, units: np.ndarray, objective: Objective, progress: float, randomness: Randomness
     ) -> Batch:
-        if self._twin is not None:
-            twin, self._twin = self._twin, None
-            return twin
+        if self._twins:
+            return self._twins.pop()
         # Below 2, so that they are also valid token ids.
         self._values[:] = 1.99 * randomness.uniform(self._values.size).reshape(self._values.shape)
         self.labels[:] = self.num_classes * randomness.uniform(len(self.labels))
         batch = super().batch(units, objective, progress, randomness)
         batch = dataclasses.replace(batch, row_weights=batch.row_weights * next(self._gains))
-        weights = batch.unit_weights.copy()
-        weights[-1] = 0
-        self._twin = dataclasses.replace(batch, unit_weights=weights)
+        self._twins = [dataclasses.replace(batch, unit_weights=np.r_[batch.unit_weights[:-1], 0])]
         return batch
 
 
@@ -177,31 +174,19 @@ def _paired_squares(
         variable.constraint = variable.regularizer = None
     start = [variable.numpy() for variable in variables]
     factor = _STEP_LENGTH / (plan.l2_norm_clip or 1.0)
-    first: list[np.ndarray] = []
-    squares = []
+    unpaired, squares = [], []
 
     def read(step: int) -> None:
-        sums = [variable.numpy().astype(np.float64) / factor for variable in variables]
-        if step % 2:
-            first[:] = sums
-        else:
-            squares.append([np.square(a - b).sum() for a, b in zip(first, sums, strict=True)])
+        unpaired.append([variable.numpy().astype(np.float64) / factor for variable in variables])
+        if step % 2 == 0:
+            sums = zip(unpaired.pop(), unpaired.pop(), strict=True)
+            squares.append([np.square(first - second).sum() for first, second in sums])
         for variable, value in zip(variables, start, strict=True):
             variable.assign(value)
 
     paired = dataclasses.replace(plan, steps=2 * pairs)
     subject.train(units, paired, factor * plan.expected_batch_size, randomness, read)
     return np.array(squares)
-
-
-@dataclasses.dataclass(frozen=True)
-class CanaryGuesses:
-    """The guesses that gave the best lower bound on ε."""
-
-    epsilon_lower_bound: float
-    canaries: int
-    guesses: int
-    correct: int
 
 
 class _CanaryLoss(Objective):
@@ -232,13 +217,8 @@ def _trained_kernel(units: Units, plan: Plan, engine: str, randomness: Randomnes
 
 
 def audit_canaries(
-    plan: Plan,
-    delta: float,
-    canaries: int,
-    confidence: float,
-    engine: str = "auto",
-    randomness: Randomness | None = None,
-) -> CanaryGuesses:
+    budget: Budget, canaries: int, confidence: float, engine: str, randomness: Randomness
+) -> Finding:
     """Runs `plan` once on about `canaries` canaries, and returns a lower bound on its ε.
 
     Each canary is a record whose gradient lies along a weight of its own and is far above the clip
@@ -246,7 +226,7 @@ def audit_canaries(
     guesses that the weights which moved most belong to members. No other record is there to hide
     them.
     """
-    randomness, side = randomness or Randomness(), math.ceil(math.sqrt(canaries))
+    plan, side = budget.plan, math.ceil(math.sqrt(canaries))
     is_member = randomness.coins(side**2, 0.5)
     feature, label = np.divmod(np.flatnonzero(is_member), side)
     if plan.sampling == "fixed":
@@ -259,33 +239,35 @@ def audit_canaries(
     kernel = _trained_kernel(Units(features, label, np.ones(side)), plan, engine, randomness)
 
     by_movement = is_member[np.argsort(kernel.ravel(), kind="stable")]
-    beta, findings = (1 - confidence) / len(_GUESSED_SHARES), []
+    beta, tries = (1 - confidence) / len(_GUESSED_SHARES), []
     for share in _GUESSED_SHARES:
-        each_end = int(share * side**2 / 2)
-        correct = int((~by_movement[:each_end]).sum() + by_movement[::-1][:each_end].sum())
-        bound = lower_bound(side**2, 2 * each_end, correct, delta, beta)
-        findings.append(CanaryGuesses(bound, side**2, 2 * each_end, correct))
-    return max(findings, key=lambda finding: finding.epsilon_lower_bound)
+        each = int(share * side**2 / 2)  # Guesses at each end.
+        correct = int((~by_movement[:each]).sum() + by_movement[::-1][:each].sum())
+        bound = lower_bound(side**2, 2 * each, correct, budget.delta, beta)
+        tries.append((bound, 2 * each, correct))
+    bound, guesses, correct = max(tries)
+    figures = {"epsilon_lower_bound": bound, "guesses": guesses, "correct": correct}
+    text = (
+        f"Guessed {correct:,} of {guesses:,} canaries' membership right.\n"
+        f"Lower bound: ε ≥ {bound:.3f} (confidence {confidence:g})"
+    )
+    problems = ["the canaries show more leakage than is claimed"] if bound > budget.epsilon else []
+    return Finding({**figures, "canaries": side**2}, text, problems)
 
 
-def p_value(canaries: int, guesses: int, correct: int, epsilon: float, delta: float) -> float:
-    """Bounds the chance of at least `correct` right guesses against an (ε, δ)-DP trainer.
+def lower_bound(canaries: int, guesses: int, correct: int, delta: float, beta: float) -> float:
+    """Returns the largest ε that the guesses refute at level `beta`, or 0.
 
     This is Corollary 5.4 of Steinke, Nasr and Jagielski, "Privacy Auditing with One (1) Training
     Run" (2023). Under (ε, δ)-DP, the number of right guesses is at most
     Binomial(guesses, e^ε / (1 + e^ε)), up to a term in δ.
     """
-    right = stats.binom(guesses, special.expit(epsilon))
-    shortfalls = np.arange(1, correct + 1)
-    near_misses = np.cumsum(right.pmf(correct - shortfalls)) / shortfalls
-    return float(right.sf(correct - 1) + 2 * canaries * delta * near_misses.max(initial=0.0))
-
-
-def lower_bound(canaries: int, guesses: int, correct: int, delta: float, beta: float) -> float:
-    """Returns the largest ε that the guesses refute at level `beta`, or 0."""
 
     def excess(epsilon: float) -> float:
-        return p_value(canaries, guesses, correct, epsilon, delta) - beta
+        """The most chance of so many right guesses, less the level."""
+        right, shortfalls = stats.binom(guesses, special.expit(epsilon)), np.arange(1, correct + 1)
+        near_misses = np.cumsum(right.pmf(correct - shortfalls)) / shortfalls
+        return right.sf(correct - 1) + 2 * canaries * delta * near_misses.max(initial=0.0) - beta
 
     if excess(0.0) >= 0:
         return 0.0
@@ -294,32 +276,11 @@ def lower_bound(canaries: int, guesses: int, correct: int, delta: float, beta: f
     return max(0.0, root - _ROOT_TOLERANCE)
 
 
-@dataclasses.dataclass(frozen=True)
-class LowBits:
-    """What the low bits show. Each pair of counts is without the unit, then with it.
-
-    Attributes:
-        off_grid: Values that are not on the noise's public grid.
-        off_rays: Pairs of values that Box–Muller noise with a 32-bit angle could not have made.
-    """
-
-    off_grid: tuple[int, int]
-    off_rays: tuple[int, int]
-
-    @property
-    def problems(self) -> list[str]:
-        problems = []
-        if any(self.off_grid):
-            problems.append(f"{sum(self.off_grid):,} noisy values are off their grid")
-        if 2 * stats.binom.cdf(min(self.off_rays), sum(self.off_rays), 0.5) < FALSE_ALARM:
-            problems.append("the noise's low bits tell whether a unit took part")
-        return problems
-
-
-def read_low_bits(plan: Plan, engine: str, randomness: Randomness) -> LowBits:
+def read_low_bits(plan: Plan, engine: str, randomness: Randomness) -> Finding:
     """Takes one step with the plan's noise, on one unit that adds to half of the weights.
 
     The weights start at zero and take one step of size 1, so they hold the sums to the last bit.
+    Each pair of counts is without the unit, and then with it.
     """
     step = dataclasses.replace(
         plan, sampling="poisson", sampling_prob=1.0, steps=1, expected_batch_size=1.0
@@ -330,12 +291,20 @@ def read_low_bits(plan: Plan, engine: str, randomness: Randomness) -> LowBits:
     features[:, 1] = _NUDGE * plan.gradient_stddev * draws
     unit = Units(features.reshape(1, -1), np.zeros(1, int), np.ones(1))
     sums = -_trained_kernel(unit, step, engine, randomness).reshape(features.shape)
-    off_grid = (sums % grid_step(plan.gradient_stddev) != 0).sum(axis=(0, 2))
-    return LowBits(tuple(off_grid.tolist()), tuple(_is_off_rays(sums).sum(axis=1).tolist()))
+    off_grid = (sums % grid_step(plan.gradient_stddev) != 0).sum(axis=(0, 2)).tolist()
+    off_rays = _is_off_rays(sums).sum(axis=1).tolist()
+    problems = [f"{sum(off_grid):,} noisy values are off their grid"] if any(off_grid) else []
+    if 2 * stats.binom.cdf(min(off_rays), sum(off_rays), 0.5) < FALSE_ALARM:
+        problems.append("the noise's low bits tell whether a unit took part")
+    text = (
+        f"Low bits: {sum(off_grid):,} values are off the grid. {off_rays[0]:,} pairs are off the "
+        f"32-bit rays without a unit, and {off_rays[1]:,} with it"
+    )
+    return Finding({"low_bits": {"off_grid": off_grid, "off_rays": off_rays}}, text, problems)
 
 
 def _is_off_rays(pairs: np.ndarray) -> np.ndarray:
-    """Near an axis, float32 is finer than the gap between two rays, and a pair can miss both."""
+    """Finds pairs that a 32-bit angle cannot make. Near an axis, float32 is finer than its rays."""
     x, y = pairs.astype(np.float64)
     x_error, y_error = np.spacing(np.abs(pairs)).astype(np.float64) / 2
     ray = np.arctan2(y, x) * _RAYS_A_RADIAN

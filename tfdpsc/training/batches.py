@@ -48,10 +48,8 @@ class Units:
         rows = np.arange(len(labels)) if member_rows is None else member_rows
         owners = rows if unit_of_row is None else unit_of_row[rows]
         order = np.argsort(owners, kind="stable")
-        self._rows = rows[order]
-        _, self._starts, self._sizes = np.unique(
-            owners[order], return_index=True, return_counts=True
-        )
+        self._rows, self._sizes = rows[order], np.unique(owners, return_counts=True)[1]
+        self._starts = np.cumsum(self._sizes) - self._sizes
 
     def __len__(self) -> int:
         return len(self._starts)

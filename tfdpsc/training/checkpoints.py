@@ -34,6 +34,14 @@ class Checkpoint:
     weights: list[np.ndarray]
     means: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
 
+    @classmethod
+    def of(cls, step: int, arrays: Mapping[str, np.ndarray]) -> "Checkpoint":
+        means = {name: arrays[name] for name in MEANS if name in arrays}
+        return cls(step, int(arrays["updates"]), unnumbered("weight", arrays), means)
+
+    def arrays(self) -> dict[str, Any]:
+        return {**numbered("weight", self.weights), **self.means, "updates": self.updates}
+
 
 class CheckpointManager:
     """Keeps `weights-STEP.npz` for every checkpoint, and `state-STEP.npz` for the last few.
@@ -57,36 +65,24 @@ class CheckpointManager:
 
     def save(self, checkpoint: Checkpoint, state: Mapping[str, np.ndarray]) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
-        self._write("state", checkpoint.step, state)
-        weights: dict[str, Any] = {
-            **numbered("weight", checkpoint.weights),
-            **checkpoint.means,
-            "updates": checkpoint.updates,
-        }
-        self._write("weights", checkpoint.step, weights)
+        for kind, arrays in (("state", state), ("weights", checkpoint.arrays())):
+            with files.atomic_write(self._path(kind, checkpoint.step), files.OWNER_ONLY) as file:
+                np.savez(file, format_version=FORMAT_VERSION, **arrays)
         for path in sorted(self.folder.glob("state-*.npz"))[:-_STATES_KEPT]:
             path.unlink()
 
     def load(self, step: int) -> Checkpoint | None:
         arrays = self._read("weights", step)
-        if arrays is None or "updates" not in arrays:
-            return None
-        return Checkpoint(
-            step, int(arrays["updates"]), unnumbered("weight", arrays), means_in(arrays)
-        )
+        return Checkpoint.of(step, arrays) if "updates" in arrays else None
 
     def latest(self) -> tuple[Checkpoint, dict[str, np.ndarray] | None] | None:
         """Returns the newest intact checkpoint with its state, or without if no state is left."""
-        stateless = None
         for step in reversed(self.steps()):
-            state = self._read("state", step)
-            if state is None and stateless is not None:
-                continue
-            if (checkpoint := self.load(step)) and state is not None:
-                means = means_in(upgrade.checkpoint_means(checkpoint.means, state))
-                return dataclasses.replace(checkpoint, means=means), state
-            stateless = stateless or checkpoint
-        return (stateless, None) if stateless else None
+            if (state := self._read("state", step)) and (checkpoint := self.load(step)):
+                arrays = upgrade.checkpoint_means(checkpoint.arrays(), state)
+                return Checkpoint.of(step, arrays), state
+        intact = filter(None, map(self.load, reversed(self.steps())))
+        return next(((checkpoint, None) for checkpoint in intact), None)
 
     def class_shares(self) -> np.ndarray | None:
         """Returns the noisy shares that a run with balanced class weights has released."""
@@ -105,29 +101,20 @@ class CheckpointManager:
     def _path(self, kind: str, step: int) -> Path:
         return self.folder / f"{kind}-{step:08d}.npz"
 
-    def _write(self, kind: str, step: int, arrays: Mapping[str, np.ndarray | int]) -> None:
-        with files.atomic_write(self._path(kind, step), files.OWNER_ONLY) as file:
-            np.savez(file, format_version=FORMAT_VERSION, **arrays)
-
-    def _read(self, kind: str, step: int) -> dict[str, np.ndarray] | None:
+    def _read(self, kind: str, step: int) -> dict[str, np.ndarray]:
+        """Returns a file's arrays with its `format_version`, or none if it is gone or damaged."""
         try:
             with self._path(kind, step).open("rb") as file, np.load(file) as stored:
-                arrays = {name: stored[name] for name in stored.files}
-                if stored.zip.testzip() is not None:
-                    return None
-            version = arrays.pop("format_version")
+                arrays = {} if stored.zip.testzip() else dict(stored)
+            version = arrays["format_version"]
         except PermissionError:  # To resume from an older checkpoint would delete this sound one.
             raise
         except _DAMAGE as error:
             reraise_shortage(error)
-            return None
+            return {}
         if version > FORMAT_VERSION:
             raise InputError(f"{self.folder} was written by a newer tfdpsc. Upgrade tfdpsc.")
         return arrays
-
-
-def means_in(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    return {name: arrays[name] for name in MEANS if name in arrays}
 
 
 def numbered(prefix: str, arrays: Sequence[np.ndarray]) -> dict[str, np.ndarray]:

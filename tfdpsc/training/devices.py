@@ -1,23 +1,20 @@
 """The devices and machines of a training. TensorFlow is imported only when they are used."""
 
 import dataclasses
-import faulthandler
-import functools
 import json
 import logging
 import os
-import signal
-import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from tfdpsc import runtime
 from tfdpsc.errors import InputError, require_choice, require_positive
 from tfdpsc.privacy.randomness import Randomness
 
 if TYPE_CHECKING:
-    from tfdpsc.training.clipping.chunks import Engine
+    from tfdpsc.training.clipping.chunks import Batch, ClippedSum, Engine, RowSource
 _LOG = logging.getLogger(__name__)
 _NO_CUDA = (
     "There is an NVIDIA driver, so a CUDA library may be missing: install tfdpsc with its [gpu] "
@@ -44,29 +41,25 @@ class ReplicaGroup:
     def engine(
         self, model: Any, copy: Callable[[], Any] | None, make: Callable[[Any], "Engine"]
     ) -> "Engine":
-        """Returns an engine whose sum is that of the whole group's batches.
-
-        Args:
-            model: What the optimizer updates.
-            copy: Makes a further one of the same kind, for another device.
-            make: Makes one device's engine for its model.
-        """
+        """Returns `make(model)`. Each further device gets an engine for a `copy()` of the model."""
         return make(model)
 
-    def synchronize(self) -> None:
-        """Hands the model's weights to this worker's other devices."""
-
-    def noise_source(self, local: Randomness) -> Randomness:
-        """Returns the group's one source of noise."""
-        return local
-
-    def total(self, value: float) -> float:
-        """Adds up one number from each worker."""
-        return value
+    def clipped_sum(self, engine: "Engine", features: "RowSource", batch: "Batch") -> "ClippedSum":
+        """Returns the sum over the whole group's batches, with this worker's outputs and norms."""
+        return engine.clipped_sum(features, batch)
 
     def exchange(self, message: bytes) -> list[bytes]:
         """Returns every worker's message, by index."""
         return [message]
+
+    def noise_source(self, local: Randomness) -> Randomness:
+        """Returns the group's one source: a key of the chief's, which is new and never stored."""
+        return local if self.size == 1 else Randomness(self.exchange(local.key())[0].hex())
+
+    def total(self, values: Any) -> Any:
+        """Adds up one number or array from each worker, in float64."""
+        messages = self.exchange(np.asarray(values, np.float64).tobytes())
+        return np.sum([*map(np.frombuffer, messages)], axis=0).reshape(np.shape(values))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,16 +82,11 @@ class Distribution:
         require_choice("device", self.device, ("auto", "cpu", "gpu"))
 
     def select_device(self) -> None:
-        """Applies `device` to this process. It starts no device itself.
-
-        Raises:
-            InputError: There is no GPU, or it is too late to do without one.
-        """
+        """Applies `device` to this process, or refuses it. It starts no device itself."""
         import tensorflow as tf
 
         runtime.use_full_precision()
-        gpus = tf.config.get_visible_devices("GPU")
-        if gpus and self.device == "cpu":
+        if tf.config.get_visible_devices("GPU") and self.device == "cpu":
             try:
                 tf.config.set_visible_devices([], "GPU")
             except RuntimeError:
@@ -106,28 +94,18 @@ class Distribution:
                     "device='cpu' comes too late, as TensorFlow has already started on the GPU. "
                     "Call tf.config.set_visible_devices([], 'GPU') before you build any model."
                 ) from None
-        elif gpus:
+        if tf.config.get_visible_devices("GPU"):
             _LOG.info("Device: %s", _gpu_name())
-        elif self.device != "cpu":
-            self._explain_missing_gpu(is_hidden=bool(tf.config.list_physical_devices("GPU")))
-
-    def _explain_missing_gpu(self, is_hidden: bool) -> None:
-        """Refuses `gpu`. Warns for `auto` where a GPU would be expected."""
-        is_expected = False
+            return
+        cause, is_hidden = _NO_CUDA, os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
         if not runtime.has_nvidia_driver():
             cause = "This machine has no NVIDIA driver. In Docker, add --gpus=all."
-        elif is_hidden or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        elif is_hidden or tf.config.list_physical_devices("GPU"):
             cause = "CUDA_VISIBLE_DEVICES or this process's earlier choice of the CPU hides them."
-        else:
-            is_expected, cause = True, _NO_CUDA
         if self.device == "gpu":
             raise InputError(f"--device=gpu: TensorFlow sees no GPU. {cause} Nothing was spent.")
-        if is_expected:
-            _LOG.warning(
-                "TensorFlow sees no GPU, so this runs on the CPU. %s To use the CPU without this "
-                "warning, give --device=cpu.",
-                cause,
-            )
+        if self.device == "auto" and cause == _NO_CUDA:
+            _LOG.warning("With no GPU, this runs on the CPU. %s Or give --device=cpu.", cause)
 
     def group(self) -> ReplicaGroup:
         """Joins the group. For several workers, this must come before any use of TensorFlow."""
@@ -135,44 +113,9 @@ class Distribution:
         self.select_device()
         if self.distribute is None:
             return ReplicaGroup()
-        import tensorflow as tf
+        from tfdpsc.training import strategy
 
-        from tfdpsc.training.strategy import StrategyGroup
-
-        if place is not None:
-            return StrategyGroup(self._joined(), *place)
-        devices = tf.config.list_logical_devices("GPU") or tf.config.list_logical_devices("CPU")
-        if len(devices) == 1:
-            _LOG.warning(
-                "--distribute=mirrored found only one %s, so it gains nothing. Leave it out, or "
-                "make more GPUs visible.",
-                devices[0].device_type,
-            )
-        return StrategyGroup(_mirrored(*(device.name for device in devices)))
-
-    def _joined(self) -> Any:
-        import tensorflow as tf
-
-        print(
-            f"Waiting for the other workers. If they have not all started within "
-            f"{self.join_timeout:g} s, this one stops: then check TF_CONFIG and --join_timeout.",
-            file=sys.stderr,
-            flush=True,
-        )
-        # The strategy waits for ever, and holds Python's lock. These two work without that lock.
-        handler = signal.signal(signal.SIGINT, signal.SIG_DFL)
-        with Path(os.devnull).open("w") as nowhere:
-            faulthandler.dump_traceback_later(min(self.join_timeout, 1e6), file=nowhere, exit=True)
-            try:
-                return tf.distribute.MultiWorkerMirroredStrategy()
-            except tf.errors.OpError as error:
-                raise ConnectionAbortedError(
-                    f"Cannot join the cluster ({type(error).__name__}). Check that this worker's "
-                    "port in TF_CONFIG is free, and start all the workers again."
-                ) from error
-            finally:
-                faulthandler.cancel_dump_traceback_later()
-                signal.signal(signal.SIGINT, handler)
+        return strategy.joined(self.join_timeout, *place) if place else strategy.mirrored()
 
 
 def holding(model: Any) -> dict[str, str]:
@@ -188,14 +131,6 @@ def _gpu_name() -> str:
     return tf.config.experimental.get_device_details(gpu).get("device_name", "GPU")
 
 
-@functools.cache
-def _mirrored(*devices: str) -> Any:
-    """One strategy a process: a second would number its all-reduces as the first did, and fail."""
-    import tensorflow as tf
-
-    return tf.distribute.MirroredStrategy(list(devices))
-
-
 def _place_in_cluster() -> tuple[int, int]:
     """Returns this worker's index, with the chief first, and the number of workers."""
     try:
@@ -203,9 +138,8 @@ def _place_in_cluster() -> tuple[int, int]:
         cluster = config["cluster"]
         tasks = [(job, i) for job in ("chief", "worker") for i in range(len(cluster.get(job, [])))]
         addresses = [address for job in cluster.values() for address in job]
-        if len({*addresses}) != len(tasks) or not all(
-            a.split(":")[-1].isdecimal() for a in addresses
-        ):
+        has_ports = all(address.split(":")[-1].isdecimal() for address in addresses)
+        if len({*addresses}) != len(tasks) or not has_ports:
             raise ValueError
         return tasks.index((config["task"]["type"], config["task"]["index"])), len(tasks)
     except (KeyError, ValueError, TypeError, AttributeError):

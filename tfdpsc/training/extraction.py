@@ -14,8 +14,6 @@ from numpy.typing import ArrayLike
 from tfdpsc import files
 from tfdpsc.data.schema import ModelInputs
 
-_MARKS = range(0, 101, 5)
-
 
 @dataclasses.dataclass
 class _Tracker:
@@ -49,11 +47,9 @@ def tracked(folder: Path, on_progress: Callable[[int], None]) -> Iterator[None]:
 def report(done: int, total: int) -> None:
     """Passes on every mark up to this point. Exact percents would hint at a split's size."""
     if tracker := _TRACKER.get():
-        reached = 100 * done // total
-        for mark in _MARKS:
-            if mark == done == 0 or tracker.reached < mark <= reached:
-                tracker.on_progress(mark)
-        tracker.reached = reached
+        for mark in range(tracker.reached + 5 if done else 0, 100 * done // total + 1, 5):
+            tracker.on_progress(mark)
+            tracker.reached = mark
 
 
 def kept(model_key: bytes, inputs: ModelInputs, compute: Callable[[], ArrayLike]) -> np.ndarray:
@@ -65,15 +61,11 @@ def kept(model_key: bytes, inputs: ModelInputs, compute: Callable[[], ArrayLike]
         return np.asarray(compute())
     digest = hashlib.sha256(model_key)
     for name, values in sorted(inputs.items()) if isinstance(inputs, dict) else [("", inputs)]:
-        digest.update(repr((name, values.shape, values.dtype)).encode())
-        digest.update(
-            ascii(values.tolist()).encode() if values.dtype == object else values.tobytes()
-        )
+        content = ascii(values.tolist()).encode() if values.dtype == object else values.tobytes()
+        digest.update(repr((name, values.shape, values.dtype)).encode() + content)
     tracker.folder.mkdir(mode=0o700, exist_ok=True)
     tracker.was_used, path = True, tracker.folder / f"{digest.hexdigest()}.npy"
-    if path.exists():
-        return np.load(path)
-    features = np.asarray(compute())
-    with files.atomic_write(path, files.OWNER_ONLY) as file:
-        np.save(file, features)
-    return features
+    if not path.exists():
+        with files.atomic_write(path, files.OWNER_ONLY) as file:
+            np.save(file, np.asarray(compute()))
+    return np.load(path)

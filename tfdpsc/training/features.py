@@ -81,7 +81,12 @@ def compute_features(
         return tf.where(is_valid, features, np.nan)
 
     probe = features_of(schema.synthetic_inputs(1)).numpy()
-    key = _key_of(frozen, probe) if frozen.count_params() >= COSTLY_WEIGHTS else None
+    key = None
+    if frozen.count_params() >= COSTLY_WEIGHTS:
+        # A model is known by its weights, its settings and, for its code, what it makes of a row.
+        settings = json.dumps(frozen.get_config(), sort_keys=True, default=str)
+        settings = re.sub(r'"shared_object_id": \d+', "", settings)  # addresses in this process
+        key = (frozen_fingerprint(frozen) + settings).encode() + probe.tobytes()
     shape = (len(records), *probe.shape[1:])
     fits = 4 * math.prod(shape) <= IN_MEMORY_BYTES
     features = np.empty(shape, np.float32) if fits else FeatureFile(shape, scratch)
@@ -92,10 +97,3 @@ def compute_features(
         features[start : start + len(block)] = block
         start += len(block)
     return features
-
-
-def _key_of(frozen: keras.Model, probe: np.ndarray) -> bytes:
-    """Identifies a model by its weights, its settings and, for its code, what it makes of a row."""
-    settings = json.dumps(frozen.get_config(), sort_keys=True, default=str)
-    settings = re.sub(r'"shared_object_id": \d+', "", settings)  # addresses in this process
-    return (frozen_fingerprint(frozen) + settings).encode() + probe.tobytes()

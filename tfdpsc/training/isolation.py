@@ -14,8 +14,7 @@ import tensorflow as tf
 
 from tfdpsc.models import graph, tf_internals
 from tfdpsc.models.row_wise import is_row_wise, is_row_wise_step
-from tfdpsc.models.tf_internals import nodes_of
-from tfdpsc.training.clipping import vectorized
+from tfdpsc.training.clipping import chunks
 
 _BRANCHES = ("If", "StatelessIf", "Case", "StatelessCase")
 # A backbone enlarges small pictures, so a batch that is modest going in can fill the memory.
@@ -53,10 +52,9 @@ def isolated_call(
 
     # Only the stretch from the first unknown step to the last is mapped.
     steps = graph.steps_of(model)
-    unknown = [
-        i for i, step in enumerate(steps) if not is_row_wise_step(step) or _masks(step.outputs)
-    ]
-    start, end = unknown[0], unknown[-1] + 1
+    # Keras hangs a mask on the tensor object, so it does not pass into a map or out of one.
+    is_plain = [is_row_wise_step(s) and not any(map(graph.has_mask, s.outputs)) for s in steps]
+    start, end = is_plain.index(False), len(steps) - is_plain[::-1].index(False)
     known = dict(zip(map(id, model.inputs), keras.tree.flatten(inputs), strict=True))
     _run(steps[:start], known, values)
     if not _run_by_row(steps[start:end], known, values, _inputs(steps[end:]) + model.outputs):
@@ -96,13 +94,13 @@ def _run_by_row(
     """
     sources = list(dict.fromkeys(id(x) for x in _inputs(steps) if id(x) in known))
     targets = [x for step in steps for x in step.outputs if any(x is each for each in wanted)]
-    masked = []
+    masked: list[bool] = []
 
     def one_row(row: list[tf.Tensor]) -> list[tf.Tensor]:
         of_row = {key: x[None] for key, x in zip(sources, row, strict=True)}
         _run(steps, of_row, values)
         results = [of_row[id(x)] for x in targets]
-        masked.append(_masks(results))
+        masked.extend(map(graph.has_mask, results))
         # What is known of later steps rests on the rank that was declared.
         shapes = [[1, *[None] * (len(x.shape) - 1)] for x in targets]
         return [tf.squeeze(x, 0) for x in map(tf.ensure_shape, results, shapes)]
@@ -121,11 +119,6 @@ def _inputs(steps: list[graph.GraphStep]) -> list[Any]:
     return [x for step in steps for x in step.inputs]
 
 
-def _masks(tensors: list[Any]) -> bool:
-    """Keras hangs a mask on the tensor object, so it does not pass into a map or out of one."""
-    return any(map(graph.has_mask, tensors))
-
-
 def _map_rows(traced: Any, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
     """Maps over the first axis: vectorized where that is faithful, and otherwise in a loop."""
 
@@ -135,8 +128,8 @@ def _map_rows(traced: Any, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
 
     # The vectorizer is wrong for a lone row, whose axis a `squeeze` takes away. A branch can leave
     # it with one.
-    nodes = nodes_of(traced.graph.as_graph_def())
-    if not vectorized.is_faithful_to(traced.graph) or any(n.op in _BRANCHES for n in nodes):
+    nodes = tf_internals.nodes_of(traced.graph.as_graph_def())
+    if not chunks.is_faithful_to(traced.graph) or any(n.op in _BRANCHES for n in nodes):
         return looped()
     mapped = tf.function(lambda: tf_internals.vectorized_map(traced, tensors), autograph=False)
     try:

@@ -21,19 +21,20 @@ from tfdpsc.privacy import sampling
 from tfdpsc.privacy.charge import Charge, StepNoise
 from tfdpsc.privacy.events import CLASS_SHARES, FEATURE_MEAN, NAMES_ACCURACY, Plan
 from tfdpsc.training import released_means
-from tfdpsc.training.adaptive_clip import AdaptiveClip
 from tfdpsc.training.batches import TrainingData, Units
 from tfdpsc.training.checkpoints import Checkpoint, CheckpointManager, numbered, unnumbered
-from tfdpsc.training.class_names import NameWeights
 from tfdpsc.training.clipping.chunks import Engine
 from tfdpsc.training.clipping.engines import computing_in, make_engine
+from tfdpsc.training.clipping.unit_loss import UnitLoss
 from tfdpsc.training.devices import ReplicaGroup
-from tfdpsc.training.optimizer import PrivateOptimizer
+from tfdpsc.training.optimizer import AdaptiveClip, PrivateOptimizer
+from tfdpsc.training.released_means import centred, into_bias
 from tfdpsc.training.settings import TrainingSettings
-from tfdpsc.training.task import Objective, Task
+from tfdpsc.training.task import Objective, Start, Task
 
 _MEAN_SHARE_OF_STEPS = 0.04
 _BLOCK_VALUES = 1 << 20
+_Means = Mapping[str, np.ndarray]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,18 +59,13 @@ def engine_for(
     settings: TrainingSettings,
     rows_per_unit: int,
     replicas: int = 1,
+    centre: np.ndarray | None = None,
 ) -> Engine:
     """Compiles the clipping step on synthetic data."""
+    unit = UnitLoss(centred(model, centre), objective.loss, rows_per_unit, objective.target_width)
+    expected = plan.expected_batch_size / replicas
     with computing_in(model, settings.precision):
-        return make_engine(
-            settings.engine,
-            model,
-            objective.loss,
-            plan.l2_norm_clip,
-            rows_per_unit=rows_per_unit,
-            target_width=objective.target_width,
-            expected_batch_size=plan.expected_batch_size / replicas,
-        )
+        return make_engine(settings.engine, unit, plan.l2_norm_clip, expected)
 
 
 def train(
@@ -87,10 +83,7 @@ def train(
     settings = task.completed(charge.mechanism, network)
     units = data.units(network, settings, charge.part)
     objective = task.objective(network.num_classes, len(data.records))
-    options |= {"balances": settings.is_balanced, "inherited": task.inherited}
-    if task.inherited is None:
-        options["feature_norm"] = task.norm_to_centre(network)
-        options["names"] = task.name_weights(charge.mechanism, network, data.schema)
+    options["start"] = task.start(charge.mechanism, network, data.schema)
     return take_steps(network.head, units, objective, settings, charge, checkpoints, **options)
 
 
@@ -106,10 +99,7 @@ def take_steps(
     group: ReplicaGroup | None = None,
     copy: Callable[[], keras.Model] | None = None,
     stops_at: Callable[[Checkpoint], bool] = lambda checkpoint: False,
-    balances: bool = False,
-    feature_norm: float | None = None,
-    names: NameWeights | None = None,
-    inherited: Mapping[str, np.ndarray] | None = None,
+    start: Start = Start(),  # noqa: B008 (immutable)
 ) -> Outcome:
     """Trains `model` in place, or carries on from its checkpoints.
 
@@ -128,69 +118,61 @@ def take_steps(
         group: The other devices and workers. `units` is then this worker's share.
         copy: Makes a model like `model`, for each further device.
         stops_at: Gets each checkpoint once it is released and saved. True ends the training.
-        balances: Whether to release the classes' shares first, and even them out.
-        feature_norm: For a linear model that trains on centred features, about that of a row.
-        names: For a linear model on text, the weights to check and to start from.
-        inherited: For a model that is trained already, the means that its weights rest on.
+        start: The means that the model has, and those that it needs.
     """
     plan, meter, randomness = charge.mechanism, charge.meter, charge.randomness
-    group, epoch_key = group or ReplicaGroup(), epoch_key or randomness.key().hex()
-    released = max([meter.released(), *checkpoints.steps()])
+    group, released = group or ReplicaGroup(), max([meter.released(), *checkpoints.steps()])
     latest, state = checkpoints.latest() or (None, None)
 
-    source = NoisyMeans(units, charge, released, epoch_key, group)
-    inherited = inherited or {}
-    means = source.completed(latest.means if latest else inherited, balances, feature_norm, names)
+    steps = Steps(units, charge, released, epoch_key or randomness.key().hex(), group)
+    means = steps.means(latest.means if latest else start.inherited, settings.is_balanced, start)
     if CLASS_SHARES in means:
         units.weigh(released_means.class_weights(means[CLASS_SHARES]))
-    centre = released_means.Centre(means.get(FEATURE_MEAN))
+    centre, rows_per_unit = means.get(FEATURE_MEAN), units.rows_per_unit
 
-    engine = group.engine(
-        centre.before(model),
-        copy and (lambda: centre.before(copy())),
-        lambda one: engine_for(one, objective, plan, settings, units.rows_per_unit, group.replicas),
-    )
-    noise = StepNoise(charge, group.noise_source(randomness))
-    optimizer, clip = PrivateOptimizer(model, settings, noise), AdaptiveClip(noise)
+    def engine_of(one: keras.Model) -> Engine:
+        return engine_for(one, objective, plan, settings, rows_per_unit, group.replicas, centre)
+
+    engine = group.engine(model, copy, engine_of)
+    optimizer = PrivateOptimizer(model, settings, steps.noise)
+    clip = None if plan.clip_quantile is None else AdaptiveClip(steps.noise)
+    clip_state = clip.state if clip else {}
     if released:
         meter.advance(released, released)
     if latest:
         checkpoints.discard_after(latest.step)
-    if latest or inherited:
-        _assign(model, centre.out_of_bias(latest.weights if latest else _finite_weights(model)))
+    if latest or start.inherited:
+        _assign(model, into_bias(latest.weights if latest else _finite_weights(model), centre, -1))
     if state is not None:
         optimizer.set_state(unnumbered("optimizer", state))
-        for part in (objective.state, clip.state):
+        for part in (objective.state, clip_state):
             part.update({name: state[name] for name in part.keys() & state.keys()})
-    group.synchronize()
-    updates = source.taken + (latest.updates if latest else 0)
+    lost = released - (latest.updates if latest else 0)
     saves = checkpoints.schedule(plan.steps, settings.num_checkpoints)
-    first_step, started, step = released + source.taken + 1, 0.0, 0
+    first_step, started = steps.last + 1, 0.0
 
     for step in range(first_step, plan.steps + 1):
         progress = (step - 1) / plan.steps
-        drawn = sampling.draw_batch(plan, len(units), step, randomness, epoch_key)
-        batch = units.batch(drawn, objective, progress, randomness)
-        clipped = engine.clipped_sum(units.features, clip.rescaled(batch))
+        batch = units.batch(steps.draw(), objective, progress, randomness)
+        clipped = group.clipped_sum(engine, units.features, clip.rescaled(batch) if clip else batch)
         optimizer.step(clipped.gradients, settings.rate_at(progress))
-        group.synchronize()
-        updates += 1
 
-        clip.update(clipped, group.total)
+        if clip:
+            clip.update(clipped.fetch()[1], group.total)
         if objective.state:  # Otherwise the host need not wait for the device's outputs.
             is_real = batch.row_weights > 0
             rows = batch.rows[is_real]
-            objective.observe(rows, units.labels[rows], clipped.outputs[is_real], progress)
+            objective.observe(rows, units.labels[rows], clipped.fetch()[0][is_real], progress)
         if plan.statistic_share:
-            by_row = np.nan_to_num(objective.statistic(clipped.outputs)) * batch.row_weights
+            by_row = np.nan_to_num(objective.statistic(clipped.fetch()[0])) * batch.row_weights
             total = group.total(np.clip(np.nan_to_num(by_row.sum(1, np.float64)), 0, 1).sum())
-            objective.receive(noise.noisy_statistic(total) / plan.expected_batch_size)
+            objective.receive(steps.noise.noisy_statistic(total) / plan.expected_batch_size)
 
         if step in saves:
             meter.advance(released, step)
-            released = step
-            checkpoint = Checkpoint(step, updates, centre.into_bias(_finite_weights(model)), means)
-            state = numbered("optimizer", optimizer.get_state()) | objective.state | clip.state
+            released, weights = step, into_bias(_finite_weights(model), centre)
+            checkpoint = Checkpoint(step, step - lost, weights, means)
+            state = numbered("optimizer", optimizer.get_state()) | objective.state | clip_state
             checkpoints.save(checkpoint, state)
         if step == first_step:
             started = time.perf_counter()
@@ -198,17 +180,16 @@ def take_steps(
         if step in saves and stops_at(checkpoint):
             break
 
-    if updates == 0:
+    if steps.last == lost:
         raise UnmetError(
             f"All {plan.steps} steps of this run are spent, and none of their checkpoints is "
             f"intact. Restore {checkpoints.folder}, or delete its parent to train and pay again."
         )
-    timed = (step - first_step) * plan.expected_batch_size
+    timed = (steps.last - first_step) * plan.expected_batch_size
     speed = timed / (time.perf_counter() - started) if timed > 0 else None
-    if FEATURE_MEAN in means:
-        _assign(model, centre.into_bias(_finite_weights(model)))
-    steps_by_mean = {name: source.steps_for(name) for name in sorted(means.keys() - {*inherited})}
-    return Outcome(updates, engine.name, speed, engine.uses_xla, steps_by_mean)
+    _assign(model, into_bias(_finite_weights(model), centre))
+    by_mean = {name: steps.count_for(name) for name in sorted(means.keys() - {*start.inherited})}
+    return Outcome(steps.last - lost, engine.name, speed, engine.uses_xla, by_mean)
 
 
 def _assign(model: keras.Model, weights: list[np.ndarray]) -> None:
@@ -223,99 +204,82 @@ def _finite_weights(model: keras.Model) -> list[np.ndarray]:
     return weights
 
 
-class NoisyMeans:
-    """Noisy means over the training data, paid for with the next few steps of the plan.
+class Steps:
+    """The plan's steps in order: each one's sample, and the noisy means that the first few release.
 
-    Such a step samples a batch, sums one vector of at most the clip norm for each unit, and adds
-    the plan's noise. That is the very mechanism of a gradient step, so the plan's ε covers it.
-    The arguments are the loop's own, with `released` the steps that are spent already.
+    A mean's step sums one vector of at most the clip norm for each unit, and adds the plan's noise.
+    That is the very mechanism of a gradient step, so the plan's ε covers it.
 
     Attributes:
-        taken: The steps that all means have taken. The loop must begin this many steps later.
+        last: The number of the last step that is spent or drawn.
+        noise: The whole group's one noise.
     """
 
     def __init__(
-        self, units: Units, charge: Charge[Plan], released: int, epoch_key: str, group: ReplicaGroup
+        self, units: Units, charge: Charge[Plan], last: int, epoch_key: str, group: ReplicaGroup
     ) -> None:
-        self._units, self._charge, self._epoch_key, self._group = units, charge, epoch_key, group
-        self._released, self.taken = released, 0
-        self._clip = charge.mechanism.l2_norm_clip or 1.0
+        self._units, self._plan, self._randomness = units, charge.mechanism, charge.randomness
+        self._epoch_key, self._group, self._clip = epoch_key, group, self._plan.l2_norm_clip or 1.0
+        self.last, self.noise = last, StepNoise(charge, group.noise_source(charge.randomness))
 
-    def steps_for(self, name: str) -> int:
+    def draw(self) -> np.ndarray:
+        """Begins the next step, and returns its units."""
+        self.last, count = self.last + 1, len(self._units)
+        return sampling.draw_batch(self._plan, count, self.last, self._randomness, self._epoch_key)
+
+    def count_for(self, name: str) -> int:
         """Returns the steps that a mean takes. One is enough for a single number."""
         share = 0 if name == NAMES_ACCURACY else _MEAN_SHARE_OF_STEPS
-        return max(1, round(share * self._charge.mechanism.steps))
+        return max(1, round(share * self._plan.steps))
 
     def stddev(self, name: str) -> float:
         """Returns the noise on each coordinate of a mean."""
-        plan, steps = self._charge.mechanism, self.steps_for(name)
-        return plan.gradient_stddev / self._clip / plan.expected_batch_size / math.sqrt(steps)
+        scale = self._clip * self._plan.expected_batch_size * math.sqrt(self.count_for(name))
+        return self._plan.gradient_stddev / scale
 
-    def has_steps_for(self, name: str) -> bool:
-        """Says whether this mean would leave any step to train with."""
-        return self._released + self.taken + self.steps_for(name) < self._charge.mechanism.steps
-
-    def completed(
-        self,
-        stored: Mapping[str, np.ndarray],
-        balances: bool,
-        feature_norm: float | None,
-        names: NameWeights | None,
-    ) -> dict[str, np.ndarray]:
+    def means(self, stored: _Means, balances: bool, start: Start) -> _Means:
         """Returns the means to train with, and releases those that no checkpoint has stored.
 
-        A training that begins here also gets its first weights from the `names`.
+        A training that begins here also gets its first weights from the class names.
         """
-        means, units = dict(stored), self._units
-        if balances and CLASS_SHARES not in means and self.has_steps_for(CLASS_SHARES):
-            classes = np.arange(units.num_classes)
-            shares = self.release(
-                CLASS_SHARES, lambda rows: units.labels[rows, None] == classes, len(classes)
-            )
+        means, is_new = dict(stored), self.last == 0
+        features, labels = self._units.features, self._units.labels
+        if balances and CLASS_SHARES not in means and self._leaves_a_step(CLASS_SHARES):
+            classes = np.arange(self._units.num_classes)
+            shares = self.release(CLASS_SHARES, lambda rows: labels[rows, None] == classes)
             means[CLASS_SHARES] = released_means.credible(shares, self.stddev(CLASS_SHARES))
-        if self._released:  # The other means shape the first weights.
-            return means
-        width, stddev = units.features.shape[-1], self.stddev(FEATURE_MEAN)
-        is_clear = 0 < stddev * math.sqrt(width) < 1  # Or the noise is longer than a row.
-        if feature_norm and is_clear and self.has_steps_for(FEATURE_MEAN):
-            norm = np.float32(feature_norm)
-            mean = self.release(FEATURE_MEAN, lambda rows: units.features[rows] / norm, width)
+        stddev = self.stddev(FEATURE_MEAN)
+        is_clear = 0 < stddev * math.sqrt(features.shape[-1]) < 1  # Or the noise outgrows a row.
+        if is_new and start.feature_norm and is_clear and self._leaves_a_step(FEATURE_MEAN):
+            norm = np.float32(start.feature_norm)
+            mean = self.release(FEATURE_MEAN, lambda rows: features[rows] / norm)
             means[FEATURE_MEAN] = norm * released_means.shrunk(mean, stddev).astype("float32")
-        if names and self.has_steps_for(NAMES_ACCURACY):
-            centre = means.get(FEATURE_MEAN)
-            means[NAMES_ACCURACY] = self.release(
-                NAMES_ACCURACY,
-                lambda rows: names.are_right(units.features[rows], units.labels[rows], centre),
-                width=1,
+        if is_new and (names := start.names) and self._leaves_a_step(NAMES_ACCURACY):
+            centre = means.get(FEATURE_MEAN, 0)
+            means[NAMES_ACCURACY] = accuracy = self.release(
+                NAMES_ACCURACY, lambda rows: names.are_right(features[rows] - centre, labels[rows])
             )
-            names.start_head(means[NAMES_ACCURACY].item(), self.stddev(NAMES_ACCURACY))
+            names.start_head(accuracy.item(), self.stddev(NAMES_ACCURACY))
         return means
 
-    def release(
-        self, name: str, vectors_of: Callable[[np.ndarray], np.ndarray], width: int
-    ) -> np.ndarray:
+    def release(self, name: str, vectors_of: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
         """Returns the mean of the units' vectors, each clipped to a norm of 1.
 
-        Args:
-            name: Which mean it is.
-            vectors_of: From row indices to [*rows.shape, width], each row by itself.
-            width: The length of a vector.
+        `vectors_of` goes from row indices to [*rows.shape, width], each row by itself.
         """
-        assert self.has_steps_for(name)
-        plan, randomness, units = self._charge.mechanism, self._charge.randomness, self._units
-        noise = StepNoise(self._charge, self._group.noise_source(randomness))
-        values = max(width, units.features.shape[-1]) * units.rows_per_unit
-        block, total, steps = max(1, _BLOCK_VALUES // values), np.zeros(width), self.steps_for(name)
-        for _ in range(steps):
-            self.taken += 1
-            step, local = self._released + self.taken, np.zeros(width)
-            drawn = sampling.draw_batch(plan, len(units), step, randomness, self._epoch_key)
-            for start in range(0, len(drawn), block):
-                rows, row_weights, _ = units.rows_of(drawn[start : start + block], randomness)
+        assert self._leaves_a_step(name)
+        units, totals = self._units, []
+        values = max(units.num_classes, units.features.shape[-1]) * units.rows_per_unit
+        for _ in range(self.count_for(name)):
+            drawn, local = self.draw(), 0
+            for block in np.array_split(drawn, 1 + len(drawn) * values // _BLOCK_VALUES):
+                rows, row_weights, _ = units.rows_of(block, self._randomness)
                 local += _clipped_sum(vectors_of(rows), row_weights)
-            parts = [np.frombuffer(part) for part in self._group.exchange(local.tobytes())]
-            total += noise.noisy_sum(self._clip * np.sum(parts, axis=0))
-        return total / (self._clip * steps * plan.expected_batch_size)
+            totals.append(self.noise.noisy_sum(self._clip * self._group.total(local)))
+        return np.mean(totals, axis=0) / (self._clip * self._plan.expected_batch_size)
+
+    def _leaves_a_step(self, name: str) -> bool:
+        return self.last + self.count_for(name) < self._plan.steps
 
 
 def _clipped_sum(by_row: np.ndarray, row_weights: np.ndarray) -> np.ndarray:

@@ -5,13 +5,8 @@ import math
 import re
 from typing import Any
 
-from tfdpsc.errors import (
-    InputError,
-    require_choice,
-    require_count,
-    require_fraction,
-    require_positive,
-)
+from tfdpsc import errors
+from tfdpsc.errors import InputError, require_choice, require_count, require_positive
 from tfdpsc.privacy.events import Plan
 from tfdpsc.privacy.settings import defaults_of
 
@@ -106,11 +101,10 @@ class TrainingSettings:
         require_choice("schedule", self.schedule or "constant", SCHEDULES)
         require_choice("engine", self.engine, ENGINE_NAMES)
         require_choice("precision", self.precision, PRECISIONS)
-        if self.learning_rate is not None:
-            require_positive("learning_rate", self.learning_rate)
-        if self.embedding_rate_factor is not None:
-            require_positive("embedding_rate_factor", self.embedding_rate_factor)
-        require_fraction("momentum", self.momentum, zero=True)
+        for name in ("learning_rate", "embedding_rate_factor"):
+            if (value := getattr(self, name)) is not None:
+                require_positive(name, value)
+        errors.require_fraction("momentum", self.momentum, zero=True)
         require_count("num_checkpoints", self.num_checkpoints, 10_000)
         require_count("max_rows_per_group", self.max_rows_per_group, 1024)
         self.weight_by_class()

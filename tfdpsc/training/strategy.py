@@ -5,85 +5,82 @@ the same total and takes the same step, so the noise is σ·C once, however many
 """
 
 import concurrent.futures
-import contextlib
-import math
-from collections.abc import Callable, Iterator, Sequence
+import faulthandler
+import functools
+import logging
+import os
+import signal
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from tfdpsc.models import tf_internals
-from tfdpsc.privacy.randomness import Randomness
 from tfdpsc.training.clipping.chunks import Batch, ClippedSum, Engine, RowSource
 from tfdpsc.training.devices import ReplicaGroup
 
+_LOG = logging.getLogger(__name__)
+# One strategy a process: a second would number its all-reduces as the first did, and fail.
+_mirrored_strategy = functools.cache(tf.distribute.MirroredStrategy)
+
 
 class StrategyGroup(ReplicaGroup):
-    """The strategy's replicas.
-
-    Attributes:
-        models: The model on each of this worker's devices, once there is an engine.
-    """
+    """The strategy's replicas. Once there is an engine, `models` has the one on each device."""
 
     def __init__(self, strategy: tf.distribute.Strategy, index: int = 0, size: int = 1) -> None:
         self.index, self.size, self.replicas = index, size, strategy.num_replicas_in_sync
-        self.devices: Sequence[str] = strategy.extended.worker_devices
-        self.models: list[Any] = []
-
-        self._strategy = strategy
-        signature = [[tf.TensorSpec([None])] * len(self.devices)]
-        self._reduce = tf.function(self.all_reduce, input_signature=signature, autograph=False)
+        self._strategy, self._devices = strategy, strategy.extended.worker_devices
+        self._pool = concurrent.futures.ThreadPoolExecutor(len(self._devices), "tfdpsc-replicas")
+        signature = [[[tf.TensorSpec([None])]] * len(self._devices)]
+        self._add_vectors = tf.function(self._all_reduce, signature, autograph=False)
 
     def engine(
         self, model: Any, copy: Callable[[], Any] | None, make: Callable[[Any], Engine]
     ) -> Engine:
-        self.models, engines = [model], [make(model)]
-        for device in self.devices[1:]:
+        self.models, self._engines = [model], [make(model)]
+        for device in self._devices[1:]:
             assert copy is not None
             with tf.device(device):
                 self.models.append(copy())
-                engines.append(make(self.models[-1]))
+                self._engines.append(make(self.models[-1]))
+        self._add_sums = tf.function(self._all_reduce, autograph=False)
         self._copy_weights = tf.function(self._assign_weights, autograph=False)
-        return _ReplicatedEngine(self, engines, [v.shape for v in model.trainable_variables])
+        return self._engines[0]
 
-    def synchronize(self) -> None:
-        if len(self.models) > 1:
-            self._copy_weights()
+    def clipped_sum(self, engine: Engine, features: RowSource, batch: Batch) -> ClippedSum:
+        def on_device(own: Engine, share: np.ndarray) -> ClippedSum:
+            with tf.device(own.device):
+                return own.clipped_sum(features, batch.take(share))
 
-    def noise_source(self, local: Randomness) -> Randomness:
-        # The chief's key is new for every attempt, and is never stored.
-        return local if self.size == 1 else Randomness(self.exchange(local.key())[0].hex())
+        def fetch() -> tuple[np.ndarray, np.ndarray]:
+            outputs, norms = zip(*(each.fetch() for each in sums), strict=True)
+            return np.concatenate(outputs), np.concatenate(norms)
 
-    def total(self, value: float) -> float:
-        return float(self._sum_over_workers(np.array([value]))[0])
+        self._copy_weights()
+        shares = np.array_split(np.arange(len(batch.rows)), len(self._engines))
+        sums = list(self._pool.map(on_device, self._engines, shares))
+        return ClippedSum(self._among_all(self._add_sums, [s.gradients for s in sums]), fetch)
 
     def exchange(self, message: bytes) -> list[bytes]:
         headers = self._gather(len(message).to_bytes(8, "little"), [8] * self.size)
         return self._gather(message, [int.from_bytes(header, "little") for header in headers])
 
-    def all_reduce(self, vectors: Sequence[tf.Tensor]) -> tf.Tensor:
-        """Sums one float32 vector from each device of each worker. Call it in a `tf.function`.
+    def _gather(self, message: bytes, lengths: Sequence[int]) -> list[bytes]:
+        """Each worker fills its own stretch of a sum. float32 holds two bytes exactly."""
+        edges = np.cumsum([0, *(length + length % 2 for length in lengths)])
+        buffer = bytearray(int(edges[-1]) + 2)
+        buffer[edges[self.index] : edges[self.index] + len(message)] = message
+        own = tf.constant(np.frombuffer(buffer, "<u2"), tf.float32)
+        by_device = [[own]] + [[tf.zeros_like(own)]] * len(self._devices[1:])
+        joined = self._among_all(self._add_vectors, by_device)[0].numpy().astype("<u2").tobytes()
+        return [joined[start : start + n] for start, n in zip(edges, lengths, strict=False)]
 
-        Unlike `strategy.reduce`, the replicas' all-reduce never brings the vectors to the host.
-        """
-
-        def on_replica(vector: tf.Tensor) -> tf.Tensor:
-            placed = tf.identity(vector)  # An argument has no device to send the total back to.
-            return tf.distribute.get_replica_context().all_reduce("SUM", placed)
-
-        local, strategy = iter(vectors), self._strategy
-        values = strategy.experimental_distribute_values_from_function(lambda _: next(local))
-        totals = strategy.run(on_replica, (values,))
-        first, *others = strategy.experimental_local_results(totals)
-        with tf.control_dependencies(others):  # Every device must take part, used or not.
-            return tf.identity(first)
-
-    @contextlib.contextmanager
-    def reaching_workers(self) -> Iterator[None]:
-        """Explains the error that an all-reduce raises once a worker is lost."""
+    def _among_all(self, add: Callable[[Any], Any], by_device: Any) -> list[tf.Tensor]:
+        """Runs an all-reduce, and explains the error that it raises once a worker is lost."""
         try:
-            yield
+            return add(by_device)
         except tf.errors.OpError as error:
             if self.size == 1:
                 raise
@@ -92,60 +89,59 @@ class StrategyGroup(ReplicaGroup):
                 "on all of them: training carries on from its last checkpoint."
             ) from error
 
+    def _all_reduce(self, by_device: Sequence[Sequence[tf.Tensor]]) -> list[tf.Tensor]:
+        """Sums a list of float32 tensors from each device of each worker.
+
+        Unlike `strategy.reduce`, the replicas' all-reduce never brings them to the host.
+        """
+
+        def on_replica(parts: Sequence[tf.Tensor]) -> tf.Tensor:
+            vector = tf.concat([tf.reshape(part, [-1]) for part in parts], axis=0)
+            return tf.distribute.get_replica_context().all_reduce("SUM", vector)
+
+        local, strategy = iter(by_device), self._strategy
+        values = strategy.experimental_distribute_values_from_function(lambda _: next(local))
+        total, *others = strategy.experimental_local_results(strategy.run(on_replica, (values,)))
+        # Every device must take part, used or not.
+        with tf.control_dependencies(others), tf.device(self._devices[0]):
+            parts = tf.split(total, list(map(tf.size, by_device[0])))
+            return list(map(tf.reshape, parts, map(tf.shape, by_device[0])))
+
     def _assign_weights(self) -> None:
         first, *others = (model.trainable_variables for model in self.models)
         for variables in others:
             for source, target in zip(first, variables, strict=True):
                 target.value.assign(source.value)
 
-    def _sum_over_workers(self, values: np.ndarray) -> np.ndarray:
-        vector = tf.constant(values, tf.float32)
-        with self.reaching_workers():
-            return self._reduce([vector, *[tf.zeros_like(vector)] * len(self.devices[1:])]).numpy()
 
-    def _gather(self, message: bytes, lengths: Sequence[int]) -> list[bytes]:
-        """Each worker fills its own stretch of a sum. float32 holds two bytes exactly."""
-        edges = np.cumsum([0, *(length + length % 2 for length in lengths)])
-        buffer = bytearray(int(edges[-1]) + 2)
-        buffer[edges[self.index] : edges[self.index] + len(message)] = message
-        joined = self._sum_over_workers(np.frombuffer(buffer, "<u2")).astype("<u2").tobytes()
-        return [joined[start : start + n] for start, n in zip(edges, lengths, strict=False)]
+def mirrored() -> StrategyGroup:
+    """Returns the group of this machine's GPUs."""
+    devices = tf.config.list_logical_devices("GPU") or tf.config.list_logical_devices("CPU")
+    if len(devices) == 1:
+        kind = devices[0].device_type
+        _LOG.warning("--distribute=mirrored found only one %s. Leave it out, or add GPUs.", kind)
+    return StrategyGroup(_mirrored_strategy(tuple(device.name for device in devices)))
 
 
-class _ReplicatedEngine:
-    """Its gradients are the group's total. Its outputs and norms are this worker's own."""
-
-    def __init__(self, group: StrategyGroup, engines: list[Engine], shapes: list[Any]) -> None:
-        self.name, self.chunk_size = engines[0].name, engines[0].chunk_size
-        self.uses_xla = engines[0].uses_xla
-        self._group, self._engines = group, engines
-        self._pool = concurrent.futures.ThreadPoolExecutor(len(engines), "tfdpsc-replicas")
-        sizes = [math.prod(shape) for shape in shapes]
-
-        def add_up(*parts: tf.Tensor) -> list[tf.Tensor]:
-            vectors, local = [], iter(parts)
-            for device in group.devices:
-                with tf.device(device):
-                    vectors.append(tf.concat([tf.reshape(next(local), [-1]) for _ in shapes], 0))
-            with tf.device(group.devices[0]):
-                return list(map(tf.reshape, tf.split(group.all_reduce(vectors), sizes), shapes))
-
-        specs = [tf.TensorSpec(shape) for shape in shapes] * len(engines)
-        self._add_up = tf.function(add_up, autograph=False).get_concrete_function(*specs)
-
-    def clipped_sum(self, features: RowSource, batch: Batch) -> ClippedSum:
-        shares = np.array_split(np.arange(len(batch.rows)), len(self._engines))
-
-        def on_device(index: int) -> ClippedSum:
-            with tf.device(self._group.devices[index]):
-                return self._engines[index].clipped_sum(features, batch.take(shares[index]))
-
-        def fetch() -> tuple[np.ndarray, np.ndarray]:
-            outputs, norms = zip(*(each.fetch() for each in sums), strict=True)
-            return np.concatenate(outputs), np.concatenate(norms)
-
-        others = self._pool.map(on_device, range(1, len(self._engines)))
-        sums = [on_device(0), *others]
-        parts = [part for each in sums for part in each.gradients]
-        with self._group.reaching_workers():
-            return ClippedSum(list(tf_internals.call_unchecked(self._add_up, parts)), fetch)
+def joined(timeout: float, index: int, size: int) -> StrategyGroup:
+    """Returns the cluster in TF_CONFIG, once all its workers have started."""
+    print(
+        f"Waiting for the other workers. If they have not all started within {timeout:g} s, this "
+        "one stops: then check TF_CONFIG and --join_timeout.",
+        file=sys.stderr,
+        flush=True,
+    )
+    # The strategy waits for ever, and holds Python's lock. These two work without that lock.
+    handler = signal.signal(signal.SIGINT, signal.SIG_DFL)
+    with Path(os.devnull).open("w") as nowhere:
+        faulthandler.dump_traceback_later(min(timeout, 1e6), file=nowhere, exit=True)
+        try:
+            return StrategyGroup(tf.distribute.MultiWorkerMirroredStrategy(), index, size)
+        except tf.errors.OpError as error:
+            raise ConnectionAbortedError(
+                f"Cannot join the cluster ({type(error).__name__}). Check that this worker's port "
+                "in TF_CONFIG is free, and start all the workers again."
+            ) from error
+        finally:
+            faulthandler.cancel_dump_traceback_later()
+            signal.signal(signal.SIGINT, handler)

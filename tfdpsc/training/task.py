@@ -4,6 +4,7 @@ import abc
 import dataclasses
 import math
 from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import keras
 import numpy as np
@@ -11,19 +12,19 @@ import tensorflow as tf
 
 from tfdpsc.data.schema import Schema
 from tfdpsc.models import graph
-from tfdpsc.models.keras_internals import layers_in
+from tfdpsc.models.keras_internals import layers_of_type
 from tfdpsc.models.layers import table_encoder
 from tfdpsc.models.layers.table_encoder import TableEncoder
 from tfdpsc.models.network import Network
 from tfdpsc.privacy.events import Plan
 from tfdpsc.privacy.settings import defaults_of
 from tfdpsc.training import released_means
-from tfdpsc.training.class_names import NameWeights
 from tfdpsc.training.settings import TrainingSettings
 
 _POOLED, _OTHERWISE = 1.25, 4.0
 
 
+@dataclasses.dataclass
 class Objective(abc.ABC):
     """A per-example loss, with whatever it remembers between steps.
 
@@ -37,9 +38,7 @@ class Objective(abc.ABC):
     """
 
     target_width = 1
-
-    def __init__(self) -> None:
-        self.state: dict[str, np.ndarray] = {}
+    state: dict[str, np.ndarray] = dataclasses.field(default_factory=dict, init=False)
 
     @abc.abstractmethod
     def loss(self, outputs: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
@@ -60,6 +59,14 @@ class Objective(abc.ABC):
 
     def receive(self, noisy_mean: float) -> None:  # noqa: B027 (optional)
         """Takes the released mean of `statistic`."""
+
+
+class Start(NamedTuple):
+    """What a training has, and which means it is to release, before its first gradient."""
+
+    inherited: Mapping[str, np.ndarray] = {}  # The means that a trained model's weights rest on.
+    feature_norm: float | None = None  # About that of a row, if the features are to be centred.
+    names: released_means.NameWeights | None = None  # The weights to check and to start from.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,35 +98,27 @@ class Task:
         rate = done.learning_rate and done.learning_rate * self.rate_factor
         return dataclasses.replace(done, learning_rate=rate)
 
-    def norm_to_centre(self, network: Network) -> float | None:
-        """Returns about the norm of a row's features, if the head is to train on centred ones."""
-        family = family_of(network, self.family)
-        defaults = defaults_of(family)
-        suits = network.num_classes > 2 or defaults.centres_two_classes
-        if defaults.has_frozen_features and suits and released_means.is_linear(network.head):
-            return squared_norm(network, family) ** 0.5
-        return None
-
-    def name_weights(self, plan: Plan, network: Network, schema: Schema) -> NameWeights | None:
-        """Returns what the class names suggest, for a new linear head on text and under noise."""
-        family = family_of(network, self.family)
-        is_new_head = defaults_of(family).has_frozen_features and released_means.is_linear(
-            network.head
-        )
-        if plan.noise_multiplier and schema.has_text and is_new_head:
-            return NameWeights.of(network, schema, squared_norm(network, family) ** 0.5)
-        return None
+    def start(self, plan: Plan, network: Network, schema: Schema) -> Start:
+        """Returns what comes before the first gradient. A new linear head needs the most."""
+        defaults = defaults_of(family := family_of(network, self.family))
+        is_linear = defaults.has_frozen_features and released_means.is_linear(network.head)
+        if self.inherited is not None or not is_linear:
+            return Start(self.inherited or {})
+        norm = squared_norm(network, family) ** 0.5
+        centres = network.num_classes > 2 or defaults.centres_two_classes
+        has_names = plan.noise_multiplier and schema.has_text
+        names = released_means.NameWeights(network, schema, norm) if has_names else None
+        return Start({}, norm if centres else None, names)
 
 
 def family_of(network: Network, planned: str, is_noisy: bool = True) -> str:
     """Returns the family whose rates suit a network. The plan was made before it was known."""
-    if planned in ("table", "linear") and "text" in _column_types(network):
-        return "text"
-    if planned == "text" and "text" not in _column_types(network):
-        return "table"
+    has_text = "text" in _column_types(network)
+    if planned == "text" or (planned in ("table", "linear") and has_text):
+        return "text" if has_text else "table"
     if planned == "imported" and not is_noisy and released_means.is_linear(network.head):
         return "linear"
-    return "pooled_embedding" if pooled_in(network.head) else planned
+    return "pooled_embedding" if any(_embeddings(network.head).values()) else planned
 
 
 def squared_norm(network: Network, family: str) -> float:
@@ -130,27 +129,21 @@ def squared_norm(network: Network, family: str) -> float:
 
 
 def _column_types(network: Network) -> list[str | None]:
-    tables = [x for x in layers_in(network.frozen_features) if isinstance(x, TableEncoder)]
+    tables = layers_of_type(network.frozen_features, TableEncoder)
     return [column.type for table in tables for column in table.schema.columns]
 
 
-def trained_in(head: keras.Model) -> list[keras.layers.Embedding]:
-    """Lists the embeddings that train."""
-    layers = layers_in(head)
-    return [x for x in layers if isinstance(x, keras.layers.Embedding) and x.trainable_weights]
-
-
-def pooled_in(head: keras.Model) -> dict[keras.layers.Embedding, int]:
-    """Gives those whose output is averaged at once, with the number of positions."""
-    positions, trained = {}, trained_in(head)
-    for step in graph.steps_of(graph.functional_of(head)) if trained else ():
+def _embeddings(head: keras.Model) -> dict[keras.layers.Embedding, int]:
+    """Gives those that train, each with the number of positions averaged right after it, or 0."""
+    pooled = {x: 0 for x in layers_of_type(head, keras.layers.Embedding) if x.trainable_weights}
+    for step in graph.steps_of(graph.functional_of(head)) if pooled else ():
         if isinstance(step.operation, keras.layers.GlobalAveragePooling1D):
             source, earlier = graph.origin_of(step.inputs[0])
             while isinstance(source, keras.layers.Dropout):
                 source, earlier = graph.origin_of(earlier[0])
-            if source in trained:
-                positions[source] = step.inputs[0].shape[1] or 1
-    return positions
+            if source in pooled:
+                pooled[source] = step.inputs[0].shape[1] or 1
+    return pooled
 
 
 def embedding_rate_factor(head: keras.Model) -> float | None:
@@ -159,19 +152,17 @@ def embedding_rate_factor(head: keras.Model) -> float | None:
     A row of an embedding is seen by few examples, and a mean over the positions shrinks what it
     gets further. At the rate that suits the other layers it hardly moves.
     """
-    if lengths := [1 if layer.mask_zero else n for layer, n in pooled_in(head).items()]:
+    pooled = _embeddings(head)
+    if lengths := [1 if layer.mask_zero else n for layer, n in pooled.items() if n]:
         return round(_POOLED * math.sqrt(min(lengths)), 2)
-    return _OTHERWISE if trained_in(head) else None
+    return _OTHERWISE if pooled else None
 
 
 def gradient_scales(head: keras.Model, factor: float | None) -> dict[int, np.ndarray]:
     """Returns what multiplies each embedding's noised gradient, by the id of its variable."""
-    if factor is None:
-        return {}
-    scales, pooled = {}, pooled_in(head)
-    for layer in trained_in(head):
-        scale = np.full((layer.input_dim, 1), factor, np.float32)
-        if pooled.get(layer, 1) > 1:
+    scales = {}
+    for layer, pooled in _embeddings(head).items() if factor else ():
+        scales[id(layer.embeddings)] = scale = np.full((layer.input_dim, 1), factor, np.float32)
+        if pooled > 1:
             scale[0] = 0  # Padding fills most positions, so its noise would drown the words.
-        scales[id(layer.embeddings)] = scale
     return scales

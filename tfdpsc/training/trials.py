@@ -72,13 +72,8 @@ def imitation(plan: Plan, units: int) -> Plan:
 
 def count_right(head: keras.Model, units: Units, randomness: Randomness) -> float:
     """Counts right answers. Each unit adds its class's weight at most, which is at most 1."""
-
-    @tf.function(
-        input_signature=[tf.TensorSpec([None, *units.features.shape[1:]])], autograph=False
-    )
-    def forward(features: tf.Tensor) -> tf.Tensor:
-        return isolated_call(head, features)
-
+    spec = tf.TensorSpec([None, *units.features.shape[1:]])
+    forward = tf.function(lambda features: isolated_call(head, features), [spec], autograph=False)
     total = 0.0
     for start in range(0, len(units), _BLOCK):
         drawn = np.arange(start, min(start + _BLOCK, len(units)))

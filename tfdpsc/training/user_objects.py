@@ -1,23 +1,23 @@
-"""A user's own loss or Keras optimizer: its hash, and how an optimizer is made anew.
+"""A user's own loss or Keras optimizer: its hash, and what makes the optimizer anew.
 
 The optimizer sees only noised gradients, so it changes no guarantee.
 """
 
-import dataclasses
+import contextlib
 import dis
 import functools
 import hashlib
 import numbers
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import keras
 import numpy as np
 
-from tfdpsc.errors import InputError
+from tfdpsc.errors import InputError, refusing
 from tfdpsc.models.keras_internals import schedule_of, undecayed_in
-from tfdpsc.training.settings import ObjectSetting, object_of
+from tfdpsc.training.settings import ObjectSetting
 
 _UNSUPPORTED = {
     "use_ema": "the model is its last checkpoint. Use a falling learning rate, which averages too",
@@ -27,46 +27,31 @@ _UNSUPPORTED = {
 _LIBRARIES = ("builtins", "keras", "numpy", "tensorflow")
 
 
-@dataclasses.dataclass(frozen=True)
-class Blueprint:
-    """What makes an unused copy of an optimizer.
-
-    Attributes:
-        kind: Its class.
-        config: Its constructor's arguments.
-        undecayed: A pattern for the names of the variables that weight decay leaves alone.
-    """
-
-    kind: type
-    config: Mapping[str, Any]
-    undecayed: str | None = None
-
-
 def as_options(optimizer: Any) -> dict[str, Any]:
     """Returns the training settings that stand for a Keras optimizer, or for its name.
 
     A constant rate becomes `learning_rate`, so that `schedule` and a search can vary it.
     """
-    optimizer = _resolved(optimizer)
-    try:
-        config = optimizer.get_config()
-    except NotImplementedError:
+    with contextlib.suppress(ValueError, TypeError):
+        optimizer = keras.optimizers.get(optimizer)
+    # `compile` wraps an optimizer so under mixed precision. Here the loss is never scaled.
+    optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+    if not isinstance(optimizer, keras.Optimizer):
         raise InputError(
-            "The optimizer's schedule cannot be described. Give its class a get_config method."
-        ) from None
+            f"optimizer must be a Keras optimizer, as in keras.optimizers.AdamW(0.01), or the "
+            f"name of one, but is {optimizer!r}."
+        )
+    with refusing("The optimizer cannot be described:", "Give its schedule a get_config method."):
+        config = optimizer.get_config()
+    skips_variables, undecayed = undecayed_in(optimizer)
     for name, reason in _UNSUPPORTED.items():
         if config.get(name):
             raise InputError(f"The optimizer sets {name}, which is not offered, as {reason}.")
-    if "learning_rate" not in config:  # As with MultiOptimizer, which goes by variables' paths.
+    if skips_variables or "learning_rate" not in config:  # As MultiOptimizer has none.
         raise InputError(
-            f"{type(optimizer).__name__} has no learning rate of its own. Give one optimizer for "
-            "all the weights, and freeze the layers that are not to train."
-        )
-    skips_variables, undecayed = undecayed_in(optimizer)
-    if skips_variables:
-        raise InputError(
-            "The optimizer excludes variables from weight decay, but a copy of the model is "
-            "trained. Exclude them by name: exclude_from_weight_decay(var_names=[...])."
+            "The optimizer singles out variables, but a copy of the model is trained. Give one "
+            "optimizer for all the weights, freeze the layers that are not to train, and spare "
+            "others decay by name: exclude_from_weight_decay(var_names=[...])."
         )
     del config["name"]
     options = {"momentum": config.get("momentum", config.get("beta_1", 0.0))}
@@ -75,34 +60,9 @@ def as_options(optimizer: Any) -> dict[str, Any]:
         options["learning_rate"], config["learning_rate"] = float(f"{rate:.7g}"), 0.0
     else:
         config["learning_rate"] = schedule_of(optimizer)
-    blueprint = Blueprint(type(optimizer), config, undecayed)
+    blueprint = types.SimpleNamespace(kind=type(optimizer), config=config, undecayed=undecayed)
     digest = digest_of(vars(blueprint))
     return {**options, "optimizer": ObjectSetting.of(blueprint.kind.__name__, digest, blueprint)}
-
-
-def recreate(setting: str, make: Callable[..., Any]) -> Any:
-    """Returns `make(the optimizer's class, **its arguments)`, for an `ObjectSetting` optimizer."""
-    blueprint: Blueprint = object_of(setting)
-    optimizer = make(blueprint.kind, **blueprint.config)
-    optimizer.loss_scale_factor = None  # It would undo a scaling that the loss never had.
-    if blueprint.undecayed:
-        optimizer.exclude_from_weight_decay(var_names=[blueprint.undecayed])
-    return optimizer
-
-
-def _resolved(optimizer: Any) -> keras.Optimizer:
-    try:
-        resolved = keras.optimizers.get(optimizer)
-    except (ValueError, TypeError):
-        resolved = None
-    # `compile` wraps an optimizer so under mixed precision. Here the loss is never scaled.
-    resolved = getattr(resolved, "inner_optimizer", resolved)
-    if not isinstance(resolved, keras.Optimizer):
-        raise InputError(
-            f"optimizer must be a Keras optimizer, as in keras.optimizers.AdamW(0.01), or the "
-            f"name of one, but is {optimizer!r}."
-        )
-    return resolved
 
 
 def digest_of(value: Any) -> str:
@@ -145,20 +105,16 @@ def _described(value: Any, parents: tuple[int, ...]) -> Any:
         return inner(value.__wrapped__)
     if hasattr(value, "__array__"):
         return inner(np.asarray(value).tolist())
-    if not _is_stock(type(value)):
-        return inner([type(value), _nameless(getattr(value, "__dict__", {}))])
-    config = value.get_config() if hasattr(value, "get_config") else {}
-    return inner([type(value), _nameless(config)])
+    fields = getattr(value, "__dict__", {})
+    if _is_stock(type(value)):
+        fields = value.get_config() if hasattr(value, "get_config") else {}
+    # Keras numbers the names that it makes up.
+    return inner([type(value), {key: item for key, item in fields.items() if key != "name"}])
 
 
 def _is_stock(definition: Any) -> bool:
     """Whether a function or a class is a library's own."""
     return (getattr(definition, "__module__", None) or "").partition(".")[0] in _LIBRARIES
-
-
-def _nameless(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """Keras numbers the names that it makes up."""
-    return {key: item for key, item in fields.items() if key != "name"}
 
 
 def _names_in(code: types.CodeType) -> set[str]:

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from tfdpsc.privacy import tf_privacy
 from tfdpsc.training.clipping.chunks import Batch
-from tfdpsc.training.clipping.engines import fault_of, make_engine
+from tfdpsc.training.clipping.engines import chunking_for, fault_of, make_engine
 from tfdpsc.training.clipping.unit_loss import UnitLoss
 
 CLASSES = 3
@@ -21,9 +21,12 @@ def engine_for(name, model, clip_norm, rows=1, chunk_size=4, loss=cross_entropy)
     width = model.outputs[0].shape[-1]
     if name == "tfp" and not tf_privacy.is_installed():
         pytest.skip("needs tensorflow-privacy")
-    return make_engine(
-        name, model, loss, clip_norm, rows_per_unit=rows, target_width=width, chunk_size=chunk_size
-    )
+    return make_engine(name, UnitLoss(model, loss, rows, width), clip_norm, 256, chunk_size)
+
+
+def chunk_size(numbers_per_unit, weights, expected):
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(weights, use_bias=False)])
+    return chunking_for(numbers_per_unit, UnitLoss(model, None, 1, 1), expected, None).size
 
 
 def classifier(shape, *body, dtype="float32"):
@@ -95,8 +98,8 @@ def check_against_loop(name, model, rows=1, *, clip=True, tolerance=2e-5):
     assert {g.dtype for g in result.gradients} == {tf.float32}
     error = np.linalg.norm(flat(result.gradients) - expected)
     assert error < tolerance * np.linalg.norm(expected)
-    np.testing.assert_allclose(result.outputs, outputs, atol=5 * tolerance, rtol=5 * tolerance)
+    np.testing.assert_allclose(result.fetch()[0], outputs, atol=5 * tolerance, rtol=5 * tolerance)
     if clip:
-        np.testing.assert_allclose(result.norms, norms, rtol=50 * tolerance)
+        np.testing.assert_allclose(result.fetch()[1], norms, rtol=50 * tolerance)
     assert fault_of(engine, UnitLoss(model, cross_entropy, rows, CLASSES), clip_norm) is None
     return engine

@@ -9,6 +9,7 @@ import tensorflow as tf
 from keras import layers
 
 from tests.training.clipping.reference import (
+    chunk_size,
     classifier,
     cross_entropy,
     draw,
@@ -17,7 +18,8 @@ from tests.training.clipping.reference import (
     one_by_one,
 )
 from tfdpsc.errors import InputError
-from tfdpsc.training.clipping import engines, gradients, vectorized
+from tfdpsc.privacy.events import Plan
+from tfdpsc.training.clipping import chunks, engines, gradients
 from tfdpsc.training.settings import TrainingSettings
 
 pytestmark = pytest.mark.unchecked
@@ -34,14 +36,14 @@ class RecordedSource:
 
 @pytest.mark.parametrize("per_call", [1, 2])
 def test_an_engine_compiles_once_for_any_batch_and_reads_the_live_weights(per_call, monkeypatch):
-    monkeypatch.setattr(engines, "chunks_per_call", lambda *_: per_call)
-    traces, clip_and_sum = [], vectorized.clip_and_sum
+    monkeypatch.setattr(engines, "chunking_for", lambda *_: chunks.Chunking(4, per_call, 2))
+    traces, clip_and_sum = [], chunks.clip_and_sum
 
     def clip(*arguments):
         traces.append("step")
         return clip_and_sum(*arguments)
 
-    monkeypatch.setattr(vectorized, "clip_and_sum", clip)
+    monkeypatch.setattr(chunks, "clip_and_sum", clip)
 
     def loss(outputs, targets):
         traces.append("loss")
@@ -56,7 +58,7 @@ def test_an_engine_compiles_once_for_any_batch_and_reads_the_live_weights(per_ca
         source = RecordedSource(features)
         for given in (source, features, np.asfortranarray(features, np.float64)):
             np.testing.assert_allclose(flat_sum(engine, given, batch), expected, atol=1e-5)
-        assert source.sizes and set(source.sizes) <= {4, 4 * per_call}
+        assert sum(source.sizes) == units and max(source.sizes) <= 4 * per_call
     assert traces == ["loss", "step"]  # Their Python code runs only while a graph is made.
     with pytest.raises(IndexError, match="outside the 5 rows"):
         engine.clipped_sum(features[:5], batch)
@@ -72,7 +74,7 @@ def test_dropout_follows_the_seed_and_the_row_but_not_the_engine_or_the_chunk():
         one = dataclasses.replace(batch.take([unit]), seed=seed)
         return engine.clipped_sum(features, one).gradients[0].numpy().any(axis=1)
 
-    masks = [kept(0, 1), kept(1, 1), kept(0, 2), kept(0, None), kept(0, None)]
+    masks = [kept(0, 1), kept(1, 1), kept(0, 2), kept(0, 2**63), kept(0, 2**32 + 1)]
     np.testing.assert_allclose(np.mean(masks, axis=1), 0.75 * 0.8, atol=0.06)
     np.testing.assert_allclose(np.corrcoef(masks), np.eye(5), atol=0.13)
     other = engine_for("vectorized", model, 1.0, chunk_size=3)
@@ -87,9 +89,9 @@ def test_dropout_keeps_the_mean_and_other_random_layers_draw_for_each_unit():
     model.set_weights([np.ones((1, 3)), np.zeros(3)])
     engine = engine_for("layerwise", model, 1.0)
     _, batch = draw(model)
-    ones = engine.clipped_sum(np.ones((7, 4000), np.float32), batch).outputs
+    ones = engine.clipped_sum(np.ones((7, 4000), np.float32), batch).fetch()[0]
     np.testing.assert_allclose(ones, 1, atol=0.1)
-    noise = engine.clipped_sum(np.zeros((7, 4000), np.float32), batch).outputs
+    noise = engine.clipped_sum(np.zeros((7, 4000), np.float32), batch).fetch()[0]
     assert len(np.unique(noise[:, 0, 0])) == 7
 
 
@@ -111,16 +113,10 @@ def test_a_model_that_cannot_be_traced_is_refused_with_a_cure():
 
 
 def test_bad_settings_are_refused():
-    model = classifier((3,))
     with pytest.raises(InputError, match="engine must be one of"):
         TrainingSettings(engine="fast")
     with pytest.raises(InputError, match="l2_norm_clip"):
-        engine_for("auto", model, float("nan"))
-    with pytest.raises(InputError, match="fixed shape"):
-        engine_for("auto", classifier((None, 3), layers.GlobalAveragePooling1D()), 1.0)
-    model.trainable = False
-    with pytest.raises(InputError, match="no trainable weights"):
-        engine_for("auto", model, 1.0)
+        Plan(1.0, 1, float("nan"), 1.0, 1.0)
 
 
 @pytest.mark.parametrize(
@@ -133,13 +129,38 @@ def test_bad_settings_are_refused():
 )
 def test_a_kernel_stays_factored_only_where_that_is_cheaper(positions, width, kind):
     factor = tf.zeros([2, positions, width])
-    use = gradients.Factored(factor, factor, gradients.Layout((width, width), (0, 1)))
-    assert type(gradients.combine([use])) is kind
+    assert type(gradients.combine([(factor, factor)], width)) is kind
 
 
 def test_chunks_shrink_as_units_grow_and_waste_little_of_a_usual_batch():
-    sizes = [engines.units_per_chunk(numbers, 1000, 8192) for numbers in (10**2, 10**4, 10**10)]
+    sizes = [chunk_size(numbers, 1000, 8192) for numbers in (10**2, 10**4, 10**10)]
     assert sizes[0] > sizes[1] > sizes[2] == 1
     for expected in (256, 512, 2048):
-        size = engines.units_per_chunk(2000, 500_000, expected)
+        size = chunk_size(2000, 500_000, expected)
         assert -expected % size < 0.15 * expected
+
+
+def varied(*body, **options):
+    return classifier((4, 2), layers.Dense(3, **options), *body, layers.Dropout(0.0))
+
+
+@pytest.mark.parametrize(
+    "body", [tuple, pytest.param(lambda: [layers.GRU(2)], marks=pytest.mark.slow)]
+)
+def test_an_equal_model_is_not_compiled_again_and_its_engine_reads_its_own_weights(body):
+    first, second = varied(*body()), varied(*body())
+    made = [engine_for("auto", model, None) for model in (first, second)]
+    assert made[0].step.graph is made[1].step.graph
+    features, batch = draw(first)
+    for model, engine in zip((first, second), made, strict=True):
+        expected = batch.unit_weights @ one_by_one(model, features, batch)[0]
+        np.testing.assert_allclose(flat_sum(engine, features, batch), expected, atol=1e-4)
+
+
+def test_any_other_computation_or_clip_norm_is_compiled_anew():
+    def graph(scale=1.0, clip_norm=1.0, activation=None):
+        model = varied(layers.Rescaling(scale), activation=activation)
+        return engine_for("auto", model, clip_norm).step.graph
+
+    graphs = [graph(), graph(2.0), graph(2.0, 0.5), graph(2.0, 0.5, "relu")]
+    assert len(set(graphs)) == 4

@@ -10,9 +10,9 @@ from tests.training.clipping.reference import classifier, engine_for
 from tfdpsc.errors import InputError
 from tfdpsc.models import tf_internals
 from tfdpsc.privacy.events import Plan
-from tfdpsc.training.clipping import vectorized
+from tfdpsc.training.clipping import chunks, engines
 
-CLIP = vectorized.clip_and_sum
+CLIP = chunks.clip_and_sum
 
 
 def unclipped(gradients, weights, clip_norm):
@@ -30,13 +30,13 @@ def backwards(gradients, weights, clip_norm):
 
 
 def break_engines(monkeypatch, fault, names):
-    build = vectorized.build
+    build = chunks.build
 
     def broken(name, *arguments, **options):
-        monkeypatch.setattr(vectorized, "clip_and_sum", fault if name in names else CLIP)
+        monkeypatch.setattr(chunks, "clip_and_sum", fault if name in names else CLIP)
         return build(name, *arguments, **options)
 
-    monkeypatch.setattr(vectorized, "build", broken)
+    monkeypatch.setattr(chunks, "build", broken)
 
 
 @pytest.mark.parametrize(
@@ -61,8 +61,9 @@ def test_training_keeps_its_bound_with_a_vectorizer_that_mixes_units(monkeypatch
     expected = trajectory(dense(6, 3), units, plan)
     assert "failed its test" not in caplog.text
     monkeypatch.setattr(tf_internals, "vectorized_map", mixing)
+    engines._recent.clear()
     np.testing.assert_allclose(trajectory(dense(6, 3), units, plan), expected, atol=1e-6)
-    assert "The loop engine is used" in caplog.text
+    assert "The vectorized engine failed" in caplog.text and "loop engine" not in caplog.text
 
 
 @pytest.mark.slow

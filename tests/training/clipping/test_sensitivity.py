@@ -91,13 +91,13 @@ def test_padding_is_never_read(case):
     result = engine.clipped_sum(spoiled, dataclasses.replace(padded, targets=targets))
     assert np.isfinite(flat(result.gradients)).all()
     np.testing.assert_array_equal(flat(result.gradients), flat(expected.gradients))
-    np.testing.assert_array_equal(result.outputs, expected.outputs)
+    np.testing.assert_array_equal(result.fetch()[0], expected.fetch()[0])
 
 
 def test_an_empty_batch_gives_zeros(case):
     engine, features, batch = case
     result = engine.clipped_sum(features, batch.take(slice(0)))
-    assert result.outputs.shape == (0, 2, CLASSES)
+    assert result.fetch()[0].shape == (0, 2, CLASSES)
     assert flat(result.gradients).size and not flat(result.gradients).any()
 
 
@@ -165,12 +165,9 @@ def test_a_wrong_layer_rule_cannot_break_the_bound(monkeypatch):
 
 
 def test_a_layer_rule_whose_gradient_would_be_broadcast_is_refused(monkeypatch):
-    one_row = gradients.Layout((CLASSES, 1), (1, 0))
-    misreporting(
-        monkeypatch, lambda use: use._replace(activations=use.activations[:, :1], layout=one_row)
-    )
+    misreporting(monkeypatch, lambda use: use._replace(activations=use.activations[:, :1]))
     model = keras.Sequential([keras.Input((4,)), layers.Dense(CLASSES, use_bias=False)])
-    with pytest.raises(InputError, match="incompatible"):
+    with pytest.raises(InputError, match="Cannot reshape"):
         engine_for("layerwise", model, CLIP)
 
 
@@ -194,17 +191,14 @@ def test_a_layer_that_mixes_rows_sees_one_unit_and_keeps_no_statistics():
 def test_a_unit_weight_above_one_counts_as_one(case):
     engine, features, batch = case
     one = batch.take([0])
-    heavy = Batch(one.rows, one.targets, one.row_weights, np.float32([5]))
+    heavy = Batch(one.rows, one.targets, one.row_weights, np.float32([5]), 0)
     assert np.linalg.norm(flat_sum(engine, features, heavy)) <= CLIP * (1 + ROUNDING)
 
 
 @tf.function(jit_compile=True, autograph=False)
 def clipped(inputs, output_gradients):
-    layout = gradients.Layout((output_gradients.shape[1], inputs.shape[1]), (0, 1))
     return clip_and_sum(
-        [gradients.Factored(inputs[None], output_gradients[None], layout)],
-        tf.ones(1),
-        1.0,
+        [gradients.Factored(inputs[None], output_gradients[None])], tf.ones(1), 1.0
     )[0]
 
 

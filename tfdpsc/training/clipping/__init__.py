@@ -4,8 +4,7 @@ To review the sensitivity bound, read in this order:
 
     gradients.py   how gradients are held, their norms, and the clipping itself
     unit_loss.py   one unit's loss and random draws, with no other unit in sight
-    chunks.py      what an engine promises, and a batch of any size as chunks of one size
-    vectorized.py  one unit's backward pass, mapped over a chunk
+    chunks.py      one unit's backward pass, mapped over a batch in chunks of one size
 
 These import nothing else of this package. `engines.py` hands them chunk sizes and the ghost
 clipping of `layer_rules.py` (Li et al., 2022), where a fault can cost speed or accuracy but not the

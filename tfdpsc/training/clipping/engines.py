@@ -5,33 +5,34 @@ carry one unit's data into another's gradient. They differ in how they hold thos
 
     layerwise   ghost clipping for kernels, which are rarely multiplied out; the rest in full
     vectorized  everything in full
-    tfp         a Jacobian, clipped by tensorflow-privacy
+    loop        the same, but unit by unit and with no compiler, as a last resort
+    tfp         as `loop`, but clipped by tensorflow-privacy
 """
 
 import contextlib
+import copy
 import dataclasses
 import logging
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 from tfdpsc import runtime
-from tfdpsc.errors import InputError, cause_of, require_positive
+from tfdpsc.errors import InputError, cause_of
 from tfdpsc.models import tf_internals
 from tfdpsc.models.keras_internals import layers_in
 from tfdpsc.privacy import tf_privacy
-from tfdpsc.training.clipping import layer_rules, tfp, unit_loss, vectorized
+from tfdpsc.training.clipping import chunks, layer_rules
 from tfdpsc.training.clipping.chunks import Batch, Chunking, Engine
-from tfdpsc.training.clipping.unit_loss import Loss, Unit, UnitLoss
-from tfdpsc.training.clipping.vectorized import BackwardPass
+from tfdpsc.training.clipping.unit_loss import Unit, UnitLoss, unit_seeds
 
 _LOG = logging.getLogger(__name__)
-# The last resort: `vectorized`, but unit by unit and with no compiler.
-_LOOP = "loop"
+_ORDER = ("tfp", "layerwise", "vectorized", "loop")  # Each gives way to the next.
 _CACHE_NUMBERS = 1 << 18  # float32 values that one core keeps close at hand
 _CALL_NUMBERS = 1 << 22  # features that are gathered for one call
 _LARGEST_CPU_NUMBERS = 1 << 25
@@ -45,18 +46,12 @@ _LEAST_LANE_NUMBERS = 1 << 17  # Less work is done before another thread wakes.
 _NORMS = np.array([8.0, 0.5, 2.0])
 _SEED = 1
 _CONTROL_FLOW = ("StatelessIf", "StatelessCase", "StatelessWhile")  # All else so named is random.
+# The last engine that passed its test, and the tensors that its model held, by all that shaped it.
+_recent: dict[str, tuple[Engine, list[tf.Tensor]]] = {}
 
 
 def make_engine(
-    name: str,
-    model: keras.Model,
-    loss: Loss,
-    clip_norm: float | None,
-    *,
-    rows_per_unit: int,
-    target_width: int,
-    chunk_size: int | None = None,
-    expected_batch_size: float | None = None,
+    name: str, unit: UnitLoss, clip_norm: float | None, expected: float, size: int | None = None
 ) -> Engine:
     """Builds an engine and tests it on made-up units, so that it fails now or not at all.
 
@@ -64,170 +59,151 @@ def make_engine(
     asked for by name.
 
     Args:
-        name: `auto`, or one of the three above.
-        model: Built, with one input [rows, ...] and one output [rows, width]. Its variables are
-            read at every call and never written.
-        loss: Gives each row's loss.
+        name: `auto`, or one of those above.
+        unit: The model and its loss. Its variables are read at every call and never written.
         clip_norm: The bound on each unit's gradient, or None for no clipping.
-        rows_per_unit: The second axis of every batch.
-        target_width: The last axis of every batch's targets.
-        chunk_size: Units in one compiled call. By default it follows the model and the device.
-        expected_batch_size: The public mean number of units. It only tunes the chunk size.
-
-    Raises:
-        InputError: The engine cannot run this model.
+        expected: The public mean number of units. It only tunes the chunks.
+        size: Units in one chunk. By default it follows the model and the device.
     """
     if name == "tfp" and not tf_privacy.is_installed():
         raise InputError(
             "--engine=tfp needs tensorflow-privacy, which installs only on Python 3.11 or older, "
             "so use --engine=auto, which gives the same update."
         )
-    if clip_norm is not None:
-        require_positive("l2_norm_clip", clip_norm)
-    unit = UnitLoss(model, loss, rows_per_unit, target_width)
-
-    fallbacks = ["layerwise", "vectorized", _LOOP]
-    candidates = fallbacks[:2] if name == "auto" else [name]
-    faults: dict[str, str] = {}
-    while candidates:
-        candidate = candidates.pop(0)
+    for candidate in _ORDER[_ORDER.index("layerwise" if name == "auto" else name) :]:
         try:
             with runtime.logger_silenced("tensorflow"):  # A next attempt makes a failure good.
-                engine = _build(candidate, unit, clip_norm, chunk_size, expected_batch_size)
-                fault = fault_of(engine, unit, clip_norm)
-        except InputError as error:
-            raise InputError(f"The model {model.name!r} is not safe. {error}") from None
+                engine = _tested(candidate, unit, clip_norm, expected, size)
+        except InputError:
+            raise
         except Exception as error:  # A user's layer may raise anything.
-            failure = error
-            continue
-        if fault is None:
-            for failed, why in faults.items():
-                _LOG.warning(
-                    "The %s engine failed its test on this device: %s. The %s engine is used.",
-                    *(failed, why, candidate),
-                )
+            if (name, candidate) == ("auto", "layerwise"):
+                continue
+            raise InputError(
+                f"The {candidate} engine cannot train {unit.model.name!r}: {cause_of(error)} "
+                "Use --engine=auto, with a model that runs with training=True inside a tf.function."
+            ) from error
+        if isinstance(engine, Engine):
             return engine
-        faults[candidate] = fault
-        candidates = fallbacks[fallbacks.index(candidate) + 1 if candidate in fallbacks else 0 :]
-    if faults:
-        raise InputError(
-            f"No engine passes its test on the model {model.name!r}: {[*faults.values()][-1]}. "
-            "Train on the CPU with --precision=float32, and report this bug."
-        )
-    cure = (
-        "Check that the model runs with training=True inside a tf.function."
-        if name in ("auto", "vectorized")
-        else "Use --engine=auto."
-    )
+        _LOG.warning("The %s engine failed its test here, and is not used: %s.", candidate, engine)
     raise InputError(
-        f"The {candidate} engine cannot train the model {model.name!r}: {cause_of(failure)} {cure}"
-    ) from failure
+        f"No engine passes its test on {unit.model.name!r}: {engine}. Train on the CPU with "
+        "--precision=float32, and report this bug."
+    )
+
+
+def _tested(
+    name: str, unit: UnitLoss, clip_norm: float | None, expected: float, size: int | None
+) -> Engine | str:
+    """Returns an engine, or else its fault.
+
+    A rehearsal, its training and further members have one graph on different weights. That graph
+    is compiled and tested once, which is most of the wait for a first step.
+    """
+    backward = chunks.backward_pass(unit, layer_rules.recording if name == "layerwise" else None)
+    chunking = chunking_for(_numbers_per_unit(unit, backward), unit, expected, size)
+    variables = [(variable.shape, variable.device) for variable in unit.variables]
+    key = repr((name, clip_norm, chunking, variables, _structure_of(backward)))
+    if key in _recent:
+        engine, held = _recent[key]
+        own = dict(zip(map(id, held), backward.captured_inputs, strict=True))
+        step = copy.copy(engine.step)
+        step.set_external_captures([own[id(tensor)] for tensor in step.captured_inputs])
+        return dataclasses.replace(engine, step=step)
+    _recent.clear()
+    engine = chunks.build(name, unit, backward, clip_norm, chunking)
+    if fault := fault_of(engine, unit, clip_norm):
+        return fault
+    _recent[key] = copy.copy(engine), backward.captured_inputs
+    return engine
+
+
+def _structure_of(traced: Any) -> list[Any]:
+    """Describes all that a concrete function computes, without the names that tracing makes up."""
+    definition = traced.graph.as_graph_def()
+    functions = {function.signature.name: function for function in definition.library.function}
+
+    def described(inputs: Sequence[Any], nodes: Sequence[Any], outputs: Sequence[str]) -> list[Any]:
+        places = {each.name: place for place, each in enumerate([*inputs, *nodes])}
+
+        def wires(names: Sequence[str]) -> list[Any]:
+            parts = (name.lstrip("^").split(":") for name in names)
+            return [(places[node], port) for node, *port in parts]
+
+        return [wires(outputs), *((node.op, wires(node.input), settings(node)) for node in nodes)]
+
+    def settings(node: Any) -> list[Any]:
+        return [(key, setting(node.attr[key])) for key in sorted(node.attr) if key[0] != "_"]
+
+    def setting(value: Any) -> Any:
+        if (called := functions.get(value.func.name)) is None:
+            return value.SerializeToString()
+        results = [called.ret[output.name] for output in called.signature.output_arg]
+        return described(called.signature.input_arg, called.node_def, results)
+
+    nesting = tf.nest.map_structure(lambda _: None, traced.structured_outputs)
+    return [nesting, described([], definition.node, [output.name for output in traced.outputs])]
 
 
 @contextlib.contextmanager
 def computing_in(model: keras.Model, precision: str) -> Iterator[None]:
-    """What is traced inside computes hidden layers in this precision.
-
-    Logits, weights, norms, sums and noise stay in float32.
-    """
-    if precision == "float32":
-        yield
-        return
+    """What is traced inside computes hidden layers in this precision, but not the logits."""
     layers = [layer for layer in layers_in(model) if not isinstance(layer, keras.Model)]
     last = max(index for index, layer in enumerate(model.layers) if layer.trainable_weights)
-    in_full = {id(inner) for layer in model.layers[last:] for inner in layers_in(layer)}
-    first_ids = any(isinstance(layer, keras.layers.Embedding) for layer in layers)
+    in_full = {inner for layer in model.layers[last:] for inner in layers_in(layer)}
     # Token ids arrive as floats, and 16 bits would round them.
-    hidden = [x for x in layers if id(x) not in in_full and (x.weights or not first_ids)]
-    policies = [layer.dtype_policy for layer in hidden]
-    for layer in hidden:
+    takes_ids = any(isinstance(layer, keras.layers.Embedding) for layer in layers)
+    hidden = [x for x in layers if x not in in_full and (x.weights or not takes_ids)]
+    policies = {} if precision == "float32" else {layer: layer.dtype_policy for layer in hidden}
+    for layer in policies:
         layer.dtype_policy = precision
     try:
         yield
     finally:
-        for layer, policy in zip(hidden, policies, strict=True):
+        for layer, policy in policies.items():
             layer.dtype_policy = policy
 
 
-def _build(
-    name: str, unit: UnitLoss, clip_norm: float | None, size: int | None, expected: float | None
-) -> Engine:
-    """Builds one engine. Without a `size`, its chunks suit the model and the `expected` batch."""
-    if name == "tfp":
-        return tfp.build(unit, clip_norm, size)
-    backward = BackwardPass(unit, layer_rules.recording if name == "layerwise" else None)
-    numbers_in_sums = sum(map(_size, unit.variables))
-    size = size or units_per_chunk(_numbers_per_unit(backward), numbers_in_sums, expected)
-    chunking = Chunking(size, chunks_per_call(size, _size(unit.spec.features), expected), lanes())
-    return vectorized.build(name, backward, clip_norm, chunking, as_loop=name == _LOOP)
+def chunking_for(numbers: int, unit: UnitLoss, expected: float, size: int | None) -> Chunking:
+    """Divides a batch of about `expected` units, each of whose passes holds so many `numbers`.
 
-
-def lanes() -> int:
-    """How many chunks to run at once. One chunk is too small to keep several cores busy."""
-    if tf_internals.gpu_memory():
-        return 1
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    allowed = tf.config.threading.get_intra_op_parallelism_threads() or _MOST_LANES
-    return min(cores or 1, allowed, _MOST_LANES)
-
-
-def units_per_chunk(
-    numbers_per_unit: int, numbers_in_sums: int, expected_units: float | None
-) -> int:
-    """Units in one chunk.
-
-    Args:
-        numbers_per_unit: The values that one unit's pass leaves to be clipped.
-        numbers_in_sums: The trainable weights. Every chunk reads and writes them several times,
-            so a chunk should be well above their size even when that leaves the cache.
-        expected_units: The expected batch size, if known. Chunks are then evened out so that
-            most batches fill whole rounds of all the lanes with little padding.
+    Unless their `size` is given, chunks are evened out, so that most batches fill whole rounds of
+    all the lanes with little padding. One call takes a lane's share, if its features are small.
     """
     if memory := tf_internals.gpu_memory():
-        budget = min(memory // _GPU_BYTES_A_NUMBER, _LARGEST_GPU_NUMBERS)
-    else:
-        budget = min(max(_CACHE_NUMBERS, 4 * numbers_in_sums), _LARGEST_CPU_NUMBERS)
-    largest = min(max(budget // numbers_per_unit, 1), _MOST_UNITS)
-    if expected_units is None:
-        return min(largest, 256)
-    units = _large_draw(expected_units)
-    busy = min(lanes(), math.ceil(units * numbers_per_unit / _LEAST_LANE_NUMBERS))
-    rounds = math.ceil(units / (largest * busy))
-    return math.ceil(units / (rounds * busy))
+        lanes, budget = 1, min(memory // _GPU_BYTES_A_NUMBER, _LARGEST_GPU_NUMBERS)
+    else:  # One chunk is too small to keep several cores busy.
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        allowed = tf.config.threading.get_intra_op_parallelism_threads() or _MOST_LANES
+        lanes = min(cores or 1, allowed, _MOST_LANES)
+        # Every chunk reads and writes the weights several times, so it should be far larger.
+        weights = sum(map(_size, unit.variables))
+        budget = min(max(_CACHE_NUMBERS, 4 * weights), _LARGEST_CPU_NUMBERS)
+    units = expected + 2 * math.sqrt(expected)  # Few Poisson draws are larger.
+    largest = min(max(budget // numbers, 1), _MOST_UNITS)
+    busy = min(lanes, math.ceil(units * numbers / _LEAST_LANE_NUMBERS))
+    size = size or math.ceil(units / (busy * math.ceil(units / (largest * busy))))
+    fitting = _CALL_NUMBERS // (size * _size(unit.spec.features))
+    per_call = 1 if memory else max(min(math.ceil(units / (size * lanes)), fitting), 1)
+    return Chunking(size, per_call, lanes)
 
 
-def chunks_per_call(size: int, features_per_unit: int, expected_units: float | None) -> int:
-    """How many chunks one call may take: a lane's whole share, if its features are small."""
-    if tf_internals.gpu_memory():
-        return 1
-    wanted = math.ceil(_large_draw(expected_units or 256) / (size * lanes()))
-    return max(min(wanted, _CALL_NUMBERS // (size * features_per_unit)), 1)
-
-
-def _numbers_per_unit(backward: BackwardPass) -> int:
+def _numbers_per_unit(unit: UnitLoss, backward: Any) -> int:
     """Roughly how many numbers one unit's pass holds."""
-    kept = tf.nest.flatten([backward.function.structured_outputs, backward.unit.spec.features])
-    for_repeats = sum(
-        min(_size(use.activations) ** 2, use.variable.shape[0]) // 4
-        for use in backward.uses
-        if use.layout is None
-    )
+    kept = sum(map(_size, [*backward.outputs, unit.spec.features]))
+    for variable, uses in zip(unit.variables, backward.structured_outputs[1], strict=True):
+        lookups = (use[0] for use in uses if use[0].dtype.is_integer)  # Searched for repeats.
+        kept += sum(min(_size(indices) ** 2, variable.shape[0]) // 4 for indices in lookups)
     # The activations of a layer without a rule are not among the results, and may be far larger.
-    graph = backward.function.graph
-    from_features = {graph.inputs[0].ref()}
-    for op in graph.get_operations():
+    from_features = {backward.inputs[0].ref()}
+    for op in backward.graph.get_operations():
         if any(tensor.ref() in from_features for tensor in op.inputs):
             from_features.update(tensor.ref() for tensor in op.outputs)
-    largest = max(_size(reference.deref()) for reference in from_features)
-    return max(sum(map(_size, kept)) + for_repeats, largest)
+    return max(kept, *(_size(reference.deref()) for reference in from_features))
 
 
 def _size(tensor: tf.Tensor) -> int:
     return tensor.shape.num_elements() or 0
-
-
-def _large_draw(expected_units: float) -> float:
-    return expected_units + 2 * math.sqrt(expected_units)  # Few Poisson draws are larger.
 
 
 def fault_of(engine: Engine, unit: UnitLoss, clip_norm: float | None) -> str | None:
@@ -243,30 +219,25 @@ def fault_of(engine: Engine, unit: UnitLoss, clip_norm: float | None) -> str | N
     shape = ((count + 1) * rows, *unit.spec.features.shape[1:])
     features = np.random.default_rng(0).uniform(0, 1.99, shape).astype(np.float32)  # Valid as ids.
     features[count * rows :] = np.nan
-    batch = Batch(
-        np.arange(len(features)).reshape(-1, rows),
-        np.ones((count + 1, *unit.spec.targets.shape), np.float32),
-        np.full((count + 1, rows), 1 / rows, np.float32),
-        np.ones(count + 1, np.float32),
-        _SEED,
-    )
-    seeds = unit_loss.unit_seeds(_SEED, batch.rows[:, 0])
-    parts = (features[batch.rows], batch.targets, batch.row_weights, seeds)
-    units = [Unit(*(tf.constant(part[index]) for part in parts)) for index in range(count)]
-    with tf.device("CPU"):
-        plain = [_flat(_gradient(unit, one)) for one in units]
+    places = np.arange(len(features)).reshape(-1, rows)
+    targets = np.ones((count + 1, *unit.spec.targets.shape), np.float32)
+    even, plain = np.full(rows, 1 / rows, np.float32), []
+    for own, seed in zip(places[:count], unit_seeds(_SEED, places[:count, 0]), strict=True):
+        with tf.device("CPU"):
+            with tf.GradientTape() as tape:
+                value, _ = unit(Unit(*map(tf.constant, (features[own], targets[0], even, seed))))
+            plain.append(_flat(tape.gradient(value, unit.variables, unconnected_gradients="zero")))
 
     norms, scales = np.array([_norm(gradient) for gradient in plain]), np.ones(count + 1)
     if clip_norm is not None:  # Within what 16 bits can hold.
         scales[:count] = np.clip(_NORMS * clip_norm / np.maximum(norms, 1e-9), 1 / 16, 64)
-    weights = (batch.row_weights * scales[:, None]).astype(np.float32)
-    batch = dataclasses.replace(batch, row_weights=weights)
+    batch = Batch(places, targets, np.outer(scales, even), np.ones(count + 1), _SEED)
 
     def sum_of(*chosen: int) -> np.ndarray:
         return _flat(engine.clipped_sum(features, batch.take(list(chosen))).gradients)
 
-    first, together = sum_of(0), sum_of(*range(count))
-    if clip_norm is not None and not _norm(first) <= 1.001 * clip_norm:
+    together = sum_of(*range(count))
+    if clip_norm is not None and not _norm(sum_of(0)) <= 1.001 * clip_norm:
         return "one unit's gradient is longer than the clip norm"
     if not _norm(sum_of(*range(count + 1)) - together) <= 1e-3 * _norm(together):
         return "a unit with NaN changes the sum"
@@ -274,32 +245,19 @@ def fault_of(engine: Engine, unit: UnitLoss, clip_norm: float | None) -> str | N
     in_full = all(layer.compute_dtype == "float32" for layer in layers_in(unit.model))
     lengths = np.minimum(np.nan_to_num(norms, posinf=0) * scales[:count], clip_norm or np.inf)
     tolerance = (0.01 if in_full else 0.1) * lengths.sum() + 1e-4
-    terms = [g * (to / norm) for g, to, norm in zip(plain, lengths, norms, strict=True) if to > 0]
+    terms = [g * (to / size) for g, to, size in zip(plain, lengths, norms, strict=True) if to > 0]
     if _norm(together - sum(terms)) <= tolerance:
         return None
     # XLA draws other numbers from a seed than the loop does. The units must still add up.
-    if _has_random_operations(unit):
-        alone = first + sum(sum_of(index) for index in range(1, count))
-        if _norm(together - alone) <= tolerance:
-            return None
+    names = {node.op for node in tf_internals.nodes_of(engine.step.graph.as_graph_def())}
+    draws = any(name.startswith("Stateless") for name in names.difference(_CONTROL_FLOW))
+    if draws and _norm(together - sum(map(sum_of, range(count)))) <= tolerance:
+        return None
     return "its sum differs from that of a plain loop"
 
 
-def _gradient(loss: UnitLoss, unit: Unit) -> list[tf.Tensor]:
-    with tf.GradientTape() as tape:
-        value, _ = loss(unit)
-    return tape.gradient(value, loss.variables, unconnected_gradients="zero")
-
-
-def _has_random_operations(unit: UnitLoss) -> bool:
-    graph = tf.function(unit, autograph=False).get_concrete_function(unit.spec).graph
-    names = (node.op for node in tf_internals.nodes_of(graph.as_graph_def()))
-    return any(name.startswith("Stateless") and name not in _CONTROL_FLOW for name in names)
-
-
 def _flat(gradients: list[tf.Tensor]) -> np.ndarray:
-    parts = (tf.cast(tf.convert_to_tensor(part), tf.float32) for part in gradients)
-    return np.concatenate([part.numpy().ravel() for part in parts])
+    return np.concatenate([np.ravel(tf.convert_to_tensor(part)) for part in gradients], dtype="f4")
 
 
 def _norm(values: np.ndarray) -> float:

@@ -2,7 +2,7 @@
 
 `Full` holds the gradients. `Factored` and `Sparse` hold only a layer's activations and output
 gradients, and find the norms from those: ghost clipping (Goodfellow, 2015; Li et al., 2022).
-The first axis of every tensor counts units.
+The first axis of every tensor counts units. A gradient has its variable's order, in any shape.
 
 Guarantee, up to float32 rounding and whatever values the tensors hold:
 
@@ -18,6 +18,8 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
+from tfdpsc.privacy import tf_privacy
+
 _SMALLEST_NORMAL = float(np.finfo(np.float32).tiny)
 
 # When terms cancel, their sum keeps the rounding error of the terms. So a sum counts as no smaller
@@ -26,80 +28,62 @@ _LEAST_SHARE = 1 / 256
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
-    """A reshape and a transposition into a variable's shape. Neither can change a norm."""
-
-    shape: tuple[int, ...]
-    axes: tuple[int, ...]
-
-    def restore(self, values: tf.Tensor) -> tf.Tensor:
-        """[n, ...] -> [n, *variable shape]."""
-        shaped = tf.reshape(values, [values.shape[0], *self.shape])
-        return tf.transpose(shaped, [0, *(axis + 1 for axis in self.axes)])
-
-
-@dataclasses.dataclass(frozen=True)
 class Full:
-    """The gradients themselves, [units, ...]. Without a layout they have the variable's shape."""
+    """The gradients themselves, [units, ...], or else transposed: [units, fan out, fan in]."""
 
     values: tf.Tensor
-    layout: Layout | None = None
+    is_transposed: bool = False
 
     def squared_norms(self) -> tf.Tensor:
-        return sum_of_squares(self._flat())
+        return sum_of_squares(_flat(self.values))
 
     def weighted_sum(self, weights: tf.Tensor) -> tf.Tensor:
-        total = tf.matmul(weights[None], _kept(self._flat(), weights))
-        return Full(tf.reshape(total, [1, *self.values.shape[1:]]), self.layout).per_unit()[0]
+        total = tf.matmul(weights[None], _kept(_flat(self.values), weights))
+        return Full(tf.reshape(total, [1, *self.values.shape[1:]]), self.is_transposed).per_unit()
 
     def per_unit(self) -> tf.Tensor:
-        return self.layout.restore(self.values) if self.layout else self.values
-
-    def _flat(self) -> tf.Tensor:
-        return tf.reshape(self.values, [self.values.shape[0], -1])
+        return _flat(tf.transpose(self.values, [0, 2, 1]) if self.is_transposed else self.values)
 
 
 @dataclasses.dataclass(frozen=True)
 class Factored:
-    """A kernel's gradient as Σ output gradient ⊗ activation, over the positions of its use.
+    """A kernel's gradient as Σ activation ⊗ output gradient, over the positions of its use.
 
     Attributes:
         activations: What the kernel multiplied, [units, positions, fan in].
         output_gradients: The loss's gradient at the products, [units, positions, fan out].
-        layout: How [fan out, fan in] maps to the variable. XLA multiplies faster this way round.
         exact_norms: Whether norms must be exact. Otherwise any upper bound will do.
     """
 
     activations: tf.Tensor
     output_gradients: tf.Tensor
-    layout: Layout
     exact_norms: bool = True
 
     def squared_norms(self) -> tf.Tensor:
         left, right = self.activations, self.output_gradients
         term_norms = tf.sqrt(sum_of_squares(left)) * tf.sqrt(sum_of_squares(right))
         bound = tf.square(tf.reduce_sum(term_norms, axis=1))  # The triangle inequality.
-        if self.activations.shape[1] == 1 or not self.exact_norms:
+        if left.shape[1] == 1 or not self.exact_norms:
             return bound
         # Cancellation costs a Gram sum twice the digits that it costs the gradient: use float64.
-        exact = tf.reduce_sum(_gram(left) * _gram(right), axis=[1, 2])
-        floored = tf.maximum(tf.cast(exact, tf.float32), _LEAST_SHARE**2 * bound)
+        left, right = tf.cast(left, tf.float64), tf.cast(right, tf.float64)
+        grams = tf.matmul(left, left, transpose_b=True) * tf.matmul(right, right, transpose_b=True)
+        exact = tf.cast(tf.reduce_sum(grams, axis=[1, 2]), tf.float32)
+        floored = tf.maximum(exact, _LEAST_SHARE**2 * bound)
         return tf.where(tf.math.is_finite(bound), floored, math.inf)
 
     def weighted_sum(self, weights: tf.Tensor) -> tf.Tensor:
         activations = _kept(self.activations, weights)
         scaled = _kept(self.output_gradients, weights) * weights[:, None, None]
-        # As [fan in, fan out] the product lies as most kernels do, and XLA drops the transposes.
-        total = tf.matmul(_merge_units(activations), _merge_units(scaled), transpose_a=True)
-        return self.layout.restore(tf.transpose(total)[None])[0]
+        left, right = (tf.reshape(each, [-1, each.shape[2]]) for each in (activations, scaled))
+        return tf.matmul(left, right, transpose_a=True)
 
     def per_unit(self) -> tf.Tensor:
         return self.in_full().per_unit()
 
     def in_full(self) -> Full:
-        return Full(
-            tf.matmul(self.output_gradients, self.activations, transpose_a=True), self.layout
-        )
+        """XLA multiplies twice as fast this way round."""
+        return Full(tf.matmul(self.output_gradients, self.activations, transpose_a=True), True)
 
     def is_cheaper_than_full(self) -> bool:
         """Compares the two Gram matrices with writing and twice reading the full gradient."""
@@ -131,7 +115,7 @@ class Sparse:
         return tf.math.unsorted_segment_sum(scaled, self.indices, self.table_rows)
 
     def per_unit(self) -> tf.Tensor:
-        return _sum_within_units(self.output_gradients, self.indices, self.table_rows)
+        return _flat(self._summed_at(self.indices, self.table_rows))
 
     def without_repeats(self) -> "Sparse":
         """Sums each index's gradients at one of its positions. Only then are the norms right."""
@@ -144,32 +128,38 @@ class Sparse:
             places = tf.broadcast_to(tf.range(positions), [units, positions])
             by_slot = tf.math.unsorted_segment_min(places, slots, units * self.table_rows)
             first = tf.gather(by_slot, slots)
-        summed = _sum_within_units(self.output_gradients, first, positions)
-        return Sparse(self.indices, summed, self.table_rows)
+        return Sparse(self.indices, self._summed_at(first, positions), self.table_rows)
+
+    def _summed_at(self, places: tf.Tensor, count: int) -> tf.Tensor:
+        """Adds each unit's gradients into its own `count` places: [units, count, width]."""
+        units = places.shape[0]
+        slots = places + count * tf.range(units)[:, None]
+        total = tf.math.unsorted_segment_sum(self.output_gradients, slots, units * count)
+        return tf.reshape(total, [units, count, -1])
 
 
 PerExampleGradient = Full | Factored | Sparse
+# One use of a variable: its whole gradient, or the activations or indices and the output gradients.
+Use = tuple[tf.Tensor, ...]
 
 
-def combine(uses: Sequence[PerExampleGradient]) -> PerExampleGradient:
+def combine(uses: Sequence[Use], table_rows: int, exact_norms: bool = True) -> PerExampleGradient:
     """Adds up all the uses of one variable, in the cheapest way that gives the sum's norm."""
-    factored = [use for use in uses if isinstance(use, Factored)]
-    sparse = [use for use in uses if isinstance(use, Sparse)]
-    if len(sparse) == len(uses):
-        indices = tf.concat([use.indices for use in sparse], axis=1)
-        output_gradients = tf.concat([use.output_gradients for use in sparse], axis=1)
-        return Sparse(indices, output_gradients, sparse[0].table_rows).without_repeats()
-    if (
-        len(factored) == len(uses)
-        and len({(u.layout, u.activations.shape[2]) for u in factored}) == 1
-    ):
-        joined = dataclasses.replace(
-            factored[0],
-            activations=tf.concat([use.activations for use in factored], axis=1),
-            output_gradients=tf.concat([use.output_gradients for use in factored], axis=1),
-        )
-        return joined if joined.is_cheaper_than_full() else joined.in_full()
-    return Full(tf.add_n([use.per_unit() for use in uses]))
+
+    def read(use: Use) -> PerExampleGradient:
+        if len(use) == 1:
+            return Full(use[0])
+        if use[0].dtype.is_integer:  # An index out of range would land among another unit's.
+            return Sparse(tf.clip_by_value(use[0], 0, table_rows - 1), use[1], table_rows)
+        return Factored(tf.cast(use[0], tf.float32), use[1], exact_norms)
+
+    if len({(len(use), use[0].dtype, *use[0].shape[2:]) for use in uses}) > 1:
+        return Full(tf.add_n([read(use).per_unit() for use in uses]))
+    # Uses of one kind are further positions of one use. The tape gives one whole gradient at most.
+    joined = read(tuple(tf.concat(list(parts), axis=1) for parts in zip(*uses, strict=True)))
+    if isinstance(joined, Factored) and not joined.is_cheaper_than_full():
+        return joined.in_full()
+    return joined.without_repeats() if isinstance(joined, Sparse) else joined
 
 
 def sum_of_squares(values: tf.Tensor) -> tf.Tensor:
@@ -180,27 +170,14 @@ def sum_of_squares(values: tf.Tensor) -> tf.Tensor:
     return tf.reshape(sums, values.shape[:-1]) + width * _SMALLEST_NORMAL
 
 
-def _gram(values: tf.Tensor) -> tf.Tensor:
-    wide = tf.cast(values, tf.float64)
-    return tf.matmul(wide, wide, transpose_b=True)
+def _flat(values: tf.Tensor) -> tf.Tensor:
+    return tf.reshape(values, [values.shape[0], -1])
 
 
 def _kept(values: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
     """Blanks the units of weight zero. A product would not: 0·NaN is NaN."""
     keep = tf.reshape(weights > 0, [-1] + [1] * (values.shape.rank - 1))
     return tf.where(keep, values, 0.0)
-
-
-def _merge_units(values: tf.Tensor) -> tf.Tensor:
-    return tf.reshape(values, [-1, values.shape[-1]])
-
-
-def _sum_within_units(values: tf.Tensor, places: tf.Tensor, count: int) -> tf.Tensor:
-    """Adds each unit's values into its own `count` places: [units, count, width]."""
-    units = values.shape[0]
-    slots = places + count * tf.range(units)[:, None]
-    total = tf.math.unsorted_segment_sum(values, slots, units * count)
-    return tf.reshape(total, [units, count, -1])
 
 
 def clip_and_sum(
@@ -220,9 +197,21 @@ def clip_and_sum(
         weights: In [0, 1], [units].
         clip_norm: None leaves out the factor that clips.
     """
-    squared_norms = tf.add_n([gradient.squared_norms() for gradient in gradients])
-    norms = tf.sqrt(squared_norms)
-    if clip_norm is not None:
-        weights *= clip_norm / tf.maximum(norms, clip_norm)
-    weights = tf.where(tf.math.is_finite(squared_norms), weights, 0.0)
+    norms = tf.sqrt(tf.add_n([gradient.squared_norms() for gradient in gradients]))
+    excess = 1.0 if clip_norm is None else tf.maximum(norms / clip_norm, 1.0)
+    # The division comes last, or XLA would compute the weights again for each of their uses.
+    weights /= tf.where(tf.math.is_finite(norms), excess, math.inf)
     return [gradient.weighted_sum(weights) for gradient in gradients], norms
+
+
+def clip_and_sum_by_tf_privacy(
+    gradients: Sequence[PerExampleGradient], weights: tf.Tensor, clip_norm: float | None
+) -> tuple[list[tf.Tensor], tf.Tensor]:
+    """`clip_and_sum` with tensorflow-privacy's own clipping, as a slow second opinion."""
+    query = tf_privacy.load("dp_query.gaussian_query").GaussianSumQuery(clip_norm, 0.0)
+    records = [gradient.per_unit() for gradient in gradients]
+    norms = tf.map_fn(tf.linalg.global_norm, records, fn_output_signature=tf.float32)
+    if clip_norm is not None:
+        records = tf.map_fn(lambda record: query.preprocess_record(clip_norm, record), records)
+    weights = tf.where(tf.math.is_finite(norms), weights, 0.0)
+    return [Full(record).weighted_sum(weights) for record in records], norms

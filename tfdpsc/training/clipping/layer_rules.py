@@ -6,12 +6,8 @@ gradient tape and is added in full. So are normalisation weights and depthwise k
 small. A layer without a rule is therefore slower, never wrong.
 """
 
-from __future__ import annotations
-
 import contextlib
-import dataclasses
 import functools
-import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -22,8 +18,7 @@ import tensorflow as tf
 from keras import layers
 
 from tfdpsc.models.keras_internals import patched, stock_layers
-from tfdpsc.training.clipping.gradients import Layout
-from tfdpsc.training.clipping.vectorized import KernelUse
+from tfdpsc.training.clipping.chunks import KernelUse
 
 _LEAST_RUN = 8  # A gather is fast only if it copies this many neighbouring values at a time.
 
@@ -49,16 +44,15 @@ class _Recorder:
         self._before_tanh: dict[Any, tf.Tensor] = {}
         self._trainable = {id(variable) for variable in model.trainable_variables}
         self._graph = tf.compat.v1.get_default_graph()
-        served: dict[Callable[..., tf.Tensor | None], tuple[type, ...]] = {
-            self._dense: (layers.Dense,),
-            self._einsum_dense: (layers.EinsumDense,),
-            self._embedding: (layers.Embedding,),
-            self._convolution: (layers.Conv1D, layers.Conv2D, layers.Conv3D),
-            self._depthwise: (layers.DepthwiseConv1D, layers.DepthwiseConv2D),
-            self._separable: (layers.SeparableConv1D, layers.SeparableConv2D),
-            self._max_pooling: (layers.MaxPooling1D, layers.MaxPooling2D),
+        self.rules: dict[type, Callable[[Any, tf.Tensor], tf.Tensor | None]] = {
+            layers.Dense: lambda layer, inputs: self._affine(layer, inputs, layer.kernel),
+            layers.EinsumDense: self._einsum_dense,
+            layers.Embedding: self._embedding,
+            **dict.fromkeys((layers.Conv1D, layers.Conv2D, layers.Conv3D), self._convolution),
+            **dict.fromkeys((layers.DepthwiseConv1D, layers.DepthwiseConv2D), _depthwise),
+            **dict.fromkeys((layers.SeparableConv1D, layers.SeparableConv2D), self._separable),
+            **dict.fromkeys((layers.MaxPooling1D, layers.MaxPooling2D), self._max_pooling),
         }
-        self.rules = {cls: rule for rule, classes in served.items() for cls in classes}
 
     def call(
         self, layer: keras.Layer, original: Any, inputs: tf.Tensor, **kwargs: Any
@@ -76,47 +70,32 @@ class _Recorder:
             and getattr(layer, "data_format", "channels_last") == "channels_last"
         )
 
-    def _dense(self, layer: layers.Dense, inputs: tf.Tensor) -> tf.Tensor:
-        return self._affine(layer, inputs, layer.kernel)
-
     def _convolution(self, layer: layers.Conv2D, inputs: tf.Tensor) -> tf.Tensor | None:
         if layer.groups != 1:
             return None
-        return self._affine(layer, _window(layer).patches(inputs), layer.kernel)
-
-    def _depthwise(self, layer: layers.DepthwiseConv2D, inputs: tf.Tensor) -> tf.Tensor:
-        return _finish(layer, _filter_channels(_window(layer), inputs, layer.kernel))
+        return self._affine(layer, Window(layer).patches(inputs), layer.kernel)
 
     def _separable(self, layer: layers.SeparableConv2D, inputs: tf.Tensor) -> tf.Tensor:
-        filtered = _filter_channels(_window(layer), inputs, layer.depthwise_kernel)
+        filtered = Window(layer).filtered(inputs, layer.depthwise_kernel)
         return self._affine(layer, filtered, layer.pointwise_kernel)
 
     def _max_pooling(self, layer: layers.MaxPooling2D, inputs: tf.Tensor) -> tf.Tensor | None:
         if math.prod(layer.pool_size) > 16:  # One slice for each entry would take long to compile.
             return None
-        size = tuple(layer.pool_size)
-        window = Window(size, tuple(layer.strides), (1,) * len(size), layer.padding)
         if (before := self._before_tanh.get(inputs.ref())) is not None:
-            return tf.tanh(window.maximum(before))  # tanh only rises, and now has fewer values.
-        return window.maximum(inputs)
+            return tf.tanh(Window(layer).maximum(before))  # It only rises, and has fewer values.
+        return Window(layer).maximum(inputs)
 
     def _einsum_dense(self, layer: layers.EinsumDense, inputs: tf.Tensor) -> tf.Tensor | None:
+        """Takes the equations that are a plain matrix product, as all of attention's are."""
         source, kernel, result = layer.equation.replace("->", ",").split(",")
-        # Spell the ellipsis out, in letters that Keras's equations never use.
-        spelled = "".join(map(chr, range(0x3B1, 0x3B1 + inputs.shape.rank - len(source) + 3)))
-        source, result = source.replace("...", spelled), result.replace("...", spelled)
-        summed = [axis for axis in kernel if axis in source]
-        made = [axis for axis in kernel if axis not in source]
-        kept = [axis for axis in source if axis not in kernel]
-        if sorted(kept + made) != sorted(result) or len(kept + summed) != len(set(source)):
-            return None  # Not one matrix product: each position has a kernel of its own, say.
-        moved = tf.transpose(inputs, [source.index(axis) for axis in kept + summed])
-        order = [kernel.index(axis) for axis in summed + made]
-        flat = tf.reshape(moved, [*moved.shape[: len(kept)], -1])
-        products = self._multiply(flat, layer.kernel, order, len(made))
-        made_shape = [layer.kernel.shape[kernel.index(axis)] for axis in made]
-        shaped = tf.reshape(products, [*moved.shape[: len(kept)], *made_shape])
-        return _finish(layer, tf.transpose(shaped, [(kept + made).index(axis) for axis in result]))
+        summed = sum(axis in source for axis in kernel)
+        kept = source[:-summed]
+        if not summed or (source, result) != (kept + kernel[:summed], kept + kernel[summed:]):
+            return None
+        shape = [*inputs.shape[:-summed], *layer.kernel.shape[summed:]]
+        flat = tf.reshape(inputs, [-1, math.prod(inputs.shape[-summed:])])
+        return _finish(layer, tf.reshape(self._multiply(flat, layer.kernel), shape))
 
     def _embedding(self, layer: layers.Embedding, inputs: tf.Tensor) -> tf.Tensor:
         table = layer.embeddings
@@ -125,7 +104,7 @@ class _Recorder:
         indices = tf.where(indices < 0, indices + table.shape[0], indices)
         indices = tf.clip_by_value(indices, 0, table.shape[0] - 1)
         rows = tf.gather(tf.stop_gradient(tf.convert_to_tensor(table)), indices)
-        self._report(KernelUse(table, indices, rows, None))
+        self._report(table, indices, rows)
         return tf.cast(tf.reshape(rows, [*inputs.shape, -1]), layer.compute_dtype)
 
     def inner_loop(
@@ -138,9 +117,9 @@ class _Recorder:
         training: bool = False,
     ) -> tuple[tf.Tensor, tf.Tensor, list[tf.Tensor]]:
         """A recurrent layer's last output, all its outputs and its last states."""
-        if not (self._applies(layer, sequences) and is_supported_rnn(layer)):
-            return original(sequences, initial_state, mask, training)
         cell, (rows, steps, _) = layer.cell, sequences.shape
+        if not (self._applies(layer, sequences) and type(cell) in _CELLS and _is_plain(cell)):
+            return original(sequences, initial_state, mask, training)
         mask = tf.nest.flatten(mask)[0]
         mask = tf.ones([rows, steps], tf.bool) if mask is None else tf.cast(mask, tf.bool)
         inputs, mask = tf.transpose(sequences, [1, 0, 2]), tf.transpose(mask)[..., None]
@@ -155,13 +134,11 @@ class _Recorder:
             fed += biases[0]
             offsets += tf.reduce_sum(biases[1:], axis=0)
         self._tape.watch(offsets)
-        kernel = tf.stop_gradient(tf.convert_to_tensor(cell.recurrent_kernel))
         first = tf.concat(initial_state, axis=1)
-        by_step = [tf.reshape(each, [steps, rows, -1]) for each in (fed, offsets)]
-        states = run_cell(cell, by_step[0], by_step[1], kernel, mask, first)
-        before = tf.reshape(preceding(states, first)[..., : cell.units], [-1, cell.units])
-        layout = Layout(tuple(kernel.shape[::-1]), (1, 0))
-        self._report(KernelUse(cell.recurrent_kernel, before, offsets, layout))
+        drive = tf.reshape(tf.concat([fed, offsets], axis=1), [steps, rows, -1])
+        states = _run_cell(cell, drive, mask, first)
+        before = tf.reshape(_preceding(states, first)[..., : cell.units], [-1, cell.units])
+        self._report(cell.recurrent_kernel, before, offsets)
 
         # A masked step repeats the last output, which is zero until a step has run.
         shown = mask if layer.zero_output_for_mask else tf.cumsum(tf.cast(mask, tf.int32)) > 0
@@ -176,57 +153,29 @@ class _Recorder:
         if layer.bias is not None:
             # A bias is a kernel on a constant 1. XLA sums it faster as a product.
             outputs += tf.stop_gradient(tf.convert_to_tensor(layer.bias))
-            layout = Layout(tuple(layer.bias.shape), (0,))
-            self._report(KernelUse(layer.bias, tf.ones([outputs.shape[0], 1]), outputs, layout))
+            self._report(layer.bias, tf.ones([outputs.shape[0], 1]), outputs)
         if layer.activation is keras.activations.tanh:  # XLA vectorizes it only over few axes.
             activated = tf.reshape(tf.tanh(outputs), shape)
             self._before_tanh[activated.ref()] = tf.reshape(outputs, shape)
             return activated
         return layer.activation(tf.reshape(outputs, shape))
 
-    def _multiply(
-        self,
-        inputs: tf.Tensor,
-        kernel: keras.Variable,
-        order: list[int] | None = None,
-        made: int = 1,
-    ) -> tf.Tensor:
-        """[..., fan in] times the kernel as a matrix: [positions, fan out].
-
-        The kernel's axes are first put in `order`, whose last `made` are the fan out.
-        """
-        order = order or list(range(len(kernel.shape)))
-        moved = tf.transpose(tf.stop_gradient(tf.convert_to_tensor(kernel)), order)
-        flat = tf.cast(tf.reshape(inputs, [-1, inputs.shape[-1]]), moved.dtype)
-        products = tf.matmul(flat, tf.reshape(moved, [inputs.shape[-1], -1]))
-        held = order[len(order) - made :] + order[: len(order) - made]
-        layout = Layout(
-            tuple(kernel.shape[axis] for axis in held), tuple(map(held.index, range(len(held))))
-        )
-        self._report(KernelUse(kernel, flat, products, layout))
+    def _multiply(self, inputs: tf.Tensor, kernel: keras.Variable) -> tf.Tensor:
+        """[..., fan in] times the kernel as a matrix: [positions, fan out]."""
+        matrix = tf.reshape(tf.stop_gradient(tf.convert_to_tensor(kernel)), [inputs.shape[-1], -1])
+        flat = tf.cast(tf.reshape(inputs, [-1, inputs.shape[-1]]), matrix.dtype)
+        products = tf.matmul(flat, matrix)
+        self._report(kernel, flat, products)
         return products
 
-    def _report(self, use: KernelUse) -> None:
-        if id(use.variable) in self._trainable:
-            self._tape.watch(use.products)
-            self.uses.append(use)
+    def _report(self, variable: keras.Variable, inputs: tf.Tensor, products: tf.Tensor) -> None:
+        if id(variable) in self._trainable:
+            self._tape.watch(products)
+            self.uses.append(KernelUse(variable, inputs, products))
 
 
-def _window(layer: keras.Layer) -> Window:
-    return Window(
-        tuple(layer.kernel_size), tuple(layer.strides), tuple(layer.dilation_rate), layer.padding
-    )
-
-
-def _filter_channels(window: Window, inputs: tf.Tensor, kernel: keras.Variable) -> tf.Tensor:
-    """A depthwise convolution as plain products. Its small kernel is left to the tape."""
-    weights = tf.unstack(tf.reshape(kernel, [-1, *kernel.shape[-2:]]))
-    terms = [
-        entry[..., None] * weight
-        for entry, weight in zip(window.entries(inputs), weights, strict=True)
-    ]
-    total = functools.reduce(tf.add, terms)
-    return tf.reshape(total, [*total.shape[:-2], -1])
+def _depthwise(layer: layers.DepthwiseConv2D, inputs: tf.Tensor) -> tf.Tensor:
+    return _finish(layer, Window(layer).filtered(inputs, layer.kernel))
 
 
 def _finish(layer: keras.Layer, products: tf.Tensor) -> tf.Tensor:
@@ -235,18 +184,17 @@ def _finish(layer: keras.Layer, products: tf.Tensor) -> tf.Tensor:
     return products if layer.activation is None else layer.activation(products)
 
 
-@dataclasses.dataclass(frozen=True)
 class Window:
-    """A window's size, strides and dilation along each spatial axis, and Keras's padding mode.
+    """The sliding window of a convolution or a pooling layer.
 
     It slides by slices and fixed gathers, which XLA runs fast and which vectorize. All tensors are
     channels-last: [rows, *space, channels].
     """
 
-    size: tuple[int, ...]
-    strides: tuple[int, ...]
-    dilation: tuple[int, ...]
-    padding: str
+    def __init__(self, layer: keras.Layer) -> None:
+        self.size = getattr(layer, "pool_size", None) or layer.kernel_size
+        self.dilation = getattr(layer, "dilation_rate", (1,) * len(self.size))
+        self.strides, self.padding = layer.strides, layer.padding
 
     def patches(self, inputs: tf.Tensor) -> tf.Tensor:
         """Each window's entries in a kernel's order: [rows, *output space, entries·channels]."""
@@ -263,12 +211,14 @@ class Window:
         gathered = _gathered(tf.reshape(values, [rows, -1, channels]), places.ravel())
         return tf.reshape(gathered, [rows, *places.shape[1:-1], -1])
 
-    def entries(self, inputs: tf.Tensor) -> list[tf.Tensor]:
-        """One tensor [rows, *output space, channels] for each place in the window, row by row."""
-        views = [self._padded(inputs, 0.0)]
+    def filtered(self, inputs: tf.Tensor, kernel: keras.Variable) -> tf.Tensor:
+        """A depthwise convolution as plain products. Its small kernel is left to the tape."""
+        views = [self._padded(inputs, 0.0)[..., None]]
         for axis in range(len(self.size)):
-            views = list(itertools.chain.from_iterable(self._shifts(v, axis) for v in views))
-        return views
+            views = [shift for view in views for shift in self._shifts(view, axis)]
+        weights = tf.unstack(tf.reshape(kernel, [-1, *kernel.shape[-2:]]))
+        total = functools.reduce(tf.add, map(tf.multiply, views, weights))
+        return tf.reshape(total, [*total.shape[:-2], -1])
 
     def maximum(self, inputs: tf.Tensor) -> tf.Tensor:
         """Max-pooling. As in TensorFlow's own, the first of equal entries gets the gradient."""
@@ -324,98 +274,66 @@ def _gathered(values: tf.Tensor, places: np.ndarray) -> tf.Tensor:
     return gather(values)
 
 
-def is_supported_rnn(layer: layers.RNN) -> bool:
+def _is_plain(cell: keras.Layer) -> bool:
     """Whether each step multiplies the whole recurrent kernel by the plain previous output."""
-    cell = layer.cell
     has_a_mask_a_gate = cell.dropout and getattr(cell, "implementation", 2) != 2
-    return (
-        type(cell) in _CELLS
-        and getattr(cell, "reset_after", True)
-        and not (cell.recurrent_dropout or has_a_mask_a_gate)
-    )
+    return getattr(cell, "reset_after", True) and not (cell.recurrent_dropout or has_a_mask_a_gate)
 
 
-def run_cell(
-    cell: keras.Layer,
-    fed: tf.Tensor,
-    offsets: tf.Tensor,
-    kernel: tf.Tensor,
-    mask: tf.Tensor,
-    first: tf.Tensor,
-) -> tf.Tensor:
+def _run_cell(cell: keras.Layer, drive: tf.Tensor, mask: tf.Tensor, first: tf.Tensor) -> tf.Tensor:
     """Gives the state after every step, by a loop whose gradient TensorFlow can vectorize.
 
-    Tensors have time first: [steps, rows, width].
-
     Args:
-        cell: Of a supported layer. Only its size and activations are used.
-        fed: The inputs' products with their kernel.
-        offsets: Added to the recurrent products, whose gradient they therefore receive.
-        kernel: The recurrent kernel. It receives no gradient.
+        cell: Of a supported layer. Its recurrent kernel receives no gradient.
+        drive: [steps, rows, width]: the inputs' products with their kernel, and beside them what
+            is added to the recurrent products, which therefore receives their gradient.
         mask: Boolean, [steps, rows, 1]. Where false, the state stays.
         first: The state before the first step, [rows, width].
     """
-    steps = fed.shape[0]
+    kernel = tf.stop_gradient(tf.convert_to_tensor(cell.recurrent_kernel))
 
-    def advance(state: tf.Tensor, fed: tf.Tensor, offset: tf.Tensor, time: tf.Tensor) -> tf.Tensor:
+    def advance(time: tf.Tensor, state: tf.Tensor, drive: tf.Tensor) -> tf.Tensor:
+        fed, offset = tf.split(drive, 2, axis=1)
         returned = tf.matmul(state[:, : cell.units], kernel) + offset
         return tf.where(mask[time], _CELLS[type(cell)](cell, fed, returned, state), state)
 
     @tf.custom_gradient
-    def scan(fed: tf.Tensor, offsets: tf.Tensor, first: tf.Tensor) -> tuple[tf.Tensor, Callable]:
-        def forward(time: tf.Tensor, state: tf.Tensor) -> tuple[tf.Tensor, list[tf.Tensor]]:
-            state = advance(state, fed[time], offsets[time], time)
-            return state, [state]
+    def scan(drive: tf.Tensor, first: tf.Tensor) -> tuple[tf.Tensor, Callable]:
+        blank = tf.zeros([drive.shape[0], *first.shape], first.dtype)
+        _, states = _loop(lambda time, state: [advance(time, state, drive[time])] * 2, first, blank)
 
-        _, (states,) = _loop(forward, first, [first], steps)
+        def gradient(output_gradients: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            before, to_outputs = _preceding(states, first), tf.convert_to_tensor(output_gradients)
 
-        def gradient(output_gradients: tf.Tensor) -> tuple[tf.Tensor, ...]:
-            before = preceding(states, first)
-            output_gradients = tf.convert_to_tensor(output_gradients)
-
-            def backward(done: tf.Tensor, later: tf.Tensor) -> tuple[tf.Tensor, list[tf.Tensor]]:
-                time = steps - 1 - done
-                sources = [before[time], fed[time], offsets[time]]
+            def backward(done: tf.Tensor, later: tf.Tensor) -> list[tf.Tensor]:
+                time = drive.shape[0] - 1 - done
                 with tf.GradientTape() as tape:
-                    tape.watch(sources)
-                    after = advance(sources[0], sources[1], sources[2], time)
-                to_state, *to_products = tape.gradient(
-                    after, sources, output_gradients[time] + later
-                )
-                return to_state, to_products
+                    tape.watch(sources := [before[time], drive[time]])
+                    after = advance(time, *sources)
+                return tape.gradient(after, sources, to_outputs[time] + later)
 
-            to_first, to_products = _loop(backward, tf.zeros_like(first), [fed[0], fed[0]], steps)
-            return (*(tf.reverse(each, [0]) for each in to_products), to_first)
+            to_first, to_drive = _loop(backward, tf.zeros_like(first), tf.zeros_like(drive))
+            return tf.reverse(to_drive, [0]), to_first
 
         return states, gradient
 
-    return scan(fed, offsets, first)
+    return scan(drive, first)
 
 
-def _loop(
-    step: Callable[[tf.Tensor, tf.Tensor], tuple[tf.Tensor, list[tf.Tensor]]],
-    carried: tf.Tensor,
-    examples: list[tf.Tensor],
-    steps: int,
-) -> tuple[tf.Tensor, list[tf.Tensor]]:
-    """Gives the last carried value, and each step's results, which are shaped like `examples`.
+def _loop(step: Callable[..., list[tf.Tensor]], carried: tf.Tensor, blank: tf.Tensor) -> Any:
+    """Gives the last carried value, and `blank` with each step's result written into it.
 
     Unlike `tf.scan` it uses no tensor arrays, which XLA cannot compile once they are vectorized.
     """
 
-    def body(index: tf.Tensor, carried: tf.Tensor, stacks: list[tf.Tensor]) -> tuple:
-        carried, results = step(index, carried)
-        stacks = [
-            tf.tensor_scatter_nd_update(stack, [[index]], result[None])
-            for stack, result in zip(stacks, results, strict=True)
-        ]
-        return index + 1, carried, stacks
+    def body(index: tf.Tensor, carried: tf.Tensor, results: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        carried, result = step(index, carried)
+        return index + 1, carried, tf.tensor_scatter_nd_update(results, [[index]], result[None])
 
-    stacks = [tf.zeros([steps, *each.shape], each.dtype) for each in examples]
-    return tf.while_loop(lambda index, *_: index < steps, body, (0, carried, stacks))[1:]
+    return tf.while_loop(lambda index, *_: index < blank.shape[0], body, (0, carried, blank))[1:]
 
 
-def preceding(states: tf.Tensor, first: tf.Tensor) -> tf.Tensor:
+def _preceding(states: tf.Tensor, first: tf.Tensor) -> tf.Tensor:
     """The state before every step."""
     return tf.concat([first[None], states[:-1]], axis=0)
 

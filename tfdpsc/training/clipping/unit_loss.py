@@ -17,8 +17,6 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfdpsc.errors import InputError
-from tfdpsc.models import tf_internals
 from tfdpsc.models.keras_internals import global_seed_state, layers_in, replaced, seed_states
 from tfdpsc.models.layers import augmentation
 from tfdpsc.training.clipping.gradients import sum_of_squares
@@ -26,6 +24,7 @@ from tfdpsc.training.clipping.gradients import sum_of_squares
 # (outputs [rows, width], targets [rows, target width]) -> loss [rows]. No row may read another.
 Loss = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
 _BITS = 24  # as many as float32 holds exactly
+_stock_uniform = tf.random.stateless_uniform
 
 
 class Unit(NamedTuple):
@@ -37,48 +36,28 @@ class Unit(NamedTuple):
     seed: tf.Tensor  # [2]
 
 
-def require_seeded_draws(graph: tf.Graph) -> None:
-    """Refuses a traced step with random numbers that do not come from the unit's seed."""
-    if names := tf_internals.foreign_draws(graph):
-        raise InputError(
-            f"It draws random numbers outside Keras, with {', '.join(names)}. "
-            + tf_internals.USE_KERAS_DRAWS
-        )
-
-
 class UnitLoss:
     """A model and a loss, applied to one unit.
 
     Attributes:
-        model: The model.
+        model: With trainable weights, one input of a fixed shape, and one output [rows, width].
         variables: The `tf.Variable` behind each of its trainable variables.
         spec: The shapes and types of a unit.
     """
 
     def __init__(self, model: keras.Model, loss: Loss, rows: int, target_width: int) -> None:
-        if not model.trainable_variables:
-            raise InputError(
-                f"The model {model.name!r} has no trainable weights. Build it, or unfreeze a layer."
-            )
-        inputs = getattr(model, "inputs", None) or []
-        if len(inputs) != 1 or None in inputs[0].shape[1:]:
-            raise InputError(
-                f"The model {model.name!r} must have one input of a fixed shape, but has "
-                f"{[tuple(each.shape) for each in inputs]}. Build it on keras.Input(shape)."
-            )
+        (inputs,) = model.inputs
         self.model = model
         self.variables = [variable.value for variable in model.trainable_variables]
         self.spec = Unit(
-            tf.TensorSpec([rows, *inputs[0].shape[1:]]),
+            tf.TensorSpec([rows, *inputs.shape[1:]]),
             tf.TensorSpec([rows, target_width]),
             tf.TensorSpec([rows]),
             tf.TensorSpec([2], tf.int32),
         )
-        self._loss = loss
-        self._input_dtype = inputs[0].dtype
-        self._takes_ids = tf.as_dtype(self._input_dtype).is_integer or any(
-            isinstance(layer, keras.layers.Embedding) for layer in layers_in(model)
-        )
+        self._loss, self._input_dtype = loss, inputs.dtype
+        embeds = any(isinstance(layer, keras.layers.Embedding) for layer in layers_in(model))
+        self._takes_ids = embeds or tf.as_dtype(inputs.dtype).is_integer
         self._seed_states = [*seed_states(model), global_seed_state()]
 
     def __call__(self, unit: Unit) -> tuple[tf.Tensor, tf.Tensor]:
@@ -89,18 +68,9 @@ class UnitLoss:
             features = tf.where(tf.math.is_finite(features), features, 0.0)
         with seeded(self.model, self._seed_states, unit.seed):
             outputs = self.model(tf.cast(features, self._input_dtype), training=True)
-        (outputs,) = tf.nest.flatten(outputs)
-        outputs = tf.cast(outputs, tf.float32)
+        outputs = tf.cast(tf.nest.flatten(outputs)[0], tf.float32)
         losses = tf.ensure_shape(self._loss(outputs, unit.targets), unit.row_weights.shape)
         return tf.reduce_sum(losses * unit.row_weights), outputs
-
-    def chunk_spec(self, units: int) -> Unit:
-        """The shapes and types of a chunk."""
-        return Unit(*(tf.TensorSpec([units, *part.shape], part.dtype) for part in self.spec))
-
-    def sums_spec(self) -> list[tf.TensorSpec]:
-        """The shapes and types of the summed gradients."""
-        return [tf.TensorSpec(variable.shape) for variable in self.variables]
 
 
 def is_usable(chunk: Unit) -> tf.Tensor:
@@ -137,9 +107,6 @@ def seeded(model: keras.Model, states: list[keras.Variable], seed: tf.Tensor) ->
         yield
 
 
-_stock_uniform = tf.random.stateless_uniform
-
-
 def _uniform(
     shape: Any, seed: Any, minval: Any = 0, maxval: Any = None, dtype: Any = "float32", **rest: Any
 ) -> tf.Tensor:
@@ -154,9 +121,7 @@ def _uniform(
     if maxval is None:  # The type's whole range.
         return _stock_uniform(shape, seed, minval, maxval, dtype, **rest)
     low, high = tf.cast(minval, tf.int64), tf.cast(maxval, tf.int64)
-    upper, lower = tf.unstack(
-        tf.cast(_random_bits([2, *tf.unstack(_shape(shape))], seed, 31), tf.int64)
-    )
+    upper, lower = (tf.cast(_random_bits(shape, key, 31), tf.int64) for key in (seed, ~seed))
     return tf.cast(low + (upper * 2**31 + lower) % (high - low), dtype)
 
 
@@ -175,13 +140,9 @@ def _dropout(x: tf.Tensor, rate: Any, seed: Any, noise_shape: Any = None, **_: A
     return tf.where(keep, x / tf.cast(1 - rate, x.dtype), tf.zeros_like(x))
 
 
-def _shape(shape: Any) -> tf.Tensor:
-    return tf.cast(tf.convert_to_tensor(shape, dtype_hint=tf.int32), tf.int32)
-
-
 def _random_bits(shape: Any, seed: Any, bits: int) -> tf.Tensor:
     """Integers in [0, 2**bits): a hash of the seed and of each entry's index."""
-    shape, key = _shape(shape), tf.cast(seed, tf.uint32)
+    shape, key = tf.cast(tf.convert_to_tensor(shape), tf.int32), tf.cast(seed, tf.uint32)
     counters = tf.cast(tf.reshape(tf.range(tf.reduce_prod(shape)), shape), tf.uint32)
     # Keras's seeds count upwards in both halves, so neither is used as it is.
     first = _scramble(key[0] + _scramble(key[1]))
