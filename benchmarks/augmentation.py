@@ -21,6 +21,7 @@ from keras import layers  # noqa: E402
 
 from tfdpsc.training.clipping.chunks import Batch  # noqa: E402
 from tfdpsc.training.clipping.engines import make_engine  # noqa: E402
+from tfdpsc.training.clipping.unit_loss import UnitLoss  # noqa: E402
 
 SHAPE, BATCH, CLASSES = (28, 28, 3), 512, 10
 UNIT = {"value_range": (0, 1)}
@@ -68,11 +69,9 @@ def measure(name: str) -> tuple[float, float]:
     def loss(outputs: Any, targets: Any) -> Any:
         return keras.losses.categorical_crossentropy(targets, outputs, from_logits=True)
 
-    engine = make_engine(
-        "auto", model, loss, 1.0, rows_per_unit=1, target_width=CLASSES, expected_batch_size=BATCH
-    )
+    engine = make_engine("auto", UnitLoss(model, loss, 1, CLASSES), 1.0, BATCH)
     ones = np.ones(BATCH, np.float32)
-    batch = Batch(np.arange(BATCH)[:, None], y[:, None], ones[:, None], ones)
+    batch = Batch(np.arange(BATCH)[:, None], y[:, None], ones[:, None], ones, seed=0)
     model.compile("sgd", keras.losses.CategoricalCrossentropy(from_logits=True))
     return seconds(lambda: engine.clipped_sum(x, batch)), seconds(
         lambda: model.train_on_batch(x, y)

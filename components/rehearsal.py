@@ -221,7 +221,7 @@ def timings(run: Run) -> tuple[str, float, float]:
     engine = loop.engine_for(network.head, objective, plan, recipe, rows_per_unit)
     optimizer = PrivateOptimizer(network.head, recipe, StepNoise(free(plan, Reason.SYNTHETIC_ROWS)))
     units = Units(features, np.zeros(_PROBE_ROWS, int), np.ones(1), None, rows_per_unit)
-    size = max(1, round(min(plan.expected_batch_size, 16 * engine.chunk_size)))
+    size = max(1, round(min(plan.expected_batch_size, 16 * engine.chunking.size)))
     batch = units.batch(np.arange(size) % _PROBE_ROWS, objective, 0.0, randomness)
     for _ in range(2):  # The first round warms up.
         started = time.perf_counter()

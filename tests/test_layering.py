@@ -66,7 +66,7 @@ CORE = named(
     privacy="events accounting ledger charge randomness sampling histograms",
     data="splits",
     training="loop batches optimizer features extraction isolation",
-    training__clipping="gradients unit_loss chunks vectorized",
+    training__clipping="gradients unit_loss chunks",
     selection="noisy_counts",
 )
 # What hands private records to those mechanisms, in every run.
@@ -79,8 +79,7 @@ CALLERS = named(
 # Trusted only by a run that uses the feature.
 OPTIONAL = named(
     privacy="moments pate",
-    training="adaptation adaptive_clip trials strategy",
-    training__clipping="tfp",
+    training="adaptation trials strategy",
     pate="teachers",
     components="tuner pate public_data workers update payers",
     data="cohorts",
@@ -103,7 +102,7 @@ SUPPORT = {
     "data/spelling models/input_spec models/layers/",
     "sees one unit at a time, and is clipped after": "models/network "
     "models/graph models/tf_internals "
-    "training/clipping/engines training/class_names selection/losses",
+    "training/clipping/engines selection/losses",
     "made from noisy releases alone": "pate/student selection/rules "
     "selection/choice selection/claims selection/recalibration "
     "components/gate components/publishing privacy/report",

@@ -15,8 +15,8 @@ UNDOCUMENTED = {"inference_fn", "call_flat"}
 NAMED_TUPLE_API = {"_replace", "_asdict", "_fields", "_make"}
 # The private names of other libraries, and where each may be used.
 ELSEWHERE = {
-    # tensorflow-privacy: the optimizer that adds noise, and the one that clips for `--engine=tfp`.
-    "_compute_gradients": {"tfdpsc/training/optimizer.py", "tfdpsc/training/clipping/tfp.py"},
+    # tensorflow-privacy: its optimizer applies only gradients that it takes to be private.
+    "_was_dp_gradients_called": {"tfdpsc/training/optimizer.py"},
     # dp-accounting
     "_compute_rdp_repeat_and_select": {"tfdpsc/privacy/accounting.py"},
     "_gamma_truncated_negative_binomial": {"tfdpsc/privacy/accounting.py"},

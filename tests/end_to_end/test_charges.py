@@ -21,6 +21,7 @@ from tfdpsc.privacy.ledger import Account, Entry, Terms
 from tfdpsc.privacy.randomness import Randomness
 from tfdpsc.selection.losses import CrossEntropy
 from tfdpsc.training.clipping.engines import make_engine
+from tfdpsc.training.clipping.unit_loss import UnitLoss
 
 pytestmark = pytest.mark.unchecked
 
@@ -80,10 +81,10 @@ def test_a_release_that_a_copy_of_the_folder_finished_first_is_dropped(tmp_path,
 def test_an_unlabelled_units_norm_shows_no_other_record():
     x, objective = np.r_[[[np.nan] * 6], blobs(3)[0]], CrossEntropy(3)
     units = units_of(x, [0, -1, -1, 1])
-    engine = make_engine("auto", dense(6, 3), objective.loss, 1.0, rows_per_unit=1, target_width=1)
+    engine = make_engine("auto", UnitLoss(dense(6, 3), objective.loss, 1, 1), 1.0, 3)
     batch = units.batch(np.arange(1, 4), objective, 0.0, Randomness())
-    norms = engine.clipped_sum(units.features, batch).norms
-    assert norms[:2].tolist() == [0, 0] and norms[2] > 0
+    norms = engine.clipped_sum(units.features, batch).fetch()[1]
+    assert norms[:2] == pytest.approx([0, 0]) and norms[2] > 0.1
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from tfdpsc.models.keras_internals import global_seed_state, seed_states
 from tfdpsc.models.layers import augmentation
 from tfdpsc.models.network import Network
 from tfdpsc.models.settings import ModelChoice
-from tfdpsc.training.clipping import unit_loss, vectorized
+from tfdpsc.training.clipping import chunks, unit_loss
 from tfdpsc.training.clipping.unit_loss import UnitLoss
 
 pytestmark = pytest.mark.unchecked
@@ -116,11 +116,12 @@ def test_a_crop_is_keras_own_and_reaches_every_place():
 @pytest.mark.parametrize("make", [common, pytest.param(others, marks=pytest.mark.slow)])
 def test_a_chunk_needs_no_loop_over_its_units(make):
     unit = UnitLoss(on_pictures(*make()), cross_entropy, 1, 3)
-    backward = vectorized.BackwardPass(unit, None).function
+    backward = chunks.backward_pass(unit, None)
     mapped = tf.function(
         lambda chunk: tf_internals.vectorized_map(backward, chunk), autograph=False
     )
-    definition = mapped.get_concrete_function(unit.chunk_spec(4)).graph.as_graph_def()
+    chunk = tf.nest.map_structure(lambda part: tf.zeros([4, *part.shape], part.dtype), unit.spec)
+    definition = mapped.get_concrete_function(chunk).graph.as_graph_def()
     assert not [node.name for node in tf_internals.nodes_of(definition) if "While" in node.op]
 
 
@@ -132,7 +133,7 @@ def test_a_units_draws_depend_on_no_other_unit_and_on_no_chunk():
     features, batch = draw(model)
     features[:] = np.abs(features[0]) / 4  # So that only their draws tell the units apart.
     batch = dataclasses.replace(batch, unit_weights=np.ones(7, np.float32))
-    whole = engine.clipped_sum(features, batch).outputs
+    whole = engine.clipped_sum(features, batch).fetch()[0]
     assert len(np.unique(whole[:, 0, 0])) == 7
 
     def added_by_unit_1(features):
@@ -147,8 +148,8 @@ def test_a_units_draws_depend_on_no_other_unit_and_on_no_chunk():
         assert np.linalg.norm(added_by_unit_1(extreme)) <= 1.0001 * CLIP
 
     other = engine_for("vectorized", model, CLIP, chunk_size=3)
-    np.testing.assert_allclose(other.clipped_sum(features, batch).outputs, whole, atol=1e-4)
-    next_step = engine.clipped_sum(features, dataclasses.replace(batch, seed=1)).outputs
+    np.testing.assert_allclose(other.clipped_sum(features, batch).fetch()[0], whole, atol=1e-4)
+    next_step = engine.clipped_sum(features, dataclasses.replace(batch, seed=1)).fetch()[0]
     assert not np.isclose(next_step, whole).all(axis=-1).any()
 
 

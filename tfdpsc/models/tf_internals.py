@@ -12,13 +12,14 @@ import keras
 import numpy as np
 import tensorflow as tf
 from tensorflow.python.client import device_lib
-from tensorflow.python.eager import context
+from tensorflow.python.eager import context, def_function
 from tensorflow.python.framework import convert_to_constants, op_def_registry
 from tensorflow.python.ops.parallel_for import pfor
 
 from tfdpsc import runtime
 from tfdpsc.data.readers.memory import ENDLESS_CURE, Stream
 from tfdpsc.errors import InputError, refusing
+from tfdpsc.models.keras_internals import replaced
 
 USE_KERAS_DRAWS = "Use keras.layers.Dropout, or keras.random with a SeedGenerator of the layer."
 _GENERATORS = ("Rng", "StatefulRandom", "StatefulStandard", "StatefulTruncated", "StatefulUniform")
@@ -82,7 +83,9 @@ def vectorized_map(function: Callable[[Any], Any], stacked: Any) -> Any:
     """
     _CONVERTERS["BatchMatMulV2"] = _batch_product
     try:
-        with runtime.logger_silenced("tensorflow"):
+        # Its own functions need no AutoGraph, which would take most of the time.
+        plain = replaced(def_function, function=functools.partial(tf.function, autograph=False))
+        with runtime.logger_silenced("tensorflow"), plain:
             return tf.vectorized_map(function, stacked, warn=False)
     finally:
         _CONVERTERS["BatchMatMulV2"] = _STOCK_BATCH_PRODUCT
