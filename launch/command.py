@@ -132,6 +132,7 @@ class Command:
         """Returns the exit status: 0 done, 1 the machine failed, 2 bad input, 3 something unmet."""
         if hasattr(sys.stdout, "reconfigure"):
             sys.stdout.reconfigure(errors="replace")  # Not every terminal has an ε.
+        runtime.collect_garbage_rarely()
         with runtime.tensorflow_silenced(), _log_shown():
             try:
                 self._perform(sys.argv[1:] if arguments is None else arguments)

@@ -1,7 +1,9 @@
 """Process settings that TensorFlow reads once, and the silencing of its logs."""
 
+import atexit
 import contextlib
 import ctypes
+import gc
 import importlib.util
 import logging
 import os
@@ -23,6 +25,12 @@ def set_defaults() -> None:
     os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
     if has_nvidia_driver():
         _load_cusolver()
+
+
+def collect_garbage_rarely() -> None:
+    """Spares a command's process the repeated search of TensorFlow's million lasting objects."""
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
 
 
 def has_nvidia_driver() -> bool:
