@@ -17,26 +17,13 @@ if TYPE_CHECKING:
     from tfdpsc.components.evaluator import Evaluator
     from tfdpsc.components.example_gen import ExampleGen
     from tfdpsc.components.pipeline import Pipeline
-    from tfdpsc.components.pusher import Pusher
+    from tfdpsc.components.publishing import Pusher
     from tfdpsc.components.run import Job
     from tfdpsc.components.scorer import Scorer
     from tfdpsc.components.trainer import Trainer
 
-__all__ = [
-    "Artifact",
-    "BudgetSplitter",
-    "Calibrator",
-    "Channel",
-    "Component",
-    "Evaluator",
-    "ExampleGen",
-    "Job",
-    "ModelBlessing",
-    "Pipeline",
-    "Pusher",
-    "Scorer",
-    "Trainer",
-]
+__all__ = ["BudgetSplitter", "Calibrator", "Evaluator", "ExampleGen", "Pusher", "Scorer", "Trainer"]
+__all__ += ["Artifact", "Channel", "Component", "Job", "ModelBlessing", "Pipeline"]
 
 
 def __getattr__(name: str) -> Any:

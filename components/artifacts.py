@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +19,7 @@ from tfdpsc.privacy.budget import Budget
 from tfdpsc.privacy.events import Part
 from tfdpsc.selection.candidates import logits_of
 from tfdpsc.selection.release import Release
-from tfdpsc.selection.rules import Decision
+from tfdpsc.selection.rules import Decision, SingleThreshold, rule_of
 from tfdpsc.selection.settings import LossSettings, ScoreSettings
 from tfdpsc.training.checkpoints import CheckpointManager
 
@@ -37,8 +38,12 @@ class Examples(Artifact):
     """The records, divided into splits. No property gives a split's real size."""
 
     def split(self, name: str) -> Records:
-        """Returns the private records of `train`, `calibration` or `test`."""
-        return load_records(self.path / f"Split-{name}")
+        """Returns the private records of `train`, `calibration` or `test`. They are read once."""
+        return self._read(self.path / f"Split-{name}")
+
+    @functools.cached_property
+    def _read(self) -> Callable[[Path], Records]:
+        return functools.cache(load_records)
 
     def part(self, name: str) -> Part:
         """Returns what a mechanism that reads this split is charged on."""
@@ -58,20 +63,13 @@ class Examples(Artifact):
     @property
     def has_own_test(self) -> bool:
         """Whether the test split came from a file of its own."""
-        return (
-            "test" in self["edges"]
-            and not self.nominal_size("test")
-            and len(self.split("test")) > 0
-        )
+        is_apart = "test" in self["edges"] and not self.nominal_size("test")
+        return is_apart and len(self.split("test")) > 0
 
     @property
     def charges(self) -> set[str]:
-        """The tokens of the spends that have begun to read these records."""
+        """The tokens of the spends that have begun to read these records. See `Run.begin`."""
         return {path.suffix[1:] for path in self.path.glob("charged.*")}
-
-    def note_charge(self, token: str) -> None:
-        (self.path / f"charged.{token}").touch()
-        files.sync(self.path)
 
     @property
     def secret(self) -> str:
@@ -91,8 +89,11 @@ class Examples(Artifact):
 
     def declared(self, classes: tuple[str, ...] | None = None) -> Schema:
         """Returns what is public about the data, with the classes if the model fixes them."""
-        given = {"classes": classes} if classes else {}
-        return Schema.from_json({**self["declared"], **given})
+        return dataclasses.replace(self._declared, classes=classes) if classes else self._declared
+
+    @functools.cached_property
+    def _declared(self) -> Schema:
+        return Schema.from_json(self["declared"])
 
     def exact_schema(self, classes: tuple[str, ...] | None = None) -> ExactSchema:
         """Reads the training split without noise, for a check that may only warn or refuse."""
@@ -109,14 +110,9 @@ class ModelDescription(Artifact):
 
     It is stored, so that a version with another default model or another free score finds a
     finished run's steps under their old keys. Its properties are the `family` (a built-in model's
-    name, `backbone` or `imported`), the `scores` that the trained model will offer, and about how
-    many `features_to_adapt` its blank Normalization layers have.
+    name, `backbone` or `imported`), the `scores` that the trained model will offer, any `classes`
+    that it fixes, and about how many `features_to_adapt` its blank Normalization layers have.
     """
-
-    @property
-    def classes(self) -> tuple[str, ...] | None:
-        """The classes, if the model fixes them."""
-        return self["classes"] and tuple(self["classes"])
 
 
 class PlannedBudget(Artifact):
@@ -124,7 +120,7 @@ class PlannedBudget(Artifact):
 
     KIND = "Budget"
 
-    @property
+    @functools.cached_property
     def budget(self) -> Budget:
         return Budget.from_json(self["budget"])
 
@@ -134,7 +130,7 @@ class ReleasedSchema(Artifact):
 
     KIND = "Schema"
 
-    @property
+    @functools.cached_property
     def schema(self) -> Schema:
         stored = files.read_json(self.path / "schema.json", FORMAT_VERSION)
         return Schema.from_json({key: v for key, v in stored.items() if key != "statistics"})
@@ -183,12 +179,11 @@ class Scores(Artifact):
 
     def read(self) -> tuple[np.ndarray, dict[str, tuple[np.ndarray, np.ndarray]]]:
         """Returns the labels and, by name, each row's score and whether its answer is right."""
-        with np.load(self.path / "scores.npz") as stored:
-            labels = stored["labels"]
-            rows = zip(self["bounds"], stored["scores"], stored["top_classes"], strict=True)
-            return labels, {name: (score, top_class == labels) for name, score, top_class in rows}
+        labels, scores, top_classes = map(self._array, ("labels", "scores", "top_classes"))
+        rows = zip(self["bounds"], scores, top_classes, strict=True)
+        return labels, {name: (score, top_class == labels) for name, score, top_class in rows}
 
-    @property
+    @functools.cached_property
     def schema(self) -> Schema:
         """The released schema of the model that scored."""
         return Schema.from_json(self["schema"])
@@ -196,13 +191,15 @@ class Scores(Artifact):
     @property
     def rows(self) -> np.ndarray:
         """Where in its split each scored row lies."""
-        with np.load(self.path / "scores.npz") as stored:
-            return stored["rows"]
+        return self._array("rows")
 
     def logits(self, name: str) -> np.ndarray:
         """Returns a score's logits, [rows, classes]. Those of a broken input are NaN."""
+        return self._array(f"logits {logits_of(name, list(self['bounds']))}")
+
+    def _array(self, name: str) -> np.ndarray:
         with np.load(self.path / "scores.npz") as stored:
-            return stored[f"logits {logits_of(name, list(self['bounds']))}"]
+            return stored[name]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -213,7 +210,7 @@ class Answers:
         rows: Where in the split each row lies.
         labels: The true class, or −1 for a label outside the classes.
         probabilities: As served, [rows, classes].
-        prediction: The answer, or −1 for a rejection. It need not be the `top_class`.
+        prediction: The answer, or −1 for a rejection. It need not be the likeliest class.
         accepted: Whether `score` is at most the threshold.
         score: As served.
         candidates: Marks each row's short list, [rows, classes], if the model gives one.
@@ -227,20 +224,12 @@ class Answers:
     score: np.ndarray
     candidates: np.ndarray | None = None
 
-    @property
-    def top_class(self) -> np.ndarray:
-        """The likeliest class, also where the row is rejected."""
-        return self.probabilities.argmax(axis=1)
-
 
 class CalibrationRelease(Artifact):
     """The noisy counts of a held-out split. Every threshold is chosen from calibration's."""
 
-    def read(self) -> Release:
-        return self._release
-
     @functools.cached_property
-    def _release(self) -> Release:
+    def content(self) -> Release:
         return Release.from_json(files.read_json(self.path / "release.json"), self["nominal_rows"])
 
 
@@ -249,16 +238,14 @@ class ChosenRule(Artifact):
 
     KIND = "Decision"
 
-    @property
+    @functools.cached_property
     def decision(self) -> Decision | None:
         return self["decision"] and Decision.from_json(self["decision"])
 
     def apply(self, scores: Scores) -> Answers:
         """Decides on scored rows as the export does. Where no rule was found, it rejects all."""
-        from tfdpsc.selection import rules
-
         (labels, results), decision = scores.read(), self.decision
-        rule = rules.rule_of(decision) if decision else rules.SingleThreshold(-1.0)
+        rule = rule_of(decision) if decision else SingleThreshold(-1.0)
         decided = rule.apply(scores.logits(self["score"]), results[self["score"]][0])
         return Answers(scores.rows, labels, **decided)
 

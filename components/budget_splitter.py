@@ -7,11 +7,9 @@ from typing import Any
 from tfdpsc import files
 from tfdpsc.components import keys
 from tfdpsc.components.artifacts import Examples, PlannedBudget, ReleasedSchema
-from tfdpsc.components.cache import Properties
 from tfdpsc.components.component import Channel, StandardComponent
-from tfdpsc.components.inputs import ModelSource
 from tfdpsc.components.model_check import describe_model
-from tfdpsc.components.run import Job, Run
+from tfdpsc.components.run import Job, Properties, Run
 from tfdpsc.data.noisy_schema import discover_schema, is_likely_text, wanted_noise_multiplier
 from tfdpsc.data.schema import FORMAT_VERSION, Column, Schema
 from tfdpsc.errors import InputError, require_choice, require_count
@@ -20,7 +18,6 @@ from tfdpsc.privacy.budget import Budget, plan_search, split_budget, within_gran
 from tfdpsc.privacy.charge import Charge
 from tfdpsc.privacy.events import Gaussian
 from tfdpsc.privacy.settings import ENSEMBLE_MODES, PrivacySettings, SearchSpace, family_of
-from tfdpsc.selection import candidates
 
 
 class BudgetSplitter(StandardComponent):
@@ -40,6 +37,7 @@ class BudgetSplitter(StandardComponent):
 
     OUTPUTS = {"budget": PlannedBudget}
     SETTINGS = (PrivacySettings,)
+    space: SearchSpace | None = None  # Set for a search.
 
     def __init__(
         self,
@@ -55,14 +53,11 @@ class BudgetSplitter(StandardComponent):
         require_choice("mode", mode, ENSEMBLE_MODES)
         self.examples = self._wired("examples", examples, Examples)
         self.members, self.mode = members, mode
-        self.space: SearchSpace | None = None  # Set for a search.
 
     def plan(self, run: Run) -> None:
         """Plans the whole model's noise. That reads N and the nominal fractions, and no record."""
         method = run.training.method
-        run.description = model = describe_model(run)
-        run.names = tuple(model["scores"])
-        candidates.eligible(method, run.names, run.training.target)
+        model = describe_model(run)
         run.budget = run.cached(
             keys.BUDGET,
             functools.partial(self._split, run),
@@ -72,19 +67,15 @@ class BudgetSplitter(StandardComponent):
             members=self.members,
             mode=method.ensemble_mode,
             statistic_share=method.statistic_share,
-            classes=model.classes,
+            classes=run.fixed_classes,
             space=self.space,
             features_to_adapt=model["features_to_adapt"],
         )
-        self.plan_schema(run)
-
-    def plan_schema(self, run: Run) -> None:
-        adapts = run.description["features_to_adapt"]
-        run.schema = discovery(run, run.description.classes, run.source if adapts else None)
+        run.schema = discovery(run)
 
     def _split(self, run: Run, job: Job) -> Properties:
         examples, model, method = run.examples, run.description, run.training.method
-        noise, share = discovery_noise(examples, model.classes), 0.0
+        noise, share = discovery_noise(run), 0.0
         if model["features_to_adapt"]:
             units = examples.nominal_size("train")
             own = moments.wanted_noise_multiplier(model["features_to_adapt"], units)
@@ -109,8 +100,7 @@ class BudgetSplitter(StandardComponent):
             return split_budget(privacy, **data, **shape, statistic_share=method.statistic_share)
 
         budget = within_grant(plan, privacy_of(run), run.account.widest())
-        properties = {"budget": budget.to_json(), "family": family, "adaptation_share": share}
-        return {"budget": properties}
+        return {"budget": {"budget": budget.to_json(), "family": family, "adaptation_share": share}}
 
 
 def privacy_of(run: Run) -> PrivacySettings:
@@ -120,9 +110,9 @@ def privacy_of(run: Run) -> PrivacySettings:
     return dataclasses.replace(privacy, delta=privacy.delta_for(run.examples["num_units"]))
 
 
-def discovery_noise(examples: Examples, classes: tuple[str, ...] | None) -> float | None:
+def discovery_noise(run: Run) -> float | None:
     """Returns the σ that schema discovery asks for, if anything is undeclared."""
-    declared, units = examples.declared(classes), examples.nominal_size("train")
+    declared, units = run.examples.declared(run.fixed_classes), run.examples.nominal_size("train")
     return wanted_noise_multiplier(declared, units) if declared.needs_discovery else None
 
 
@@ -133,18 +123,14 @@ def _weight_of(column: Column) -> float:
     return max(1.5, len(column.knots or ()) / 3.5) if column.is_complete else 1.0
 
 
-def discovery(
-    run: Run, classes: tuple[str, ...] | None, model: ModelSource | None
-) -> ReleasedSchema:
+def discovery(run: Run) -> ReleasedSchema:
     """Plans the one Gaussian release that completes the schema from the training split.
 
-    Args:
-        run: The run.
-        classes: The classes, if the model fixes them.
-        model: If given, the same release also adapts its blank Normalization layers.
+    Except in PATE, the same release also adapts the model's blank Normalization layers.
     """
-    examples, budget = run.examples, run.budget.budget
-    event = budget.discovery
+    examples, budget, classes = run.examples, run.budget.budget, run.fixed_classes
+    adapts = not budget.aggregation and run.description["features_to_adapt"]
+    event, model = budget.discovery, run.source if adapts else None
 
     def numbered(schema: Schema) -> Schema:
         """Keeps each class's number in the served version, on which its clients rely."""
@@ -157,16 +143,15 @@ def discovery(
 
     def make(job: Job) -> Properties:
         path = job.folders["schema"] / "schema.json"
-        facts = ["the version that was served before, with its classes"] if run.served else []
-        properties = {"schema": {"public_facts": facts}}
         if event is None:
             files.write_json(path, numbered(examples.declared(classes).completed()).to_json())
-            return properties
-        charge = run.begin(job, event, "schema")
-        charge.release_once(path, lambda: discover(charge))
+        else:
+            charge = run.begin(job, event, "schema")
+            charge.release_once(path, lambda: discover(charge))
         if failure := files.read_json(path, FORMAT_VERSION).get("failure"):
             raise InputError(failure)
-        return properties
+        facts = ["the version that was served before, with its classes"] if run.served else []
+        return {"schema": {"public_facts": facts}}
 
     def discover(charge: Charge[Gaussian]) -> dict[str, Any]:
         whole = charge.histograms()

@@ -16,7 +16,6 @@ from tfdpsc import files, upgrade
 from tfdpsc.components.keys import Step
 from tfdpsc.privacy.events import Spend
 
-Properties = dict[str, dict[str, Any]]  # By output key.
 _START_AGAIN = "start again in a new output folder"
 
 
@@ -33,7 +32,7 @@ class Execution:
         token: Unique to it, as equal inputs do not give equal noise. A spend's id in the ledger.
         outputs: Each output's kind, properties and files' hashes, once it is finished.
         spends: Its own spend and all those behind it, by token, so that a report misses none.
-        inputs: Those of one that is still to run.
+        kinds: The kind of each output of one that is still to run, and `inputs` its inputs.
         make: Fills the output folders. One that spends finds there what its last attempt left.
     """
 
@@ -44,9 +43,10 @@ class Execution:
     outputs: dict[str, dict[str, Any]] | None = None
     spends: dict[str, Spend] = dataclasses.field(default_factory=dict)
     parameters: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    step: Step | None = None
+    kinds: Mapping[str, str] = dataclasses.field(default_factory=dict)
     inputs: Sequence["Artifact"] = ()
-    make: Callable[["Execution"], Properties] | None = None
+    make: Callable[["Execution"], Mapping[str, Any]] | None = None
+    _artifacts: dict[str, "Artifact"] = dataclasses.field(default_factory=dict, init=False)
 
     @classmethod
     def read(cls, path: Path) -> "Execution":
@@ -58,22 +58,31 @@ class Execution:
     def folder(self, output: str) -> Path:
         return self.home / output / str(self.id)
 
+    def output(self, key: str) -> Any:
+        """Returns an artifact. It is always the same one, so that its files are read once."""
+        kind = self.outputs[key]["kind"] if self.outputs else self.kinds[key]
+        return self._artifacts.setdefault(key, _KINDS.get(kind, Artifact)(self, key))
+
     def finish(self) -> dict[str, dict[str, Any]]:
         """Returns the outputs, after running whatever they still need."""
         if self.outputs is not None:
             return self.outputs
-        assert self.step is not None and self.make is not None
+        assert self.make is not None
         for artifact in self.inputs:
             artifact.execution.finish()
-        folders = self._prepared(self.step)
-        properties = self.make(self)
-        for path in (path for folder in folders for path in [*folder.rglob("*"), folder]):
-            files.sync(path)
-        hashes = {key: files.hash_tree(self.folder(key)) for key in self.step.outputs}
-        outputs = {
-            key: {"kind": kind, "properties": properties.get(key, {}), "files": hashes[key]}
-            for key, kind in self.step.outputs.items()
-        }
+        # Only a step that spends keeps what an earlier attempt left.
+        if self.id is None or self.token not in self.spends:
+            self.id = self.id or max(_records_in(self.home), default=0) + 1
+            for key in self.kinds:
+                shutil.rmtree(self.folder(key), ignore_errors=True)
+                self.folder(key).mkdir(parents=True)
+            self._write(None)
+        properties, outputs = self.make(self), {}
+        for key, kind in self.kinds.items():
+            for path in [*self.folder(key).rglob("*"), self.folder(key)]:
+                files.sync(path)
+            hashes = files.hash_tree(self.folder(key))
+            outputs[key] = {"kind": kind, "properties": properties.get(key, {}), "files": hashes}
         self.outputs = Execution.read(self._write(outputs)).outputs
         return self.finish()
 
@@ -83,18 +92,6 @@ class Execution:
             return self.token
         inputs = [artifact.execution.description() for artifact in self.inputs]
         return json.dumps([self.home.name, self.parameters, inputs], sort_keys=True, default=float)
-
-    def _prepared(self, step: Step) -> list[Path]:
-        """Makes the output folders. Only a step that spends keeps what an earlier attempt left."""
-        resumes = self.id is not None and self.token in self.spends
-        self.id = self.id or max((other.id or 0 for other in history(self.home)), default=0) + 1
-        folders = [self.folder(output) for output in step.outputs]
-        if not resumes:
-            for folder in folders:
-                shutil.rmtree(folder, ignore_errors=True)
-                folder.mkdir(parents=True)
-            self._write(None)
-        return folders
 
     def _write(self, outputs: Mapping[str, Any] | None) -> Path:
         path = self.home / "executions" / f"{self.id}.json"
@@ -169,29 +166,30 @@ class Artifact:
 
     def unpaid(self, **changes: Any) -> Any:
         """Returns it, for a rehearsal, with no spends behind it and perhaps other properties."""
-        outputs = {self.key: {"properties": self.properties | changes}}
-        execution = dataclasses.replace(self.execution, outputs=outputs, spends={})
-        return dataclasses.replace(self, execution=execution)
+        outputs = {self.key: {"kind": self.KIND, "properties": self.properties | changes}}
+        return dataclasses.replace(self.execution, outputs=outputs, spends={}).output(self.key)
 
     def sibling(self, key: str) -> Any:
-        """Returns another output of the same execution."""
-        return _KINDS.get(self.execution.finish()[key]["kind"], Artifact)(self.execution, key)
+        """Runs its step, and returns another output of it."""
+        self.execution.finish()
+        return self.execution.output(key)
 
 
 _KINDS: dict[str, type[Artifact]] = {}  # Any other kind is a plain Artifact.
 
 
 class Cache:
-    """The executions of one output folder."""
+    """The executions of one output folder. The record of a finished one is read once."""
 
     def __init__(self, root: Path) -> None:
-        self.root = root
+        self._root = root
+        self._stored: dict[Path, Execution] = {}
         self._planned: dict[tuple[str, str], Execution] = {}
 
     def plan(
         self,
         step: Step,
-        make: Callable[[Execution], Properties],
+        make: Callable[[Execution], Mapping[str, Any]],
         spend: Spend | None,
         arguments: Mapping[str, Any],
     ) -> Any:
@@ -202,32 +200,37 @@ class Cache:
             inputs += [(name, one) for one in (value if isinstance(value, tuple) else [value])]
         parameters = step.parameters(arguments)
         key = step.key(parameters, [(name, one.token, one.key) for name, one in inputs])
-        if (step.name, key) not in self._planned:
-            self._planned[step.name, key] = _stored_or_new(self.root / step.name, step, key)
-        execution = self._planned[step.name, key]
+        execution = self._planned.get((step.name, key)) or self._stored_or_new(step, key)
+        self._planned[step.name, key] = execution
         if execution.outputs is None:
-            execution.step, execution.parameters, execution.make = step, parameters, make
+            execution.kinds, execution.parameters, execution.make = step.outputs, parameters, make
             execution.inputs = [artifact for _, artifact in inputs]
             execution.spends = {t: s for one in execution.inputs for t, s in one.spends.items()}
             execution.spends |= {execution.token: spend} if spend else {}
-        output, kind = next(iter(step.outputs.items()))
-        return _KINDS.get(kind, Artifact)(execution, output)
+        return execution.output(next(iter(step.outputs)))
 
     def open(self, address: str) -> Any:
         """Returns the finished artifact at an `Artifact.address`."""
         name, key, number = address.split("/")
-        execution = Execution.read(self.root / name / "executions" / f"{number}.json")
-        return Artifact(execution, key).sibling(key)
+        return self._read(self._root / name / "executions" / f"{number}.json").output(key)
+
+    def history(self, *steps: Step) -> list[Execution]:
+        """Lists the stored executions of each step, oldest first, whether finished or not."""
+        records = (_records_in(self._root / step.name) for step in steps)
+        return [self._read(paths[number]) for paths in records for number in sorted(paths)]
+
+    def _read(self, path: Path) -> Execution:
+        if path not in self._stored or self._stored[path].outputs is None:
+            self._stored[path] = Execution.read(path)
+        return self._stored[path]
+
+    def _stored_or_new(self, step: Step, key: str) -> Execution:
+        for execution in reversed(self.history(step)):
+            if execution.key == key and all(execution.folder(k).is_dir() for k in step.outputs):
+                return execution
+        return Execution(self._root / step.name, key, secrets.token_hex(16))
 
 
-def _stored_or_new(home: Path, step: Step, key: str) -> Execution:
-    for execution in reversed(history(home)):
-        if execution.key == key and all(execution.folder(k).is_dir() for k in step.outputs):
-            return execution
-    return Execution(home, key, secrets.token_hex(16))
-
-
-def history(home: Path) -> list[Execution]:
-    """Lists the executions in a step's folder, oldest first, whether finished or not."""
-    executions = map(Execution.read, home.glob("executions/[0-9]*.json"))
-    return sorted(executions, key=lambda execution: execution.id or 0)
+def _records_in(home: Path) -> dict[int, Path]:
+    paths = home.glob("executions/*.json")
+    return {int(path.stem): path for path in paths if path.stem.isdecimal()}

@@ -8,18 +8,10 @@ from typing import Any
 import numpy as np
 
 from tfdpsc.components import gate, keys, public_data
-from tfdpsc.components.artifacts import (
-    CalibrationRelease,
-    ChosenRule,
-    Examples,
-    PlannedBudget,
-    Scores,
-)
-from tfdpsc.components.cache import Properties
+from tfdpsc.components.artifacts import CalibrationRelease, ChosenRule, PlannedBudget, Scores
 from tfdpsc.components.component import Channel, StandardComponent
-from tfdpsc.components.run import Job, Run
-from tfdpsc.components.scorer import Scorer, scorer_behind
-from tfdpsc.components.settings import Settings
+from tfdpsc.components.run import Job, Properties, Run
+from tfdpsc.components.scorer import Scorer, require_split
 from tfdpsc.data import splits
 from tfdpsc.data.records import Records
 from tfdpsc.errors import InputError, UnmetError, require_choice
@@ -71,11 +63,12 @@ class Calibrator(StandardComponent):
             require_choice("The Calibrator's method", method, free)
         reason = "the budget pays for a release from the calibration split alone"
         self.scores = self._wired("scores", scores, Scores)
-        self.scorer = scorer_behind(self, scores, "calibration", reason)
+        require_split(self, scores, "calibration", reason)
         self.budget = self._wired("budget", budget, PlannedBudget)
         self.method, self.score_by = method, score_by
 
-    def plan(self, run: Run) -> None:
+    @staticmethod
+    def plan(run: Run) -> None:
         """Plans the scores, the release and the rule. A stored release serves if it can."""
         settings = run.settings
         if run.holder("calibration").nominal_size("calibration") == 0:
@@ -85,8 +78,8 @@ class Calibrator(StandardComponent):
             )
         public = public_data.public_splits(run)
         protected = {*settings.public.public} - public - {"scaling"}
-        run.release = self._covering(run, "calibration" in public)
-        if "calibration" in protected and _covers(exact := self._release(run, 0, True), run):
+        run.release = _covering(run, "calibration" in public)
+        if "calibration" in protected and _covers(exact := _release(run, 0, True), run):
             # It is stored, so another would cost more and take nothing back.
             run.release, protected = exact, protected - {"calibration"}
             _LOG.warning(
@@ -105,63 +98,62 @@ class Calibrator(StandardComponent):
         for split in sorted(protected):
             public_data.warn_still_protected(split)
         run.test_is_public = "test" in public
-        make = functools.partial(_choose, run.release, settings, run.examples["unit"] == "person")
+        make = functools.partial(_choose, run, run.release)
         key = {"release": run.release, "method": settings.method, "target": settings.target}
         run.decision = run.cached(keys.THRESHOLD, make, **key)
 
-    def plan_test(self, run: Run, scorer: Scorer) -> None:
-        """Plans the test split's noisy release. A model gets one, with its first calibration."""
-        assert run.release is not None
-        examples, budget, scores = run.holder("test"), run.budget.budget, scorer.plan(run)
-        # All test files share a stretch of the ledger, so an update could not afford another.
-        is_file = examples.has_own_test and examples["partition"] and not run.cohort
-        if is_file and examples["unit"] == "person":  # Its rows must say whose they are.
-            is_file = examples.split("test").groups is not None
-        if run.test_is_public or not (is_file or examples.nominal_size("test")):
-            spend = None
-        else:
-            spend = budget.spend("testing", budget.calibration, examples.part("test"))
-        release = run.cached(
-            keys.TEST_RELEASE,
-            functools.partial(_release_of, run, "test", scores, run.test_is_public),
-            spend,
-            models=run.models,
-            budget=run.budget,
-            cohort=run.cohort,
-            public_scores=scores.token if run.test_is_public else None,
-        )
-        is_first = not run.release.is_done or run.release["precedes_test"]
-        is_due = run.test_is_public or (spend and is_first)
-        run.test_release = release if release.is_done or is_due else None
 
-    def _covering(self, run: Run, is_public: bool) -> CalibrationRelease:
-        """Returns the earliest release that covers the target or, if none does, the next one."""
-        releases = [self._release(run, 0, is_public)]
-        while len(releases) == 1 or releases[-1].is_done:
-            releases.append(self._release(run, len(releases), is_public))
-        for release in releases:
-            if _covers(release, run):
-                return release
-        scores = self.scorer.plan(run, with_logits=False)
-        needs_logits = not Release({}, {}, 0).covers(run.settings.target, run.examples["unit"])
-        lacks_logits = needs_logits and scores.is_done and not scores["schema"]
-        return releases[-1] if releases[0].is_done or lacks_logits else releases[0]
+def plan_test(run: Run) -> None:
+    """Plans the test split's noisy release. A model gets one, with its first calibration."""
+    assert run.release is not None
+    examples, budget, scores = run.holder("test"), run.budget.budget, Scorer.plan(run, "test")
+    # All test files share a stretch of the ledger, so an update could not afford another.
+    is_file = examples.has_own_test and examples["partition"] and not run.cohort
+    if is_file and examples["unit"] == "person":  # Its rows must say whose they are.
+        is_file = examples.split("test").groups is not None
+    spend = None
+    if not run.test_is_public and (is_file or examples.nominal_size("test")):
+        spend = budget.spend("testing", budget.calibration, examples.part("test"))
+    release = run.cached(
+        keys.TEST_RELEASE,
+        functools.partial(_release_of, run, "test", scores, run.test_is_public),
+        spend,
+        models=run.models,
+        budget=run.budget,
+        cohort=run.cohort,
+        public_scores=scores.token if run.test_is_public else None,
+    )
+    is_first = not run.release.is_done or run.release["precedes_test"]
+    is_due = run.test_is_public or (spend and is_first)
+    run.test_release = release if release.is_done or is_due else None
 
-    def _release(self, run: Run, number: int, is_public: bool) -> CalibrationRelease:
-        """Plans one Gaussian release of counts. Each `number` is a spend of its own.
 
-        The target and the favoured score shape it, but are not in its key: every later target that
-        it covers reuses it.
-        """
-        examples, budget = run.holder("calibration"), run.budget.budget
-        scores = self.scorer.plan(run, with_logits=number > 0)
+def _covering(run: Run, is_public: bool) -> CalibrationRelease:
+    """Returns the earliest release that covers the target or, if none does, the next one."""
+    releases = [_release(run, 0, is_public)]
+    while len(releases) == 1 or releases[-1].is_done:
+        releases.append(_release(run, len(releases), is_public))
+    for release in releases:
+        if _covers(release, run):
+            return release
+    scores = Scorer.plan(run, "calibration", with_logits=False)
+    needs_logits = not Release({}, {}, 0).covers(run.settings.target, run.examples["unit"])
+    lacks_logits = needs_logits and scores.is_done and not scores["schema"]
+    return releases[-1] if releases[0].is_done or lacks_logits else releases[0]
 
-        make = functools.partial(_release_of, run, "calibration", scores, is_public)
-        spend = budget.spend("calibration", budget.calibration, examples.part("calibration"))
-        key = {"examples": examples, "scores": scores, "budget": run.budget, "number": number}
-        return run.cached(
-            keys.CALIBRATION, make, None if is_public else spend, **key, public=is_public
-        )
+
+def _release(run: Run, number: int, is_public: bool) -> CalibrationRelease:
+    """Plans one Gaussian release of counts. Each `number` is a spend of its own.
+
+    The target and the favoured score shape it, but are not in its key: every later target that
+    it covers reuses it.
+    """
+    examples, budget = run.holder("calibration"), run.budget.budget
+    scores = Scorer.plan(run, "calibration", with_logits=number > 0)
+    make = functools.partial(_release_of, run, "calibration", scores, is_public)
+    spend = budget.spend("calibration", budget.calibration, examples.part("calibration"))
+    key = {"examples": examples, "scores": scores, "budget": run.budget, "number": number}
+    return run.cached(keys.CALIBRATION, make, None if is_public else spend, **key, public=is_public)
 
 
 def _release_of(run: Run, split: str, scores: Scores, is_public: bool, job: Job) -> Properties:
@@ -176,20 +168,18 @@ def _release_of(run: Run, split: str, scores: Scores, is_public: bool, job: Job)
             "the calibration split, from a file of its own: its records have NO protection"
         )
     # The size of a test file is not public, and its release needs only a rough one.
-    nominal = (run.holder("calibration") if is_file else examples).nominal_size(
-        "calibration" if is_file else split
-    )
-    units, incumbent = _units(target, examples, split, scores), gate.incumbent_of(run)
-    charge = (
-        free(Gaussian(0.0), Reason.PUBLIC_DATA)
-        if is_public
-        else run.begin(job, event, "calibration" if split == "calibration" else "testing", split)
-    )
+    sized_like = "calibration" if is_file else split
+    nominal = run.holder(sized_like).nominal_size(sized_like)
+    records, incumbent = examples.split(split), gate.incumbent_of(run)
+    units = _units(target, records, scores)
+    if is_public:
+        charge = free(Gaussian(0.0), Reason.PUBLIC_DATA)
+    else:
+        charge = run.begin(job, event, "testing" if split == "test" else split, split)
 
     def count_all() -> dict[str, Any]:
         (_, results), budget, counted, stored = scores.read(), charge.histograms(), units, {}
         if counted:
-            records = examples.split(split)
             if split == "test" and records.groups is not None:  # All its rows were scored.
                 rows = _like_calibration(run, records.take(scores.rows), charge.randomness)
                 results = {name: (one[rows], right[rows]) for name, (one, right) in results.items()}
@@ -215,7 +205,7 @@ def _release_of(run: Run, split: str, scores: Scores, is_public: bool, job: Job)
 def _like_calibration(run: Run, records: Records, randomness: Randomness) -> np.ndarray:
     """Draws at most one row of each person, so that the rows count as in the certificates."""
     assert run.release is not None
-    rows, cap = splits.one_row_per_unit(records, randomness), run.release.read().rows_per_person
+    rows, cap = splits.one_row_per_unit(records, randomness), run.release.content.rows_per_person
     return rows[randomness.uniform(len(rows)) * (cap or 1) < people.row_counts(records)[rows]]
 
 
@@ -225,34 +215,28 @@ def _favoured(run: Run) -> str:
 
 
 def _covers(release: CalibrationRelease, run: Run) -> bool:
-    return release.is_done and release.read().covers(run.settings.target, run.examples["unit"])
+    return release.is_done and release.content.covers(run.settings.target, run.examples["unit"])
 
 
-def _units(target: Target, examples: Examples, split: str, scores: Scores) -> LabelledLogits | None:
+def _units(target: Target, records: Records, scores: Scores) -> LabelledLogits | None:
     """Returns what the release counts about each scored row. The oldest scores hold no logits."""
     if not scores["schema"]:
         return None
-    schema, subgroups, row_counts = scores.schema, None, None
-    if target.certify_by or examples["unit"] == "person":
-        records = examples.split(split)
-        if target.certify_by:
-            division = Subgroups.parse(target.certify_by, schema)
-            subgroups = division, division.indices(records, schema)[scores.rows]
-        if people.counts_rows(target, records):
-            row_counts = people.row_counts(records)[scores.rows]
+    schema, rows, subgroups, row_counts = scores.schema, scores.rows, None, None
+    if target.certify_by:
+        division = Subgroups.parse(target.certify_by, schema)
+        subgroups = division, division.indices(records, schema)[rows]
+    if people.counts_rows(target, records):
+        row_counts = people.row_counts(records)[rows]
     logits = scores.logits(next(iter(scores["bounds"])))
-    return LabelledLogits(
-        schema.classes, logits, scores.read()[0], subgroups, row_counts, scores.rows
-    )
+    return LabelledLogits(schema.classes, logits, scores.read()[0], subgroups, row_counts, rows)
 
 
-def _choose(
-    stored: CalibrationRelease, settings: Settings, has_people: bool, job: Job
-) -> Properties:
+def _choose(run: Run, stored: CalibrationRelease, job: Job) -> Properties:
     """Chooses the rule that meets the target, at no cost. If none does, `problems` says why."""
-    release, target = stored.read(), settings.target
-    names = candidates.eligible(settings.method, stored["names"], target)
-    if has_people and not (target.certify_per or release.rows_per_person):
+    release, target = stored.content, run.settings.target
+    names = candidates.eligible(run.settings.method, stored["names"], target)
+    if run.examples["unit"] == "person" and not (target.certify_per or release.rows_per_person):
         _LOG.warning(
             "This model's stored calibration counts each person once, and so do its promises. "
             "--certify_per=row counts rows, and is a new spend."

@@ -10,13 +10,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import numpy as np
 
 from tfdpsc import upgrade
-from tfdpsc.components import cache, feasibility, gate, keys, payers, public_data
-from tfdpsc.components.artifacts import HELD_OUT, TEST_FILE, Examples
+from tfdpsc.components import feasibility, gate, keys, public_data
+from tfdpsc.components.artifacts import HELD_OUT, TEST_FILE
 from tfdpsc.components.run import Run
 from tfdpsc.components.settings import changed_training_flags
 from tfdpsc.data import findings
 from tfdpsc.data.overlap import overlaps
-from tfdpsc.data.schema import Schema
 from tfdpsc.errors import InputError, UnmetError
 from tfdpsc.evaluation import measurement
 from tfdpsc.privacy.events import Part
@@ -33,8 +32,7 @@ Check = Callable[[Run], Iterable[str] | None]
 
 def privacy_is_kept(run: Run) -> None:
     """Refuses to replace a private model by one that is not."""
-    last = None if run.budget.budget.private else Run.find(run.folder)
-    if last and last.budget.budget.private:
+    if not run.budget.budget.private and run.last and run.last.budget.budget.private:
         raise UnmetError(
             f"This model has no privacy, and would replace the private one in {run.folder}. "
             "Nothing was changed. Give a baseline another --output_dir."
@@ -43,11 +41,10 @@ def privacy_is_kept(run: Run) -> None:
 
 def ledger_is_whole(run: Run) -> None:
     """Refuses a new spend beside checkpoints whose cost only a lost ledger recorded."""
-    if not (new := _new_entries(run)):
+    if not _new_entries(run):
         return
-    known = {*run.account.of_folder().entries, *(entry.id for entry in new)}
-    steps = (keys.TRAINING, keys.UPDATE)
-    for training in (one for step in steps for one in cache.history(run.root / step.name)):
+    known = {*run.charged, *run.spends}
+    for training in run.cache.history(keys.TRAINING, keys.UPDATE):
         checkpoints = training.folder("model").glob("checkpoints/weights-*")
         if training.token not in known and any(checkpoints):
             raise InputError(
@@ -62,8 +59,8 @@ def files_are_apart(run: Run) -> None:
     for split, (_, end) in (("calibration", HELD_OUT), ("test", TEST_FILE)):
         if end not in ends:
             continue
-        others = payers.payers(run, run.examples["partition"])
-        payers.require_complete(run, others, run.holder(split).part(split))
+        others = run.payers(run.examples["partition"])
+        run.require_known(others, run.holder(split).part(split))
         others += [(run.examples, name) for name in run.examples.hashed_splits]
         others += [(run.held_out, "calibration")] if run.held_out and HELD_OUT[1] in ends else []
         distinct = {(one.token, name): (one, name) for one, name in others}.values()
@@ -83,7 +80,7 @@ def files_are_apart(run: Run) -> None:
 
 def frame_is_new(run: Run) -> None:
     """Refuses to pay again for a stored model's DataFrame, if it only reads otherwise now."""
-    last = None if run.flags or run.is_paid_for or run.parent else Run.find(run.folder)
+    last = None if run.flags or run.is_paid_for or run.parent else run.last
     if last and not changed_training_flags(last.settings, run.settings):
         columns = last.schema.schema.columns
         upgrade.require_other_frame(last.examples, columns, run.examples, run.folder)
@@ -94,7 +91,7 @@ def within_limit(run: Run) -> None:
     try:
         ledger_after(run)
     except UnmetError as error:
-        if not (run.account.of_folder().entries and (new := _new_entries(run))):
+        if not (run.charged and (new := _new_entries(run))):
             raise
         cause = _cause(run, new)
         raise UnmetError(f"This is a new spend, because {cause}. {error} {WHAT_IS_FREE}") from None
@@ -106,7 +103,8 @@ def unchecked_model_is_sound(run: Run) -> None:
     if upgrade.was_checked(examples) or not run.is_trained:
         return
     try:
-        if held_out and not held_out["repeats"] and _repeats(held_out, examples):
+        apart = held_out.split("calibration") if held_out and not held_out["repeats"] else None
+        if apart is not None and overlaps(apart, [examples.split("train")]):
             raise InputError(
                 "The held-out data repeats the training data, so the stated ε is too low for "
                 "those records. Calibrate on records that training has not seen."
@@ -117,7 +115,7 @@ def unchecked_model_is_sound(run: Run) -> None:
             splits = map(examples.split, examples.hashed_splits)
             provenance.require_public(run.models[0].network(), splits, run.schema.schema)
     except InputError as error:
-        if not all(end.is_done for end in run.ends):
+        if not run.has_spent_all:
             raise
         _LOG.warning("Do NOT share this model. %s", error)
 
@@ -127,9 +125,8 @@ def target_is_certifiable(run: Run) -> None:
     # Once the release is made, it says itself what can be certified.
     if run.release is None or run.release.is_done or any(_have_begun(run)):
         return
-    if (target := run.settings.target).coverage and not (
-        target.rests_on_shares or target.has_stakes
-    ):
+    target = run.settings.target
+    if target.coverage and not (target.rests_on_shares or target.has_stakes):
         return
     schema = run.schema.schema if run.schema.is_done else feasibility.likely_schema(run)
     records = run.holder("calibration").split("calibration")
@@ -163,25 +160,22 @@ def outcome_is_useful(run: Run) -> Iterator[str]:
         return
     if not run.is_trained:
         yield from feasibility.warnings(run)
-    if run.served or run.parent:
-        gate.require_replaceable(run, _schema(run))
+    _, schema = feasibility.schemas(run)
+    gate.require_replaceable(run, schema)
     if names := run.settings.reporting.report_by:
-        measurement.divided(run.holder("test").split("test"), _schema(run), names)
+        measurement.divided(run.holder("test").split("test"), schema, names)
     if run.release is not None:
         rows = run.holder("calibration").nominal_size("calibration")
         yield from feasibility.target_warnings(run.settings.target, rows, _calibration_noise(run))
 
 
-# Those on what may be spent come first, since a script's own checks run between the two lists.
-OF_SPENDING: tuple[Check, ...] = (
+ALL: tuple[Check, ...] = (
     privacy_is_kept,
     ledger_is_whole,
     files_are_apart,
     frame_is_new,
     within_limit,
     unchecked_model_is_sound,
-)
-OF_OUTCOME: tuple[Check, ...] = (
     gate.sample_is_fair,
     shares_are_real,
     target_is_certifiable,
@@ -232,20 +226,14 @@ def reserve(run: Run) -> None:
         )
 
 
-def _schema(run: Run) -> Schema:
-    if run.schema.is_done:
-        return run.schema.schema
-    return run.examples.exact_schema(run.description.classes if run.names else None)
-
-
 def _new_entries(run: Run) -> list[Entry]:
-    held = run.account.of_folder().entries
+    held = run.charged
     return [entry for entry in run.entries(*run.ends) if entry.id not in held]
 
 
 def _terms(run: Run) -> Terms:
     budget, learning = run.budget.budget, {token for m in run.models for token in m.spends}
-    calibrations = cache.history(run.root / keys.CALIBRATION.name)
+    calibrations = run.cache.history(keys.CALIBRATION)
     is_under_way = run.is_paid_for and not any(learning <= c.spends.keys() for c in calibrations)
     return Terms(budget.delta, budget.accountant, budget.target_epsilon, is_under_way)
 
@@ -255,7 +243,7 @@ def _have_begun(run: Run) -> set[bool]:
     before = [run.schema, *(run.parent.models if run.parent else ())]
     stage, behind = (run.ends, run.models) if run.is_trained else (run.models, before)
     earlier = {token for one in behind if one.is_done for token in one.spends}
-    charged, entries = run.account.of_folder().entries, run.entries(*stage)
+    charged, entries = run.charged, run.entries(*stage)
     return {entry.started or entry.id in charged for entry in entries if entry.id not in earlier}
 
 
@@ -264,17 +252,11 @@ def _calibration_noise(run: Run) -> float:
     return 0.0 if is_public else run.budget.budget.calibration.noise_multiplier
 
 
-def _repeats(held_out: Examples, examples: Examples) -> bool:
-    return overlaps(held_out.split("calibration"), [examples.split("train")])
-
-
 def _cause(run: Run, new: Sequence[Entry]) -> str:
     if all(entry.spend.purpose in ("calibration", "testing") for entry in new):
         return "it reads calibration data again, for other records, scores or targets"
-    last = Run.find(run.folder)
-    if changed := last and changed_training_flags(last.settings, run.settings):
+    if changed := run.last and changed_training_flags(run.last.settings, run.settings):
         return f"it trains again with another {', '.join(changed)}"
-    earlier = {entry.spend.part.partition for entry in run.account.of_folder().entries.values()}
-    if new[0].spend.part.partition not in earlier:
+    if all(one.spend.part.partition != new[0].spend.part.partition for one in run.charged.values()):
         return "it trains again: the data has changed, or how it is read"
     return "it trains again: the model has changed, or the folder holds no finished one like it"

@@ -7,8 +7,8 @@ import os
 from collections.abc import Mapping
 from typing import Any, ClassVar, Generic, NoReturn, TypeVar
 
-from tfdpsc.components.cache import Artifact, Properties
-from tfdpsc.components.run import Job, Run
+from tfdpsc.components.cache import Artifact
+from tfdpsc.components.run import Job, Properties
 from tfdpsc.errors import InputError
 from tfdpsc.selection.settings import class_entries
 
@@ -59,7 +59,7 @@ class Component(abc.ABC):
 class StandardComponent(Component):
     """One of the seven components that make a model. Only they can spend, or shape what ships.
 
-    A `Pipeline` merges their keywords into the run's settings, and has each `plan` its steps.
+    A `Pipeline` merges their keywords into the run's settings, from which each can `plan`.
 
     Attributes:
         SETTINGS: The groups of settings whose fields it takes as keywords.
@@ -80,31 +80,14 @@ class StandardComponent(Component):
     def run(self, job: Job) -> NoReturn:
         raise InputError(f"{type(self).__name__} runs only as part of a Pipeline.")
 
-    def artifact(self, run: Run, key: str) -> Any:
-        """Returns what one of its outputs is in a planned run."""
-        return getattr(run, key)
-
-    def is_private(self, run: Run, key: str) -> bool:
-        """Whether that output holds exact records, scores or figures."""
-        return False
-
     def _wired(self, name: str, source: Any, kind: type[Artifact]) -> Channel[Any]:
         """Returns `source` if it is an output of this kind. A stored artifact will not do."""
-        is_channel = isinstance(source, Channel) and source.key in source.producer.OUTPUTS
-        if is_channel and source.producer.OUTPUTS[source.key] is kind:
+        if isinstance(source, Channel) and source.producer.OUTPUTS.get(source.key) is kind:
             return source
-        maker, key = next(
-            (one, key)
-            for one in standard_kinds()
-            for key in one.OUTPUTS
-            if one.OUTPUTS[key] is kind
-        )
-        got = f"a {type(source).__name__}"
-        if is_channel:
-            got = f'{type(source.producer).__name__}.outputs["{source.key}"]'
+        key = next(k for one in standard_kinds() for k in one.OUTPUTS if one.OUTPUTS[k] is kind)
         raise InputError(
             f'{type(self).__name__}({name}=...) takes outputs["{key}"] of a component in the same '
-            f"pipeline, such as the {maker.__name__}, but got {got}."
+            "pipeline, and got something else."
         )
 
     def _all_wired(self, name: str, sources: Any, kind: type[Artifact]) -> tuple[Channel[Any], ...]:

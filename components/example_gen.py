@@ -1,6 +1,7 @@
 """ExampleGen: reads the data, splits it by a keyed hash, and reads the files beside it."""
 
 import dataclasses
+import functools
 import itertools
 import logging
 import os
@@ -14,17 +15,16 @@ import numpy as np
 from tfdpsc import files, fingerprints
 from tfdpsc.components import keys
 from tfdpsc.components.artifacts import HELD_OUT, Examples
-from tfdpsc.components.cache import Properties
 from tfdpsc.components.component import StandardComponent
 from tfdpsc.components.inputs import MemoryData, MemoryRecords, RecordFile
-from tfdpsc.components.run import Job, Run
+from tfdpsc.components.run import Job, Properties, Run
 from tfdpsc.components.settings import HeldOut, PublicData, peel
 from tfdpsc.data import findings, repeats, splits
 from tfdpsc.data.readers.images import SHAPE_FACT
 from tfdpsc.data.reading import read
 from tfdpsc.data.records import Records, save_records
 from tfdpsc.data.source import Fractions, Source
-from tfdpsc.errors import InputError, require_choice
+from tfdpsc.errors import InputError
 from tfdpsc.privacy import sampling
 from tfdpsc.privacy.randomness import Randomness, seed_for
 from tfdpsc.privacy.settings import PrivacySettings
@@ -71,8 +71,7 @@ class ExampleGen(StandardComponent):
                 "Save the data to a file, or train on it with `tfdpsc.fit`."
             )
         self.data: Any = data
-        # Calibration records from Python, and whether each is declared a different person's.
-        self.held_out: tuple[Records | RecordFile, bool] | None = None
+        self.held_out: MemoryRecords | RecordFile | None = None  # Calibration data from Python.
         self._test_in_examples: str | None = None
 
     def readings(self, run: Run) -> Iterator[Examples]:
@@ -87,12 +86,11 @@ class ExampleGen(StandardComponent):
             fractions.insert(0, dataclasses.replace(fractions[0], calibration_fraction=0.0))
         sources = [self.data]
         if isinstance(self.data, Source):
-            earlier = (last := Run.find(run.folder)) and last.flags.get("test_data")
+            earlier = run.last and run.last.flags.get("test_data")
             tests = {None, earlier if earlier and Path(earlier).exists() else None}
-            sources += [
-                dataclasses.replace(self.data, test_data=t) for t in tests - {self.data.test_data}
-            ]
-        has_spent = bool(run.account.of_folder().entries)
+            tests.discard(self.data.test_data)
+            sources += [dataclasses.replace(self.data, test_data=test) for test in tests]
+        has_spent = bool(run.charged)
         if has_spent and isinstance(self.data, MemoryData) and (old := self.data.dataset.earlier()):
             sources.append(dataclasses.replace(self.data, dataset=old))
         ways = itertools.product(sources, fractions, range(EDITION, 0, -1))
@@ -105,10 +103,8 @@ class ExampleGen(StandardComponent):
 
     def _remember(self, run: Run, data: Source | MemoryData) -> None:
         if isinstance(data, Source):
-            others = {
-                "model": run.settings.model.model,
-                "public_data": run.settings.public.public_data,
-            }
+            model, public = run.settings.model.model, run.settings.public.public_data
+            others = {"model": model, "public_data": public}
             run.flags = absolute(fingerprints.non_defaults(data) | others)
             self._test_in_examples = data.test_data
 
@@ -118,7 +114,7 @@ class ExampleGen(StandardComponent):
         if isinstance(data, Source) and data.test_data not in (None, self._test_in_examples):
             run.own_test = _test_file(run, RecordFile(str(data.test_data), data))
         if self.held_out:
-            run.held_out = _calibration_records(run, *self.held_out)
+            run.held_out = _held_out(run, self.held_out)
         elif isinstance(data, Source) and (path := settings.held_out.calibration_data):
             if settings.fractions.calibration_fraction:
                 _LOG.warning(
@@ -128,32 +124,17 @@ class ExampleGen(StandardComponent):
         for examples in filter(None, (run.own_test, run.held_out)):
             examples.execution.finish()
 
-    def artifact(self, run: Run, key: str) -> "Splits":
-        return Splits({name: run.holder(name) for name in ("train", "calibration", "test")})
-
-    def is_private(self, run: Run, key: str) -> bool:
-        return True
-
-
-@dataclasses.dataclass(frozen=True)
-class Splits:
-    """The private records, as a script's component gets them. A split may have its own file."""
-
-    holders: Mapping[str, Examples]
-
-    def split(self, name: str) -> Records:
-        """Returns the records of `train`, `calibration` or `test`."""
-        require_choice("split", name, tuple(self.holders))
-        return self.holders[name].split(name)
-
 
 def absolute(flags: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the flags with each path that exists made absolute."""
     paths = {name: Path(flags[name]).expanduser() for name in _PATH_FLAGS if flags.get(name)}
-    return {
-        **flags,
-        **{name: str(path.absolute()) for name, path in paths.items() if path.exists()},
-    }
+    return {**flags, **{k: str(path.absolute()) for k, path in paths.items() if path.exists()}}
+
+
+def declared_by(run: Run, is_separate: bool) -> tuple[str, ...]:
+    """Returns the user's declarations, as `findings.DECLARATIONS` names them."""
+    declared = {"separate": is_separate, "scaling": "scaling" in run.settings.public.public}
+    return tuple(name for name in declared if declared[name])
 
 
 def split(
@@ -174,24 +155,21 @@ def split(
     """
     privacy = privacy or run.settings.privacy
     by_rank, seed = privacy.replace_one, privacy.insecure_seed
-    declared = {"separate": data.is_separate, "scaling": "scaling" in run.settings.public.public}
-    declarations = tuple(name for name in declared if declared[name] and edition > 2)
+    declarations = declared_by(run, data.is_separate) if edition > 2 else ()
 
     def make(job: Job) -> Properties:
         folder = job.folders["examples"]
-        dataset = (
-            read(data, scratch=run.root, picture_shape=picture_shape)
-            if isinstance(data, Source)
-            else data.dataset
-        )
+        if isinstance(data, Source):
+            dataset = read(data, scratch=run.root, picture_shape=picture_shape)
+        else:
+            dataset = data.dataset
         if edition == EDITION:
             findings.require_none(findings.of_dataset(dataset, declarations))
         records = dataset.records
         num_units = splits.count_units(records) + dataset.left_out
         _warn_of_unlabelled(records, num_units)
-        edges = fractions.edges(
-            num_units, dataset.test is not None, dataset.declared.kind == "table"
-        )
+        is_table = dataset.declared.kind == "table"
+        edges = fractions.edges(num_units, dataset.test is not None, is_table)
         key = Randomness(seed_for(seed, "split")).key()
         if by_rank:
             records = splits.with_blank_units(records, dataset.left_out)
@@ -209,10 +187,7 @@ def split(
             "partition": secrets.token_hex(16),
             "edges": edges,
             "declared": dataset.declared.to_json(),
-            "public_facts": [
-                *dataset.public_facts,
-                *map(findings.DECLARATIONS.get, declarations),
-            ],
+            "public_facts": [*dataset.public_facts, *map(findings.DECLARATIONS.get, declarations)],
             "declarations": declarations,
         }
         return {"examples": properties}
@@ -245,18 +220,15 @@ def sized(
     """
     model = run.source
     is_built_in = model.keras_model is None and model.choice.source() == "built_in"
-    if is_built_in or not isinstance(data, Source) or data.image_size:
-        return [plain]
-    if SHAPE_FACT not in plain["public_facts"]:
+    is_sized = not isinstance(data, Source) or data.image_size
+    if is_built_in or is_sized or SHAPE_FACT not in plain["public_facts"]:
         return [plain]
     shape = tuple(plain.declared().input_shape)
 
     def make(job: Job) -> Properties:
         from tfdpsc.models.build import picture_shape
 
-        return {
-            "description": {"shape": list(picture_shape(model.choice, model.keras_model, shape))}
-        }
+        return {"description": {"shape": picture_shape(model.choice, model.keras_model, shape)}}
 
     wanted = tuple(run.cached(keys.PICTURE_SHAPE, make, model=model, shape=shape)["shape"])
     if wanted == shape:
@@ -265,31 +237,20 @@ def sized(
     return [resized, plain] if model.choice.is_backbone else [resized]
 
 
-def _calibration_records(run: Run, records: Records | RecordFile, is_separate: bool) -> Examples:
-    """Plans held-out data from Python. Stored rows serve again, unless their subgroups differ."""
-    if isinstance(records, RecordFile):
-        return _held_out(run, records)
-    same, by = _held_out(run, MemoryRecords(records), is_separate), run.settings.target.certify_by
-    column = Subgroups.parse(by, run.schema.schema).column if by else None
-    if column in records.dropped:
-        new, stored = (MemoryRecords(one, column) for one in (records, same.split("calibration")))
-        if new.fingerprint() != stored.fingerprint():
-            return _held_out(run, new, is_separate)
-    return same
+def _held_out(run: Run, source: MemoryRecords | RecordFile) -> Examples:
+    """Plans calibration records that the user has kept apart from the training data.
 
-
-def _held_out(run: Run, source: MemoryRecords | RecordFile, is_separate: bool = False) -> Examples:
-    """Plans calibration records that the user has kept apart from the training data."""
+    Rows from Python that are stored already serve again, unless their subgroups differ.
+    """
     training = run.examples
 
     def make(job: Job) -> Properties:
         relation = f"shares no {training['unit']} with the training data"
         facts = [f"the size of the held-out calibration set, and that it {relation}"]
-        declarations = {*training["declarations"], *["separate"] * is_separate}
+        declarations = {*training["declarations"], *["separate"] * source.is_separate}
         records, left_out = source.read(training.declared(), run.root)
         if isinstance(source, RecordFile):
             facts.append("the form of the held-out file, such as its encoding and separator")
-            declarations.update(["separate"] * source.flags.is_separate)
         require_same_unit(records, training["unit"])
         if not records.has_label.any():
             raise InputError("The held-out data has no labels. Add one for each record.")
@@ -307,9 +268,17 @@ def _held_out(run: Run, source: MemoryRecords | RecordFile, is_separate: bool = 
         }
         return {"examples": properties}
 
-    return run.cached(
-        keys.HELD_OUT, make, training_examples=training, held_out=source, is_separate=is_separate
-    )
+    plan = functools.partial(run.cached, keys.HELD_OUT, make, training_examples=training)
+    if isinstance(source, RecordFile):
+        return plan(held_out=source)
+    same, by = plan(held_out=source, is_separate=source.is_separate), run.settings.target.certify_by
+    column = Subgroups.parse(by, run.schema.schema).column if by else None
+    if column in source.records.dropped:
+        new = dataclasses.replace(source, column=column)
+        stored = dataclasses.replace(new, records=same.split("calibration"))
+        if new.fingerprint() != stored.fingerprint():
+            return plan(held_out=new, is_separate=source.is_separate)
+    return same
 
 
 def _test_file(run: Run, file: RecordFile) -> Examples:

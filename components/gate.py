@@ -1,10 +1,12 @@
 """A run before the gate: its verdict, and the served version that it is held against."""
 
 import dataclasses
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
+from tfdpsc.components.artifacts import ChosenRule, ModelBlessing
 from tfdpsc.components.run import Run
 from tfdpsc.components.scorer import methods_of
 from tfdpsc.data.records import Records
@@ -24,7 +26,6 @@ def verdict(run: Run) -> gate.Verdict | None:
     if not (releases := _releases(run)) or not releases[0].skill:
         return None
     assert run.release is not None
-    decision = run.decision.decision if run.decision else None
     incumbent, served = run.release["incumbent"], run.served
     if served and served.models[0].token not in (incumbent["model"], run.models[0].token):
         # It was never compared with what is served now.
@@ -33,14 +34,14 @@ def verdict(run: Run) -> gate.Verdict | None:
             for one in releases
         ]
         incumbent = described(None, run)
-    return gate.judge(releases, decision, run.examples["unit"], incumbent)
+    return gate.judge(releases, run.rule, run.examples["unit"], incumbent)
 
 
 def stated(run: Run) -> dict[str, Any] | None:
     """Returns the privacy report's `gate`."""
-    if not (result := verdict(run)) or not (run.decision and run.decision.decision):
+    if not (result := verdict(run)) or not run.rule:
         return None
-    figures = gate.figures(_releases(run), run.decision.decision)
+    figures = gate.figures(_releases(run), run.rule)
     is_public = run.test_is_public and figures["source"] == "test"
     return {
         **figures,
@@ -51,12 +52,25 @@ def stated(run: Run) -> dict[str, Any] | None:
     }
 
 
+def objections(gates: Iterable[ModelBlessing], decision: ChosenRule | None) -> Iterator[str]:
+    """Yields why a script's blessings forbid a push. None has blessed a rule that it never saw."""
+    for blessing in gates:
+        name = blessing["component"]
+        if blessing["decision"] in (None, decision and decision.token):
+            yield from (f"{name} blocks the push: {problem}" for problem in blessing["problems"])
+        else:
+            yield (
+                f"The launch script's {name} has not seen this decision rule. Give the target to "
+                "the script's Calibrator, and run the script again."
+            )
+
+
 def _releases(run: Run) -> list[Release]:
     if run.release is None:
         return []
-    releases = [run.release.read()]
+    releases = [run.release.content]
     if run.test_release:
-        test = run.test_release.read()
+        test = run.test_release.content
         is_same = run.methods and run.test_release["methods"] == run.methods.token
         # With other settings the scores mean something else, but the logits do not.
         releases.append(test if is_same else dataclasses.replace(test, counts={}))
@@ -108,10 +122,11 @@ def logits_of(incumbent: Run | None, run: Run, records: Records) -> list[np.ndar
 
 
 def _scored(run: Run, records: Records, score: str) -> Any:
-    return run.selector().score_records(records, {score: _method(run, score)})[1][score]
+    return run.selector().score_records(records, {score: method_of(run, score)})[1][score]
 
 
-def _method(run: Run, score: str) -> Any:
+def method_of(run: Run, score: str) -> Any:
+    """Returns what computes one of a trained model's scores."""
     return (run.methods or methods_of(run)).build(run.selector())[score]
 
 
@@ -120,7 +135,7 @@ def require_replaceable(run: Run, schema: Schema) -> None:
     if (served := run.served or run.parent) is None:
         return
     try:
-        verdict(served), _method(served, served.names[0])
+        verdict(served), method_of(served, served.names[0])
     except InputError as error:
         raise InputError(
             f"The new model must be compared with the served one, which cannot be loaded: {error} "
@@ -149,16 +164,12 @@ def sample_is_fair(run: Run) -> None:
     if run.release is None or run.release.is_done or run.settings.limits.push_anyway:
         return
     examples = run.holder("calibration")
-    if (
-        not (run.held_out or run.parent)
-        or examples.charges & run.account.of_folder().entries.keys()
-    ):
+    if not (run.held_out or run.parent) or examples.charges & run.charged.keys():
         return
-    served = run.served or run.parent or Run.find(run.folder)
-    decision = served and served.decision and served.decision.decision
-    if not (
-        served and decision and _takes_inputs_of(served.schema.schema, run.examples.declared())
-    ):
+    served = run.served or run.parent or run.last
+    if not (served and (decision := served.rule)):
+        return
+    if not _takes_inputs_of(served.schema.schema, run.examples.declared()):
         return
     scores = _scored(served, examples.split("calibration"), decision.score)
     decided = rule_of(decision).apply(scores.logits, scores.score)
@@ -166,10 +177,8 @@ def sample_is_fair(run: Run) -> None:
     # An update is for data that has drifted, which may truly lie all on one side.
     if run.parent and not _is_cut_off(decided["score"], decision.threshold):
         return
-    for rows, usual, what in (
-        (is_answered, coverage, "answers"),
-        (~is_answered, 1 - coverage, "rejects"),
-    ):
+    sides = {"answers": (is_answered, coverage), "rejects": (~is_answered, 1 - coverage)}
+    for what, (rows, usual) in sides.items():
         if usual * len(rows) >= _FEWEST_EXPECTED and rows.mean() < _ALMOST_NONE * usual:
             raise InputError(
                 f"The served model {what} only {rows.mean():.0%} of these records, and "

@@ -17,7 +17,6 @@ from tfdpsc.data.schema import Schema
 from tfdpsc.data.source import Source
 from tfdpsc.fingerprints import text_of
 from tfdpsc.models.settings import ModelChoice
-from tfdpsc.models.stored import PRIVATE_MARK
 from tfdpsc.privacy.settings import Voting
 
 if TYPE_CHECKING:
@@ -51,6 +50,7 @@ class MemoryRecords:
     """Rows in memory, known by their inputs and labels, and by the dropped `column` if named."""
 
     records: Records
+    is_separate: bool = False
     column: str | None = None
 
     def fingerprint(self) -> str:
@@ -70,6 +70,10 @@ class RecordFile:
 
     path: str
     flags: Source
+
+    @property
+    def is_separate(self) -> bool:
+        return self.flags.is_separate
 
     def fingerprint(self) -> str:
         return self._source().fingerprint()
@@ -138,28 +142,6 @@ class ModelSource:
         weights = "" if self.choice.weights == "reset" else " and initial weights"
         return (f"the given model's architecture{weights}",)
 
-    def undeclared(self) -> Any:
-        """Returns the user's own Keras model, unless --weights says what its weights are."""
-        from tfdpsc.models import loading
-
-        if self.choice.weights is not None:
-            return None
-        is_function = self.keras_model is None and self.choice.source() == "function"
-        return loading.load(self.choice) if is_function else self.keras_model
-
-    def has_paid_weights(self) -> bool:
-        """Says whether the weights to start from are those of a private model of tfdpsc's."""
-        from tfdpsc.models import loading
-        from tfdpsc.models.keras_internals import layers_in
-
-        choice, model = self.choice, self.keras_model
-        if choice.weights == "reset" or not (model or choice.source() in ("file", "function")):
-            return False
-        if model is None and upgrade.is_private_model(Path(str(choice.model)).expanduser()):
-            return True
-        model = model or loading.load(choice)
-        return any(layer.name.endswith(PRIVATE_MARK) for layer in (model, *layers_in(model)))
-
     def build(self, schema: Schema, member: int = 0, **checks: bool) -> "Network":
         from tfdpsc.models import build
 
@@ -171,9 +153,7 @@ class ModelSource:
             return build.build_network(choice, schema, **checks)
         return build.network_from_model(self.keras_model, schema, choice, **checks)
 
-    def to_train(
-        self, schema: Schema, training: str, member: int = 0, statistics: list[Any] | None = None
-    ) -> "Network":
+    def to_train(self, schema: Schema, training: str, member: int, statistics: Any) -> "Network":
         """Builds the network with its released statistics, and the outputs that its loss needs."""
         from tfdpsc.selection import losses
         from tfdpsc.training import adaptation

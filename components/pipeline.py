@@ -1,77 +1,58 @@
-"""Pipeline: the one sequence that every command, Python function and launch script runs."""
+"""Pipeline: a launch script's wiring, checked, and its own components.
 
-import contextlib
+The wiring must describe one model, all of which one budget pays for. Our components take only each
+other's outputs, and there is one ExampleGen and one budget. So none can meet records, a plan, a
+model or a release from anywhere else. The script's components are cached like ours, and get only
+what they are wired to.
+"""
+
+import collections
 import dataclasses
 import functools
+import inspect
+import json
 import logging
 import os
-import tempfile
-from collections.abc import Callable, Iterable, Sequence
+import types
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from tfdpsc import files, runtime
-from tfdpsc.components import checks, custom, gate, public_data, publishing, rehearsal
-from tfdpsc.components.artifacts import ModelBlessing, Scores
+from tfdpsc import runtime
+from tfdpsc.components import gate, keys
+from tfdpsc.components.artifacts import Examples, ModelBlessing, bless
 from tfdpsc.components.budget_splitter import BudgetSplitter
+from tfdpsc.components.cache import Artifact
 from tfdpsc.components.calibrator import Calibrator
-from tfdpsc.components.component import Channel, Component
-from tfdpsc.components.custom import MAY_DIFFER, ComponentGraph
+from tfdpsc.components.component import Channel, Component, StandardComponent, standard_kinds
 from tfdpsc.components.evaluator import Evaluator
 from tfdpsc.components.example_gen import ExampleGen
 from tfdpsc.components.for_python import SAME_NAMES, for_python
-from tfdpsc.components.inputs import MemoryData, MemoryInputs, ModelSource, TeacherSource
-from tfdpsc.components.pate import Student, Voters, VoteSplitter
+from tfdpsc.components.inputs import ModelSource
 from tfdpsc.components.progress import Progress
-from tfdpsc.components.pusher import Pusher
-from tfdpsc.components.run import Observer, Run
+from tfdpsc.components.publishing import Pusher, Summary
+from tfdpsc.components.run import Job, Properties, Run
 from tfdpsc.components.scorer import Scorer
 from tfdpsc.components.settings import Settings, fill
 from tfdpsc.components.trainer import Trainer
-from tfdpsc.components.tuner import Tuner
-from tfdpsc.components.update import Update, Updater, changes_in_the_world
 from tfdpsc.components.workers import Chief
-from tfdpsc.data.source import Source
-from tfdpsc.errors import InputError, UnmetError
-from tfdpsc.privacy.ledger import Ledger
-from tfdpsc.privacy.report import Privacy
-from tfdpsc.privacy.settings import SearchSpace
+from tfdpsc.components.workflow import Training
+from tfdpsc.data.records import Records, load_records
+from tfdpsc.errors import InputError, UnmetError, require_choice
 from tfdpsc.training.settings import TrainingSettings
 
 _LOG = logging.getLogger(__name__)
-_NOTHING_NEW = "The served model has had all these records already, so nothing changes."
-_C = TypeVar("_C", bound=Component)
+# How a member uses its noisy gradients. All else is checked, planned and reported once for all.
+_MAY_DIFFER = ("optimizer", "learning_rate", "momentum", "schedule")
+_S = TypeVar("_S", bound=StandardComponent)
 
 
-@dataclasses.dataclass(frozen=True)
-class Forecast:
-    """What a dry run found.
-
-    Attributes:
-        privacy: The guarantee, the noise and the steps that the run would have.
-        family: A built-in model's name, `backbone` or `imported`.
-        engine: The clipping engine.
-        seconds: For training alone. 0 where the model is already trained.
-        calibration_rows: The expected size of the calibration split.
-        problems: What would stop the run.
-        limit: The most that the folder, or its shared ledger, may spend in all.
-    """
-
-    privacy: Privacy
-    family: str
-    engine: str
-    seconds: float
-    calibration_rows: float
-    problems: list[str]
-    limit: float
-
-
-class Pipeline:
+class Pipeline(Training):
     """Wired components in one output folder, with the commands' checks, cache and ledger.
 
         Pipeline(components=[pusher], output_dir="out").run()
 
-    A pipeline makes one model, which may be an ensemble.
+    A pipeline makes one model, which may be an ensemble. Only `run` is a public interface.
 
     Args:
         components: In any order. Whatever they are wired to is included.
@@ -86,18 +67,6 @@ class Pipeline:
         InputError: The wiring could ship what its budget does not pay for, or a setting is wrong.
     """
 
-    # What Python's functions may add or change. None of it is a public interface.
-    preparations: list[Callable[[Run], None]]  # They settle `run.training`, once the data is read.
-    extra_checks: list[checks.Check]
-    calibrates = True  # Otherwise the stored rule is used.
-    keeps_rule = False  # Whether the stored rule stays if no new one meets the target.
-    pushed: Path | None = None
-    is_idle = False  # Whether it has found that there is nothing to do.
-    _trained: Run | None = None
-    _update: Update | None = None
-    _custom: Sequence[Component] = ()
-    _gates: Sequence[Channel[ModelBlessing]] | None = None
-
     @functools.partial(for_python, names=SAME_NAMES)
     def __init__(
         self,
@@ -111,120 +80,27 @@ class Pipeline:
     ) -> None:
         if distribute == "multi_worker":
             raise InputError("Several workers need the command line. Use `tfdpsc train` on each.")
-        wiring = ComponentGraph(components)
+        self._components = _with_upstream(components)
+        self._own = [each for each in self._components if type(each) not in standard_kinds()]
+        for component in self._own:
+            _require_harmless(component)
+            _fingerprint(component)  # What cannot be cached is refused before any training.
+        self._gates = _blessings_of(self._own)
+        self._require_one_model()
+        self._require_every_blessing()
+
+        trainers = sorted(self._all(Trainer), key=lambda trainer: trainer.member)
         allowance = {"ledger": ledger and os.fspath(ledger), "total_epsilon": total_epsilon}
-        settings = wiring.settings({**allowance, "device": device, "distribute": distribute})
-        for component in wiring.custom:
-            custom.fingerprint(component)  # What cannot be cached is refused before any training.
-        for trainer in wiring.trainers:
+        options = {**allowance, "device": device, "distribute": distribute}
+        (reader,), settings = self._all(ExampleGen), self._settings(trainers, options)
+        source = ModelSource(settings.model, trainers[0].keras_model)
+        stage = "export" if self._all(Pusher) else "evaluate" if self._all(Calibrator) else "train"
+        super().__init__(Path(output_dir).expanduser(), reader.data, source, settings, stage)
+        self.trainers = trainers
+        for trainer in trainers:
             recipe = fill(TrainingSettings, trainer.options)
-            trainer.overrides = {name: getattr(recipe, name) for name in MAY_DIFFER}
-        source = ModelSource(settings.model, wiring.trainers[0].keras_model)
-        self._assemble(
-            Path(output_dir).expanduser(), settings, source, wiring.stage, wiring.components
-        )
-        self._custom, self._gates = wiring.custom, wiring.gates
-
-    @classmethod
-    def standard(
-        cls,
-        folder: Path,
-        data: Source | MemoryData,
-        source: ModelSource,
-        settings: Settings,
-        stage: str,
-        *,
-        space: SearchSpace | None = None,
-        teacher: TeacherSource | None = None,
-        queries: Source | MemoryInputs | None = None,
-    ) -> "Pipeline":
-        """Returns the pipeline of a command or a Python function. Not a public interface.
-
-        Args:
-            folder: The output folder.
-            data: What to train on.
-            source: The model to train.
-            settings: All else that the user asked for.
-            stage: Where to stop: `train`, `evaluate` or `export`.
-            space: Makes it a search.
-            teacher: Makes it PATE.
-            queries: The public inputs of PATE's student. Without them it trains only the teachers.
-        """
-        reader, members = ExampleGen(data=data), settings.method.members(settings.loss)
-        wires: dict[str, Any] = {"examples": reader.outputs["examples"]}
-        splitter = (
-            VoteSplitter(teacher.voting, queries, **wires)
-            if teacher
-            else BudgetSplitter(**wires, members=members)
-        )
-        splitter.space, wires["budget"] = space, splitter.outputs["budget"]
-        trainers = [Trainer(**wires, member=member) for member in range(members)]
-        if teacher:
-            trainers = [Student(teacher, queries, **wires) if queries else Voters(teacher, **wires)]
-        elif space:
-            trainers = [Tuner(space, **wires)]
-        pipeline = cls.__new__(cls)
-        pipeline._assemble(folder, settings, source, stage, [reader, splitter, *trainers])
-        return pipeline
-
-    @classmethod
-    def continuing(
-        cls, trained: Run, settings: Settings, stage: str, data: Source | None = None
-    ) -> "Pipeline":
-        """Returns a pipeline that uses a stored model, and so cannot train. Not a public interface.
-
-        `data` says how to read any test or calibration file.
-        """
-        source = ModelSource(settings.model)
-        pipeline = cls.standard(trained.folder, data or Source(""), source, settings, stage)
-        pipeline._trained = trained
-        return pipeline
-
-    @classmethod
-    def updating(
-        cls, update: Update, settings: Settings, stage: str, data: Source | None = None
-    ) -> "Pipeline":
-        """Returns the pipeline that learns from a new cohort. Not a public interface."""
-        pipeline = cls.continuing(update.parent, settings, stage, data)
-        pipeline.trainers = [
-            Updater(
-                examples=pipeline.splitter.examples, budget=pipeline.calibrator.budget, member=n
-            )
-            for n in range(len(update.parent.models))
-        ]
-        pipeline._trained, pipeline._update = None, update
-        pipeline.extra_checks.append(changes_in_the_world)
-        return pipeline
-
-    def _assemble(
-        self,
-        folder: Path,
-        settings: Settings,
-        source: ModelSource,
-        stage: str,
-        components: Sequence[Component],
-    ) -> None:
-        """Takes the components, and adds the missing ones, which a rehearsal needs at any stage."""
-
-        def one(kind: type[_C], **wires: Any) -> _C:
-            wired = [each for each in components if isinstance(each, kind)]
-            return wired[0] if wired else kind(**wires)
-
-        def scores(split: str) -> Channel[Scores]:
-            models = [trainer.outputs["model"] for trainer in self.trainers]
-            scorer = Scorer(examples=self.splitter.examples, models=models, split=split)
-            return scorer.outputs["scores"]
-
-        self.folder, self.settings, self.source, self.stage = folder, settings, source, stage
-        self.reader, self.splitter = one(ExampleGen), one(BudgetSplitter)
-        trainers = (each for each in components if isinstance(each, Trainer))
-        self.trainers = sorted(trainers, key=lambda trainer: trainer.member)
-        budget = self.splitter.outputs["budget"]
-        self.calibrator = one(Calibrator, scores=scores("calibration"), budget=budget)
-        decision = self.calibrator.outputs["decision"]
-        self.evaluator = one(Evaluator, scores=scores("test"), decision=decision)
-        self.pusher = one(Pusher, decision=decision, blessings=())
-        self.preparations, self.extra_checks = [], []
+            trainer.overrides = {name: getattr(recipe, name) for name in _MAY_DIFFER}
+        self.extra_checks.append(self._early_gates)
 
     @functools.partial(for_python, names=SAME_NAMES)
     def run(self) -> dict[str, Any]:
@@ -242,162 +118,270 @@ class Pipeline:
             return summary
         for warning in summary["warnings"]:
             _LOG.warning("%s", warning)
-        if summary["unmet"]:
-            raise UnmetError(
-                " ".join([*summary["unmet"], "Nothing was pushed. The model is kept."])
-            )
+        if unmet := " ".join(summary["unmet"]):
+            raise UnmetError(f"{unmet} Nothing was pushed. The model is kept.")
         return summary
 
-    def perform(
-        self, observer: Observer | None = None, chief: Chief | None = None
-    ) -> dict[str, Any]:
-        """Plans, checks, reserves and executes. What was not met is listed under `unmet`."""
-        with Run(self.folder, self.settings, observer, chief).locked() as run:
-            self._plan(run)
-            if self.is_idle:
-                _LOG.warning(_NOTHING_NEW)
-                return files.read_json(self.folder / "summary.json") | {"unmet": [], "warnings": []}
-            for check in self._checks():
-                checks.perform(check, run)
-            checks.reserve(run)
-            run.observer.committed(run.budget.budget)
-            return self._execute(run)
+    def _all(self, kind: type[_S]) -> list[_S]:
+        return [each for each in self._components if isinstance(each, kind)]
 
-    def forecast(self, observer: Observer) -> Forecast:
-        """Plans and checks, and says what the run would do. It leaves no new folder."""
-        is_new = not ((self.folder / "pipeline").exists() or Ledger.of(self.folder).read().entries)
-        with (
-            tempfile.TemporaryDirectory() as scratch,
-            Run(Path(scratch) if is_new else self.folder, self.settings, observer).locked() as run,
-        ):
-            self._plan(run)
-            if self.is_idle:
-                raise UnmetError(_NOTHING_NEW)
-            problems, budget = [], run.budget.budget
-            for check in self._checks():
-                try:
-                    checks.perform(check, run)
-                except UnmetError as error:
-                    problems.append(str(error))
-            total, limit = budget.epsilon, run.account.widest().limit
-            with contextlib.suppress(UnmetError):
-                total, limit = (after := checks.ledger_after(run)).epsilon, after.limit
-            untrained = sum(not model.is_done for model in run.models)
-            engine, front, each = (
-                rehearsal.timings(run) if untrained else (run.models[0]["engine"], 0, 0)
+    def _require_one_model(self) -> None:
+        counts = collections.Counter(map(type, self._components))
+        for kind in (ExampleGen, BudgetSplitter, Calibrator, Evaluator, Pusher):
+            if (count := counts[kind]) > 1:
+                raise InputError(
+                    f"The pipeline has {count} {kind.__name__}s, but it makes one model and one "
+                    "rule, from one split of the data and on one budget. Wire everything to one. "
+                    "For another model, run another Pipeline with the same `ledger`."
+                )
+        needs = {Trainer: True, Calibrator: Scorer in counts, Evaluator: Pusher in counts}
+        if missing := [kind.__name__ for kind in needs if needs[kind] and kind not in counts]:
+            raise InputError(f"The pipeline has no {missing[0]}. Add one.")
+        (splitter,), trainers = self._all(BudgetSplitter), self._all(Trainer)
+        numbers = [trainer.member for trainer in trainers]
+        if {*map(type, numbers)} != {int} or sorted(numbers) != list(range(splitter.members)):
+            raise InputError(
+                f"The BudgetSplitter pays for members={splitter.members}, but the Trainers' "
+                f"members are {numbers}. Wire one Trainer for each member from 0 to "
+                f"{splitter.members - 1}, or change `members`."
             )
-            rows = run.holder("calibration").nominal_size("calibration")
-            privacy, family = Privacy.of(budget, budget.epsilon, total), run.budget["family"]
-            return Forecast(
-                privacy, family, engine, front + each * untrained, rows, problems, limit
+        for scorer in self._all(Scorer):
+            if sorted(id(model.producer) for model in scorer.models) != sorted(map(id, trainers)):
+                raise InputError(
+                    f"The Scorer of the {scorer.split} split must take each Trainer's model once, "
+                    "since all the members are shipped together. Wire all of them to it."
+                )
+
+    def _require_every_blessing(self) -> None:
+        pushers = self._all(Pusher)
+        wired = {(id(b.producer), b.key) for pusher in pushers for b in pusher.blessings}
+        for blessing in (*_blessings_of(self._all(Evaluator) if pushers else []), *self._gates):
+            if (id(blessing.producer), blessing.key) not in wired:
+                raise InputError(
+                    f'{type(blessing.producer).__name__}.outputs["{blessing.key}"] could block '
+                    "nothing. Add it to the Pusher's `blessings`."
+                )
+
+    def _settings(self, trainers: Sequence[Trainer], options: dict[str, Any]) -> Settings:
+        """Adds the components' keywords to these. The first member's stand for the run."""
+        first, (splitter,) = trainers[0], self._all(BudgetSplitter)
+        each = [{"model": t.keras_model, "method": t.method, **t.options} for t in trainers]
+        _require_alike("Trainers", each, _MAY_DIFFER)
+        _require_alike("Scorers", [scorer.options for scorer in self._all(Scorer)])
+        for component in self._all(StandardComponent):
+            if component not in trainers[1:]:
+                options |= component.options
+
+        calibrator = next(iter(self._all(Calibrator)), None)
+        chosen, members = calibrator and calibrator.method, splitter.members
+        if first.method and chosen not in (None, "auto"):
+            raise InputError(
+                f"A model that is trained with {first.method} has scores of its own. Leave the "
+                "Calibrator's `method` out, and pick among them with its `score_by`."
             )
-
-    def _plan(self, run: Run) -> None:
-        """Runs the steps that cost nothing and that the plan depends on, and plans the others."""
-        if self._trained:
-            self._take_up(run, self._trained)
-        elif not (self._plan_update if self._update else self._plan_training)(run):
-            self.is_idle = True
-            return
-        self.reader.plan_files(run)
-        if self.stage != "train":
-            if self.calibrates:
-                self.calibrator.plan(run)
-                self.calibrator.plan_test(run, self.evaluator.scorer)
-            self.evaluator.plan(run)
-        if path := run.settings.public.public_data:
-            run.has_public_data = True
-            if not all(end.is_done for end in run.ends):
-                public_data.checked_rows(run, public_data.source_like(self.reader.data, path))
-
-    def _plan_training(self, run: Run) -> bool:
-        """Returns whether the model is anything but an earlier stage of the one that is served."""
-        run.source = self.source
-        run.source.fingerprint()  # A missing model is refused before the data is read.
-        for examples in self.reader.readings(run):
-            run.examples, run.training = examples, run.settings
-            for prepare in self.preparations:
-                prepare(run)
-            self.splitter.plan(run)
-            run.models = tuple(trainer.plan(run) for trainer in self.trainers)
-            if run.is_paid_for:
-                break
-        return not gate.is_superseded(run)
-
-    def _plan_update(self, run: Run) -> bool:
-        """Returns whether the cohort holds anybody whom the served model has not learned from."""
-        assert self._update is not None
-        if not self._update.plan(run):
-            return False
-        if self._update.trains:
-            for prepare in self.preparations:
-                prepare(run)
-            self._update.plan_training(run, self.trainers)
-        return not gate.is_superseded(run)
-
-    def _take_up(self, run: Run, trained: Run) -> None:
-        graph, last = trained.graph(), run.manifest()
-        if last and last["graph"]["models"] == graph["models"]:
-            graph["gates"] = last["graph"]["gates"]  # A script may have judged it since.
-        run.restore(graph)
-        run.flags, before, now = trained.flags, trained.settings, run.settings
-        if (before.scoring, before.public.public_data) != (now.scoring, now.public.public_data):
-            run.methods = None
-
-    def _checks(self) -> list[checks.Check]:
-        def rehearse(run: Run) -> Iterable[str]:
-            return rehearsal.rehearse(self, run) if checks.is_about_to_spend(run) else ()
-
-        return [
-            *self.extra_checks,
-            *checks.OF_SPENDING,
-            self._early_gates,
-            *checks.OF_OUTCOME,
-            rehearse,
-        ]
+        options["method"] = first.method or chosen or "auto"
+        options["score_by"] = calibrator and calibrator.score_by
+        options["ensemble_size"] = members if members > 1 and not first.method else None
+        settings = Settings.of(options | {"ensemble_mode": splitter.mode})
+        if (needed := settings.method.members(settings.loss)) != members:
+            raise InputError(
+                f"The method {settings.method.method} trains {needed} model(s) here, but the "
+                f"BudgetSplitter has members={members}. Change either."
+            )
+        return settings
 
     def _early_gates(self, run: Run) -> None:
-        """Lets a script's checks that need no model stop the run before it spends."""
-        early = [gate for gate in self._gates or () if not custom.needs_model(gate.producer)]
-        problems = list(custom.objections([custom.artifact_of(run, gate) for gate in early], None))
-        if problems and not all(end.is_done for end in run.ends):
-            raise UnmetError(" ".join([*problems, "This run spent nothing."]))
-
-    def _execute(self, run: Run) -> dict[str, Any]:
-        for model in run.models:
-            model.execution.finish()
-        run.chief.dismiss()
-        if not run.names:  # Teachers with no student leave no model, but only their guarantee.
-            budget, total = run.budget.budget, run.account.widest().epsilon
-            return {
-                "schema": run.schema.schema,
-                "privacy": Privacy.of(budget, budget.epsilon, total),
-            }
-        unmet = [] if self.stage == "train" else self._judge(run)
-        if self.stage == "export" and not unmet:
-            try:
-                self.pushed = self.pusher.push(run)
-            except UnmetError as error:
-                unmet.append(str(error))
-        summary = publishing.publish(run, unmet, self.pushed)
-        # Those that lead to no blessing run last, where nothing can sway what ships.
-        for component in self._custom:
-            custom.artifact_of(run, next(iter(component.outputs.values())))
-        return summary
+        """Lets the checks that need no model stop the run before it spends."""
+        early = [_output(run, each) for each in self._gates if not _needs_model(each.producer)]
+        if (problems := " ".join(gate.objections(early, None))) and not run.has_spent_all:
+            raise UnmetError(f"{problems} This run spent nothing.")
 
     def _judge(self, run: Run) -> list[str]:
-        """Calibrates and evaluates. Returns all that forbids a push."""
-        assert run.decision is not None
-        if (problems := run.decision["problems"]) and self.keeps_rule and self._trained:
-            run.settings, self.keeps_rule = self._trained.settings, False
-            self._take_up(run, self._trained)
-            self.evaluator.plan(run)
-            publishing.publish(run, self._judge(run))
-            raise UnmetError(" ".join(problems))
-        blessing = self.evaluator.artifact(run, "blessing")
-        if self._gates is not None:  # Otherwise the stored ones bind this command too.
-            run.gates = tuple(custom.artifact_of(run, gate) for gate in self._gates)
-        # Another version may be served by now than when the blessing was stored.
-        verdict = None if problems or run.settings.limits.push_anyway else gate.verdict(run)
-        stops = dict.fromkeys([*blessing["problems"], *(verdict.problems if verdict else ())])
-        return [*stops, *custom.objections(run.gates, run.decision)]
+        stops = super()._judge(run)
+        run.gates = tuple(_output(run, each) for each in self._gates)
+        return [*stops, *gate.objections(run.gates, run.decision)]
+
+    def _execute(self, run: Run) -> Summary:
+        summary = super()._execute(run)
+        # Those that lead to no blessing run last, where nothing can sway what ships.
+        for component in self._own:
+            _plan(run, component).execution.finish()
+        return summary
+
+
+def _inputs_of(component: Component) -> dict[str, tuple[Channel[Any], ...]]:
+    """Returns the attributes that hold a channel, or a list of them."""
+    held = {k: v if isinstance(v, list | tuple) else [v] for k, v in vars(component).items()}
+    return {k: tuple(v) for k, v in held.items() if v and all(isinstance(c, Channel) for c in v)}
+
+
+def _channels_into(component: Component) -> list[Channel[Any]]:
+    return [channel for wired in _inputs_of(component).values() for channel in wired]
+
+
+def _with_upstream(components: Iterable[Component]) -> list[Component]:
+    """Returns these components and all that they are wired to, each once and after its inputs."""
+    found: dict[int, Component] = {}  # A user's dataclass may compare by value, or not hash.
+    for component in components:
+        if not isinstance(component, Component):
+            raise InputError(
+                f"Pipeline(components=...) takes components, but got a "
+                f"{type(component).__name__}. Give the component itself, not its outputs."
+            )
+        upstream = _with_upstream(channel.producer for channel in _channels_into(component))
+        found |= {id(each): each for each in (*upstream, component)}
+    return list(found.values())
+
+
+def _needs_model(component: Component) -> bool:
+    return any(isinstance(each, Trainer) for each in _with_upstream([component]))
+
+
+def _blessings_of(components: Iterable[Component]) -> list[Channel[ModelBlessing]]:
+    channels = (channel for component in components for channel in component.outputs.values())
+    return [each for each in channels if each.producer.OUTPUTS[each.key] is ModelBlessing]
+
+
+def _require_alike(what: str, each: Sequence[Mapping[str, Any]], free: Sequence[str] = ()) -> None:
+    for name in sorted({name for options in each for name in options} - {*free}):
+        if any(options.get(name) != each[0].get(name) for options in each):
+            note = f" They may differ only in {', '.join(free)}." if free else ""
+            raise InputError(f"The {what} differ in `{name}`. Give all the very same one.{note}")
+
+
+def _require_harmless(component: Component) -> None:
+    """A script's own component may look and may block. Nothing that it makes can be shipped."""
+    name, outputs = type(component).__name__, getattr(component, "OUTPUTS", None)
+    if not (isinstance(outputs, dict) and outputs) or not all(
+        isinstance(key, str) and key.isidentifier() and key != "executions" for key in outputs
+    ):
+        raise InputError(f'{name} needs named outputs, as in OUTPUTS = {{"files": Artifact}}.')
+    is_plain = all(kind in (Artifact, ModelBlessing) for kind in outputs.values())
+    if not is_plain or isinstance(component, StandardComponent) or hasattr(component, "spend"):
+        raise InputError(
+            f"{name} may only look and block, as the report cannot vouch for what it does. So it "
+            "must subclass Component and none of tfdpsc's own, have no `spend`, and give only "
+            "Artifacts and ModelBlessings."
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Splits:
+    """The private records, as a script's component gets them. A split may have its own file."""
+
+    holders: Mapping[str, Examples]
+
+    def split(self, name: str) -> Records:
+        """Returns `train`, `calibration` or `test`. A change to this copy reaches no training."""
+        require_choice("split", name, tuple(self.holders))
+        return load_records(self.holders[name].path / f"Split-{name}")
+
+
+def _output(run: Run, channel: Channel[Any]) -> Any:
+    """Returns what a channel stands for in a planned run."""
+    match producer := channel.producer:
+        case ExampleGen():
+            return Splits({name: run.holder(name) for name in ("train", "calibration", "test")})
+        case Trainer():
+            return run.models[producer.member]
+        case Scorer():
+            return Scorer.plan(run, producer.split)
+        case Evaluator() if run.evaluation:
+            return run.evaluation.sibling(channel.key)
+        case StandardComponent():
+            return getattr(run, channel.key)
+    return _plan(run, producer).sibling(channel.key)
+
+
+def _is_private(run: Run, channel: Channel[Any]) -> bool:
+    """Whether it holds exact records, scores or figures, or what a script has made of them."""
+    match producer := channel.producer:
+        case Scorer():
+            return not (producer.split == "test" and run.test_is_public)
+        case Evaluator():
+            return channel.key == "evaluation" and not run.test_is_public
+        case StandardComponent():
+            return isinstance(producer, ExampleGen)
+    return any(_is_private(run, each) for each in _channels_into(producer))
+
+
+def _plan(run: Run, component: Component) -> Artifact:
+    """Plans one of the script's own components, and runs those of its kind that come before."""
+    name, channels = type(component).__name__, _channels_into(component)
+    kinds = {key: kind.KIND for key, kind in component.OUTPUTS.items()}
+    inputs = {(id(each.producer), each.key): _output(run, each) for each in channels}
+    rule = run.decision if _needs_model(component) else None
+    upstream: list[Artifact] = []
+    for one in (*inputs.values(), *filter(None, [rule])):
+        upstream += one.holders.values() if isinstance(one, Splits) else [one]
+    is_private = any(_is_private(run, each) for each in channels)
+    facts = {"component": name, "decision": rule and rule.token, "reads_private": is_private}
+
+    def get(source: Any, /) -> Any:
+        if not (isinstance(source, Channel) and (id(source.producer), source.key) in inputs):
+            raise InputError(f"{name} may get only its own inputs, as in job.get(self.scores).")
+        return inputs[id(source.producer), source.key]
+
+    def make(job: Job) -> Properties:
+        outputs: Properties = {key: {"problems": ["It had no rule to look at."]} for key in kinds}
+        if not rule or rule.decision:
+            outputs = _checked(component, component.run(dataclasses.replace(job, get=get)) or {})
+        for key in (blessing.key for blessing in _blessings_of([component])):
+            outputs[key] |= bless(job.folders[key], outputs[key]["problems"]) | facts
+        return outputs
+
+    # The prefix keeps its folder apart from those of our steps, whatever the script has named it.
+    step = keys.Step(f"Own{name}", f"Running {name}", kinds, "upstream")
+    subject = json.dumps([_fingerprint(component), facts])
+    return run.cached(step, make, upstream=tuple(upstream), subject=subject)
+
+
+def _checked(component: Component, returned: Any) -> Properties:
+    """Returns what a component gave as JSON. One that forgets to answer has not blessed."""
+    try:
+        outputs = json.loads(json.dumps(returned, allow_nan=False, default=_plain))
+        if not all(isinstance(properties, dict) for properties in outputs.values()):
+            raise TypeError("some properties are no dict")
+        for blessing in _blessings_of([component]):
+            problems = outputs.get(blessing.key, {}).get("problems")
+            if not (isinstance(problems, list) and all(isinstance(one, str) for one in problems)):
+                raise TypeError(f"{blessing.key!r} has no list of sentences as its `problems`")
+    except (AttributeError, TypeError, ValueError) as error:
+        raise InputError(
+            f"{type(component).__name__}.run must return a dict of JSON properties for each "
+            'output, and for a blessing {"problems": [...]}, with a sentence for each reason to '
+            f"block the push, or an empty list to bless it. But {error}."
+        ) from error
+    return outputs
+
+
+def _fingerprint(component: Component) -> str:
+    """Describes the settings and the code, so that an edited check does not keep an old verdict."""
+    wired = _inputs_of(component)
+    fields = vars(component) | {k: [c.key for c in channels] for k, channels in wired.items()}
+    classes = [kind for kind in type(component).__mro__ if kind not in Component.__mro__]
+    members = {k: v for kind in reversed(classes) for k, v in vars(kind).items()}
+    code = {k: _code(v.__code__) for k, v in members.items() if inspect.isfunction(v)}
+    constants = {k: v for k, v in members.items() if isinstance(v, int | float | str)}
+    kinds = {key: kind.KIND for key, kind in component.OUTPUTS.items()}
+    settings = {k: v for k, v in {**constants, **fields}.items() if k in wired or k[0] != "_"}
+    try:
+        return json.dumps([settings, kinds, code], sort_keys=True, default=_plain)
+    except TypeError as error:
+        raise InputError(
+            f"{type(component).__name__}'s attributes are its cache key, but {error}. Give each "
+            'as outputs["..."] of a component, as a list of those, or as a plain value or a path.'
+        ) from error
+
+
+def _code(code: types.CodeType) -> str:
+    constants = [_code(c) if isinstance(c, types.CodeType) else c for c in code.co_consts]
+    return repr((code.co_code, code.co_names, constants))
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    raise TypeError(f"a {type(value).__name__} has no JSON form")

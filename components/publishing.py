@@ -1,22 +1,29 @@
-"""The files at the top of an output folder, and the privacy report that they share."""
+"""What a run hands over: the pushed version, the top-level files, and their privacy report."""
 
 import dataclasses
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from tfdpsc import files
-from tfdpsc.components import gate
-from tfdpsc.components.artifacts import Examples
-from tfdpsc.components.run import Run
+from tfdpsc.components import gate, keys
+from tfdpsc.components.artifacts import ChosenRule, Examples, ModelBlessing, bless
+from tfdpsc.components.component import Channel, StandardComponent
+from tfdpsc.components.run import Job, Properties, Run
+from tfdpsc.errors import UnmetError
+from tfdpsc.evaluation import pages
 from tfdpsc.models import stored as stored_network
 from tfdpsc.privacy import report, verification
 from tfdpsc.privacy.events import Plan
 from tfdpsc.selection import candidates
+from tfdpsc.selection.rules import rule_of
+from tfdpsc.serving import versions
 
 Summary = dict[str, Any]
+_Manifest = dict[str, Any]
+_SAVED_MODEL = "Format-Serving"  # TFX's name.
 _TWINS = (
     "a record whose inputs equal another person's in another file, or were edited between files: "
     "it has the protection of two runs together"
@@ -27,22 +34,74 @@ _NOT_EVALUATED = (
 )
 
 
+class Pusher(StandardComponent):
+    """The shipper, which exports and validates a model that all bless, into `<output_dir>/serving`.
+
+        Pusher(decision=decision, blessings=[evaluator.outputs["blessing"]])
+
+    Args:
+        decision: The Calibrator's.
+        blessings: The Evaluator's, and every one that a component of your own gives.
+    """
+
+    OUTPUTS = {}
+
+    def __init__(
+        self, *, decision: Channel[ChosenRule], blessings: Sequence[Channel[ModelBlessing]]
+    ) -> None:
+        super().__init__()
+        self.decision = self._wired("decision", decision, ChosenRule)
+        self.blessings = self._all_wired("blessings", blessings, ModelBlessing)
+
+    @staticmethod
+    def push(run: Run, destination: Path | None = None) -> Path:
+        """Returns the version's folder. An export that is the newest there already is not copied.
+
+        Raises:
+            UnmetError: A server could not run the export, or it decides otherwise than the model.
+        """
+        stated, own = privacy_report(run), run.account.of_folder()
+
+        def served() -> tuple[Any, Any, Any]:
+            assert run.rule is not None
+            return run.selector(), gate.method_of(run, run.rule.score), rule_of(run.rule)
+
+        def write(job: Job) -> Properties:
+            from tfdpsc.serving import saved_model
+
+            folder = job.folders["export"] / _SAVED_MODEL
+            saved_model.write_saved_model(*served(), folder)
+            pages.write_card(stated, run.schema.schema, folder)
+            report.seal(stated, folder)
+            return {}
+
+        def validate(job: Job) -> Properties:
+            """Uses made-up inputs, so that its blessing says nothing about the data."""
+            from tfdpsc.serving import validation
+
+            problems = validation.find_problems(export.path / _SAVED_MODEL, *served())
+            return {"blessing": bless(job.folders["blessing"], problems)}
+
+        model = {name: getattr(run, name) for name in ("schema", "models", "methods", "decision")}
+        # Versions of libraries and other folders' spends are no reason to ship again.
+        facts = [*sorted(own.entries), str(own.shared), *stated["public"], *_blind_spots(run)]
+        facts += [str(stated["gate"])] if "gate" in stated else []
+        export = run.cached(keys.EXPORT, write, **model, report_key=facts)
+        if problems := run.cached(keys.VALIDATION, validate, export=export, **model)["problems"]:
+            raise UnmetError(" ".join(problems))
+        return versions.push(export.path / _SAVED_MODEL, destination or run.folder / "serving")
+
+
 def privacy_report(run: Run) -> dict[str, Any]:
     """Reports the spends that the run's artifacts record, beside the rest of the ledger."""
-    examples, models = run.examples, run.models
-    spends = run.spends
-    entries = {**run.account.of_folder().entries, **run.account.widest().entries}
-    later = filter(None, (run.methods, run.release, run.test_release))
-    public = [
-        fact
-        for source in (examples, run.schema, models[0], *later)
-        for fact in source["public_facts"]
-    ]
+    examples, models, spends = run.examples, run.models, run.spends
+    entries = run.charged | run.account.widest().entries
+    sources = (examples, run.schema, models[0], run.methods, run.release, run.test_release)
+    public = [fact for source in filter(None, sources) for fact in source["public_facts"]]
     if run.has_public_data:
         public.append("the records of --public_data, and any settings that were chosen on them")
     if run.test_is_public:
         public.append("the test split, from a file of its own: its records have NO protection")
-    decision = run.decision and run.decision.decision
     built = report.build_report(
         dataclasses.replace(run.budget.budget, plan=Plan(**models[0]["plan"])),
         list(spends.values()),
@@ -53,7 +112,7 @@ def privacy_report(run: Run) -> dict[str, Any]:
         optimizers=[model["optimizer_library"] for model in models],
         means=models[0]["means"],
         public=list(dict.fromkeys(public)),
-        selection=dataclasses.asdict(decision) if decision else None,
+        selection=dataclasses.asdict(run.rule) if run.rule else None,
     )
     if verdict := gate.stated(run):
         built["gate"] = verdict
@@ -62,7 +121,7 @@ def privacy_report(run: Run) -> dict[str, Any]:
         targets = [built["target_epsilon"], earlier[-1]["target_epsilon"]]
         built["target_epsilon"] = max(targets) if all(targets) else None
         built["not_covered"] += [_TWINS] * (built["unit"] == "record")
-    built["not_covered"] += not_covered(run)
+    built["not_covered"] += _blind_spots(run)
     return {**built, "model_keras_sha256": hashlib.sha256(_model_keras(run)).hexdigest()}
 
 
@@ -83,13 +142,9 @@ def _as_history(run: Run) -> dict[str, Any]:
     cohort = _newest_cohort(run)
     is_update = "history" in cohort.properties
     kind = ("update" if cohort.nominal_size("train") else "thresholds") if is_update else "run"
-    comparison = verdict.comparison if is_update and (verdict := gate.verdict(run)) else None
-    return {
-        "version": None,
-        "kind": kind,
-        "num_units": cohort["num_units"],
-        "comparison": comparison,
-    }
+    verdict = gate.verdict(run) if is_update else None
+    found = {"num_units": cohort["num_units"], "comparison": verdict and verdict.comparison}
+    return {"version": None, "kind": kind, **found}
 
 
 def _model_keras(run: Run) -> bytes:
@@ -101,28 +156,53 @@ def publish(run: Run, unmet: Sequence[str] = (), pushed: Path | None = None) -> 
 
     `pushed` is the version that the model has become, in this folder or elsewhere.
     """
-    last, graph = run.manifest(), run.graph()
+    last, record = run.manifest(), run.record()
     pushes = last["pushes"] if last else []
     if pushed:
         is_inside = pushed.parent == run.folder / "serving"
         path = str(pushed.relative_to(run.folder) if is_inside else pushed.absolute())
-        pushes = [*(one for one in pushes if one["path"] != path), {**run.record(), "path": path}]
+        pushes = [*(one for one in pushes if one["path"] != path), {**record, "path": path}]
         pushed = pushed if is_inside else None
-    manifest = {"graph": graph, "unmet": list(unmet), "pushed": pushed and pushed.name}
-    manifest |= {"ledger": sorted(run.account.of_folder().entries), "pushes": pushes}
-    if last and _is_current(run, last, manifest):
-        if run.flags and json.dumps(run.flags) != json.dumps(last["flags"]):
-            run.write_manifest(last | {"flags": run.flags})  # The same data has moved.
-        return files.read_json(run.folder / "summary.json")
-    if last and not (pushed or unmet) and (pushed := _pushed_already(run, last, manifest)):
-        manifest["pushed"] = pushed.name
+    manifest = {**record, "unmet": list(unmet), "ledger": sorted(run.charged), "pushes": pushes}
+    if last and last["ledger"] == manifest["ledger"]:
+        if _is_current(run.folder, last, manifest, pushed):
+            if run.flags and json.dumps(run.flags) != json.dumps(last["flags"]):
+                run.write_manifest(last | {"flags": run.flags})  # The same data has moved.
+            return files.read_json(run.folder / "summary.json")
+        version = run.folder / "serving" / str(last["pushed"])
+        if not (pushed or unmet) and _agree(last, manifest, "decision", "test_is_public"):
+            # Only the evaluation is new, so the version that holds this very rule still stands.
+            pushed = version if _is_undated(version / report.REPORT_PATH) else None
+    manifest["pushed"] = pushed and pushed.name
     run.retire_manifest()
     summary = _write(run, manifest, pushed)
-    run.write_manifest({**manifest, "files": _hashes(run.folder), **run.record()})
+    run.write_manifest({**manifest, "files": _hashes(run.folder)})
     return summary
 
 
-def _write(run: Run, manifest: dict[str, Any], pushed: Path | None) -> Summary:
+def _is_current(folder: Path, last: _Manifest, new: _Manifest, pushed: Path | None) -> bool:
+    """An earlier stage of the run that was published last leaves the files as they are, too."""
+    if new["graph"]["decision"]:
+        is_pushed = len(new["pushes"]) > len(last["pushes"])
+        is_pushed |= pushed is not None and pushed.name != last["pushed"]
+        if is_pushed or (last["graph"], last["unmet"]) != (new["graph"], new["unmet"]):
+            return False
+    hashes = _hashes(folder)
+    is_whole = len(hashes) >= 3 + bool(last["graph"]["test_scores"])
+    is_intact = is_whole and hashes == last.get("files", hashes)
+    return _agree(last, new, "models") and is_intact and _is_undated(folder / "privacy.json")
+
+
+def _agree(last: _Manifest, new: _Manifest, *names: str) -> bool:
+    return all(last["graph"][name] == new["graph"][name] for name in names)
+
+
+def _is_undated(path: Path) -> bool:
+    """Whether a report is there, and not the first version's, whose model.keras holds a date."""
+    return path.exists() and "model_keras_sha256" in report.read_report(path)
+
+
+def _write(run: Run, manifest: _Manifest, pushed: Path | None) -> Summary:
     folder = run.folder
     if pushed:
         sealed = report.read_report(pushed / report.REPORT_PATH)
@@ -133,23 +213,14 @@ def _write(run: Run, manifest: dict[str, Any], pushed: Path | None) -> Summary:
         file.write(_model_keras(run))
     files.write_json(folder / "privacy.json", sealed)
     files.write_json(folder / "summary.json", summary, files.OWNER_ONLY)
-    if run.test_scores is None:
-        (folder / "report.html").unlink(missing_ok=True)  # It would describe another model.
-    else:
-        from tfdpsc.evaluation import pages
-
-        labels, results = run.test_scores.read()
-        assert run.evaluation is not None
-        found = run.evaluation.properties
-        card = pages.owners_report(
-            summary,
-            results if len(labels) else {},
-            sealed,
-            found.get("reliability", ()),
-            found["effects"],
-        )
+    if run.test_scores and run.evaluation:
+        (labels, results), found = run.test_scores.read(), run.evaluation.properties
+        curves = found.get("reliability", ()), found["effects"]
+        page = pages.owners_report(summary, results if len(labels) else {}, sealed, *curves)
         with files.atomic_write(folder / "report.html", files.OWNER_ONLY) as file:
-            file.write(card.encode())
+            file.write(page.encode())
+    else:
+        (folder / "report.html").unlink(missing_ok=True)  # It would describe another model.
     return summary
 
 
@@ -158,44 +229,14 @@ def _hashes(folder: Path) -> dict[str, str]:
     return {name: files.sha256_of(folder / name) for name in names if (folder / name).exists()}
 
 
-def _pushed_already(run: Run, last: Mapping[str, Any], manifest: Mapping[str, Any]) -> Path | None:
-    """Returns the version that holds this very rule, where only the evaluation is new."""
-    version = run.folder / "serving" / str(last["pushed"])
-    is_same = all(last["graph"][k] == manifest["graph"][k] for k in ("decision", "test_is_public"))
-    if not (is_same and last["ledger"] == manifest["ledger"] and version.is_dir()):
-        return None
-    is_recent = "model_keras_sha256" in report.read_report(version / report.REPORT_PATH)
-    return version if is_recent else None
-
-
-def _is_current(run: Run, last: Mapping[str, Any], manifest: Mapping[str, Any]) -> bool:
-    """An earlier stage of the run that was published last leaves the files as they are, too."""
-    hashes = _hashes(run.folder)
-    if len(hashes) < 3 + bool(last["graph"]["test_scores"]) or hashes != last.get("files", hashes):
-        return False
-    if "model_keras_sha256" not in report.read_report(run.folder / "privacy.json"):
-        return False  # Its model.keras holds a date.
-    is_same_model = last["graph"]["models"] == manifest["graph"]["models"]
-    if not is_same_model or last["ledger"] != manifest["ledger"]:
-        return False
-    if manifest["graph"]["decision"] is None:
-        return True
-    same_push = manifest["pushed"] in (None, last["pushed"])
-    same_push &= len(manifest["pushes"]) == len(last["pushes"])
-    return last["graph"] == manifest["graph"] and last["unmet"] == manifest["unmet"] and same_push
-
-
-def _summary(run: Run, sealed: dict[str, Any], manifest: dict[str, Any]) -> Summary:
+def _summary(run: Run, sealed: dict[str, Any], manifest: _Manifest) -> Summary:
     models = run.models
     speeds = [model["examples_per_second"] for model in models if model["examples_per_second"]]
     score = run.decision and run.decision["score"]
     evaluation = run.evaluation.properties if run.evaluation else {}
     first = models[0].properties
-    how = {
-        "count": first["replicas"],
-        "engine": first["engine"],
-        "xla": first.get("uses_xla"),
-    }
+    how = {"count": first["replicas"], "engine": first["engine"], "xla": first.get("uses_xla")}
+    training = {**sealed["training"], **first["recipe"], "engine": first["engine"]}
     return {
         "format_version": 1,
         "warnings": evaluation.get("warnings", [_NOT_EVALUATED]),
@@ -206,12 +247,7 @@ def _summary(run: Run, sealed: dict[str, Any], manifest: dict[str, Any]) -> Summ
         "keras_pixel_range": stored_network.pixel_range(models[0].path / "network"),
         "unit": sealed["unit"],
         "privacy": sealed["privacy"],
-        "training": {
-            **sealed["training"],
-            **first["recipe"],
-            "engine": first["engine"],
-            "last_step": first["checkpoints"][-1],
-        },
+        "training": training | {"last_step": first["checkpoints"][-1]},
         "history": first["history"],
         "device": first["device"] and first["device"] | how,
         "pate": sealed["pate"] and {**sealed["pate"], **first["pate"]},
@@ -236,7 +272,7 @@ def override(summary: Summary) -> list[str]:
     return ["If you know better, --push_anyway overrides this for free."] * is_gate
 
 
-def not_covered(run: Run) -> list[str]:
+def _blind_spots(run: Run) -> list[str]:
     """Returns what the privacy report must say of the gates: a block is a release with no noise."""
     names = sorted({gate["component"] for gate in run.gates if gate["reads_private"]})
     return [

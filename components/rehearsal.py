@@ -5,28 +5,28 @@ the model, the loss, the engine, the precision and the methods are the real ones
 reaches the real ledger or a shareable file.
 """
 
-import contextlib
-import copy
 import dataclasses
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from tfdpsc import runtime
-from tfdpsc.components import example_gen, feasibility, keys
-from tfdpsc.components.cache import Properties
+from tfdpsc.components import budget_splitter, example_gen, feasibility, keys
+from tfdpsc.components.calibrator import Calibrator
 from tfdpsc.components.inputs import MemoryData
-from tfdpsc.components.run import Job, Observer, Run
+from tfdpsc.components.publishing import Pusher
+from tfdpsc.components.run import Job, Observer, Properties, Run
 from tfdpsc.components.settings import PublicData, Settings
+from tfdpsc.components.trainer import Trainer
 from tfdpsc.data.reading import read
 from tfdpsc.data.records import Dataset, Records
 from tfdpsc.data.schema import Column, Schema
 from tfdpsc.data.source import Fractions, InMemory
-from tfdpsc.errors import InputError, UnmetError, cause_of, reraise_shortage
+from tfdpsc.errors import InputError, UnmetError, cause_of, shortage_behind
 from tfdpsc.privacy.budget import Budget
 from tfdpsc.privacy.charge import Reason, StepNoise, free
 from tfdpsc.privacy.events import BestOf, Gaussian
@@ -35,83 +35,70 @@ from tfdpsc.privacy.pate import Aggregation
 from tfdpsc.privacy.randomness import Randomness
 from tfdpsc.privacy.settings import PrivacySettings
 
-if TYPE_CHECKING:
-    from tfdpsc.components.pipeline import Pipeline
-
 STEPS, _TEACHERS = 2, 2
 _ROWS, _PROBE_ROWS = 32, 256
 
 
-class NotServable(UnmetError):
-    """The model trains and scores, but its export cannot be written or is not valid."""
-
-
-def rehearse(pipeline: "Pipeline", run: Run) -> Iterator[str]:
+def rehearse(run: Run, exports: bool, trainers: Sequence[Trainer]) -> Iterator[str]:
     """Tries a training, the scores, the export and its validation. Trained models are used as is.
 
-    One that cannot be exported may still be calibrated, with a warning.
+    Unless the run `exports`, a trained model that cannot be exported gets only a warning.
 
     Raises:
         InputError: The model cannot be trained or scored.
-        NotServable: It cannot be exported.
+        UnmetError: It cannot be exported.
     """
-    settings = Settings(
-        method=run.settings.method,
-        loss=run.settings.loss,
-        scoring=run.settings.scoring,
-        public=PublicData(public_data=run.settings.public.public_data),
-    )
+    asked = run.settings
+    public = PublicData(public_data=asked.public.public_data)
+    settings = Settings(method=asked.method, loss=asked.loss, scoring=asked.scoring, public=public)
+    stage = _Stage()
 
     def make(job: Job) -> Properties:
         with (
             runtime.logger_silenced("tfdpsc"),  # What is worth saying will be said by the real run.
             tempfile.TemporaryDirectory(dir=job.folders["passed"]) as folder,
-            Run(Path(folder), settings, stage := _Stage()).locked() as scratch,
+            Run(Path(folder), settings, stage).locked() as scratch,
         ):
-            _perform(pipeline, run, scratch, stage)
+            _plan_training(run, scratch, trainers)
+            if run.names:  # Teachers with no student have nothing to calibrate or export.
+                Calibrator.plan(scratch)
+            scratch.reserve(Terms(run.budget.budget.delta, run.budget.budget.accountant))
+            (scratch.decision or scratch.models[0]).execution.finish()
+            if run.names:
+                Pusher.push(scratch)
         return {}
 
-    models = [model.execution.description() for model in run.models]
-    subject = (settings, run.settings.recipe.engine, *models)
+    subject = (settings, asked.recipe.engine, *(one.execution.description() for one in run.models))
     try:
         run.cached(keys.REHEARSAL, make, examples=run.examples, subject=subject).execution.finish()
-    except NotServable as error:
-        reraise_shortage(error)
-        if pipeline.stage == "export" or not run.is_trained:
-            raise
-        yield str(error)
+    except Exception as error:  # The user's layers can raise anything.
+        is_ours = isinstance(error, InputError | UnmetError)
+        cause = error if is_ours else f"{cause_of(error)} Change the model, or report this bug."
+        message = f"A rehearsal on made-up rows failed at the step {stage.activity!r}. {cause}"
+        if stage.activity not in (keys.EXPORT.activity, keys.VALIDATION.activity):
+            raise InputError(message) from error
+        if exports or not run.is_trained or shortage_behind(error):
+            raise UnmetError(message) from error
+        yield message
 
 
-def _perform(pipeline: "Pipeline", real: Run, run: Run, stage: "_Stage") -> None:
-    with stage.explaining(InputError):
-        _plan_training(pipeline, real, run)
-        if run.names:  # Teachers with no student have nothing to calibrate or export.
-            pipeline.calibrator.plan(run)
-        run.reserve(Terms(run.budget.budget.delta, run.budget.budget.accountant))
-        (run.decision or run.models[0]).execution.finish()
-    if run.names:
-        with stage.explaining(NotServable):
-            pusher = copy.copy(pipeline.pusher)
-            pusher.destination = None
-            pusher.push(run)
-
-
-def _plan_training(pipeline: "Pipeline", real: Run, run: Run) -> None:
+def _plan_training(real: Run, run: Run, trainers: Sequence[Trainer]) -> None:
     """Plans the real run's training in `run`, with stand-ins for the records and the budget."""
     declared, schema = feasibility.schemas(real)
     schema = schema if real.schema.is_done else _schema_like(schema, declared)
-    data = MemoryData(_dataset(schema, real.examples["unit"] == "person"))
+    labels = np.resize(np.array(schema.classes, object), _ROWS)
+    people = (np.arange(_ROWS) // 2).astype(str).astype(object)
+    x = read(InMemory(inputs(schema)), schema).records.x
+    records = Records(x, labels, people if real.examples["unit"] == "person" else None)
+    data = MemoryData(Dataset(records, None, schema))
     seeded = PrivacySettings(insecure_seed=0)
     run.examples = example_gen.split(run, data, Fractions(0.25, 0.0), 1, privacy=seeded)
     run.budget = real.budget.unpaid(budget=_budget_like(real.budget.budget).to_json())
-    for name in {"source", "training", "description", "names"} & vars(real).keys():
+    for name in {"source", "training", "description", "names", "fixed_classes"} & vars(real).keys():
         setattr(run, name, getattr(real, name))
-    if real.schema.is_done:
-        run.schema = real.schema.unpaid()
-    else:
-        pipeline.splitter.plan_schema(run)
+    run.schema = real.schema.unpaid() if real.schema.is_done else budget_splitter.discovery(run)
     first = real.models[0]
-    model = first.unpaid() if first.is_done else pipeline.trainers[0].rehearsed(schema).plan(run)
+    model = first.unpaid() if first.is_done else trainers[0].rehearsed(schema).plan(run)
     # Members differ only in their seeds, or in SelectiveNet's coverage, so one stands for all.
     is_selective_net = run.settings.method.training == "sn"
     run.models = (model,) * (len(real.models) if is_selective_net else min(len(real.models), 2))
@@ -146,14 +133,6 @@ def inputs(schema: Schema) -> Any:
     return rows.astype(schema.dtype)
 
 
-def _dataset(schema: Schema, has_people: bool) -> Dataset:
-    """Returns those rows with labels, and with the whole schema declared."""
-    labels = np.resize(np.array(schema.classes, object), _ROWS)
-    people = (np.arange(_ROWS) // 2).astype(str).astype(object) if has_people else None
-    records = Records(read(InMemory(inputs(schema)), schema).records.x, labels, people)
-    return Dataset(records, None, schema, ())
-
-
 def _budget_like(real: Budget) -> Budget:
     """Returns a budget of a few steps, with the real batch size, clip norm and noise.
 
@@ -185,20 +164,11 @@ class _Stage(Observer):
     def began(self, activity: str) -> None:
         self.activity = activity
 
-    @contextlib.contextmanager
-    def explaining(self, kind: type[Exception]) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:  # The user's layers can raise anything.
-            is_ours = isinstance(error, InputError | UnmetError)
-            cause = error if is_ours else f"{cause_of(error)} Change the model, or report this bug."
-            raise kind(
-                f"A rehearsal on made-up rows failed at the step {self.activity!r}. {cause}"
-            ) from error
 
-
-def timings(run: Run) -> tuple[str, float, float]:
-    """Returns the engine, and the seconds for the frozen features and for one member's steps."""
+def training_time(run: Run) -> tuple[str, float]:
+    """Returns the engine, and about how many seconds the members that are left will take."""
+    if not (untrained := sum(not model.is_done for model in run.models)):
+        return run.models[0]["engine"], 0.0
     import tensorflow as tf
 
     from tfdpsc.selection.losses import CrossEntropy
@@ -230,4 +200,4 @@ def timings(run: Run) -> tuple[str, float, float]:
         middle = time.perf_counter()
         optimizer.step(clipped.gradients, 0.0)
         step = (middle - started) * plan.expected_batch_size / size + time.perf_counter() - middle
-    return engine.name, front_seconds, step * plan.steps
+    return engine.name, front_seconds + step * plan.steps * untrained

@@ -7,17 +7,16 @@ import errno
 import functools
 import logging
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import filelock
 
 from tfdpsc import files, upgrade
-from tfdpsc.components import artifacts
-from tfdpsc.components.cache import Artifact, Cache, Execution, Properties
+from tfdpsc.components import artifacts, keys
+from tfdpsc.components.cache import Artifact, Cache, Execution
 from tfdpsc.components.inputs import ModelSource
-from tfdpsc.components.keys import Step
 from tfdpsc.components.settings import Settings
 from tfdpsc.components.workers import Chief
 from tfdpsc.data.schema import Schema
@@ -25,10 +24,11 @@ from tfdpsc.errors import InputError, UnmetError
 from tfdpsc.privacy import accounting
 from tfdpsc.privacy.budget import Budget
 from tfdpsc.privacy.charge import Charge, Mechanism
-from tfdpsc.privacy.events import Spend
+from tfdpsc.privacy.events import Part, Spend
 from tfdpsc.privacy.ledger import Account, Entry, Ledger, Terms
 from tfdpsc.privacy.randomness import seed_for
 from tfdpsc.privacy.settings import MOST_STEPS
+from tfdpsc.selection.rules import Decision
 from tfdpsc.training import extraction
 from tfdpsc.training.checkpoints import Watch
 from tfdpsc.training.devices import ReplicaGroup
@@ -43,6 +43,8 @@ _ARTIFACTS = (
     *("examples", "budget", "schema", "methods", "release", "decision"),
     *("test_scores", "test_release", "evaluation", "held_out", "own_test"),
 )
+Properties = dict[str, dict[str, Any]]  # What a step returns, by output key.
+Payer = tuple[artifacts.Examples, str]  # Records that have paid, by the name of their split.
 
 
 class Observer:
@@ -91,6 +93,7 @@ class Run:
         source: The model to train.
         flags: How the data was read, with absolute paths.
         names: The scores that the models offer.
+        fixed_classes: The classes, if the model to train fixes them.
         held_out: Calibration records that are no part of `examples`.
         own_test: Test records in place of those of `examples`.
         has_public_data: Whether --public_data was given, which the report then names.
@@ -106,6 +109,7 @@ class Run:
     schema: artifacts.ReleasedSchema
     models: tuple[artifacts.Model, ...] = ()
     names: tuple[str, ...] = ()
+    fixed_classes: tuple[str, ...] | None = None
     methods: artifacts.Methods | None = None
     release: artifacts.CalibrationRelease | None = None
     decision: artifacts.ChosenRule | None = None
@@ -119,6 +123,7 @@ class Run:
     version: int | None = None
     test_is_public = False
     has_public_data = False
+    _account: Account | None = None
 
     def __init__(
         self,
@@ -131,34 +136,13 @@ class Run:
         self.settings = self.training = settings
         self.observer, self.chief = observer or Observer(), chief or Chief(ReplicaGroup())
         self.flags: dict[str, Any] = {}
-        self._cache = Cache(self.root)
+        self.cache = Cache(self.root)
         self._large: tuple[object, Any] | None = None
-        self._account: Account | None = None
 
     @classmethod
     def find(cls, folder: Path) -> "Run | None":
         """Opens the model that the folder's top-level files describe. It takes no lock."""
-        manifest = cls(folder, Settings()).manifest()
-        return cls.described(folder, manifest) if manifest else None
-
-    @classmethod
-    def described(cls, folder: Path, record: Mapping[str, Any]) -> "Run":
-        """Opens the model of a `record`."""
-        options = record["options"]
-        options = {**options, "epsilon": math.inf} if options.get("epsilon") == "inf" else options
-        run = cls(folder, Settings.of(options))
-        run.flags = {k: tuple(v) if isinstance(v, list) else v for k, v in record["flags"].items()}
-        run.restore(record["graph"])
-        run.version = record.get("version")
-        return run
-
-    @functools.cached_property
-    def served(self) -> "Run | None":
-        """The newest version that this folder has pushed, of those that are still there."""
-        for push in reversed((self.manifest() or {}).get("pushes", [])):
-            if (path := self.folder / push["path"]).is_dir():
-                return Run.described(self.folder, {**push, "version": int(path.name)})
-        return None
+        return cls(folder, Settings()).last
 
     @classmethod
     def load(cls, folder: Path) -> "Run":
@@ -168,6 +152,29 @@ class Run:
                 f"{folder} holds no finished run, or its pipeline folder is gone. Check the path. "
                 "Repeat the command that made it if that broke off, or train with `tfdpsc run`."
             )
+        return run
+
+    @functools.cached_property
+    def last(self) -> "Run | None":
+        """The model that the folder's top-level files describe."""
+        return self.opened(manifest) if (manifest := self.manifest()) else None
+
+    @functools.cached_property
+    def served(self) -> "Run | None":
+        """The newest version that this folder has pushed, of those that are still there."""
+        for push in reversed((self.manifest() or {}).get("pushes", [])):
+            if (path := self.folder / push["path"]).is_dir():
+                return self.opened({**push, "version": int(path.name)})
+        return None
+
+    def opened(self, record: Mapping[str, Any]) -> "Run":
+        """Returns another model of this folder, from its `record`."""
+        options = record["options"]
+        options = {**options, "epsilon": math.inf} if options.get("epsilon") == "inf" else options
+        run = Run(self.folder, Settings.of(options))
+        run.flags = {k: tuple(v) if isinstance(v, list) else v for k, v in record["flags"].items()}
+        run.cache, run.version = self.cache, record.get("version")
+        run.restore(record["graph"])
         return run
 
     @contextlib.contextmanager
@@ -206,7 +213,7 @@ class Run:
 
     def cached(
         self,
-        step: Step,
+        step: keys.Step,
         make: Callable[[Job], Properties],
         spend: Spend | None = None,
         /,
@@ -227,7 +234,7 @@ class Run:
             with extraction.tracked(self.root / "features", self.observer.encoded):
                 return make(job)
 
-        return self._cache.plan(step, perform, spend, key)
+        return self.cache.plan(step, perform, spend, key)
 
     def shared(self, key: object, make: Callable[[], _T]) -> _T:
         """Keeps one large value, such as the features, for the next step that has the same key."""
@@ -251,6 +258,11 @@ class Run:
         return self._account or Account(self.folder)
 
     @property
+    def charged(self) -> dict[str, Entry]:
+        """The entries of the folder's ledger as it stands, by token."""
+        return self.account.of_folder().entries
+
+    @property
     def ends(self) -> tuple[Artifact, ...]:
         """The outputs that all of the model's spends lie behind."""
         return (*self.models, *filter(None, [self.release, self.test_release]))
@@ -271,8 +283,8 @@ class Run:
         Its ε is computed here from the entries themselves, so no planner is trusted to meet the one
         that was asked for.
         """
-        entries, held = self.entries(*self.ends), self.account.of_folder().entries
-        if terms.epsilon and not all(entry.id in held for entry in entries):
+        entries = self.entries(*self.ends)
+        if terms.epsilon and self.spends.keys() - self.charged.keys():
             spends = [entry.spend for entry in entries if entry.spend.part.cohort == self.cohort]
             cost = accounting.total_epsilon(spends, terms.delta, terms.accountant)
             if terms.epsilon * (1 + 1e-4) < cost < math.inf:
@@ -283,7 +295,8 @@ class Run:
         self, job: Job, mechanism: Mechanism, purpose: str, split: str = "train"
     ) -> Charge[Mechanism]:
         """Returns the charge for the spend that a step was planned with, on this split."""
-        self.holder(split).note_charge(job.token)
+        (self.holder(split).path / f"charged.{job.token}").touch()
+        files.sync(self.holder(split).path)
         seed = seed_for(self.budget.budget.insecure_seed, purpose)
         return self.account.begin(job.token, mechanism, seed)
 
@@ -293,13 +306,42 @@ class Run:
 
         A run that stopped right after its schema discovery counts too.
         """
-        held, train = self.account.of_folder().entries, self.examples.part("train")
-        parts = {key: entry.spend.part for key, entry in held.items()}
-        mine = (train.partition, train.cohort)
-        on_these = {key for key, part in parts.items() if (part.partition, part.cohort) == mine}
+        train = self.examples.part("train")
+        parts = self._parts_under(train.partition)
+        on_these = {token for token, part in parts.items() if part.cohort == train.cohort}
         discovery = set(self.schema.spends)
         learning = {token for model in self.models for token in model.spends} - discovery
         return bool(learning & on_these or (discovery and discovery == on_these))
+
+    def payers(self, partition: str) -> list[Payer]:
+        """Lists the splits of each charged file. Its units keep to them, read or not."""
+        parts, listed = self._parts_under(partition), []
+        stored = self.cache.history(keys.READING, keys.HELD_OUT, keys.TEST_FILE, keys.COHORT)
+        for examples in (one.output("examples") for one in stored if one.outputs):
+            if examples["partition"] == partition and (tokens := _readers(examples, parts)):
+                has_file = any(parts[token].low == artifacts.TEST_FILE[0] for token in tokens)
+                names = examples.hashed_splits + ["test"] * has_file
+                listed += [(examples, name) for name in names]
+        return listed
+
+    def require_known(self, payers: Sequence[Payer], part: Part) -> None:
+        """Refuses a spend on `part` if it is unknown who was behind one that is beside it."""
+        parts = self._parts_under(part.partition)
+        known = {token for examples, _ in payers for token in _readers(examples, parts)}
+        for token, entry in self.account.widest().entries.items():
+            other = entry.spend.part
+            is_beside = other.partition == part.partition and other.high > 1 and other != part
+            if is_beside and entry.started and token not in known:
+                raise InputError(
+                    f"The ledger has a spend on records that {self.root} does not hold, so tfdpsc "
+                    f"cannot tell who has paid. Restore that folder or, if {entry.folder} is a "
+                    "copy of it that has gone further, go on there."
+                )
+
+    def _parts_under(self, partition: str) -> dict[str, Part]:
+        """Returns what each of the folder's spends under one split key is charged on."""
+        parts = {token: entry.spend.part for token, entry in self.charged.items()}
+        return {token: part for token, part in parts.items() if part.partition == partition}
 
     @property
     def spends(self) -> dict[str, Spend]:
@@ -315,6 +357,15 @@ class Run:
     @property
     def is_trained(self) -> bool:
         return all(model.is_done for model in self.models)
+
+    @property
+    def has_spent_all(self) -> bool:
+        return all(end.is_done for end in self.ends)
+
+    @property
+    def rule(self) -> Decision | None:
+        """The decision rule, if one was sought and found."""
+        return self.decision.decision if self.decision else None
 
     def holder(self, split: str) -> artifacts.Examples:
         """Returns the examples that hold a split, which may have come from a file of its own."""
@@ -332,7 +383,7 @@ class Run:
         }
 
     def record(self) -> dict[str, Any]:
-        """Returns what `described` opens again."""
+        """Returns what `opened` takes."""
         options = {k: "inf" if v == math.inf else v for k, v in self.settings.options().items()}
         options.pop("push_anyway", None)  # It holds for one command.
         version = {"version": self.version} if self.version else {}
@@ -341,9 +392,9 @@ class Run:
     def restore(self, graph: Mapping[str, Any]) -> None:
         """Takes up the stored model that `graph` describes."""
         for name in _ARTIFACTS:
-            setattr(self, name, graph[name] and self._cache.open(graph[name]))
-        self.models = tuple(map(self._cache.open, graph["models"]))
-        self.gates = tuple(map(self._cache.open, graph["gates"]))
+            setattr(self, name, graph[name] and self.cache.open(graph[name]))
+        self.models = tuple(map(self.cache.open, graph["models"]))
+        self.gates = tuple(map(self.cache.open, graph["gates"]))
         self.names, self.has_public_data = tuple(graph["names"]), graph["has_public_data"]
         self.test_is_public = graph["test_is_public"] and self.holder("test").has_own_test
 
@@ -356,14 +407,22 @@ class Run:
         return None
 
     def write_manifest(self, content: Mapping[str, Any]) -> None:
-        content = {name: value for name, value in content.items() if name != "format_version"}
-        path = self.root / _MANIFEST
-        files.write_json(path, content, files.OWNER_ONLY, _MANIFEST_VERSION, crc=True)
+        content = {**content, "format_version": _MANIFEST_VERSION}
+        files.write_json(self.root / _MANIFEST, content, files.OWNER_ONLY, crc=True)
 
     def retire_manifest(self) -> None:
         """Marks the top-level files as being rewritten. A crash then hides no finished model."""
         with contextlib.suppress(FileNotFoundError):
             (self.root / _MANIFEST).replace(self.root / _PREVIOUS)
+
+
+def _readers(examples: artifacts.Examples, parts: Mapping[str, Part]) -> set[str]:
+    """Returns the tokens that have read these records or, where none was noted, may have."""
+    tokens = examples.charges & parts.keys()
+    if examples["notes_charges"]:
+        return tokens
+    mine = [examples.part(name) for name in examples.hashed_splits]
+    return tokens | {t for t, p in parts.items() if any(m.low < p.high <= m.high for m in mine)}
 
 
 def _announce_ledger(path: Path, folder: Path, total_epsilon: float | None) -> None:

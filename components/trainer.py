@@ -3,13 +3,13 @@
 import dataclasses
 import functools
 import os
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from tfdpsc.components import keys
 from tfdpsc.components.artifacts import Examples, Model, PlannedBudget
-from tfdpsc.components.cache import Properties
 from tfdpsc.components.component import Channel, StandardComponent
-from tfdpsc.components.run import Job, Run
+from tfdpsc.components.run import Job, Properties, Run
 from tfdpsc.components.workers import SharedCheckpoints, digest_of
 from tfdpsc.data.schema import Schema
 from tfdpsc.errors import InputError, require_choice
@@ -48,6 +48,8 @@ class Trainer(StandardComponent):
     OUTPUTS = {"model": Model}
     STEP = keys.TRAINING
     SETTINGS = (ModelChoice, TrainingSettings, LossSettings)
+    member = 0
+    overrides: Mapping[str, Any] = {}  # Where its optimizer is not the run's.
 
     def __init__(
         self,
@@ -72,7 +74,6 @@ class Trainer(StandardComponent):
         self.examples = self._wired("examples", examples, Examples)
         self.budget = self._wired("budget", budget, PlannedBudget)
         self.member, self.method, self.keras_model = member, method, None if is_named else model
-        self.overrides: dict[str, Any] = {}  # Where its optimizer is not the run's.
 
     def plan(self, run: Run) -> Model:
         """Plans the training, which writes `checkpoints/` and the last step's `network/`."""
@@ -85,9 +86,6 @@ class Trainer(StandardComponent):
     def rehearsed(self, schema: Schema) -> "Trainer":
         """Returns a trainer like this one that is quick, and sure to give a model."""
         return self
-
-    def artifact(self, run: Run, key: str) -> Model:
-        return run.models[self.member]
 
     def _key(self, run: Run) -> dict[str, Any]:
         settings = run.training

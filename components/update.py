@@ -15,17 +15,19 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tfdpsc import files
-from tfdpsc.components import example_gen, keys, payers, publishing
+from tfdpsc.components import example_gen, gate, keys, publishing
 from tfdpsc.components.artifacts import Examples, Model
-from tfdpsc.components.cache import Artifact, Properties
+from tfdpsc.components.cache import Artifact
+from tfdpsc.components.example_gen import ExampleGen
 from tfdpsc.components.inputs import MemoryRecords, ModelSource, RecordFile
-from tfdpsc.components.run import Job, Run
+from tfdpsc.components.run import Job, Payer, Properties, Run
 from tfdpsc.components.settings import PublicData, Settings, changed_training_flags
 from tfdpsc.components.trainer import Trainer
+from tfdpsc.components.workflow import Workflow
 from tfdpsc.data import cells, cohorts, findings, overlap, repeats, splits
 from tfdpsc.data.records import Records
 from tfdpsc.data.schema import Schema
-from tfdpsc.data.source import Fractions
+from tfdpsc.data.source import Fractions, Source
 from tfdpsc.errors import InputError, UnmetError
 from tfdpsc.models.settings import ModelChoice
 from tfdpsc.privacy import accounting
@@ -42,6 +44,10 @@ _FIXED = (
     *("method", "ensemble_size", "ensemble_mode"),
     *("delta", "accountant", "sampling", "insecure_seed"),
 )
+_INHERITED = (
+    *("examples", "budget", "schema", "models", "names", "methods"),
+    *("gates", "flags", "has_public_data"),
+)
 _LOG = logging.getLogger(__name__)
 _TEST_FRACTION = 0.1
 _COUNT_NOISE, _LEAST_COUNT_NOISE = 0.02, 20.0  # As a share of N, and in units.
@@ -54,22 +60,31 @@ _UNCLEAR = (
 _NEW_FOLDER = "train a new model with `tfdpsc run`, in a folder of its own if its people are new"
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Update:
-    """What to update, and from which records.
+class Update(Workflow):
+    """The workflow that learns from a new cohort.
 
-    Attributes:
+    Args:
         parent: The model to start from.
+        data: The later records.
+        changes: The settings that are to differ from the parent's.
+        stage: Where to stop.
         trains: Otherwise the weights stay, and only the rule is chosen anew.
-        is_separate: Whether each row is declared a different person's.
     """
 
-    parent: Run
-    data: RecordFile | MemoryRecords
-    trains: bool = True
-    is_separate: bool = False
+    def __init__(
+        self,
+        parent: Run,
+        data: RecordFile | MemoryRecords,
+        changes: Mapping[str, Any],
+        stage: str,
+        trains: bool,
+    ) -> None:
+        self.parent, self.data, self.trains = parent, data, trains
+        flags = data.flags if isinstance(data, RecordFile) else Source("")
+        super().__init__(parent.folder, ExampleGen(data=flags), self._settings(changes), stage)
+        self.extra_checks.append(_changes_in_the_world)
 
-    def settings(self, changes: Mapping[str, Any]) -> Settings:
+    def _settings(self, changes: Mapping[str, Any]) -> Settings:
         """Returns the parent's settings with these changes, less what spoke of its own files."""
         before = self.parent.settings
         public = PublicData(tuple({"scaling"} & {*before.public.public}), before.public.public_data)
@@ -89,8 +104,7 @@ class Update:
             )
         return settings
 
-    def plan(self, run: Run) -> bool:
-        """Takes up the parent, and plans the cohort. Returns whether anybody in it is new."""
+    def _plan_model(self, run: Run) -> bool:
         if self.parent.budget.budget.calibration.replace_one:
             raise InputError(
                 "Under --sampling=fixed one record can take another's place, so an update cannot "
@@ -99,35 +113,30 @@ class Update:
         cohort = self._cohort(run)
         if cohort["is_empty"]:
             return False
-        parent = Run.described(run.folder, cohort["parent"])
-        run.restore(parent.graph())
-        run.flags, run.parent = parent.flags, parent
-        run.release = run.test_release = run.decision = run.evaluation = run.test_scores = None
-        run.held_out, run.own_test, run.test_is_public = None, None, False
+        run.parent = parent = run.opened(cohort["parent"])
+        for name in _INHERITED:
+            setattr(run, name, getattr(parent, name))
         if self.trains:
             run.examples, run.source = cohort, _ServedModel(ModelChoice(), parent)
+            for prepare in self.preparations:
+                prepare(run)
+            run.budget, run.methods = _budget(run, parent), None
+            count = _head_count(run)
+            self.trainers = [Updater(start, count, n) for n, start in enumerate(parent.models)]
+            run.models = tuple(trainer.plan(run) for trainer in self.trainers)
         else:
             run.held_out = run.own_test = cohort
-        return True
-
-    def plan_training(self, run: Run, trainers: Sequence[Any]) -> None:
-        """Plans the cohort's noise, and what each of the `Updater`s does with it."""
-        assert run.parent is not None
-        run.budget, run.methods = _budget(run, run.parent), None
-        count = _head_count(run)
-        for trainer, start in zip(trainers, run.parent.models, strict=True):
-            trainer.start, trainer.count = start, count
-        run.models = tuple(trainer.plan(run) for trainer in trainers)
+        return not gate.is_superseded(run)
 
     def _cohort(self, run: Run) -> Examples:
         """Plans the reading of the new records, or finds the one that has been paid on."""
         parent, identity = self.parent, [self.data.fingerprint(), self.trains]
         partition = parent.examples["partition"]
-        paid = payers.payers(run, partition)
+        paid = run.payers(partition)
         for examples, _ in paid:
             if examples.properties.get("identity") == identity:
                 return examples
-        payers.require_complete(run, paid, Part(partition))
+        run.require_known(paid, Part(partition))
         start = COHORT_STRIDE * (1 + max(examples.part(name).cohort for examples, name in paid))
 
         def make(job: Job) -> Properties:
@@ -142,12 +151,10 @@ class Update:
             parent=parent.record(),
             paid=[[examples.token, name] for examples, name in paid],
             fractions=run.settings.fractions,
-            declarations=[self.is_separate, run.settings.public.public],
+            declarations=[self.data.is_separate, run.settings.public.public],
         )
 
-    def _split(
-        self, run: Run, paid: Sequence[payers.Payer], start: float, job: Job
-    ) -> dict[str, Any]:
+    def _split(self, run: Run, paid: Sequence[Payer], start: float, job: Job) -> dict[str, Any]:
         """Stores the new units by split. N counts the others too, so it tells nothing of them."""
         first, schema, folder = self.parent.examples, self.parent.schema.schema, job.folders
         records, left_out = self.data.read(first.declared(), run.root, split="train")
@@ -158,20 +165,15 @@ class Update:
                 f"{schema.classes[0]!r}. Spell them as in the training data, or check --label."
             )
         key, num_units = bytes.fromhex(first.secret), splits.count_units(records) + left_out
-        if not (is_new := self._new_rows(run, records, paid, key)).any():
+        if not (is_new := self._new_rows(records, paid, key)).any():
             return {"is_empty": True}
-        declared = {
-            "separate": self.is_separate,
-            "scaling": "scaling" in run.settings.public.public,
-        }
-        declarations = sorted({*first["declarations"], *filter(declared.get, declared)})
+        declared = example_gen.declared_by(run, self.data.is_separate)
+        declarations = sorted({*first["declarations"], *declared})
         new = records.take(is_new)
         findings.require_none(findings.of_records(new, schema, declarations))
         findings.require_none(_repeats(new, paid, "separate" in declarations))
-        edges = {
-            name: (start + low, start + high)
-            for name, (low, high) in self._edges(run, num_units).items()
-        }
+        shares = self._edges(run, num_units)
+        edges = {name: (start + low, start + high) for name, (low, high) in shares.items()}
         positions = start + splits.unit_positions(records, key)
         example_gen.save_splits(records, is_new, positions, edges, key, folder["examples"])
         return {
@@ -189,15 +191,16 @@ class Update:
             ],
         }
 
-    def _new_rows(
-        self, run: Run, records: Records, paid: Sequence[payers.Payer], key: bytes
-    ) -> np.ndarray:
+    def _new_rows(self, records: Records, paid: Sequence[Payer], key: bytes) -> np.ndarray:
         """Marks the rows to keep, and tells the owner of those that the model will never have."""
         by_file = [list(one) for _, one in itertools.groupby(paid, lambda payer: payer[0].token)]
-        earlier = [payers.hashes_of(run, file, key) for file in by_file]
+        earlier = [
+            np.concatenate([cohorts.unit_hashes(one.split(name), key) for one, name in file])
+            for file in by_file
+        ]
         if (held := cohorts.files_to_filter(records, key, earlier)) is None:
             raise InputError(_UNCLEAR)
-        if len(held) < len(earlier) and not self.is_separate:
+        if len(held) < len(earlier) and not self.data.is_separate:
             raise InputError(
                 "Equal rows are so common in this data that a row does not show whether its person "
                 "has paid. If nobody in the new rows was in an earlier file, declare that with "
@@ -210,10 +213,8 @@ class Update:
 
         numbers = [examples.part(name).cohort for (examples, name), *_ in by_file]
         is_new = left_by(held)
-        if (
-            lost := left_by([i for i in held if numbers[i] <= self.parent.cohort]).sum()
-            - is_new.sum()
-        ):
+        learned = [index for index in held if numbers[index] <= self.parent.cohort]
+        if lost := left_by(learned).sum() - is_new.sum():
             message = (
                 f"{lost:,} of these rows were in an update that was interrupted or stopped. They "
                 "have paid, so they are left out. That update's own command resumes it for free."
@@ -224,15 +225,15 @@ class Update:
         return is_new
 
     def _edges(self, run: Run, num_units: int) -> dict[str, tuple[float, float]]:
-        has_test = isinstance(self.data, RecordFile) and self.data.flags.test_data
-        fractions, test = run.settings.fractions, 0.0 if has_test else _TEST_FRACTION
-        test = test if fractions.test_fraction is None else fractions.test_fraction
+        fractions, test = run.settings.fractions, run.settings.fractions.test_fraction
+        if test is None:
+            test = 0.0 if self.reader.data.test_data else _TEST_FRACTION
         if self.trains:
             return dataclasses.replace(fractions, test_fraction=test).edges(num_units, False)
         return {"train": (0.0, 0.0), "calibration": (0.0, 1 - test), "test": (1 - test, 1.0)}
 
 
-def _repeats(new: Records, paid: Sequence[payers.Payer], is_separate: bool) -> Iterator[str]:
+def _repeats(new: Records, paid: Sequence[Payer], is_separate: bool) -> Iterator[str]:
     """Finds records that the filter takes for new, though they are those of earlier people."""
     earlier = [examples.split(name) for examples, name in paid]
     if column := overlap.recoded_column(new, earlier):
@@ -301,12 +302,11 @@ class _ServedModel(ModelSource):
     def build(self, schema: Schema, member: int = 0, **checks: bool) -> "Network":
         return self.keras_model.models[member].network()
 
-    def to_train(
-        self, schema: Schema, training: str, member: int = 0, statistics: list[Any] | None = None
-    ) -> "Network":
+    def to_train(self, schema: Schema, training: str, member: int, statistics: Any) -> "Network":
         return self.build(schema, member)
 
 
+@dataclasses.dataclass(eq=False)
 class Updater(Trainer):
     """The trainer of one member in an update.
 
@@ -317,12 +317,11 @@ class Updater(Trainer):
 
     STEP = keys.UPDATE
     start: Model
-    count: Artifact | None
+    count: Artifact | None = None
+    member: int = 0
 
     def rehearsed(self, schema: Schema) -> "Updater":
-        trainer = Updater(examples=self.examples, budget=self.budget)
-        trainer.start, trainer.count = self.start.unpaid(), None
-        return trainer
+        return Updater(self.start.unpaid())
 
     def _key(self, run: Run) -> dict[str, Any]:
         key = {name: value for name, value in super()._key(run).items() if name != "model"}
@@ -352,10 +351,10 @@ class Updater(Trainer):
         return {**super()._finished(*arguments), "cohort_sizes": self._sizes()}
 
 
-def changes_in_the_world(run: Run) -> Iterator[str]:
+def _changes_in_the_world(run: Run) -> Iterator[str]:
     """Names the new classes and common new categories, which an update cannot take up."""
     examples, schema = run.holder("calibration"), run.schema.schema
-    if all(end.is_done for end in run.ends):
+    if run.has_spent_all:
         return
     parts = [examples.split(name) for name in examples.hashed_splits]
     labels = np.concatenate([np.asarray(part.labels) for part in parts])

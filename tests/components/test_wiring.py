@@ -102,13 +102,13 @@ WRONG = {
             *a.trainers,
             calibrator(a, scores=scores(a, "calibration", models=[forged_model(a)])),
         ],
-        "must be an Artifact or a ModelBlessing",
+        "may only look and block",
     ),
     "a blessing of the script's making": (
         lambda a, b: [Pusher(decision=a.decision, blessings=[stored(ModelBlessing)])],
         "in the same pipeline",
     ),
-    "no blessing": (lambda a, b: [Pusher(decision=a.decision, blessings=[])], "Evaluator's"),
+    "no blessing": (lambda a, b: [Pusher(decision=a.decision, blessings=[])], "no Evaluator"),
     "the Evaluator's blessing left out": (
         lambda a, b: [a.evaluator, Pusher(decision=a.decision, blessings=[])],
         "Evaluator.outputs.* could block nothing",
@@ -119,15 +119,15 @@ WRONG = {
     ),
     "a Trainer of the script's own": (
         lambda a, b: [a.trainers[0], own(Trainer)(examples=a.examples, budget=a.budget, member=1)],
-        "cannot be changed",
+        "may only look and block",
     ),
     "a step that is not public": (
         lambda a, b: [*a.trainers, object.__new__(Tuner)],
-        "cannot be changed",
+        "may only look and block",
     ),
     "a spend of the script's own": (
         lambda a, b: [*a.trainers, own(spend=lambda self, get: None)()],
-        "declares a spend",
+        "may only look and block",
     ),
     "members of two kinds": (
         lambda a, b: [a.trainers[0], trainer(a, member=1, model="mlp")],

@@ -101,7 +101,7 @@ def test_a_default_run_moves_to_class_risks_for_free(out):
 def test_the_whole_release_is_one_mechanism_with_the_charged_noise(default_run):
     release = Run.load(default_run).release
     noise = read(default_run / "privacy.json")["spends"][-1]["event"]["noise_multiplier"]
-    release = release.read()
+    release = release.content
     (leads,) = release.layouts["true"]
     unit = prefix_sum_stddev(1024, 1.0)[-1]
     noises = [leads.noise, *(counts.stddev[-1] / unit for counts in release.counts.values())]

@@ -153,7 +153,7 @@ def test_the_same_people_in_another_year_do_not_calibrate(tmp_path):
     first, later = (patients(1500, seed).assign(patient_id=range(1500)) for seed in (0, 1))
     schema = {"classes": ["cold", "flu"], "columns": {"patient_id": {"type": "ignore"}}}
     classifier = tfdpsc.fit(None, first, "y", schema=schema, output_dir=tmp_path, **QUICK)
-    with pytest.raises(tfdpsc.InputError, match="1,500 of the held-out records name a person"):
+    with pytest.raises(tfdpsc.InputError, match="1,500 of these records name a person"):
         classifier.calibrate(later, "y")
     assert "calibration" not in spends(tmp_path)
     classifier.calibrate(later.assign(patient_id=range(2000, 3500)), "y")

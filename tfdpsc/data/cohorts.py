@@ -5,6 +5,7 @@ written, and by its number among equal records. So whether a unit is left out re
 own rows alone, as in an individual privacy filter (Feldman and Zrnic, 2021).
 """
 
+import functools
 import hashlib
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -91,10 +92,10 @@ def _counts(values: np.ndarray, pool: np.ndarray) -> np.ndarray:
 
 
 def row_hashes(x: np.ndarray | dict[str, CellArray]) -> np.ndarray:
-    """Hashes the values of each row by itself. Updates store what follows from these."""
-    if isinstance(x, dict):
-        return _table_hashes(x)
-    return np.fromiter(map(_hash, _array_rows(x)), np.int64)
+    """Hashes the values of each row by itself."""
+    if not isinstance(x, dict):
+        return np.fromiter(map(_hash, _array_rows(x)), np.int64)
+    return functools.reduce(joined, (_value_hashes(x[name]) for name in sorted(x))).view(np.int64)
 
 
 def _hash(content: bytes) -> int:
@@ -117,13 +118,6 @@ def _array_rows(x: np.ndarray) -> Iterator[bytes]:
             is_whole = np.abs(scaled - scaled.round()).max(axis=1) < 1e-3
             rows[small[is_whole]] = scaled[is_whole].round()
         yield from (row.tobytes() for row in rows + np.float32(0))  # −0 becomes 0.
-
-
-def _table_hashes(x: dict[str, CellArray]) -> np.ndarray:
-    hashes = np.zeros(len(next(iter(x.values()))), np.uint64)
-    for name in sorted(x):
-        hashes = joined(hashes, _value_hashes(x[name]))
-    return hashes.view(np.int64)
 
 
 def _value_hashes(column: CellArray) -> np.ndarray:
