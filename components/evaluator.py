@@ -8,10 +8,9 @@ import numpy as np
 
 from tfdpsc.components import gate, keys
 from tfdpsc.components.artifacts import ChosenRule, Evaluation, ModelBlessing, Scores, bless
-from tfdpsc.components.cache import Properties
 from tfdpsc.components.component import Channel, StandardComponent
-from tfdpsc.components.run import Job, Run
-from tfdpsc.components.scorer import scorer_behind
+from tfdpsc.components.run import Job, Properties, Run
+from tfdpsc.components.scorer import Scorer, require_split
 from tfdpsc.components.settings import Reporting
 from tfdpsc.evaluation import effects, measurement, performance
 from tfdpsc.selection import candidates
@@ -29,27 +28,36 @@ class Evaluator(StandardComponent):
     Args:
         scores: Those of the test split.
         decision: The Calibrator's.
-        **options: `min_accuracy`, `min_coverage`, `strict`, `push_anyway` and `report_by`.
+        min_accuracy: The least accuracy on accepted inputs.
+        min_coverage: The least share of inputs that are answered.
+        **options: `strict`, `push_anyway` and `report_by`.
     """
 
     OUTPUTS = {"evaluation": Evaluation, "blessing": ModelBlessing}
     SETTINGS = (Limits, Reporting)
 
     def __init__(
-        self, *, scores: Channel[Scores], decision: Channel[ChosenRule], **options: Any
+        self,
+        *,
+        scores: Channel[Scores],
+        decision: Channel[ChosenRule],
+        min_accuracy: float | None = None,
+        min_coverage: float | None = None,
+        **options: Any,
     ) -> None:
-        super().__init__(**options)
+        super().__init__(min_accuracy=min_accuracy, min_coverage=min_coverage, **options)
         reason = "only records that the model and its rule never saw can test them"
         self.scores = self._wired("scores", scores, Scores)
-        self.scorer = scorer_behind(self, scores, "test", reason)
+        require_split(self, scores, "test", reason)
         self.decision = self._wired("decision", decision, ChosenRule)
 
-    def plan(self, run: Run) -> None:
+    @staticmethod
+    def plan(run: Run) -> None:
         assert run.decision is not None
-        run.test_scores = self.scorer.plan(run)
+        run.test_scores = Scorer.plan(run, "test")
         run.evaluation = run.cached(
             keys.EVALUATION,
-            functools.partial(self._evaluate, run, run.decision, run.test_scores),
+            functools.partial(Evaluator._evaluate, run, run.decision, run.test_scores),
             examples=run.holder("test"),
             schema=run.schema,
             models=run.models,
@@ -62,14 +70,8 @@ class Evaluator(StandardComponent):
             test_release=run.test_release and run.test_release.token,
         )
 
-    def artifact(self, run: Run, key: str) -> Any:
-        assert run.evaluation is not None
-        return run.evaluation.sibling(key)
-
-    def is_private(self, run: Run, key: str) -> bool:
-        return key == "evaluation" and not run.test_is_public
-
-    def _evaluate(self, run: Run, chosen: ChosenRule, scores: Scores, job: Job) -> Properties:
+    @staticmethod
+    def _evaluate(run: Run, chosen: ChosenRule, scores: Scores, job: Job) -> Properties:
         assert run.release is not None
         found, limits = _measure(run, chosen, scores), run.settings.limits
         test = found["test"]
@@ -86,7 +88,7 @@ class Evaluator(StandardComponent):
             where = "by the calibration release, with its noise allowed for"
             problems += _misses(limits, accuracy, decision.estimated_coverage, where)
             if limits.strict or not test["count"]:
-                noisy = measurement.noisy_warnings(run.release.read(), decision)
+                noisy = measurement.noisy_warnings(run.release.content, decision)
                 problems += noisy if limits.strict else []
                 found["warnings"] = (found["warnings"] or noisy) if test["count"] else stops + noisy
         return {"evaluation": found, "blessing": bless(job.folders["blessing"], problems)}
@@ -126,9 +128,8 @@ def _effects(run: Run, score: str) -> list[dict[str, Any]]:
         return []
     import tensorflow as tf
 
-    assert run.methods is not None
     selector = run.selector()
-    logits_of = functools.partial(selector.logits, method=run.methods.build(selector)[score])
+    logits_of = functools.partial(selector.logits, method=gate.method_of(run, score))
     try:
         return effects.Effects(selector.schema, logits_of).curves()
     except tf.errors.InvalidArgumentError:  # A user's own model may refuse made-up values.

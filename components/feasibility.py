@@ -39,8 +39,7 @@ def schemas(run: Run) -> tuple[Schema, Schema]:
     """Returns the declared schema, and the released one or, until that is paid for, the exact."""
     if run.schema.is_done:
         return run.examples.declared(), run.schema.schema
-    classes = run.description.classes if run.names else None  # A model's own.
-    return run.examples.declared(classes), run.examples.exact_schema(classes)
+    return run.examples.declared(run.fixed_classes), run.examples.exact_schema(run.fixed_classes)
 
 
 def warnings(run: Run) -> Iterator[str]:

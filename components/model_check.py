@@ -1,6 +1,7 @@
 """Tries a model on the data, and refuses it if it cannot be trained privately."""
 
 import dataclasses
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -8,12 +9,12 @@ import numpy as np
 from tfdpsc import upgrade
 from tfdpsc.components import keys
 from tfdpsc.components.artifacts import Examples, ModelDescription
-from tfdpsc.components.cache import Properties
 from tfdpsc.components.inputs import ModelSource
-from tfdpsc.components.run import Job, Run
+from tfdpsc.components.run import Job, Properties, Run
 from tfdpsc.data.schema import Schema
 from tfdpsc.errors import InputError
 from tfdpsc.models.settings import image_shape
+from tfdpsc.models.stored import PRIVATE_MARK
 from tfdpsc.selection import candidates
 
 if TYPE_CHECKING:
@@ -32,7 +33,7 @@ def describe_model(run: Run) -> ModelDescription:
         from tfdpsc.training import adaptation, provenance
 
         schema = examples.exact_schema()
-        if source.has_paid_weights():
+        if _has_paid_weights(source):
             raise InputError(
                 "These weights are a private model's, so they are not public: whoever is in both "
                 "data sets would pay twice, and the new report would not show it. To learn from "
@@ -65,19 +66,39 @@ def describe_model(run: Run) -> ModelDescription:
     upgrade.complete_description(description.properties, chosen, image, scores)
     if chosen is None:
         run.source = dataclasses.replace(source, default=description["family"])
+    run.description, run.names = description, tuple(description["scores"])
+    run.fixed_classes = description["classes"] and tuple(description["classes"])
+    candidates.eligible(run.training.method, run.names, run.training.target)
     return description
+
+
+def _has_paid_weights(source: ModelSource) -> bool:
+    """Says whether the weights to start from are those of a private model of tfdpsc's."""
+    from tfdpsc.models import loading
+    from tfdpsc.models.keras_internals import layers_in
+
+    choice, model = source.choice, source.keras_model
+    if choice.weights == "reset" or not (model or choice.source() in ("file", "function")):
+        return False
+    if model is None and upgrade.is_private_model(Path(str(choice.model)).expanduser()):
+        return True
+    model = model or loading.load(choice)
+    return any(layer.name.endswith(PRIVATE_MARK) for layer in (model, *layers_in(model)))
 
 
 def check_provenance(
     network: "Network", model: ModelSource, examples: Examples, schema: Schema
 ) -> None:
     """Refuses weights, statistics and vocabularies that come from this data, or may."""
+    from tfdpsc.models import loading
     from tfdpsc.training import provenance
 
     splits = map(examples.split, examples.hashed_splits)
     traces = provenance.require_public(network, splits, schema, model.choice.weights == "public")
-    if (own := model.undeclared()) is None:
+    choice, own = model.choice, model.keras_model
+    if choice.weights is not None or not (own or choice.source() == "function"):
         return
+    own = own or loading.load(choice)
     if traces := [*provenance.layers_that_learned(own), *traces]:
         raise InputError(
             f"The model holds what it learned or was given before: {'; '.join(traces[:4])}. That "

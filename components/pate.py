@@ -3,7 +3,6 @@
 VoteSplitter → queries → teachers → labelling → Student
 """
 
-import copy
 import dataclasses
 import functools
 import tempfile
@@ -16,9 +15,9 @@ from tfdpsc import files, upgrade
 from tfdpsc.components import budget_splitter, keys, model_check, public_data, rehearsal
 from tfdpsc.components.artifacts import Model
 from tfdpsc.components.budget_splitter import BudgetSplitter
-from tfdpsc.components.cache import Artifact, Properties
+from tfdpsc.components.cache import Artifact
 from tfdpsc.components.inputs import MemoryInputs, TeacherSource
-from tfdpsc.components.run import Job, Run
+from tfdpsc.components.run import Job, Properties, Run
 from tfdpsc.components.trainer import Trainer
 from tfdpsc.data.records import Records, load_records, save_records
 from tfdpsc.data.schema import Schema
@@ -31,35 +30,31 @@ from tfdpsc.privacy.events import Spend
 from tfdpsc.privacy.pate import ABSTAINS, Aggregation, Aggregator, data_dependent_epsilon
 from tfdpsc.privacy.randomness import Randomness, seed_for
 from tfdpsc.privacy.settings import PrivacySettings, Voting
-from tfdpsc.selection import candidates
 from tfdpsc.training.checkpoints import CheckpointManager
 
 if TYPE_CHECKING:
     from tfdpsc.pate.teachers import Teachers
 
 
+@dataclasses.dataclass(eq=False)
 class VoteSplitter(BudgetSplitter):
     """The planner of a vote. It reads only N, the nominal fractions and the number of public rows.
 
-    Args:
+    Attributes:
         voting: The teachers and their aggregator.
         public: The student's inputs, or None where there is no student.
     """
 
-    def __init__(self, voting: Voting, public: Source | MemoryInputs | None, **wiring: Any) -> None:
-        super().__init__(**wiring)
-        self.voting, self.public = voting, public
+    voting: Voting
+    public: Source | MemoryInputs | None
 
     def plan(self, run: Run) -> None:
         examples, voting, method = run.examples, self.voting, run.training.method
         if method.training in ("ensemble", "sn"):
             raise InputError(f"PATE trains one student. Use a --method other than {method.method}.")
-        family, classes, rows = "imported", None, None
+        family, rows = "imported", None
         if self.public is not None:
-            run.description = model_check.describe_model(run)
-            family, classes = run.description["family"], run.description.classes
-            run.names = tuple(run.description["scores"])
-            candidates.eligible(method, run.names, run.training.target)
+            family = model_check.describe_model(run)["family"]
             rows = public_data.checked_rows(run, self.public, for_student=True)
 
         def plan(privacy: PrivacySettings) -> Budget:
@@ -70,7 +65,7 @@ class VoteSplitter(BudgetSplitter):
                 voting.max_answers,
                 num_units=examples["num_units"],
                 num_public=rows,
-                discovery_noise=budget_splitter.discovery_noise(examples, classes),
+                discovery_noise=budget_splitter.discovery_noise(run),
             )
 
         def make(job: Job) -> Properties:
@@ -79,14 +74,12 @@ class VoteSplitter(BudgetSplitter):
 
         privacy = budget_splitter.privacy_of(run)
         key = {"examples": examples, "privacy": privacy, "voting": voting, "family": family}
-        run.budget = run.cached(keys.VOTE_BUDGET, make, **key, num_public=rows, classes=classes)
-        self.plan_schema(run)
-
-    def plan_schema(self, run: Run) -> None:
-        classes = None if self.public is None else run.description.classes
-        run.schema = budget_splitter.discovery(run, classes, None)
+        key |= {"num_public": rows, "classes": run.fixed_classes}
+        run.budget = run.cached(keys.VOTE_BUDGET, make, **key)
+        run.schema = budget_splitter.discovery(run)
 
 
+@dataclasses.dataclass(eq=False)
 class Voters(Trainer):
     """Teachers that will answer queries later. All their answers are paid for now.
 
@@ -94,10 +87,8 @@ class Voters(Trainer):
         made: The teachers and their aggregator, which are never stored.
     """
 
-    def __init__(self, teacher: TeacherSource, **wiring: Any) -> None:
-        super().__init__(**wiring)
-        self.teacher = teacher
-        self.made: tuple[Teachers, Aggregator] | None = None
+    teacher: TeacherSource
+    made: "tuple[Teachers, Aggregator] | None" = dataclasses.field(default=None, init=False)
 
     def plan(self, run: Run) -> Any:
         def make(job: Job) -> Properties:
@@ -112,10 +103,8 @@ class Voters(Trainer):
         return run.cached(keys.OPEN_VOTE, make, _labelling(run), **key, teacher=self.teacher)
 
     def rehearsed(self, schema: Schema) -> Trainer:
-        quick = copy.copy(self)
         voting = dataclasses.replace(self.teacher.voting, teacher_steps=rehearsal.STEPS)
-        quick.teacher = dataclasses.replace(self.teacher, voting=voting)
-        return quick
+        return dataclasses.replace(self, teacher=dataclasses.replace(self.teacher, voting=voting))
 
     def _try_teacher(self, run: Run) -> None:
         """Through anything that was learned from all the shards, one unit would sway every vote."""
@@ -136,14 +125,11 @@ class Voters(Trainer):
         return Teachers(prototype, schema, examples.split("train"), shards, count, rows, scratch)
 
 
+@dataclasses.dataclass(eq=False)
 class Student(Voters):
     """A model that is trained without noise on public rows, which the teachers have labelled."""
 
-    def __init__(
-        self, teacher: TeacherSource, public: Source | MemoryInputs, **wiring: Any
-    ) -> None:
-        super().__init__(teacher, **wiring)
-        self.public = public
+    public: Source | MemoryInputs
 
     def plan(self, run: Run) -> Model:
         plan = {"schema": run.schema, "budget": run.budget}

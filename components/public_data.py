@@ -4,10 +4,9 @@ import dataclasses
 import logging
 from pathlib import Path
 
-from tfdpsc.components import keys, payers
-from tfdpsc.components.cache import Properties
+from tfdpsc.components import keys
 from tfdpsc.components.inputs import MemoryData, MemoryInputs
-from tfdpsc.components.run import Job, Run
+from tfdpsc.components.run import Job, Payer, Properties, Run
 from tfdpsc.data.overlap import overlaps
 from tfdpsc.data.reading import read
 from tfdpsc.data.records import Records
@@ -29,9 +28,9 @@ def require_unprotected(name: str, records: Records, run: Run, *others: Records)
         )
 
 
-def _cohorts(run: Run) -> list[payers.Payer]:
+def _cohorts(run: Run) -> list[Payer]:
     """Lists the splits of the first file and of each update, but for those of `run.examples`."""
-    paid = payers.payers(run, run.examples["partition"])
+    paid = run.payers(run.examples["partition"])
     return [
         one for one in paid if "train" in one[0]["edges"] and one[0].token != run.examples.token
     ]

@@ -9,9 +9,8 @@ import numpy as np
 
 from tfdpsc.components import keys
 from tfdpsc.components.artifacts import Examples, Methods, Model, Scores
-from tfdpsc.components.cache import Properties
 from tfdpsc.components.component import Channel, Component, StandardComponent
-from tfdpsc.components.run import Job, Run
+from tfdpsc.components.run import Job, Properties, Run
 from tfdpsc.data import splits
 from tfdpsc.data.reading import read
 from tfdpsc.data.source import Source
@@ -50,7 +49,8 @@ class Scorer(StandardComponent):
         self.examples = self._wired("examples", examples, Examples)
         self.models, self.split = self._all_wired("models", models, Model), split
 
-    def plan(self, run: Run, with_logits: bool = True) -> Scores:
+    @staticmethod
+    def plan(run: Run, split: str, with_logits: bool = True) -> Scores:
         """Plans the scores of the labelled rows; for calibration, of one random row of each person.
 
         Without `with_logits`, stored scores serve even if they hold no logits.
@@ -59,31 +59,26 @@ class Scorer(StandardComponent):
         if run.methods is None or names != run.names:
             run.names = names
             run.methods = methods_of(run)
-        seed = run.settings.privacy.insecure_seed if self.split == "calibration" else None
+        seed = run.settings.privacy.insecure_seed if split == "calibration" else None
         return run.cached(
             keys.SCORING,
-            functools.partial(self._score, run, run.methods),
-            examples=run.holder(self.split),
+            functools.partial(Scorer._score, run, split, run.methods),
+            examples=run.holder(split),
             schema=run.schema,
             models=run.models,
             methods=run.methods,
-            split=self.split,
+            split=split,
             insecure_seed=seed,
             with_logits=with_logits,
         )
 
-    def artifact(self, run: Run, key: str) -> Scores:
-        return self.plan(run)
-
-    def is_private(self, run: Run, key: str) -> bool:
-        return not (self.split == "test" and run.test_is_public)
-
-    def _score(self, run: Run, offered: Methods, job: Job) -> Properties:
-        selector, records = run.selector(), run.holder(self.split).split(self.split)
+    @staticmethod
+    def _score(run: Run, split: str, offered: Methods, job: Job) -> Properties:
+        selector, records = run.selector(), run.holder(split).split(split)
         rows = np.flatnonzero(records.has_label)  # No answer to another row is right or wrong.
         if len(rows) < len(records):
             records = records.take(rows)
-        if self.split == "calibration" and records.groups is not None:
+        if split == "calibration" and records.groups is not None:
             randomness = Randomness(seed_for(run.settings.privacy.insecure_seed, "rows"))
             drawn = splits.one_row_per_unit(records, randomness)
             records, rows = records.take(drawn), rows[drawn]
@@ -102,8 +97,8 @@ class Scorer(StandardComponent):
         return {"scores": {"bounds": bounds, "schema": selector.schema.to_json()}}
 
 
-def scorer_behind(user: Component, scores: Channel[Scores], split: str, reason: str) -> Scorer:
-    """Returns the Scorer that a component is wired to, if it is the one for this split."""
+def require_split(user: Component, scores: Channel[Scores], split: str, reason: str) -> None:
+    """Refuses a component that is wired to the Scorer of another split."""
     scorer = scores.producer
     assert isinstance(scorer, Scorer)
     if scorer.split != split:
@@ -111,7 +106,6 @@ def scorer_behind(user: Component, scores: Channel[Scores], split: str, reason: 
             f"The {type(user).__name__} got scores of the {scorer.split} split, but {reason}. "
             f'Wire it to a Scorer with split="{split}".'
         )
-    return scorer
 
 
 def methods_of(run: Run) -> Methods:

@@ -15,9 +15,8 @@ from tfdpsc import files
 from tfdpsc.components import example_gen, keys
 from tfdpsc.components.artifacts import Examples, Model
 from tfdpsc.components.budget_splitter import privacy_of
-from tfdpsc.components.cache import Properties
 from tfdpsc.components.inputs import MemoryData
-from tfdpsc.components.run import Job, Run
+from tfdpsc.components.run import Job, Properties, Run
 from tfdpsc.components.settings import Settings
 from tfdpsc.components.trainer import Trainer
 from tfdpsc.data import splits
@@ -33,6 +32,7 @@ from tfdpsc.privacy.settings import PrivacySettings, SearchSpace
 from tfdpsc.training.checkpoints import CheckpointManager
 
 
+@dataclasses.dataclass(eq=False)
 class Tuner(Trainer):
     """A private search in the Trainer's place. Only its best trial, by a noisy score, leaves it.
 
@@ -40,9 +40,7 @@ class Tuner(Trainer):
     assumes that nobody looks there, or times the search.
     """
 
-    def __init__(self, space: SearchSpace, **wiring: Any) -> None:
-        super().__init__(**wiring)
-        self.space = space
+    space: SearchSpace
 
     def plan(self, run: Run) -> Model:
         budget = run.budget.budget
@@ -53,8 +51,7 @@ class Tuner(Trainer):
 
     def rehearsed(self, schema: Schema) -> Trainer:
         lowest = tuple(sorted(self.space.learning_rates)[:1])  # The others may diverge.
-        space = dataclasses.replace(self.space, learning_rates=lowest)
-        return Tuner(space, examples=self.examples, budget=self.budget)
+        return Tuner(dataclasses.replace(self.space, learning_rates=lowest))
 
     def _train(self, run: Run, job: Job) -> Properties:
         from tfdpsc.training import released_means

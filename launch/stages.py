@@ -8,13 +8,13 @@ from tfdpsc.components import workers
 from tfdpsc.components.checks import WHAT_IS_FREE
 from tfdpsc.components.example_gen import absolute
 from tfdpsc.components.inputs import ModelSource, RecordFile, TeacherSource
-from tfdpsc.components.pipeline import Pipeline
 from tfdpsc.components.progress import Progress, forecast_text
 from tfdpsc.components.public_data import source_like
 from tfdpsc.components.publishing import Summary, override
 from tfdpsc.components.run import Run
 from tfdpsc.components.settings import Settings, changed_training_flags, fill, peel
 from tfdpsc.components.update import Update
+from tfdpsc.components.workflow import Continuation, Training, Workflow
 from tfdpsc.data.source import Source
 from tfdpsc.errors import InputError, UnmetError
 from tfdpsc.evaluation import tables
@@ -93,7 +93,7 @@ def _require_met(summary: Summary, strict: bool) -> None:
 
 def _training(
     folder: Path, stage: str, flags: Options, space: SearchSpace | None, voting: Voting | None
-) -> Pipeline:
+) -> Workflow:
     """Returns the pipeline of `run` and its like, which take no flag from an earlier command."""
     data, settings = parsed(flags)
     if "data" not in flags:
@@ -101,12 +101,12 @@ def _training(
     source = ModelSource(settings.model)
     teacher = TeacherSource.of(voting.teacher, source, voting) if voting else None
     queries = source_like(data, str(settings.public.public_data)) if voting else None
-    return Pipeline.standard(
+    return Training(
         folder, data, source, settings, stage, space=space, teacher=teacher, queries=queries
     )
 
 
-def _continuing(folder: Path, stage: str, flags: Options) -> Pipeline:
+def _continuing(folder: Path, stage: str, flags: Options) -> Workflow:
     """Returns the pipeline of `evaluate` or `export`, which keep the flags that are left out."""
     last, flags = Run.load(folder), absolute(flags)
     earlier = _inherited_reading(last)
@@ -125,10 +125,10 @@ def _continuing(folder: Path, stage: str, flags: Options) -> Pipeline:
             f"ε = {ledger.epsilon:g} that is spent of {ledger.limit:g}, and names the "
             f"--total_epsilon that it needs. {WHAT_IS_FREE}"
         )
-    return Pipeline.continuing(last, settings, stage, data)
+    return Continuation(last, settings, stage, data)
 
 
-def _updating(folder: Path, flags: Options) -> Pipeline:
+def _updating(folder: Path, flags: Options) -> Workflow:
     """Returns the pipeline of `update`, which keeps the served model's flags."""
     last = Run.load(folder)
     parent, flags, trains = last.served or last, absolute(flags), "data" in flags
@@ -139,8 +139,7 @@ def _updating(folder: Path, flags: Options) -> Pipeline:
             "thresholds anew from them, but not both."
         )
     reading, options = peel(Source, {**_inherited_reading(parent), **flags, "data": paths[0]})
-    update = Update(parent, RecordFile(paths[0], reading), trains, reading.is_separate)
-    return Pipeline.updating(update, update.settings(options), "export", reading)
+    return Update(parent, RecordFile(paths[0], reading), options, "export", trains)
 
 
 def _inherited_reading(run: Run) -> Options:

@@ -81,7 +81,7 @@ OPTIONAL = named(
     privacy="moments pate",
     training="adaptation trials strategy",
     pate="teachers",
-    components="tuner pate public_data workers update payers",
+    components="tuner pate public_data workers update",
     data="cohorts",
     selection="subgroups people",
 )
@@ -110,6 +110,7 @@ SUPPORT = {
     "speaks to the owner only": "data/repeats "
     "data/overlap data/findings components/model_check "
     "components/rehearsal",
+    "calls the others in their order": "components/workflow",
 }
 # Whoever calls one of these adds noise, or decides what it is added to.
 SENSITIVE = {"laplace", "noisy", "frequent", "noisy_prefix_sums", "clip_and_sum", "begin"}

@@ -13,7 +13,7 @@ from tfdpsc.models.layers import registration
 if TYPE_CHECKING:
     from tfdpsc.api.classifier import Classifier, load
     from tfdpsc.api.fitting import Committee, fit, fit_pate, fit_teachers, tune
-    from tfdpsc.components.pipeline import Forecast
+    from tfdpsc.components.workflow import Forecast
     from tfdpsc.privacy.report import Privacy
     from tfdpsc.serving.predictions import Predictions
 
@@ -24,7 +24,7 @@ __all__ += ["Classifier", "Committee", "Forecast", "Predictions", "Privacy"]
 _HOMES = {
     **dict.fromkeys(("Classifier", "load"), "api.classifier"),
     **dict.fromkeys(("Committee", "fit", "fit_pate", "fit_teachers", "tune"), "api.fitting"),
-    "Forecast": "components.pipeline",
+    "Forecast": "components.workflow",
     "Predictions": "serving.predictions",
     "Privacy": "privacy.report",
 }

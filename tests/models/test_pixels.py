@@ -10,9 +10,9 @@ from PIL import Image
 
 from tests.models.checks import outputs, probabilities, raw_rows
 from tfdpsc.components.inputs import ModelSource
-from tfdpsc.components.pipeline import Pipeline
 from tfdpsc.components.run import Run
 from tfdpsc.components.settings import Settings
+from tfdpsc.components.workflow import Training
 from tfdpsc.data.schema import Schema
 from tfdpsc.data.source import Source
 from tfdpsc.errors import InputError
@@ -111,7 +111,7 @@ def test_a_folder_of_pictures_is_read_at_the_models_size(image_size, expected, t
     settings = Settings.of({"epsilon": 3})
     data = Source(str(tmp_path / "pictures"), image_size=image_size)
     model = ModelSource(settings.model, model_for((10, 14, 3)))
-    pipeline = Pipeline.standard(tmp_path / "run", data, model, settings, "train")
+    pipeline = Training(tmp_path / "run", data, model, settings, "train")
     with Run(pipeline.folder, settings).locked() as run:
         if expected is None:
             with pytest.raises(InputError, match=r"\(10, 14, 3\).*\(6, 6, 1\)"):

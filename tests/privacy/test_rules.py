@@ -21,7 +21,7 @@ import pytest
 import tfdpsc
 from tests import support
 from tests.support import blobs, dense, read, trajectory, units_of
-from tfdpsc.components.calibrator import Calibrator
+from tfdpsc.components import calibrator
 from tfdpsc.data import splits
 from tfdpsc.data.records import load_records
 from tfdpsc.models import probing
@@ -223,7 +223,7 @@ def replaced(owner, name, value):
     return lambda patch: patch.setattr(owner, name, value)
 
 
-def a_new_release(calibrator, run, is_public):
+def a_new_release(run, is_public):
     releases = (calibrator._release(run, number, is_public) for number in range(9))
     return next(release for release in releases if not release.is_done)
 
@@ -285,7 +285,7 @@ SABOTAGES = {
     all_else_is_paid_for: {
         "exact counts": replaced(GaussianBudget, "noisy", lambda self, values, *_: values),
         "exact classes": replaced(GaussianBudget, "frequent", lambda self, counts, _: counts),
-        "read again": replaced(Calibrator, "_covering", a_new_release),
+        "read again": replaced(calibrator, "_covering", a_new_release),
     },
     hashed_splits: {
         "by row number": replaced(

@@ -17,14 +17,15 @@ import tensorflow as tf
 from tfdpsc.components.inputs import (
     MemoryData,
     MemoryInputs,
+    MemoryRecords,
     ModelSource,
     RecordFile,
     TeacherSource,
 )
-from tfdpsc.components.pipeline import Pipeline
 from tfdpsc.components.public_data import source_like
 from tfdpsc.components.run import Run
 from tfdpsc.components.settings import Settings, fill
+from tfdpsc.components.workflow import Training
 from tfdpsc.data import arrays, cells, labels
 from tfdpsc.data.readers import memory
 from tfdpsc.data.reading import read
@@ -74,7 +75,7 @@ def pipeline_of(
     space: SearchSpace | None = None,
     teacher: tuple[Any, Voting] | None = None,
     public_x: Any = None,
-) -> Pipeline:
+) -> Training:
     """Returns the training that these arguments ask for. Its folder is still to be set."""
     reading = {name: value for name, value in options.items() if name in _READING}
     others = {name: value for name, value in options.items() if name not in _READING}
@@ -83,7 +84,7 @@ def pipeline_of(
     data = data_to_train_on(model, x, y, reading)
     teachers = teacher and TeacherSource.of(teacher[0], source, teacher[1])
     queries = None if public_x is None else public_inputs(public_x, data)
-    pipeline = Pipeline.standard(
+    pipeline = Training(
         Path(), data, source, settings, "train", space=space, teacher=teachers, queries=queries
     )
     pipeline.preparations.append(fit_loss)
@@ -204,23 +205,24 @@ def data_to_train_on(model: Any, x: Any, y: Any, options: Mapping[str, Any]) -> 
     return MemoryData(dataset, _is_separate(groups))
 
 
-def held_out(x: Any, y: Any, schema: Schema, groups: Any) -> tuple[Records | RecordFile, bool]:
-    """Takes labelled data for a trained model, and says whether each row is another person's."""
+def held_out(x: Any, y: Any, schema: Schema, groups: Any) -> MemoryRecords | RecordFile:
+    """Takes labelled data for a trained model."""
     if isinstance(x, str | os.PathLike):
         file = _source(x, y, groups, {})
-        return RecordFile(file.data, file), file.is_separate
+        return RecordFile(file.data, file)
     x, y, people, _ = _in_memory(x, y, groups, schema)
     records = _records(x, y, people, schema)
     if records.labels is None:
         raise InputError("The data has no labels. Give y, or a dataset of (x, y).")
-    return records, _is_separate(groups)
+    return MemoryRecords(records, _is_separate(groups))
 
 
 def labelled_records(x: Any, y: Any, schema: Schema, groups: Any = None) -> Records:
     """Reads the rows that have a label. Of data that has splits, those of the test split."""
-    records, _ = held_out(x, y, schema, groups)
-    if isinstance(records, RecordFile):
-        records = read(records.flags, schema, labelled=True, private=True).records
+    if isinstance(source := held_out(x, y, schema, groups), RecordFile):
+        records = read(source.flags, schema, labelled=True, private=True).records
+    else:
+        records = source.records
     if not records.has_label.any():
         raise InputError("The data has no labels to measure against. Give y.")
     return records.take(records.has_label)

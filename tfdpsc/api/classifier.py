@@ -16,14 +16,13 @@ from scipy import special
 from tfdpsc.api import arguments, callbacks
 from tfdpsc.components import gate, public_data, publishing
 from tfdpsc.components.for_python import for_python
-from tfdpsc.components.inputs import MemoryRecords
-from tfdpsc.components.pipeline import Forecast, Pipeline
 from tfdpsc.components.progress import Progress
 from tfdpsc.components.publishing import Summary
 from tfdpsc.components.run import Observer, Run
 from tfdpsc.components.settings import Settings
 from tfdpsc.components.update import Update
-from tfdpsc.data.records import Dataset, Records
+from tfdpsc.components.workflow import Continuation, Forecast, Workflow
+from tfdpsc.data.records import Dataset
 from tfdpsc.errors import InputError, UnmetError
 from tfdpsc.evaluation import measurement, pages, tables
 from tfdpsc.models.input_spec import input_spec
@@ -48,7 +47,7 @@ class Classifier:
     def _open(self, folder: Path) -> None:
         self._run = run = Run.load(folder)
         self._schema = run.schema.schema
-        self._decision = run.decision.decision if run.decision else None
+        self._decision = run.rule
         vars(self).pop("_functions", None)
 
     def __repr__(self) -> str:
@@ -222,14 +221,12 @@ class Classifier:
             UnmetError: The result is of no use, or clearly worse. The classifier stays as it was,
                 and the same call with `push_anyway=True` takes the result for free.
         """
-        records, is_separate = arguments.held_out(x, y, self._schema, groups)
+        records = arguments.held_out(x, y, self._schema, groups)
         is_stopped = (verdict := gate.verdict(self._run)) and verdict.problems
         parent = (self._run.served if is_stopped else None) or self._run
-        source = MemoryRecords(records) if isinstance(records, Records) else records
-        update = Update(parent, source, not thresholds_only, is_separate)
-        is_served = (self._run.folder / "serving").is_dir()
-        settings = update.settings(arguments.as_options(options))
-        pipeline = Pipeline.updating(update, settings, "export" if is_served else "evaluate")
+        stage = "export" if (self._run.folder / "serving").is_dir() else "evaluate"
+        changes = arguments.as_options(options)
+        pipeline = Update(parent, records, changes, stage, trains=not thresholds_only)
         pipeline.preparations.append(arguments.fit_loss)
         with Progress(quiet=not verbose) as session:
             if dry_run:
@@ -311,8 +308,7 @@ class Classifier:
     def _functions(self) -> tuple[Any, Any]:
         """From raw inputs to the served outputs, and to the logits that the rule gets."""
         decision, selector = self._calibrated(), self._run.selector()
-        assert self._run.methods is not None
-        method, rule = self._run.methods.build(selector)[decision.score], rule_of(decision)
+        method, rule = gate.method_of(self._run, decision.score), rule_of(decision)
         decide = tf.function(
             lambda inputs: selector.decide(inputs, method, rule),
             input_signature=[input_spec(self._schema)],
@@ -329,16 +325,16 @@ class Classifier:
         """
         self._calibrated()
         pipeline = self._pipeline("export", push_anyway=push_anyway)
-        pipeline.calibrates, pipeline.pusher.destination = False, Path(directory).expanduser()
+        pipeline.calibrates, pipeline.destination = False, Path(directory).expanduser()
         _require_met(_perform(pipeline), "Nothing was pushed.")
         assert pipeline.pushed is not None
         return pipeline.pushed
 
-    def _pipeline(self, stage: str, **changes: Any) -> Pipeline:
+    def _pipeline(self, stage: str, **changes: Any) -> Continuation:
         # The folder knows its shared ledger, and holds any calibration file's records.
         dropped = dict.fromkeys(("ledger", "total_epsilon", "calibration_data"))
         settings = Settings.of(self._run.settings.options() | dropped | changes)
-        return Pipeline.continuing(self._run, settings, stage)
+        return Continuation(self._run, settings, stage)
 
     def _calibrated(self) -> Decision:
         if not self._decision:
@@ -346,7 +342,7 @@ class Classifier:
         return self._decision
 
 
-def _perform(pipeline: Pipeline, observer: Observer | None = None) -> Summary:
+def _perform(pipeline: Workflow, observer: Observer | None = None) -> Summary:
     """Runs the pipeline, and logs its warnings."""
     summary = pipeline.perform(observer)
     for warning in summary["warnings"]:

@@ -18,11 +18,11 @@ from tfdpsc.api.classifier import Classifier, Location
 from tfdpsc.components import tuner
 from tfdpsc.components.for_python import ARGUMENTS, for_python
 from tfdpsc.components.pate import Voters
-from tfdpsc.components.pipeline import Forecast, Pipeline
 from tfdpsc.components.progress import forecast_text
 from tfdpsc.components.run import Run
 from tfdpsc.components.settings import Settings, peel
 from tfdpsc.components.workers import Chief
+from tfdpsc.components.workflow import Forecast, Training
 from tfdpsc.data.schema import Schema
 from tfdpsc.errors import InputError, UnmetError, naming_arguments
 from tfdpsc.pate.teachers import Teachers
@@ -292,7 +292,7 @@ def fit_teachers(
     return Committee(*voters.made, paid["schema"], paid["privacy"])
 
 
-def _trained(pipeline: Pipeline, session: Session, output_dir: Location | None) -> Classifier:
+def _trained(pipeline: Training, session: Session, output_dir: Location | None) -> Classifier:
     """Trains in `output_dir`, or else in a temporary folder that goes with the classifier."""
     folder = pipeline.folder = Path(output_dir or tempfile.mkdtemp(prefix="tfdpsc-")).expanduser()
     try:

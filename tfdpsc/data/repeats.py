@@ -108,11 +108,11 @@ def identifiers(records: Records) -> np.ndarray:
 
 
 def people_in_both(records: Records, trained_on: np.ndarray) -> Iterator[str]:
-    """Finds held-out people whom the training data names too, given its `identifiers`."""
+    """Finds people in a later file whom earlier data names too, given its `identifiers`."""
     if count := np.isin(identifiers(records), trained_on).sum():
         yield (
-            f"{count:,} of the held-out records name a person who is in the training data too, and "
-            f"would pay twice. Calibrate on other people. {_OR_DECLARE}"
+            f"{count:,} of these records name a person who is in the model's earlier data too, and "
+            f"would pay twice. Give only other people's records. {_OR_DECLARE}"
         )
 
 
