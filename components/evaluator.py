@@ -88,7 +88,8 @@ class Evaluator(StandardComponent):
             where = "by the calibration release, with its noise allowed for"
             problems += _misses(limits, accuracy, decision.estimated_coverage, where)
             if limits.strict or not test["count"]:
-                noisy = measurement.noisy_warnings(run.release.content, decision)
+                count = len(run.schema.schema.classes)
+                noisy = measurement.noisy_warnings(run.release.content, decision, count)
                 problems += noisy if limits.strict else []
                 found["warnings"] = (found["warnings"] or noisy) if test["count"] else stops + noisy
         return {"evaluation": found, "blessing": bless(job.folders["blessing"], problems)}

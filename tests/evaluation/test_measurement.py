@@ -1,5 +1,7 @@
 """What the noisy release shows of a model's use, and certificates measured in their subgroups."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 
@@ -9,6 +11,7 @@ from tfdpsc.data.records import Records
 from tfdpsc.data.schema import Column, Schema
 from tfdpsc.evaluation import measurement
 from tfdpsc.privacy.report_text import certificate
+from tfdpsc.selection import choice
 from tfdpsc.selection.rules import Decision
 from tfdpsc.selection.settings import Target
 from tfdpsc.selection.subgroups import Subgroups
@@ -31,12 +34,25 @@ BY_CLASS = {"rule": "rule_in", "class_thresholds": [3.2, -1.8]}
 def test_the_release_of_two_classes_tells_the_useful_from_the_useless(world, rule, expected):
     decision = Decision("sr", "sr", 0.5, 0.8, None, None, 0.8, 0.9, 0.01, [], **rule)
     found = [
-        measurement.noisy_warnings(world.release(Target(), 6000, 4.0, s), decision)
+        measurement.noisy_warnings(world.release(Target(), 6000, 4.0, s), decision, 2)
         for s in range(20)
     ]
     assert [bool(own) for own in found] == [bool(expected)] * 20
     for words in expected:
         assert np.mean([words in " ".join(own) for own in found]) > 0.6
+
+
+@pytest.mark.parametrize("is_guess", [False, True])
+@pytest.mark.parametrize("classes, has_leads", [(4, True), (4, False), (2, False)])
+def test_a_release_without_skill_or_leads_still_shows_a_guess(classes, has_leads, is_guess):
+    world = worlds.many(classes, 2.0)
+    if is_guess:
+        world = dataclasses.replace(world, chances=np.full_like(world.chances, 1 / classes))
+    release = world.whole_release(Target(), 3000, 2.0, 0)
+    if not has_leads:  # As the first version stored it.
+        release = dataclasses.replace(release, layouts={}, classes=())
+    found = measurement.noisy_warnings(release, choice.choose(release, Target(), ["sr"]), classes)
+    assert ["not clearly better" in warning for warning in found] == [True] * is_guess
 
 
 @pytest.mark.parametrize(

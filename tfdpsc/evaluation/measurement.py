@@ -44,6 +44,11 @@ _COVERAGE_TOLERANCE = 0.1
 _LEAST_COVERAGE = 0.05
 _MOST_NAMED = 5
 _RARE_CURE = "For a rare outcome, use --target_class_risk"
+_NO_SKILL = (
+    "the model is not clearly better than always naming the largest class: {:.1%} of its answers "
+    "are right, {}. Check the label and the inputs, or train with more records or a larger "
+    f"--epsilon. {_RARE_CURE}."
+)
 
 
 def outcomes_of(
@@ -297,7 +302,7 @@ def warnings_of(outcomes: Outcomes, target_coverage: float | None, where: str) -
     return [f"{where}, {fault}" for fault in faults]
 
 
-def noisy_warnings(release: Release, decision: Decision) -> list[str]:
+def noisy_warnings(release: Release, decision: Decision, num_classes: int) -> list[str]:
     """Returns what the release shows. Only with two classes does it tell the classes apart."""
     coverage = Share(decision.estimated_coverage, release.nominal_rows)
     faults = list(_of_coverage(coverage, decision.target_coverage))
@@ -307,6 +312,14 @@ def noisy_warnings(release: Release, decision: Decision) -> list[str]:
         variance = np.trace(counts.covariance(excess.reshape(2, -1))) + bins.weights @ excess**2
         faults += faults_of_answers(bins, float(counts.stddev(above(0, STEPS // 2))))
         faults += _of_probabilities(bins, math.sqrt(variance) / bins.weights.sum())
+    else:  # The largest class has at least an even share.
+        answers, accuracy = (
+            coverage.trials * decision.estimated_coverage,
+            decision.estimated_accuracy,
+        )
+        stddev = math.hypot(decision.accuracy_stddev, 0.5 / math.sqrt(max(answers, 1)))
+        if not _beats(accuracy, stddev, 1 / num_classes):
+            faults.append(_NO_SKILL.format(accuracy, f"among {num_classes} classes"))
     return [f"By the noisy calibration counts, {fault}" for fault in faults]
 
 
@@ -333,12 +346,8 @@ def faults_of_answers(outcomes: Outcomes, noise: float = 0.0) -> Iterator[str]:
         return  # `_of_coverage` says so.
     cases, right = answered.sum(axis=1)[:-1], np.diag(answered)
     if not _has_skill(cases, right, total, noise):
-        yield (
-            f"the model is not clearly better than always naming the largest class: "
-            f"{right.sum() / total:.1%} of its answers are right, and {classes[cases.argmax()]!r} "
-            f"is right for {cases.max() / total:.1%} of the same inputs. Check the label and the "
-            f"inputs, or train with more records or a larger --epsilon. {_RARE_CURE}."
-        )
+        largest = f"and {classes[cases.argmax()]!r} is right for {cases.max() / total:.1%} of those"
+        yield _NO_SKILL.format(right.sum() / total, largest)
     sizes, answers = confusion.sum(axis=1)[:-1], answered.sum(axis=0)
     # A class with so few rows could go unanswered by chance, in one run of twenty.
     is_telling = sizes * total / confusion.sum() >= math.log(20 * len(sizes))
@@ -363,8 +372,11 @@ def _has_skill(cases: np.ndarray, right: np.ndarray, total: float, noise: float)
         return False
     smoothed, chance = (right + 1) / (cases + 2), 1 / len(cases)
     variances = smoothed * (1 - smoothed) / cases + (noise / cases) ** 2
-    balanced = np.mean(right / cases) - _CLEARLY * math.sqrt(variances.sum()) * chance
-    return bool(balanced > chance + _LEAST_GAIN * (1 - chance))
+    return _beats(np.mean(right / cases), math.sqrt(variances.sum()) * chance, chance)
+
+
+def _beats(accuracy: float, stddev: float, chance: float) -> bool:
+    return bool(accuracy - _CLEARLY * stddev > chance + _LEAST_GAIN * (1 - chance))
 
 
 def _of_coverage(coverage: Share, target: float | None) -> Iterator[str]:
