@@ -13,8 +13,7 @@ from tfdpsc.components.run import Job, Properties, Run
 from tfdpsc.components.scorer import Scorer, require_split
 from tfdpsc.components.settings import Reporting
 from tfdpsc.evaluation import effects, measurement, performance
-from tfdpsc.selection import candidates
-from tfdpsc.selection.settings import Limits
+from tfdpsc.selection.settings import Limits, method_of
 
 
 class Evaluator(StandardComponent):
@@ -108,7 +107,7 @@ def _measure(run: Run, chosen: ChosenRule, scores: Scores) -> dict[str, Any]:
     outcomes = measurement.outcomes_of(records, schema, *served, decision)
     methods = {n: performance.Curve.of(*r).metrics() for n, r in results.items() if len(labels)}
     if methods:
-        methods[candidates.method_of(chosen["score"])] = methods[chosen["score"]]
+        methods[method_of(chosen["score"])] = methods[chosen["score"]]
     found: dict[str, Any] = {"methods": methods, "effects": _effects(run, chosen["score"])}
     if decision is None:
         test = performance.overall(outcomes)

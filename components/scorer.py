@@ -16,8 +16,7 @@ from tfdpsc.data.reading import read
 from tfdpsc.data.source import Source
 from tfdpsc.errors import InputError, require_choice
 from tfdpsc.privacy.randomness import Randomness, seed_for
-from tfdpsc.selection import candidates
-from tfdpsc.selection.settings import ScoreSettings
+from tfdpsc.selection.settings import ScoreSettings, logits_of
 
 
 class Scorer(StandardComponent):
@@ -55,7 +54,7 @@ class Scorer(StandardComponent):
 
         Without `with_logits`, stored scores serve even if they hold no logits.
         """
-        names = candidates.with_chosen(run.settings.method, run.names)
+        names = run.settings.method.with_chosen(run.names)
         if run.methods is None or names != run.names:
             run.names = names
             run.methods = methods_of(run)
@@ -83,7 +82,7 @@ class Scorer(StandardComponent):
             drawn = splits.one_row_per_unit(records, randomness)
             records, rows = records.take(drawn), rows[drawn]
         methods = offered.build(selector)
-        sources = {candidates.logits_of(name, list(methods)) for name in methods}
+        sources = {logits_of(name, list(methods)) for name in methods}
         labels, found = selector.score_records(records, methods, sources)
         np.savez(
             job.folders["scores"] / "scores.npz",

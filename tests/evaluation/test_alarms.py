@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from tests.evaluation.samples import answering, rare_outcome
-from tfdpsc.evaluation import measurement, monitoring, performance
+from tfdpsc.evaluation import measurement, performance
 from tfdpsc.evaluation.performance import Share
+from tfdpsc.serving import assessment
 
 
 def warnings(outcomes, target=None):
@@ -105,7 +106,7 @@ def test_drift_keeps_its_false_alarm_rate(rows):
     def alarm_rate(now):
         before = [0.3, 0.3, 0.01, 0.0]
         runs = (
-            monitoring.drift_checks(sample(rows, now), sample(500, before), 0.05)
+            assessment.drift_checks(sample(rows, now), sample(500, before), 0.05)
             for _ in range(300)
         )
         return np.mean([any(check["drifted"] for check in checks) for checks in runs])

@@ -12,9 +12,9 @@ from tfdpsc.data.schema import Column, Schema
 from tfdpsc.evaluation import measurement
 from tfdpsc.privacy.report_text import certificate
 from tfdpsc.selection import choice
+from tfdpsc.selection.population import Subgroups
 from tfdpsc.selection.rules import Decision
 from tfdpsc.selection.settings import Target
-from tfdpsc.selection.subgroups import Subgroups
 
 RARE = -2.8 + 1.2 * worlds.NORMAL
 EVEN = 2 * worlds.NORMAL

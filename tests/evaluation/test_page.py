@@ -40,7 +40,7 @@ def run_page(monkeypatch, classes, rows=60, **changes):
         "selection": vars(Decision("sr", "sr", 0.25, None, 0.1, 0.95, 0.8, 0.9, 0.01, [promise])),
         "test": {**performance.overall(outcomes), "certificates": checks},
         "per_class": performance.per_class(outcomes),
-        "subgroups": {NAME: {NAME: performance.of_subgroup(outcomes, everybody)}},
+        "subgroups": {NAME: {NAME: performance.of_rows(outcomes, everybody, 1)}},
     }
     summary["test"] |= changes.pop("test", {})
     scores = {"sr": (np.linspace(0.1, 1, rows), outcomes.is_right)} if rows else {}

@@ -11,7 +11,7 @@ from tfdpsc.errors import InputError, UnmetError
 from tfdpsc.privacy.histograms import GaussianBudget
 from tfdpsc.privacy.randomness import Randomness
 from tfdpsc.privacy.report_text import certificate, sentence
-from tfdpsc.selection import choice, people, rules
+from tfdpsc.selection import choice, population, rules
 from tfdpsc.selection.release import LabelledLogits, make_release
 from tfdpsc.selection.settings import Target
 
@@ -71,7 +71,7 @@ def test_probabilities_and_coverage_count_rows():
 def test_the_cap_follows_the_rows_that_people_have(rows, cap):
     randomness = Randomness("0")
     budget = GaussianBudget(NOISE, 0.0, randomness)
-    is_kept, chosen, share = people.sample_by_row(np.full(3000, rows), 3000, budget, randomness)
+    is_kept, chosen, share = population.sample_by_row(np.full(3000, rows), 3000, budget, randomness)
     assert chosen == cap and is_kept.mean() == pytest.approx(share, abs=0.12)
 
 

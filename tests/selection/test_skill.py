@@ -6,8 +6,7 @@ import pytest
 from tfdpsc.evaluation import gate
 from tfdpsc.privacy.histograms import GaussianBudget
 from tfdpsc.privacy.randomness import Randomness
-from tfdpsc.selection import skill
-from tfdpsc.selection.release import Release
+from tfdpsc.selection.release import Release, release_skill, skill_share
 
 NOISE = 4.05  # Of one release at ε = 1.
 # The sizes of the calibration and the test split, the classes' shares, and a useful model's signal.
@@ -31,8 +30,8 @@ def verdicts(world, signals, count, offset=0.0):
         ]
         logits = [max(s, 0.5) * x + np.log(shares) for s, x in zip(signals, clues, strict=True)]
         logits[0][:, 0] += offset
-        budget = GaussianBudget(NOISE, 0, randomness).part(skill.share_for(split, NOISE, rows))
-        return Release({}, {}, rows, skill=skill.release_skill(labels, logits, budget, rows))
+        budget = GaussianBudget(NOISE, 0, randomness).part(skill_share(split, NOISE, rows))
+        return Release({}, {}, rows, skill=release_skill(labels, logits, budget, rows))
 
     sizes = dict(zip(("calibration", "test"), WORLDS[world], strict=False))
     for _ in range(count):
@@ -81,7 +80,7 @@ def test_one_unit_moves_the_whole_release_by_at_most_one(shares, extreme):
 
     def released(rows):
         budget = Recorder()
-        skill.release_skill(labels[:rows], logits[:, :rows], budget, 2000)
+        release_skill(labels[:rows], logits[:, :rows], budget, 2000)
         assert budget.share_left == pytest.approx(0)
         return np.concatenate(budget.seen)
 

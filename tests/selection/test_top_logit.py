@@ -8,10 +8,10 @@ import tensorflow as tf
 from scipy import special
 from sklearn.metrics import roc_auc_score
 
-from tfdpsc.evaluation import monitoring
 from tfdpsc.evaluation.performance import Outcomes
 from tfdpsc.selection.noisy_counts import threshold_grid
 from tfdpsc.selection.scores import softmax_response, top_logit
+from tfdpsc.serving import assessment
 
 LOGITS = np.random.default_rng(0).normal(size=(2000, 10)).astype(np.float32)
 
@@ -41,7 +41,7 @@ def test_the_fixed_thresholds_divide_the_rows_finely_at_any_scale(scale):
 @pytest.mark.parametrize("name, method", [("sr", softmax_response), ("top_logit", top_logit)])
 def test_served_probabilities_rank_as_the_method_does(name, method):
     logits = 8 * LOGITS[:200]  # Some top probabilities round to 1.
-    found = monitoring.scores_from(special.softmax(logits, axis=1))[name]
+    found = assessment.scores_from(special.softmax(logits, axis=1))[name]
     assert np.argsort(found).tolist() == np.argsort(score(logits, method)).tolist()
 
 
@@ -49,7 +49,7 @@ def test_other_scores_are_compared_where_they_reject_as_many_known_rows():
     labels, prediction = np.array([0, 0, 0, 1, -1, -1]), np.array([0, 0, -1, 0, 0, -1])
     outcomes = Outcomes.of(("a", "b"), labels, np.tile([0.6, 0.4], (6, 1)), prediction)
     served, other = np.array([1, 2, 9, 3, 0, 8]), np.array([1, 2, 3, 7, 5, 6])
-    found = monitoring.unknown_figures(outcomes, served, {"other": other})
+    found = assessment.unknown_figures(outcomes, served, {"other": other})
     assert (found["count"], found["rejected"], found["known_rejected"]) == (2, 0.5, 0.25)
     assert found["auroc"] == pytest.approx(roc_auc_score(labels < 0, served))
     assert found["scores"] == {

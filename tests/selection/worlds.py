@@ -10,8 +10,8 @@ from tfdpsc.data.records import Records
 from tfdpsc.privacy.histograms import GaussianBudget
 from tfdpsc.privacy.randomness import Randomness
 from tfdpsc.selection import noisy_counts, rules
+from tfdpsc.selection.population import Subgroups
 from tfdpsc.selection.release import LabelledLogits, Release, make_release
-from tfdpsc.selection.subgroups import Subgroups
 
 POINTS = 4000
 NORMAL = stats.norm.ppf((np.arange(POINTS) + 0.5) / POINTS)

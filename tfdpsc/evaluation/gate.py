@@ -16,9 +16,8 @@ from tfdpsc.privacy.report_text import FLOORS, sentence
 from tfdpsc.selection import claims
 from tfdpsc.selection.noisy_counts import EDGES
 from tfdpsc.selection.rate_tests import Rate, share_below
-from tfdpsc.selection.release import Release
+from tfdpsc.selection.release import Estimate, Release
 from tfdpsc.selection.rules import Decision, RuleIn, RuleOut, rule_of
-from tfdpsc.selection.skill import Estimate
 
 _LEAST_SKILL = 0.05
 _WEAK_SKILL, _VERY_SURELY = 0.1, 3.5  # A skill below this must be so many deviations above 0.
@@ -64,13 +63,13 @@ def judge(
     # A file of its own may differ from the other split, which must then not hide its fault.
     useless = [one for one in skills if pooled("candidate", [one]).high < _LEAST_SKILL]
     skill, comparison, problems = pooled("candidate", useless or skills), None, []
+    worded = "{:.2f} ({:.2f} to {:.2f})".format(*skill.interval(least=-1))
     needed = max(_LEAST_SKILL, min(_VERY_SURELY * skill.stddev, _WEAK_SKILL))
     if skill.low <= 0 or skill.value < needed:
-        is_unclear = skill.high > 0.5
-        cure = "Hold out more records" if is_unclear else "Check the label and the inputs"
+        cure = "Hold out more records" if skill.high > 0.5 else "Check the label and the inputs"
         problems.append(
             f"The model is not clearly better than a constant answer: by the noisy counts, its "
-            f"skill is {_worded(skill)}, where a constant has 0 and a perfect model 1. {cure}, or "
+            f"skill is {worded}, where a constant has 0 and a perfect model 1. {cure}, or "
             "train with more records or a larger --epsilon."
         )
     name = f"version {incumbent['version']}" if incumbent.get("version") else "the model before"
@@ -78,8 +77,8 @@ def judge(
         compared = min(compared, compared[-1:], key=lambda parts: pooled("gain", parts).high)
         figures = {key: pooled(key, compared) for key in ("served", "candidate", "gain")}
         served, candidate, gain = figures.values()
-        comparison = {k: figure.interval(least=-1) for k, figure in figures.items()}
-        comparison = {"against": incumbent["version"], **comparison}
+        intervals = {key: figure.interval(least=-1) for key, figure in figures.items()}
+        comparison = {"against": incumbent["version"], **intervals}
         if gain.value < -max(_SURELY * gain.stddev, _LEAST_LOSS):
             problems.append(
                 f"The model is clearly worse than {name}: on the same held-out records, its skill "
@@ -90,7 +89,7 @@ def judge(
     if not problems and before and skill.high < before * incumbent["least_share"]:
         # A damaged file makes both versions look bad, so the comparison shows nothing.
         problems.append(
-            f"The model is clearly worse than {name} was: its skill is {_worded(skill)}, where "
+            f"The model is clearly worse than {name} was: its skill is {worded}, where "
             f"that one had {before:.2f} on its own held-out records. Look for a damaged column or "
             "label with `tfdpsc assess`."
         )
@@ -111,10 +110,6 @@ def figures(releases: Sequence[Release], decision: Decision) -> dict[str, Any]:
             by_class = {name: risk for name, risk in risks.items() if risk}
             return {"source": source, "figures": shares, "by_class": by_class}
     return {"source": "calibration", "figures": {}, "by_class": {}}
-
-
-def _worded(skill: Estimate) -> str:
-    return "{:.2f} ({:.2f} to {:.2f})".format(*skill.interval(least=-1))
 
 
 def _contradictions(test: Release, decision: Decision, unit: str) -> Iterator[str]:

@@ -6,9 +6,10 @@ of a good model raises no alarm.
 """
 
 import dataclasses
+import functools
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,14 +20,14 @@ from tfdpsc.data.records import Records
 from tfdpsc.data.schema import Schema
 from tfdpsc.errors import InputError
 from tfdpsc.evaluation import performance
-from tfdpsc.evaluation.performance import Outcomes, Share
+from tfdpsc.evaluation.performance import Figures, Outcomes, Share
 from tfdpsc.evaluation.tables import finding_of
 from tfdpsc.privacy.report_text import FLOORS, sentence
 from tfdpsc.selection.noisy_counts import LEADS, STEPS, rising
+from tfdpsc.selection.population import Subgroups
 from tfdpsc.selection.rate_tests import above
 from tfdpsc.selection.release import Release
 from tfdpsc.selection.rules import Decision, rule_of
-from tfdpsc.selection.subgroups import Subgroups
 
 # The chance, in one measurement, of contradicting true certificates. Drift gets as much again.
 FALSE_ALARM = 0.005
@@ -100,16 +101,23 @@ def measure(
     if not has_label.all():
         outcomes, records = outcomes.take(has_label), records.take(has_label)
     checks, untested = [], []
-    if decision:
+    promises = decision.certificates if decision else []
+    rows = np.full(len(records), unit == "record" or records.groups is not None)
+    names = np.full(len(records), "")  # Of each row's certified subgroup.
+    if decision and decision.subgroups and rows.any():
         try:
-            masks = _certified_rows(decision, records, schema, unit)
+            division = Subgroups(**decision.subgroups)
+            names = np.array(division.names)[division.indices(records, schema)]
         except InputError as error:
-            masks = [np.zeros(len(records), bool)] * len(decision.certificates)
             untested = [f"{where}, no certificate could be tested. {error}"]
-        for promise, rows in zip(decision.certificates, masks, strict=True):
-            words = {"confidence": decision.confidence, "sentence": sentence(promise, unit)}
-            measured = check_certificate(promise, outcomes, rows, FALSE_ALARM / len(masks))
-            checks.append(promise | words | measured)
+    for promise in promises:
+        inside = rows & (names == promise["subgroup"]["value"]) if promise["subgroup"] else rows
+        words = {
+            "confidence": decision and decision.confidence,
+            "sentence": sentence(promise, unit),
+        }
+        measured = check_certificate(promise, outcomes, inside, FALSE_ALARM / len(promises))
+        checks.append(promise | words | measured)
     warnings = contradictions(checks, unit, where)
     test = {**performance.overall(outcomes), "certificates": checks, "costs": None}
     if decision and decision.costs and len(outcomes):  # Such a rule may rightly give up accuracy.
@@ -124,10 +132,8 @@ def measure(
         coverage = decision.target_coverage if decision else None
         warnings += warnings_of(outcomes, coverage, where)
     warnings += untested
-    subgroups = {
-        column: {name: performance.of_subgroup(outcomes, rows) for name, rows in masks.items()}
-        for column, masks in divided(records, schema, report_by).items()
-    }
+    figures = functools.partial(performance.of_rows, outcomes, case=outcomes.positive_class)
+    subgroups = by_subgroup(figures, divided(records, schema, report_by))
     per_class = performance.per_class(outcomes)
     return {"test": test, "per_class": per_class, "subgroups": subgroups, "warnings": warnings}
 
@@ -140,11 +146,16 @@ def _without_labels(outcomes: Outcomes, columns: Mapping[str, Masks]) -> dict[st
     everybody = np.ones(len(outcomes), bool)
     test = dict.fromkeys(performance.overall(outcomes.take(~everybody)))
     test |= {**figures(everybody), "certificates": [], "costs": None}
-    subgroups = {
-        column: {name: figures(rows) for name, rows in masks.items()}
+    subgroups = by_subgroup(figures, columns)
+    return {"test": test, "per_class": {}, "subgroups": subgroups, "warnings": []}
+
+
+def by_subgroup(figures: Callable[[np.ndarray], Any], columns: Mapping[str, Masks]) -> Figures:
+    """Returns the figures of each subgroup's rows, by column and by name."""
+    return {
+        column: {name: figures(rows) for name, rows in masks.items() if rows.any()}
         for column, masks in columns.items()
     }
-    return {"test": test, "per_class": {}, "subgroups": subgroups, "warnings": []}
 
 
 def contradictions(checks: Sequence[Mapping[str, Any]], unit: str, where: str) -> list[str]:
@@ -165,22 +176,6 @@ def divided(records: Records, schema: Schema, report_by: Sequence[str]) -> dict[
     """
     categories = {column.name for column in schema.columns if column.type == "category"}
     return {name: divide(records.column(name), name in categories) for name in report_by}
-
-
-def _certified_rows(
-    decision: Decision, records: Records, schema: Schema, unit: str
-) -> list[np.ndarray]:
-    """Returns, for each certificate, a mask of the records that can test it.
-
-    Raises:
-        InputError: The records lack the subgroups' column.
-    """
-    has_units = unit == "record" or records.groups is not None
-    if not (has_units and decision.subgroups and len(records)):
-        return [np.full(len(records), has_units)] * len(decision.certificates)
-    division = Subgroups(**decision.subgroups)
-    indices = division.indices(records, schema)
-    return [indices == division.names.index(c["subgroup"]["value"]) for c in decision.certificates]
 
 
 def check_certificate(

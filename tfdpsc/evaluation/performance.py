@@ -248,11 +248,10 @@ def costs(outcomes: Outcomes, errors: Sequence[float], reject: float) -> Figures
     def cost_of(answers: Any, accepted: Any = True) -> float:
         return outcomes.mean(np.where(accepted, prices * (answers != outcomes.labels), reject))[0]
 
+    cheapest = (outcomes.probabilities * np.array(errors, np.float32)).argmax(axis=1)
     return {
         "rule": cost_of(outcomes.answers, outcomes.accepted),
-        "answer_all": cost_of(
-            (outcomes.probabilities * np.array(errors, np.float32)).argmax(axis=1)
-        ),
+        "answer_all": cost_of(cheapest),
         "refer_all": reject,
         "one_answer": cost_of((outcomes.prevalence * errors).argmax()),
     }
@@ -269,30 +268,22 @@ def per_class(outcomes: Outcomes) -> dict[str, Figures]:
     confusion, in_use, figures = outcomes.confusion()[:, :-1], outcomes.in_use(), {}
     for index, name in enumerate(classes):
         rows, answers = outcomes.labels == index, np.flatnonzero(confusion[index])
-        figures[name] = {
-            "count": int(rows.sum()),
-            "error": outcomes.share(~right, rows).value,
-            **with_intervals(
-                coverage=outcomes.share(accepted, rows),
-                selective_error=outcomes.share(~right, rows & accepted),
-                sensitivity=outcomes.share(accepted & right, rows),
-                wrong=outcomes.share(accepted & ~right, rows),
-                precision=in_use.share(right, accepted & (outcomes.answers == index)),
-            ),
-            "answers": {classes[c]: int(confusion[index, c]) for c in answers},
-        }
+        wrong = outcomes.share(accepted & ~right, rows)
+        precision = in_use.share(right, accepted & (outcomes.answers == index))
+        figures[name] = of_rows(outcomes, rows, index, wrong=wrong, precision=precision)
+        figures[name]["answers"] = {classes[c]: int(confusion[index, c]) for c in answers}
     return figures
 
 
-def of_subgroup(outcomes: Outcomes, rows: np.ndarray) -> Figures:
-    """Returns the figures of the marked rows. `sensitivity` is the positive class's, if any."""
+def of_rows(outcomes: Outcomes, rows: np.ndarray, case: int | None, **more: Share) -> Figures:
+    """Returns the figures of the marked rows. `sensitivity` is that of the class `case`, if any."""
     right, accepted = outcomes.is_right, outcomes.accepted
-    is_case = outcomes.labels == outcomes.positive_class
     return {"count": int(rows.sum())} | with_intervals(
         coverage=outcomes.share(accepted, rows),
         error=outcomes.share(~right, rows),
         selective_error=outcomes.share(~right, rows & accepted),
-        sensitivity=outcomes.share(accepted & right, rows & is_case),
+        sensitivity=outcomes.share(accepted & right, rows & (outcomes.labels == case)),
+        **more,
     )
 
 

@@ -8,6 +8,8 @@ before anything was seen, so it keeps the whole level.
 
 import contextlib
 import dataclasses
+import itertools
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,39 +18,74 @@ import numpy as np
 from tfdpsc.data.records import Records
 from tfdpsc.data.schema import Schema
 from tfdpsc.errors import InputError, UnmetError
-from tfdpsc.selection import candidates, claims, people, rate_tests, recalibration
-from tfdpsc.selection.noisy_counts import EDGES
+from tfdpsc.selection import claims, population, rate_tests, recalibration
+from tfdpsc.selection.claims import OTHER_BETA_SHARE
+from tfdpsc.selection.noisy_counts import EDGES, LeadCounts, num_rows
 from tfdpsc.selection.release import Release
 from tfdpsc.selection.rules import Decision, layout_shares, rule_for
-from tfdpsc.selection.settings import RULE_FLAGS, Target
+from tfdpsc.selection.settings import RULE_FLAGS, Target, logits_of, method_of
 
+_LOG = logging.getLogger(__name__)
 LADDER = (0.01, 0.02, 0.05, 0.1, 0.15, 0.2, 0.3)
 _COVERAGES = (0.5, 0.8, 1.0)
 _LEAST_COVERAGE = 0.05
 _FEWEST_ROWS = 2
+_MOST_NAMED = 5
 
 
 def require_enough(target: Target, records: Records, schema: Schema, noise: float) -> None:
-    """Refuses, before any spend, a target that the calibration `records` cannot meet.
+    """Refuses, before any spend, a target that even a model without errors would often miss.
 
+    It reads the exact calibration `records`. So it speaks to their owner only, and changes nothing.
     `noise` is the noise multiplier of the whole release.
+
+    Raises:
+        InputError: The target names an unknown class or column.
+        UnmetError: With the classes and subgroups that are too small, and the records they need.
     """
-    classes = schema.classes
+    assert records.labels is not None
+    classes, labels = schema.classes, schema.label_indices(records.labels)
     claims.Stakes.of(target, classes, np.ones(len(classes)))
-    shares = layout_shares(target, len(classes))
-    of_answers = claims.claims_of(target, classes, shares)
+    noises = {name: noise / s**0.5 for name, s in layout_shares(target, len(classes)).items()}
+    chances = population.chances(records, target, noise)
+    of_answers, lacks = claims.claims_of(target, classes, noises), {}
     if rule_for(target, len(classes)).READS_SCORE:
-        rate_tests.require_enough_rows(target, people.chances(records, target, noise).sum(), noise)
+        rate_tests.require_enough_rows(target, chances.sum(), noise)
         of_answers = []
     for wanted in filter(None, (of_answers, claims.set_claims(target, classes))):
-        claims.require_enough(wanted, target, records, schema, noise, shares)
+        beta, layout = (1 - target.confidence) / len(wanted), wanted[0].rate.layout
+        # Each subgroup, with its level and each record's chance to count in it.
+        parts: list[tuple[dict[str, str] | None, float, np.ndarray]] = [(None, beta, chances)]
+        if target.certify_by:
+            division = population.Subgroups.parse(target.certify_by, schema)
+            indices, level = division.indices(records, schema), beta * (1 - OTHER_BETA_SHARE)
+            parts = [(one, level, chances * (indices == i)) for i, one in enumerate(division.each)]
+            other, _, counted = parts.pop()
+            empty = LeadCounts(np.zeros((num_rows(layout, len(classes)), 0)), noises[layout])
+            if counted.sum() >= claims.least_seen(empty) / 2:
+                parts.append((other, beta * OTHER_BETA_SHARE, counted))
+            elif counted.any():
+                _LOG.warning("Inputs in no listed subgroup are too few to get a certificate.")
+        for claim, (subgroup, level, counted) in itertools.product(wanted, parts):
+            size = (counted if claim.index is None else counted[labels == claim.index]).sum()
+            if size < (needed := claim.units_needed(noises[claim.rate.layout], level)):
+                what = claim.described(classes, subgroup)
+                lacks[f"{what} needs about {needed:,} and has {size:,.0f}"] = size / needed
+    if lacks:
+        worst = sorted(lacks, key=lacks.__getitem__)[:_MOST_NAMED]
+        cure = " count people with --certify_per=person," * population.counts_rows(target, records)
+        raise UnmetError(
+            f"There are too few calibration records at confidence {target.confidence:g}, even for "
+            f"a model that makes no errors: {'; '.join(worst)}. Loosen the target, name fewer "
+            f"classes or subgroups,{cure} or raise --calibration_fraction or --epsilon."
+        )
 
 
 def choose(release: Release, target: Target, names: Sequence[str]) -> Decision:
     """Returns the option that the target selects or, if it is none, what `best_rule` does."""
     if _is_on_ladder(release, target):
         with contextlib.suppress(UnmetError):
-            return _rung(release, target, names)
+            return best_rule(release, target, names[:1], len(LADDER))
     return best_rule(release, target, names)
 
 
@@ -56,7 +93,7 @@ def best_rule(release: Release, target: Target, names: Sequence[str], rivals: in
     """Chooses the rule that meets the target, its probabilities and its candidates.
 
     Args:
-        names: The scores that may be used, as `candidates.eligible` lists them.
+        names: The scores that may be used, as `MethodChoice.eligible` lists them.
         rivals: How many targets share 1 − confidence, this one among them.
 
     Raises:
@@ -71,15 +108,13 @@ def best_rule(release: Release, target: Target, names: Sequence[str], rivals: in
     rule = rule_for(target, len(classes))
     fields = rule.choose(release, target, names, rivals)
     promises, score = fields["certificates"], fields["score"]
-    if target.has_costs:
-        stakes = release.stakes(target)
+    stakes = release.stakes(target) if target.has_stakes else None
+    offsets = np.log(stakes.weights) if stakes and target.class_shares else np.zeros(2)
+    if stakes and target.has_costs:
         fields["costs"] = {"errors": stakes.error_costs.tolist(), "reject": stakes.reject_cost}
-    offsets = np.zeros(2)
-    if target.class_shares:
-        stakes = release.stakes(target)
+    if stakes and target.class_shares:
         fields["class_shares"] = dict(zip(classes, stakes.shares.tolist(), strict=True))
-        offsets = np.log(stakes.weights)
-    if candidates.logits_of(score, scores) == scores[0]:  # Only those were counted.
+    if logits_of(score, scores) == scores[0]:  # Only those were counted.
         if len(classes) == 2:
             fields |= recalibration.of_two(release.pooled["true"], float(offsets[1] - offsets[0]))
         else:
@@ -97,7 +132,7 @@ def best_rule(release: Release, target: Target, names: Sequence[str], rivals: in
         if promise["kind"] != "class_risk":
             promise["shares"] = "declared" if target.class_shares else "calibration"
     return Decision(
-        method=candidates.method_of(score),
+        method=method_of(score),
         target_coverage=target.coverage,
         target_risk=target.target_risk,
         confidence=target.confidence if promises else None,
@@ -124,7 +159,7 @@ def offered(release: Release, target: Target, names: Sequence[str]) -> list[dict
         with contextlib.suppress(UnmetError, InputError):
             rung = dataclasses.replace(target, **{**cleared, flag: value})
             if _is_on_ladder(release, rung) and not (rows and rows[-1]["coverage"] == 1):
-                rows.append(_row(_rung(release, rung, names), flag, bound))
+                rows.append(_row(best_rule(release, rung, names[:1], len(LADDER)), flag, bound))
     rows = [row for row in rows if row["coverage"] >= _LEAST_COVERAGE]
     if len(rows) < _FEWEST_ROWS and not (target.certify_by or target.class_shares):
         for coverage in _COVERAGES:
@@ -147,10 +182,6 @@ def _is_on_ladder(release: Release, target: Target) -> bool:
         return target.target_risk in LADDER
     bounds = claims.by_class(target, flag, release.classes).values()
     return len(bounds) == len(release.classes) and set(bounds) <= set(LADDER)
-
-
-def _rung(release: Release, target: Target, names: Sequence[str]) -> Decision:
-    return best_rule(release, target, names[:1], rivals=len(LADDER))
 
 
 def _row(decision: Decision, flag: str, value: float) -> dict[str, Any]:

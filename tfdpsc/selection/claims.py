@@ -8,32 +8,27 @@ A rule is one step for each class. At step j, a class is answered where its lead
 from __future__ import annotations
 
 import dataclasses
-import logging
 from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from scipy import special
 
-from tfdpsc.data.records import Records
-from tfdpsc.data.schema import Schema, class_indices
-from tfdpsc.errors import InputError, UnmetError
+from tfdpsc.data.schema import class_indices
+from tfdpsc.errors import InputError
 from tfdpsc.privacy.report_text import FLOORS, certificate
-from tfdpsc.selection import people, rate_tests
-from tfdpsc.selection.noisy_counts import EDGES, STEPS, TOTAL, LeadCounts, Term, num_rows
+from tfdpsc.selection import rate_tests
+from tfdpsc.selection.noisy_counts import EDGES, STEPS, TOTAL, LeadCounts, Term
 from tfdpsc.selection.rate_tests import Rate, Uncertified, above, share_below
 from tfdpsc.selection.settings import Target
-from tfdpsc.selection.subgroups import OTHER, Subgroups
 
 if TYPE_CHECKING:
     from tfdpsc.selection.release import Release
 
-_LOG = logging.getLogger(__name__)
 HALF = STEPS // 2  # Steps below this answer a class only where it is the likeliest.
-_OTHER_BETA_SHARE = 0.2
+OTHER_BETA_SHARE = 0.2
 _OTHER_FLOOR = 4  # Standard deviations.
 _PAIR_STRIDE = 5
-_MOST_NAMED = 5
 _SET_STARTS = (-np.inf, -9.0)  # Log-odds. Few true classes are below the second.
 # A calibrated model passes most clearly near the lead whose own chance of error is the bound. So
 # most of β goes to these distances from it, and the rest evenly to all steps.
@@ -111,7 +106,6 @@ class Claim:
         bound: As the user gave it.
         rate: The error rate of each rule.
         pairs: For a risk with two classes, the two steps of each rule. Other rules are one step.
-        shares: The shares of two classes that it must hold for, if not the records' own.
     """
 
     kind: str
@@ -119,7 +113,6 @@ class Claim:
     bound: float
     rate: Rate
     pairs: tuple[np.ndarray, np.ndarray] | None = None
-    shares: np.ndarray | None = None
 
     @property
     def error_bound(self) -> float:
@@ -130,14 +123,16 @@ class Claim:
 
         A rule fails as soon as it fails in one, so the largest p-value needs no correction.
         """
-        if self.shares is not None:
-            # The rate is at its worst where most of each class is below every edge.
-            worst = [rate_tests.ceilings(parts[0], k, beta / 2) for k in range(2)]
-            counts = LeadCounts(np.array([*worst, worst[0]]), 0.0).weighted(self.shares)
-            return counts.value(self.rate.excess(self.error_bound)) < 0
         p_values = np.max([self.rate.p_values(part, self.error_bound) for part in parts], axis=0)
         levels = beta * self._weights(len(p_values))
         return rate_tests.with_fallback(levels, lambda index, level: p_values[index] <= level)
+
+    def certified_at(self, shares: np.ndarray, counts: LeadCounts, beta: float) -> np.ndarray:
+        """Marks the rules for which it holds where two classes have other shares than counted."""
+        # The rate is at its worst where most of each class is below every edge.
+        worst = [rate_tests.ceilings(counts, k, beta / 2) for k in range(2)]
+        counts = LeadCounts(np.array([*worst, worst[0]]), 0.0).weighted(shares)
+        return counts.value(self.rate.excess(self.error_bound)) < 0
 
     def _weights(self, count: int) -> np.ndarray:
         """Divides 1 among the rules. It reads the bound alone, and nothing of the release."""
@@ -184,18 +179,19 @@ def certify(
     """
     beta = (1 - target.confidence) / rivals / max(len(claims), 1)
     subgroups: list[dict[str, str] | None] = [None]
-    if claims and target.certify_by and (division := release.subgroups):
+    if claims and target.certify_by and release.subgroups:
         other = release.layouts[claims[0].rate.layout][-1]
-        is_seen = other.value(other.everybody) > _least_seen(other)
-        names = division.names if is_seen else division.names[:-1]
-        subgroups = [{"column": division.column, "value": name} for name in names]
+        is_seen = other.value(other.everybody) > least_seen(other)
+        subgroups = [*release.subgroups.each[: None if is_seen else -1]]
 
     def marks(claim: Claim) -> np.ndarray:
+        if target.class_shares and claim.kind != "class_risk":  # That one holds at any shares.
+            return claim.certified_at(release.stakes(target).shares, release.pooled["true"], beta)
         if subgroups == [None]:
             return claim.certified([release.pooled[claim.rate.layout]], beta)
         *named, other = release.layouts[claim.rate.layout]
-        passed = claim.certified(named, beta * (1 - _OTHER_BETA_SHARE))
-        return passed & claim.certified([other], beta * _OTHER_BETA_SHARE) if is_seen else passed
+        passed = claim.certified(named, beta * (1 - OTHER_BETA_SHARE))
+        return passed & claim.certified([other], beta * OTHER_BETA_SHARE) if is_seen else passed
 
     def why_not(claim: Claim) -> str:
         """Names the subgroup that is furthest from passing, and the best bound that passes."""
@@ -230,24 +226,24 @@ def claims_of(target: Target, classes: Sequence[str], layouts: Collection[str] =
     Raises:
         InputError: It names an unknown class.
     """
-    steps, is_binary, shares = np.arange(STEPS), len(classes) == 2, _shares(target, classes)
+    steps, count = np.arange(STEPS), len(classes)
     claims = []
     for k, bound in by_class(target, "target_class_risk", classes).items():
         claims.append(Claim("class_risk", k, bound, share_below(k, steps)))
     for k, bound in by_class(target, "target_precision", classes).items():
-        rate = binary_answers(k, steps) if is_binary else top_answers(k, steps[:HALF])
-        claims.append(Claim("precision", k, bound, rate, shares=shares))
+        rate = binary_answers(k, steps) if count == 2 else top_answers(k, steps[:HALF])
+        claims.append(Claim("precision", k, bound, rate))
     if (risk := target.target_risk) is None:
         return claims
     is_lopsided = bool(claims) or target.has_stakes
-    if not is_binary or ("pooled" in layouts and not is_lopsided):
+    if count > 2 or ("pooled" in layouts and not is_lopsided):
         return [*claims, Claim("risk", None, risk, top_answers(0, steps[:HALF], "pooled"))]
     pairs = (steps[: HALF + 1], np.minimum(steps[: HALF + 1], HALF - 1))
     if is_lopsided:  # Each class needs its own threshold, so all pairs on a coarser grid are tried.
         first, second = np.meshgrid(steps[::_PAIR_STRIDE], steps[_PAIR_STRIDE - 1 :: _PAIR_STRIDE])
         is_disjoint = first + second < STEPS
         pairs = (first[is_disjoint], second[is_disjoint])
-    return [*claims, Claim("risk", None, risk, binary_rule(*pairs), pairs, shares)]
+    return [*claims, Claim("risk", None, risk, binary_rule(*pairs), pairs)]
 
 
 def set_claims(target: Target, classes: Sequence[str]) -> list[Claim]:
@@ -257,8 +253,7 @@ def set_claims(target: Target, classes: Sequence[str]) -> list[Claim]:
     """
     if (bound := target.target_set_coverage) is None:
         return []
-    rate = set_rate(len(classes), np.arange(HALF))
-    return [Claim("set_coverage", None, bound, rate, shares=_shares(target, classes))]
+    return [Claim("set_coverage", None, bound, set_rate(len(classes), np.arange(HALF)))]
 
 
 def set_rate(num_classes: int, steps: Any) -> Rate:
@@ -301,63 +296,6 @@ def allowed_steps(certified: Certified, likeliest: np.ndarray, steps: int) -> np
     return allowed & (is_limited[:, None] | (np.arange(steps) <= likeliest[:, None]))
 
 
-def require_enough(
-    claims: Sequence[Claim],
-    target: Target,
-    records: Records,
-    schema: Schema,
-    noise: float,
-    layout_shares: Mapping[str, float],
-) -> None:
-    """Refuses claims that even a model without errors would often fail to certify.
-
-    It reads the exact calibration `records`. So it speaks to their owner only, and changes nothing.
-
-    Raises:
-        InputError: The target names an unknown column.
-        UnmetError: With the classes and subgroups that are too small, and the records they need.
-    """
-    assert records.labels is not None
-    labels, chances = schema.label_indices(records.labels), people.chances(records, target, noise)
-    noises = {layout: noise / share**0.5 for layout, share in layout_shares.items()}
-    beta = (1 - target.confidence) / len(claims)
-    # Each subgroup, with its level and each record's chance to count in it.
-    parts: list[tuple[dict[str, str] | None, float, np.ndarray]] = [(None, beta, chances)]
-    if target.certify_by:
-        division, layout = Subgroups.parse(target.certify_by, schema), claims[0].rate.layout
-        indices, parts = division.indices(records, schema), []
-        for index, name in enumerate(division.names):
-            share = _OTHER_BETA_SHARE if name == OTHER else 1 - _OTHER_BETA_SHARE
-            named = {"column": division.column, "value": name}
-            parts.append((named, beta * share, chances * (indices == index)))
-        empty = LeadCounts(np.zeros((num_rows(layout, len(schema.classes)), 0)), noises[layout])
-        if (others := parts[-1][2].sum()) < _least_seen(empty) / 2:
-            parts.pop()
-            if others:
-                _LOG.warning("Inputs in no listed subgroup are too few to get a certificate.")
-    lacks = {}
-    for claim in claims:
-        for subgroup, level, counted in parts:
-            size = (counted if claim.index is None else counted[labels == claim.index]).sum()
-            if size < (needed := claim.units_needed(noises[claim.rate.layout], level)):
-                what = claim.described(schema.classes, subgroup)
-                lacks[f"{what} needs about {needed:,} and has {size:,.0f}"] = size / needed
-    if lacks:
-        worst = sorted(lacks, key=lacks.__getitem__)[:_MOST_NAMED]
-        by_person = " count people with --certify_per=person," * people.counts_rows(target, records)
-        raise UnmetError(
-            f"There are too few calibration records at confidence {target.confidence:g}, even for "
-            f"a model that makes no errors: {'; '.join(worst)}. Loosen the target, name fewer "
-            f"classes or subgroups,{by_person} or raise --calibration_fraction or --epsilon."
-        )
-
-
-def _least_seen(counts: LeadCounts) -> float:
+def least_seen(counts: LeadCounts) -> float:
     """Returns the noisy size up to which the subgroup `other` cannot be told from an empty one."""
     return max(_OTHER_FLOOR * float(counts.stddev(counts.everybody)), 0.5)
-
-
-def _shares(target: Target, classes: Sequence[str]) -> np.ndarray | None:
-    """Of two classes, one declared share fixes the other."""
-    is_declared = target.class_shares and len(classes) == 2
-    return Stakes.of(target, classes, np.ones(2)).shares if is_declared else None

@@ -60,7 +60,7 @@ class Decision:
     """A chosen rule as it is stored, with what the release says of it: a report's `selection`.
 
     Attributes:
-        score: The name of the score, one of `candidates.offered`.
+        score: The name of the score, one of `settings.scores_of`.
         confidence: The least chance that all the certificates hold together.
         estimated_accuracy: On accepted rows.
         accuracy_stddev: The noise in that estimate.

@@ -162,7 +162,7 @@ def make_method(
     settings: ScoreSettings,
     disagreement_rates: Sequence[Sequence[float]] | None = None,
 ) -> Method:
-    """Returns the score of this name, one of `candidates.offered`.
+    """Returns the score of this name, one of `settings.scores_of`.
 
     `disagreement_rates` holds each member's mean a_t on public data, for empirical weights.
     """

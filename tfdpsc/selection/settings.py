@@ -1,7 +1,7 @@
-"""What the user asks of selection. Light to import."""
+"""What the user asks of selection, and the scores that a method stands for. Light to import."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tfdpsc.errors import (
@@ -135,6 +135,60 @@ class MethodChoice:
         if self.training == "ensemble":
             return self.ensemble_size or _DEFAULT_ENSEMBLE_SIZE
         return len(loss.sn_coverages) if self.method == "sn" else 1
+
+    def with_chosen(self, names: Sequence[str]) -> tuple[str, ...]:
+        """Adds the top logit, if it is asked for, to the scores of a run that was made without it.
+
+        Such a run's release does not cover it, so its calibration records are then read again.
+        """
+        is_new = self.method == "top_logit" and "sr" in names and self.method not in names
+        return (*names, self.method) if is_new else tuple(names)
+
+    def eligible(self, names: Sequence[str], target: "Target") -> tuple[str, ...]:
+        """Returns the scores that the user's choice allows, the likeliest to be best first."""
+        by = self.score_by or ("rejection" if self.method == "dg" else "sr")
+        wanted, known = (self.method, f"{self.method}/{by}"), self.with_chosen(names)
+        allowed = [name for name in known if self.method == "auto" or name.split("@")[0] in wanted]
+        if not allowed:
+            why = "was trained another way. Train with it first"
+            if self.method == "mcdo":
+                why = "has no Dropout layer. Add some with --dropout=0.1"
+            raise InputError(f"The method {self.method} does not apply: the model {why}.")
+        if self.method == "sn" and (coverage := target.coverage) is not None:
+            allowed = [min(allowed, key=lambda name: abs(float(name.partition("@")[2]) - coverage))]
+        # Candidates are certified on the first score's logits, so no others may be served.
+        same = [name for name in allowed if logits_of(name, names) == names[0]]
+        if target.target_set_coverage and not same:
+            raise InputError(
+                f"Candidates come from the logits of {names[0]}, and {allowed[0]} has others. "
+                "Choose another --method, or give --target_set_coverage=0."
+            )
+        return tuple(same if target.target_set_coverage else allowed)
+
+
+def scores_of(training: str, loss: LossSettings, has_dropout: bool) -> tuple[str, ...]:
+    """Names the scores that cost no further training. One calibration release covers them all.
+
+    The likeliest to be best comes first.
+    """
+    if training == "plain":
+        return tuple(name for name in FREE_METHODS if has_dropout or name != "mcdo")
+    if training == "ensemble":
+        return ENSEMBLE_METHODS
+    suffixes = [f"@{c:g}" for c in loss.sn_coverages] if training == "sn" else [""]
+    return tuple(f"{training}/{by}{suffix}" for suffix in suffixes for by in ("sr", "rejection"))
+
+
+def logits_of(name: str, names: Sequence[str]) -> str:
+    """Returns the first of `names` that has the same logits as this score."""
+    if name == "mcdo":
+        return name
+    return next(other for other in names if other.partition("@")[2] == name.partition("@")[2])
+
+
+def method_of(name: str) -> str:
+    """Returns the method that a score belongs to: `sn` for `sn/rejection@0.5`."""
+    return name.partition("/")[0]
 
 
 @dataclasses.dataclass(frozen=True)
