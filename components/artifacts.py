@@ -17,10 +17,9 @@ from tfdpsc.data.schema import FORMAT_VERSION, ExactSchema, Schema
 from tfdpsc.errors import InputError
 from tfdpsc.privacy.budget import Budget
 from tfdpsc.privacy.events import Part
-from tfdpsc.selection.candidates import logits_of
 from tfdpsc.selection.release import Release
 from tfdpsc.selection.rules import Decision, SingleThreshold, rule_of
-from tfdpsc.selection.settings import LossSettings, ScoreSettings
+from tfdpsc.selection.settings import LossSettings, ScoreSettings, logits_of
 from tfdpsc.training.checkpoints import CheckpointManager
 
 if TYPE_CHECKING:

@@ -19,11 +19,17 @@ from tfdpsc.privacy.charge import Reason, free
 from tfdpsc.privacy.events import Gaussian
 from tfdpsc.privacy.randomness import Randomness
 from tfdpsc.privacy.report import TEST_FILE_FACT
-from tfdpsc.selection import candidates, people, skill
+from tfdpsc.selection import population
 from tfdpsc.selection.choice import choose, offered
-from tfdpsc.selection.release import LabelledLogits, Release, make_release
+from tfdpsc.selection.population import Subgroups
+from tfdpsc.selection.release import (
+    LabelledLogits,
+    Release,
+    make_release,
+    release_skill,
+    skill_share,
+)
 from tfdpsc.selection.settings import LOSS_METHODS, METHODS, Target
-from tfdpsc.selection.subgroups import Subgroups
 
 _LOG = logging.getLogger(__name__)
 
@@ -186,10 +192,8 @@ def _release_of(run: Run, split: str, scores: Scores, is_public: bool, job: Job)
                 counted = dataclasses.replace(counted.take(rows), row_counts=None)
             others = gate.logits_of(incumbent, run, records)
             logits = [counted.logits, *(one[counted.rows] for one in others)]
-            share = skill.share_for(split, budget.stddev(1.0), nominal)
-            stored["skill"] = skill.release_skill(
-                counted.labels, logits, budget.part(share), nominal
-            )
+            share = skill_share(split, budget.stddev(1.0), nominal)
+            stored["skill"] = release_skill(counted.labels, logits, budget.part(share), nominal)
         noise = budget.part(budget.share_left), charge.randomness
         return stored | make_release(
             results, scores["bounds"], _favoured(run), counted, target, nominal, *noise
@@ -206,12 +210,12 @@ def _like_calibration(run: Run, records: Records, randomness: Randomness) -> np.
     """Draws at most one row of each person, so that the rows count as in the certificates."""
     assert run.release is not None
     rows, cap = splits.one_row_per_unit(records, randomness), run.release.content.rows_per_person
-    return rows[randomness.uniform(len(rows)) * (cap or 1) < people.row_counts(records)[rows]]
+    return rows[randomness.uniform(len(rows)) * (cap or 1) < population.row_counts(records)[rows]]
 
 
 def _favoured(run: Run) -> str:
     """Returns the score that gets the least noise."""
-    return candidates.eligible(run.settings.method, run.names, run.settings.target)[0]
+    return run.settings.method.eligible(run.names, run.settings.target)[0]
 
 
 def _covers(release: CalibrationRelease, run: Run) -> bool:
@@ -226,8 +230,8 @@ def _units(target: Target, records: Records, scores: Scores) -> LabelledLogits |
     if target.certify_by:
         division = Subgroups.parse(target.certify_by, schema)
         subgroups = division, division.indices(records, schema)[rows]
-    if people.counts_rows(target, records):
-        row_counts = people.row_counts(records)[rows]
+    if population.counts_rows(target, records):
+        row_counts = population.row_counts(records)[rows]
     logits = scores.logits(next(iter(scores["bounds"])))
     return LabelledLogits(schema.classes, logits, scores.read()[0], subgroups, row_counts, rows)
 
@@ -235,7 +239,7 @@ def _units(target: Target, records: Records, scores: Scores) -> LabelledLogits |
 def _choose(run: Run, stored: CalibrationRelease, job: Job) -> Properties:
     """Chooses the rule that meets the target, at no cost. If none does, `problems` says why."""
     release, target = stored.content, run.settings.target
-    names = candidates.eligible(run.settings.method, stored["names"], target)
+    names = run.settings.method.eligible(stored["names"], target)
     if run.examples["unit"] == "person" and not (target.certify_per or release.rows_per_person):
         _LOG.warning(
             "This model's stored calibration counts each person once, and so do its promises. "

@@ -28,7 +28,7 @@ from tfdpsc.errors import InputError
 from tfdpsc.privacy import sampling
 from tfdpsc.privacy.randomness import Randomness, seed_for
 from tfdpsc.privacy.settings import PrivacySettings
-from tfdpsc.selection.subgroups import Subgroups
+from tfdpsc.selection.population import Subgroups
 
 _LOG = logging.getLogger(__name__)
 # It rises when the reading or its checks change. Splits of an earlier edition serve only a training

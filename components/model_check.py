@@ -15,7 +15,7 @@ from tfdpsc.data.schema import Schema
 from tfdpsc.errors import InputError
 from tfdpsc.models.settings import image_shape
 from tfdpsc.models.stored import PRIVATE_MARK
-from tfdpsc.selection import candidates
+from tfdpsc.selection.settings import scores_of
 
 if TYPE_CHECKING:
     from tfdpsc.models.network import Network
@@ -52,7 +52,7 @@ def describe_model(run: Run) -> ModelDescription:
         has_dropout = bool(dropout_layers(network.head))
         properties = {
             "family": family,
-            "scores": candidates.offered(training, loss, has_dropout),
+            "scores": scores_of(training, loss, has_dropout),
             "classes": [str(i) for i in range(network.num_classes)] if gives_classes else None,
             # A table's encoded width comes from the exact schema here, and must not steer the plan.
             "features_to_adapt": int(features and (len(declared.columns) or features)),
@@ -62,13 +62,13 @@ def describe_model(run: Run) -> ModelDescription:
     key = {"training": training, "loss": loss, "class_weights": recipe.class_weights}
     description = run.cached(keys.MODEL_CHECK, make, examples=examples, model=source, **key)
     chosen = family if source.keras_model is not None or source.choice.model else None
-    image, scores = image_shape(declared.input_shape), candidates.offered(training, loss, False)
+    image, scores = image_shape(declared.input_shape), scores_of(training, loss, False)
     upgrade.complete_description(description.properties, chosen, image, scores)
     if chosen is None:
         run.source = dataclasses.replace(source, default=description["family"])
     run.description, run.names = description, tuple(description["scores"])
     run.fixed_classes = description["classes"] and tuple(description["classes"])
-    candidates.eligible(run.training.method, run.names, run.training.target)
+    run.training.method.eligible(run.names, run.training.target)
     return description
 
 

@@ -17,8 +17,8 @@ from tfdpsc.evaluation import pages
 from tfdpsc.models import stored as stored_network
 from tfdpsc.privacy import report, verification
 from tfdpsc.privacy.events import Plan
-from tfdpsc.selection import candidates
 from tfdpsc.selection.rules import rule_of
+from tfdpsc.selection.settings import method_of
 from tfdpsc.serving import versions
 
 Summary = dict[str, Any]
@@ -240,7 +240,7 @@ def _summary(run: Run, sealed: dict[str, Any], manifest: _Manifest) -> Summary:
     return {
         "format_version": 1,
         "warnings": evaluation.get("warnings", [_NOT_EVALUATED]),
-        "method": candidates.method_of(score) if score else run.settings.method.method,
+        "method": method_of(score) if score else run.settings.method.method,
         "score": score,
         "threshold": (sealed["selection"] or {}).get("threshold"),
         "classes": list(run.schema.schema.classes),

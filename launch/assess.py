@@ -41,7 +41,6 @@ class AssessFlags:
 
 def _act(flags: AssessFlags, options: Options) -> None:
     from tfdpsc.components.run import Run
-    from tfdpsc.evaluation import monitoring
     from tfdpsc.serving import assessment
     from tfdpsc.serving.predictions import PushedVersion
 
@@ -67,14 +66,14 @@ def _act(flags: AssessFlags, options: Options) -> None:
         if unknown := figures["test"].get("unknown_labels"):
             _show_unknown_labels(unknown)
         rows = [
-            [monitoring.name_of(check), percent(check["expected"]), percent(check["share"])]
+            [assessment.name_of(check), percent(check["expected"]), percent(check["share"])]
             for check in figures["test"]["drift"]
             if check["column"] is None or max(check["share"], check["expected"] or 0) >= 0.001
         ]
         show_table(["Share of", "In calibration", "Now"], rows)
         say("\n".join(["", *report.notes]))
         if flags.against is not None:
-            _show_comparison(report.version, figures["comparison"], monitoring.FIGURES)
+            _show_comparison(report.version, figures["comparison"], assessment.FIGURES)
     if report.alarms:
         raise UnmetError(" ".join(report.alarms))
 

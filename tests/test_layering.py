@@ -74,7 +74,7 @@ CALLERS = named(
     components="example_gen budget_splitter trainer scorer calibrator artifacts cache run",
     data="noisy_schema quantiles",
     models="row_wise",
-    selection="release skill",
+    selection="release",
 )
 # Trusted only by a run that uses the feature.
 OPTIONAL = named(
@@ -83,7 +83,7 @@ OPTIONAL = named(
     pate="teachers",
     components="tuner pate public_data workers update",
     data="cohorts",
-    selection="subgroups people",
+    selection="population",
 )
 TRUSTED = {*CORE, *CALLERS, *OPTIONAL}
 # What trusted code may import besides, by prefix, and why no ε rests on it.
@@ -94,7 +94,7 @@ SUPPORT = {
     "components/keys components/component components/inputs",
     "public values only": "privacy/settings privacy/budget "
     "training/settings training/task "
-    "selection/settings selection/candidates "
+    "selection/settings "
     "data/schema components/settings "
     "models/settings models/build",
     "reads or encodes one record at a time": "data/source data/records data/cell data/storage "

@@ -13,7 +13,6 @@ from tfdpsc.data.source import Source
 from tfdpsc.launch.main import main
 from tfdpsc.models.settings import ModelChoice
 from tfdpsc.privacy.settings import FamilyDefaults
-from tfdpsc.selection import candidates
 
 pytestmark = pytest.mark.unchecked
 
@@ -26,7 +25,7 @@ def test_a_new_field_enters_a_cache_key_only_when_it_is_set(group):
 
 
 def change_the_defaults(monkeypatch):
-    monkeypatch.setattr(candidates, "FREE_METHODS", ("sr", "sctd"))
+    monkeypatch.setattr("tfdpsc.selection.settings.FREE_METHODS", ("sr", "sctd"))
     monkeypatch.setattr(ModelChoice, "family", lambda *_: "mlp")
     monkeypatch.setattr(source, "_WANTED_CALIBRATION_UNITS", 1)
     monkeypatch.setattr(FamilyDefaults, "batch_for", lambda *_: 7)

@@ -16,9 +16,9 @@ from tfdpsc.data.schema import Column, Schema
 from tfdpsc.data.spelling import Spelling
 from tfdpsc.privacy import verification
 from tfdpsc.privacy.histograms import prefix_sum_stddev
-from tfdpsc.selection import skill
 from tfdpsc.selection.noisy_counts import STEPS
-from tfdpsc.selection.subgroups import Subgroups
+from tfdpsc.selection.population import Subgroups
+from tfdpsc.selection.release import skill_share
 from tfdpsc.serving.predictions import PushedVersion
 
 pytestmark = pytest.mark.unchecked
@@ -105,7 +105,7 @@ def test_the_whole_release_is_one_mechanism_with_the_charged_noise(default_run):
     (leads,) = release.layouts["true"]
     unit = prefix_sum_stddev(1024, 1.0)[-1]
     noises = [leads.noise, *(counts.stddev[-1] / unit for counts in release.counts.values())]
-    left = 1 - skill.share_for("calibration", noise, release.nominal_rows)
+    left = 1 - skill_share("calibration", noise, release.nominal_rows)
     assert sum(one**-2 for one in noises) == pytest.approx(left * noise**-2)
     # No label is outside the classes, so that row is noise alone.
     assert np.diff(leads.totals[2]).std() > leads.noise * prefix_sum_stddev(STEPS + 1, 1.0)[0]

@@ -53,7 +53,7 @@ def test_assess_points_to_the_top_logit_and_the_change_is_free(tmp_path, capsys)
 @pytest.mark.slow
 def test_a_run_from_before_the_top_logit_pays_for_it_only_when_asked(quick, monkeypatch, capsys):
     with monkeypatch.context() as patch:
-        patch.setattr("tfdpsc.selection.candidates.FREE_METHODS", ("sr", "sctd", "sctd_soft"))
+        patch.setattr("tfdpsc.selection.settings.FREE_METHODS", ("sr", "sctd", "sctd_soft"))
         assert train_and_evaluate(**quick) == 0
     assert tfdpsc("evaluate", **quick, method="sctd") == 0
     assert spends(quick["output_dir"]) == ["training", "calibration"]

@@ -25,10 +25,10 @@ from tfdpsc.privacy.budget import Budget, split_budget
 from tfdpsc.privacy.charge import Reason, exact_counts, free
 from tfdpsc.privacy.events import Part
 from tfdpsc.privacy.randomness import Randomness
-from tfdpsc.selection import candidates, losses
+from tfdpsc.selection import losses
 from tfdpsc.selection.scores import Member, Method, dropout_layers, make_method
 from tfdpsc.selection.selector import Selector
-from tfdpsc.selection.settings import MethodChoice, Target
+from tfdpsc.selection.settings import MethodChoice, Target, scores_of
 from tfdpsc.study.settings import Training
 from tfdpsc.training import loop
 from tfdpsc.training.checkpoints import CheckpointManager
@@ -100,7 +100,7 @@ class Workspace:
 
         def compute() -> Arrays:
             members, choice = self.members(cell), cell.method
-            names = candidates.offered(choice.training, self.training.loss, choice.method == "mcdo")
+            names = scores_of(choice.training, self.training.loss, choice.method == "mcdo")
             selector = Selector(self.schema, members)  # As an export would hold.
             labels, scores = selector.score_records(self.test, self.methods(members, names))
             return {k: np.stack([one.score, one.top_class == labels]) for k, one in scores.items()}
@@ -117,7 +117,7 @@ class Workspace:
             curves = [Curve.of(*results[f"sn/sr@{target:g}"]) for target in targets]
             nearest = np.abs(curves[0].coverage - targets[:, None]).argmin(axis=0)
             return Curve(curves[0].coverage, np.choose(nearest, [one.accuracy for one in curves]))
-        name = candidates.eligible(MethodChoice(method), list(results), Target())[0]
+        name = MethodChoice(method).eligible(list(results), Target())[0]
         if name not in results:
             raise InputError(f"The cached results are from before {method}. Change --output_dir.")
         return Curve.of(*results[name])
