@@ -71,13 +71,25 @@ def test_idx_folder(files, discover, pack, suffix):
         ("train-labels-idx1-ubyte", idx(Y[:8]), "9 records but 8 labels"),
         ("train-labels-idx1-ubyte", idx(Y[:9] * 0), "only one class"),
         ("t10k-images-idx3-ubyte", idx(X[9:].reshape(3, 4, 16)), r"shape \(4, 16\)"),
+        ("t10k-images-idx3-ubyte", idx(X[:0]), "no records"),
     ],
-    ids=["cut", "cut gzip", "html", "huge", "lengths", "one class", "shapes"],
+    ids=["cut", "cut gzip", "html", "huge", "lengths", "one class", "shapes", "empty"],
 )
 def test_bad_idx_files(files, name, content, message):
     folder = write_idx(files)
     files.write(content, f"idx/{name}")
     with pytest.raises(InputError, match=message):
+        files.read(folder)
+
+
+def test_idx_files_with_no_labels(files, caplog):
+    folder = write_idx(files)
+    (folder / "t10k-labels-idx1-ubyte").unlink()
+    assert files.read(folder).test is None and "no labels and is not used" in caplog.text
+    with pytest.raises(InputError, match=r"t10k-images.* has no labels"):
+        files.read(folder, test_data=str(folder))
+    (folder / "train-labels-idx1-ubyte").unlink()
+    with pytest.raises(InputError, match=r"train-images.* has no labels"):
         files.read(folder)
 
 

@@ -86,6 +86,16 @@ def test_parquet_splits_stay_apart_and_a_named_index_is_a_column(files):
     assert (list(dataset.records.x["id"]), len(dataset.test)) == (list("0123"), 2)
 
 
+@pytest.mark.parametrize("test", [FRAME[:0], FRAME[["n", "ward"]]], ids=["empty", "unlabelled"])
+def test_a_parquet_test_split_with_no_labels_is_passed_over(files, caplog, test):
+    FRAME.to_parquet(files.folder / "train.parquet")
+    test.to_parquet(files.folder / "test.parquet")
+    assert files.read(files.folder, label="y").test is None
+    assert "test.parquet has no labels" in caplog.text
+    FRAME[:2].to_parquet(files.folder / "validation.parquet")
+    assert len(files.read(files.folder, label="y").test) == 2
+
+
 def test_arrays_in_disguise_are_pointed_out(files, caplog):
     rows = [["y", "pixels"], *([i % 2, " ".join(map(str, range(i, i + 16)))] for i in range(20))]
     with pytest.raises(InputError, match=r"arrays as \.npz"):

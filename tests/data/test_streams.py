@@ -13,7 +13,7 @@ from PIL import Image
 from tests.support import blobs
 from tfdpsc.api import arguments
 from tfdpsc.components.inputs import MemoryInputs
-from tfdpsc.data import arrays, storage
+from tfdpsc.data import arrays, findings, storage
 from tfdpsc.data.readers import memory
 from tfdpsc.data.schema import Schema
 from tfdpsc.data.source import Source
@@ -142,7 +142,7 @@ def test_a_large_stream_goes_to_disk(monkeypatch):
         (lambda: slices((X, Y)).batch(8).repeat().unbatch().map(lambda x, y: (x, y)), "is endless"),
         (
             lambda: generated(lambda: itertools.repeat((X, Y)), (None, 6), (None,)),
-            "seems endless",
+            "after 10,010 records, of which 70 differ",
         ),
         (
             lambda: (
@@ -164,6 +164,24 @@ def test_mistakes_are_named(make, message, monkeypatch):
     monkeypatch.setattr(memory, "_MOST_RECORDS", 20_000)
     with pytest.raises(InputError, match=message):
         given(make())
+
+
+@pytest.mark.parametrize("record", [(X[0], 0), ("a text", 0), (np.array(["a", "b"]), 0)])
+def test_single_records_that_go_round_in_circles_are_refused_early(record):
+    with pytest.raises(InputError, match="after 10,000 records, of which 1 differ"):
+        given(itertools.repeat(record))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: slices((X, Y)).repeat(2).shuffle(140).batch(8),
+        lambda: slices((X, Y)).repeat().take(250),
+        lambda: itertools.islice(itertools.cycle(zip(X, Y, strict=True)), 250),
+    ],
+)
+def test_a_stream_that_repeats_and_ends_is_found_to_hold_copies(make):
+    assert "are copies of" in next(findings.of_dataset(given(make()).dataset, ()))
 
 
 def test_a_path_is_read_as_the_commands_read_it(tmp_path):

@@ -178,6 +178,7 @@ class CellArray:
         self._values = pa.chunked_array([values]) if isinstance(values, pa.Array) else values
         self._content = content
         self._shapes: tuple[pa.Array, np.ndarray] | None = None
+        self._matching: dict[str, np.ndarray] = {}  # By pattern, the shapes that have it.
 
     @classmethod
     def of(cls, texts: "Iterable[str] | CellArray") -> "CellArray":
@@ -205,7 +206,7 @@ class CellArray:
             rows = as_indices(rows)
             part = CellArray(self[: rows.max(initial=0) + 1].arrow().take(rows))
         if self._shapes is not None:
-            part._shapes = self._shapes[0], self._shapes[1][rows]
+            part._shapes, part._matching = (self._shapes[0], self._shapes[1][rows]), self._matching
         return part
 
     def __iter__(self) -> Iterator[str]:
@@ -261,9 +262,11 @@ class CellArray:
         if self.is_typed:
             return np.zeros(len(self), bool)
         shapes, places = self._shapes or _shapes_of(self.arrow())
+        if (marks := self._matching.get(pattern)) is None:
+            marks = np.asarray(pc.match_substring_regex(shapes, pattern))
         if shapes.nbytes <= _LARGEST_KEPT_SHAPES:
-            self._shapes = shapes, places
-        return matches(shapes, pattern).take(places)
+            self._shapes, self._matching[pattern] = (shapes, places), marks
+        return marks.take(places)
 
     def replaced(self, rows: np.ndarray, new: pa.Array | np.ndarray) -> "CellArray":
         """Returns the column with the marked cells replaced by `new`; itself if none is marked."""
@@ -345,11 +348,6 @@ def as_indices(rows: Any) -> np.ndarray:
 def tidied(texts: pa.Array) -> pa.Array:
     """Applies `tidy` to an array of strings, in which a null is an empty cell."""
     return CellArray(pc.ascii_trim(texts.cast(TEXT), " ")).rewritten(_UNTIDY, tidy).arrow()
-
-
-def matches(texts: pa.Array, pattern: str) -> np.ndarray:
-    """Marks the texts in which an RE2 pattern is found."""
-    return np.asarray(pc.match_substring_regex(texts, pattern))
 
 
 def columns_in(content: storage.Content) -> list[CellArray]:

@@ -21,7 +21,7 @@ import numpy as np
 from scipy import special
 
 from tfdpsc.data import quantiles, splits
-from tfdpsc.data.cells import LEAST_SHARE_OF_CODES, CellArray, label_key, matches, number_of
+from tfdpsc.data.cells import LEAST_SHARE_OF_CODES, CellArray, label_key, number_of
 from tfdpsc.data.records import Records
 from tfdpsc.data.schema import MISSING, OTHER, Column, ExactSchema, Schema
 from tfdpsc.data.spelling import BOUND, Spelling
@@ -329,7 +329,7 @@ def _kinds(cells: CellArray, numbers: np.ndarray) -> np.ndarray:
     kinds = np.full(len(cells), _NUMBER)
     if (is_other := np.isnan(numbers)).any():
         others = cells[is_other]
-        fits = [others.is_missing(), ~np.isnan(others.days()), matches(others.texts(), BOUND)]
+        fits = [others.is_missing(), ~np.isnan(others.days()), others.matches(BOUND)]
         kinds[is_other] = np.select(fits, [_MISSING, _DATE, _BOUND], _WORD)
     return np.where(cells.is_code(), _CODE, kinds)
 

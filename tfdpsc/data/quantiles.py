@@ -13,7 +13,7 @@ A first histogram has fixed bins, one per sign and power of four. From there one
 from collections.abc import Iterator
 
 import numpy as np
-from scipy import special
+from scipy import sparse, special
 
 from tfdpsc.privacy.histograms import GaussianBudget
 
@@ -153,17 +153,18 @@ class Candidates:
     def __init__(self, kind: str, pooled: np.ndarray) -> None:
         families = _number_families() if kind == "number" else _date_families()
         self._points, prior = map(np.concatenate, zip(*families, strict=True))
-        self._shares = np.zeros((len(prior), len(pooled)), np.float32)
-        bins = np.searchsorted(EDGES[kind][1:-1], self._points, "right")
-        np.add.at(self._shares, (np.arange(len(prior))[:, None], bins), 1 / _POINTS)
-        self._norms = np.square(self._shares).sum(axis=1)
+        owners = np.arange(len(prior)).repeat(_POINTS)
+        bins = np.searchsorted(EDGES[kind][1:-1], self._points.ravel(), "right")
+        shape = len(prior), len(pooled)
+        self._shares = sparse.csr_array((np.full(len(bins), 1 / _POINTS), (owners, bins)), shape)
+        self._norms = self._shares.power(2).sum(axis=1)
         usual = prior @ self._shares / prior.sum()
         prior = prior * (0.1 + self._shares @ (pooled / (usual + 1e-4)))
         self._log_prior = np.log(prior / prior.sum())
 
     def log_weights(self, noisy: np.ndarray, count: float, stddev: float) -> np.ndarray:
         """Returns each one's log odds against an empty column, if the column has `count` values."""
-        fit = count * (self._shares @ noisy.astype(np.float32)) - count**2 * self._norms / 2
+        fit = count * (self._shares @ noisy) - count**2 * self._norms / 2
         return self._log_prior + fit / stddev**2
 
     def bisected(
@@ -186,9 +187,9 @@ class Candidates:
         for _ in range(questions):
             likely = _likely(points, log_weights)
             cuts = np.sort(likely, axis=None)[(_CUT_LEVELS * likely.size).astype(int)]
-            cut = cuts[(cuts[:, None, None] < likely).sum(1, np.uint8).var(axis=1).argmax()]
+            cut = cuts[_above(likely, cuts[:, None, None]).var(axis=1).argmax()]
             lead = np.where(values > cut, 1.0, -1.0).sum(keepdims=True)
-            expected = count * (2 * ((points > cut).sum(0, np.uint8) / _POINTS) - 1)
+            expected = count * (2 / _POINTS * _above(points, cut) - 1)
             error = budget.noisy(lead, share / questions) - expected
             # No candidate is exactly right, however little noise there is.
             variance = budget.stddev(share / questions) ** 2 + (0.1 * count) ** 2
@@ -201,6 +202,11 @@ class Candidates:
         is_apart = np.diff(knots) > np.maximum(np.ptp(knots) / 50, 1e-3 * abs(knots[1:]))
         ends = knots[1:][is_apart] if is_apart.any() else knots[0] + (abs(knots[0]) or 1)
         return _rounded(np.append(knots[0], ends)), mixture, weights
+
+
+def _above(points: np.ndarray, cut: np.ndarray) -> np.ndarray:
+    """Counts the points above a cut in each column."""
+    return (points > cut).view(np.uint8).sum(axis=-2, dtype=np.uint8)
 
 
 def _likely(points: np.ndarray, log_weights: np.ndarray) -> np.ndarray:

@@ -62,7 +62,7 @@ def _read_idx(paths: Collection[Path], request: ReadRequest) -> ArraySplit:
 
     labels = [path for path in paths if "labels" in path.name.lower()]
     images = [path for path in paths if path not in labels]
-    if len(images) != 1 or not int(not request.test_only) <= len(labels) <= 1:
+    if len(images) != 1 or len(labels) > 1:
         raise InputError(
             f"A split has the IDX files {', '.join(map(str, paths))}. Give it one of images and "
             "one of labels."

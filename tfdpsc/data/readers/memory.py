@@ -30,6 +30,8 @@ ENDLESS_CURE = (
 )
 # A stream of unknown length is taken to be endless beyond these.
 _MOST_RECORDS, _MOST_BYTES = 1_000_000, 16 << 30
+# So is one in which each of this many records has come at least that often.
+_RECORDS_TO_JUDGE, _REPEATS = 10_000, 3
 _BATCHES_TO_JUDGE = 100
 _SECONDS_TO_HINT = 20
 # An element is held as a flat dict. These keys are those of its labels, and of a lone input.
@@ -167,28 +169,15 @@ def read_stream(
     scratch = Path(tempfile.gettempdir())
     spools: dict[Any, storage.Spool] = collections.defaultdict(lambda: storage.Spool(scratch))
     objects: dict[Any, list[Any]] = collections.defaultdict(list)
-    rows, size, hint_at = 0, 0, time.monotonic() + _SECONDS_TO_HINT
-    for batch in _batches(stream, schema, with_labels):
+    batches, rows = _batches(stream, schema, with_labels), 0
+    for batch in batches if stream.is_finite else _unless_endless(batches):
         for key, values in batch.items():
-            size += values.nbytes
             if values.dtype == object:
                 objects[key] += map(_decoded, values.flat)
             else:
                 spools[key].write(values.tobytes())
         rows += len(values)
         limits.check_array_size((max(rows, 1),), "The dataset")
-        if not stream.is_finite and (rows > _MOST_RECORDS or size > _MOST_BYTES):
-            raise InputError(
-                f"The dataset seems endless: it has not ended after {rows:,} records. "
-                f"{ENDLESS_CURE}. If it does end, state its length with "
-                ".apply(tf.data.experimental.assert_cardinality(n)), or give arrays."
-            )
-        if not stream.is_finite and time.monotonic() > hint_at:
-            hint_at = math.inf
-            _LOG.warning(
-                f"The dataset is still being read, after {rows} records, and its length is not "
-                f"known. If it never ends, stop now: nothing is spent yet. {ENDLESS_CURE}."
-            )
     if not rows:
         raise InputError("The dataset is empty. Check its source, and any filter or skip in it.")
     arrays = {
@@ -201,6 +190,36 @@ def read_stream(
     if _ONLY in arrays:
         return arrays[_ONLY], y
     return tuple(arrays.values()) if all(type(key) is int for key in arrays) else arrays, y
+
+
+def _unless_endless(batches: Iterator[dict[Any, Any]]) -> Iterator[dict[Any, Any]]:
+    """Gives up on batches that go round in circles, or on and on."""
+    counts = collections.Counter[int]()
+    rows, size, look_at, hint_at = 0, 0, _RECORDS_TO_JUDGE, time.monotonic() + _SECONDS_TO_HINT
+    for batch in batches:
+        hashes = list(map(hash, zip(*map(_contents, batch.values()), strict=True)))
+        counts.update(hashes)
+        rows, size = rows + len(hashes), size + sum(values.nbytes for values in batch.values())
+        is_circling = rows >= look_at and min(counts.values()) >= _REPEATS
+        if is_circling or rows > _MOST_RECORDS or size > _MOST_BYTES:
+            raise InputError(
+                f"The dataset seems endless: it has not ended after {rows:,} records, of which "
+                f"{len(counts):,} differ. {ENDLESS_CURE}. If it does end, state its length with "
+                ".apply(tf.data.experimental.assert_cardinality(n)), or give arrays."
+            )
+        if rows >= look_at:
+            look_at = rows + rows // 10
+        if time.monotonic() > hint_at:
+            hint_at = math.inf
+            _LOG.warning(
+                f"The dataset is still being read, after {rows} records, and its length is not "
+                f"known. If it never ends, stop now: nothing is spent yet. {ENDLESS_CURE}."
+            )
+        yield batch
+
+
+def _contents(values: np.ndarray) -> Iterator[str | bytes]:
+    return (repr(row) if values.dtype == object else row.tobytes() for row in values)
 
 
 def _batches(stream: Stream, schema: Schema | None, with_labels: bool) -> Iterator[dict[Any, Any]]:

@@ -99,6 +99,7 @@ class _Parser:
 
         reader = csv.reader(iter(feed, ""), delimiter=separator, skipinitialspace=True, strict=True)
         while line := put_back.popleft() if put_back else next(lines, ""):
+            # A row that opens with a line of no quotes is that line, and needs no parser.
             if '"' not in line and not is_spaced:
                 if line != "\n":
                     yield number, line.removesuffix("\n").replace(separator, CELL_BREAK)

@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 from pyarrow import compute as pc
+from pyarrow import parquet
 
 from tfdpsc.data import cells, evidence, limits, storage
 from tfdpsc.data.cells import TEXT, CellArray
@@ -116,7 +117,7 @@ def parquet_splits(folder: Path, request: ReadRequest) -> Splits:
     names = {folder / path: re.sub("=[^/]*", "", str(path)) for path in inside}
     # The labels of a published test split are often withheld. Its validation split then serves.
     while request.is_labelled and (test := parts_by_split(names, is_quiet=True).get("test")):
-        if not _is_withheld(read_parquet(folder, request, test), test[0], request):
+        if not _is_withheld(folder, test, request):
             break
         _LOG.warning("%s has no labels and is not used.", test[0])
         names = {path: name for path, name in names.items() if path not in test}
@@ -124,20 +125,26 @@ def parquet_splits(folder: Path, request: ReadRequest) -> Splits:
     return {s: functools.partial(read_parquet, folder, parts=splits[s]) for s in splits}
 
 
-def _is_withheld(table: Table, path: Path, request: ReadRequest) -> bool:
-    """Whether all the labels are blank or −1. A handful of others must not decide that."""
+def _is_withheld(folder: Path, parts: Sequence[Path], request: ReadRequest) -> bool:
+    """Whether there is no label but blanks or −1. A handful of others must not decide that."""
+    if not any(_footer(path).num_rows for path in parts):
+        return True
+    table = read_parquet(folder, request, parts)
     if (name := table.find(request.label or "")) is None:
         return bool(request.label)
     shown = np.sum(~table.column(name).is_missing() & ~table.column(name).equals("-1"))
     if 0 < shown < min(evidence.MANY, len(table) / 20):
-        raise InputError(f"Only {shown} rows of {path} have a label. Move that split away.")
+        raise InputError(f"Only {shown} rows of {parts[0]} have a label. Move that split away.")
     return not shown
+
+
+def _footer(path: Path) -> parquet.FileMetaData:
+    with refusing_damage(path, *_PARQUET_FAULTS):
+        return parquet.read_metadata(path)
 
 
 def read_parquet(root: Path, request: ReadRequest, parts: Sequence[Path] = ()) -> Table:
     """Reads a file, or joins the `parts` in a folder, which must have equal columns."""
-    from pyarrow import parquet
-
     parts, layout = parts or [root], dict[str, pa.DataType]()
     for folder in sorted({above for path in parts for above in path.resolve().parents}):
         if kind := next((kind for kind, log in _LOGS.items() if any(folder.glob(log))), None):
@@ -146,8 +153,7 @@ def read_parquet(root: Path, request: ReadRequest, parts: Sequence[Path] = ()) -
                 "which people repeat and deleted records return. Export the table's current rows "
                 "to a Parquet file outside it."
             )
-    with refusing_damage(root, *_PARQUET_FAULTS):
-        footers = [parquet.read_metadata(path) for path in parts]
+    footers = list(map(_footer, parts))
     limits.check_table_size(sum(f.num_rows for f in footers), footers[0].num_columns, str(root))
 
     def blocks() -> Iterator[list[pa.Array]]:
