@@ -7,7 +7,7 @@ import collections
 import dataclasses
 import logging
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from tfdpsc.components.run import Run
 from tfdpsc.data import cells, noisy_schema, splits
 from tfdpsc.data.cells import CellArray
 from tfdpsc.data.schema import Column, Schema
+from tfdpsc.data.tables.table import listed
 from tfdpsc.errors import InputError, UnmetError, reraise_shortage
 from tfdpsc.privacy.events import Gaussian
 from tfdpsc.privacy.histograms import frequent_threshold, prefix_sum_stddev
@@ -30,7 +31,6 @@ _STARVED = 10.0
 _NEARLY_ALL = 0.95
 _FEWEST_ROWS_TO_JUDGE, _FEWEST_BLANKS = 50, 20
 _WIDEST_COVERAGE_ERROR = 0.15
-_MOST_NAMES = 12
 _RUNNING_NUMBER = "looks like an identifier"
 _ALL_DIFFERENT = "has another value in nearly every row"
 
@@ -52,9 +52,9 @@ def warnings(run: Run) -> Iterator[str]:
     types = collections.defaultdict(list)
     for column in schema.columns:
         types[column.type].append(column.name)
-    inputs = [*(f"{kind} {_listed(names)}" for kind, names in types.items()), *schema.arrays]
+    inputs = [*(f"{kind} {listed(names)}" for kind, names in types.items()), *schema.arrays]
     shape = f"{schema.kind}s of shape {schema.input_shape}"
-    _LOG.info("Classes: %s", _listed(schema.classes))
+    _LOG.info("Classes: %s", listed(schema.classes))
     _LOG.info("Inputs: %s", "; ".join(map(str, inputs)) or shape)
     # One row of each person, as discovery takes. The seed only makes a message repeat.
     rows = splits.one_row_per_unit(train, Randomness("foresight"))
@@ -106,7 +106,7 @@ def _undiscovered_columns(
     texts = [column.name for column in found if column.type == "text"]
     if rare := [name for name in texts if table[name][rows].is_prose().sum() < needed]:
         yield (
-            f"Discovery may take text for a category, which would teach nothing: {_listed(rare)}. "
+            f"Discovery may take text for a category, which would teach nothing: {listed(rare)}. "
             "Name such columns in --text_columns, which is free."
         )
     with_classes = dataclasses.replace(declared, classes=schema.classes)  # They have a warning.
@@ -163,13 +163,13 @@ def _unlearned_classes(run: Run, schema: Schema, labels: collections.Counter[str
 
 def _too_few(run: Run, counts: dict[str, int], needed: float) -> str:
     units = "records" if run.examples["unit"] == "record" else "people"
-    fewer = _listed(f"{name} ({count:,})" for name, count in counts.items())
+    fewer = listed(f"{name} ({count:,})" for name, count in counts.items())
     return f"a class needs about {needed:,.0f} training {units}, and these have fewer: {fewer}"
 
 
 def _useless_columns(run: Run, schema: Schema, table: dict[str, CellArray]) -> Iterator[str]:
     flaws = {column.name: _flaw(run, column, table[column.name]) for column in schema.columns}
-    found = _listed(f"{name} {flaw}" for name, flaw in flaws.items() if flaw)
+    found = listed(f"{name} {flaw}" for name, flaw in flaws.items() if flaw)
     if _ALL_DIFFERENT in flaws.values():
         found += ". Name a column of short texts in --text_columns"
     # A running number may be a time, which can teach.
@@ -252,9 +252,3 @@ def target_warnings(target: Target, rows: float, noise_multiplier: float) -> Ite
                 f"With about {rows:,.0f} calibration records, the coverage may miss its target by "
                 f"{min(error, 1):.0%} of the inputs. {cure}"
             )
-
-
-def _listed(names: Iterable[str]) -> str:
-    shown = list(names)
-    more = f" and {len(shown) - _MOST_NAMES:,} more" if len(shown) > _MOST_NAMES else ""
-    return ", ".join(shown[:_MOST_NAMES]) + more

@@ -76,7 +76,7 @@ def stored_dtype(dtype: np.dtype, where: str) -> str:
 
 def training_dataset(split: ArraySplit, request: ReadRequest) -> Dataset:
     """Reads arrays to train on, and works out what is public about them."""
-    shape, classes = split.x.shape[1:] or (1,), request.schema_file.classes
+    shape, classes = split.x.shape[1:] or (1,), request.classes
     if len(shape) == 3 and shape[0] in (1, 3, 4) and min(shape[1:]) >= 8:
         _LOG.warning(
             "The records of %s have shape %s, and are not read as images. If they are images with "
@@ -180,7 +180,7 @@ def by_name(x: Any, known: tuple[NamedArray, ...]) -> dict[str, np.ndarray]:
         x = dict(zip(names, x, strict=True))
     if not hasattr(x, "keys") or not all(name in x for name in names):
         raise InputError(f"The model takes {', '.join(names)}. Give them all, as a dict or a list.")
-    arrays = {str(name): _as_array(x[name], f"x[{name!r}]") for name in names}
+    arrays = {str(name): as_array(x[name], f"x[{name!r}]") for name in names}
     if len({len(values) for values in arrays.values()}) > 1:
         lengths = ", ".join(f"{name} has {len(values):,}" for name, values in arrays.items())
         raise InputError(f"The inputs differ in length: {lengths}. Give one row for each record.")
@@ -216,7 +216,8 @@ def packed(x: Mapping[str, np.ndarray], arrays: Sequence[NamedArray], scratch: P
     return storage.collect(blocks(), (rows, layout.itemsize), "uint8", scratch)
 
 
-def _as_array(values: Any, where: str) -> np.ndarray:
+def as_array(values: Any, where: str) -> np.ndarray:
+    """Returns anything array-like as records of numbers or of strings."""
     problem = f"{where} is not an array of one shape, of numbers or strings. Pad or resize it."
     try:
         array = np.asarray(values.toarray() if hasattr(values, "toarray") else values)

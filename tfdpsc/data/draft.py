@@ -3,15 +3,15 @@
 import math
 from typing import Any
 
-from tfdpsc.data import cells, findings, noisy_schema, schema_file
+from tfdpsc.data import cells, findings, noisy_schema
 from tfdpsc.data.reading import read
 from tfdpsc.data.records import Records
 from tfdpsc.data.schema import Column
-from tfdpsc.data.source import Source
+from tfdpsc.data.source import ALLOWANCES, COLUMN_KEYS, DRAFT_MARK, SCHEMA_FILE_VERSION, Source
 from tfdpsc.errors import InputError
 
 _NOTE = (
-    f"{schema_file.DRAFT_MARK}, with no noise. Whatever stays in it is taken as public and is "
+    f"{DRAFT_MARK}, with no noise. Whatever stays in it is taken as public and is "
     "shipped. Keep only what you would know without the data. Delete a list of knots or categories "
     'to have it learned with noise, or set "type" to "ignore". Then delete this note.'
 )
@@ -28,19 +28,17 @@ def draft_schema(source: Source) -> dict[str, Any]:
     entries |= {column.name: _entry(column, train) for column in schema.columns}
     rare = findings.rare_names(train, train.labels, schema.classes, cells.label_key)
     return {
-        "format_version": schema_file.FORMAT_VERSION,
+        "format_version": SCHEMA_FILE_VERSION,
         "note": _NOTE,
         "label": schema.label,
-        "classes": list(
-            dataset.schema_file.classes or (c for c in schema.classes if c not in rare)
-        ),
+        "classes": list(dataset.request.classes or (c for c in schema.classes if c not in rare)),
         "columns": {name: entry for name, entry in entries.items() if name != schema.label},
     }
 
 
 def _entry(column: Column, train: Records) -> dict[str, Any]:
     """Writes a complete column as the file holds it."""
-    entry: dict[str, Any] = {schema_file.ALLOWANCES[kind]: False for kind in column.unfilled}
+    entry: dict[str, Any] = {ALLOWANCES[kind]: False for kind in column.unfilled}
     entry |= {"type": column.type, "knots": list(column.knots or ())}
     if column.type == "date" and column.knots:
         days = sorted({math.floor(day) for day in column.knots} | {math.ceil(column.knots[-1])})
@@ -53,4 +51,4 @@ def _entry(column: Column, train: Records) -> dict[str, Any]:
         entry |= {"buckets": column.buckets} if column.buckets > 1 else {}
         if rare:
             entry.pop("allow_other", None)
-    return {key: entry[key] for key in schema_file.COLUMN_KEYS[entry["type"]] if key in entry}
+    return {key: entry[key] for key in COLUMN_KEYS[entry["type"]] if key in entry}

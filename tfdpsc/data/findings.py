@@ -36,7 +36,7 @@ _GRIDS = (255, 256, 10_000)
 
 def of_dataset(dataset: Dataset, declarations: Collection[str]) -> Iterator[str]:
     """Yields the findings on data that is to be trained on."""
-    records, stated = dataset.records, dataset.schema_file
+    records, stated = dataset.records, dataset.request
     yield from of_records(records, dataset.declared, declarations)
     if stated.is_draft:
         yield (
@@ -51,7 +51,7 @@ def of_dataset(dataset: Dataset, declarations: Collection[str]) -> Iterator[str]
             f"{FEWEST_HOLDERS} people are in {', '.join(map(repr, rare[:5]))}. Merge or remove "
             "those or, if you would have listed them without the data, name all in --classes."
         )
-    if rare := _rare_indicators(records, {cells.name_key(c.name) for c in stated.columns}):
+    if rare := _rare_indicators(records, {cells.name_key(c.name) for c in stated.described}):
         yield (
             f"Columns such as {rare[:5]} seem to be named after a value that fewer than "
             f"{FEWEST_HOLDERS} people have, and column names ship. Give the original column. If "

@@ -18,13 +18,12 @@ from pathlib import Path
 import numpy as np
 
 from tfdpsc import files
-from tfdpsc.data import arrays, cells, labels
+from tfdpsc.data import arrays, labels
 from tfdpsc.data.arrays import ArraySplit
 from tfdpsc.data.readers import array_files, features, images, memory, spreadsheets, typed_tables
 from tfdpsc.data.readers.paths import Splits, existing, files_under
 from tfdpsc.data.records import Dataset
-from tfdpsc.data.schema import Schema, check_classes
-from tfdpsc.data.schema_file import read_schema_file
+from tfdpsc.data.schema import Schema
 from tfdpsc.data.source import InMemory, ReadRequest, Source
 from tfdpsc.data.spelling import VERSION, Spelling
 from tfdpsc.data.tables import datasets
@@ -81,15 +80,17 @@ def read(
         version: For training, the `spelling.VERSION` by which to read a table.
     """
     if isinstance(source, InMemory):
-        request, private = ReadRequest("x", **source.options), private or source.y is not None
+        classes = None if source.classes is None else tuple(source.classes)
+        request = ReadRequest("x", classes=classes, **source.options)
+        private = private or source.y is not None
     else:
         request = ReadRequest(**vars(source), shape=picture_shape)
     request = dataclasses.replace(request, scratch=scratch or request.scratch, version=version)
     if schema is None:
-        request = _with_declarations(request, source)
+        request = request.declaring(source.schema)
         if isinstance(source, InMemory):
-            return _training_from_memory(source, request)
-        return _training_from_files(request)
+            return dataclasses.replace(_training_from_memory(source, request), request=request)
+        return dataclasses.replace(_training_from_files(request), request=request)
     dropped = request.drop_columns if labelled else ()
     request = dataclasses.replace(
         request, is_labelled=labelled, is_private=private, drop_columns=dropped
@@ -97,30 +98,6 @@ def read(
     if isinstance(source, InMemory):
         return _dataset_like(memory.read_split(source, schema, request.scratch), schema, request)
     return _dataset_like(_read_split(source.data, split, request), schema, request)
-
-
-def _with_declarations(request: ReadRequest, source: Source | InMemory) -> ReadRequest:
-    """Joins what the schema file declares and what the flags do."""
-    declared = read_schema_file(source.schema)
-    if source.classes is not None:
-        declared = dataclasses.replace(declared, classes=tuple(cells.texts_of(source.classes)))
-        check_classes(declared.classes or ())
-    described = (column.name for column in declared.columns)
-    return dataclasses.replace(
-        request,
-        schema_file=declared,
-        label=request.label or declared.label,
-        columns=(*described, *request.category_columns, *request.text_columns),
-        drop_columns=(*declared.ignored, *request.drop_columns),
-    )
-
-
-def _training_dataset(split: ArraySplit | Table, request: ReadRequest) -> Dataset:
-    if isinstance(split, Table):
-        dataset = datasets.training_dataset(split, request)
-    else:
-        dataset = arrays.training_dataset(split, request)
-    return dataclasses.replace(dataset, schema_file=request.schema_file)
 
 
 def _dataset_like(split: ArraySplit | Table, schema: Schema, request: ReadRequest) -> Dataset:
@@ -139,7 +116,10 @@ def _training_from_files(request: ReadRequest) -> Dataset:
         raise InputError(f"{request.data} has only a test split. Add the training split.")
     train = _read_split(request.data, "train", request, splits)
     _check_options(train, request)
-    dataset = _training_dataset(train, request)
+    if isinstance(train, Table):
+        dataset = datasets.training_dataset(train, request)
+    else:
+        dataset = arrays.training_dataset(train, request)
     if request.test_data is None and "test" not in splits:
         return dataset
     # The types that one file declares say nothing of another file's cells.
@@ -152,7 +132,7 @@ def _training_from_files(request: ReadRequest) -> Dataset:
         if test.y is None and found:
             _LOG.warning("%s has no labels and is not used.", test.where)
             return dataset
-        names = test.class_names or train.label_names(request.schema_file.classes)
+        names = test.class_names or train.label_names(request.classes)
         test = dataclasses.replace(test, class_names=tuple(names) if names else None)
     held_out = _dataset_like(test, known, later).records
     people = [() if one.groups is None else one.groups for one in (dataset.records, held_out)]
@@ -173,7 +153,7 @@ def _check_options(train: ArraySplit | Table, request: ReadRequest) -> None:
             "drop_columns": features.FACT in train.facts or train.table is not None,
             "image_size": train.x.shape[1:3] == (request.image_size,) * 2,
             "pixel_window": images.SHAPE_FACT in train.facts,
-            "schema": not request.schema_file.columns,
+            "schema": not request.described,
             "category_columns": False,
             "text_columns": False,
             "image_column": train.table is not None,
@@ -190,8 +170,8 @@ def _training_from_memory(source: InMemory, request: ReadRequest) -> Dataset:
         if request.columns or request.drop_columns:
             raise InputError("The schema describes columns, but x is an array. Give a DataFrame.")
         lists = () if source.is_named_arrays else (source.x, source.y)
-        return _training_dataset(split, request).doubting(*memory.doubts(*lists))
-    as_dataset = _training_dataset if memory.is_table(source.x) else _text_dataset
+        return arrays.training_dataset(split, request).doubting(*memory.doubts(*lists))
+    as_dataset = datasets.training_dataset if memory.is_table(source.x) else _text_dataset
 
     def earlier() -> Dataset | None:
         logger = logging.getLogger("tfdpsc.data")
@@ -213,13 +193,13 @@ def _training_from_memory(source: InMemory, request: ReadRequest) -> Dataset:
 
 def _text_dataset(table: Table, request: ReadRequest) -> Dataset:
     """Reads a table of strings. Integer and one-hot labels mean what they do beside an array."""
-    y, classes = table.y, request.schema_file.classes
+    y, classes = table.y, request.classes
     if np.ndim(y) == 0:
         raise InputError("x holds only texts. Give y, with one label for each.")
     one_hot = labels.one_hot_classes(y)
     if one_hot and classes:
         y = labels.label_texts(labels.label_vector(y, "x"), classes, "x")
-    dataset = _training_dataset(
+    dataset = datasets.training_dataset(
         dataclasses.replace(table, y=y, class_names=one_hot),
         dataclasses.replace(request, text_columns=(memory.TEXT_COLUMN,)),
     )

@@ -12,7 +12,7 @@ from tfdpsc import files
 from tfdpsc.data import cells, storage
 from tfdpsc.data.cells import CellArray
 from tfdpsc.data.schema import Schema
-from tfdpsc.data.schema_file import SchemaFile
+from tfdpsc.data.source import ReadRequest
 from tfdpsc.data.tables.table import Table
 from tfdpsc.errors import InputError
 
@@ -100,7 +100,7 @@ class Dataset:
             same, or N would tell whether one label is blank.
         stated: `declared` without what the data says of itself, if that differs. Cache keys hash
             this, so that learning more from the same data never trains a finished run again.
-        schema_file: What the user declared, as opposed to what the data's files name.
+        request: What the user declared, as opposed to what the data's files name.
         table: In prediction from a table, all its rows with all their columns.
         earlier: For data in memory, whose cache key hashes its records: gives it as the first
             `spelling.VERSION` read it, or None if that refused it.
@@ -112,7 +112,7 @@ class Dataset:
     public_facts: tuple[str, ...] = ()
     left_out: int = 0
     stated: Schema | None = None
-    schema_file: SchemaFile = dataclasses.field(default_factory=SchemaFile)
+    request: ReadRequest = dataclasses.field(default_factory=lambda: ReadRequest("x"))
     table: Table | None = None
     earlier: Callable[[], "Dataset | None"] = lambda: None
 
@@ -147,11 +147,9 @@ def save_records(records: Records, rows: np.ndarray, folder: Path) -> None:
     else:
         x = records.x
         header = {"descr": x.dtype.str, "fortran_order": False, "shape": (len(rows), *x.shape[1:])}
-        step = storage.rows_per_block(x.shape[1:], x.itemsize)
         with files.atomic_write(folder / "x.npy", files.OWNER_ONLY) as file:
             np.lib.format.write_array_header_1_0(file, header)
-            for start in range(0, len(rows), step):
-                file.write(storage.gather(x, rows[start : start + step]).tobytes())
+            file.writelines(block.tobytes() for block in storage.blocks_of(x, rows))
     for field in _TEXT_FIELDS:
         texts = getattr(records, field)
         content[field] = None if texts is None else texts[rows].tolist()

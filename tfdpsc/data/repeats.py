@@ -347,9 +347,7 @@ def _near_copies(x: np.ndarray) -> Iterator[str]:
     if len(x) < 100 or x.ndim not in (3, 4) or min(x.shape[1:3]) < 8 or x.shape[3:] > (4,):
         return
     rows = np.random.default_rng(0).permutation(len(x))[:_MOST_POINTS]
-    step = storage.rows_per_block(x.shape[1:], 4)
-    blocks = (storage.gather(x, rows[start : start + step]) for start in range(0, len(rows), step))
-    small = np.concatenate([_thumbnails(block) for block in blocks])
+    small = np.concatenate([_thumbnails(block) for block in storage.blocks_of(x, rows)])
     pool, probes = _unit_rows(small), small[:_PROBES]
     likeness = functools.reduce(np.maximum, (_unit_rows(v) @ pool.T for v in _variants(probes)))
     np.fill_diagonal(likeness, -1)

@@ -1,16 +1,18 @@
-"""The settings of the data: where it is, how to read it, and how to split it."""
+"""The settings of the data: where it is, what its user declares, and how to read and split it."""
 
 import dataclasses
+import json
 import os
 import tempfile
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from tfdpsc import fingerprints
 from tfdpsc.data import cells, limits
-from tfdpsc.data.schema import Schema, check_classes
-from tfdpsc.data.schema_file import SchemaFile
+from tfdpsc.data.schema import MISSING, OTHER, Column, Schema, check_classes
 from tfdpsc.data.spelling import VERSION, Spelling
 from tfdpsc.errors import InputError, require_choice, require_count, require_fraction
 
@@ -27,6 +29,19 @@ _WANTED_CALIBRATION_UNITS = 8000
 # A table of fewer units trains on more of them. Its calibration split stays as it is: any less
 # could certify no target, and a later target must find the same split.
 _SMALL_TABLE = 2000
+
+SCHEMA_FILE_VERSION = 1
+DRAFT_MARK = "This draft comes from the private data"
+ALLOWANCES = {MISSING: "allow_missing", OTHER: "allow_other"}
+_PIECES_OF_A_RANGE = 10
+# What a column's entry may hold, by its type.
+COLUMN_KEYS = {
+    "number": ("type", "range", "knots", "allow_missing"),
+    "date": ("type", "range", "knots", "allow_missing"),
+    "category": ("type", "categories", "buckets", *ALLOWANCES.values()),
+    "text": ("type",),
+    "ignore": ("type", "range", "knots", "categories", "buckets", *ALLOWANCES.values()),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -141,11 +156,12 @@ class InMemory:
 
 @dataclasses.dataclass(frozen=True)
 class ReadRequest(Source):
-    """A source as its reader gets it: with the schema file's label and dropped columns, and more.
+    """A source as its reader gets it: with what the schema file declares, and what it is read for.
 
     Attributes:
         scratch: A folder for memory-mapped files.
-        schema_file: What the user declares.
+        described: The inputs that the schema file describes.
+        is_draft: Whether that file still has the note that `tfdpsc schema` gave it.
         test_only: Whether the data is for a known schema, and not to train on.
         is_labelled: Whether the labels are needed. Otherwise every row is kept, for prediction.
         is_private: With `test_only`, whether those records are protected, as in calibration.
@@ -156,7 +172,8 @@ class ReadRequest(Source):
     """
 
     scratch: Path = dataclasses.field(default_factory=lambda: Path(tempfile.gettempdir()))
-    schema_file: SchemaFile = dataclasses.field(default_factory=SchemaFile)
+    described: tuple[Column, ...] = ()
+    is_draft: bool = False
     test_only: bool = False
     is_labelled: bool = True
     is_private: bool = False
@@ -170,6 +187,26 @@ class ReadRequest(Source):
         """Whether no unit may change how the others are read."""
         return self.is_private or not self.test_only
 
+    def declaring(self, schema: str | os.PathLike[str] | Mapping[str, Any] | None) -> "ReadRequest":
+        """Returns the request for training, given a schema file or the object that it would hold.
+
+        An option overrules the file. Whatever both leave out is learned with noise.
+        """
+        content = _schema_content(schema)
+        entries = {cells.text_of(name): entry for name, entry in content.get("columns", {}).items()}
+        described = tuple(filter(None, map(_column, entries, entries.values())))
+        ignored = (name for name, entry in entries.items() if entry["type"] == "ignore")
+        classes = self.classes or content.get("classes")
+        return dataclasses.replace(
+            self,
+            label=self.label or cells.text_of(content.get("label")) or None,
+            classes=_texts(classes, "The classes") if classes else None,
+            described=described,
+            columns=(*(c.name for c in described), *self.category_columns, *self.text_columns),
+            drop_columns=(*ignored, *self.drop_columns),
+            is_draft=str(content.get("note")).startswith(DRAFT_MARK),
+        )
+
     def like(self, schema: Schema) -> "ReadRequest":
         """Returns the request for more data of a known schema."""
         return dataclasses.replace(
@@ -182,6 +219,63 @@ class ReadRequest(Source):
             pixel_window=schema.pixel_window,
             version=(schema.spelling or Spelling()).version if schema.columns else VERSION,
         )
+
+
+def _schema_content(schema: str | os.PathLike[str] | Mapping[str, Any] | None) -> Mapping[str, Any]:
+    content: Any = schema or {}
+    try:
+        if isinstance(schema, str | os.PathLike):
+            content = json.loads(Path(schema).expanduser().read_bytes())
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"The schema {schema} cannot be read, or is not valid JSON: {error}. Correct it, or "
+            "draft one with `tfdpsc schema`."
+        ) from error
+    _check_object(content, "The schema", ("format_version", "note", "label", "classes", "columns"))
+    if content.get("format_version", SCHEMA_FILE_VERSION) != SCHEMA_FILE_VERSION:
+        raise InputError(f"Only a schema's format {SCHEMA_FILE_VERSION} is known. Upgrade tfdpsc.")
+    _check_object(content.get("columns", {}), 'The schema\'s "columns"')
+    return content
+
+
+def _column(name: str, entry: Any) -> Column | None:
+    what = f"the schema's column {name!r}"
+    _check_object(entry, f"The entry of {what}")
+    require_choice(f"The type of {what}", entry.get("type"), tuple(COLUMN_KEYS))
+    _check_object(entry, f"The entry of {what}", COLUMN_KEYS[entry["type"]])
+    if entry["type"] == "ignore":
+        return None
+    if not all(isinstance(entry.get(key, True), bool) for key in ALLOWANCES.values()):
+        raise InputError(f"allow_missing and allow_other of {what} must be true or false.")
+    unfilled = tuple(cell for cell, key in ALLOWANCES.items() if not entry.get(key, True))
+    column = Column(name, name, entry["type"], buckets=entry.get("buckets", 1), unfilled=unfilled)
+    if "categories" in entry:
+        texts = _texts(entry["categories"], f"The categories of {what}")
+        by_key = {cells.key_of(text): text for text in texts if cells.key_of(text)}
+        return dataclasses.replace(column, categories=tuple(by_key.values()))
+    if "range" in entry or "knots" in entry:
+        texts = _texts(entry.get("range", entry.get("knots")), f"The range or knots of {what}")
+        knots = tuple(map(cells.number_of if column.type == "number" else cells.day_of, texts))
+        column = dataclasses.replace(column, knots=knots)
+    if "range" not in entry:
+        return column
+    if "knots" in entry or len(knots) != 2:
+        raise InputError(f"The entry of {what} takes a range of two values, or else knots.")
+    even = np.unique(np.linspace(knots[0], knots[1], _PIECES_OF_A_RANGE + 1, dtype=np.float32))
+    return dataclasses.replace(column, knots=tuple(float(str(knot)) for knot in even))
+
+
+def _check_object(content: Any, what: str, keys: Collection[str] = ()) -> None:
+    if not isinstance(content, Mapping):
+        raise InputError(f"{what} must be a JSON object, but is {content!r:.80}.")
+    if keys and (odd := [key for key in content if key not in keys]):
+        raise InputError(f"{what} has {odd[0]!r}, but its keys must be among {', '.join(keys)}.")
+
+
+def _texts(values: Any, what: str) -> tuple[str, ...]:
+    if not isinstance(values, list | tuple):
+        raise InputError(f"{what} must be a list, but is {values!r}.")
+    return tuple(cells.texts_of(values))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -81,11 +81,12 @@ def rows_per_block(item_shape: tuple[int, ...], itemsize: int) -> int:
     return max(1, BLOCK_BYTES // max(1, math.prod(item_shape) * itemsize))
 
 
-def blocks_of(x: np.ndarray) -> Iterator[np.ndarray]:
-    """Yields consecutive blocks of rows."""
+def blocks_of(x: np.ndarray, rows: np.ndarray | None = None) -> Iterator[np.ndarray]:
+    """Yields consecutive blocks of all rows, or of those with these indices."""
     step = rows_per_block(x.shape[1:], x.itemsize)
-    for start in range(0, len(x), step):
-        yield np.asarray(x[start : start + step])
+    for start in range(0, len(x if rows is None else rows), step):
+        block = slice(start, start + step)
+        yield np.asarray(x[block]) if rows is None else gather(x, rows[block])
         release(x)
 
 

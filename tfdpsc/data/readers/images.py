@@ -392,7 +392,7 @@ def _read_listed(table: Table, name: str, folders: list[Path], request: ReadRequ
                     f"{' or '.join(map(str, folders))}. Give its path from the table's folder."
                 )
 
-    groups, y, classes = table.people(), None, request.schema_file.classes or ()
+    groups, y, classes = table.people(), None, request.classes or ()
     if table.label is not None:
         y = labels.unlisted(np.asarray(table.as_written(table.label)), classes)
         if not request.test_only:

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from tfdpsc.data import cells, limits, storage
-from tfdpsc.data.arrays import ArraySplit, by_name, described, packed, stored_dtype
+from tfdpsc.data.arrays import ArraySplit, as_array, by_name, described, packed, stored_dtype
 from tfdpsc.data.cells import CellArray
 from tfdpsc.data.readers import typed_tables
 from tfdpsc.data.schema import Schema
@@ -53,7 +53,10 @@ def read_split(source: InMemory, schema: Schema | None, scratch: Path) -> ArrayS
         if strings is not None:
             name = schema.columns[0].name if schema else TEXT_COLUMN
             return _table({name: strings}, source, dtype=object)
-    return ArraySplit("x", _numeric_array(x), source.y, groups=source.groups)
+    x = as_array(x, "x")
+    with np.errstate(over="ignore"):
+        x = x.astype(stored_dtype(x.dtype, "x"), copy=False)
+    return ArraySplit("x", x, source.y, groups=source.groups)
 
 
 def is_table(x: Any) -> bool:
@@ -98,20 +101,6 @@ def _table(x: Any, source: InMemory, dtype: Any = None) -> Table:
 def _role(role: Any) -> tuple[str | None, Any]:
     """Returns a column's name or else the values. A DataFrame's names may be numbers."""
     return (str(role), None) if isinstance(role, str | numbers.Integral) else (None, role)
-
-
-def _numeric_array(x: Any) -> np.ndarray:
-    """Returns anything array-like as uint8 or float32 records."""
-    try:
-        x = np.asarray(x.toarray() if hasattr(x, "toarray") else x)
-    except ValueError as error:
-        raise InputError("The records of x differ in shape. Make them equal.") from error
-    if x.dtype == object and all(isinstance(value, numbers.Real) for value in x.flat):
-        x = x.astype(np.float64)
-    dtype = stored_dtype(x.dtype, "x")
-    limits.check_array_size(x.shape, "x")
-    with np.errstate(over="ignore"):
-        return x.astype(dtype, copy=False)
 
 
 def _strings_in(x: Any) -> np.ndarray | None:

@@ -46,13 +46,13 @@ _Place = Callable[[int], str]  # Names a row's cell in a message.
 
 def training_dataset(table: Table, request: ReadRequest) -> Dataset:
     """Reads a table to train on, and works out what is public about it."""
-    table, declared = headers.training_table(table, request), request.schema_file
+    table = headers.training_table(table, request)
     columns, people = _described_inputs(table, request), table.people()
     ticked = [c for c in columns if not c.type and _is_ticked(table, c.name, people, request)]
     columns = tuple(dataclasses.replace(c, type="category") if c in ticked else c for c in columns)
     stated = Schema(
         "table",
-        declared.classes or table.class_names or (),
+        request.classes or table.class_names or (),
         columns=columns,
         label=table.label,
         file_columns=table.names,
@@ -64,7 +64,7 @@ def training_dataset(table: Table, request: ReadRequest) -> Dataset:
     typed = [dataclasses.replace(c, type=c.type or table.declared_type(c.name)) for c in columns]
     further = {
         "the column types that the file or the DataFrame declares": tuple(typed) != columns,
-        "the types, ranges and categories in the schema": declared.columns,
+        "the types, ranges and categories in the schema": request.described,
         "which columns are categories": request.category_columns or ticked,
         "which columns are text": request.text_columns,
         "the class names": stated.classes,
@@ -102,7 +102,7 @@ def _described_inputs(table: Table, request: ReadRequest) -> tuple[Column, ...]:
     for position, name in enumerate(table.names):
         if not name and not table.column(position).is_empty().all():
             _LOG.warning("%s: column %d has no name and is left out.", table.where, position)
-    described = {table.require(c.name, cure): c for c in request.schema_file.columns}
+    described = {table.require(c.name, cure): c for c in request.described}
     for kind, flagged in (("category", request.category_columns), ("text", request.text_columns)):
         for name in (table.require(name, f"Correct --{kind}_columns.") for name in flagged):
             column = described.setdefault(name, Column(name, name, kind))
@@ -111,7 +111,7 @@ def _described_inputs(table: Table, request: ReadRequest) -> tuple[Column, ...]:
                     f"{name!r} is in --{kind}_columns, but is no input or has another type in the "
                     "schema or in another flag. Remove it from one."
                 )
-    if request.schema_file.columns and (others := [n for n in names if n not in described]):
+    if request.described and (others := [n for n in names if n not in described]):
         _LOG.warning(
             f"The schema omits {listed(others)}: their encoding is learned with noise. Give them "
             'the type "ignore" to leave them out.'

@@ -164,9 +164,10 @@ class Table:
         return people
 
 
-def listed(names: Sequence[str]) -> str:
-    """Lists names in a message."""
-    return ", ".join(name[:40] for name in names[:25]) + (", …" if len(names) > 25 else "")
+def listed(names: Iterable[str]) -> str:
+    """Lists the first few names in a message."""
+    shown = [name[:100] for name in names]
+    return ", ".join(shown[:20]) + (f" and {len(shown) - 20:,} more" if len(shown) > 20 else "")
 
 
 def typed_cell(value: Any) -> str:
