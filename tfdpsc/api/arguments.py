@@ -31,7 +31,6 @@ from tfdpsc.data.readers import memory
 from tfdpsc.data.reading import read
 from tfdpsc.data.records import Dataset, Records
 from tfdpsc.data.schema import Schema
-from tfdpsc.data.schema_file import SchemaFile
 from tfdpsc.data.source import FRAME_OPTIONS, NO_GROUPS, InMemory, Source
 from tfdpsc.errors import InputError
 from tfdpsc.models import input_adapters, probing
@@ -201,7 +200,7 @@ def data_to_train_on(model: Any, x: Any, y: Any, options: Mapping[str, Any]) -> 
         given = InMemory(x, y, people, names, is_named_arrays=not is_one, lookups=lookups)
     dataset = read(given)
     if classes is None and class_names:  # A dataset's names come from its folders.
-        dataset = replace(dataset, schema_file=SchemaFile())
+        dataset = replace(dataset, request=replace(dataset.request, classes=None))
     return MemoryData(dataset, _is_separate(groups))
 
 
