@@ -152,9 +152,10 @@ class Candidates:
 
     def __init__(self, kind: str, pooled: np.ndarray) -> None:
         families = _number_families() if kind == "number" else _date_families()
-        self._points, prior = map(np.concatenate, zip(*families, strict=True))
+        points, prior = map(np.concatenate, zip(*families, strict=True))
+        self._points = points.T.copy()  # A column for each, along which sums are quick.
         owners = np.arange(len(prior)).repeat(_POINTS)
-        bins = np.searchsorted(EDGES[kind][1:-1], self._points.ravel(), "right")
+        bins = np.searchsorted(EDGES[kind][1:-1], points.ravel(), "right")
         shape = len(prior), len(pooled)
         self._shares = sparse.csr_array((np.full(len(bins), 1 / _POINTS), (owners, bins)), shape)
         self._norms = self._shares.power(2).sum(axis=1)
@@ -181,7 +182,7 @@ class Candidates:
         `count` is about how many there are, from public values and noisy releases.
         """
         kept = np.argpartition(-log_weights, min(_MOST_KEPT, len(log_weights) - 1))[:_MOST_KEPT]
-        points, log_weights = self._points[kept].T.copy(), log_weights[kept]
+        points, log_weights = self._points.take(kept, axis=1), log_weights[kept]
         # More questions than this would each be answered by noise alone.
         questions = int(min(max(count**2 / budget.stddev(share) ** 2, 2), _MOST_QUESTIONS))
         for _ in range(questions):
