@@ -84,16 +84,19 @@ class Voters(Trainer):
     """Teachers that will answer queries later. All their answers are paid for now.
 
     Attributes:
+        needs_votes: Whether to refuse teachers of which none votes.
         made: The teachers and their aggregator, which are never stored.
     """
 
     teacher: TeacherSource
+    needs_votes: bool = dataclasses.field(default=True, kw_only=True)
     made: "tuple[Teachers, Aggregator] | None" = dataclasses.field(default=None, init=False)
 
     def plan(self, run: Run) -> Any:
         def make(job: Job) -> Properties:
-            charge = run.begin(job, _vote(run), "votes")
             teachers = self._teachers(run, Path(tempfile.gettempdir()))
+            self._votes(teachers, run.examples.split("train").take(np.arange(1)))
+            charge = run.begin(job, _vote(run), "votes")
             charge.meter.advance(0, 1)
             self.made = teachers, charge.aggregator()
             return {}
@@ -104,7 +107,9 @@ class Voters(Trainer):
 
     def rehearsed(self, schema: Schema) -> Trainer:
         voting = dataclasses.replace(self.teacher.voting, teacher_steps=rehearsal.STEPS)
-        return dataclasses.replace(self, teacher=dataclasses.replace(self.teacher, voting=voting))
+        teacher = dataclasses.replace(self.teacher, voting=voting)
+        # An estimator may need more rows than a rehearsal has.
+        return dataclasses.replace(self, teacher=teacher, needs_votes=teacher.estimator is None)
 
     def _try_teacher(self, run: Run) -> None:
         """Through anything that was learned from all the shards, one unit would sway every vote."""
@@ -123,6 +128,16 @@ class Voters(Trainer):
         shards = sampling.shard_of(examples.train_positions, examples.part("train"), count)
         rows = examples.nominal_size("train") / count
         return Teachers(prototype, schema, examples.split("train"), shards, count, rows, scratch)
+
+    def _votes(self, teachers: "Teachers", records: Records) -> np.ndarray:
+        """Returns the exact votes. A teacher fails in silence, but no budget goes on no votes."""
+        votes = teachers.votes(records)
+        if self.needs_votes and not votes.any():
+            raise InputError(
+                "No teacher could learn from its shard and vote, so no answer was paid for. The "
+                "shards may be too small or hold one class: lower --teachers, or change --teacher."
+            )
+        return votes
 
 
 @dataclasses.dataclass(eq=False)
@@ -170,7 +185,7 @@ class Student(Voters):
         teachers, order = self._teachers(run, run.root), np.load(queries.path / "order.npy")
         asked = load_records(queries.path / "Split-public").take(order)
         with files.atomic_write(job.folders["votes"] / "votes.npy", files.OWNER_ONLY) as file:
-            np.save(file, teachers.votes(asked))
+            np.save(file, self._votes(teachers, asked))
         return {"votes": {"public_facts": list(self.teacher.model.public_facts())}}
 
     def _learn(self, run: Run, queries: Artifact, labels: Artifact, job: Job) -> Properties:

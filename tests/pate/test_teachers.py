@@ -3,8 +3,10 @@
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from sklearn.linear_model import LogisticRegression
 
+import tfdpsc
 from tests.support import blobs
 from tfdpsc import InputError
 from tfdpsc.components.inputs import ModelSource, TeacherSource
@@ -15,6 +17,7 @@ from tfdpsc.models.settings import ModelChoice
 from tfdpsc.pate import student, teachers
 from tfdpsc.privacy import sampling
 from tfdpsc.privacy.events import Part
+from tfdpsc.privacy.ledger import Ledger
 from tfdpsc.privacy.settings import Voting
 
 SCHEMA = Schema("array", ("0", "1", "2"), (6,))
@@ -106,3 +109,51 @@ def test_a_row_that_no_label_reaches_gets_none():
     points = np.repeat([[0.0, 0.0], [1.0, 1.0]], 30, axis=0)
     spread = student.spread_labels(points, np.array([0]), np.array([2]))
     assert spread.tolist() == [2] * 30 + [-1] * 30
+
+
+class SeededNoise(keras.layers.Layer):
+    """Draws from a stream that TensorFlow keeps for each traced graph."""
+
+    def call(self, inputs, training=False):
+        return inputs + 5 * tf.random.normal(tf.shape(inputs), seed=1) if training else inputs
+
+
+def test_one_shards_size_does_not_shift_what_the_other_teachers_draw(tmp_path, monkeypatch):
+    monkeypatch.setattr("tfdpsc.pate.teachers._generator", lambda: np.random.default_rng(0))
+    made = prototype(keras.Sequential([keras.Input((6,)), SeededNoise(), keras.layers.Dense(3)]))
+    x, y = blobs(15 * COUNT + 1)
+    records, shards = Records(x, y.astype(str).astype(object)), np.arange(len(y)) % COUNT
+
+    def votes_of(rows):
+        trained = teachers.Teachers(
+            made, SCHEMA, records.take(rows), shards[rows], COUNT, 15, tmp_path
+        )
+        return trained.votes(Records(blobs(200, seed=1)[0]))
+
+    # The first shard grows to 16 rows, and is padded to another size than the others.
+    before, after = votes_of(np.arange(len(y) - 1)), votes_of(np.arange(len(y)))
+    assert (before.sum(axis=1) == COUNT).all()
+    assert np.abs(after - before).sum(axis=1).max() <= 2
+
+
+class Picky:
+    """Learns from a few made-up rows, and fails on a real shard."""
+
+    def fit(self, features, labels):
+        assert 20 < len(labels) < 50  # Nor can it learn from the rehearsal's shards.
+
+    def predict(self, features):
+        return np.zeros(len(features), int)
+
+
+@pytest.mark.parametrize("has_student", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_nothing_is_spent_if_no_teacher_votes(has_student, tmp_path):
+    x, y = blobs(600)
+    ledger = tmp_path / "grant.json"
+    vote = {"classes": [0, 1, 2], "teachers": 4, "max_answers": 5, "ledger": ledger}
+    with pytest.raises(InputError, match="No teacher"):
+        if has_student:
+            tfdpsc.fit_pate(None, x, y, blobs(100, seed=1)[0], teacher=Picky(), **vote)
+        else:
+            tfdpsc.fit_teachers(Picky(), x, y, **vote)
+    assert not Ledger(ledger).read().entries

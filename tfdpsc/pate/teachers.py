@@ -170,14 +170,22 @@ class _HeadTrainer:
         rates = rate * (1 + np.cos(np.pi * (counts - 1) / steps)) / 2
         self._rates = (rates * np.sqrt(1 - 0.999**counts) / (1 - 0.9**counts)).astype(np.float32)
         is_dense = all(type(layer) in _DENSE_PARTS for layer in head.layers)  # Else XLA is slower.
-        self._train = tf.function(self._trained, jit_compile=is_dense, autograph=False)
+        # One graph serves shards of every size. Each graph has its own stream for an operation with
+        # a fixed seed, so with several, one shard's size would shift what other teachers draw.
+        rows = tf.TensorSpec((None, *head.inputs[0].shape[1:]))
+        shapes = [
+            rows,
+            tf.TensorSpec([None], tf.int64),
+            tf.TensorSpec([steps, _BATCH_SIZE], tf.int64),
+        ]
+        self._train = tf.function(self._trained, shapes, autograph=False, jit_compile=is_dense)
         self._logits = tf.function(head.stateless_call, reduce_retracing=True, autograph=False)
 
     def fit(self, features: np.ndarray, labels: np.ndarray) -> Teacher:
         batches = _generator().choice(len(labels), (len(self._rates), _BATCH_SIZE))
         # Shards are padded to a power of two, so that few shapes are compiled.
         rows = np.resize(np.arange(len(labels)), 1 << len(labels).bit_length())
-        values = self._train(features[rows], labels[rows], batches)
+        values = self._train(features[rows], labels[rows].astype(np.int64), batches)
         return lambda inputs: _finite(self._logits(*values, inputs, training=False)[0].numpy())
 
     def _trained(self, features: tf.Tensor, labels: tf.Tensor, batches: tf.Tensor) -> Any:
