@@ -50,14 +50,20 @@ def sync(path: Path) -> None:
 
 
 def write_json(
-    path: Path, content: Mapping[str, Any], mode: int = 0o666, version: int = 1, crc: bool = False
+    path: Path,
+    content: Mapping[str, Any],
+    mode: int = 0o666,
+    version: int = 1,
+    crc: bool = False,
+    indent: int | None = 2,
 ) -> None:
     """Atomically writes a JSON object that opens with its `format_version`.
 
     With `crc`, it ends in a checksum, by which `read_json` notices damage that leaves it JSON.
+    With neither that nor an `indent`, long arrays are written several times as fast.
     """
     content = {"format_version": version, **{k: v for k, v in content.items() if k != "crc"}}
-    text = json.dumps(content, indent=2, allow_nan=False, ensure_ascii=False)
+    text = json.dumps(content, indent=2 if crc else indent, allow_nan=False, ensure_ascii=False)
     if crc:
         text = f'{text[:-2]},\n  "crc": {zlib.crc32(text[:-2].encode())}\n}}'
     with atomic_write(path, mode) as file:

@@ -22,11 +22,6 @@ def was_checked(examples: Any) -> bool:
     return examples["edition"] > 1
 
 
-def training_rows(in_split: np.ndarray, has_label: np.ndarray) -> list[np.ndarray]:
-    """Lists the ways to fill a training split. The first edition kept the unlabelled rows."""
-    return [in_split & has_label, in_split]
-
-
 def require_other_frame(stored: Any, columns: Sequence[Any], examples: Any, folder: Path) -> None:
     """Refuses examples that may be the first edition's `stored` DataFrame, with its `columns`.
 
@@ -69,7 +64,7 @@ def is_private_model(path: Path) -> bool:
     return path.name == "model.keras" and is_same and report["privacy"]["private"]
 
 
-# Privacy and training: ledgers and checkpoints.
+# Privacy: ledgers.
 
 
 def ledger_from_results(folder: Path, all_steps: int) -> dict[str, Any]:
@@ -93,11 +88,6 @@ def ledger_from_results(folder: Path, all_steps: int) -> dict[str, Any]:
     finished = {"folder": str(folder), "started": True, "steps_released": all_steps}
     entries = [{"id": str(token), "spend": spend, **finished} for token, spend in spends.items()]
     return {**ledger, "entries": entries}
-
-
-def checkpoint_means(means: Mapping[str, Any], state: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns arrays that include a checkpoint's means, which were once stored in its state."""
-    return {**state, **means}
 
 
 # Selection: rules.

@@ -56,11 +56,16 @@ class Prototype:
     def trainer(self, nominal_rows: float) -> Callable[[np.ndarray, np.ndarray], Teacher]:
         """Returns what trains a teacher on a shard, whose public, expected size fixes the steps."""
         if self.estimator is not None:
-            return functools.partial(_fitted_estimator, self.estimator)
+            return self._fitted
         steps = min(max(round(_EPOCHS * nominal_rows / _BATCH_SIZE), _LEAST_STEPS), _MOST_STEPS)
         family = family_of(self.network, self.family, is_noisy=False)
         rate = self.learning_rate or plain_rate("adam", family, squared_norm(self.network, family))
         return _HeadTrainer(self.network.head, self.steps or steps, rate).fit
+
+    def _fitted(self, features: np.ndarray, labels: np.ndarray) -> Teacher:
+        teacher = copy.deepcopy(self.estimator)
+        teacher.fit(features.reshape(len(features), -1), labels)
+        return lambda rows: teacher.predict(rows.reshape(len(rows), -1))
 
     def require_usable(self, schema: Schema, count: int) -> None:
         """Tries one teacher on made-up rows. On real ones, a failure must stay unseen."""
@@ -150,12 +155,6 @@ def _ballot(teacher: Teacher, features: np.ndarray, classes: int) -> np.ndarray:
     if not np.isin(answers, np.arange(classes)).all():
         raise ValueError("predict gave something other than class indices")
     return answers.reshape(len(features)).astype(np.int64)
-
-
-def _fitted_estimator(estimator: Any, features: np.ndarray, labels: np.ndarray) -> Teacher:
-    teacher = copy.deepcopy(estimator)
-    teacher.fit(features.reshape(len(features), -1), labels)
-    return lambda rows: teacher.predict(rows.reshape(len(rows), -1))
 
 
 class _HeadTrainer:

@@ -29,6 +29,8 @@ MOST_NOISE = 1e5
 _MOST_COMBINATIONS = 8
 _LARGEST_PLD_EPSILON = 200
 _REACH = 14.0  # Standard deviations. What lies further from both peaks is below 2^order · 1e-44.
+# dp-accounting spends over half its time on the same few thousand binomial coefficients.
+rdp_privacy_accountant._log_comb = functools.cache(rdp_privacy_accountant._log_comb)
 
 
 def epsilon_of(events: Sequence[Event], delta: float, accountant: str = "rdp") -> float:
@@ -57,8 +59,7 @@ def total_epsilon(spends: Collection[Spend], delta: float, accountant: str = "rd
         return max(epsilon_of(events, delta, accountant) for events in combinations)
     orders = _MOMENTS_ORDERS if accountant == "moments" else _RDP_ORDERS
     curve, event_delta = _worst_curve(spends, orders)
-    left = delta - event_delta
-    return round_up(_convert(curve, orders, left)) if left > 0 else math.inf
+    return round_up(_convert(curve, orders, delta - event_delta))
 
 
 def pld_falls_back(spends: Sequence[Spend], delta: float) -> bool:
@@ -90,10 +91,7 @@ def replace_one_epsilon(spends: Sequence[Spend], delta: float, accountant: str =
     curve, event_delta = _worst_curve(spends, _RDP_ORDERS)
     allowed = 0.0
     for _ in range(1000):  # Rises to the least fixed point, and ends just above it.
-        left = delta * special.expit(-allowed) - event_delta
-        if left <= 0:
-            break
-        needed = _convert(curve, _RDP_ORDERS, left)
+        needed = _convert(curve, _RDP_ORDERS, delta * special.expit(-allowed) - event_delta)
         if needed <= allowed:
             return round_up(2 * allowed)
         allowed = needed + 1e-8
@@ -225,6 +223,8 @@ def _curve(events: Iterable[Event], orders: _Orders) -> np.ndarray:
 
 def _convert(curve: np.ndarray, orders: _Orders, delta: float) -> float:
     """Turns Rényi divergences into ε: the classic way on the classic orders, else Balle's."""
+    if delta <= 0:
+        return math.inf
     alpha = np.array(orders)
     if orders is _MOMENTS_ORDERS:
         return float(np.min(curve - math.log(delta) / (alpha - 1)))
@@ -239,8 +239,7 @@ def _pld_epsilon(events: tuple[Gaussian, ...], delta: float) -> float:
     spread = math.sqrt(_curve(events, (2,))[0] / sum(event.steps for event in events))
     interval = min(max(spread / 40, 2e-5 * rdp_epsilon), 1e-3 * rdp_epsilon)
     accountant = dp_accounting.pld.PLDAccountant(value_discretization_interval=max(interval, 1e-6))
-    for event in events:
-        accountant.compose(_dp_event(event))
+    accountant.compose(dp_accounting.ComposedDpEvent(list(map(_dp_event, events))))
     return min(float(accountant.get_epsilon(delta)), rdp_epsilon)
 
 

@@ -8,9 +8,9 @@ needs no protection gets its charge from `free`, and must say why.
 import dataclasses
 import enum
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import numpy as np
 
@@ -20,6 +20,9 @@ from tfdpsc.privacy.events import BestOf, Event, Gaussian, Part, Plan
 from tfdpsc.privacy.histograms import GaussianBudget
 from tfdpsc.privacy.pate import Aggregation, Aggregator
 from tfdpsc.privacy.randomness import Randomness
+
+if TYPE_CHECKING:
+    from tfdpsc.privacy.ledger import Ledger
 
 Mechanism = TypeVar("Mechanism", Plan, Gaussian, BestOf, Aggregation)
 
@@ -34,17 +37,28 @@ class Reason(enum.Enum):
     CHIEF_PAYS = "the chief's ledger holds this run, and the noise is the chief's"
 
 
+@dataclasses.dataclass(frozen=True)
 class Meter:
-    """The count of the steps whose results may have been seen. A ledger's meter is durable."""
+    """The count of an entry's steps whose results may have been seen, in each ledger that holds it.
 
-    def __init__(self, start: int = 0) -> None:
-        self._start = start
+    That of a free charge has no ledger, and stays at `start`.
+    """
+
+    ledgers: Sequence["Ledger"] = ()
+    entry: str = ""
+    start: int = 0
 
     def released(self) -> int:
-        return self._start
+        entries = (ledger.read().entries.get(self.entry) for ledger in self.ledgers)
+        return max((entry.steps_released for entry in entries if entry), default=self.start)
 
     def advance(self, before: int, after: int) -> None:
-        """Records nothing."""
+        """Marks the entry as started, and its steps up to `after` as released."""
+        for ledger in self.ledgers:
+            with ledger.editing() as state:
+                entry = ledger.entry_in(state, self.entry, before)
+                advanced = dataclasses.replace(entry, started=True, steps_released=after)
+                state.entries = state.entries | {self.entry: advanced}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,7 +106,7 @@ class Charge(Generic[Mechanism]):
             )
         content = release()
         self.meter.advance(0, 0)
-        files.write_json(path, content, files.OWNER_ONLY)
+        files.write_json(path, content, files.OWNER_ONLY, indent=None)
         try:
             self.meter.advance(0, 1)
         except UnmetError:  # A copy of this folder has used the same charge meanwhile.
@@ -117,7 +131,7 @@ def free(
         released: The steps of a run that are done already.
     """
     part = part or Part(reason.name)
-    return Charge(mechanism, part, Meter(released), randomness or Randomness())
+    return Charge(mechanism, part, Meter(start=released), randomness or Randomness())
 
 
 def exact_counts(reason: Reason) -> GaussianBudget:

@@ -153,6 +153,15 @@ class Ledger:
                     content = {**vars(state), "entries": entries}
                     files.write_json(path, content, version=_VERSION, crc=True)
 
+    def entry_in(self, state: LedgerState, key: str, most: float = math.inf) -> Entry:
+        """Returns an entry, unless somebody else has removed it or released over `most` steps."""
+        if key not in state.entries or state.entries[key].steps_released > most:
+            raise UnmetError(
+                f"Another process has changed this run's entry in {self.path}. Stop any copy of "
+                "this output folder, and run the command again."
+            )
+        return state.entries[key]
+
     def admit(self, state: LedgerState, new: Sequence[Entry], terms: Terms, limit: float) -> None:
         """Adds to `state` the entries that it lacks, or raises if they take it past `limit`."""
         if state.entries and state.delta not in (None, terms.delta):
@@ -276,45 +285,11 @@ class Account:
     def begin(self, entry: str, mechanism: Mechanism, seed: str | None = None) -> Charge[Mechanism]:
         """Returns the charge for a reserved entry, if `mechanism` is just what it records.
 
-        Args:
-            entry: The entry's id.
-            mechanism: What is about to run.
-            seed: Makes the randomness repeatable. The entry must then record no privacy.
+        A `seed` makes the randomness repeatable. The entry must then record no privacy.
         """
-        meter = _EntryMeter(self._ledgers, entry)
         allowed = [event_of(mechanism, False), event_of(mechanism, seed is None)]
         for ledger in self._ledgers:
-            spend = meter.entry_in(ledger, ledger.read()).spend
+            spend = ledger.entry_in(ledger.read(), entry).spend
             if not any(is_same(spend.event, event) for event in allowed):
                 raise ValueError(f"{allowed[1]} is to run, but {spend.event} was charged.")
-        return Charge(mechanism, spend.part, meter, Randomness(seed))
-
-
-@dataclasses.dataclass(frozen=True)
-class _EntryMeter(Meter):
-    """The meter of one entry, in each ledger that holds it."""
-
-    ledgers: Sequence[Ledger]
-    entry_id: str
-
-    def released(self) -> int:
-        entries = (ledger.read().entries.get(self.entry_id) for ledger in self.ledgers)
-        return max((entry.steps_released for entry in entries if entry), default=0)
-
-    def advance(self, before: int, after: int) -> None:
-        """Marks the entry as started, and its steps up to `after` as released."""
-        for ledger in self.ledgers:
-            with ledger.editing() as state:
-                entry = self.entry_in(ledger, state, before)
-                advanced = dataclasses.replace(entry, started=True, steps_released=after)
-                state.entries = state.entries | {self.entry_id: advanced}
-
-    def entry_in(self, ledger: Ledger, state: LedgerState, most: float = math.inf) -> Entry:
-        """Returns the entry, unless somebody else has removed it or released over `most` steps."""
-        entry = state.entries.get(self.entry_id)
-        if entry is None or entry.steps_released > most:
-            raise UnmetError(
-                f"Another process has changed this run's entry in {ledger.path}. Stop any copy of "
-                "this output folder, and run the command again."
-            )
-        return entry
+        return Charge(mechanism, spend.part, Meter(self._ledgers, entry), Randomness(seed))

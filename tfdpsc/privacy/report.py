@@ -1,6 +1,7 @@
 """The privacy report. It holds public values and paid-for releases, and nothing else."""
 
 import dataclasses
+import functools
 import hashlib
 import json
 import math
@@ -38,6 +39,7 @@ NOT_COVERED = (
     "samplers from the ideal distribution",
 )
 _SEVERAL_RECORDS = "a person with several records, whose loss grows with their number"
+_version = functools.cache(metadata.version)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -136,7 +138,7 @@ def build_report(
     sampler = None if budget.aggregation else budget.plan.sampling
     has_library = tf_privacy.is_installed()
     versions = {"tfdpsc": tfdpsc.__version__, "python": platform.python_version()} | {
-        name: None if name == tf_privacy.NAME and not has_library else metadata.version(name)
+        name: None if name == tf_privacy.NAME and not has_library else _version(name)
         for name in _PACKAGES
     }
     return {
@@ -201,16 +203,20 @@ def statement(privacy: Privacy, sampler: str | None, spends: Sequence[Spend]) ->
     applies = privacy.private and sampler == "poisson" and not is_tuned
     if not (applies and q and batch and tf_privacy.is_installed()):
         return None
+    return _statement(
+        batch, q, privacy.steps * privacy.runs, privacy.noise_multiplier, privacy.delta
+    )
+
+
+@functools.lru_cache(typed=True)
+def _statement(batch: float, q: float, steps: int, noise: float, delta: float) -> str | None:
     library = tf_privacy.load("analysis.compute_dp_sgd_privacy_lib")
+    size = max(batch, float(f"{batch / q:.12g}"))
+    # It rounds epochs up to whole steps, so stay just under the exact count.
+    epochs = float(f"{(steps - 0.01) * q:.10g}")
     try:
         return library.compute_dp_sgd_privacy_statement(
-            number_of_examples=max(batch, float(f"{batch / q:.12g}")),
-            batch_size=batch,
-            # It rounds epochs up to whole steps, so stay just under the exact count.
-            num_epochs=float(f"{(privacy.steps * privacy.runs - 0.01) * q:.10g}"),
-            noise_multiplier=privacy.noise_multiplier,
-            delta=privacy.delta,
-            used_microbatching=False,
+            size, batch, epochs, noise, delta, used_microbatching=False
         )
     except ValueError:  # Its sums cancel under huge noise.
         return None

@@ -204,9 +204,7 @@ def _chain_problems(stored: Report, spends: list[Spend]) -> Iterator[str]:
         # The training split always begins at 0, and ends here.
         edge = min(max((spend.part.high for spend in learning), default=0.0), 1.0)
         if learning:
-            check = _training_problems if trainings[cohort]["pate"] is None else _pate_problems
-            split = dataclasses.replace(learning[0].part, low=0.0, high=edge)
-            yield from check(trainings[cohort], learning, split)
+            yield from _learning_problems(trainings[cohort], learning, edge)
         for spend in paid:
             if spend.purpose not in _LEARNING:
                 yield from _release_problems(stored, spend, edge)
@@ -291,8 +289,20 @@ def _statement_problems(stored: Report, privacy: Privacy, spends: list[Spend]) -
             yield "the statement from tensorflow-privacy understates the training's epsilon"
 
 
-def _training_problems(stored: Report, runs: list[Spend], split: Part) -> Iterator[str]:
+def _learning_problems(stored: Report, runs: list[Spend], edge: float) -> Iterator[str]:
+    """Checks the spends that paid for the weights. The training split ends at `edge`."""
     privacy, training = Privacy(**stored["privacy"]), stored["training"]
+    count = len(runs) if training["partitioned"] else 1
+    shards = [Part("", 0.0, edge).shard(index % count, count) for index in range(len(runs))]
+    edges = [(run.part.low, run.part.high) for run in runs]
+    if not np.allclose(sorted(edges), sorted((one.low, one.high) for one in shards), 0, 1e-12):
+        yield f"the {runs[0].purpose} spend is not on one training split, or on its equal shards"
+    if stored["pate"] is not None:
+        if [run.purpose for run in runs] != ["labelling"] or stored["sampler"] or privacy.steps:
+            yield "it describes both PATE and DP-SGD"
+        elif privacy.private and not is_same(runs[0].event, Aggregation(**stored["pate"]).event):
+            yield "the labelling spend does not match the stated noise and caps"
+        return
     plan = Plan(
         **{name: getattr(privacy, name) for name in report.PLAN_FIGURES},
         **{name: training[name] for name in ("statistic_share", "clip_quantile", "clip_share")},
@@ -305,11 +315,6 @@ def _training_problems(stored: Report, runs: list[Spend], split: Part) -> Iterat
     )
     if len(runs) != len(training["updates"]) or (privacy.private and not is_charged):
         yield "the training spends do not match the stated σ, q and steps"
-    count = len(runs) if training["partitioned"] else 1
-    shards = [split.shard(index % count, count) for index in range(len(runs))]
-    edges = [(run.part.low, run.part.high) for run in runs]
-    if not np.allclose(sorted(edges), sorted((one.low, one.high) for one in shards), 0, 1e-12):
-        yield "the training spends are not on one training split, or on its equal shards"
     if privacy.runs != len(runs) // count:
         yield "the number of runs does not match the training spends"
     if training["steps_charged"] != privacy.steps or max(training["updates"]) > privacy.steps:
@@ -323,16 +328,6 @@ def _training_problems(stored: Report, runs: list[Spend], split: Part) -> Iterat
     implied = plan.expected_batch_size / plan.sampling_prob
     if not (nominal - slack) * (1 - 1e-6) <= implied <= nominal * (1 + 1e-6):
         yield "q does not follow from N and the expected batch size"
-
-
-def _pate_problems(stored: Report, votes: list[Spend], split: Part) -> Iterator[str]:
-    privacy = Privacy(**stored["privacy"])
-    if [vote.purpose for vote in votes] != ["labelling"] or stored["sampler"] or privacy.steps:
-        yield "it describes both PATE and DP-SGD"
-    elif privacy.private and not is_same(votes[0].event, Aggregation(**stored["pate"]).event):
-        yield "the labelling spend does not match the stated noise and caps"
-    if votes[0].part != split:
-        yield "the labelling spend is not on the training split"
 
 
 def _release_problems(stored: Report, spend: Spend, edge: float) -> Iterator[str]:
