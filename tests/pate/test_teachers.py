@@ -115,12 +115,14 @@ class SeededNoise(keras.layers.Layer):
     """Draws from a stream that TensorFlow keeps for each traced graph."""
 
     def call(self, inputs, training=False):
-        return inputs + 5 * tf.random.normal(tf.shape(inputs), seed=1) if training else inputs
+        with tf.control_dependencies([inputs]):  # Or the steps would draw in any order.
+            return inputs + 5 * tf.random.normal(tf.shape(inputs), seed=1) if training else inputs
 
 
 def test_one_shards_size_does_not_shift_what_the_other_teachers_draw(tmp_path, monkeypatch):
     monkeypatch.setattr("tfdpsc.pate.teachers._generator", lambda: np.random.default_rng(0))
-    made = prototype(keras.Sequential([keras.Input((6,)), SeededNoise(), keras.layers.Dense(3)]))
+    body = [keras.layers.Dense(8), SeededNoise(), keras.layers.Dense(3)]
+    made = prototype(keras.Sequential([keras.Input((6,)), *body]))
     x, y = blobs(15 * COUNT + 1)
     records, shards = Records(x, y.astype(str).astype(object)), np.arange(len(y)) % COUNT
 
