@@ -18,7 +18,6 @@ from typing import Any
 import numpy as np
 
 import tfdpsc
-from tfdpsc import upgrade
 from tfdpsc.components.settings import Settings
 from tfdpsc.data import splits
 from tfdpsc.data.reading import read
@@ -166,7 +165,8 @@ def _share(
     schema = Schema.from_json(assignment["schema"])
     records = read(data, scratch=scratch, version=(schema.spelling or Spelling()).version).records
     positions = splits.unit_positions(records, bytes.fromhex(assignment["key"]))
-    for rows in upgrade.training_rows(positions < assignment["train_edge"], records.has_label):
+    in_split = positions < assignment["train_edge"]
+    for rows in (in_split & records.has_label, in_split):  # The first edition kept unlabelled rows.
         if digest_of(positions[rows]) == assignment["positions"]:
             is_dealt = rows & (sampling.worker_of(positions, group.size) == group.index)
             return records.take(is_dealt), schema, scratch, positions[is_dealt]

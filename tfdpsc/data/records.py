@@ -153,7 +153,9 @@ def save_records(records: Records, rows: np.ndarray, folder: Path) -> None:
     for field in _TEXT_FIELDS:
         texts = getattr(records, field)
         content[field] = None if texts is None else texts[rows].tolist()
-    files.write_json(folder / "records.json", content, files.OWNER_ONLY, _FORMAT_VERSION)
+    files.write_json(
+        folder / "records.json", content, files.OWNER_ONLY, _FORMAT_VERSION, indent=None
+    )
 
 
 def load_records(folder: Path) -> Records:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tfdpsc import files, upgrade
+from tfdpsc import files
 from tfdpsc.errors import InputError, reraise_shortage
 from tfdpsc.privacy.events import CLASS_SHARES, MEANS
 
@@ -79,7 +79,7 @@ class CheckpointManager:
         """Returns the newest intact checkpoint with its state, or without if no state is left."""
         for step in reversed(self.steps()):
             if (state := self._read("state", step)) and (checkpoint := self.load(step)):
-                arrays = upgrade.checkpoint_means(checkpoint.arrays(), state)
+                arrays = state | checkpoint.arrays()  # The first version kept the means in state.
                 return Checkpoint.of(step, arrays), state
         intact = filter(None, map(self.load, reversed(self.steps())))
         return next(((checkpoint, None) for checkpoint in intact), None)
