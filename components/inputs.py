@@ -142,7 +142,7 @@ class ModelSource:
         weights = "" if self.choice.weights == "reset" else " and initial weights"
         return (f"the given model's architecture{weights}",)
 
-    def build(self, schema: Schema, member: int = 0, **checks: bool) -> "Network":
+    def build(self, schema: Schema, member: int = 0, teacher: bool = False) -> "Network":
         from tfdpsc.models import build
 
         seed = None if self.choice.seed is None else self.choice.seed + member
@@ -150,15 +150,15 @@ class ModelSource:
             self.choice, model=self.choice.model or self.default, seed=seed
         )
         if self.keras_model is None:
-            return build.build_network(choice, schema, **checks)
-        return build.network_from_model(self.keras_model, schema, choice, **checks)
+            return build.build_network(choice, schema, teacher)
+        return build.network_from_model(self.keras_model, schema, choice, teacher)
 
     def to_train(self, schema: Schema, training: str, member: int, statistics: Any) -> "Network":
         """Builds the network with its released statistics, and the outputs that its loss needs."""
         from tfdpsc.selection import losses
         from tfdpsc.training import adaptation
 
-        network = self.build(schema, member, probe=False)  # The model check has probed it.
+        network = self.build(schema, member)
         if statistics:
             adaptation.assign(network, statistics)
         count = losses.extra_outputs(training, network.num_classes)

@@ -10,7 +10,7 @@ import tensorflow as tf
 import tfdpsc
 from tests.support import blobs, dense, executions, read, spends
 from tests.support import tfdpsc as command
-from tfdpsc.api.arguments import prepared
+from tfdpsc.api.arguments import as_options, prepared
 from tfdpsc.components.for_python import ARGUMENTS, for_python
 from tfdpsc.errors import naming_arguments
 
@@ -35,6 +35,11 @@ def test_evaluate_measures_what_predict_answers(classifier):
     assert list(figures["per_class"]) == NAMES and figures["warnings"] == []
     with pytest.raises(tfdpsc.InputError, match="no labels"):
         classifier.evaluate(x)
+
+
+def test_a_numpy_number_stands_for_every_class():
+    options = as_options({"target_class_risk": np.float32(0.25), "error_costs": np.int64(2)})
+    assert options == {"target_class_risk": ("0.25",), "error_costs": ("2",)}
 
 
 def test_to_frame(classifier):

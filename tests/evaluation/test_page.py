@@ -5,6 +5,7 @@ import re
 from xml.etree import ElementTree
 
 import numpy as np
+import pytest
 
 from tests.evaluation.samples import answering
 from tfdpsc.data.schema import Column, Schema
@@ -151,6 +152,14 @@ def test_the_study_page(tmp_path):
     (picture,) = pictures_in(html)
     assert [*picture.itertext()].count(NAME) == 3
     assert ",3.0,\"'=<script>" in (tmp_path / "results.csv").read_text()
+
+
+@pytest.mark.parametrize("odd", ["\uffff", "\udce9"], ids=["not_in_xml", "not_in_utf8"])
+def test_no_name_breaks_a_plot(odd, tmp_path):
+    plot = plots.Plot("", plots.Axis(), plots.Axis(ticks={0: f"caf{odd}"})).add(0, 0)
+    report.write([report.Section(odd, [plot], [{"variant": odd}])], tmp_path, "")
+    (picture,) = pictures_in((tmp_path / "study.html").read_text())
+    assert "caf?" in picture.itertext()
 
 
 def test_a_plot_places_its_points_and_leaves_gaps():

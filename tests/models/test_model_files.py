@@ -110,6 +110,16 @@ def test_a_lambda_runs_only_when_trusted(library, name, vectors, tmp_path, monke
     np.testing.assert_allclose(outputs(network, x), model(x), atol=1e-5)
 
 
+def test_a_file_of_two_formats_is_not_loaded(vectors, tmp_path):
+    """One would be read for code, and the other loaded."""
+    model = tf_keras.Sequential([tf_keras.Input((6,)), tf_keras.layers.Dense(3)])
+    for path in (paths := (tmp_path / "m.h5", tmp_path / "m.keras")):
+        model.save(path)
+    paths[1].write_bytes(b"".join(path.read_bytes() for path in paths))
+    with pytest.raises(InputError, match="both HDF5 and a zip"):
+        imported(paths[1], vectors)
+
+
 def test_a_graph_that_writes_files_is_not_loaded(vectors, tmp_path):
     module = tf.Module()
 

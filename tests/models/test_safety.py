@@ -4,9 +4,11 @@ import pytest
 import tensorflow as tf
 from keras import layers, ops
 
+from tfdpsc.components.inputs import ModelSource
 from tfdpsc.errors import InputError
 from tfdpsc.models import probing
 from tfdpsc.models.probing import find_problems
+from tfdpsc.models.settings import ModelChoice
 
 
 class Custom(layers.Layer):
@@ -82,6 +84,19 @@ def test_known_layers_are_run_once_and_still_judged(monkeypatch):
     assert problem.startswith("active (LSTM) adds a loss")
     with pytest.raises(InputError, match="fails on made-up rows"):
         find_problems(around(layers.Embedding(1, 2)))
+
+
+def test_a_regularizer_is_found_in_a_layer_that_a_wrapper_runs():
+    inner = layers.Dense(2, activity_regularizer="l2", name="active")
+    [problem] = find_problems(around(layers.Reshape((3, 2)), layers.TimeDistributed(inner)))
+    assert problem.startswith("active (Dense) adds a loss")
+
+
+def test_the_copy_that_trains_is_checked_too(vectors):
+    """A stored verdict knows a model by its config, and its code may have changed since."""
+    source = ModelSource(ModelChoice(), around(layers.Lambda(BATCH_WIDE["max"], (6,))))
+    with pytest.raises(InputError, match="lets one row change"):
+        source.to_train(vectors, "plain", 0, None)
 
 
 def test_safe_layers_pass():

@@ -146,6 +146,7 @@ def test_base64_needs_no_padding_and_may_be_wrapped(port):
         (f"{MODEL}:regress", {"examples": [{"inputs": ROW}]}, 400),
         (f"{MODEL}/versions/9:predict", {"instances": [ROW]}, 404),
         ("/v1/models/other", None, 404),
+        ("/models/tfdpsc", None, 404),
     ],
 )
 def test_a_malformed_path_is_a_bad_request_and_a_wrong_name_is_not_found(port, path, body, status):
@@ -182,6 +183,7 @@ WRONG = [
 WRONG_FOR_THE_PREVIEW = [
     (PREDICT, b"\xff\xfe\xfd"),
     (PREDICT, b"[" * 100_000),
+    (PREDICT, b'{"instances": %b%b}' % (b"[" * 100, b"]" * 100)),
     (PREDICT, {"instances": [ROW[1:]]}),
     (PREDICT, {"instances": [[ROW] * 6]}),
     (PREDICT, {"instances": [[10**400] * 6]}),

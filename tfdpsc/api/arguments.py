@@ -45,6 +45,7 @@ _LOG = logging.getLogger(__name__)
 _LOW_RATE_FACTOR = 10
 # The settings that are lists, for which one item or a dict by class may stand.
 _LISTS = {f.name for kind in (Target, TrainingSettings) for f in fields(kind) if f.default == ()}
+_ONE_ITEM = (str, Mapping, int, float, np.number)
 _NAMES = {field.name for kind in Settings.groups().values() for field in fields(kind)}
 _NAMES -= {"model", "public_data"}  # As arguments, these are no plain settings.
 _READING = {field.name for field in fields(Source)} - {"data"} | {"groups"}
@@ -116,8 +117,8 @@ def as_options(arguments: Mapping[str, Any]) -> dict[str, Any]:
     for name, value in options.items():
         if name in _INSTEAD:
             raise InputError(f"There is no setting named {name}. {_INSTEAD[name]}")
-        if name in (*_LISTS, "public") and isinstance(value, str | Mapping | int | float):
-            options[name] = (value,) if isinstance(value, str) else class_entries(value)
+        if name in (*_LISTS, "public") and isinstance(value, _ONE_ITEM):
+            options[name] = class_entries(value)
         if name == "loss" and value is not None:
             options[name] = losses.as_setting(value)
     if (optimizer := options.get("optimizer")) is None or optimizer in OPTIMIZERS:

@@ -4,6 +4,7 @@ Every value is escaped, so a class name from the data can never become markup.
 """
 
 import base64
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,7 @@ from tfdpsc.selection.rules import Decision, rule_of
 CARD_PATH = "assets.extra/card.html"
 _MOST_IN_A_GRID = 12  # Classes.
 _MOST_LISTED = 10
+_NOT_IN_XML = re.compile(r"[\ud800-\udfff\ufffe\uffff]")
 
 
 def render(template: str, **values: Any) -> str:
@@ -140,7 +142,8 @@ def _effects(columns: Sequence[Figures], summary: Figures) -> dict[str, Any]:
 
 
 def _svg_uri(svg: str) -> str:
-    return "data:image/svg+xml;base64," + base64.b64encode(printable(svg).encode()).decode()
+    text = _NOT_IN_XML.sub("?", printable(svg))
+    return "data:image/svg+xml;base64," + base64.b64encode(text.encode()).decode()
 
 
 _TEMPLATES = jinja2.Environment(

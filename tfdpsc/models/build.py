@@ -19,14 +19,14 @@ _TRANSFORMER_SIDE = 224  # What ViT and DINOv2 crop to. They resize any other si
 
 
 @fresh_names()
-def build_network(choice: ModelChoice, schema: Schema, **checks: bool) -> Network:
-    """Builds or imports the chosen model for the data. `checks` are for `network_from_model`.
+def build_network(choice: ModelChoice, schema: Schema, teacher: bool = False) -> Network:
+    """Builds or imports the chosen model for the data, as `network_from_model` does.
 
     Built-in models and transformers are made of known layers, in which no probe finds anything.
     """
     source = choice.source()
     if source in ("file", "function"):
-        network = network_from_model(loading.load(choice), schema, choice, **checks)
+        network = network_from_model(loading.load(choice), schema, choice, teacher)
         network.wiring = dataclasses.replace(network.wiring, public_names=source == "file")
         return network
     if schema.arrays or choice.pixel_range:
@@ -44,19 +44,14 @@ def build_network(choice: ModelChoice, schema: Schema, **checks: bool) -> Networ
             model = builtin.transformer_classifier(snapshot, schema, choice)
             network = Network(model, _wiring(schema, choice))
         else:
-            network = network_from_model(builtin.hub_backbone(snapshot), schema, choice, **checks)
+            network = network_from_model(builtin.hub_backbone(snapshot), schema, choice, teacher)
     network.model.name = f"backbone_{snapshot.revision}"  # for `builtin.revision_of`
     return network
 
 
 @fresh_names()
 def network_from_model(
-    model: keras.Model,
-    schema: Schema,
-    choice: ModelChoice,
-    *,
-    teacher: bool = False,
-    probe: bool = True,
+    model: keras.Model, schema: Schema, choice: ModelChoice, teacher: bool = False
 ) -> Network:
     """Copies a Keras model for the data, and checks that it is safe to train.
 
@@ -65,7 +60,6 @@ def network_from_model(
         schema: The data's description.
         choice: How to prepare it. `choice.model` is not read.
         teacher: Whether it will see one shard only, so that its head may mix rows and keep state.
-        probe: Whether to run the safety check, which a run needs once for all its copies.
     """
     is_one_array = not (schema.columns or schema.arrays)
     _require_matching_input(loading.require_keras_model(model), schema, choice, is_one_array)
@@ -84,7 +78,7 @@ def network_from_model(
             model = input_adapters.taking_named_inputs(model, schema, choice)
     # A teacher's frozen features are computed for all the shards at once.
     network = Network(model, wiring) if teacher else None
-    problems = probing.find_problems(network.frozen_features if network else model) if probe else []
+    problems = probing.find_problems(network.frozen_features if network else model)
     # One output stands for two classes.
     count = max(2, math.prod(size or 1 for size in model.outputs[0].shape[1:]))
     if count != len(schema.classes):

@@ -114,6 +114,8 @@ def load_file(path: Path, trusted: bool, files: Mapping[str, str] | None = None)
 def _config_and_version(path: Path) -> tuple[Any, str]:
     """Reads a file's config, and the version of Keras that wrote it."""
     if h5py.is_hdf5(path):
+        if path.suffix == ".keras" and zipfile.is_zipfile(path):  # Keras 2 would load the latter.
+            raise ValueError("It is both HDF5 and a zip archive")
         with h5py.File(path, "r") as file:
             config, version = file.attrs["model_config"], file.attrs.get("keras_version", "2")
     else:

@@ -146,6 +146,8 @@ def _declared_problem(layer: keras.Layer) -> str | None:
         return "carries state from one batch to the next. Build it with stateful=False."
     if type(layer).__name__ in ("MixUp", "CutMix"):  # By chance, a probe may see no mixing.
         return "blends two records into one example. Remove it, or use RandomErasing."
+    if layer.activity_regularizer is not None:  # A wrapper may run the layer without adding it.
+        return _ADDS_LOSS
     has_idf = type(layer) in (keras.layers.StringLookup, keras.layers.IntegerLookup)
     if not has_idf and any(isinstance(value, tf.Variable) for value in vars(layer).values()):
         return "holds a tf.Variable, which Keras neither trains nor saves. Use self.add_weight."

@@ -76,7 +76,8 @@ class Preview:
     def _answer(self) -> dict[str, Any]:
         route = _ROUTE.fullmatch(request.path)
         if not route or request.method != ("POST" if route[3] == ":predict" else "GET"):
-            abort(400, f"Malformed request. POST to {_MODEL}:predict, or GET it or its /metadata.")
+            status = 400 if request.path.startswith("/v1/") else 404
+            abort(status, f"No such call. POST to {_MODEL}:predict, or GET it or its /metadata.")
         model, version, action = route.groups()
         wanted = {version and int(version), self._version}
         folders = [f for f in versions.list_versions(self._base) if wanted <= {None, int(f.name)}]

@@ -67,7 +67,7 @@ def write(sections: Sequence[Section], folder: Path, command: str) -> None:
     html = pages.render("study.html", notice=NOTICE, command=command, sections=sections)
     for name, content in (("results.csv", table.to_csv(index=False)), ("study.html", html)):
         with files.atomic_write(folder / name) as file:
-            file.write(content.encode())
+            file.write(content.encode(errors="replace"))
 
 
 def _workspaces(
