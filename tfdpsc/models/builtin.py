@@ -180,9 +180,10 @@ def with_new_head(
     x = _resized(inputs, graph.inputs_of(backbone).shape[1:], side)
     dropouts = {layer: lambda x: x for layer in layers_of_type(backbone, layers.Dropout)}
     x = graph.inline(backbone, input_adapters.fitted(x, backbone), graph.substituting(dropouts))
-    last, sources = graph.origin_of(rewrites.without_activation(x))
+    step = graph.origin_of(rewrites.without_activation(x))
+    last = step.operation
     if type(last) is layers.Dense and last.activation is keras.activations.linear:
-        x = sources[0]
+        x = step.input_tensors[0]
     if len(x.shape) in (3, 4):
         x = (layers.GlobalAveragePooling1D, layers.GlobalAveragePooling2D)[len(x.shape) - 3]()(x)
     elif len(x.shape) != 2:

@@ -69,7 +69,7 @@ def split(
 
 def single_cut(whole: keras.Model, steps: _Steps) -> tuple[int, Any] | None:
     """Finds the last point, before anything trained or random, that one float tensor crosses."""
-    last_use = {id(x): index for index, step in enumerate(steps) for x in step.inputs}
+    last_use = {id(x): index for index, step in enumerate(steps) for x in step.input_tensors}
     live, best, most = list(whole.inputs), None, _most_features(whole)
     for index, step in enumerate(steps):
         x, *others = live = [x for x in live if last_use.get(id(x), -1) >= index]
@@ -91,11 +91,11 @@ def _cut_across(whole: keras.Model, steps: _Steps) -> tuple[_Steps, _Steps, list
     while True:
         made: set[int] = set()
         for step in steps:
-            if step in in_head or any(id(x) in made for x in step.inputs):
+            if step in in_head or any(id(x) in made for x in step.input_tensors):
                 in_head.add(step)
                 made.update(map(id, step.outputs))
         rest = [step for step in steps if step in in_head]
-        crossing = {id(x): x for step in rest for x in step.inputs if id(x) not in made}
+        crossing = {id(x): x for step in rest for x in step.input_tensors if id(x) not in made}
         stuck = {key for key, x in crossing.items() if not _has_rows(x) or _size_of(x) > most}
         if not stuck:
             return [step for step in steps if step not in in_head], rest, list(crossing.values())
@@ -136,14 +136,16 @@ def _head_output(
     dense = [step for step in weighted[1:] if isinstance(step.operation, layers.Dense)]
     dropped = (dense or weighted[-1:]) if dropout else []
     for step in steps:
-        if step in dropped and (x := known[id(step.inputs[0])]).dtype == "float32":
-            known[id(step.inputs[0])] = layers.Dropout(dropout)(x)
+        if step in dropped and (x := known[id(step.input_tensors[0])]).dtype == "float32":
+            known[id(step.input_tensors[0])] = layers.Dropout(dropout)(x)
         graph.replay([step], known)
     output = known[id(logits)]
     if extra is not None:
         last = weighted[-1]
-        is_opaque = isinstance(last.operation, keras.Model) or last.inputs[0].dtype != "float32"
-        penultimate = known[id(last.outputs[0] if is_opaque else last.inputs[0])]
+        is_opaque = (
+            isinstance(last.operation, keras.Model) or last.input_tensors[0].dtype != "float32"
+        )
+        penultimate = known[id(last.outputs[0] if is_opaque else last.input_tensors[0])]
         if len(penultimate.shape) > 2:
             penultimate = layers.Flatten()(penultimate)
         output = layers.Concatenate(name="all_outputs")([output, extra(penultimate)])
@@ -218,13 +220,13 @@ def _marked(x: Any, below: int, above: int) -> Any:
 def _lookups(step: graph.GraphStep) -> list[tuple[Any, Any]]:
     """Pairs a step's inputs with the Embeddings that read them unchanged."""
     if isinstance(step.operation, layers.Embedding):
-        return [(step.inputs[0], step.operation)]
+        return [(step.input_tensors[0], step.operation)]
     inner = layers_run_by(step.operation) if isinstance(step.operation, keras.Layer) else []
     tables = [layer for layer in inner if isinstance(layer, layers.Embedding)]
-    numeric = [x for x in step.inputs if x.dtype not in ("string", "bool")]
+    numeric = [x for x in step.input_tensors if x.dtype not in ("string", "bool")]
     if not (tables and numeric):
         return []
-    rows = {id(x): probing.probe_rows(x, _PROBE_ROWS, n) for n, x in enumerate(step.inputs)}
+    rows = {id(x): probing.probe_rows(x, _PROBE_ROWS, n) for n, x in enumerate(step.input_tensors)}
     pairs: list[tuple[Any, Any]] = []
 
     def note(table: Any, call: Any, /, inputs: Any) -> Any:

@@ -4,22 +4,24 @@ Replaying calls the same layer objects, so the result shares its variables with 
 private parts of Keras's functional models are reached from here alone.
 """
 
-import dataclasses
 import inspect
 import operator
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import keras
 import tensorflow as tf
 from keras.src import backend, ops
 from keras.src.models.functional import Functional, operation_fn
+from keras.src.ops.node import Node
 from keras.tree import flatten, map_structure
 
 from tfdpsc.errors import tolerating_errors
 
 # Stands in for `operation(*args, **kwargs)`, with the operation as its first argument.
 Call = Callable[..., Any]
+# One call of a layer or of a `keras.ops` `operation`, with its `input_tensors` and `outputs`.
+GraphStep: TypeAlias = Node
 
 
 def substituting(substitutes: Mapping[keras.Layer, Callable[[Any], Any]]) -> Call:
@@ -40,38 +42,20 @@ def inference_call(operation: Any, /, *args: Any, **kwargs: Any) -> Any:
     return operation_fn(operation, training=False)(*args, **kwargs)
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class GraphStep:
-    """One call of a layer or of a `keras.ops` operation, with its symbolic tensors."""
+def steps_of(model: Any) -> list[GraphStep]:
+    """Lists a functional or Sequential model's calls, so that each follows those that it reads.
 
-    operation: Any
-    inputs: list[Any]
-    outputs: list[Any]
-    arguments: Any
-
-
-def nodes_in_order(model: Any) -> list[Any]:
-    """Lists a functional model's nodes but its inputs, so that each follows those that it reads.
-
-    Keras 2 keeps its nodes in the same way, so the model may be of either version.
+    Keras 2 keeps a functional model's calls in the same way, so that may be of either version.
     """
-    by_depth = model._nodes_by_depth
+    by_depth = functional_of(model)._nodes_by_depth
     nodes = (node for depth in sorted(by_depth, reverse=True) for node in by_depth[depth])
     return [node for node in nodes if not node.is_input]
 
 
-def steps_of(model: keras.Model) -> list[GraphStep]:
-    """Lists a functional or Sequential model's calls in an order in which they can run."""
-    return [
-        GraphStep(node.operation, node.input_tensors, node.outputs, node.arguments)
-        for node in nodes_in_order(functional_of(model))
-    ]
-
-
-def origin_of(tensor: Any) -> tuple[Any, list[Any]]:
-    """Gives the layer or operation that made a symbolic tensor, and the tensors that it read."""
-    node = _node_of(tensor)
-    return node.operation, node.input_tensors
+def origin_of(tensor: Any) -> GraphStep:
+    """Gives the step that made a symbolic tensor."""
+    operation, index, _ = tensor._keras_history
+    return operation._inbound_nodes[index]
 
 
 def has_mask(tensor: Any) -> bool:
@@ -127,16 +111,14 @@ def replay(steps: Iterable[GraphStep], known: dict[int, Any], call: Call = _PLAI
 
 def assemble(inputs: Any, output: Any, name: str) -> keras.Model:
     """Makes a functional model, renaming layers whose names clash once nesting is gone."""
-    owners = {layer.name: layer for layer, _ in map(origin_of, flatten(inputs))}
-    operations, seen, pending = [], set(), flatten(output)
+    steps, pending = {}, flatten(output)
     while pending:
-        node = _node_of(pending.pop())
-        if id(node) not in seen:
-            seen.add(id(node))
-            operations.append(node.operation)
-            pending.extend(node.input_tensors)
-    taken = {operation.name for operation in operations}
-    for operation in reversed(operations):
+        if (step := origin_of(pending.pop())) not in steps:
+            steps[step] = step.operation
+            pending.extend(step.input_tensors)
+    owners = {step.operation.name: step.operation for step in map(origin_of, flatten(inputs))}
+    taken = {operation.name for operation in steps.values()}
+    for operation in reversed(steps.values()):
         if owners.setdefault(operation.name, operation) is not operation:
             while operation.name in taken:
                 operation.name += "_again"
@@ -234,11 +216,6 @@ def _outline(step: GraphStep) -> Any:
         return object()
     kind = step.operation if isinstance(step.operation, keras.Layer) else type(step.operation)
     return kind, [x for x in arguments if type(x) in (int, float)]
-
-
-def _node_of(tensor: Any) -> Any:
-    operation, index, _ = tensor._keras_history
-    return operation._inbound_nodes[index]
 
 
 def _single(structure: Any) -> Any:

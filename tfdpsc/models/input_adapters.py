@@ -178,7 +178,7 @@ def _vocabulary_size(model: keras.Model) -> int | None:
 def _readers(model: keras.Model, x: Any, kinds: Any) -> list[keras.Layer]:
     """Lists the model's layers of these kinds that read a symbolic tensor as it is."""
     steps = [step for step in graph.steps_of(model) if isinstance(step.operation, kinds)]
-    return [step.operation for step in steps if any(each is x for each in step.inputs)]
+    return [step.operation for step in steps if any(each is x for each in step.input_tensors)]
 
 
 def _from_columns(columns: dict[str, Any], model: keras.Model, schema: Schema) -> Any:
@@ -310,7 +310,7 @@ def _takes_raw(model: keras.Model, picture: Any) -> bool:
     """Judges the layers that read only this picture, as a model of one input is judged."""
     end, branch_ids = picture, {id(picture)}
     for step in graph.steps_of(model):
-        if step.inputs and all(id(x) in branch_ids for x in step.inputs):
+        if step.input_tensors and all(id(x) in branch_ids for x in step.input_tensors):
             branch_ids.update(map(id, step.outputs))
             end = step.outputs[0]
             is_layer = isinstance(step.operation, keras.Layer)

@@ -98,7 +98,7 @@ def _input(old: Any, name: str | None = None) -> Any:
 def _functional(old: Any, done: dict[Any, Any]) -> keras.Model:
     inputs = [_input(x, name) for x, name in zip(old.inputs, old.input_names, strict=True)]
     known = dict(zip(map(id, old.inputs), inputs, strict=True))
-    for node in graph.nodes_in_order(old):
+    for node in graph.steps_of(old):
         arguments = node.call_args, node.call_kwargs
         args, kwargs = tf.nest.map_structure(lambda x: known.get(id(x), x), arguments)
         kwargs.pop("name", None)

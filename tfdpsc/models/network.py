@@ -210,6 +210,6 @@ def adaptable_layers(network: Network) -> list[Adaptable]:
     feeds: dict[keras.Layer, keras.Model | None] = {}
     for step in graph.steps_of(graph.assemble(inputs, output, "flat")):
         if step.operation in layers and step.operation not in feeds:
-            feed = graph.assemble(inputs, keras.layers.Identity()(step.inputs[0]), "feed")
+            feed = graph.assemble(inputs, keras.layers.Identity()(step.input_tensors[0]), "feed")
             feeds[step.operation] = None if feed.trainable_weights else feed
     return [Adaptable(layer, feeds.get(layer)) for layer in layers]

@@ -121,7 +121,8 @@ def _spelled_out(layer: keras.Layer, argument: Any) -> Any:
 
 def without_activation(output: Any) -> Any:
     """Gives the symbolic tensor before a final softmax or sigmoid, where the graph shows one."""
-    operation, sources = graph.origin_of(output)
+    step = graph.origin_of(output)
+    operation, sources = step.operation, step.input_tensors
     kind = type(operation).__name__ if type(operation).__module__.startswith("keras.") else None
     squashes = getattr(operation, "activation", None) in _SQUASHING
     if kind == "Dense" and squashes and not operation.lora_enabled:
@@ -132,7 +133,7 @@ def without_activation(output: Any) -> Any:
 
 def gives_probabilities(model: keras.Model) -> bool:
     """Whether a functional model's output is still probabilities after `without_activation`."""
-    last, _ = graph.origin_of(model.outputs[0])
+    last = graph.origin_of(model.outputs[0]).operation
     if type(last) is keras.layers.Dense and last.activation is keras.activations.linear:
         return False
     rows = probing.probe_rows(graph.inputs_of(model), 16)

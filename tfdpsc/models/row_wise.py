@@ -63,7 +63,7 @@ def is_row_wise_step(step: graph.GraphStep) -> bool:
 
     Every tensor must have the rows as its first axis, which is the only one of unknown size.
     """
-    operation, tensors = step.operation, [*step.inputs, *step.outputs]
+    operation, tensors = step.operation, [*step.input_tensors, *step.outputs]
     if any(x.shape[:1] != (None,) or None in x.shape[1:] for x in tensors):
         return False
     if step.arguments.kwargs.get("training"):

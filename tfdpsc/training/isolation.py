@@ -116,7 +116,7 @@ def _run_by_row(
 
 
 def _inputs(steps: list[graph.GraphStep]) -> list[Any]:
-    return [x for step in steps for x in step.inputs]
+    return [x for step in steps for x in step.input_tensors]
 
 
 def _map_rows(traced: Any, tensors: list[tf.Tensor]) -> list[tf.Tensor]:

@@ -138,11 +138,11 @@ def _embeddings(head: keras.Model) -> dict[keras.layers.Embedding, int]:
     pooled = {x: 0 for x in layers_of_type(head, keras.layers.Embedding) if x.trainable_weights}
     for step in graph.steps_of(graph.functional_of(head)) if pooled else ():
         if isinstance(step.operation, keras.layers.GlobalAveragePooling1D):
-            source, earlier = graph.origin_of(step.inputs[0])
-            while isinstance(source, keras.layers.Dropout):
-                source, earlier = graph.origin_of(earlier[0])
-            if source in pooled:
-                pooled[source] = step.inputs[0].shape[1] or 1
+            source = graph.origin_of(step.input_tensors[0])
+            while isinstance(source.operation, keras.layers.Dropout):
+                source = graph.origin_of(source.input_tensors[0])
+            if source.operation in pooled:
+                pooled[source.operation] = step.input_tensors[0].shape[1] or 1
     return pooled
 
 
