@@ -266,10 +266,12 @@ def _summary(run: Run, sealed: dict[str, Any], manifest: _Manifest) -> Summary:
     }
 
 
-def override(summary: Summary) -> list[str]:
-    """Returns the way past the gate, if nothing else is unmet."""
-    is_gate = summary["unmet"] == (summary.get("gate") or {}).get("problems")
-    return ["If you know better, --push_anyway overrides this for free."] * is_gate
+def require_met(summary: Summary, outcome: str) -> None:
+    """Raises what is unmet, with the way past the gate if that is all."""
+    if unmet := summary["unmet"]:
+        is_gate = unmet == (summary.get("gate") or {}).get("problems")
+        override = ["If you know better, --push_anyway overrides this for free."] * is_gate
+        raise UnmetError(" ".join([*unmet, outcome, *override]))
 
 
 def _blind_spots(run: Run) -> list[str]:

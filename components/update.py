@@ -299,7 +299,7 @@ class _ServedModel(ModelSource):
     def public_facts(self, network: "Network | None" = None) -> tuple[str, ...]:
         return tuple(self.keras_model.models[0]["public_facts"])
 
-    def build(self, schema: Schema, member: int = 0, **checks: bool) -> "Network":
+    def build(self, schema: Schema, member: int = 0, teacher: bool = False) -> "Network":
         return self.keras_model.models[member].network()
 
     def to_train(self, schema: Schema, training: str, member: int, statistics: Any) -> "Network":

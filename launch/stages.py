@@ -10,7 +10,7 @@ from tfdpsc.components.example_gen import absolute
 from tfdpsc.components.inputs import ModelSource, RecordFile, TeacherSource
 from tfdpsc.components.progress import Progress, forecast_text
 from tfdpsc.components.public_data import source_like
-from tfdpsc.components.publishing import Summary, override
+from tfdpsc.components.publishing import Summary, require_met
 from tfdpsc.components.run import Run
 from tfdpsc.components.settings import Settings, changed_training_flags, fill, peel
 from tfdpsc.components.update import Update
@@ -65,23 +65,15 @@ def perform(
     chief = workers.Chief(group)
     with chief.leading(), Progress() as progress:
         summary = pipeline.perform(progress, chief)
-    if not pipeline.is_idle:
-        _show_verdict(summary, folder, settings)
-        _show_details(summary, folder)
-        if stage != "train":
-            _require_met(summary, settings.limits.strict)
-
-
-def parsed(flags: Options) -> tuple[Source, Settings]:
-    data, others = peel(Source, {"data": _DEMO, **flags})
-    return data, Settings.of(others)
-
-
-def _require_met(summary: Summary, strict: bool) -> None:
-    if summary["unmet"]:
-        kept = "Nothing was pushed. The model is kept, so a looser target or limit is free."
-        raise UnmetError(" ".join([*summary["unmet"], kept, *override(summary)]))
-    if strict and summary["warnings"]:
+    if pipeline.is_idle:
+        return
+    _show_verdict(summary, folder, settings)
+    _show_details(summary, folder)
+    if stage == "train":
+        return
+    kept = "The model is kept, so a looser target or limit is free."
+    require_met(summary, f"Nothing was pushed. {kept}")
+    if settings.limits.strict and summary["warnings"]:
         version = summary["pushed_version"]
         raise UnmetError(
             "--strict: the test split gave the warnings above. Its exact figures are private and "
@@ -89,6 +81,11 @@ def _require_met(summary: Summary, strict: bool) -> None:
             + (f", so version {version} IS pushed." if version else ".")
             + " To gate on test figures, give public ones: --test_data and --public=test."
         )
+
+
+def parsed(flags: Options) -> tuple[Source, Settings]:
+    data, others = peel(Source, {"data": _DEMO, **flags})
+    return data, Settings.of(others)
 
 
 def _training(

@@ -48,7 +48,6 @@ class ThinFlags:
 
 def _act(flags: ThinFlags, _: Options) -> None:
     from tfdpsc.components.run import Run
-    from tfdpsc.selection.scores import make_method
 
     run = Run.load(Path(flags.output_dir).expanduser())
     settings, rates = run.settings, run.methods["rates"] if run.methods else None
@@ -68,7 +67,7 @@ def _act(flags: ThinFlags, _: Options) -> None:
     most = max(len(member.positions) for member in selector.members)
     for count in sorted({most, *(min(count, most) for count in flags.keep)}):
         scoring = dataclasses.replace(settings.scoring, serve_checkpoints=count)
-        methods[str(count)] = make_method(name, selector.members, settings.loss, scoring, rates)
+        methods[str(count)] = selector.method(name, settings.loss, scoring, rates)
     labels, scores = selector.score_records(test.take(test.has_label), methods)
     rows = []
     for key, method in methods.items():

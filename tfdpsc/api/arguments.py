@@ -5,6 +5,7 @@ The data may be whatever `Model.fit` takes, a table, or a path.
 
 import logging
 import os
+import tempfile
 from collections.abc import Mapping
 from dataclasses import fields, replace
 from pathlib import Path
@@ -45,7 +46,7 @@ _LOG = logging.getLogger(__name__)
 _LOW_RATE_FACTOR = 10
 # The settings that are lists, for which one item or a dict by class may stand.
 _LISTS = {f.name for kind in (Target, TrainingSettings) for f in fields(kind) if f.default == ()}
-_ONE_ITEM = (str, Mapping, int, float, np.number)
+_ONE_ITEM: Any = (str, Mapping, int, float, np.number)
 _NAMES = {field.name for kind in Settings.groups().values() for field in fields(kind)}
 _NAMES -= {"model", "public_data"}  # As arguments, these are no plain settings.
 _READING = {field.name for field in fields(Source)} - {"data"} | {"groups"}
@@ -219,10 +220,7 @@ def held_out(x: Any, y: Any, schema: Schema, groups: Any) -> MemoryRecords | Rec
 
 def labelled_records(x: Any, y: Any, schema: Schema, groups: Any = None) -> Records:
     """Reads the rows that have a label. Of data that has splits, those of the test split."""
-    if isinstance(source := held_out(x, y, schema, groups), RecordFile):
-        records = read(source.flags, schema, labelled=True, private=True).records
-    else:
-        records = source.records
+    records, _ = held_out(x, y, schema, groups).read(schema, Path(tempfile.gettempdir()))
     if not records.has_label.any():
         raise InputError("The data has no labels to measure against. Give y.")
     return records.take(records.has_label)

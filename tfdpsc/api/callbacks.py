@@ -277,10 +277,7 @@ class KerasWatch(Watch):
         return {**found, "public_facts": facts}
 
     def _digest(self) -> bytes:
-        digest = hashlib.sha256()
-        for variable in self._variables:
-            digest.update(variable.numpy().tobytes())
-        return digest.digest()
+        return hashlib.sha256(b"".join(v.numpy().tobytes() for v in self._variables)).digest()
 
 
 def _assign(network: Network, checkpoint: Checkpoint) -> None:

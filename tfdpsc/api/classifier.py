@@ -236,7 +236,7 @@ class Classifier:
             kept = self._pipeline("evaluate" if self._run.decision else "train")
             kept.calibrates = False
             kept.perform()
-        _require_met(summary, "The classifier stays as it was.")
+        publishing.require_met(summary, "The classifier stays as it was.")
         if not pipeline.is_idle:
             self._open(self._run.folder)
         return self
@@ -326,7 +326,7 @@ class Classifier:
         self._calibrated()
         pipeline = self._pipeline("export", push_anyway=push_anyway)
         pipeline.calibrates, pipeline.destination = False, Path(directory).expanduser()
-        _require_met(_perform(pipeline), "Nothing was pushed.")
+        publishing.require_met(_perform(pipeline), "Nothing was pushed.")
         assert pipeline.pushed is not None
         return pipeline.pushed
 
@@ -348,11 +348,6 @@ def _perform(pipeline: Workflow, observer: Observer | None = None) -> Summary:
     for warning in summary["warnings"]:
         _LOG.warning("%s", warning)
     return summary
-
-
-def _require_met(summary: Summary, outcome: str) -> None:
-    if summary["unmet"]:
-        raise UnmetError(" ".join([*summary["unmet"], outcome, *publishing.override(summary)]))
 
 
 @for_python
