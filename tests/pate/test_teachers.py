@@ -111,31 +111,28 @@ def test_a_row_that_no_label_reaches_gets_none():
     assert spread.tolist() == [2] * 30 + [-1] * 30
 
 
-class SeededNoise(keras.layers.Layer):
-    """Draws from a stream that TensorFlow keeps for each traced graph."""
+class Noise(keras.layers.Layer):
+    def __init__(self, seed=None, in_training=True, **options):
+        super().__init__(**options)
+        self.seed, self.in_training = seed, in_training
 
     def call(self, inputs, training=False):
-        with tf.control_dependencies([inputs]):  # Or the steps would draw in any order.
-            return inputs + 5 * tf.random.normal(tf.shape(inputs), seed=1) if training else inputs
+        is_on = bool(training) == self.in_training
+        return inputs + tf.random.normal(tf.shape(inputs), seed=self.seed) if is_on else inputs
 
 
-def test_one_shards_size_does_not_shift_what_the_other_teachers_draw(tmp_path, monkeypatch):
-    monkeypatch.setattr("tfdpsc.pate.teachers._generator", lambda: np.random.default_rng(0))
-    body = [keras.layers.Dense(8), SeededNoise(), keras.layers.Dense(3)]
-    made = prototype(keras.Sequential([keras.Input((6,)), *body]))
-    x, y = blobs(15 * COUNT + 1)
-    records, shards = Records(x, y.astype(str).astype(object)), np.arange(len(y)) % COUNT
+@pytest.mark.parametrize("in_training", [True, False])
+def test_teachers_may_not_share_a_seeded_stream(in_training):
+    def teacher(seed):
+        body = [keras.layers.Dense(8), Noise(seed, in_training), keras.layers.Dense(3)]
+        return prototype(keras.Sequential([keras.Input((6,)), *body]))
 
-    def votes_of(rows):
-        trained = teachers.Teachers(
-            made, SCHEMA, records.take(rows), shards[rows], COUNT, 15, tmp_path
-        )
-        return trained.votes(Records(blobs(200, seed=1)[0]))
-
-    # The first shard grows to 16 rows, and is padded to another size than the others.
-    before, after = votes_of(np.arange(len(y) - 1)), votes_of(np.arange(len(y)))
-    assert (before.sum(axis=1) == COUNT).all()
-    assert np.abs(after - before).sum(axis=1).max() <= 2
+    tf.random.set_seed(None)
+    teacher(None).require_usable(SCHEMA, COUNT)
+    for own_seed, global_seed in [(1, None), (None, 1)]:
+        tf.random.set_seed(global_seed)
+        with pytest.raises(InputError, match="fixed seed"):
+            teacher(own_seed).require_usable(SCHEMA, COUNT)
 
 
 class Picky:

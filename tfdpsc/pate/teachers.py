@@ -23,6 +23,7 @@ from tfdpsc.data.schema import Schema
 from tfdpsc.errors import InputError, refusing, tolerating_errors
 from tfdpsc.models.keras_internals import seeded
 from tfdpsc.models.network import Network
+from tfdpsc.models.tf_internals import nodes_of
 from tfdpsc.training.features import compute_features
 from tfdpsc.training.settings import plain_rate
 from tfdpsc.training.task import family_of, squared_norm
@@ -157,6 +158,17 @@ def _ballot(teacher: Teacher, features: np.ndarray, classes: int) -> np.ndarray:
     return answers.reshape(len(features)).astype(np.int64)
 
 
+def _require_no_fixed_seed(*functions: Any) -> None:
+    """All teachers would read one stream, so one shard could shift what the others draw."""
+    graphs = (function.get_concrete_function().graph.as_graph_def() for function in functions)
+    for node in (node for graph in graphs for node in nodes_of(graph)):
+        if "seed" in node.attr and node.attr["seed"].i:
+            raise InputError(
+                "The teacher draws from tf.random under a fixed seed, its own or a global one, so "
+                "one record could sway several votes. Draw from keras.random instead."
+            )
+
+
 class _HeadTrainer:
     """Trains copies of one Keras head, by Adam with a cosine schedule.
 
@@ -169,8 +181,6 @@ class _HeadTrainer:
         rates = rate * (1 + np.cos(np.pi * (counts - 1) / steps)) / 2
         self._rates = (rates * np.sqrt(1 - 0.999**counts) / (1 - 0.9**counts)).astype(np.float32)
         is_dense = all(type(layer) in _DENSE_PARTS for layer in head.layers)  # Else XLA is slower.
-        # One graph serves shards of every size. Each graph has its own stream for an operation with
-        # a fixed seed, so with several, one shard's size would shift what other teachers draw.
         rows = tf.TensorSpec((None, *head.inputs[0].shape[1:]))
         shapes = [
             rows,
@@ -179,6 +189,8 @@ class _HeadTrainer:
         ]
         self._train = tf.function(self._trained, shapes, autograph=False, jit_compile=is_dense)
         self._logits = tf.function(head.stateless_call, reduce_retracing=True, autograph=False)
+        answer = tf.function(lambda inputs: head(inputs, training=False), [rows], autograph=False)
+        _require_no_fixed_seed(self._train, answer)
 
     def fit(self, features: np.ndarray, labels: np.ndarray) -> Teacher:
         batches = _generator().choice(len(labels), (len(self._rates), _BATCH_SIZE))

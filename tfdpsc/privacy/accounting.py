@@ -29,8 +29,6 @@ MOST_NOISE = 1e5
 _MOST_COMBINATIONS = 8
 _LARGEST_PLD_EPSILON = 200
 _REACH = 14.0  # Standard deviations. What lies further from both peaks is below 2^order · 1e-44.
-# dp-accounting spends over half its time on the same few thousand binomial coefficients.
-rdp_privacy_accountant._log_comb = functools.cache(rdp_privacy_accountant._log_comb)
 
 
 def epsilon_of(events: Sequence[Event], delta: float, accountant: str = "rdp") -> float:
