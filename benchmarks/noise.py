@@ -33,7 +33,8 @@ class _ThreeWordsAPair(optimizer.GradientNoise):
 
 def _plain_normal(bits: tf.Tensor) -> tf.Tensor:
     high, low = tf.unstack(tf.cast(bits[:2], tf.float64) + 2.0**31)
-    radius = tf.sqrt(-2 * tf.math.log((high + (low + 0.5) * 2.0**-32) * 2.0**-32))
+    uniform = (high + (low + 0.5) * 2.0**-32) * 2.0**-32
+    radius = tf.sqrt(-2 * optimizer.logarithm(uniform))
     turns = tf.cast(bits[2] - tf.constant([[0], [1 << 30]]), tf.float64) * 2.0**-32
     x = math.pi / 2 - 2 * math.pi * tf.abs(turns)
     sines = x * tf.math.polyval([tf.constant(term, tf.float64) for term in _SINE], x * x)

@@ -73,7 +73,7 @@ def require_agreement(group: ReplicaGroup, data: Source, settings: Settings) -> 
 def _wait_until_all_have_heard(group: ReplicaGroup) -> None:
     """Whoever leaves first can break the others' last exchange, so that one must say nothing."""
     with contextlib.suppress(ConnectionAbortedError):
-        group.total(0)
+        group.exchange(b"")
 
 
 class Chief:

@@ -25,8 +25,7 @@ def test_the_bits_are_aes_256_in_counter_mode(monkeypatch):
     monkeypatch.setattr(Randomness, "key", lambda self: bytes(32))
     monkeypatch.setattr(randomness, "_ZEROS", memoryview(bytes(20)))
     memory = np.empty(48, np.uint8)
-    (job,) = Randomness().filling(memory)
-    job()
+    Randomness().filling(memory)()
     assert memory.tobytes().hex(" ", 16).split() == [
         "dc95c078a2408989ad48a21492842087",
         "530f8afbc74536b9a963b4f1c4cb738b",
@@ -34,19 +33,16 @@ def test_the_bits_are_aes_256_in_counter_mode(monkeypatch):
     ]
 
 
-def test_bits_never_repeat_and_a_seed_fixes_them_whatever_the_threads(monkeypatch):
-    monkeypatch.setattr(randomness, "_JOB_BYTES", 1024)
-
-    def steps(threads):
-        monkeypatch.setattr(optimizer, "_THREADS", threads)
+def test_bits_never_repeat_and_a_seed_fixes_them():
+    def steps():
         noise = StepNoise(made_up(PLAN, Randomness("0")))
         source = GradientNoise(noise, [tf.Variable(np.zeros(4000, "f4"))])
         held = [source.take_bits() for _ in range(6)]  # As a slow device would hold them.
         return np.stack(held).reshape(-1).view(np.int64)
 
-    words = steps(4)
+    words = steps()
     assert len(np.unique(words)) == len(words) == 6 * 4000
-    assert np.array_equal(words, steps(1))
+    assert np.array_equal(words, steps())
 
 
 @both_ways

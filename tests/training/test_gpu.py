@@ -116,11 +116,9 @@ class TestTheChoice:
             "name": "CPU",
             "count": 1,
             "engine": "layerwise",
-            "xla": True,
+            "xla": False,
         }
-        assert (
-            "Trained on: CPU, by the layerwise engine, compiled by XLA" in capsys.readouterr().out
-        )
+        assert "Trained on: CPU, by the layerwise engine, without XLA" in capsys.readouterr().out
         assert tfdpsc("evaluate", output_dir=out) == 0
         assert tfdpsc("train", **quick, device="cpu") == 0
         assert executions(out, "Trainer") == 1

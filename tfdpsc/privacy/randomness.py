@@ -21,7 +21,6 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from scipy import special
 
 _GRID_BITS = 8  # Rounding then adds about a millionth to the noise's variance.
-_JOB_BYTES = 1 << 23
 _ZEROS = memoryview(bytes(1 << 20))
 
 
@@ -50,15 +49,9 @@ class Randomness:
         _write_keystream(self.key(), words.view(np.uint8))
         return words
 
-    def filling(self, memory: np.ndarray) -> list[Callable[[], None]]:
-        """Returns jobs that together fill a vector of bytes, in any order and on any threads.
-
-        Their keys are taken now, so a seeded source gives the same bytes however they are run.
-        """
-        return [
-            functools.partial(_write_keystream, self.key(), memory[start : start + _JOB_BYTES])
-            for start in range(0, len(memory), _JOB_BYTES)
-        ]
+    def filling(self, memory: np.ndarray) -> Callable[[], None]:
+        """Returns a job that fills a vector of bytes, on any thread. Its key is taken now."""
+        return functools.partial(_write_keystream, self.key(), memory)
 
     def uniform(self, count: int) -> np.ndarray:
         """Returns float64 values, uniform on [0, 1)."""

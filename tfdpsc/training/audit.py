@@ -196,9 +196,6 @@ class _CanaryLoss(Objective):
         is_label = tf.one_hot(tf.cast(targets[:, 0], tf.int32), outputs.shape[-1])
         return -tf.reduce_sum(outputs * is_label, axis=1)
 
-    def statistic(self, outputs: np.ndarray) -> np.ndarray:
-        return np.zeros(outputs.shape[:-1])
-
 
 def stand_in(settings: TrainingSettings) -> Subject:
     """Returns a small network to measure, for an audit that is given no run."""

@@ -7,11 +7,8 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from tfdpsc import runtime
 from tfdpsc.errors import InputError, require_choice, require_positive
-from tfdpsc.privacy.randomness import Randomness
 
 if TYPE_CHECKING:
     from tfdpsc.training.clipping.chunks import Batch, ClippedSum, Engine, RowSource
@@ -51,15 +48,6 @@ class ReplicaGroup:
     def exchange(self, message: bytes) -> list[bytes]:
         """Returns every worker's message, by index."""
         return [message]
-
-    def noise_source(self, local: Randomness) -> Randomness:
-        """Returns the group's one source: a key of the chief's, which is new and never stored."""
-        return local if self.size == 1 else Randomness(self.exchange(local.key())[0].hex())
-
-    def total(self, values: Any) -> Any:
-        """Adds up one number or array from each worker, in float64."""
-        messages = self.exchange(np.asarray(values, np.float64).tobytes())
-        return np.sum([*map(np.frombuffer, messages)], axis=0).reshape(np.shape(values))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -20,6 +20,7 @@ from tfdpsc.models.network import Network
 from tfdpsc.privacy import sampling
 from tfdpsc.privacy.charge import Charge, StepNoise
 from tfdpsc.privacy.events import CLASS_SHARES, FEATURE_MEAN, NAMES_ACCURACY, Plan
+from tfdpsc.privacy.randomness import Randomness
 from tfdpsc.training import released_means
 from tfdpsc.training.batches import TrainingData, Units
 from tfdpsc.training.checkpoints import Checkpoint, CheckpointManager, numbered, unnumbered
@@ -33,6 +34,7 @@ from tfdpsc.training.settings import TrainingSettings
 from tfdpsc.training.task import Objective, Start, Task
 
 _MEAN_SHARE_OF_STEPS = 0.04
+_CLEAR = 5.0  # A class's share counts as zero below this many standard deviations of its noise.
 _BLOCK_VALUES = 1 << 20
 _Means = Mapping[str, np.ndarray]
 
@@ -158,14 +160,14 @@ def take_steps(
         optimizer.step(clipped.gradients, settings.rate_at(progress))
 
         if clip:
-            clip.update(clipped.fetch()[1], group.total)
+            clip.update(clipped.fetch()[1], steps.total)
         if objective.state:  # Otherwise the host need not wait for the device's outputs.
             is_real = batch.row_weights > 0
             rows = batch.rows[is_real]
             objective.observe(rows, units.labels[rows], clipped.fetch()[0][is_real], progress)
         if plan.statistic_share:
             by_row = np.nan_to_num(objective.statistic(clipped.fetch()[0])) * batch.row_weights
-            total = group.total(np.clip(np.nan_to_num(by_row.sum(1, np.float64)), 0, 1).sum())
+            total = steps.total(np.clip(np.nan_to_num(by_row.sum(1, np.float64)), 0, 1).sum())
             objective.receive(steps.noise.noisy_statistic(total) / plan.expected_batch_size)
 
         if step in saves:
@@ -220,7 +222,15 @@ class Steps:
     ) -> None:
         self._units, self._plan, self._randomness = units, charge.mechanism, charge.randomness
         self._epoch_key, self._group, self._clip = epoch_key, group, self._plan.l2_norm_clip or 1.0
-        self.last, self.noise = last, StepNoise(charge, group.noise_source(charge.randomness))
+        source = charge.randomness
+        if group.size > 1:  # The chief's key is new for every attempt, and is never stored.
+            source = Randomness(group.exchange(source.key())[0].hex())
+        self.last, self.noise = last, StepNoise(charge, source)
+
+    def total(self, values: Any) -> Any:
+        """Adds up one number or array from each worker, in float64."""
+        messages = self._group.exchange(np.asarray(values, np.float64).tobytes())
+        return np.sum([*map(np.frombuffer, messages)], axis=0).reshape(np.shape(values))
 
     def draw(self) -> np.ndarray:
         """Begins the next step, and returns its units."""
@@ -247,7 +257,7 @@ class Steps:
         if balances and CLASS_SHARES not in means and self._leaves_a_step(CLASS_SHARES):
             classes = np.arange(self._units.num_classes)
             shares = self.release(CLASS_SHARES, lambda rows: labels[rows, None] == classes)
-            means[CLASS_SHARES] = released_means.credible(shares, self.stddev(CLASS_SHARES))
+            means[CLASS_SHARES] = np.where(shares > _CLEAR * self.stddev(CLASS_SHARES), shares, 0.0)
         stddev = self.stddev(FEATURE_MEAN)
         is_clear = 0 < stddev * math.sqrt(features.shape[-1]) < 1  # Or the noise outgrows a row.
         if is_new and start.feature_norm and is_clear and self._leaves_a_step(FEATURE_MEAN):
@@ -275,7 +285,7 @@ class Steps:
             for block in np.array_split(drawn, 1 + len(drawn) * values // _BLOCK_VALUES):
                 rows, row_weights, _ = units.rows_of(block, self._randomness)
                 local += _clipped_sum(vectors_of(rows), row_weights)
-            totals.append(self.noise.noisy_sum(self._clip * self._group.total(local)))
+            totals.append(self.noise.noisy_sum(self._clip * self.total(local)))
         return np.mean(totals, axis=0) / (self._clip * self._plan.expected_batch_size)
 
     def _leaves_a_step(self, name: str) -> bool:

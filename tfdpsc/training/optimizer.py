@@ -24,7 +24,6 @@ from tfdpsc.training.clipping.chunks import Batch
 from tfdpsc.training.settings import TrainingSettings, is_object, object_of
 
 _LEAST_WEIGHTS_FOR_XLA = 1 << 14  # With fewer, compiling takes longer than it saves.
-_THREADS = 4
 _CLIP_RATE, _WIDEST_CLIP_RATIO = 0.2, 1e6
 # Taylor series in x², highest power first. Where they are used, they are right to the last bit.
 _SINE = [(-1) ** k / math.factorial(2 * k + 1) for k in reversed(range(11))]
@@ -117,7 +116,7 @@ def _dp_optimizer(base: type, **config: Any) -> Any:
 class GradientNoise:
     """Adds a charged plan's noise to sums that have the shapes of these variables.
 
-    The host only makes random bits, on other threads and one step ahead. The device turns them into
+    The host only makes random bits, on a thread and one step ahead. The device turns them into
     Gaussians inside the optimizer's step, and rounds the noisy sums to the grid of `randomness.py`.
 
     Guarantee: every step gets bits of its own, in memory that is never written again. They depend
@@ -132,14 +131,13 @@ class GradientNoise:
         self._pairs = [(math.prod(variable.shape) + 1) // 2 for variable in variables]
         pairs = sum(self._pairs) if noise.plan.noise_multiplier else 0
         self.spec = tf.TensorSpec([4, pairs], tf.int32)
-        self._pool = concurrent.futures.ThreadPoolExecutor(_THREADS, "tfdpsc-noise")
+        self._pool = concurrent.futures.ThreadPoolExecutor(1, "tfdpsc-noise")
         self._next = self._draw()
 
     def take_bits(self) -> tf.Tensor:
         """Hands out one step's bits, and starts on the next step's."""
-        (bits, jobs), self._next = self._next, self._draw()
-        for job in jobs:
-            job.result()
+        (bits, job), self._next = self._next, self._draw()
+        job.result()
         return tf_internals.to_tensor(bits)
 
     def added(self, sums: list[tf.Tensor], bits: tf.Tensor) -> list[tf.Tensor]:
@@ -153,10 +151,9 @@ class GradientNoise:
             noised.append(tf.cast(on_grid, tf.float32))
         return noised
 
-    def _draw(self) -> tuple[np.ndarray, list[concurrent.futures.Future[None]]]:
+    def _draw(self) -> tuple[np.ndarray, concurrent.futures.Future[None]]:
         bits = tf_internals.aligned_array(self.spec)
-        jobs = self._noise.bits_for_gradients(bits.reshape(-1).view(np.uint8))
-        return bits, [self._pool.submit(job) for job in jobs]
+        return bits, self._pool.submit(self._noise.bits_for_gradients(bits.ravel().view(np.uint8)))
 
 
 @tf.function(input_signature=[tf.TensorSpec([4, None], tf.int32)], autograph=False)
@@ -171,15 +168,19 @@ def standard_normal(bits: tf.Tensor) -> tf.Tensor:
     high, low, _, shared = tf.unstack(tf.cast(tf.bitcast(bits, tf.uint32), tf.float64))
     lowest = tf.floor(shared * 2.0**-20)  # The last word gives 12 bits to the radius,
     fine = shared * 2.0**-20 - lowest  # and 20 to the angle.
-    uniform = tf.bitcast((high + (low + (lowest + 0.5) * 2.0**-12) * 2.0**-32) * 2.0**-32, tf.int64)
-    # That is 2^power times a mantissa m from √½ to √2, and log m = 2·artanh((m − 1) / (m + 1)).
-    power = tf.bitwise.right_shift(uniform - _BITS_OF_ROOT_HALF, 52)
-    mantissa = tf.bitcast(uniform - power * 2**52, tf.float64)
-    log = 2 * _odd_series(_ARTANH, (mantissa - 1) / (mantissa + 1))
-    radius = tf.sqrt(-2 * (tf.cast(tf.cast(power, tf.int32), tf.float64) * math.log(2) + log))
+    uniform = (high + (low + (lowest + 0.5) * 2.0**-12) * 2.0**-32) * 2.0**-32
+    radius = tf.sqrt(-2 * logarithm(uniform))
     # The angle is θ = 2π·turns, and cos θ = sin(π/2 − |θ|). A quarter turn back gives sin θ.
     turns = (tf.cast(bits[2] - tf.constant([[0], [1 << 30]]), tf.float64) + fine) * 2.0**-32
     return tf.reshape(radius * _odd_series(_SINE, (0.25 - tf.abs(turns)) * (2 * math.pi)), [-1])
+
+
+def logarithm(x: tf.Tensor) -> tf.Tensor:
+    """Of x = m·2^power, for an m from √½ to √2, whose own is 2·artanh((m − 1)/(m + 1))."""
+    power = tf.bitwise.right_shift(tf.bitcast(x, tf.int64) - _BITS_OF_ROOT_HALF, 52)
+    m = tf.bitcast(tf.bitcast(x, tf.int64) - power * 2**52, tf.float64)
+    whole = tf.cast(tf.cast(power, tf.int32), tf.float64) * math.log(2)
+    return whole + 2 * _odd_series(_ARTANH, (m - 1) / (m + 1))
 
 
 def _odd_series(terms: list[float], x: tf.Tensor) -> tf.Tensor:

@@ -16,20 +16,14 @@ from tfdpsc.data.schema import Schema
 from tfdpsc.models.network import Network
 
 _LOG = logging.getLogger(__name__)
-_CLEAR_OF_NOISE = 5.0  # Standard deviations.
 _LINEAR = (keras.layers.InputLayer, keras.layers.Dense, keras.layers.Concatenate)
 _WORD_BREAKS = r"[_./-]+|(?<=[a-z])(?=[A-Z])"  # As in lost_card, lost-card and LostCard.
 _LOGIT_AT_FULL_TRUST = 10.0  # That of a row which points exactly along a name.
 _TRUSTED_FROM = 0.5  # Of the way from the accuracy of chance to 1.
 
 
-def credible(shares: np.ndarray, stddev: float) -> np.ndarray:
-    """Returns the noisy shares, with zero for each class that the noise hides."""
-    return np.where(shares > _CLEAR_OF_NOISE * stddev, shares, 0.0)
-
-
 def class_weights(shares: np.ndarray) -> np.ndarray:
-    """Evens out credible shares. A hidden class weighs as much as the rarest of the others.
+    """Evens out shares. A class of share zero weighs as much as the rarest of the others.
 
     Weights are scaled so that the largest is 1. An empty class would take that, and so shrink every
     real gradient under an unchanged noise.

@@ -55,7 +55,7 @@ class Objective(abc.ABC):
 
     def statistic(self, outputs: np.ndarray) -> np.ndarray:
         """Returns a value in [0, 1] for each row. Called only where the plan pays for it."""
-        raise TypeError(f"{type(self).__name__} has no statistic to release.")
+        return np.zeros(outputs.shape[:-1])
 
     def receive(self, noisy_mean: float) -> None:  # noqa: B027 (optional)
         """Takes the released mean of `statistic`."""

@@ -19,7 +19,9 @@ from tests.training.clipping.reference import (
 )
 from tfdpsc.errors import InputError
 from tfdpsc.privacy.events import Plan
+from tfdpsc.selection.losses import CrossEntropy
 from tfdpsc.training.clipping import chunks, engines, gradients
+from tfdpsc.training.clipping.unit_loss import UnitLoss
 from tfdpsc.training.settings import TrainingSettings
 
 pytestmark = pytest.mark.unchecked
@@ -37,13 +39,13 @@ class RecordedSource:
 @pytest.mark.parametrize("per_call", [1, 2])
 def test_an_engine_compiles_once_for_any_batch_and_reads_the_live_weights(per_call, monkeypatch):
     monkeypatch.setattr(engines, "chunking_for", lambda *_: chunks.Chunking(4, per_call, 2))
-    traces, clip_and_sum = [], chunks.clip_and_sum
+    traces, clip_and_sum = [], gradients.clip_and_sum
 
     def clip(*arguments):
         traces.append("step")
         return clip_and_sum(*arguments)
 
-    monkeypatch.setattr(chunks, "clip_and_sum", clip)
+    monkeypatch.setattr(gradients, "clip_and_sum", clip)
 
     def loss(outputs, targets):
         traces.append("loss")
@@ -164,3 +166,11 @@ def test_any_other_computation_or_clip_norm_is_compiled_anew():
 
     graphs = [graph(), graph(2.0), graph(2.0, 0.5), graph(2.0, 0.5, "relu")]
     assert len(set(graphs)) == 4
+
+
+def test_only_a_small_linear_step_goes_without_xla():
+    def uses_xla(width, *body):
+        unit = UnitLoss(classifier((width,), *body), CrossEntropy(3).loss, 1, 1)
+        return engines.make_engine("auto", unit, 1.0, 256).uses_xla
+
+    assert [uses_xla(9), uses_xla(9000), uses_xla(9, layers.ReLU())] == [False, True, True]

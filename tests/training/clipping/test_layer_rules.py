@@ -31,6 +31,10 @@ def test_no_clipping(name):
     check_against_loop(name, classifier((3, 4), layers.Dense(5)), clip=False)
 
 
+def test_a_wide_layer():
+    check_against_loop("layerwise", classifier((2, 40), layers.Dense(256)), rows=2)
+
+
 def test_equal_entries_in_a_pooling_window_share_one_gradient():
     # Rounding makes ties between different entries, and each entry has its own weights.
     rounded = layers.Lambda(lambda x: x + ops.stop_gradient(ops.round(x) - x))

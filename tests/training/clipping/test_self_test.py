@@ -10,9 +10,10 @@ from tests.training.clipping.reference import classifier, engine_for
 from tfdpsc.errors import InputError
 from tfdpsc.models import tf_internals
 from tfdpsc.privacy.events import Plan
+from tfdpsc.training import clipping
 from tfdpsc.training.clipping import chunks, engines
 
-CLIP = chunks.clip_and_sum
+CLIP = clipping.gradients.clip_and_sum
 
 
 def unclipped(gradients, weights, clip_norm):
@@ -33,7 +34,7 @@ def break_engines(monkeypatch, fault, names):
     build = chunks.build
 
     def broken(name, *arguments, **options):
-        monkeypatch.setattr(chunks, "clip_and_sum", fault if name in names else CLIP)
+        monkeypatch.setattr(clipping.gradients, "clip_and_sum", fault if name in names else CLIP)
         return build(name, *arguments, **options)
 
     monkeypatch.setattr(chunks, "build", broken)

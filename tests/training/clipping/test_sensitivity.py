@@ -207,6 +207,11 @@ def clipped_norm(inputs, output_gradients):
     return np.linalg.norm(flat(clipped(np.float32(inputs), np.float32(output_gradients))))
 
 
+def test_a_wide_kernel_gets_zero_from_a_unit_that_is_not_finite():
+    assert clipped_norm(np.full((1, 3), np.nan), np.ones((1, 256))) == 0
+    assert clipped_norm(np.ones((1, 3)), np.ones((1, 256))) == pytest.approx(1, rel=ROUNDING)
+
+
 def test_inputs_whose_squares_underflow_are_still_clipped():
     assert 0.5 < clipped_norm(np.full((1, 4096), 1e-19), np.full((1, 1), 1e19)) <= 1 + ROUNDING
 

@@ -139,13 +139,10 @@ class Deserted(ReplicaGroup):
         self.calls, self._broken = 0, broken
 
     def exchange(self, message):
-        self.total(0)
-        return [message, json.dumps({**json.loads(message), "--epsilon": "9"}).encode()]
-
-    def total(self, value):
         self.calls += 1
         if self.calls == self._broken:
             raise ConnectionAbortedError
+        return [message, json.dumps({**json.loads(message or "{}"), "--epsilon": "9"}).encode()]
 
 
 def test_the_disagreement_is_told_even_when_the_other_leaves_first():

@@ -24,12 +24,8 @@ import tensorflow as tf
 from tfdpsc import runtime
 from tfdpsc.errors import InputError
 from tfdpsc.models import tf_internals
-from tfdpsc.training.clipping.gradients import (
-    Use,
-    clip_and_sum,
-    clip_and_sum_by_tf_privacy,
-    combine,
-)
+from tfdpsc.training.clipping import gradients
+from tfdpsc.training.clipping.gradients import Use, combine
 from tfdpsc.training.clipping.unit_loss import Unit, UnitLoss, is_usable, unit_seeds
 
 _CONFINED = "tfdpsc_confined_segments"
@@ -95,6 +91,7 @@ class Chunking(NamedTuple):
     size: int  # Units that are clipped together.
     per_call: int  # Chunks in one call of the step.
     lanes: int  # Calls that run at the same time.
+    tries_xla: bool = True
 
 
 class KernelUse(NamedTuple):
@@ -135,10 +132,9 @@ class Engine:
         runtime.use_full_precision()
         (units, weights, _, sums), _ = self.step.structured_input_signature
         self._specs, self._zeros = [*units, weights], [tf.zeros(spec.shape) for spec in sums]
-        self._counts = [tf.constant(count) for count in range(self.chunking.per_call + 1)]
         self._pool = concurrent.futures.ThreadPoolExecutor(self.chunking.lanes, "tfdpsc-chunks")
         blank = [tf.zeros(spec.shape, spec.dtype) for spec in self._specs]
-        results = tf_internals.call_unchecked(self.step, [*blank, self._counts[1], *self._zeros])
+        results = tf_internals.call_unchecked(self.step, [*blank, tf.constant(1), *self._zeros])
         self._no_results = [result.numpy()[:0] for result in results[-2:]]
 
     def clipped_sum(self, features: RowSource, batch: Batch) -> ClippedSum:
@@ -192,7 +188,7 @@ class Engine:
             array[:units] = values
         for array in arrays:
             array[units : chunks * self.chunking.size] = 0
-        return [*map(tf_internals.to_tensor, arrays), self._counts[chunks]]
+        return [*map(tf_internals.to_tensor, arrays), tf.constant(chunks)]
 
 
 def backward_pass(loss: UnitLoss, rules: LayerRules | None) -> Any:
@@ -228,15 +224,15 @@ def build(
 
     `loop` and `tfp` use neither the vectorizer nor XLA. A chunk that does not fit is halved.
     """
-    clip = clip_and_sum_by_tf_privacy if name == "tfp" else clip_and_sum
+    clip = gradients.clip_and_sum_by_tf_privacy if name == "tfp" else gradients.clip_and_sum
     specs = tf.nest.map_structure(tf.TensorSpec.from_tensor, backward.structured_outputs)
     one_by_one = functools.partial(tf.map_fn, fn_output_signature=specs)
 
     def add_chunk(map_units: Any, chunk: Unit, weights: tf.Tensor, sums: list[tf.Tensor]) -> Any:
         outputs, uses = map_units(backward, chunk)
         used, sums = [index for index, each in enumerate(uses) if each], list(sums)
-        gradients = [combine(uses[i], (*sums[i].shape, 1)[0], clip_norm is not None) for i in used]
-        terms, norms = clip(gradients, tf.where(is_usable(chunk), weights, 0.0), clip_norm)
+        parts = [combine(uses[i], (*sums[i].shape, 1)[0], clip_norm is not None) for i in used]
+        terms, norms = clip(parts, tf.where(is_usable(chunk), weights, 0.0), clip_norm)
         for index, term in zip(used, terms, strict=True):
             sums[index] += tf.reshape(term, sums[index].shape)
         return sums, outputs, norms
@@ -264,7 +260,7 @@ def build(
     sums = [tf.TensorSpec(variable.shape) for variable in loss.variables]
     signature = [units, tf.TensorSpec([capacity]), tf.TensorSpec([], tf.int32), sums]
     maps = [tf_internals.vectorized_map] * is_faithful_to(backward.graph) + [one_by_one]
-    ways = list(itertools.product(maps, (True, False)))
+    ways = list(itertools.product(maps, (True, False) if chunking.tries_xla else (False,)))
     for map_units, xla in ways[-1:] if name in ("loop", "tfp") else ways:
         try:
             traced = tf.function(
@@ -296,7 +292,8 @@ def is_faithful_to(graph: tf.Graph) -> bool:
     last segment, which XLA lets through, would then write into the next unit's gradient. Guarantee:
     a graph passes only if each of its segment operations has indices that are known to be in range.
     """
-    confined = {op.name for op in graph.get_operations() if _is_confined(op)}
+    segments = (op for op in graph.get_operations() if op.type.startswith("UnsortedSegment"))
+    confined = {op.name for op in segments if _is_confined(op)}
     definition = graph.as_graph_def()
     kept = [node for node in definition.node if node.name not in confined]
     rest = tf.compat.v1.GraphDef(node=kept, library=definition.library)
@@ -304,12 +301,10 @@ def is_faithful_to(graph: tf.Graph) -> bool:
 
 
 def _is_confined(op: tf.Operation) -> bool:
-    if not op.type.startswith("UnsortedSegment"):
-        return False
-    if _CONFINED in op.name:
-        return True
+    """Whether a segment operation is `_dense`'s, or has constant indices that are in range."""
     indices, count = map(tf.get_static_value, op.inputs[1:])
-    return indices is not None and count is not None and bool((indices < count).all())
+    is_known = indices is not None and count is not None
+    return _CONFINED in op.name or (is_known and bool((indices < count).all()))
 
 
 def _is_mishandled(node: Any) -> bool:

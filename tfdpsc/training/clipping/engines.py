@@ -42,6 +42,10 @@ _LARGEST_GPU_NUMBERS = 1 << 30  # Some kernels index with 32 bits.
 _MOST_UNITS = 2048
 _MOST_LANES = 8  # Past this the lanes wait on Python's global lock.
 _LEAST_LANE_NUMBERS = 1 << 17  # Less work is done before another thread wakes.
+# All that a linear model runs. None can fail on a record's values, with XLA or without.
+_LINEAR_OPS = """AddV2 Cast Const EnsureShape Exp FloorDiv Identity LogSoftmax MatMul Maximum Mul
+    Neg NoOp OneHot Placeholder ReadVariableOp Reshape StopGradient StridedSlice Sub Sum Tile"""
+_LEAST_XLA_NUMBERS = 1 << 20  # In a smaller linear step, compiling takes longer than it saves.
 # The units' gradient norms, in clip norms: one is left whole, and the others are clipped.
 _NORMS = np.array([8.0, 0.5, 2.0])
 _SEED = 1
@@ -101,7 +105,10 @@ def _tested(
     is compiled and tested once, which is most of the wait for a first step.
     """
     backward = chunks.backward_pass(unit, layer_rules.recording if name == "layerwise" else None)
-    chunking = chunking_for(_numbers_per_unit(unit, backward), unit, expected, size)
+    chunking = chunking_for(numbers := _numbers_per_unit(unit, backward), unit, expected, size)
+    is_linear = {op.type for op in backward.graph.get_operations()} <= {*_LINEAR_OPS.split()}
+    if is_linear and numbers * expected < _LEAST_XLA_NUMBERS and not size:
+        chunking = chunking._replace(tries_xla=False)
     variables = [(variable.shape, variable.device) for variable in unit.variables]
     key = repr((name, clip_norm, chunking, variables, _structure_of(backward)))
     if key in _recent:

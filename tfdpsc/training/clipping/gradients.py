@@ -25,6 +25,7 @@ _SMALLEST_NORMAL = float(np.finfo(np.float32).tiny)
 # When terms cancel, their sum keeps the rounding error of the terms. So a sum counts as no smaller
 # than this share of its terms' total size. Unrelated terms reach it only past 65,000 positions.
 _LEAST_SHARE = 1 / 256
+_LEAST_FAN_OUT_TO_TURN = 256  # XLA's faster product needs a transposed copy, which then pays.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,10 +74,13 @@ class Factored:
         return tf.where(tf.math.is_finite(bound), floored, math.inf)
 
     def weighted_sum(self, weights: tf.Tensor) -> tf.Tensor:
-        activations = _kept(self.activations, weights)
         scaled = _kept(self.output_gradients, weights) * weights[:, None, None]
-        left, right = (tf.reshape(each, [-1, each.shape[2]]) for each in (activations, scaled))
-        return tf.matmul(left, right, transpose_a=True)
+        right = tf.reshape(scaled, [-1, scaled.shape[2]])
+        if right.shape[1] < _LEAST_FAN_OUT_TO_TURN:
+            left = tf.reshape(_kept(self.activations, weights), [right.shape[0], -1])
+            return tf.matmul(left, right, transpose_a=True)
+        turned = tf.where(weights[:, None] > 0, tf.transpose(self.activations, [2, 0, 1]), 0.0)
+        return tf.matmul(_flat(turned), right)
 
     def per_unit(self) -> tf.Tensor:
         return self.in_full().per_unit()

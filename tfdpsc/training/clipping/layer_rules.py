@@ -49,8 +49,8 @@ class _Recorder:
             layers.EinsumDense: self._einsum_dense,
             layers.Embedding: self._embedding,
             **dict.fromkeys((layers.Conv1D, layers.Conv2D, layers.Conv3D), self._convolution),
-            **dict.fromkeys((layers.DepthwiseConv1D, layers.DepthwiseConv2D), _depthwise),
-            **dict.fromkeys((layers.SeparableConv1D, layers.SeparableConv2D), self._separable),
+            **dict.fromkeys((layers.DepthwiseConv1D, layers.DepthwiseConv2D), self._by_channel),
+            **dict.fromkeys((layers.SeparableConv1D, layers.SeparableConv2D), self._by_channel),
             **dict.fromkeys((layers.MaxPooling1D, layers.MaxPooling2D), self._max_pooling),
         }
 
@@ -75,7 +75,9 @@ class _Recorder:
             return None
         return self._affine(layer, Window(layer).patches(inputs), layer.kernel)
 
-    def _separable(self, layer: layers.SeparableConv2D, inputs: tf.Tensor) -> tf.Tensor:
+    def _by_channel(self, layer: keras.Layer, inputs: tf.Tensor) -> tf.Tensor:
+        if not hasattr(layer, "pointwise_kernel"):
+            return _finish(layer, Window(layer).filtered(inputs, layer.kernel))
         filtered = Window(layer).filtered(inputs, layer.depthwise_kernel)
         return self._affine(layer, filtered, layer.pointwise_kernel)
 
@@ -137,8 +139,8 @@ class _Recorder:
         first = tf.concat(initial_state, axis=1)
         drive = tf.reshape(tf.concat([fed, offsets], axis=1), [steps, rows, -1])
         states = _run_cell(cell, drive, mask, first)
-        before = tf.reshape(_preceding(states, first)[..., : cell.units], [-1, cell.units])
-        self._report(cell.recurrent_kernel, before, offsets)
+        before = tf.concat([first[None], states[:-1]], axis=0)[..., : cell.units]
+        self._report(cell.recurrent_kernel, tf.reshape(before, [-1, cell.units]), offsets)
 
         # A masked step repeats the last output, which is zero until a step has run.
         shown = mask if layer.zero_output_for_mask else tf.cumsum(tf.cast(mask, tf.int32)) > 0
@@ -174,10 +176,6 @@ class _Recorder:
             self.uses.append(KernelUse(variable, inputs, products))
 
 
-def _depthwise(layer: layers.DepthwiseConv2D, inputs: tf.Tensor) -> tf.Tensor:
-    return _finish(layer, Window(layer).filtered(inputs, layer.kernel))
-
-
 def _finish(layer: keras.Layer, products: tf.Tensor) -> tf.Tensor:
     if layer.bias is not None:
         products += tf.convert_to_tensor(layer.bias)
@@ -194,6 +192,7 @@ class Window:
     def __init__(self, layer: keras.Layer) -> None:
         self.size = getattr(layer, "pool_size", None) or layer.kernel_size
         self.dilation = getattr(layer, "dilation_rate", (1,) * len(self.size))
+        self.spans = [(n - 1) * gap + 1 for n, gap in zip(self.size, self.dilation, strict=True)]
         self.strides, self.padding = layer.strides, layer.padding
 
     def patches(self, inputs: tf.Tensor) -> tf.Tensor:
@@ -227,18 +226,15 @@ class Window:
             values = functools.reduce(tf.maximum, self._shifts(values, axis))
         return values
 
-    def _span(self, axis: int) -> int:
-        return (self.size[axis] - 1) * self.dilation[axis] + 1
-
     def _padded(self, inputs: tf.Tensor, fill: float) -> tf.Tensor:
         if self.padding == "valid":
             return inputs
         margins = []
         for axis, (length, stride) in enumerate(zip(inputs.shape[1:-1], self.strides, strict=True)):
             if self.padding == "causal":
-                margins.append((self._span(axis) - 1, 0))
+                margins.append((self.spans[axis] - 1, 0))
             else:
-                total = max(self._span(axis) - 1 - (length - 1) % stride, 0)
+                total = max(self.spans[axis] - 1 - (length - 1) % stride, 0)
                 margins.append((total // 2, total - total // 2))
         padded = tf.pad(inputs, [(0, 0), *margins, (0, 0)])
         if fill == 0:
@@ -249,11 +245,11 @@ class Window:
 
     def _shifts(self, values: Any, axis: int) -> list[Any]:
         """What each place of the window sees as it slides along one axis."""
-        reach = values.shape[axis + 1] - self._span(axis) + 1
+        reach = values.shape[axis + 1] - self.spans[axis] + 1
         before = (slice(None),) * (axis + 1)
         return [
             values[(*before, slice(start, start + reach, self.strides[axis]))]
-            for start in range(0, self._span(axis), self.dilation[axis])
+            for start in range(0, self.spans[axis], self.dilation[axis])
         ]
 
 
@@ -303,7 +299,8 @@ def _run_cell(cell: keras.Layer, drive: tf.Tensor, mask: tf.Tensor, first: tf.Te
         _, states = _loop(lambda time, state: [advance(time, state, drive[time])] * 2, first, blank)
 
         def gradient(output_gradients: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-            before, to_outputs = _preceding(states, first), tf.convert_to_tensor(output_gradients)
+            before = tf.concat([first[None], states[:-1]], axis=0)
+            to_outputs = tf.convert_to_tensor(output_gradients)
 
             def backward(done: tf.Tensor, later: tf.Tensor) -> list[tf.Tensor]:
                 time = drive.shape[0] - 1 - done
@@ -331,11 +328,6 @@ def _loop(step: Callable[..., list[tf.Tensor]], carried: tf.Tensor, blank: tf.Te
         return index + 1, carried, tf.tensor_scatter_nd_update(results, [[index]], result[None])
 
     return tf.while_loop(lambda index, *_: index < blank.shape[0], body, (0, carried, blank))[1:]
-
-
-def _preceding(states: tf.Tensor, first: tf.Tensor) -> tf.Tensor:
-    """The state before every step."""
-    return tf.concat([first[None], states[:-1]], axis=0)
 
 
 def _simple(cell: keras.Layer, fed: tf.Tensor, returned: tf.Tensor, state: tf.Tensor) -> tf.Tensor:

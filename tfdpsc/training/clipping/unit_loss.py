@@ -129,8 +129,7 @@ def _normal(
     shape: Any, seed: Any, mean: Any = 0, stddev: Any = 1, dtype: Any = "float32", **_: Any
 ) -> tf.Tensor:
     midpoints = tf.cast(_random_bits(shape, seed, _BITS - 1), tf.float32) + 0.5
-    inside = midpoints / 2 ** (_BITS - 2) - 1
-    standard = tf.cast(2**0.5 * tf.math.erfinv(inside), dtype)
+    standard = tf.cast(2**0.5 * tf.math.erfinv(midpoints / 2 ** (_BITS - 2) - 1), dtype)
     return tf.cast(mean, dtype) + tf.cast(stddev, dtype) * standard
 
 
