@@ -164,8 +164,8 @@ class StepNoise:
         """Releases a sum that one unit moves by at most the clip norm."""
         return self._randomness.noised(total, self.plan.gradient_stddev)
 
-    def bits_for_gradients(self, memory: np.ndarray) -> list[Callable[[], None]]:
-        """In place of `noisy_sum`: jobs that write the bits from which a device makes the noise."""
+    def bits_for_gradients(self, memory: np.ndarray) -> Callable[[], None]:
+        """In place of `noisy_sum`: a job that writes the bits for a device's noise."""
         return self._randomness.filling(memory)
 
     def noisy_clip_count(self, count: float) -> float:
