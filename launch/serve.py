@@ -31,7 +31,7 @@ class Service:
         host: The address to listen on. The preview takes 127.0.0.1 by default.
             tensorflow_model_server can listen only on all addresses, 0.0.0.0.
         server: preview; tensorflow, for tensorflow_model_server; or auto, which takes the latter
-            if it is on PATH and --host allows it.
+            only if it is on PATH and --host is 0.0.0.0.
         version: Serve only this version. By default all are served, and the newest answers a
             request that names none.
         max_request_mb: The preview's largest request, in MiB.
@@ -61,6 +61,7 @@ def _act(service: Service, _: Options) -> None:
     def announce(folder: Path) -> None:
         say(f"Version {folder.name}: {versions.privacy_of(folder)}")
 
+    is_open = can_run and service.host == _EVERYWHERE
     base = Path(service.output_dir).expanduser() / "serving"
     for folder in versions.require_versions(base, service.version):
         announce(folder)
@@ -68,7 +69,7 @@ def _act(service: Service, _: Options) -> None:
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with contextlib.suppress(KeyboardInterrupt):
-            if can_run and service.server != "preview":
+            if service.server == "tensorflow" or (service.server == "auto" and is_open):
                 _model_server(service, base)
             else:
                 _preview(service, base, announce)

@@ -88,7 +88,7 @@ def test_the_preview_keeps_to_loopback_and_says_what_it_is(
 
     monkeypatch.setattr(Preview, "listen", listening)
     with concurrent.futures.ThreadPoolExecutor(1) as client:
-        assert tfdpsc("serve", output_dir=run, port=0, server="preview") == 0
+        assert tfdpsc("serve", output_dir=run, port=0) == 0
     (port, answer), printed = asked[0].result(), "".join(capfd.readouterr())
     assert f"Preview server at http://127.0.0.1:{port}/" in printed
     assert "Version 1: NOT PRIVATE" in printed and "WARNING" not in printed
@@ -99,7 +99,7 @@ def test_the_real_server_is_started_with_a_warning_and_stopped_with_the_command(
     run, fake_model_server
 ):
     fake_model_server("echo ready >&2\nexec sleep 180")
-    printed = serve_and_stop(run, "ready", "--version=1")
+    printed = serve_and_stop(run, "ready", "--version=1", "--host=0.0.0.0")
     assert "NOT PRIVATE" in printed and "EVERY network address" in printed
     assert f'base_path: "{run / "serving"}"' in printed and "specific { versions: 1 }" in printed
     assert "--port=0 " in printed and "batching.config" in printed
@@ -116,7 +116,7 @@ def test_a_signal_while_the_real_server_starts_stops_it_too(run, fake_model_serv
 
     monkeypatch.setattr(subprocess, "Popen", interrupted)
     try:
-        assert tfdpsc("serve", output_dir=run, port=0) == 0
+        assert tfdpsc("serve", output_dir=run, port=0, server="tensorflow") == 0
         assert started[0].wait(5) == -signal.SIGKILL
     finally:
         started[0].kill()
@@ -128,7 +128,7 @@ def test_a_signal_while_the_real_server_starts_stops_it_too(run, fake_model_serv
         ({"port": 70000}, "--port must be"),
         ({"version": 5}, "no pushed model 5"),
         ({"server": "tensorflow", "host": "127.0.0.1"}, "cannot keep to 127.0.0.1"),
-        ({"port": 0}, "stopped with status 7"),
+        ({"port": 0, "server": "tensorflow"}, "stopped with status 7"),
     ],
 )
 def test_serve_refuses(run, fake_model_server, capfd, flags, words):
@@ -137,7 +137,7 @@ def test_serve_refuses(run, fake_model_server, capfd, flags, words):
     assert words in capfd.readouterr().err
 
 
-@pytest.mark.parametrize("flags", [{}, {"host": "127.0.0.1"}], ids=["real", "preview"])
+@pytest.mark.parametrize("flags", [{"server": "tensorflow"}, {}], ids=["real", "preview"])
 def test_a_port_that_is_taken(run, fake_model_server, capfd, flags):
     fake_model_server("exit 7")
     with socket.create_server(("127.0.0.1", 0)) as taken:
