@@ -251,17 +251,15 @@ def _require_alike(what: str, each: Sequence[Mapping[str, Any]], free: Sequence[
 
 def _require_harmless(component: Component) -> None:
     """A script's own component may look and may block. Nothing that it makes can be shipped."""
-    name, outputs = type(component).__name__, getattr(component, "OUTPUTS", None)
-    if not (isinstance(outputs, dict) and outputs) or not all(
-        isinstance(key, str) and key.isidentifier() and key != "executions" for key in outputs
-    ):
-        raise InputError(f'{name} needs named outputs, as in OUTPUTS = {{"files": Artifact}}.')
-    is_plain = all(kind in (Artifact, ModelBlessing) for kind in outputs.values())
-    if not is_plain or isinstance(component, StandardComponent) or hasattr(component, "spend"):
+    outputs = getattr(component, "OUTPUTS", None)
+    items = outputs.items() if isinstance(outputs, dict) else ()
+    are_named = all(str(key).isidentifier() and key != "executions" for key, _ in items)
+    are_plain = items and are_named and all(kind in (Artifact, ModelBlessing) for _, kind in items)
+    if not are_plain or isinstance(component, StandardComponent) or hasattr(component, "spend"):
         raise InputError(
-            f"{name} may only look and block, as the report cannot vouch for what it does. So it "
-            "must subclass Component and none of tfdpsc's own, have no `spend`, and give only "
-            "Artifacts and ModelBlessings."
+            f"{type(component).__name__} may only look and block, as the report cannot vouch for "
+            "it. So it must subclass Component and none of tfdpsc's own, have no `spend`, and name "
+            'outputs that are Artifacts or ModelBlessings, as in OUTPUTS = {"files": Artifact}.'
         )
 
 
