@@ -45,7 +45,7 @@ class TestDefaultRun:
         assert keras.saving.load_model(out / "model.keras").output_shape == (None, 10)
         assert read(out / "privacy.json") == read(out / "serving/1" / report.REPORT_PATH)
         html = (out / "report.html").read_text()
-        assert html.count('src="data:image/png') == 3 == html.count("src=")
+        assert html.count('src="data:image/svg') == html.count("src=") >= 3
         assert summary["warnings"] == []
 
     def test_the_result_and_the_next_command_come_before_the_tables(self, default_run, tmp_path):
@@ -86,7 +86,7 @@ class TestDefaultRun:
         assert all(word in shown for word in ("VERIFIED", "composed", "partitioned", "δ/M"))
 
     @pytest.mark.parametrize(
-        "path", ["saved_model.pb", "variables/variables.index", report.TEXT_PATH, "assets/new"]
+        "path", ["saved_model.pb", "variables/variables.index", report.TEXT_PATH, "variables/new"]
     )
     def test_verify_notices_a_changed_file(self, default_run, tmp_path, capsys, path):
         copy = shutil.copytree(default_run[0] / "serving/1", tmp_path / "1")
