@@ -55,9 +55,13 @@ def _served(selector: Selector, name: str) -> LocalSession:
         return LocalSession(Path(folder))
 
 
+def _numbered(outputs: Any) -> dict[str, tf.Tensor]:
+    return {f"output_{number}": x for number, x in enumerate(tf.nest.flatten(outputs))}
+
+
 def _part(function: Callable[[Any], Any], spec: Any) -> LocalSession:
     """Serves a part of a model as the export is served."""
-    traced = saved_model.traced(lambda x: tf.nest.flatten(function(x)), spec)
+    traced = saved_model.traced(lambda x: _numbered(function(x)), spec)
     with tempfile.TemporaryDirectory() as folder:
         saved_model.save_signatures({signatures.DEFAULT: traced}, Path(folder))
         return LocalSession(Path(folder))

@@ -119,3 +119,11 @@ def test_a_folder_of_pictures_is_read_at_the_models_size(image_size, expected, t
         else:
             pipeline._plan(run)
             assert run.examples.split("train").x.shape[1:] == expected
+
+
+def test_values_are_not_rounded_to_the_float_that_a_model_declares():
+    model = keras.Sequential([keras.Input((2,), dtype="float16"), layers.Dense(3)])
+    network = network_from_model(model, Schema("array", ("a", "b", "c"), (2,)), ModelChoice())
+    x, (kernel, bias) = np.float32([[1e5, 2049]]), model.get_weights()
+    logits = network.head(network.frozen_features(x))
+    np.testing.assert_allclose(logits, x @ kernel + bias, rtol=1e-4)

@@ -41,9 +41,9 @@ class Export:
     threshold: float
     scores: RowScores  # Offline, of `synthetic_inputs(10)`.
 
-    def problems(self, library=None):
+    def problems(self):
         parts = (self.folder, self.selector, self.method, SingleThreshold(self.threshold))
-        return " ".join(validation.find_problems(*parts, library))
+        return " ".join(validation.find_problems(*parts))
 
     def offline(self, inputs):
         return self.selector.score([inputs], {"": self.method})[""]

@@ -13,9 +13,9 @@ pytestmark = pytest.mark.xdist_group("exports")
 def parse():
     function = saved_model.traced(
         lambda serialized: decoding.parse_examples(serialized, TABLE.columns),
-        tf.TensorSpec([None], tf.string),
+        tf.TensorSpec([None], tf.string, "x"),
     )
-    return lambda rows: tf.nest.map_structure(np.asarray, function(tf.constant(rows, tf.string)))
+    return lambda rows: tf.nest.map_structure(np.asarray, function(x=tf.constant(rows, tf.string)))
 
 
 def example(**features):

@@ -18,9 +18,9 @@ COLOUR, GREY = (12, 16, 3), (12, 12, 1)
 def decoder(shape):
     function = saved_model.traced(
         lambda contents: decoding.decode_pictures(contents, shape),
-        tf.TensorSpec([None], tf.string),
+        tf.TensorSpec([None], tf.string, "x"),
     )
-    return lambda contents: function(tf.constant(contents, tf.string)).numpy()
+    return lambda contents: function(x=tf.constant(contents, tf.string)).numpy()
 
 
 def picture(form, mode="RGB", size=(37, 23), **options):

@@ -17,4 +17,7 @@ def test_the_c_library_decides_as_offline(export_of, name, tmp_path, monkeypatch
     for package in ("tensorflow", "keras", "tfdpsc"):
         (tmp_path / f"{package}.py").write_text("raise ImportError('not in this process')")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    assert export_of(name).problems(Path(LIBRARY)) == ""
+    # Its own OpenSSL must be found before Python loads the system's.
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(Path(LIBRARY).parent))
+    monkeypatch.setattr("tfdpsc.serving.validation._LIBRARIES", [LIBRARY])
+    assert export_of(name).problems() == ""

@@ -1,5 +1,7 @@
 import errno
+import re
 import resource
+import zipfile
 
 import keras
 import numpy as np
@@ -8,12 +10,19 @@ import tensorflow as tf
 from tensorflow_serving.apis import prediction_log_pb2
 
 from tests.serving.exports import CHECKPOINTS, CLASSES, METHODS, VECTORS, exported, member
+from tfdpsc.components import rehearsal
+from tfdpsc.data.records import Records
+from tfdpsc.data.schema import Column, Schema
+from tfdpsc.data.spelling import Spelling
+from tfdpsc.models.build import build_network
+from tfdpsc.models.network import Network
 from tfdpsc.models.settings import ModelChoice
+from tfdpsc.models.stored import shareable_model
 from tfdpsc.selection.rules import SingleThreshold
 from tfdpsc.selection.scores import Member, Method, softmax_response
 from tfdpsc.selection.selector import Selector
-from tfdpsc.serving import saved_model, signatures
-from tfdpsc.serving.predictions import LocalSession
+from tfdpsc.serving import saved_model, signatures, synthetic
+from tfdpsc.serving.predictions import LocalSession, answer_all
 from tfdpsc.training.checkpoints import Checkpoint
 
 pytestmark = pytest.mark.xdist_group("exports")
@@ -86,7 +95,8 @@ def test_an_imported_graph_is_blessed(tmp_path):
     generator = np.random.default_rng(0)
     module.kernels = [tf.Variable(generator.normal(size=s).astype("f4")) for s in [(6, 5), (5, 3)]]
     function = saved_model.traced(
-        lambda x: tf.tanh(x @ module.kernels[0]) @ module.kernels[1], tf.TensorSpec([None, 6])
+        lambda x: tf.tanh(x @ module.kernels[0]) @ module.kernels[1],
+        tf.TensorSpec([None, 6], name="x"),
     )
     tf.saved_model.save(module, str(tmp_path / "theirs"), function)
     choice = ModelChoice(str(tmp_path / "theirs"), weights="public")
@@ -117,3 +127,43 @@ def test_a_full_disk_is_an_os_error(tmp_path):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
     assert caught.value.errno == errno.ENOSPC
+
+
+def test_many_classes_are_answered_a_few_rows_at_a_time():
+    schema, sizes = Schema("array", tuple(map(str, range(1000))), (1,)), []
+
+    def decide(inputs):
+        sizes.append(len(inputs))
+        answers = dict.fromkeys(("prediction", "accepted", "score", "probabilities"), inputs[:, 0])
+        return answers | {"label": np.full(len(inputs), b"", object)}
+
+    answers = answer_all(decide, Records(np.arange(500.0)[:, None], None), schema)
+    assert answers.score.tolist() == list(range(500)) and max(sizes) < 100
+
+
+@pytest.mark.slow
+def test_a_column_may_be_named_as_a_part_of_the_model_or_of_its_graph(tmp_path):
+    """The rehearsal of a wide table leaves such columns out."""
+
+    def table(names):
+        numbers = (Column(name, name, "number", knots=(0.0, 1.0)) for name in sorted(names))
+        return Schema("table", CLASSES, columns=tuple(numbers), spelling=Spelling())
+
+    build_network(ModelChoice("mlp"), table("ab")).save(tmp_path)
+    words = {"Age", "features", "unknown", "unknown_0", "args_0", "inputs", "kwargs", "spec"}
+    words |= {"stack", "minimum", "input_layer", "input_layer_2", "keras_tensor", "examples"}
+    for path in tmp_path.glob("*.keras"):
+        with zipfile.ZipFile(path) as archive:
+            words |= set(re.findall(r"\b[a-z]\w*", archive.read("config.json").decode()))
+    schema = table(words - {*rehearsal.RESERVED_NAMES})
+    made = exported(tmp_path / "export", schema, "mlp")
+    assert made.problems() == ""
+    inputs, loaded = schema.synthetic_inputs(10), tf.saved_model.load(str(made.folder))
+    answers = loaded.signatures["serving_default"](**inputs)
+    np.testing.assert_allclose(answers["score"], made.scores.score, rtol=1e-4)
+    examples = tf.constant(synthetic.encoded(schema, inputs))
+    np.testing.assert_allclose(loaded.signatures["examples"](examples)["score"], answers["score"])
+    made.selector.members[0].network.save(tmp_path)
+    Network.load(tmp_path, shipped=True)
+    (tmp_path / "shipped.keras").write_bytes(shareable_model(tmp_path))
+    assert len(keras.saving.load_model(tmp_path / "shipped.keras").inputs) == len(schema.columns)

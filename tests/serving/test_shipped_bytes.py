@@ -1,5 +1,6 @@
 """A shareable file is a function of the private releases and of public inputs alone."""
 
+import dataclasses
 import shutil
 import subprocess
 import sys
@@ -14,9 +15,9 @@ from keras import layers
 
 import tfdpsc
 from tests import support
+from tests.serving.exports import AGE, IMAGES, TABLE, VECTORS
 from tests.support import ROOT, blobs
 from tfdpsc import files
-from tfdpsc.data.schema import Schema
 from tfdpsc.models.build import build_network
 from tfdpsc.models.network import Network
 from tfdpsc.models.settings import ModelChoice
@@ -121,8 +122,17 @@ def test_a_new_process_exports_the_bytes_of_the_one_that_searched(tmp_path):
         assert files.hash_tree(again / name) == files.hash_tree(tmp_path / "a" / name)
 
 
-def test_a_new_network_and_a_loaded_one_ship_the_same_bytes(tmp_path):
+@pytest.mark.parametrize(
+    ("model", "schema"),
+    [
+        ("mlp", VECTORS),
+        ("linear", TABLE),
+        ("linear", dataclasses.replace(TABLE, columns=(AGE,))),
+        *(pytest.param(name, IMAGES, marks=pytest.mark.slow) for name in ("cnn", "scatter")),
+    ],
+)
+def test_a_new_network_and_a_loaded_one_ship_the_same_bytes(model, schema, tmp_path):
     """In the first release, only a search's first trial trained the new one."""
-    build_network(ModelChoice("mlp"), Schema("array", ("a", "b"), (6,))).save(tmp_path / "new")
+    build_network(ModelChoice(model), schema).save(tmp_path / "new")
     Network.load(tmp_path / "new").save(tmp_path / "loaded")
     assert shareable_model(tmp_path / "new") == shareable_model(tmp_path / "loaded")

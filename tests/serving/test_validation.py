@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
+from tensorflow.core.protobuf import saved_model_pb2
 
 from tests.serving.exports import VECTORS
 from tfdpsc.errors import UnmetError
@@ -175,6 +176,27 @@ def test_a_good_export_passes(copy):
     assert copy.problems() == ""
 
 
-def test_a_checker_that_dies_gives_no_verdict(copy, tmp_path):
+def test_a_checker_that_dies_gives_no_verdict(copy, tmp_path, monkeypatch):
+    monkeypatch.setattr("tfdpsc.serving.validation._LIBRARIES", [tmp_path / "absent.so"])
     with pytest.raises(UnmetError, match=r"ended with status 1.*absent\.so"):
-        copy.problems(tmp_path / "absent.so")
+        copy.problems()
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda found: found.pop("score"), "no signature score"),
+        (lambda found: found["serving_default"].inputs.clear(), "that takes ['inputs']"),
+        (lambda found: found["serving_default"].outputs.pop("label"), "label has shape"),
+    ],
+)
+def test_a_signature_that_lacks_a_part(copy, change, words):
+    path = copy.folder / "saved_model.pb"
+    saved = saved_model_pb2.SavedModel.FromString(path.read_bytes())
+    change(saved.meta_graphs[0].signature_def)
+    path.write_bytes(saved.SerializeToString())
+    assert words in copy.problems()
+
+
+def test_a_model_for_one_number_of_rows(altered):
+    assert "fails on ordinary inputs" in altered(before=lambda x: tf.ensure_shape(x, [24, 6]))

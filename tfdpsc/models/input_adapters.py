@@ -77,7 +77,10 @@ def fitted(x: Any, model: keras.Model) -> Any:
     if vocabulary := _vocabulary_size(model):
         # An id out of range would fail every row of its batch. NaN is not above 0.
         x = keras.ops.minimum(keras.ops.where(x > 0, x, 0.0), vocabulary - 1.0)
-    return _fitted_to(x, keras.tree.flatten(wanted)[0], "fit_shape")
+    [like] = keras.tree.flatten(wanted)
+    # Stored networks were trained on unrounded values, whichever float their model declares.
+    dtype = x.dtype if like.dtype.startswith("float") else like.dtype
+    return _fitted_to(x, keras.KerasTensor(like.shape, dtype, name=like.name), "fit_shape")
 
 
 def _fitted_to(x: Any, like: Any, name: str | None = None) -> Any:
@@ -87,7 +90,7 @@ def _fitted_to(x: Any, like: Any, name: str | None = None) -> Any:
             f"The model takes {like.name} as {like.dtype}, but the data has {x.dtype} there. "
             "Declare a column's type with --schema, or check the order of a list."
         )
-    if (shape := fitted_shape(x.shape[1:], like.shape[1:])) != x.shape[1:]:
+    if (shape := _fitted_shape(x.shape[1:], like.shape[1:])) != x.shape[1:]:
         x = keras.layers.Reshape(shape, name=name)(x)
     if x.dtype == like.dtype:
         return x
@@ -97,7 +100,7 @@ def _fitted_to(x: Any, like: Any, name: str | None = None) -> Any:
     return keras.ops.cast(x, like.dtype)
 
 
-def fitted_shape(actual: Sequence[int], wanted: Sequence[int | None]) -> tuple[int, ...]:
+def _fitted_shape(actual: Sequence[int], wanted: Sequence[int | None]) -> tuple[int, ...]:
     """Gives the shape in which rows reach a model, if a reshape can keep their meaning."""
     core = tuple(size for size in actual if size != 1)
     for shape in (tuple(actual), (*actual, 1), core, (1, *core), (math.prod(actual),)):
@@ -202,7 +205,7 @@ def _from_columns(columns: dict[str, Any], model: keras.Model, schema: Schema) -
     shape: Any = flat[0].shape[1:] if len(flat) == 1 else ()
     count = len(columns)
     numeric = all(column.type == "number" for column in schema.columns)
-    is_signal = len(shape) == 2 and (shape[0] or count) * shape[1] == count
+    is_signal = len(shape) == 2 and (shape[0] or count) * (shape[1] or 0) == count
     if len(flat) == count == 1 and flat[0].dtype == "string":
         return _fitted_to(next(iter(columns.values())), flat[0])
     if shape == (encoder.width,):

@@ -5,8 +5,8 @@ quickly and nothing in Python can make up for what an export lacks.
 
     python c_api.py LIBRARY FOLDER DESCRIPTOR
 
-From that connection it reads pairs of feeds and fetches, both by tensor name. It answers the
-loading, and then each pair, with a list of tensors or with an error's text.
+From that connection it reads pairs of feeds, as serialized TensorProtos, and fetches, both by
+tensor name. It answers the loading, and then each pair, with a list of tensors or an error's text.
 """
 
 import ctypes
@@ -26,14 +26,15 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {  # The result, then the arguments.
     **dict.fromkeys(("TF_GetCode", "TF_TensorType", "TF_NumDims"), (c_int, _P)),
     **dict.fromkeys(("TF_TensorData", "TF_StringGetDataPointer"), (_P, _P)),
     **dict.fromkeys(("TF_TensorByteSize", "TF_StringGetSize"), (c_size_t, _P)),
-    **dict.fromkeys(("TF_DeleteTensor", "TF_StringInit"), (None, _P)),
+    **dict.fromkeys(("TF_DeleteTensor", "TF_DeleteBuffer"), (None, _P)),
     "TF_Message": (c_char_p, _P),
     "TF_LoadSessionFromSavedModel": (_P, _P, _P, c_char_p, _P, c_int, _P, _P, _P),
     "TF_GraphOperationByName": (_P, _P, c_char_p),
     "TF_SessionRun": (None, _P, _P, _P, _P, c_int, _P, _P, c_int, _P, c_int, _P, _P),
     "TF_AllocateTensor": (_P, c_int, _P, c_int, c_size_t),
+    "TF_NewBufferFromString": (_P, c_char_p, c_size_t),
+    "TF_TensorFromProto": (None, _P, _P, _P),
     "TF_Dim": (c_int64, _P, c_int),
-    "TF_StringCopy": (None, _P, c_char_p, c_size_t),
 }
 
 
@@ -42,7 +43,7 @@ class _Output(ctypes.Structure):
 
 
 class _Session:
-    """Lives as long as its process, which frees the graph and any long input strings."""
+    """Lives as long as its process. That frees the graph."""
 
     def __init__(self, library: str) -> None:
         self._c = c = ctypes.CDLL(library)
@@ -57,8 +58,8 @@ class _Session:
         )
         return self._error() or []
 
-    def run(self, feeds: dict[str, Tensor], fetches: list[str]) -> list[Tensor] | str:
-        fed = (c_void_p * len(feeds))(*(self._written(*tensor) for tensor in feeds.values()))
+    def run(self, feeds: dict[str, bytes], fetches: list[str]) -> list[Tensor] | str:
+        fed = (c_void_p * len(feeds))(*map(self._parsed, feeds.values()))
         taken = (c_void_p * len(fetches))()
         inputs = self._named(feeds), fed, len(feeds)
         outputs = self._named(fetches), taken, len(fetches)
@@ -77,16 +78,11 @@ class _Session:
         outputs = [_Output(find(self._graph, name.encode()), int(index)) for name, index in pairs]
         return (_Output * len(names))(*outputs)
 
-    def _written(self, code: int, shape: list[int], values: Any) -> int:
-        size = len(values) * (_STRING_BYTES if code == _STRING else 1)
-        tensor = self._c.TF_AllocateTensor(code, (c_int64 * len(shape))(*shape), len(shape), size)
-        start = self._c.TF_TensorData(tensor)
-        if code != _STRING:
-            ctypes.memmove(start, values, size)
-            return tensor
-        for place, text in zip(range(start, start + size, _STRING_BYTES), values, strict=True):
-            self._c.TF_StringInit(place)
-            self._c.TF_StringCopy(place, text, len(text))
+    def _parsed(self, proto: bytes) -> int:
+        tensor = self._c.TF_AllocateTensor(1, None, 0, 4)  # A float, whose place the proto takes.
+        buffer = self._c.TF_NewBufferFromString(proto, len(proto))
+        self._c.TF_TensorFromProto(buffer, tensor, self._status)
+        self._c.TF_DeleteBuffer(buffer)
         return tensor
 
     def _read(self, tensor: int | None) -> Tensor:

@@ -1,6 +1,7 @@
 """Prediction: runs a model, in memory or pushed, over records and gathers its decisions."""
 
 import dataclasses
+import operator
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -15,9 +16,11 @@ from tfdpsc.data.records import Records
 from tfdpsc.data.schema import FORMAT_VERSION, ModelInputs, Schema
 from tfdpsc.errors import InputError
 from tfdpsc.privacy import report
+from tfdpsc.selection import noisy_counts
 from tfdpsc.serving import signatures, versions
 from tfdpsc.training.features import input_blocks
 
+_LOGITS_A_CLASS = 50  # SCTD has one for each checkpoint, and this is their default number.
 # TensorFlow calls its session loader deprecated, but that is the one that the server uses.
 tf.get_logger().addFilter(lambda record: "saved_model.loader_impl" not in record.getMessage())
 
@@ -113,11 +116,13 @@ def answer_all(
     decide: Callable[[ModelInputs], Mapping[str, Any]], records: Records, schema: Schema
 ) -> Predictions:
     """Runs a serving function over the records, block by block."""
-    blocks = [decide(inputs) for inputs in input_blocks(records, schema, to_decide=True)]
-    blocks = blocks or [decide(schema.synthetic_inputs(1))]
-    joined = {name: np.concatenate([b[name] for b in blocks])[: len(records)] for name in blocks[0]}
-    joined["label"] = np.array([name.decode() for name in joined["label"]], dtype=object)
-    return Predictions(**joined, classes=schema.classes)
+    blocks, width = [], _LOGITS_A_CLASS * len(schema.classes)
+    for inputs in input_blocks(records, schema, to_decide=True):
+        for rows in noisy_counts.blocks(len(tf.nest.flatten(inputs)[0]), width):
+            blocks.append(decide(tf.nest.map_structure(operator.itemgetter(rows), inputs)))
+    answers = signatures.joined(blocks or [decide(schema.synthetic_inputs(1))])
+    answers["label"] = np.array([name.decode() for name in answers["label"]], dtype=object)
+    return Predictions(**signatures.taken(answers, slice(len(records))), classes=schema.classes)
 
 
 class PushedVersion:

@@ -16,7 +16,7 @@ from tfdpsc import files
 from tfdpsc.models.input_spec import graph_on_inputs, input_spec
 from tfdpsc.models.layers import cell_parsing
 from tfdpsc.models.settings import image_shape
-from tfdpsc.models.tf_internals import handle_of, nodes_of
+from tfdpsc.models.tf_internals import handle_of, nodes_of, save_unwrapped
 from tfdpsc.selection.rules import Rule, accepts
 from tfdpsc.selection.scores import Method
 from tfdpsc.selection.selector import Selector
@@ -56,20 +56,25 @@ def write_saved_model(selector: Selector, method: Method, rule: Rule, folder: Pa
 
 
 def save_signatures(functions: dict[str, Any], folder: Path) -> None:
-    """Saves concrete functions with what they capture, and nothing else."""
+    """Saves `traced` functions with what they capture, and nothing else."""
     # A module that held the Keras models would ship every weight, and would load in Python only
     # to fail in the C++ runtime.
     module = tf.Module()
     module.kept = _captured(functions.values())
     # A server needs no gradients, and tracing them takes time.
     options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
-    tf.saved_model.save(module, str(folder), functions, options)
+    save_unwrapped(module, str(folder), functions, options)
     rewrite(folder)
 
 
-def traced(function: Callable[..., Any], *specs: Any) -> Any:
-    """Returns a concrete function."""
-    return tf.function(function, autograph=False).get_concrete_function(*specs)
+def traced(function: Callable[[Any], _Outputs], spec: Any) -> Any:
+    """Returns a signature, which takes a tensor or each of a dict's by the name of its spec."""
+
+    def by_keyword(**inputs: tf.Tensor) -> _Outputs:
+        return function(inputs if isinstance(spec, dict) else inputs[spec.name])
+
+    named = {part.name: part for part in tf.nest.flatten(spec)}
+    return tf.function(by_keyword, autograph=False).get_concrete_function(**named)
 
 
 def _signatures(selector: Selector, method: Method, rule: Rule) -> dict[str, Any]:
@@ -82,12 +87,7 @@ def _signatures(selector: Selector, method: Method, rule: Rule) -> dict[str, Any
     decide = graph_on_inputs(decided, schema, tf.TensorSpec(None, tf.bool))
 
     def from_raw(inputs: Any) -> _Outputs:
-        truths = {name: x for name, x in signatures.by_name(inputs).items() if x.dtype == tf.bool}
-        words = {name: tf.where(x, "true", "false") for name, x in truths.items()}
-        return decide(inputs | words if words else inputs, True)
-
-    def from_strings(inputs: Any) -> _Outputs:
-        return decide(cell_parsing.from_texts(inputs, schema), True)
+        return decide(cell_parsing.from_retyped(inputs, schema) if schema.columns else inputs, True)
 
     @tf.function(autograph=False)
     def from_bytes(contents: tf.Tensor) -> _Outputs:
@@ -110,15 +110,14 @@ def _signatures(selector: Selector, method: Method, rule: Rule) -> dict[str, Any
         signatures.SCORE: traced(from_score, tf.TensorSpec([None], name=signatures.SCORE)),
     }
     if name := signatures.encoded_signature(schema):
-        functions[name] = from_bytes.get_concrete_function(tf.TensorSpec([None], tf.string, name))
+        functions[name] = traced(from_bytes, tf.TensorSpec([None], tf.string, name))
     if schema.columns:
         functions[signatures.BULK] = traced(for_bulk, tf.TensorSpec([None], tf.string, name))
         logits = traced(lambda inputs: {"logits": selector.logits(inputs, method)}, spec)
         functions[signatures.LOGITS] = logits
     for name, dtypes in signatures.retyped_columns(schema).items():
         retyped = {key: tf.TensorSpec([None], dtype, key) for key, dtype in dtypes.items()}
-        function = from_strings if name == signatures.STRINGS else from_raw
-        functions[name] = traced(function, spec | retyped)
+        functions[name] = traced(from_raw, spec | retyped)
     return functions
 
 

@@ -37,6 +37,9 @@ _LACKING = {
 }
 # It has no GPU and no XLA, and oneDNN is off unless the CPU is a recent one of Intel's.
 _STOCK_SERVER = {"CUDA_VISIBLE_DEVICES": "-1", "TF_XLA_FLAGS": "", "TF_ENABLE_ONEDNN_OPTS": "0"}
+# Where the C library lies outside the package, the Python extension is linked to it.
+_TF = Path(tf.__file__).parent
+_LIBRARIES = [*_TF.glob("libtensorflow_cc.*"), *_TF.glob("python/_pywrap_tensorflow_internal.*")]
 Run = Callable[[str, Batch], Batch]  # From a signature's name and its inputs to all its outputs.
 
 
@@ -44,15 +47,8 @@ class RuntimeRefusal(RuntimeError):
     """The runtime could not load the export, or could not run a request."""
 
 
-def find_problems(
-    folder: Path, selector: Selector, method: Method, rule: Rule, library: Path | None = None
-) -> list[str]:
-    """Returns every reason not to serve an export; none, if it can be blessed.
-
-    Args:
-        folder: The export.
-        selector: With `method` and `rule`, the offline model that it must agree with.
-        library: The build of TensorFlow's C library to load it with. By default the installed one.
+def find_problems(folder: Path, selector: Selector, method: Method, rule: Rule) -> list[str]:
+    """Returns every reason not to serve an export, which must agree with this offline model.
 
     Raises:
         UnmetError: The checking process died, which is no verdict on the export.
@@ -66,7 +62,7 @@ def find_problems(
         return problems
     stage = "to load the export"
     try:
-        with isolated(folder, library) as run:
+        with isolated(folder) as run:
             for stage, found in _Checks(run, selector, method, rule).by_stage(folder).items():  # noqa: B007
                 problems.extend(found)
     except RuntimeRefusal as error:
@@ -208,25 +204,15 @@ def read_meta_graph(folder: Path) -> Any:
 
 
 @contextlib.contextmanager
-def isolated(folder: Path, library: Path | None = None) -> Iterator[Run]:
+def isolated(folder: Path) -> Iterator[Run]:
     """Loads a SavedModel in a child process that has only the C++ runtime, as a server has.
-
-    Args:
-        folder: A SavedModel.
-        library: A build of TensorFlow's C library. By default the installed TensorFlow's own.
 
     Raises:
         RuntimeRefusal: From the loading, and from what is yielded.
         UnmetError: The process died. That is no verdict, since the fault may be the machine's.
     """
     known, (ours, theirs) = read_meta_graph(folder).signature_def, multiprocessing.Pipe()
-    # Where the installed library lies outside the package, the Python extension is linked to it.
-    home = Path(tf.__file__).parent
-    found = [*home.glob("libtensorflow_cc.*"), *home.glob("python/_pywrap_tensorflow_internal.*")]
-    command = [sys.executable, "-S", c_api.__file__, str(library or found[0]), str(folder)]
-    environment = {**os.environ, **_STOCK_SERVER}
-    if library:  # Its own OpenSSL must be found before Python loads the system's.
-        environment["LD_LIBRARY_PATH"] = str(library.parent)
+    command: Any = [sys.executable, "-S", c_api.__file__, _LIBRARIES[0], folder]
 
     def answer_to(request: Any) -> list[c_api.Tensor]:
         try:
@@ -247,14 +233,16 @@ def isolated(folder: Path, library: Path | None = None) -> Iterator[Run]:
     def run(name: str, inputs: Batch) -> Batch:
         if name not in known or set(inputs) != set(known[name].inputs):
             raise RuntimeRefusal(f"it has no signature {name} that takes {sorted(inputs)}")
-        feeds = {known[name].inputs[key].name: _sent(values) for key, values in inputs.items()}
+        protos = {key: tf.make_tensor_proto(x).SerializeToString() for key, x in inputs.items()}
+        feeds = {known[name].inputs[key].name: proto for key, proto in protos.items()}
         fetches = {key: tensor.name for key, tensor in known[name].outputs.items()}
         tensors = answer_to((feeds, list(fetches.values())))
         return {key: _received(*tensor) for key, tensor in zip(fetches, tensors, strict=True)}
 
     with ours, theirs, tempfile.TemporaryFile() as log:
         options: Any = {"stdout": log, "stderr": log, "pass_fds": [theirs.fileno()]}
-        process = subprocess.Popen([*command, str(theirs.fileno())], env=environment, **options)
+        command.append(str(theirs.fileno()))
+        process = subprocess.Popen(command, env=os.environ | _STOCK_SERVER, **options)
         try:
             theirs.close()  # Or the child's end would go unnoticed.
             answer_to(None)
@@ -262,12 +250,6 @@ def isolated(folder: Path, library: Path | None = None) -> Iterator[Run]:
         finally:
             process.kill()
             process.wait()
-
-
-def _sent(values: np.ndarray) -> c_api.Tensor:
-    is_text = values.dtype == object
-    content = list(map(tf.compat.as_bytes, values.flat)) if is_text else values.tobytes()
-    return tf.as_dtype(values.dtype).as_datatype_enum, list(values.shape), content
 
 
 def _received(code: int, shape: list[int], content: Any) -> np.ndarray:

@@ -86,11 +86,12 @@ def plain_inputs(inputs: Mapping[str, tf.Tensor], schema: Schema) -> tuple[Colum
     return plain | {name: tidy(inputs[name]) for name in texts}, is_readable
 
 
-def from_texts(inputs: Mapping[str, tf.Tensor], schema: Schema) -> Columns:
-    """Returns served columns from ones in which the numbers are strings."""
-    columns = [column for column in schema.columns if column.type == "number"]
-    numbers = _numbers(stacked(inputs, columns), schema.spelling)
-    return {**inputs, **unstacked(numbers, columns)}
+def from_retyped(inputs: Mapping[str, tf.Tensor], schema: Schema) -> Columns:
+    """Returns served columns from ones in which numbers may be strings, and categories booleans."""
+    served = {k: tf.where(x, "true", "false") if x.dtype.is_bool else x for k, x in inputs.items()}
+    if spelled := [c for c in schema.columns if served[c.tensor_name].dtype != c.dtype]:
+        served |= unstacked(_numbers(stacked(inputs, spelled), schema.spelling), spelled)
+    return served
 
 
 def tidy(texts: tf.Tensor) -> tf.Tensor:

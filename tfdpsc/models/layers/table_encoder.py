@@ -128,7 +128,7 @@ class TableEncoder(keras.layers.Layer):
         super().__init__(**{"dtype": "float32", **kwargs})
         self.schema = schema if isinstance(schema, Schema) else Schema.from_json(schema)
         self.text_edition = text_edition
-        self.width = sum(_width(column) for column in self.schema.columns)
+        self.width = sum(map(width_of, self.schema.columns))
         self.supports_jit = False  # XLA has no strings.
         # Keras cannot convert arrays of strings, so `call` does it.
         self._convert_input_args = False
@@ -182,7 +182,8 @@ def has_unlisted(inputs: Mapping[str, Any], columns: Sequence[Column]) -> tf.Ten
     return tf.reduce_any(_matched(keys, columns)[2], axis=0)
 
 
-def _width(column: Column) -> int:
+def width_of(column: Column) -> int:
+    """Counts a column's features."""
     if column.type == "text":
         return TEXT_WIDTH
     if column.type == "category":
@@ -192,7 +193,7 @@ def _width(column: Column) -> int:
 
 def _owners(columns: Sequence[Column]) -> np.ndarray:
     """Returns the index of the column that each feature belongs to."""
-    return np.repeat(np.arange(len(columns)), list(map(_width, columns)))
+    return np.repeat(np.arange(len(columns)), list(map(width_of, columns)))
 
 
 def _encoded(block: tf.Tensor, columns: Sequence[Column]) -> tf.Tensor:
