@@ -14,7 +14,7 @@ from tfdpsc.components.workers import SharedCheckpoints, digest_of
 from tfdpsc.data.schema import Schema
 from tfdpsc.errors import InputError, require_choice
 from tfdpsc.models import stored
-from tfdpsc.models.settings import ModelChoice
+from tfdpsc.models.settings import BUILT_IN, ModelChoice
 from tfdpsc.privacy import sampling, tf_privacy
 from tfdpsc.privacy.charge import Charge
 from tfdpsc.privacy.events import Plan
@@ -163,10 +163,14 @@ class Trainer(StandardComponent):
 
         folder, schema = job.folders["model"] / "initial", run.schema
         if not (folder / "network.json").exists():
-            run.source.to_train(
+            network = run.source.to_train(
                 schema.schema, run.training.method.training, self.member, schema.statistics
-            ).save(folder, shipped=False)
-        # A loaded model saves other bytes than a new one, which would mark a search's first trial.
+            )
+            network.save(folder, shipped=False)
+            family = run.source.family(schema.schema.kind, schema.schema.input_shape)
+            if family in BUILT_IN and not run.budget.budget.search:
+                return network
+        # A loaded model may save other bytes than a new one, and so mark a search's first trial.
         return Network.load(folder)
 
     def _finished(

@@ -89,7 +89,7 @@ def test_numbers_as_text_are_read_as_in_training(spelling):
     schema = schema_of(spelling, type="number", knots=(0, 1))
     plain, is_held = from_a_file(texts, spelling)
     expected = schema.model_inputs(Records({"c": plain}), to_decide=True)["c"]
-    found = cell_parsing.from_texts({"c": tf.constant(texts)}, schema)["c"].numpy()
+    found = cell_parsing.from_retyped({"c": tf.constant(texts)}, schema)["c"].numpy()
     np.testing.assert_array_equal(found[is_held], expected[is_held])
     tail = [5, 0.5, 90, 1, 0, np.nan, np.nan, np.inf, np.inf, 5, UNREADABLE]
     np.testing.assert_array_equal(found[-11:], np.float32(tail))
@@ -100,7 +100,7 @@ def test_no_text_fails_a_batch():
         [b"\xff\xfe", b"9" * 400, b"1\n2", b"1e99999999999", b"1/1/24 99:99", b"\0"]
     )
     numbers = schema_of(Spelling(), type="number", knots=(0, 1))
-    assert cell_parsing.from_texts({"c": texts}, numbers)["c"].shape == (6,)
+    assert cell_parsing.from_retyped({"c": texts}, numbers)["c"].shape == (6,)
     _, is_readable = served(texts, schema_of(Spelling(), type="date", knots=(0, 1)))
     assert is_readable.tolist() == [False] * 5 + [True]
 

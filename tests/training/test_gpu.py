@@ -127,7 +127,8 @@ class TestTheChoice:
 @pytest.mark.parametrize("way_in", ["training", "safety check", "stored model", "export"])
 def test_tensor_float_32_is_off_on_every_way_to_a_model(way_in, tmp_path):
     exports.member(exports.VECTORS, "linear").network.save(tmp_path)
-    saved_model.save_signatures({"f": saved_model.traced(tf.abs, tf.TensorSpec([]))}, tmp_path)
+    function = saved_model.traced(lambda x: {"y": tf.abs(x)}, tf.TensorSpec([], name="x"))
+    saved_model.save_signatures({"f": function}, tmp_path)
     tf.config.experimental.enable_tensor_float_32_execution(True)
     {
         "training": Distribution().group,
@@ -147,7 +148,8 @@ class TestExports:
         request.getfixturevalue("keras_sees_a_gpu")
 
         def problems(model):
-            graph = saved_model.traced(model, tf.TensorSpec([None, 3, 2])).graph.as_graph_def()
+            spec = tf.TensorSpec([None, 3, 2], name="x")
+            graph = saved_model.traced(model, spec).graph.as_graph_def()
             return validation.graph_problems(types.SimpleNamespace(graph_def=graph))
 
         assert "cuDNN" in problems(model)[0]

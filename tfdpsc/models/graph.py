@@ -109,16 +109,22 @@ def replay(steps: Iterable[GraphStep], known: dict[int, Any], call: Call = _PLAI
         known.update(zip(map(id, step.outputs), outputs, strict=True))
 
 
-def assemble(inputs: Any, output: Any, name: str) -> keras.Model:
-    """Makes a functional model, renaming layers whose names clash once nesting is gone."""
-    steps, pending = {}, flatten(output)
+def operations_behind(output: Any, start: Any = ()) -> list[Any]:
+    """Lists what made symbolic tensors, from the last call back to the inputs or to `start`."""
+    steps, pending, given = {}, flatten(output), set(map(origin_of, flatten(start)))
     while pending:
-        if (step := origin_of(pending.pop())) not in steps:
+        if (step := origin_of(pending.pop())) not in steps and step not in given:
             steps[step] = step.operation
             pending.extend(step.input_tensors)
+    return list(steps.values())
+
+
+def assemble(inputs: Any, output: Any, name: str) -> keras.Model:
+    """Makes a functional model, renaming layers whose names clash once nesting is gone."""
     owners = {step.operation.name: step.operation for step in map(origin_of, flatten(inputs))}
-    taken = {operation.name for operation in steps.values()}
-    for operation in reversed(steps.values()):
+    operations = operations_behind(output)
+    taken = {operation.name for operation in operations}
+    for operation in reversed(operations):
         if owners.setdefault(operation.name, operation) is not operation:
             while operation.name in taken:
                 operation.name += "_again"

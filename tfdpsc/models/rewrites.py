@@ -114,8 +114,8 @@ def in_stock_layers(model: keras.Model) -> keras.Model | None:
 def _spelled_out(layer: keras.Layer, argument: Any) -> Any:
     output = layer.stock_call(argument)
     # Automatic names would be numbered together with the user's, and show how those count.
-    for index, step in enumerate(graph.steps_of(keras.Model(argument, output))):
-        step.operation.name = f"{layer.name}_step_{index}"
+    for index, operation in enumerate(reversed(graph.operations_behind(output, argument))):
+        operation.name = f"{layer.name}_step_{index}"
     return output
 
 

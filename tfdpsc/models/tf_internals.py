@@ -15,6 +15,7 @@ from tensorflow.python.client import device_lib
 from tensorflow.python.eager import context, def_function
 from tensorflow.python.framework import convert_to_constants, op_def_registry
 from tensorflow.python.ops.parallel_for import pfor
+from tensorflow.python.saved_model import signature_serialization
 
 from tfdpsc import runtime
 from tfdpsc.data.readers.memory import ENDLESS_CURE, Stream
@@ -57,6 +58,17 @@ def call_unchecked(function: Any, arguments: Sequence[tf.Tensor]) -> list[tf.Ten
 def handle_of(resource: Any) -> tf.Tensor | None:
     """Gives a lookup table's handle if it has one. The public property would create it."""
     return getattr(resource, "_resource_handle", None)
+
+
+def save_unwrapped(module: tf.Module, folder: str, signatures: Any, options: Any) -> None:
+    """`tf.saved_model.save`, for concrete functions that take keywords and give a dict already.
+
+    It would trace a wrapper around each, which is slow for hundreds of inputs, also in a server.
+    """
+    for function in signatures.values():
+        function._num_positional_args = int(len(function._arg_keywords) == 1)
+    with replaced(signature_serialization, canonicalize_signatures=lambda _: (signatures, {}, {})):
+        tf.saved_model.save(module, folder, signatures, options)
 
 
 def foreign_draws(graph: tf.Graph) -> list[str]:
