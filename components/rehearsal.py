@@ -5,7 +5,6 @@ the model, the loss, the engine, the precision and the methods are the real ones
 reaches the real ledger or a shareable file.
 """
 
-import collections
 import dataclasses
 import tempfile
 import time
@@ -28,7 +27,6 @@ from tfdpsc.data.records import Dataset, Records
 from tfdpsc.data.schema import Column, Schema
 from tfdpsc.data.source import Fractions, InMemory
 from tfdpsc.errors import InputError, UnmetError, cause_of, shortage_behind
-from tfdpsc.models.settings import BUILT_IN
 from tfdpsc.privacy.budget import Budget
 from tfdpsc.privacy.charge import Reason, StepNoise, free
 from tfdpsc.privacy.events import BestOf, Gaussian
@@ -38,9 +36,7 @@ from tfdpsc.privacy.randomness import Randomness
 from tfdpsc.privacy.settings import PrivacySettings
 
 STEPS, _TEACHERS = 2, 2
-_ROWS, _PROBE_ROWS, _COLUMNS_OF_A_KIND = 32, 256, 5
-# These mean something else in a saved Keras model. A test tries all the other words in one.
-RESERVED_NAMES = ("class_name", "config", "shared_object_id", "table_encoder")
+_ROWS, _PROBE_ROWS = 32, 256
 
 
 def rehearse(run: Run, exports: bool, trainers: Sequence[Trainer]) -> Iterator[str]:
@@ -89,11 +85,7 @@ def rehearse(run: Run, exports: bool, trainers: Sequence[Trainer]) -> Iterator[s
 def _plan_training(real: Run, run: Run, trainers: Sequence[Trainer]) -> None:
     """Plans the real run's training in `run`, with stand-ins for the records and the budget."""
     declared, schema = feasibility.schemas(real)
-    if not real.schema.is_done:
-        schema = _schema_like(schema, declared)
-        is_built_in = real.source.family(schema.kind, schema.input_shape) in BUILT_IN
-        if is_built_in and not real.budget.budget.aggregation:  # A teacher may be the user's.
-            schema = _narrowed(schema)
+    schema = schema if real.schema.is_done else _schema_like(schema, declared)
     labels = np.resize(np.array(schema.classes, object), _ROWS)
     people = (np.arange(_ROWS) // 2).astype(str).astype(object)
     x = read(InMemory(inputs(schema)), schema).records.x
@@ -129,27 +121,6 @@ def _schema_like(exact: Schema, declared: Schema) -> Schema:
         "columns": tuple(map(column_like, exact.columns, declared.columns)),
     }
     return Schema(**{**vars(exact), **invented})
-
-
-def _narrowed(schema: Schema) -> Schema:
-    """Keeps a few of the columns that differ only in plain names, which can make nothing fail.
-
-    One number takes the features of all the rest, so the head is the real one, compiled once.
-    """
-    from tfdpsc.models.layers.table_encoder import width_of
-
-    counts: collections.Counter[Column] = collections.Counter()
-    kept: list[Column] = []
-    rest: list[Column] = []
-    for column in schema.columns:
-        counts[kind := dataclasses.replace(column, name="", tensor_name="")] += 1
-        is_plain = column.name.isprintable() and column.tensor_name not in RESERVED_NAMES
-        is_spare = is_plain and counts[kind] > _COLUMNS_OF_A_KIND and column.type != "text"
-        (rest if is_spare else kept).append(column)
-    if rest:
-        knots = tuple(map(float, range(sum(map(width_of, rest)))))
-        kept.append(Column(rest[0].name, rest[0].tensor_name, "number", knots))
-    return dataclasses.replace(schema, columns=tuple(kept))
 
 
 def inputs(schema: Schema) -> Any:

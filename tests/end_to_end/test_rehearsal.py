@@ -12,9 +12,7 @@ from tests.support import blobs, executions, read, spends, tfdpsc
 from tfdpsc.components import feasibility, rehearsal
 from tfdpsc.components.scorer import Scorer
 from tfdpsc.components.trainer import Trainer
-from tfdpsc.data.schema import Column, Schema
 from tfdpsc.errors import InputError, UnmetError
-from tfdpsc.models.layers.table_encoder import TableEncoder
 from tfdpsc.serving import validation
 from tfdpsc.training import batches, loop, trials
 
@@ -163,14 +161,3 @@ def test_a_string_model_learns_from_texts_of_any_length():
     )
     answers = classifier.calibrate(target_coverage=1).predict(table.drop(columns="outcome"))
     assert np.mean(answers.label == table.outcome) > 0.85
-
-
-def test_a_wide_table_is_rehearsed_on_every_kind_of_column_and_every_odd_name():
-    names = [*"abcdefg", "class_name", "\ud800"]
-    columns = [Column(name, name, "number", knots=(0.0, 1.0)) for name in names]
-    columns += [Column("h", "h", "number", knots=(0.0, 9.0))]
-    columns += [Column(name, name, "text") for name in "ijklmn"]
-    schema = Schema("table", ("no", "yes"), columns=tuple(columns))
-    narrowed = rehearsal._narrowed(schema)
-    assert [column.name for column in columns if column not in narrowed.columns] == ["f", "g"]
-    assert TableEncoder(narrowed).width == TableEncoder(schema).width

@@ -10,7 +10,6 @@ import tensorflow as tf
 from tensorflow_serving.apis import prediction_log_pb2
 
 from tests.serving.exports import CHECKPOINTS, CLASSES, METHODS, VECTORS, exported, member
-from tfdpsc.components import rehearsal
 from tfdpsc.data.records import Records
 from tfdpsc.data.schema import Column, Schema
 from tfdpsc.data.spelling import Spelling
@@ -155,7 +154,7 @@ def test_a_column_may_be_named_as_a_part_of_the_model_or_of_its_graph(tmp_path):
     for path in tmp_path.glob("*.keras"):
         with zipfile.ZipFile(path) as archive:
             words |= set(re.findall(r"\b[a-z]\w*", archive.read("config.json").decode()))
-    schema = table(words - {*rehearsal.RESERVED_NAMES})
+    schema = table(words - {"class_name", "config", "shared_object_id", "table_encoder"})
     made = exported(tmp_path / "export", schema, "mlp")
     assert made.problems() == ""
     inputs, loaded = schema.synthetic_inputs(10), tf.saved_model.load(str(made.folder))
