@@ -20,6 +20,7 @@ from tests.training.clipping.reference import (
 from tfdpsc.errors import InputError
 from tfdpsc.privacy.events import Plan
 from tfdpsc.selection.losses import CrossEntropy
+from tfdpsc.training import released_means
 from tfdpsc.training.clipping import chunks, engines, gradients
 from tfdpsc.training.clipping.unit_loss import UnitLoss
 from tfdpsc.training.settings import TrainingSettings
@@ -174,3 +175,32 @@ def test_only_a_small_linear_step_goes_without_xla():
         return engines.make_engine("auto", unit, 1.0, 256).uses_xla
 
     assert [uses_xla(9), uses_xla(9000), uses_xla(9, layers.ReLU())] == [False, True, True]
+
+
+def test_models_that_differ_only_in_a_frozen_layers_width_share_no_step():
+    for width in (5, 7):
+        model = classifier((4,), *(layers.Dense(n, trainable=False) for n in (width, 3)))
+        engine, (features, batch) = engine_for("vectorized", model, None), draw(model)
+        expected = batch.unit_weights @ one_by_one(model, features, batch)[0]
+        np.testing.assert_allclose(flat_sum(engine, features, batch), expected, atol=1e-4)
+
+
+def test_a_shared_step_reads_its_own_models_constants_and_mean():
+    graphs = []
+    for mean in np.random.default_rng(0).normal(size=(2, 200)).astype(np.float32):
+        head = keras.Sequential([keras.Input((200,)), layers.Dense(3)])
+        scale = tf.constant(mean / 10)  # TensorFlow keeps one so large outside the graph.
+        body = layers.Lambda(lambda x, scale=scale: x * scale), released_means.centred(head, mean)
+        model = keras.Sequential([keras.Input((200,)), *body])
+        engine, (features, batch) = engine_for("auto", model, None), draw(model)
+        expected = batch.unit_weights @ one_by_one(model, features, batch)[0]
+        np.testing.assert_allclose(flat_sum(engine, features, batch), expected, atol=1e-3)
+        graphs.append(engine.step.graph)
+    assert graphs[0] is graphs[1]
+
+
+def test_a_layer_may_draw_integers_from_a_seed_that_is_a_plain_list():
+    def shifted(x):
+        return x + tf.cast(tf.random.stateless_uniform([4], [1, 2], 0, 5, tf.int32), x.dtype)
+
+    assert engine_for("auto", classifier((4,), layers.Lambda(shifted)), 1.0).name == "layerwise"

@@ -127,7 +127,8 @@ def _tested(
 
 def _structure_of(traced: Any) -> list[Any]:
     """Describes all that a concrete function computes, without the names that tracing makes up."""
-    definition = traced.graph.as_graph_def()
+    # Only the shapes of its results tell how large a frozen variable is.
+    definition = traced.graph.as_graph_def(add_shapes=True)
     functions = {function.signature.name: function for function in definition.library.function}
 
     def described(inputs: Sequence[Any], nodes: Sequence[Any], outputs: Sequence[str]) -> list[Any]:
@@ -140,7 +141,8 @@ def _structure_of(traced: Any) -> list[Any]:
         return [wires(outputs), *((node.op, wires(node.input), settings(node)) for node in nodes)]
 
     def settings(node: Any) -> list[Any]:
-        return [(key, setting(node.attr[key])) for key in sorted(node.attr) if key[0] != "_"]
+        keys = (key for key in sorted(node.attr) if key[0] != "_" or key == "_output_shapes")
+        return [(key, setting(node.attr[key])) for key in keys]
 
     def setting(value: Any) -> Any:
         if (called := functions.get(value.func.name)) is None:

@@ -121,7 +121,8 @@ def _uniform(
     if maxval is None:  # The type's whole range.
         return _stock_uniform(shape, seed, minval, maxval, dtype, **rest)
     low, high = tf.cast(minval, tf.int64), tf.cast(maxval, tf.int64)
-    upper, lower = (tf.cast(_random_bits(shape, key, 31), tf.int64) for key in (seed, ~seed))
+    keys = seed, tf.bitwise.invert(seed)
+    upper, lower = (tf.cast(_random_bits(shape, key, 31), tf.int64) for key in keys)
     return tf.cast(low + (upper * 2**31 + lower) % (high - low), dtype)
 
 
