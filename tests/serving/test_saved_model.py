@@ -142,8 +142,6 @@ def test_many_classes_are_answered_a_few_rows_at_a_time():
 
 @pytest.mark.slow
 def test_a_column_may_be_named_as_a_part_of_the_model_or_of_its_graph(tmp_path):
-    """The rehearsal of a wide table leaves such columns out."""
-
     def table(names):
         numbers = (Column(name, name, "number", knots=(0.0, 1.0)) for name in sorted(names))
         return Schema("table", CLASSES, columns=tuple(numbers), spelling=Spelling())

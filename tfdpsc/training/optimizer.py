@@ -42,16 +42,17 @@ class PrivateOptimizer:
         self._plan, self._noise = noise.plan, GradientNoise(noise, variables)
         self._scales = task.gradient_scales(model, settings.embedding_rate_factor)
         self._has_schedule = settings.learning_rate is None  # A Keras one, which sets the rate.
+        momentum = settings.momentum
         if is_object(settings.optimizer):
             blueprint = object_of(settings.optimizer or "")
-            self.dp_optimizer = _dp_optimizer(blueprint.kind, **blueprint.config)
+            self.dp_optimizer = _dp_optimizer(blueprint.kind, self._noise, **blueprint.config)
             self.dp_optimizer.loss_scale_factor = None  # It would undo a scaling that never was.
             if blueprint.undecayed:
                 self.dp_optimizer.exclude_from_weight_decay(var_names=[blueprint.undecayed])
         elif settings.optimizer == "adam":
-            self.dp_optimizer = _dp_optimizer(keras.optimizers.Adam, beta_1=settings.momentum)
+            self.dp_optimizer = _dp_optimizer(keras.optimizers.Adam, self._noise, beta_1=momentum)
         else:
-            self.dp_optimizer = _dp_optimizer(keras.optimizers.SGD, momentum=settings.momentum)
+            self.dp_optimizer = _dp_optimizer(keras.optimizers.SGD, self._noise, momentum=momentum)
         self.dp_optimizer.build(variables)
         self._trace(xla=sum(math.prod(v.shape) for v in variables) >= _LEAST_WEIGHTS_FOR_XLA)
 
@@ -82,8 +83,9 @@ class PrivateOptimizer:
     def _step(self, bits: tf.Tensor, learning_rate: tf.Tensor, sums: list[tf.Tensor]) -> None:
         if not self._has_schedule:
             self.dp_optimizer.learning_rate.assign(learning_rate)
-        gradients = []
-        for total, variable in zip(self._noise.added(sums, bits), self._variables, strict=True):
+        is_theirs, gradients = tf_privacy.is_installed(), []
+        add_noise = self.dp_optimizer._compute_gradients if is_theirs else self._noise.added
+        for total, variable in zip(add_noise(sums, bits), self._variables, strict=True):
             gradient = tf.cast(total / self._plan.expected_batch_size, variable.dtype)
             if id(variable) in self._scales:
                 gradient *= self._scales[id(variable)]
@@ -95,21 +97,29 @@ class PrivateOptimizer:
         self.dp_optimizer.apply_gradients(zip(gradients, self._variables, strict=True))
 
 
-def _dp_optimizer(base: type, **config: Any) -> Any:
-    """Returns tensorflow-privacy's version of an optimizer, to apply gradients that are noised.
-
-    Its own way to get them is not used. That clips by a full Jacobian, divides by the drawn batch
-    size, and adds noise that repeats under XLA and after a seed.
-    """
+def _dp_optimizer(base: type, noise: "GradientNoise", **config: Any) -> Any:
+    """Returns tensorflow-privacy's version of an optimizer, for a sum that is already clipped."""
     if not tf_privacy.is_installed():
         return base(**config)
-    query = tf_privacy.load("dp_query.no_privacy_query").NoPrivacySumQuery()
+    query: Any = tf_privacy.load("dp_query.gaussian_query").GaussianSumQuery
     library = tf_privacy.load("optimizers.dp_optimizer_keras")
+    parent: Any = library.make_keras_generic_optimizer_class(base)
+
+    class SecureGaussianSumQuery(query):
+        def get_noised_result(self, sample_state: Any, global_state: Any) -> Any:
+            # The stock noise repeats under XLA and after a seed.
+            return noise.added(*sample_state), global_state, None
+
+    class ClippedSumOptimizer(parent):
+        def _compute_gradients(self, sums: list[tf.Tensor], bits: tf.Tensor) -> list[tf.Tensor]:
+            # The stock method clips by a full Jacobian, and divides by the drawn batch size.
+            self._was_dp_gradients_called = True
+            return self._dp_sum_query.get_noised_result((sums, bits), self._global_state)[0]
+
     # Both libraries have this setting. It is Keras's that acts.
     accumulated = config.pop("gradient_accumulation_steps", None)
-    optimizer = library.make_keras_generic_optimizer_class(base)(query, **config)
+    optimizer = ClippedSumOptimizer(SecureGaussianSumQuery(1.0, 0.0), **config)
     optimizer.gradient_accumulation_steps = accumulated
-    optimizer._was_dp_gradients_called = True
     return optimizer
 
 
