@@ -72,7 +72,8 @@ class PrivateOptimizer:
         return [variable.numpy() for variable in self.dp_optimizer.variables]
 
     def set_state(self, values: Sequence[np.ndarray]) -> None:
-        self.dp_optimizer.set_weights(values)
+        for variable, value in zip(self.dp_optimizer.variables, values, strict=True):
+            variable.assign(value)
 
     def _trace(self, xla: bool) -> None:
         sums = [tf.TensorSpec(variable.shape) for variable in self._variables]

@@ -175,6 +175,8 @@ def test_only_a_small_linear_step_goes_without_xla():
         return engines.make_engine("auto", unit, 1.0, 256).uses_xla
 
     assert [uses_xla(9), uses_xla(9000), uses_xla(9, layers.ReLU())] == [False, True, True]
+    # Without XLA, a record's zero would stop the training here.
+    assert uses_xla(9, layers.Lambda(lambda x: tf.cast(7 // tf.cast(x, "int32"), "float32")))
 
 
 def test_models_that_differ_only_in_a_frozen_layers_width_share_no_step():

@@ -42,7 +42,7 @@ _LARGEST_GPU_NUMBERS = 1 << 30  # Some kernels index with 32 bits.
 _MOST_UNITS = 2048
 _MOST_LANES = 8  # Past this the lanes wait on Python's global lock.
 _LEAST_LANE_NUMBERS = 1 << 17  # Less work is done before another thread wakes.
-# All that a linear model runs. None can fail on a record's values, with XLA or without.
+# All that a linear model runs. On floats, none can fail on a record's values, with XLA or without.
 _LINEAR_OPS = """AddV2 Cast Const EnsureShape Exp FloorDiv Identity LogSoftmax MatMul Maximum Mul
     Neg NoOp OneHot Placeholder ReadVariableOp Reshape StopGradient StridedSlice Sub Sum Tile"""
 _LEAST_XLA_NUMBERS = 1 << 20  # In a smaller linear step, compiling takes longer than it saves.
@@ -107,6 +107,7 @@ def _tested(
     backward = chunks.backward_pass(unit, layer_rules.recording if name == "layerwise" else None)
     chunking = chunking_for(numbers := _numbers_per_unit(unit, backward), unit, expected, size)
     is_linear = {op.type for op in backward.graph.get_operations()} <= {*_LINEAR_OPS.split()}
+    is_linear &= all(tensor.dtype.is_floating for tensor in _made_from_features(backward))
     if is_linear and numbers * expected < _LEAST_XLA_NUMBERS and not size:
         chunking = chunking._replace(tries_xla=False)
     variables = [(variable.shape, variable.device) for variable in unit.variables]
@@ -204,11 +205,15 @@ def _numbers_per_unit(unit: UnitLoss, backward: Any) -> int:
         lookups = (use[0] for use in uses if use[0].dtype.is_integer)  # Searched for repeats.
         kept += sum(min(_size(indices) ** 2, variable.shape[0]) // 4 for indices in lookups)
     # The activations of a layer without a rule are not among the results, and may be far larger.
-    from_features = {backward.inputs[0].ref()}
+    return max(kept, *map(_size, _made_from_features(backward)))
+
+
+def _made_from_features(backward: Any) -> list[tf.Tensor]:
+    made = {backward.inputs[0].ref()}
     for op in backward.graph.get_operations():
-        if any(tensor.ref() in from_features for tensor in op.inputs):
-            from_features.update(tensor.ref() for tensor in op.outputs)
-    return max(kept, *(_size(reference.deref()) for reference in from_features))
+        if any(tensor.ref() in made for tensor in op.inputs):
+            made.update(tensor.ref() for tensor in op.outputs)
+    return [reference.deref() for reference in made]
 
 
 def _size(tensor: tf.Tensor) -> int:
