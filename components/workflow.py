@@ -155,7 +155,8 @@ class Workflow(abc.ABC):
 
     def _judge(self, run: Run) -> list[str]:
         """Calibrates and evaluates. Returns all that forbids a push."""
-        assert run.evaluation is not None
+        assert run.decision is not None and run.evaluation is not None
+        run.decision.execution.finish()
         stops = [*run.evaluation.sibling("blessing")["problems"]]
         # Another version may be served by now than when the blessing was stored.
         if run.rule and not run.settings.limits.push_anyway and (verdict := gate.verdict(run)):

@@ -14,6 +14,7 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 def pytest_configure(config):
     seeding.install()
+    os.fsync = lambda descriptor: None  # No test loses power, and waiting for the disk is slow.
     if getattr(config.option, "numprocesses", None) and not hasattr(config, "workerinput"):
         return  # This process only hands out the tests.
     import tensorflow as tf
