@@ -84,6 +84,7 @@ class Execution:
             hashes = files.hash_tree(self.folder(key))
             outputs[key] = {"kind": kind, "properties": properties.get(key, {}), "files": hashes}
         self.outputs = Execution.read(self._write(outputs)).outputs
+        self.make = None  # It may hold records.
         return self.finish()
 
     def description(self) -> Any:

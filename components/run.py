@@ -317,7 +317,8 @@ class Run:
         """Lists the splits of each charged file. Its units keep to them, read or not."""
         parts, listed = self._parts_under(partition), []
         stored = self.cache.history(keys.READING, keys.HELD_OUT, keys.TEST_FILE, keys.COHORT)
-        for examples in (one.output("examples") for one in stored if one.outputs):
+        # Not the shared artifacts, which would keep every earlier file in memory once it is read.
+        for examples in (artifacts.Examples(one, "examples") for one in stored if one.outputs):
             if examples["partition"] == partition and (tokens := _readers(examples, parts)):
                 has_file = any(parts[token].low == artifacts.TEST_FILE[0] for token in tokens)
                 names = examples.hashed_splits + ["test"] * has_file

@@ -97,9 +97,12 @@ class Update(Workflow):
                 f"An update runs on one machine and keeps the model and how ε is counted. Leave "
                 f"{', '.join(fixed) or '--distribute'} out, or {_NEW_FOLDER}."
             )
-        if not self.trains and (idle := [f for f in changed if not f.endswith("_fraction")]):
+        idle = [flag for flag in changed if not flag.endswith("_fraction")]
+        scoring = vars(before.scoring) if self.parent.methods else {}
+        idle += [f"--{name}" for name in scoring if scoring[name] != vars(settings.scoring)[name]]
+        if idle and not self.trains:
             raise InputError(
-                "New thresholds are chosen with the served model's weights and noise, so "
+                "New thresholds are chosen with the served model's weights, scores and noise, so "
                 f"{', '.join(idle)} would have no effect. Leave that out, or give --data."
             )
         return settings

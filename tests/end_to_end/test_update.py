@@ -3,6 +3,7 @@
 import json
 import shutil
 import tarfile
+import weakref
 import zipfile
 
 import keras
@@ -16,6 +17,7 @@ from tests.support import all_spends as spends
 from tests.support import read, tfdpsc
 from tfdpsc import files
 from tfdpsc.components.run import Run
+from tfdpsc.data.records import load_records
 from tfdpsc.errors import UnmetError
 from tfdpsc.privacy import report, verification
 
@@ -152,6 +154,24 @@ class TestAnUpdate:
         assert tfdpsc("update", output_dir=out, data=tmp_path / "new.csv", model="mlp") == 2
         assert "Leave --model out" in capsys.readouterr().err and spends(out) == before
 
+    def test_earlier_files_leave_memory_before_the_training(self, out, tmp_path, monkeypatch):
+        loaded, held = {}, []
+
+        def load(folder):
+            loaded[folder] = weakref.ref(records := load_records(folder))
+            return records
+
+        def stop(run):
+            held.extend(f for f in loaded if "ExampleGen" in f.parts and loaded[f]() is not None)
+            raise KeyboardInterrupt
+
+        monkeypatch.setattr("tfdpsc.components.artifacts.load_records", load)
+        monkeypatch.setattr("tfdpsc.components.rehearsal.rehearse", lambda *_: ())
+        monkeypatch.setattr("tfdpsc.components.checks.reserve", stop)
+        data = saved(visits(1500, 2, first=5000), tmp_path / "new.csv")
+        assert tfdpsc("update", output_dir=out, data=data) == 130
+        assert loaded and not held
+
     def test_its_weights_are_not_public(self, first, tmp_path, capsys):
         with zipfile.ZipFile(path := first[0] / "model.keras") as archive:
             carried = json.loads(archive.read("spends.json"))
@@ -195,10 +215,11 @@ class TestLaterFiles:
         assert (total(out), (out / "model.keras").read_bytes()) == (before, weights)
         assert verification.verify(out / "serving/3")["history"][-1]["kind"] == "thresholds"
 
-    def test_new_thresholds_take_no_other_epsilon(self, out, tmp_path, capsys):
+    @pytest.mark.parametrize("flag", ["epsilon", "sctd_k"])
+    def test_new_thresholds_take_no_other_noise_or_scores(self, out, tmp_path, capsys, flag):
         before, data = spends(out), saved(visits(1500, 1, first=3000), tmp_path / "new.csv")
-        assert tfdpsc("update", output_dir=out, calibration_data=data, epsilon=1) == 2
-        assert "--epsilon would have no effect" in capsys.readouterr().err and spends(out) == before
+        assert tfdpsc("update", output_dir=out, calibration_data=data, **{flag: 2}) == 2
+        assert f"--{flag} would have no effect" in capsys.readouterr().err and spends(out) == before
 
     def test_a_served_model_that_cannot_be_loaded_costs_nothing(self, first, out, tmp_path, capsys):
         before, data = spends(out), saved(visits(3000, 9), tmp_path / "new.csv")
@@ -285,6 +306,29 @@ class TestLaterFiles:
         saved(weak.drop(columns="ward"), flags["data"])
         assert tfdpsc("run", output_dir=out, **flags) == 3 and served(out) == ["1", "2"]
         assert "clearly worse than version 2 was" in capsys.readouterr().err
+
+    def test_a_version_that_is_served_since_changes_the_verdict(self, first, out, tmp_path, capsys):
+        data, aside = saved(visits(3000, 9, flipped=0.2), tmp_path / "weak.csv"), tmp_path / "1"
+        flags = {k: v for k, v in first[1].items() if k != "target_risk"}
+        (out / "serving/1").rename(aside)
+        assert tfdpsc("train", output_dir=out, **flags | {"data": data, "total_epsilon": 9}) == 0
+        assert tfdpsc("evaluate", output_dir=out) == 0
+        aside.rename(out / "serving/1")
+        before = spends(out), support.executions(out, "Evaluator")
+        assert tfdpsc("export", output_dir=out) == 3 and served(out) == ["1"]
+        assert "clearly worse than version 1 was" in capsys.readouterr().err
+        assert (spends(out), support.executions(out, "Evaluator")) == before
+
+    def test_a_test_file_that_names_no_people_is_never_released(self, first, tmp_path, capsys):
+        test = saved(visits(1500, 3, 5000).drop(columns="patient"), tmp_path / "t.csv")
+        out = tmp_path / "out"
+        assert tfdpsc("train", output_dir=out, **first[1]) == 0
+        assert tfdpsc("evaluate", output_dir=out, test_data=test) == 2
+        assert "belong to one person" in capsys.readouterr().err
+        assert tfdpsc("evaluate", output_dir=out, test_data=test, group_column="none") == 0
+        assert "testing" not in spends(out) and support.executions(out, "TestRelease") == 0
+        assert read(out / "privacy.json")["gate"]["source"] == "calibration"
+        assert read(out / "summary.json")["test"]["count"] == 1500
 
     def test_a_contradicted_certificate_is_stopped_whenever_it_is_chosen(self, first, tmp_path):
         test, out = saved(visits(1500, 3, 5000, flipped=0.25), tmp_path / "t.csv"), tmp_path / "o"
