@@ -1,6 +1,6 @@
 """Whole runs with default flags, from a file to a pushed export, as ratios of CPU time.
 
-    python -m benchmarks.whole_run [digits] [long] [wide] [classes]
+    python -m benchmarks.whole_run [digits] [dry] [lstm] [long] [wide] [classes]
 
 Each run is a process of its own, and the least of its rounds counts. The tables are random numbers.
 """
@@ -16,6 +16,10 @@ import numpy as np
 import pandas as pd
 
 _ROUNDS = 2
+_LSTM = """import keras
+def make():
+    return keras.Sequential([keras.Input((40, 4)), keras.layers.LSTM(32), keras.layers.Dense(2)])
+"""
 
 
 @dataclasses.dataclass(frozen=True, order=True)
@@ -63,6 +67,16 @@ def _classes(folder: Path, rows: int, classes: int) -> _Cost:
     return _run(folder / "classes.npz", "--push_anyway", rounds=1)
 
 
+def _lstm(folder: Path) -> _Cost:
+    """Trains a user's recurrent model for a few steps, so that the start is all of the work."""
+    rng = np.random.default_rng(0)
+    x = rng.normal(5, 2, (2_000, 40, 4)).astype(np.float32)
+    np.savez(folder / "signals.npz", x=x, y=(x[:, -1, 0] > 5).astype(int))
+    (folder / "net.py").write_text(_LSTM)
+    flags = (f"--model={folder / 'net.py'}:make", "--steps=10", "--push_anyway")
+    return _run(folder / "signals.npz", *flags, rounds=1)
+
+
 def _show(name: str, cost: _Cost, base: _Cost, base_name: str) -> None:
     print(
         f"{name}: {cost.cpu_seconds:.1f} CPU s, {cost.cpu_seconds / base.cpu_seconds:.2f} times "
@@ -77,6 +91,10 @@ def main(jobs: list[str]) -> None:
         folder = Path(name)
         if "digits" in jobs:
             _show("The digits", _run("digits"), bare, "the import")
+        if "dry" in jobs:
+            _show("A dry run on them", _run("digits", "--dry_run"), bare, "the import")
+        if "lstm" in jobs:
+            _show("Ten steps of an LSTM", _lstm(folder), bare, "the import")
         if "long" in jobs:
             _show("50,000 rows of 20 numbers", _table(folder, 50_000, 20), bare, "the import")
         if "wide" in jobs:
@@ -89,4 +107,4 @@ def main(jobs: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or ["digits", "long", "wide", "classes"])
+    main(sys.argv[1:] or ["digits", "dry", "lstm", "long", "wide", "classes"])

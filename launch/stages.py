@@ -135,7 +135,10 @@ def _updating(folder: Path, flags: Options) -> Workflow:
             "Give --data to learn from new records, or --calibration_data to choose only the "
             "thresholds anew from them, but not both."
         )
-    reading, options = peel(Source, {**_inherited_reading(parent), **flags, "data": paths[0]})
+    inherited = _inherited_reading(parent)
+    if inherited.get("group_column") == "none":  # That said nothing of who is in a later file.
+        del inherited["group_column"]
+    reading, options = peel(Source, {**inherited, **flags, "data": paths[0]})
     return Update(parent, RecordFile(paths[0], reading), options, "export", trains)
 
 

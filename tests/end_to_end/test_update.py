@@ -381,7 +381,7 @@ def test_rows_that_identify_nobody_must_be_declared_new(tmp_path, capsys):
         return saved(table.assign(dose=table["dose"].round(1)), tmp_path / f"{seed}.csv")
 
     out = tmp_path / "out"
-    assert tfdpsc("run", data=file(0), label="y", output_dir=out, **SHORT) == 0
+    assert tfdpsc("run", data=file(0), label="y", group_column="none", output_dir=out, **SHORT) == 0
     before = spends(out)
     assert tfdpsc("update", data=file(1), output_dir=out) == 2
     assert "--group_column=none" in capsys.readouterr().err and spends(out) == before
