@@ -203,7 +203,8 @@ class Update(Workflow):
         ]
         if (held := cohorts.files_to_filter(records, key, earlier)) is None:
             raise InputError(_UNCLEAR)
-        if len(held) < len(earlier) and not self.data.is_separate:
+        named = [repeats.identifiers(records), *(examples.identifiers for examples, _ in paid)]
+        if len(held) < len(earlier) and not (self.data.is_separate or all(map(len, named))):
             raise InputError(
                 "Equal rows are so common in this data that a row does not show whether its person "
                 "has paid. If nobody in the new rows was in an earlier file, declare that with "

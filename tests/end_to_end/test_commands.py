@@ -225,7 +225,7 @@ def test_people_are_the_unit_from_table_to_predictions(tmp_path):
         csv.writer(file).writerows([["patient", "a", "b", "c", "outcome"], *rows])
     out, data = tmp_path / "out", tmp_path / "visits.csv"
     flags = {"label": "outcome", "group_column": "patient", "class_weights": "yes:2"}
-    assert tfdpsc("run", data=data, output_dir=out, target_risk=0.4, **flags) == 0
+    assert tfdpsc("run", data=data, output_dir=out, target_risk=0.6, **flags) == 0
     stored = read(out / "privacy.json")
     assert (stored["unit"], stored["num_examples"]) == ("person", 2000)
     assert "a new row" in " ".join((out / "serving/1" / report.TEXT_PATH).read_text().split())

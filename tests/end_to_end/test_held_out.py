@@ -77,7 +77,7 @@ def test_a_public_test_file_must_be_apart_from_the_private_data(run, tmp_path, c
     own = {"test_data": save(tmp_path / "own.npz", *blobs(200, seed=1)), "public": "test"}
     assert tfdpsc("run", **run, **own, calibration_data=own["test_data"]) == 2
     assert spends(run["output_dir"]) == []
-    assert tfdpsc("run", **run, **own, min_coverage=0.999) == 3
+    assert tfdpsc("run", **run, **own, min_accuracy=0.999) == 3
     assert "public test split" in capsys.readouterr().err
 
 

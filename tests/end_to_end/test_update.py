@@ -386,7 +386,20 @@ def test_rows_that_identify_nobody_must_be_declared_new(tmp_path, capsys):
     assert tfdpsc("update", data=file(1), output_dir=out) == 2
     assert "--group_column=none" in capsys.readouterr().err and spends(out) == before
     assert tfdpsc("update", data=file(1), output_dir=out, group_column="none") == 0
-    assert any("different person" in fact for fact in read(out / "privacy.json")["public"])
+    assert spends(out).count("training") == 2
+
+
+@pytest.mark.slow
+def test_such_rows_need_no_declaration_if_they_name_their_people(tmp_path, capsys):
+    def file(seed, first):
+        table = visits(3000, seed, first)
+        return saved(table.assign(dose=table["dose"].round(1)), tmp_path / f"{seed}.csv")
+
+    flags = {"label": "y", "drop_columns": "patient", **SHORT}
+    assert tfdpsc("run", data=file(0, 0), output_dir=tmp_path / "out", **flags) == 0
+    assert tfdpsc("update", data=file(1, 2990), output_dir=tmp_path / "out") == 2
+    assert "10 of these records name a person" in capsys.readouterr().err
+    assert tfdpsc("update", data=file(1, 3000), output_dir=tmp_path / "out", dry_run=True) == 0
 
 
 @pytest.mark.slow
