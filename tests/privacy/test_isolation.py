@@ -112,7 +112,7 @@ def test_the_export_keeps_rows_apart_and_agrees_with_calibration(tmp_path):
     selector = Selector(VECTORS, [made])
     method = make_method("sctd_soft", [made], LossSettings(), ScoreSettings())
     saved_model.write_saved_model(selector, method, SingleThreshold(0.5), tmp_path)
-    assert not validation.find_problems(tmp_path, selector, method, SingleThreshold(0.5), None)
+    assert not validation.find_problems(tmp_path, selector, method, SingleThreshold(0.5))
     x = blobs(20)[0]
     served = LocalSession(tmp_path).run(signatures.DEFAULT, {"inputs": with_outlier(x)})["score"]
     np.testing.assert_allclose(served[1:], selector.score([x], {"": method})[""].score[1:], 1e-4)

@@ -218,7 +218,7 @@ def test_a_public_search_trains_with_the_class_weights_and_the_loss(
     seen, train = [], loop.take_steps
 
     def spy(model, units, objective, *others, **options):
-        seen.append((sorted(set(units._row_weights.tolist())), objective._entropy_weight))
+        seen.append((sorted(set(units._row_weights.tolist())), objective.entropy_weight))
         return train(model, units, objective, *others, **options)
 
     monkeypatch.setattr(loop, "take_steps", spy)

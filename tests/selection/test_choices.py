@@ -129,7 +129,8 @@ def share_with_a_false_row(draws):
 @pytest.mark.slow
 def test_the_certificate_holds_whichever_row_is_picked(monkeypatch):
     assert share_with_a_false_row(20) <= 0.25
-    monkeypatch.setattr(choice, "_rung", choice.best_rule)
+    best_rule = choice.best_rule  # Each row then has the whole level, as if it had no rivals.
+    monkeypatch.setattr(choice, "best_rule", lambda *arguments: best_rule(*arguments[:3]))
     assert share_with_a_false_row(20) > 0.25
 
 
