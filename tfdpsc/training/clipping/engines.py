@@ -180,7 +180,6 @@ def chunking_for(numbers: int, unit: UnitLoss, expected: float, size: int | None
     Unless their `size` is given, chunks are evened out, so that most batches fill whole rounds of
     all the lanes with little padding. One call takes a lane's share, if its features are small.
     """
-    units = expected + 2 * math.sqrt(expected)  # Few Poisson draws are larger.
     if memory := tf_internals.gpu_memory():
         lanes, budget = 1, min(memory // _GPU_BYTES_A_NUMBER, _LARGEST_GPU_NUMBERS)
     else:  # One chunk is too small to keep several cores busy.
@@ -190,8 +189,7 @@ def chunking_for(numbers: int, unit: UnitLoss, expected: float, size: int | None
         # Every chunk reads and writes the weights several times, so it should be far larger.
         weights = sum(map(_size, unit.variables))
         budget = min(max(_CACHE_NUMBERS, 4 * weights), _LARGEST_CPU_NUMBERS)
-        if budget > _CACHE_NUMBERS and units * numbers <= budget:
-            lanes = 1  # Its products are large enough to share, and further lanes would copy sums.
+    units = expected + 2 * math.sqrt(expected)  # Few Poisson draws are larger.
     largest = min(max(budget // numbers, 1), _MOST_UNITS)
     busy = min(lanes, math.ceil(units * numbers / _LEAST_LANE_NUMBERS))
     size = size or math.ceil(units / (busy * math.ceil(units / (largest * busy))))
