@@ -18,14 +18,12 @@ def render() -> str:
         "# Flags",
         "",
         "Every command takes `--flagfile=FILE`, `--help` and `--help=all`. Lists take commas.",
-        "`train`, `evaluate` and `export` take the flags of `run`. Where a command takes only some",
-        "of a group, its `--help=all` lists them. `flags.py` writes this page.",
+        "`train`, `evaluate` and `export` take the flags of `run`. Other commands take parts of",
+        "some groups, as their `--help=all` shows. `flags.py` writes this page.",
     ]
     for title, flags in groups.items():
         shared = [c for c in COMMANDS if all(c in users for _, users in flags.values())]
-        some = [c for c in COMMANDS if c not in shared and any(c in u for _, u in flags.values())]
-        users = ", ".join(shared) + (f"; some for {', '.join(some)}" if some else "")
-        lines += ["", f"## {title}", "", f"For {users}:", ""]
+        lines += ["", f"## {title}", "", f"For {', '.join(shared)}:", ""]
         lines += [f"- `--{flag}`: {text}" for flag, (text, _) in flags.items()]
     return "\n".join(lines) + "\n"
 

@@ -159,7 +159,7 @@ def test_only_trusted_code_touches_noise_or_charges():
 
 
 def test_the_core_stays_small():
-    assert sum(len((PACKAGE / f"{name}.py").read_text().splitlines()) for name in CORE) <= 3700
+    assert sum(len((PACKAGE / f"{name}.py").read_text().splitlines()) for name in CORE) <= 3400
 
 
 def test_the_manual_names_every_trusted_file():
