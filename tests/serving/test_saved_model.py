@@ -11,7 +11,7 @@ from tensorflow_serving.apis import prediction_log_pb2
 
 from tests.serving.exports import CHECKPOINTS, CLASSES, METHODS, VECTORS, exported, member
 from tfdpsc.data.records import Records
-from tfdpsc.data.schema import Column, Schema
+from tfdpsc.data.schema import Column, Schema, columns_named
 from tfdpsc.data.spelling import Spelling
 from tfdpsc.models.build import build_network
 from tfdpsc.models.network import Network
@@ -143,7 +143,8 @@ def test_many_classes_are_answered_a_few_rows_at_a_time():
 @pytest.mark.slow
 def test_a_column_may_be_named_as_a_part_of_the_model_or_of_its_graph(tmp_path):
     def table(names):
-        numbers = (Column(name, name, "number", knots=(0.0, 1.0)) for name in sorted(names))
+        named = columns_named(sorted(names))
+        numbers = (Column(c.name, c.tensor_name, "number", knots=(0.0, 1.0)) for c in named)
         return Schema("table", CLASSES, columns=tuple(numbers), spelling=Spelling())
 
     build_network(ModelChoice("mlp"), table("ab")).save(tmp_path)
@@ -152,7 +153,7 @@ def test_a_column_may_be_named_as_a_part_of_the_model_or_of_its_graph(tmp_path):
     for path in tmp_path.glob("*.keras"):
         with zipfile.ZipFile(path) as archive:
             words |= set(re.findall(r"\b[a-z]\w*", archive.read("config.json").decode()))
-    schema = table(words - {"class_name", "config", "shared_object_id", "table_encoder"})
+    schema = table(words | {"class_name", "config", "shared_object_id", "table_encoder"})
     made = exported(tmp_path / "export", schema, "mlp")
     assert made.problems() == ""
     inputs, loaded = schema.synthetic_inputs(10), tf.saved_model.load(str(made.folder))

@@ -25,6 +25,7 @@ FORMAT_VERSION = 5
 MISSING, OTHER = "missing", "other"
 # Knots stay below this, so that their differences are finite in float32.
 _LARGEST_KNOT = 1e37
+_RESERVED = ("self", "shared_object_id", "table_encoder")  # By Python, Keras and our own layer.
 _WORDS = (
     *("the", "a", "to", "and", "my", "your", "is", "not", "can", "please", "thanks", "when", "why"),
     *("help", "call", "send", "card", "money", "order", "today", "late", "free", "wrong", "good"),
@@ -322,7 +323,8 @@ def columns_named(names: Sequence[str]) -> tuple[Column, ...]:
     Legal means an ASCII Python identifier that starts with a letter: signatures are Python
     functions, and TensorFlow's operation names, which ignore case, take nothing else unchanged.
     """
-    taken: set[str] = set()
+    # Keras takes a dict with both of these keys for a saved object.
+    taken = {"config"} if {"class_name", "config"} <= {*map(_identifier, names)} else set()
     served = {}
     for name in sorted(names, key=lambda name: _identifier(name) != name):
         stem = _identifier(name)
@@ -337,7 +339,7 @@ def _identifier(name: str) -> str:
     stem = re.sub(r"[^A-Za-z0-9_]+", "_", plain)
     if stem != name or not stem[:1].isalpha():
         stem = stem.strip("_")
-    if not stem[:1].isalpha() or keyword.iskeyword(stem) or stem == "self":
+    if not stem[:1].isalpha() or keyword.iskeyword(stem) or stem in _RESERVED:
         return f"column_{stem}".rstrip("_")
     return stem
 
