@@ -39,7 +39,7 @@ def forecast_text(forecast: Any) -> str:
         "Plan": tables.plan_text(forecast.privacy),
         "Model": f"{forecast.family}, with no unsafe layers; {forecast.engine} engine",
         "Estimated training time": duration(forecast.seconds),
-        "Calibration": f"about {forecast.calibration_rows:,.0f} records",
+        "Calibration": f"about {rows:,.0f} records" if (rows := forecast.calibration_rows) else "",
         "Problems": " ".join(forecast.problems),
     }
     return tables.listing("Dry run: nothing was spent.", facts)

@@ -38,7 +38,7 @@ class Forecast:
 
     Attributes:
         privacy: The guarantee, the noise and the steps that the run would have.
-        family: A built-in model's name, `backbone` or `imported`.
+        family: The kind of model that picks the defaults, such as `table` or `imported`.
         engine: The clipping engine.
         seconds: For training alone. 0 where the model is already trained.
         calibration_rows: The expected size of the calibration split.

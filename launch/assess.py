@@ -18,6 +18,8 @@ from tfdpsc.files import json_text
 from tfdpsc.launch.command import Command, Group, Options
 from tfdpsc.launch.terminal import say, show_answers, show_table, show_tables
 
+_POINTS = "{:+.1f} ({:+.1f}, {:+.1f})"
+
 
 @dataclasses.dataclass(frozen=True)
 class AssessFlags:
@@ -97,11 +99,11 @@ def _show_comparison(version: int, paired: Figures, titles: Figures) -> None:
         parts |= {f"{column}: {name}": figures for name, figures in groups.items()}
     rows = [
         [name, one["count"], percent(one["changed"])]
-        + [one[key] and "{:+.1%} ({:+.1%} to {:+.1%})".format(*one[key]) for key in titles]
+        + [one[key] and _POINTS.format(*(100 * x for x in one[key])) for key in titles]
         for name, one in parts.items()
     ]
-    say(f"\nVersion {version} less version {paired['against']}, with 95% intervals:")
-    show_table(["", "Rows", "Decisions changed", *titles.values()], rows)
+    say(f"\nVersion {version} less version {paired['against']}, in points, with 95% intervals:")
+    show_table(["", "Rows", "Changed", *titles.values()], rows)
 
 
 _READING = Group(Source, only=("label", "group_column", *READING_OPTIONS))

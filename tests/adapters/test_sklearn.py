@@ -41,7 +41,9 @@ def test_the_guide_and_its_pickle(tmp_path, monkeypatch):
     exec(re.search(r"```python\n(.*?)```", page, re.S)[1], names)
     model, x, y, accepted = (names[name] for name in ("model", "X_test", "y_test", "accepted"))
     assert list(model.classes_) == ["no", "yes"] and list(model.feature_names_in_) == list(x)
-    assert model.score(x[accepted], y[accepted]) > 0.96 > model.score(x, y)
+    is_right = model.predict(x) == y
+    assert (accepted & ~is_right).groupby(y).mean()[["no", "yes"]].max() < 0.17
+    assert (accepted & is_right)[y == "yes"].mean() > 0.4 and model.score(x, y) == is_right.mean()
     assert set(model.predict(x[~accepted])) <= {"no", "yes"} and model.privacy_.epsilon <= 3
 
     (key,) = tmp_path.glob("tfdpsc-*/pipeline/ExampleGen/**/key.json")

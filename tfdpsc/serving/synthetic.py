@@ -154,7 +154,9 @@ def _logged(signature: str, inputs: Batch) -> bytes:
 
 def read_requests(folder: Path) -> Iterator[tuple[str, Batch]]:
     """Yields the signature and the inputs of each request that `write_requests` wrote."""
-    for record in tf.data.TFRecordDataset(str(folder / signatures.WARMUP_PATH)).as_numpy_iterator():
+    # Without a buffer size, TensorFlow logs a line.
+    records = tf.data.TFRecordDataset(str(folder / signatures.WARMUP_PATH), buffer_size=1 << 18)
+    for record in records.as_numpy_iterator():
         request = PredictionLog.FromString(record).predict_log.request
         inputs = {name: tf.make_ndarray(tensor) for name, tensor in request.inputs.items()}
         yield request.model_spec.signature_name, inputs
