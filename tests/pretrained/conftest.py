@@ -1,3 +1,4 @@
+import fnmatch
 import shutil
 from pathlib import Path
 
@@ -12,17 +13,30 @@ def tiny_hub(tmp_path, monkeypatch):
     """Serves `hf://tiny/NAME` from a copy of `tiny/`. Gives the function that finds its folder."""
     pytest.importorskip("safetensors", reason="needs the hub extra")
 
-    def folder_of(name, *_):
-        family = name.removeprefix("hf://tiny/")
-        folder = tmp_path / "hub" / family / ("c0ffee" * 7)[:40]
-        if not folder.exists():
-            shutil.copytree(Path(__file__).with_name("tiny") / family, folder)
+    def source_of(name):
+        source = tmp_path / "hub" / name.removeprefix("hf://tiny/")
+        if not source.exists():
+            shutil.copytree(Path(__file__).with_name("tiny") / source.name, source)
+        return source
+
+    def download(name, patterns, revision):
+        """Like the hub, it gives only the files that are asked for."""
+        source = source_of(name)
+        folder = tmp_path / "hub" / "cache" / source.name / ("c0ffee" * 7)[:40]
+        names = [str(path.relative_to(source)) for path in source.rglob("*") if path.is_file()]
+        for file in (file for pattern in patterns for file in fnmatch.filter(names, pattern)):
+            if not (folder / file).exists():
+                (folder / file).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy(source / file, folder / file)
         return folder
 
-    monkeypatch.setattr(hub, "_download", folder_of)
+    def is_absent(name, file, commit):
+        return not (source_of(name) / file).exists()
+
+    monkeypatch.setattr(hub, "_download", download)
     monkeypatch.setattr(hub, "_looked_up", hub._looked_up.__wrapped__)
-    monkeypatch.setattr(hub, "_is_known_absent", lambda *_: True)
-    return folder_of
+    monkeypatch.setattr(hub, "_is_known_absent", is_absent)
+    return source_of
 
 
 @pytest.fixture

@@ -16,7 +16,6 @@ from tfdpsc.files import sha256_of
 
 _LOG = logging.getLogger(__name__)
 PREFIX = "hf://"
-_DESCRIPTIONS = ("*config.json", "modules.json", "tokenizer.json", "image_converter.json")
 # All that a model is built from. A folder may also hold a README, other formats and download dates.
 _CONTENTS = ("*.json", "*/config.json", "vocab.txt", "*.safetensors", "*.weights.h5")
 _SUGGESTIONS = (
@@ -129,7 +128,7 @@ def snapshot_of(name: str) -> Snapshot:
 @functools.cache
 def _looked_up(name: str) -> Snapshot:
     """Asks the hub once in a process, so that all that is built from a name is of one revision."""
-    folder = _download(name, _DESCRIPTIONS, name.partition("@")[2] or None)
+    folder = _download(name, ["*.json"], name.partition("@")[2] or None)
     return Snapshot(name, folder, folder.name)
 
 
