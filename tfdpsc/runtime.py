@@ -1,4 +1,4 @@
-"""Process settings that TensorFlow reads once, and the silencing of its logs."""
+"""The process's settings that TensorFlow reads once, and passing changes to logs and modules."""
 
 import atexit
 import contextlib
@@ -11,6 +11,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from tfdpsc.errors import InputError
 
@@ -76,6 +77,17 @@ def require_tensorflow_backend() -> None:
             f"tfdpsc needs Keras on TensorFlow and not on {backend}, so start it with "
             "KERAS_BACKEND=tensorflow."
         )
+
+
+@contextlib.contextmanager
+def replaced(module: Any, **stand_ins: Any) -> Iterator[None]:
+    """Inside, whoever looks these names up in the module gets the stand-ins."""
+    before = {name: getattr(module, name) for name in stand_ins}
+    vars(module).update(stand_ins)
+    try:
+        yield
+    finally:
+        vars(module).update(before)
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ Replaying calls the same layer objects, so the result shares its variables with 
 private parts of Keras's functional models are reached from here alone.
 """
 
+import contextlib
 import inspect
 import operator
 from collections.abc import Callable, Iterable, Mapping
@@ -13,10 +14,12 @@ import keras
 import tensorflow as tf
 from keras.src import backend, ops
 from keras.src.models.functional import Functional, operation_fn
+from keras.src.ops import function
 from keras.src.ops.node import Node
 from keras.tree import flatten, map_structure
 
 from tfdpsc.errors import tolerating_errors
+from tfdpsc.runtime import replaced
 
 # Stands in for `operation(*args, **kwargs)`, with the operation as its first argument.
 Call = Callable[..., Any]
@@ -129,7 +132,18 @@ def assemble(inputs: Any, output: Any, name: str) -> keras.Model:
             while operation.name in taken:
                 operation.name += "_again"
             taken.add(operation.name)
-    return keras.Model(inputs, output, name=name)
+    with quick_sorting():
+        return keras.Model(inputs, output, name=name)
+
+
+def quick_sorting() -> contextlib.AbstractContextManager[None]:
+    """Inside, a model's steps are sorted in linear time. Keras flattens all inputs for each."""
+    sort = function._build_map
+
+    def from_inner_inputs(inputs: Any, outputs: Any) -> Any:
+        return sort([x for x in flatten(inputs) if not origin_of(x).is_input], outputs)
+
+    return replaced(function, _build_map=from_inner_inputs)
 
 
 def inputs_like(inputs: Any) -> Any:

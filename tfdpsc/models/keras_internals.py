@@ -24,6 +24,7 @@ from keras.src.utils import python_utils
 
 from tfdpsc.models import graph
 from tfdpsc.models.stored import objects_in
+from tfdpsc.runtime import replaced
 
 
 def layers_in(model: keras.Layer) -> list[Any]:
@@ -136,17 +137,6 @@ def patched(
             vars(layer).pop(method, None)
             if earlier is not None:
                 vars(layer)[method] = earlier
-
-
-@contextlib.contextmanager
-def replaced(module: Any, **stand_ins: Any) -> Iterator[None]:
-    """Inside, whoever looks these names up in the module gets the stand-ins."""
-    before = {name: getattr(module, name) for name in stand_ins}
-    vars(module).update(stand_ins)
-    try:
-        yield
-    finally:
-        vars(module).update(before)
 
 
 def stock_layers(model: keras.Layer, classes: Collection[type], method: str = "call") -> list[Any]:

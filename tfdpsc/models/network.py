@@ -133,7 +133,7 @@ class Network:
             if shipped:
                 path = Path(scratch, path.name)
                 path.write_bytes(stored.shareable_model(folder, stored.MODEL))
-            with keras_internals.quick_weights():
+            with keras_internals.quick_weights(), graph.quick_sorting():
                 model = loading.load_file(path, wiring.trusted, record["code"])
         loading.set_trainable_flags(model, record["trainable"])
         network = cls(model, wiring, record["extra_outputs"])

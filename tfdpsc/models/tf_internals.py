@@ -20,7 +20,7 @@ from tensorflow.python.saved_model import signature_serialization
 from tfdpsc import runtime
 from tfdpsc.data.readers.memory import ENDLESS_CURE, Stream
 from tfdpsc.errors import InputError, refusing
-from tfdpsc.models.keras_internals import replaced
+from tfdpsc.runtime import replaced
 
 USE_KERAS_DRAWS = "Use keras.layers.Dropout, or keras.random with a SeedGenerator of the layer."
 _GENERATORS = ("Rng", "StatefulRandom", "StatefulStandard", "StatefulTruncated", "StatefulUniform")

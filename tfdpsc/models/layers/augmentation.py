@@ -13,7 +13,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfdpsc.models.keras_internals import patched, replaced, stock_layers
+from tfdpsc.models.keras_internals import patched, stock_layers
+from tfdpsc.runtime import replaced
 
 _FILTERS = (keras.layers.RandomSharpness, keras.layers.RandomGaussianBlur)
 

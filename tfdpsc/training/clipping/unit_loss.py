@@ -17,8 +17,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfdpsc.models.keras_internals import global_seed_state, layers_in, replaced, seed_states
+from tfdpsc.models.keras_internals import global_seed_state, layers_in, seed_states
 from tfdpsc.models.layers import augmentation
+from tfdpsc.runtime import replaced
 from tfdpsc.training.clipping.gradients import sum_of_squares
 
 # (outputs [rows, width], targets [rows, target width]) -> loss [rows]. No row may read another.
