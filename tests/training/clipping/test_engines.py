@@ -160,6 +160,14 @@ def test_an_equal_model_is_not_compiled_again_and_its_engine_reads_its_own_weigh
         np.testing.assert_allclose(flat_sum(engine, features, batch), expected, atol=1e-4)
 
 
+def test_a_model_with_other_names_is_not_compiled_again():
+    def graph(*names):
+        model = classifier((4,), *(layers.Dense(3, name=name) for name in names))
+        return engine_for("auto", model, None).step.graph
+
+    assert graph("a_8", "a_9") is graph("a_9", "a_10")
+
+
 def test_any_other_computation_or_clip_norm_is_compiled_anew():
     def graph(scale=1.0, clip_norm=1.0, activation=None):
         model = varied(layers.Rescaling(scale), activation=activation)

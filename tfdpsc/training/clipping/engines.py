@@ -136,8 +136,9 @@ def _structure_of(traced: Any) -> list[Any]:
         places = {each.name: place for place, each in enumerate([*inputs, *nodes])}
 
         def wires(names: Sequence[str]) -> list[Any]:
-            parts = (name.lstrip("^").split(":") for name in names)
-            return [(places[node], port) for node, *port in parts]
+            parts = (name.split(":") for name in names if name[0] != "^")
+            controls = sorted(places[name[1:]] for name in names if name[0] == "^")  # Not by name.
+            return [controls, *((places[node], port) for node, *port in parts)]
 
         return [wires(outputs), *((node.op, wires(node.input), settings(node)) for node in nodes)]
 
