@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.pretrained.samples import COMMIT
 from tfdpsc.errors import InputError
 from tfdpsc.models import hub
 
@@ -22,7 +23,7 @@ def tiny_hub(tmp_path, monkeypatch):
     def download(name, patterns, revision):
         """Like the hub, it gives only the files that are asked for."""
         source = source_of(name)
-        folder = tmp_path / "hub" / "cache" / source.name / ("c0ffee" * 7)[:40]
+        folder = tmp_path / "hub" / "cache" / source.name / COMMIT
         names = [str(path.relative_to(source)) for path in source.rglob("*") if path.is_file()]
         for file in (file for pattern in patterns for file in fnmatch.filter(names, pattern)):
             if not (folder / file).exists():

@@ -4,6 +4,7 @@ import random
 
 import numpy as np
 
+COMMIT = "c0ffee0123" * 4  # Of every tiny model.
 TEXTS = [
     "My card still hasn't arrived.",
     "Café crème, naïve Zoë: İstanbul 你好 한국 😀 €5!",

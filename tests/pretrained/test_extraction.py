@@ -7,6 +7,7 @@ import keras
 import numpy as np
 import pytest
 
+from tests.pretrained.samples import COMMIT
 from tests.support import read, tfdpsc
 from tfdpsc.data.records import Records
 from tfdpsc.data.schema import Schema
@@ -133,8 +134,7 @@ def test_an_interrupted_text_run_ends_in_an_export_that_needs_no_hub(
     assert "trains again" not in caplog.text
     assert len(set(computed)) == len(computed) - 1 and not (out / "pipeline/features").exists()
     assert read(out / "summary.json")["test"]["accuracy"] > 0.9
-    commit = ("c0ffee" * 7)[:40]
-    assert f"hf://tiny/distilbert at revision {commit}" in (out / "privacy.json").read_text()
+    assert f"hf://tiny/distilbert at revision {COMMIT}" in (out / "privacy.json").read_text()
     shipped = keras.saving.load_model(out / "model.keras")
     assert any(isinstance(layer, TextEncoder) for layer in shipped.layers)
     [export] = (path.parent for path in out.glob("serving/**/saved_model.pb"))

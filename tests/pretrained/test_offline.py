@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from tests.pretrained import samples
+from tests.pretrained.samples import COMMIT
 from tests.support import read, tfdpsc
 from tfdpsc.errors import InputError
 from tfdpsc.models import hub, pretrained
@@ -18,7 +19,7 @@ from tfdpsc.serving.predictions import LocalSession
 
 constants = pytest.importorskip("huggingface_hub.constants", reason="needs the hub extra")
 
-TINY, COMMIT = Path(__file__).with_name("tiny"), "c0ffee0123" * 4
+TINY = Path(__file__).with_name("tiny")
 SENTENCE_FILES = ("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json")
 
 
@@ -55,6 +56,13 @@ def test_a_whole_cache_is_used(tmp_path):
     cached("bert", tmp_path)
     encoder = encoder_of("hf://a/b")
     assert (encoder.pooling, encoder.tokenizer.most_tokens) == ("cls", 38)
+
+
+def test_cached_shards_are_read_without_asking_the_hub_again(tmp_path, monkeypatch):
+    cached("unusual", tmp_path)
+    snapshot = hub.snapshot_of("hf://a/b")
+    monkeypatch.setattr(hub, "_download", lambda *_: pytest.fail("It asked the hub."))
+    assert pretrained.HubWeights(snapshot).keys
 
 
 @pytest.mark.parametrize("proof", ["list", "notes"])

@@ -62,7 +62,8 @@ class HubWeights:
         for key, value in _FIXED.items():
             if config.get(key, value) != value:
                 raise snapshot.refusal(f"its {key} is {config[key]}, and only {value} is supported")
-        snapshot.fetch(_WEIGHTS)
+        if not any(snapshot.folder.glob("*.safetensors")):  # Some whole files have a stale index.
+            snapshot.fetch(_WEIGHTS)
         shards = {_WEIGHTS}
         if not (snapshot.folder / _WEIGHTS).exists() and (snapshot.folder / _SHARDS).exists():
             shards = set(snapshot.read(_SHARDS)["weight_map"].values())
